@@ -1,0 +1,136 @@
+"""The files of a checkpoint, wherever they are: a folder, a bucket or the Hugging Face Hub."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from jetllama.errors import ConfigError, first_line
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jetllama"
+
+
+def checked(path: Path) -> Path:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+    if start == _LFS_POINTER:
+        raise ConfigError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    return path
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark as Windows tools save it. Line ends become \\n."""
+    data = checked(path).read_bytes()
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text (at byte {error.start})") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+class Folder:
+    def __init__(self, location: str) -> None:
+        self.location = location
+
+    def _fetch(self, name: str) -> Path | None:
+        path = Path(self.location, name)
+        return path if path.exists() or path.is_symlink() else None
+
+    def find(self, name: str) -> Path | None:
+        """A local path to the file, or None if there is no such file."""
+        path = self._fetch(name)
+        return path and checked(path)
+
+    def require(self, name: str) -> Path:
+        path = self.find(name)
+        if path is None:
+            raise ConfigError(f"{name} is missing from {self.location}; download it again")
+        return path
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        path = self.find(name)
+        try:
+            content = json.loads(read_text(path)) if path else {}
+        except json.JSONDecodeError as error:
+            raise ConfigError(f"{path} is not valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise ConfigError(f"{path} must hold a JSON object")
+        return content
+
+
+class HubFolder(Folder):
+    def __init__(self, location: str) -> None:
+        super().__init__(location)
+        self._found: dict[str, Path | None] = {}
+
+    def _fetch(self, name: str) -> Path | None:
+        if name not in self._found:
+            self._found[name] = None if name.startswith("..") else self._download(name)
+        return self._found[name]
+
+    def _download(self, name: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.location, name))
+        except errors.GatedRepoError as error:
+            raise ConfigError(
+                f"{self.location} is gated: accept its licence on the Hugging Face Hub, then run "
+                "`hf auth login` or set HF_TOKEN"
+            ) from error
+        except errors.RepositoryNotFoundError as error:
+            raise ConfigError(
+                f"{self.location} is neither a folder nor a model on the Hugging Face Hub; check "
+                "the spelling, or set HF_TOKEN if it is private"
+            ) from error
+        except errors.EntryNotFoundError:  # On the Hub, or in the cache when offline.
+            return None
+        except (OSError, ValueError) as error:
+            message = f"cannot download {name} of {self.location}: {first_line(error)}"
+            raise ConfigError(message) from error
+
+
+class BucketFolder(Folder):
+    """Files are copied to the local cache, and again only when they change."""
+
+    def _fetch(self, name: str) -> Path | None:
+        import fsspec
+
+        if name.startswith(".."):
+            return None
+        try:
+            bucket, remote = fsspec.url_to_fs(f"{self.location}/{name}")
+            if not bucket.isfile(remote):
+                return None
+            local = cache_folder() / "buckets" / bucket.ukey(remote) / Path(name).name
+            if not local.exists():
+                local.parent.mkdir(parents=True, exist_ok=True)
+                partial = local.with_name(f"{os.getpid()}.partial")
+                bucket.get_file(remote, str(partial))
+                partial.replace(local)
+        except Exception as error:  # Each storage client has errors of its own.
+            raise ConfigError(f"cannot read {self.location}/{name}: {first_line(error)}") from error
+        return Path(local)
+
+
+def open_folder(location: str | os.PathLike[str]) -> Folder:
+    """A path to a file stands for the folder that it is in."""
+    location = os.fspath(location)
+    if location.startswith("gs://"):
+        return BucketFolder(location.rstrip("/"))
+    path = Path(location).expanduser()
+    if location and path.exists():
+        return Folder(str((path if path.is_dir() else path.parent).absolute()))
+    if _HUB_ID.fullmatch(location):
+        return HubFolder(location)
+    raise ConfigError(f"{location!r} does not exist; give a folder, a gs:// path or a Hub id")
