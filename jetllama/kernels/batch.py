@@ -1,0 +1,90 @@
+"""What a step runs on: a flat batch of tokens, and the pages of the KV cache.
+
+Axis names, here and above: T tokens, S sequences, E embedding, H heads, K KV heads, D head size,
+V vocabulary.
+"""
+
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jetllama.quantization.array import Array
+
+
+class Pages(struct.PyTreeNode):
+    """One layer's cache. Both arrays are [pages, K, ...]; the backend owns the other axes."""
+
+    values: Array
+    scales: Array | None  # For int8 values.
+
+
+Pool = tuple[Pages, ...]
+
+
+class Span(NamedTuple):
+    """The tokens that one sequence adds in a step. They are its last, and end at `length`."""
+
+    tokens: Sequence[int]
+    length: int
+    pages: "array[int]"
+
+
+class Batch(struct.PyTreeNode):
+    """Sequence s owns tokens starts[s]:starts[s + 1]; those from starts[-1] on are padding.
+
+    The fields share one int32 buffer, so that a step needs one transfer.
+    """
+
+    buffer: Array
+    size: int = struct.field(pytree_node=False)
+    sequences: int = struct.field(pytree_node=False)
+
+    @classmethod
+    def pack(cls, spans: Sequence[Span], size: int, sequences: int, table_width: int) -> "Batch":
+        buffer = np.zeros(size + 2 * sequences + 1 + sequences * table_width, np.int32)
+        batch = cls(buffer, size, sequences)
+        tokens: list[int] = []
+        ends = []
+        table = batch.table.reshape(-1).data
+        for row, (new, _, pages) in enumerate(spans):
+            tokens += new
+            ends.append(len(tokens))
+            table[row * table_width : row * table_width + len(pages)] = pages
+        batch.tokens[: len(tokens)] = tokens
+        batch.starts[1:] = ends + [len(tokens)] * (sequences - len(spans))
+        batch.lengths[: len(spans)] = [span.length for span in spans]
+        return batch
+
+    @property
+    def tokens(self) -> Array:  # [T]
+        return self.buffer[: self.size]
+
+    @property
+    def starts(self) -> Array:  # [S + 1]
+        return self.buffer[self.size :][: self.sequences + 1]
+
+    @property
+    def lengths(self) -> Array:  # [S], with this step's tokens
+        return self.buffer[self.size + self.sequences + 1 :][: self.sequences]
+
+    @property
+    def table(self) -> Array:  # [S, pages of the longest sequence]
+        return self.buffer[self.size + 2 * self.sequences + 1 :].reshape(self.sequences, -1)
+
+    @property
+    def live(self) -> jax.Array:  # [T]
+        return jnp.asarray(jnp.arange(self.size) < self.starts[-1])
+
+    @property
+    def owners(self) -> jax.Array:  # [T]
+        return jnp.sum(jnp.arange(self.size)[:, None] >= self.starts[None, 1:-1], axis=1)
+
+    @property
+    def positions(self) -> jax.Array:  # [T]
+        shifts = self.lengths - self.starts[1:]
+        return jnp.where(self.live, jnp.arange(self.size) + shifts[self.owners], 0)

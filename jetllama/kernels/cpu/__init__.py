@@ -1,0 +1,1 @@
+"""C++ kernels for CPU, called through XLA's FFI."""

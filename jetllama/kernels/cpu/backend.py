@@ -1,0 +1,73 @@
+"""The native CPU backend. `dtype` is how weights and pages are stored; activations are float32."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jetllama.kernels.backend import Backend
+from jetllama.kernels.batch import Batch, Pages
+from jetllama.kernels.cpu import packing
+from jetllama.quantization.array import Matrix, round_up
+
+_HEAD_MULTIPLE = 64  # kHeadMultiple in native/attention.h
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+class CpuBackend(Backend):
+    name: ClassVar[str] = "cpu"
+
+    @property
+    def activation_dtype(self) -> Any:
+        return jnp.float32
+
+    def page_shapes(self, pages: int, kv_heads: int, size: int, head_dim: int, int8: bool) -> Pages:
+        dtype = super().page_shapes(pages, kv_heads, size, head_dim, int8).values.dtype
+        shape = (pages, kv_heads, 2, size * round_up(head_dim, _HEAD_MULTIPLE))
+        scales = _floats(pages, kv_heads, 2, size) if int8 else None
+        return Pages(jax.ShapeDtypeStruct(shape, dtype), scales)
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+        result = jax.ShapeDtypeStruct(shape, dtype)
+        return jax.ffi.ffi_call("jetllama_zeros", result, has_side_effect=True)()  # Never merged.
+
+    def pack(self, weight: Matrix) -> packing.PackedWeight:
+        return packing.pack(weight)
+
+    def matmul(self, x: jax.Array, weight: Any, precise: bool = False) -> jax.Array:
+        assert x.shape[1] == weight.shape[1], (x.shape, weight.shape)
+        return jax.ffi.ffi_call("jetllama_matmul", _floats(len(x), weight.shape[0]))(
+            x,
+            weight.words,
+            weight.scales,
+            format=packing.FORMATS.index(weight.format),
+            terms=0 if self.dtype == jnp.float32 else 2 if precise else 1,
+        )
+
+    def lookup(self, weight: Any, ids: jax.Array) -> jax.Array:
+        return jnp.asarray(packing.unpack_rows(weight, ids))
+
+    def rms_norm(self, x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
+        call = jax.ffi.ffi_call("jetllama_rms_norm", _floats(*x.shape))
+        return call(x, gain, epsilon=np.float32(epsilon))
+
+    def swiglu(self, gate_and_up: jax.Array) -> jax.Array:
+        rows, width = gate_and_up.shape
+        return jax.ffi.ffi_call("jetllama_swiglu", _floats(rows, width // 2))(gate_and_up)
+
+    def attend(
+        self, qkv: jax.Array, rotation: jax.Array, pages: Pages, batch: Batch
+    ) -> tuple[jax.Array, Pages]:
+        size, heads, head_dim = qkv.shape
+        inputs = (qkv, rotation, batch.starts, batch.lengths, batch.table)
+        arrays, structure = jax.tree.flatten(pages)
+        out, *arrays = jax.ffi.ffi_call(
+            "jetllama_attend",
+            [_floats(size, heads - 2 * pages.values.shape[1], head_dim), *arrays],
+            input_output_aliases={len(inputs) + i: 1 + i for i in range(len(arrays))},
+        )(*inputs, *arrays)
+        return out, jax.tree.unflatten(structure, arrays)

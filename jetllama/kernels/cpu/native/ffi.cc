@@ -1,0 +1,93 @@
+// The kernels as XLA FFI handlers. backend.py is their one caller and fixes the shapes.
+#include <sys/mman.h>
+
+#include "attention.h"
+#include "matmul.h"
+#include "rowwise.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jetllama {
+namespace {
+
+namespace ffi = xla::ffi;
+using F32 = ffi::Buffer<ffi::F32>;
+using S32 = ffi::Buffer<ffi::S32>;
+using U32 = ffi::Buffer<ffi::U32>;
+using Any = ffi::AnyBuffer;
+
+ffi::Error Multiply(F32 x, U32 words, F32 scales, ffi::Result<F32> out, int64_t format,
+                    int64_t terms) {
+  matmul({x.typed_data(), words.typed_data(), scales.typed_data(), out->typed_data(),
+          x.dimensions()[0], x.dimensions()[1], out->dimensions()[1], Format(format),
+          terms});
+  return ffi::Error::Success();
+}
+
+ffi::Error Normalize(F32 x, F32 gain, ffi::Result<F32> out, float epsilon) {
+  rms_norm(x.typed_data(), gain.typed_data(), out->typed_data(), x.dimensions()[0],
+           x.dimensions()[1], epsilon);
+  return ffi::Error::Success();
+}
+
+ffi::Error Gate(F32 x, ffi::Result<F32> out) {
+  swiglu(x.typed_data(), out->typed_data(), out->dimensions()[0], out->dimensions()[1]);
+  return ffi::Error::Success();
+}
+
+// The pool goes on huge pages, where it is quicker both to fault in and to read at random.
+ffi::Error Zeros(ffi::Result<Any> out) {
+  constexpr size_t kHugePage = 2 << 20;
+  char* data = static_cast<char*>(out->untyped_data());
+  const size_t size = out->size_bytes();
+#ifdef MADV_HUGEPAGE
+  const size_t skip = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  if (size >= skip + kHugePage) madvise(data + skip, size - skip, MADV_HUGEPAGE);
+#endif
+  parallel_for(ceil_div(size, kHugePage), [&](int64_t i) {
+    std::memset(data + i * kHugePage, 0, std::min(+kHugePage, size - i * kHugePage));
+  });
+  return ffi::Error::Success();
+}
+
+// The pages' results alias their arguments, so only the results are used.
+ffi::Error Attend(F32 qkv, F32 rotation, S32 starts, S32 lengths, S32 table, ffi::RemainingArgs,
+                  ffi::Result<F32> out, ffi::Result<Any> values, ffi::RemainingRets scales) {
+  const Attention a{qkv.typed_data(), rotation.typed_data(), starts.typed_data(),
+                    lengths.typed_data(), table.typed_data(), values->untyped_data(),
+                    scales.empty() ? nullptr : scales.get<F32>(0).value()->typed_data(),
+                    out->typed_data(), qkv.dimensions()[0], table.dimensions()[0],
+                    table.dimensions()[1], values->dimensions()[0], out->dimensions()[1],
+                    values->dimensions()[1], qkv.dimensions()[2]};
+  if (!a.in_bounds()) return ffi::Error::InvalidArgument("the batch points outside the pool");
+  switch (values->element_type()) {
+    case ffi::F32: attention<float>(a); break;
+    case ffi::U16: attention<uint16_t>(a); break;
+    case ffi::S8: attention<int8_t>(a); break;
+    default: return ffi::Error::InvalidArgument("unknown page type");
+  }
+  return ffi::Error::Success();
+}
+
+}  // namespace
+}  // namespace jetllama
+
+using namespace jetllama;
+
+#pragma GCC visibility push(default)
+
+extern "C" void jetllama_set_threads(int threads) { ThreadPool::requested_threads = threads; }
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_matmul, Multiply,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<U32>().Arg<F32>().Ret<F32>()
+                                  .Attr<int64_t>("format").Attr<int64_t>("terms"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_rms_norm, Normalize,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Ret<F32>()
+                                  .Attr<float>("epsilon"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_swiglu, Gate, ffi::Ffi::Bind().Arg<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_zeros, Zeros, ffi::Ffi::Bind().Ret<Any>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_attend, Attend,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>()
+                                  .Arg<S32>().RemainingArgs().Ret<F32>().Ret<Any>()
+                                  .RemainingRets());
+
+#pragma GCC visibility pop

@@ -1,0 +1,65 @@
+// Arithmetic that the kernels share, written once over simd.h.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+#include <vector>
+
+#include "simd.h"
+
+namespace jetllama {
+
+constexpr int kCacheLine = 64;
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The first `count` floats, then zeros.
+INLINE Floats load_first(const float* from, int64_t count) {
+  if (count >= kLanes) return load<Floats>(from);
+  Floats x{};
+  if (count > 0) std::memcpy(&x, from, count * sizeof(float));
+  return x;
+}
+
+INLINE void store_first(float* to, Floats x, int64_t count) {
+  if (count >= kLanes) return store(to, x);
+  Floats copy = x;
+  if (count > 0) std::memcpy(to, &copy, count * sizeof(float));
+}
+
+INLINE Floats load_floats(const float* p) { return load<Floats>(p); }
+INLINE Floats load_floats(const uint16_t* bfloat16) { return (Floats)(widen(bfloat16) << 16); }
+INLINE Floats load_floats(const int8_t* p) { return to_floats(widen(p)); }
+
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffffu); }
+
+// To the nearest integer, ties to even, for |x| < 2^22: adding 1.5 * 2^23 leaves it in the low bits.
+INLINE Ints nearest(Floats x) { return (Ints)((Words)(x + 12582912.0f) - 0x4b400000u); }
+
+// e^x as 2^n * e^r with |r| <= ln(2) / 2. Saturates near the ends of float's range.
+INLINE Floats exponential(Floats x) {
+  x = min(splat(87.0f), max(splat(-87.0f), x));
+  Ints n = nearest(x * 1.44269504f);
+  Floats r = x - to_floats(n) * 0.693359375f + to_floats(n) * 2.12194440e-4f;
+  Floats series = splat(1.0f / 720);
+  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
+  return series * (Floats)(((Words)n + 127) << 23);
+}
+
+// Calls body with `rows` (1..Most) as a compile-time constant, so that a tile stays in registers.
+template <int Most, class Body>
+INLINE void with_constant(int rows, Body body) {
+  if (rows == Most) return body(std::integral_constant<int, Most>{});
+  if constexpr (Most > 1) with_constant<Most - 1>(rows, body);
+}
+
+// Uninitialised room for `count` values, which this thread keeps until it next asks for a T.
+template <class T>
+T* scratch(size_t count) {
+  struct alignas(kCacheLine) Line { char bytes[kCacheLine]; };
+  thread_local std::vector<Line> lines;
+  lines.resize(std::max<size_t>(lines.size(), ceil_div(count * sizeof(T), kCacheLine)));
+  return reinterpret_cast<T*>(lines.data());
+}
+
+}  // namespace jetllama

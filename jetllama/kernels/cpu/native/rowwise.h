@@ -1,0 +1,36 @@
+// RMSNorm and SwiGLU. Here rather than in XLA so that they share the kernels' threads, compile
+// instantly, and sum in one order whatever the batch's size.
+#pragma once
+
+#include <cmath>
+
+#include "thread_pool.h"
+
+namespace jetllama {
+
+inline void rms_norm(const float* x, const float* gain, float* out, int64_t rows, int64_t width,
+                     float epsilon) {
+  parallel_rows(rows, [&](int64_t row) {
+    const float* in = x + row * width;
+    Floats squares{};
+    for (int64_t i = 0; i < width; i += kLanes) {
+      Floats value = load_first(in + i, width - i);
+      squares += value * value;
+    }
+    const float scale = 1 / std::sqrt(sum_lanes(squares) / width + epsilon);
+    for (int64_t i = 0; i < width; ++i) out[row * width + i] = in[i] * scale * gain[i];
+  });
+}
+
+// A row of x is `width` gates and then `width` values.
+inline void swiglu(const float* x, float* out, int64_t rows, int64_t width) {
+  parallel_rows(rows, [&](int64_t row) {
+    const float* in = x + row * 2 * width;
+    for (int64_t i = 0; i < width; i += kLanes) {
+      Floats gate = load_first(in + i, width - i), up = load_first(in + width + i, width - i);
+      store_first(out + row * width + i, gate * up / (1.0f + exponential(-gate)), width - i);
+    }
+  });
+}
+
+}  // namespace jetllama

@@ -1,0 +1,121 @@
+// The only code that differs by instruction set. The library is built once for each set.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
+#else
+#error "build for AVX2, AVX-512 with VNNI, or NEON with dot product"
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace jetllama {
+
+// A register tile is kRows rows by kMatmulVectors or kAttentionVectors vectors of kLanes lanes.
+#if defined(__AVX512VNNI__)
+constexpr int kLanes = 16, kRows = 6, kMatmulVectors = 2, kAttentionVectors = 4;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRows = 4, kMatmulVectors = 2, kAttentionVectors = 2;
+#else
+constexpr int kLanes = 4, kRows = 4, kMatmulVectors = 4, kAttentionVectors = 4;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+
+template <class T>
+INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+template <class T>
+INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Ints splat(int32_t x) { return x - Ints{}; }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// dot_bytes adds to each lane the products of its four signed bytes of w and x, plus kDotBias
+// times the sum of x's bytes. dot_nibbles is the same for w in 0..15, with no bias.
+#if defined(__AVX512VNNI__)
+constexpr int kDotBias = 128;
+INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) {
+  // GCC 12 wraps the intrinsic in two register moves.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+  return sum;
+}
+INLINE Ints dot_bytes(Ints sum, Words w, Ints x) { return dot_nibbles(sum, w ^ 0x80808080u, x); }
+INLINE Ints widen(const int8_t* p) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(p)); }
+INLINE Words widen(const uint16_t* p) { return (Words)_mm512_cvtepu16_epi32(load<__m256i>(p)); }
+INLINE void narrow(int8_t* p, Ints x) { store(p, _mm512_cvtepi32_epi8((__m512i)x)); }
+INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+INLINE float max_lane(Floats x) { return _mm512_reduce_max_ps(x); }
+INLINE float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
+INLINE void relax() { _mm_pause(); }
+#elif defined(__AVX2__)
+constexpr int kDotBias = 0;
+INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) {
+  __m256i pairs = _mm256_maddubs_epi16((__m256i)w, (__m256i)x);
+  sum += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  asm("" : "+x"(sum));  // Or the compiler reorders a block's sums and spills every product.
+  return sum;
+}
+INLINE Ints dot_bytes(Ints sum, Words w, Ints x) {
+  // Moving w's sign to x keeps each pair of products inside 16 bits.
+  return dot_nibbles(sum, (Words)_mm256_abs_epi8((__m256i)w),
+                     (Ints)_mm256_sign_epi8((__m256i)x, (__m256i)w));
+}
+INLINE Ints widen(const int8_t* p) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)));
+}
+INLINE Words widen(const uint16_t* p) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(p)); }
+INLINE void narrow(int8_t* p, Ints x) {
+  __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x),
+                                   _mm256_extracti128_si256((__m256i)x, 1));
+  store(p, _mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
+}
+INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+INLINE float max_lane(Floats x) {
+  x = max(x, _mm256_permute2f128_ps(x, x, 1));
+  x = max(x, _mm256_permute_ps(x, 0x4e));
+  return max(x, _mm256_permute_ps(x, 0xb1))[0];
+}
+INLINE float sum_lanes(Floats x) {
+  x += _mm256_permute2f128_ps(x, x, 1);
+  x += _mm256_permute_ps(x, 0x4e);
+  return x[0] + x[1];
+}
+INLINE void relax() { _mm_pause(); }
+#else
+constexpr int kDotBias = 0;
+INLINE Ints dot_bytes(Ints sum, Words w, Ints x) {
+  return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x);
+}
+INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) { return dot_bytes(sum, w, x); }
+INLINE Ints widen(const int8_t* p) {
+  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(load<int32_t>(p)))));
+}
+INLINE Words widen(const uint16_t* p) { return (Words)vmovl_u16(vld1_u16(p)); }
+INLINE void narrow(int8_t* p, Ints x) {
+  int16x4_t halves = vmovn_s32((int32x4_t)x);
+  store(p, vget_lane_s32((int32x2_t)vmovn_s16(vcombine_s16(halves, halves)), 0));
+}
+INLINE Floats max(Floats a, Floats b) { return (Floats)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE Floats min(Floats a, Floats b) { return (Floats)vminq_f32((float32x4_t)a, (float32x4_t)b); }
+INLINE float max_lane(Floats x) { return vmaxvq_f32((float32x4_t)x); }
+INLINE float sum_lanes(Floats x) { return vaddvq_f32((float32x4_t)x); }
+INLINE void relax() { asm volatile("yield"); }
+#endif
+
+}  // namespace jetllama

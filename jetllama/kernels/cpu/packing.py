@@ -1,0 +1,104 @@
+"""Lays a weight out as native/matmul.h reads it."""
+
+import mmap
+import threading
+from contextlib import suppress
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jetllama.quantization.array import BLOCK, Array, Matrix, QuantizedArray, pad_to, round_up
+
+PANEL = 32
+# In the order of `Format` in native/formats.h.
+FORMATS = (
+    "float32",
+    "bfloat16",
+    "int8_per_channel",
+    "int8_blockwise",
+    "int4_blockwise",
+    "fp8_e4m3",
+    "fp8_e5m2",
+)
+
+
+class PackedWeight(struct.PyTreeNode):
+    words: Array  # uint32 [panels, blocks, lines, PANEL]
+    scales: Array  # float32 [panels * PANEL]
+    format: str = struct.field(pytree_node=False)
+    shape: tuple[int, int] = struct.field(pytree_node=False)
+
+
+class _Arena:
+    """Packs weights end to end on huge pages, which JAX then uses without a copy.
+
+    Decoding reads every weight once a token, and on small pages much of that time goes to address
+    translation. A chunk is unmapped when its last array is freed.
+    """
+
+    _CHUNK = 256 << 20
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._free = np.empty(0, np.uint8)
+
+    def copy(self, array: Array) -> Array:
+        size = array.nbytes  # A multiple of 128, so alignment holds.
+        with self._lock:
+            if size > len(self._free):
+                chunk = mmap.mmap(-1, max(size, self._CHUNK), flags=mmap.MAP_PRIVATE)
+                with suppress(AttributeError, OSError):  # Linux only.
+                    chunk.madvise(mmap.MADV_HUGEPAGE)
+                self._free = np.frombuffer(chunk, np.uint8)
+            taken, self._free = self._free[:size], self._free[size:]
+        placed = taken.view(array.dtype).reshape(array.shape)
+        placed[:] = array
+        return placed
+
+
+_ARENA = _Arena()
+
+
+def _spread_nibbles(words: Array) -> Array:
+    """From nibbles 0 1 2 3 4 5 6 7 to 0 4 1 5 2 6 3 7: one mask then gives four in a row."""
+    for shift, mask in ((8, 0x0000FF00), (4, 0x00F000F0)):
+        moved = (words ^ (words >> shift)) & mask
+        words = words ^ moved ^ (moved << shift)
+    return words
+
+
+def _lines(weight: Matrix) -> Array:
+    """uint32 [rows, blocks, lines]."""
+    rows, columns = weight.shape
+    blockwise = isinstance(weight, QuantizedArray) and weight.blockwise
+    values = weight.values if isinstance(weight, QuantizedArray) else weight
+    values = values if blockwise else pad_to(values, rows, round_up(columns, BLOCK))
+    words = values.ravel().view(np.uint32).reshape(rows, -(-columns // BLOCK), -1)
+    if not blockwise:
+        return words
+    pairs = weight.scales.view(np.uint16).astype(np.uint32)
+    if weight.offsets is not None:
+        words = _spread_nibbles(words)
+        pairs |= weight.offsets.view(np.uint16).astype(np.uint32) << 16
+    return words.__array_namespace__().concatenate([words, pairs[..., None]], axis=-1)
+
+
+def pack(weight: Matrix) -> PackedWeight:
+    rows = round_up(weight.shape[0], PANEL)
+    lines = pad_to(_lines(weight), rows)
+    words = lines.reshape(-1, PANEL, *lines.shape[1:]).transpose(0, 2, 3, 1)
+    if isinstance(words, np.ndarray):  # Otherwise it is being traced for its shape.
+        words = _ARENA.copy(words)
+    ones = np.ones(rows, np.float32)
+    if not isinstance(weight, QuantizedArray):
+        return PackedWeight(words, ones, weight.dtype.name, weight.shape)
+    scales = ones if weight.blockwise else pad_to(weight.scales[:, 0], rows)
+    return PackedWeight(words, scales, weight.scheme, weight.shape)
+
+
+def unpack_rows(weight: PackedWeight, ids: Array) -> Array:
+    """float32 rows of an unquantized or int8 per-channel weight."""
+    dtype = jnp.int8 if weight.format == "int8_per_channel" else jnp.dtype(weight.format)
+    values = weight.words[ids // PANEL, :, :, ids % PANEL].reshape(len(ids), -1).view(dtype)
+    return values[:, : weight.shape[1]].astype(jnp.float32) * weight.scales[ids, None]

@@ -1,0 +1,93 @@
+"""Paged attention in plain XLA. Pages are [pages, K, tokens, 2, D]: a key beside its value."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jetllama.kernels.batch import Batch, Pages
+from jetllama.quantization.schemes import quantize_vectors
+
+_QUERY_TILE = 128
+_PAGES_PER_BLOCK = 8
+_Sums = tuple[jax.Array, jax.Array, jax.Array]
+
+
+def write(kv: jax.Array, pages: Pages, batch: Batch) -> Pages:  # kv: [T, K, 2, D]
+    count, kv_heads, size = pages.values.shape[:3]
+    page = jnp.where(batch.live, batch.table[batch.owners, batch.positions // size], count)
+    # With every leading axis indexed, XLA scatters in place and does not transpose the pool.
+    index = page[:, None], jnp.arange(kv_heads), (batch.positions % size)[:, None]
+    if pages.scales is None:
+        return Pages(pages.values.at[index].set(kv.view(pages.values.dtype), mode="drop"), None)
+    values, scales = quantize_vectors(kv)
+    return Pages(
+        pages.values.at[index].set(values, mode="drop"),
+        pages.scales.at[index].set(scales, mode="drop"),
+    )
+
+
+def _read(pages: Pages, ids: jax.Array) -> jax.Array:  # ids [B, n] -> [B, K, tokens, 2, D]
+    kv = pages.values[ids]
+    kv = (kv.view(jnp.bfloat16) if kv.dtype == jnp.uint16 else kv).astype(jnp.float32)
+    if pages.scales is not None:
+        kv *= pages.scales[ids][..., None]
+    return lax.collapse(kv.swapaxes(1, 2), 2, 4)
+
+
+def _online_softmax(
+    q: jax.Array,  # [B, Q, K, group, D]
+    positions: jax.Array,  # [B, Q]; -1 sees nothing
+    table: jax.Array,  # [B, pages]
+    pages: Pages,
+    precision: lax.Precision | None,
+) -> jax.Array:
+    block = _PAGES_PER_BLOCK * pages.values.shape[2]
+
+    def add_block(index: jax.Array, sums: _Sums) -> _Sums:
+        peak, total, out = sums
+        ids = table.take(index * _PAGES_PER_BLOCK + jnp.arange(_PAGES_PER_BLOCK), 1, mode="clip")
+        visible = index * block + jnp.arange(block) <= positions[..., None]
+        # A stale NaN would survive a weight of zero.
+        kv = jnp.where(visible.any(1)[:, None, :, None, None], _read(pages, ids), 0)
+        scores = jnp.einsum("bqkgd,bktd->bqkgt", q, kv[..., 0, :], precision=precision)
+        scores = jnp.where(visible[:, :, None, None], scores, -jnp.inf)
+        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        mixed = jnp.einsum("bqkgt,bktd->bqkgd", weights, kv[..., 1, :], precision=precision)
+        return new_peak, total * decay + weights.sum(-1, keepdims=True), out * decay + mixed
+
+    zeros = jnp.zeros_like(q[..., :1])
+    start = zeros - 1e30, zeros, jnp.zeros_like(q)
+    _, total, out = lax.fori_loop(0, positions.max() // block + 1, add_block, start)
+    return jnp.asarray(out / jnp.maximum(total, 1e-30))
+
+
+def attend(q: jax.Array, pages: Pages, batch: Batch, precision: lax.Precision | None) -> jax.Array:
+    """Sequences that add one token run side by side; longer runs go a tile at a time."""
+    size, _, head_dim = q.shape
+    grouped = q.astype(jnp.float32).reshape(size, pages.values.shape[1], -1, head_dim)
+    grouped *= head_dim**-0.5
+    counts, positions = jnp.diff(batch.starts), batch.positions
+
+    def fill(out: jax.Array, sequences: jax.Array, rows: jax.Array) -> jax.Array:
+        seen = jnp.where(rows < size, positions[rows], -1)
+        result = _online_softmax(grouped[rows], seen, batch.table[sequences], pages, precision)
+        return out.at[rows].set(result, mode="drop")
+
+    (singles,) = jnp.nonzero(counts == 1, size=min(size, batch.sequences), fill_value=-1)
+    rows = jnp.where(singles >= 0, batch.starts[singles], size)
+    out = fill(jnp.zeros_like(grouped), singles, rows[:, None])
+
+    tile = min(size, _QUERY_TILE)
+    tiles = jnp.where(counts > 1, -(-counts // tile), 0)
+    ends = jnp.cumsum(tiles)
+
+    def fill_tile(index: jax.Array, out: jax.Array) -> jax.Array:
+        sequence = jnp.sum(ends <= index)
+        rows = batch.starts[sequence] + (index - (ends - tiles)[sequence]) * tile + jnp.arange(tile)
+        rows = jnp.where(rows < batch.starts[sequence + 1], rows, size)
+        return fill(out, sequence[None], rows[None])
+
+    if size > 1:
+        out = lax.fori_loop(0, ends[-1], fill_tile, out)
+    return out.reshape(q.shape).astype(q.dtype)

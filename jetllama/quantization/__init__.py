@@ -1,0 +1,1 @@
+"""The quantized array and its schemes."""

@@ -1,0 +1,83 @@
+"""A quantized matrix, in the backend-neutral layout that checkpoints store."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+Array: TypeAlias = Any  # A NumPy array on the host, or a JAX array or tracer.
+BLOCK = 32
+
+
+class QuantizedArray(struct.PyTreeNode):
+    """Element [n, k] is values[n, k] * scale + offset, with those of its row or block of BLOCK.
+
+    Blockwise values are padded to whole blocks. Int4 values are unsigned and two to a byte, the
+    even column in the low half.
+    """
+
+    values: Array  # [rows, columns]
+    scales: Array  # float32 [rows, 1], or bfloat16 [rows, blocks]
+    offsets: Array | None  # As scales; int4 only.
+    scheme: str = struct.field(pytree_node=False)
+    columns: int = struct.field(pytree_node=False)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape[0], self.columns
+
+    @property
+    def blockwise(self) -> bool:
+        return self.scheme.endswith("blockwise")
+
+    def __getitem__(self, index: tuple[slice, slice]) -> "QuantizedArray":
+        """A rectangle. Blockwise columns must start on a block's edge."""
+        rows, columns = index
+        start, stop, _ = columns.indices(self.columns)
+        values, scales = slice(start, stop), slice(None)
+        if self.blockwise:
+            assert start % BLOCK == 0, "a shard starts inside a block"
+            scales = slice(start // BLOCK, -(-stop // BLOCK))
+            width = self.values.shape[1] // self.scales.shape[1]
+            values = slice(scales.start * width, scales.stop * width)
+        return self.replace(
+            values=self.values[rows, values],
+            scales=self.scales[rows, scales],
+            offsets=None if self.offsets is None else self.offsets[rows, scales],
+            columns=stop - start,
+        )
+
+    def dequantize(self) -> jax.Array:
+        """float32 [rows, columns]."""
+        values, rows = jnp.asarray(self.values), self.shape[0]
+        if self.offsets is not None:
+            values = jnp.stack([values & 15, values >> 4], axis=-1)
+        groups = values.astype(jnp.float32).reshape(rows, self.scales.shape[1], -1)
+        groups *= self.scales[..., None].astype(jnp.float32)
+        if self.offsets is not None:
+            groups += self.offsets[..., None].astype(jnp.float32)
+        return jnp.asarray(groups.reshape(rows, -1)[:, : self.columns])
+
+
+Matrix: TypeAlias = Array | QuantizedArray
+
+
+def stack_rows(parts: Sequence[Matrix]) -> Matrix:
+    if len(parts) == 1:
+        return parts[0]
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+
+
+def pad_to(array: Array, *shape: int) -> Array:
+    """Appends zeros along the leading axes, up to `shape`."""
+    widths = [(0, want - have) for want, have in zip(shape, array.shape)]
+    if not any(after for _, after in widths):
+        return array
+    return array.__array_namespace__().pad(array, widths + [(0, 0)] * (array.ndim - len(shape)))
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

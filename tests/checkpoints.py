@@ -1,0 +1,175 @@
+"""Checkpoints to test on, and `transformers` as the oracle for them."""
+
+import json
+import shutil
+from array import array
+from functools import cache
+from pathlib import Path
+from queue import SimpleQueue
+
+import numpy as np
+import tokenizers
+
+from jetllama import LLM, EngineConfig, SamplingParams
+from jetllama.engine.loading import Source
+from jetllama.kernels.batch import Span
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL = {"tensor_parallel": 1, "batch_size": 4, "max_cache_length": 256, "max_batch_tokens": 32}
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    "assistant:"
+)
+QUESTIONS = [
+    "Tell me a long story about a lighthouse keeper.",
+    "Write a Python function that merges two sorted lists, and explain it.",
+    "Why is the sky blue?",
+    "List ten cities in Europe, with one fact about each.",
+    "Translate into French: 龘 is a rare character, and 🦙 is a llama.",
+]
+
+
+def download_smol():
+    from huggingface_hub import hf_hub_download
+
+    for name in (
+        "config",
+        "generation_config",
+        "tokenizer",
+        "tokenizer_config",
+        "special_tokens_map",
+    ):
+        hf_hub_download(SMOL, f"{name}.json")
+    return Path(hf_hub_download(SMOL, "model.safetensors")).parent
+
+
+def write_tokenizer(folder):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=300,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(QUESTIONS, trainer)
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", None, [("<s>", 0)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_tiny(folder, shard_size="1GB", **changes):
+    import torch
+    import transformers
+
+    shape = {
+        "vocab_size": 301,
+        "hidden_size": 128,
+        "intermediate_size": 256,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 16384,
+        "initializer_range": 0.1,
+        "tie_word_embeddings": False,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+    }
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**shape, **changes}))
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.data.uniform_(0.5, 1.5)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    write_tokenizer(folder)
+    return folder
+
+
+def edited_copy(source, target, file="config.json", drop=(), **changes):
+    shutil.copytree(source, target, dirs_exist_ok=True)
+    content = {**json.loads((target / file).read_text()), **changes}
+    (target / file).write_text(json.dumps({k: v for k, v in content.items() if k not in drop}))
+    return target
+
+
+@cache
+def oracle(folder):
+    import torch
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def oracle_logits(folder, ids):
+    import torch
+
+    with torch.no_grad():
+        return oracle(folder)(torch.tensor([ids])).logits[0].numpy()
+
+
+def oracle_greedy(folder, ids, count, **options):
+    import torch
+
+    options = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0, **options}
+    prompt = torch.tensor([ids])
+    out = oracle(folder).generate(
+        prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, **options
+    )
+    return out[0, len(ids) :].tolist()
+
+
+def small_config(folder, **flags):
+    return EngineConfig(**{"checkpoint_path": str(folder), "dtype": "float32", **SMALL, **flags})
+
+
+def small_llm(folder, **flags):
+    return LLM(folder, **{"dtype": "float32", **SMALL, **flags})
+
+
+def greedy(count, **options):
+    return SamplingParams(**{"max_tokens": count, "temperature": 0, "ignore_eos": True, **options})
+
+
+def random_ids(count, seed=0, vocab=300):
+    return np.random.default_rng(seed).integers(2, vocab, count).tolist()
+
+
+def our_logits(folder, ids, **flags):
+    """In chunks, so that later tokens see earlier ones through the cache."""
+    source = Source.open(small_config(folder, **flags))
+    runner = source.load(source.layout())
+    state, chunk, logits = runner.new_state(), runner.layout.step_tokens, []
+    pages = array("i", range(runner.layout.table_width))
+    for start in range(0, len(ids), chunk):
+        tokens = ids[start : start + chunk]
+        runner.forward(state, [Span(tokens, start + len(tokens), pages)])
+        logits.append(runner.logits(state, len(tokens)))
+    return np.concatenate(logits)
+
+
+def mean_kl(reference, logits):
+    def log_softmax(x):
+        x = x.astype(np.float64) - x.max(-1, keepdims=True)
+        return x - np.log(np.exp(x).sum(-1, keepdims=True))
+
+    p, q = log_softmax(reference), log_softmax(logits)
+    return (np.exp(p) * (p - q)).sum(-1).mean()
+
+
+def run_on(loop, prompts, params):
+    """Each prompt's tokens, from a loop that is then closed."""
+    requests, queues = (
+        [loop.intake.request(p, params) for p in prompts],
+        [SimpleQueue() for _ in prompts],
+    )
+    for request, queue in zip(requests, queues):
+        request.sink = queue.put
+    try:
+        loop.submit(requests)
+        return [[q.get(timeout=300).token_ids[0] for _ in range(params.max_tokens)] for q in queues]
+    finally:
+        loop.close()

@@ -1,0 +1,55 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from jetllama.engine.devices import keep_libtpu_local
+
+keep_libtpu_local()
+
+import jax  # noqa: E402
+
+from tests import checkpoints  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 8)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_compile_cache(tmp_path_factory):
+    """Shared by this run's tests and the processes that they start, and by nothing else."""
+    folder = str(tmp_path_factory.mktemp("xla"))
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    jax.config.update("jax_compilation_cache_dir", folder)
+
+
+@pytest.fixture(scope="session")
+def data():
+    if "JETLLAMA_TEST_DATA" not in os.environ:
+        pytest.skip("JETLLAMA_TEST_DATA is not set; see docs/architecture.md for its files")
+    return Path(os.environ["JETLLAMA_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A seeded Llama with 8 heads over 2 KV heads, as a Hugging Face folder."""
+    return checkpoints.write_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return checkpoints.download_smol()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "smol" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)

@@ -1,0 +1,55 @@
+// Runs the kernels with no XLA, for sanitizers and emulators. Every array is a heap block of its
+// exact size, and every case runs on two threads at once. Cases come on stdin as length-prefixed
+// arrays; results go to stdout.
+#include <cstdio>
+#include <cstdlib>
+
+#include "attention.h"
+#include "matmul.h"
+#include "rowwise.h"
+
+using namespace jetllama;
+using Bytes = std::vector<char>;
+
+template <class T>
+T* as(Bytes& bytes) { return reinterpret_cast<T*>(bytes.data()); }
+
+// a[0] holds the operation and its sizes, and a[1] receives the result.
+void run(std::vector<Bytes>& a) {
+  const int64_t* n = as<int64_t>(a[0]);
+  float *out = as<float>(a[1]), *x = as<float>(a[2]);
+  if (n[0] == 0) {
+    matmul({x, as<uint32_t>(a[3]), as<float>(a[4]), out, n[1], n[2], n[3], Format(n[4]), n[5]});
+  } else if (n[0] == 1) {
+    rms_norm(x, as<float>(a[3]), out, n[1], n[2], 1e-5f);
+  } else if (n[0] == 2) {
+    swiglu(x, out, n[1], n[2]);
+  }
+  for (int step = 0; n[0] == 3 && step < 2; ++step) {
+    Bytes* in = &a[4 + 5 * step];
+    Attention call{as<float>(in[0]), as<float>(in[1]), as<int32_t>(in[2]), as<int32_t>(in[3]),
+                   as<int32_t>(in[4]), a[2].data(), as<float>(a[3]), nullptr,
+                   n[1 + step], n[3], n[4], n[5], n[6], n[7], n[8]};
+    a[1] = Bytes(call.tokens * call.heads * call.head_dim * sizeof(float));
+    call.out = as<float>(a[1]);
+    if (!call.in_bounds()) std::abort();
+    (n[9] == 4 ? attention<float> : n[9] == 2 ? attention<uint16_t> : attention<int8_t>)(call);
+  }
+}
+
+int main() {
+  ThreadPool::requested_threads = 3;
+  for (int64_t count, size; std::fread(&count, 8, 1, stdin);) {
+    std::vector<Bytes> mine;
+    while (count-- && std::fread(&size, 8, 1, stdin)) {
+      mine.emplace_back(size);
+      if (size && !std::fread(mine.back().data(), size, 1, stdin)) return 1;
+    }
+    std::vector<Bytes> theirs = mine;
+    std::thread other([&] { run(theirs); });
+    run(mine);
+    other.join();
+    if (mine[1] != theirs[1]) return 1;
+    std::fwrite(mine[1].data(), 1, mine[1].size(), stdout);
+  }
+}

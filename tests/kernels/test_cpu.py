@@ -1,0 +1,166 @@
+import logging
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jetllama.errors import ConfigError
+from jetllama.kernels.backend import Backend
+from jetllama.kernels.batch import Batch, Span
+from jetllama.kernels.cpu import library, limits
+from jetllama.kernels.cpu.backend import CpuBackend
+from jetllama.kernels.select import select_backend
+from jetllama.quantization.array import QuantizedArray
+from jetllama.quantization.schemes import SCHEMES, quantize
+from tests.kernels import cases
+
+F32, BF16 = np.dtype("float32"), np.dtype("bfloat16")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def native():
+    assert library.load(), "the native kernels did not build"
+
+
+@settings(max_examples=120)
+@given(cases.matmuls())
+def test_matmul_matches_portable(case):
+    dtype, x, weight = case
+    expected = jax.jit(Backend(F32).matmul)(x, weight)
+    actual = jax.jit(CpuBackend(dtype).matmul)(x, CpuBackend(dtype).pack(weight))
+    assert cases.relative_error(actual, expected) < cases.tolerance(dtype)
+
+
+@settings(max_examples=20)
+@given(cases.ragged())
+def test_attention_matches_portable(case):
+    error = cases.relative_error(case.run(CpuBackend(case.dtype)), case.run(Backend(case.dtype)))
+    assert error < case.tolerance
+
+
+@settings(max_examples=15)
+@given(st.integers(1, 14), st.integers(1, 70), st.sampled_from([1e-3, 1, 200]))
+def test_norm_and_swiglu_match_portable(rows, width, size):
+    x = np.random.default_rng(width).standard_normal((rows, 2 * width), np.float32) * size
+    x[0, 0] = abs(x[0, 0])
+    ours, portable = CpuBackend(F32), Backend(F32)
+    assert cases.relative_error(ours.swiglu(x), portable.swiglu(x)) < 1e-5
+    assert (
+        cases.relative_error(ours.rms_norm(x, x[0], 1e-5), portable.rms_norm(x, x[0], 1e-5)) < 1e-5
+    )
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2])
+def test_every_finite_fp8_value_decodes_exactly(dtype):
+    values = np.arange(256, dtype=np.uint8).view(dtype)
+    values = values[np.isfinite(values.astype(np.float32))][:, None]
+    scheme = "fp8_e5m2" if dtype == jnp.float8_e5m2 else "fp8_e4m3"
+    weight = QuantizedArray(values, np.ones((len(values), 1), np.float32), None, scheme, 1)
+    out = CpuBackend(BF16).matmul(np.ones((1, 1), np.float32), CpuBackend(BF16).pack(weight))
+    np.testing.assert_array_equal(out.T, values.astype(np.float32))
+
+
+@pytest.mark.parametrize("scheme", [None, *SCHEMES])
+def test_a_row_is_the_same_in_any_batch(scheme):
+    """Wide enough that the rows are split into several bands."""
+    rng, backend = np.random.default_rng(0), CpuBackend(BF16)
+    x, weight = (
+        rng.standard_normal((101, 4096), np.float32),
+        rng.standard_normal((70, 4096)).astype(BF16),
+    )
+    packed = backend.pack(quantize(weight, scheme) if scheme else weight)
+    together = backend.matmul(x, packed)
+    for row in (0, 7, 50, 100):
+        np.testing.assert_array_equal(backend.matmul(x[row : row + 1], packed)[0], together[row])
+
+
+def test_logits_lose_almost_nothing_to_an_outlier_channel():
+    rng, backend = np.random.default_rng(0), CpuBackend(BF16)
+    x, weight = (
+        rng.standard_normal((9, 70), np.float32),
+        quantize(rng.standard_normal((40, 70)), "int8_per_channel"),
+    )
+    x[:, ::32] *= 30
+    expected = Backend(F32).matmul(x, weight)
+    assert (
+        cases.relative_error(backend.matmul(x, backend.pack(weight), precise=True), expected) < 1e-4
+    )
+
+
+def test_nan_activations_are_not_rounded_away():
+    backend, x = CpuBackend(BF16), np.ones((2, 64), np.float32)
+    x[0, 3] = np.nan
+    out = backend.matmul(x, backend.pack(quantize(np.ones((8, 64)), "int8_per_channel")))
+    assert np.isnan(out[0]).all() and np.allclose(out[1], 64)
+
+
+def test_two_threads_at_once_get_their_own_results():
+    rng, backend = np.random.default_rng(0), CpuBackend(BF16)
+    weight = backend.pack(quantize(rng.standard_normal((900, 512)), "int8_per_channel"))
+    inputs = [rng.standard_normal((rows, 512), np.float32) for rows in (3, 29)]
+    matmul = jax.jit(backend.matmul)
+    expected = [np.asarray(matmul(x, weight)) for x in inputs]
+
+    def repeat(which):
+        return all(
+            np.array_equal(matmul(inputs[which], weight), expected[which]) for _ in range(300)
+        )
+
+    with ThreadPoolExecutor(2) as threads:
+        assert all(threads.map(repeat, range(2)))
+
+
+def test_a_page_outside_the_pool_is_an_error_not_a_write():
+    backend = CpuBackend(F32)
+    pages = jax.tree.map(
+        lambda s: np.zeros(s.shape, s.dtype), backend.page_shapes(2, 1, 16, 8, False)
+    )
+    batch = Batch.pack([Span([0], 1, array("i", [2]))], 1, 1, 1)
+    with pytest.raises(Exception, match="outside the pool"):
+        np.asarray(backend.attend(np.ones((1, 3, 8), F32), np.ones((1, 8), F32), pages, batch)[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "replacement", "cause"),
+    [("instruction_sets", list, "neither AVX2"), ("find_spec", lambda _: None, "not built")],
+)
+def test_without_native_kernels_the_portable_ones_run_after_one_warning(
+    monkeypatch, caplog, name, replacement, cause
+):
+    monkeypatch.setattr(library, name, replacement)
+    monkeypatch.setattr(library, "load", library.functools.cache(library.load.__wrapped__))
+    assert [select_backend("cpu", F32).name for _ in range(2)] == ["portable"] * 2
+    (warning,) = [
+        record.getMessage() for record in caplog.records if record.levelno == logging.WARNING
+    ]
+    assert cause in warning and "slower" in warning
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({"a/b/cpu.max": "max 100000"}, 8),
+        ({"a/b/cpu.max": "max 100000", "a/cpu.max": "350000 100000"}, 3),
+        ({"cpu.max": "20000 100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+    ],
+)
+def test_threads_follow_affinity_and_cgroup_limits(tmp_path, monkeypatch, files, threads):
+    monkeypatch.delenv("JETLLAMA_NUM_THREADS", raising=False)
+    monkeypatch.setattr(limits.os, "sched_getaffinity", lambda _: range(8), raising=False)
+    files = {
+        f"sys/fs/cgroup/{name}": text for name, text in {**files, "a/memory.max": "4096"}.items()
+    }
+    for name, text in {**files, "proc/self/cgroup": "4:cpu:/\n0::/a/b\n"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (limits.thread_count(tmp_path), limits.memory_bytes(tmp_path)) == (threads, 4096)
+    monkeypatch.setenv("JETLLAMA_NUM_THREADS", "many")
+    with pytest.raises(ConfigError, match="JETLLAMA_NUM_THREADS"):
+        limits.thread_count(tmp_path)
