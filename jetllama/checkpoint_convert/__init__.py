@@ -1,0 +1,1 @@
+"""Reading checkpoints of every supported format, and writing our own."""

@@ -1,0 +1,94 @@
+"""What every reader provides: a config, and any rectangle of any tensor, in one common layout."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from jetllama.errors import ConfigError, JetllamaError, first_line
+from jetllama.models.config import AXES, ModelConfig, kind_of
+from jetllama.quantization.array import Matrix
+from jetllama.quantization.schemes import DEFAULT_SCHEME, quantize
+
+Index = tuple[slice, ...]
+
+
+class Checkpoint(ABC):
+    config: ModelConfig
+    scheme: str | None = None  # If it is stored quantized.
+
+    @abstractmethod
+    def read(self, name: str, index: Index) -> Matrix:
+        """Part of a tensor. Query and key rows are in Hugging Face's order."""
+
+    def whole(self, name: str) -> Index:
+        return tuple(slice(0, size) for size in self.config.shape(name))
+
+    def read_as(self, name: str, index: Index, scheme: str | None) -> Matrix:
+        """As `read`, but quantized for a model in `scheme`, exactly as the whole tensor would be."""
+        scheme = tensor_scheme(name, scheme)
+        if scheme is None or self.scheme is not None:
+            return self.read(name, index)
+        rows, columns = index
+        if scheme.endswith("blockwise"):
+            return quantize(self.read(name, index), scheme)
+        return quantize(self.read(name, (rows, self.whole(name)[1])), scheme)[:, columns]
+
+    def check_shape(self, name: str, label: str, shape: Sequence[int] | None) -> None:
+        if shape is None:
+            raise ConfigError(f"the checkpoint has no tensor {label}; download it again")
+        if tuple(shape) != self.config.shape(name):
+            raise ConfigError(
+                f"tensor {label} has shape {tuple(shape)}, but the model's config implies "
+                f"{self.config.shape(name)}; use the config that came with these weights"
+            )
+
+
+def tensor_scheme(name: str, scheme: str | None) -> str | None:
+    """Norms are never quantized. The embedding and head, which suffer most, are always int8."""
+    axes = AXES[kind_of(name)]
+    if scheme is None or len(axes) == 1:
+        return None
+    return DEFAULT_SCHEME if "vocab" in axes else scheme
+
+
+def check_float(label: str, dtype: str) -> None:
+    if dtype.lower().removeprefix("torch.") not in (
+        *("f16", "bf16", "f32", "f64"),
+        *("float16", "bfloat16", "float32", "float64"),
+    ):
+        raise ConfigError(
+            f"tensor {label} is {dtype}; give the unquantized checkpoint, with --quantize_weights"
+        )
+
+
+@contextmanager
+def interpreting(what: str) -> Iterator[None]:
+    """Turns a missing or mistyped field of a JSON file into a message."""
+    try:
+        yield
+    except JetllamaError:
+        raise
+    except KeyError as error:
+        raise ConfigError(f"{what} has no {error}") from error
+    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise ConfigError(f"{what} is malformed: {first_line(error)}") from error
+
+
+class RandomCheckpoint(Checkpoint):
+    """Real shapes with no download. Rows are windows on one seeded run of noise."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.config = config
+        noise = np.random.default_rng(0).standard_normal(1 << 20, np.float32) * 0.02
+        self._noise = noise.astype("bfloat16")
+        self._seeds = {name: seed for seed, name in enumerate(config.tensor_names())}
+
+    def read(self, name: str, index: Index) -> Matrix:
+        shape = self.config.shape(name)
+        if len(shape) == 1:
+            return np.ones(shape, np.float32)[index]
+        windows = np.lib.stride_tricks.sliding_window_view(self._noise, shape[1])
+        starts = np.random.default_rng(self._seeds[name]).choice(len(windows), shape[0], False)
+        return windows[starts[index[0]], index[1]]

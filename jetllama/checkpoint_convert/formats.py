@@ -1,0 +1,24 @@
+"""Tells a checkpoint's format from its files."""
+
+from collections.abc import Callable
+
+from jetllama.checkpoint_convert.checkpoint import Checkpoint
+from jetllama.checkpoint_convert.hugging_face import HuggingFaceCheckpoint
+from jetllama.errors import ConfigError
+from jetllama.files import Folder, HubFolder
+
+_READERS: dict[str, Callable[[Folder], Checkpoint]] = {
+    "config.json": HuggingFaceCheckpoint,
+}
+
+
+def open_checkpoint(folder: Folder) -> Checkpoint:
+    for marker, reader in _READERS.items():
+        if folder.find(marker):
+            return reader(folder)
+    if isinstance(folder, HubFolder):
+        raise ConfigError(
+            f"{folder.location} is not a folder, and the Hugging Face Hub gave no model of that name; "
+            "check the spelling, the network and HF_TOKEN"
+        )
+    raise ConfigError(f"{folder.location} is not a checkpoint: it has no {' or '.join(_READERS)}")

@@ -1,0 +1,35 @@
+"""Reads PyTorch's files without running the code that a pickle can carry."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+
+from jetllama.errors import ConfigError, first_line
+from jetllama.quantization.array import Array
+
+
+def load_tensors(path: Path) -> dict[str, Any]:
+    """Memory-mapped, unless the file predates PyTorch's zip format."""
+    try:
+        import torch
+    except ImportError as error:
+        raise ConfigError(
+            f"reading {path.name} needs PyTorch: pip install 'jetllama[meta]'"
+        ) from error
+    try:
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {name: value for name, value in content.items() if torch.is_tensor(value)}
+    except Exception as error:  # Damage surfaces as nearly any type.
+        unsafe = "weights_only" in str(error).lower()
+        cause = "it is damaged, or holds more than tensors" if unsafe else first_line(error)
+        raise ConfigError(f"cannot load {path}: {cause}; download it again") from error
+
+
+def to_numpy(tensor: Any) -> Array:
+    import torch
+
+    if tensor.dtype == torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.detach().numpy()

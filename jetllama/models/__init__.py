@@ -1,0 +1,1 @@
+"""The Llama architecture, its shapes and how it is split over devices."""

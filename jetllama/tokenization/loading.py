@@ -1,0 +1,90 @@
+"""Finds a checkpoint's tokenizer, tells its kind, and applies the settings kept beside it."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from jetllama.errors import ConfigError, first_line
+from jetllama.files import Folder, checked, open_folder, read_text
+from jetllama.tokenization.json_model import JsonTokenizer
+from jetllama.tokenization.sentencepiece_model import SentencePieceTokenizer
+from jetllama.tokenization.tiktoken_model import TiktokenTokenizer
+from jetllama.tokenization.tokenizer import Tokenizer
+
+# Meta's Llama 2 download keeps one tokenizer above its model folders.
+_NAMES = ("tokenizer.json", "tokenizer.model", "../tokenizer.model")
+_KINDS = (
+    (re.compile(rb"(\xef\xbb\xbf|\xff\xfe)?\s*\{[\s\0]*\""), JsonTokenizer),
+    (re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/=]+ \d+\s"), TiktokenTokenizer),
+    (re.compile(rb""), SentencePieceTokenizer),
+)
+_END_OF_TURN = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
+
+
+def read_tokenizer(path: Path) -> Tokenizer:
+    with checked(path).open("rb") as file:
+        start = file.read(256)
+    kind = next(kind for pattern, kind in _KINDS if pattern.match(start))
+    try:
+        return kind(path)
+    except Exception as error:  # `tokenizers` raises nothing narrower.
+        raise ConfigError(
+            f"{path} is not a tokenizer.json, SentencePiece or tiktoken file: {first_line(error)}"
+        ) from error
+
+
+def locate_tokenizer(checkpoint: Folder | None, path: str | None) -> tuple[Path, list[Folder]]:
+    """The tokenizer's file, and the folders that may hold its settings, best first."""
+    folders = [checkpoint] if checkpoint else []
+    if path and path.startswith("gs://") and path.endswith((".json", ".model")):
+        parent, name = path.rsplit("/", 1)
+        return open_folder(parent).require(name), folders or [open_folder(parent)]
+    if path and os.path.isfile(os.path.expanduser(path)):
+        # The checkpoint's own settings win: a file kept elsewhere may lie beside another model's.
+        return Path(path).expanduser(), [*folders, open_folder(path)]
+    folders = [open_folder(path), *folders] if path else folders
+    for name in _NAMES:
+        if found := folders[0].find(name):
+            return found, folders
+    raise ConfigError(
+        f"there is no tokenizer.json or tokenizer.model in {folders[0].location}; "
+        "give --tokenizer_path"
+    )
+
+
+def _token_name(entry: Any) -> str:
+    return str((entry.get("content") if isinstance(entry, dict) else entry) or "")
+
+
+def _chat_template(folder: Folder, settings: dict[str, Any]) -> str | None:
+    if path := folder.find("chat_template.jinja"):
+        return read_text(path)
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        template = {entry.get("name"): entry.get("template") for entry in template}.get("default")
+    return template if isinstance(template, str) else None
+
+
+def _eos_ids(folder: Folder) -> list[int]:
+    ids: list[Any] = []
+    for name in ("config.json", "generation_config.json"):
+        entry = folder.json(name).get("eos_token_id")
+        ids += entry if isinstance(entry, list) else [entry]
+    return [token for token in ids if isinstance(token, int) and token >= 0]
+
+
+def load_tokenizer(checkpoint: Folder | None, path: str | None = None) -> Tokenizer:
+    file, folders = locate_tokenizer(checkpoint, path)
+    tokenizer = read_tokenizer(file)
+    for folder in reversed(folders):
+        settings = folder.json("tokenizer_config.json")
+        tokenizer.bos_token = _token_name(settings.get("bos_token")) or tokenizer.bos_token
+        tokenizer.eos_token = _token_name(settings.get("eos_token")) or tokenizer.eos_token
+        if settings.get("add_bos_token") is not None:
+            tokenizer.adds_bos = bool(settings["add_bos_token"])
+        tokenizer.chat_template = _chat_template(folder, settings) or tokenizer.chat_template
+    names = [name for name in (tokenizer.eos_token, *_END_OF_TURN) if name in tokenizer.specials]
+    from_model = _eos_ids(checkpoint) if checkpoint else []
+    tokenizer.stop_ids = frozenset([*map(tokenizer.specials.__getitem__, names), *from_model])
+    return tokenizer

@@ -1,0 +1,47 @@
+"""Llama 3's tokenizer.model: a line of base64 and a rank for each token."""
+
+import base64
+import re
+from pathlib import Path
+
+import tiktoken
+
+from jetllama.tokenization.chat import builtin_template
+from jetllama.tokenization.tokenizer import Tokenizer
+
+# The file holds only the ranks. The split pattern and the special tokens are fixed by the model.
+_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_SPECIALS = (
+    *("begin_of_text", "end_of_text", "reserved_special_token_0", "reserved_special_token_1"),
+    *("finetune_right_pad_id", "step_id", "start_header_id", "end_header_id", "eom_id", "eot_id"),
+    *("python_tag", "image", *(f"reserved_special_token_{i}" for i in range(2, 246))),
+)
+# tiktoken overflows its stack on a very long run of one kind of character, so runs are cut.
+_LONGEST_RUN = 25_000
+_RUN = re.compile(r"\s+|\S+")
+
+
+class TiktokenTokenizer(Tokenizer):
+    bos_token, eos_token = "<|begin_of_text|>", "<|end_of_text|>"
+
+    def __init__(self, path: Path) -> None:
+        words = path.read_bytes().removeprefix(b"\xef\xbb\xbf").split()
+        ranks = {base64.b64decode(t): int(rank) for t, rank in zip(words[::2], words[1::2])}
+        if sorted(ranks.values()) != list(range(len(ranks))) or len(ranks) < 256:
+            raise ValueError("its ranks have gaps")
+        self._encoding = tiktoken.Encoding(
+            path.name, pat_str=_SPLIT, mergeable_ranks=ranks, special_tokens={}
+        )
+        self.pieces = sorted(ranks, key=ranks.__getitem__) + [b""] * len(_SPECIALS)
+        self.specials = {f"<|{name}|>": len(ranks) + i for i, name in enumerate(_SPECIALS)}
+        self.chat_template = builtin_template("llama3")
+
+    def encode_plain(self, text: str) -> list[int]:
+        cuts = [0]
+        for run in _RUN.finditer(text) if len(text) > _LONGEST_RUN else ():
+            cuts += range(run.start() + _LONGEST_RUN, run.end(), _LONGEST_RUN)
+        parts = (text[start:end] for start, end in zip(cuts, [*cuts[1:], len(text)]))
+        return [token for part in parts for token in self._encoding.encode_ordinary(part)]
