@@ -1,0 +1,1 @@
+"""The compiled step, and the JetStream Engine over it."""

@@ -1,0 +1,94 @@
+"""Everything that a user can set about an engine. Each field is a flag, and a keyword of `LLM`."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from jetllama.errors import ConfigError
+
+DEFAULT_CHECKPOINT = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def option(default: Any, text: str, least: float | None = None, among: tuple[str, ...] = ()) -> Any:
+    """A dataclass field with its help text and its valid values."""
+    return field(default=default, metadata={"help": text, "least": least, "among": among})
+
+
+def check_options(config: Any) -> None:
+    for entry in fields(config):
+        value, least, among = (
+            getattr(config, entry.name),
+            *map(entry.metadata.get, ("least", "among")),
+        )
+        if value is None and entry.default is None:
+            continue
+        kinds = (int, float) if isinstance(least, float) else (int,)
+        if least is not None and not (type(value) in kinds and value >= least):
+            raise ConfigError(f"--{entry.name} is {value!r}; use a number from {least:g} up")
+        if among and value not in among:
+            raise ConfigError(f"--{entry.name} is {value!r}; use one of {', '.join(among)}")
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    checkpoint_path: str | None = option(
+        None, f"A folder, gs:// path or Hugging Face Hub id. Default: {DEFAULT_CHECKPOINT}."
+    )
+    tokenizer_path: str | None = option(None, "Default: the tokenizer beside the weights.")
+    model: str | None = option(None, "A preset such as llama-3, checked against the checkpoint.")
+    size: str | None = option(None, "The preset's size, such as 8b.")
+    random_weights: bool = option(False, "Run the preset's shapes with no download.")
+    dtype: str = option(
+        "bfloat16", "Of unquantized weights and cache.", among=("bfloat16", "float32")
+    )
+    quantize_weights: bool | None = option(None, "Default: as the checkpoint is stored.")
+    quantize_kv_cache: bool = option(False, "Keep the KV cache in int8.")
+    quantize_type: str | None = option(
+        None,
+        "The weights' scheme. Default: int8_per_channel.",
+        among=("int8_per_channel", "int8_blockwise", "int4_blockwise", "fp8_e4m3", "fp8_e5m2"),
+    )
+    batch_size: int = option(16, "The most sequences that run at once.", least=1)
+    max_cache_length: int | None = option(
+        None, "The longest prompt plus answer. Default: the model's limit, up to 4096.", least=2
+    )
+    context_length: int | None = option(
+        None, "The longest prompt. Default: all that --max_cache_length allows.", least=1
+    )
+    max_batch_tokens: int = option(
+        512, "The most tokens in a step. Fewer keeps streams smooth beside long prompts.", least=1
+    )
+    cache_tokens: int | None = option(
+        None, "Caps the KV cache. Default: batch size times length, or what fits.", least=1
+    )
+    tensor_parallel: int | None = option(
+        None, "Devices to split the model over. Default: as many as it can use.", least=1
+    )
+    portable_kernels: bool = option(False, "Use plain XLA in place of the CPU or TPU kernels.")
+    speculative_tokens: int = option(
+        0, "Draft up to this many tokens a step from the request's own text.", least=0
+    )
+    compile_cache_dir: str | None = option(
+        None, "Where compiled programs are kept; empty for nowhere. Default: ~/.cache/jetllama/xla."
+    )
+
+    profile_dir: str | None = option(None, "Write a JAX trace of the first 100 steps here.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+    def scheme(self, stored: str | None) -> str | None:
+        """The weights' scheme, given the checkpoint's own."""
+        if self.quantize_weights is False and (stored or self.quantize_type):
+            if stored:
+                raise ConfigError(
+                    f"the checkpoint is stored as {stored}; drop --quantize_weights=False"
+                )
+            return None
+        if stored and self.quantize_type not in (None, stored):
+            raise ConfigError(
+                f"the checkpoint is stored as {stored}, not {self.quantize_type}; drop "
+                "--quantize_type, or convert the original checkpoint again"
+            )
+        return (
+            stored or self.quantize_type or ("int8_per_channel" if self.quantize_weights else None)
+        )

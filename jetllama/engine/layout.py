@@ -1,0 +1,153 @@
+"""Every shape that is compiled, and the memory that those shapes take on a device."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jetllama.checkpoint_convert.loading import abstract_model
+from jetllama.engine.config import EngineConfig
+from jetllama.errors import ConfigError
+from jetllama.kernels.backend import Backend
+from jetllama.kernels.batch import Pool
+from jetllama.kernels.select import select_backend
+from jetllama.models.config import ModelConfig
+from jetllama.models.llama import Llama
+from jetllama.models.sharding import MESH_AXIS, Partition, choose_partition
+from jetllama.quantization.array import round_up
+
+SPLIT = P(None, MESH_AXIS)  # Pages by KV head, and anything [rows, V] by vocabulary.
+_DEFAULT_LENGTH = 4096
+
+
+def buckets(smallest: int, largest: int) -> list[int]:
+    """Powers of two, ending at `largest`."""
+    return [n for n in (1 << i for i in range(24)) if smallest <= n < largest] + [largest]
+
+
+def nbytes(tree: Any) -> int:
+    """Over all devices. An array that appears twice, as a tied embedding does, counts once."""
+    leaves = {id(leaf): leaf for leaf in jax.tree.leaves(tree)}.values()
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+
+
+@dataclass(frozen=True)
+class Layout:
+    mesh: Mesh
+    backend: Backend
+    partition: Partition
+    scheme: str | None
+    int8_cache: bool
+    sequences: int
+    length: int  # The longest sequence.
+    context: int  # The longest prompt.
+    step_tokens: int
+    sample_rows: int
+    page_size: int
+    pages: int
+    fewest_tokens: int = 1  # Raised where no step decodes, to compile less.
+
+    @classmethod
+    def of(
+        cls, config: EngineConfig, model: ModelConfig, stored: str | None, devices: list[Any]
+    ) -> "Layout":
+        """As asked for, whether or not it fits."""
+        scheme = config.scheme(stored)
+        partition = choose_partition(model, len(devices), config.tensor_parallel, scheme)
+        backend = select_backend(
+            devices[0].platform, np.dtype(config.dtype), config.portable_kernels
+        )
+        wanted = max(_DEFAULT_LENGTH, (config.context_length or 0) + 1024)
+        length = config.max_cache_length or min(model.max_length, wanted)
+        if length > model.max_length:
+            raise ConfigError(
+                f"--max_cache_length={length} is past the model's limit; use {model.max_length} or less"
+            )
+        if (config.context_length or 0) > length:
+            raise ConfigError(
+                f"--context_length={config.context_length} is more than --max_cache_length={length}; "
+                "lower the first or raise the second"
+            )
+        page_size = backend.page_size(config.batch_size, length)
+        each = -(-length // page_size)
+        if (config.cache_tokens or length) < length:
+            raise ConfigError(f"--cache_tokens cannot hold one sequence; use {length} or more")
+        rows = max(config.batch_size, 1 + config.speculative_tokens)
+        tokens = max(config.max_batch_tokens, rows)
+        return cls(
+            mesh=Mesh(np.array(devices[: partition.devices]), (MESH_AXIS,)),
+            backend=backend,
+            partition=partition,
+            scheme=scheme,
+            int8_cache=config.quantize_kv_cache,
+            sequences=config.batch_size,
+            length=length,
+            context=config.context_length or length,
+            step_tokens=tokens,
+            sample_rows=max(rows, min(tokens, 16)),  # Prompt logprobs take a row for each token.
+            page_size=page_size,
+            pages=min(config.batch_size * each, -(-(config.cache_tokens or 1 << 60) // page_size)),
+        )
+
+    @property
+    def model(self) -> ModelConfig:
+        return self.partition.config
+
+    @property
+    def table_width(self) -> int:
+        return -(-self.length // self.page_size)
+
+    @property
+    def whole_pool(self) -> bool:
+        """Whether every sequence can reach its full length at once."""
+        return self.pages >= self.sequences * self.table_width
+
+    @cached_property
+    def token_buckets(self) -> list[int]:
+        multiple = self.backend.smallest_bucket
+        return buckets(max(multiple, self.fewest_tokens), round_up(self.step_tokens, multiple))
+
+    @cached_property
+    def row_buckets(self) -> list[int]:
+        return buckets(self.backend.smallest_bucket, self.sample_rows)
+
+    def array(self, shape: tuple[int, ...], dtype: Any, spec: P | None = None) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec or P()))
+
+    @cached_property
+    def abstract_weights(self) -> Llama:
+        return abstract_model(self.partition, self.mesh, self.backend, self.scheme)
+
+    @cached_property
+    def abstract_pool(self) -> Pool:
+        shape = (self.pages, self.partition.kv_heads, self.page_size, self.model.head_dim)
+        pages = self.backend.page_shapes(*shape, self.int8_cache)
+        return tuple(
+            jax.tree.map(lambda leaf: self.array(leaf.shape, leaf.dtype, SPLIT), pages)
+            for _ in range(self.model.layers)
+        )
+
+    @property
+    def weight_bytes(self) -> int:
+        return nbytes(self.abstract_weights) // self.partition.devices
+
+    @property
+    def cache_bytes(self) -> int:
+        return nbytes(self.abstract_pool) // self.partition.devices
+
+    @property
+    def working_bytes(self) -> int:
+        """An estimate: a few float32 copies of a step's widest activations and of its logits."""
+        n, model = self.partition.devices, self.model
+        activations = self.step_tokens * (4 * model.mlp // n + 6 * model.embed)
+        logits = (self.sample_rows * (6 + n) + 2 * self.sequences) * self.partition.vocab // n
+        return 4 * (activations + logits) + (64 << 20)
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.cache_bytes + self.working_bytes

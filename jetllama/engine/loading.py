@@ -1,0 +1,97 @@
+"""From a config to a model on its devices. Whatever can be refused is, before the weights are read."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from jetllama.checkpoint_convert.checkpoint import Checkpoint, RandomCheckpoint
+from jetllama.checkpoint_convert.formats import open_checkpoint
+from jetllama.checkpoint_convert.loading import load_model
+from jetllama.engine import memory
+from jetllama.engine.config import DEFAULT_CHECKPOINT, EngineConfig
+from jetllama.engine.devices import find_devices, memory_per_device, use_compile_cache
+from jetllama.engine.layout import Layout
+from jetllama.engine.profiler import Profiler
+from jetllama.engine.runner import Runner
+from jetllama.errors import ConfigError
+from jetllama.files import Folder, open_folder
+from jetllama.models.presets import check_preset, find_preset
+from jetllama.tokenization.loading import load_tokenizer
+from jetllama.tokenization.tokenizer import ByteTokenizer, Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A checkpoint that has been opened and checked, but not yet read."""
+
+    config: EngineConfig
+    checkpoint: Checkpoint
+    folder: Folder | None
+
+    @classmethod
+    def open(cls, config: EngineConfig) -> "Source":
+        if (
+            config.random_weights
+            and config.checkpoint_path is None
+            and (config.model or config.size)
+        ):
+            return cls(config, RandomCheckpoint(find_preset(config.model, config.size)), None)
+        path = config.checkpoint_path
+        folder = open_folder(DEFAULT_CHECKPOINT if path is None else path)
+        checkpoint = open_checkpoint(folder)
+        check_preset(checkpoint.config, config.model, config.size)
+        return cls(
+            config,
+            RandomCheckpoint(checkpoint.config) if config.random_weights else checkpoint,
+            folder,
+        )
+
+    def tokenizer(self) -> Tokenizer:
+        vocab = self.checkpoint.config.vocab
+        if self.folder is None and not self.config.tokenizer_path:
+            return ByteTokenizer(vocab)
+        tokenizer = load_tokenizer(self.folder, self.config.tokenizer_path)
+        if len(tokenizer.pieces) > vocab:
+            raise ConfigError(
+                f"the tokenizer has {len(tokenizer.pieces)} tokens but the model only {vocab}; "
+                "set --tokenizer_path to the one that came with the model"
+            )
+        return tokenizer
+
+    def planner(self, devices: list[Any]) -> memory.Planner:
+        return lambda config: Layout.of(
+            config, self.checkpoint.config, self.checkpoint.scheme, devices
+        )
+
+    def layout(self, devices: list[Any] | None = None, whole_pool: bool = False) -> Layout:
+        devices = devices or find_devices()
+        plan = self.planner(devices)
+        room = memory_per_device(list(plan(self.config).mesh.devices.flat))
+        return memory.fit(self.config, plan, room, whole_pool)
+
+    def load(self, layout: Layout) -> Runner:
+        use_compile_cache(self.config.compile_cache_dir)
+        profiler = Profiler(self.config.profile_dir) if self.config.profile_dir else None
+        logger.info(
+            "%s kernels on %d device(s), each with weights %s (%s), cache %s, working memory %s",
+            layout.backend.name,
+            layout.partition.devices,
+            memory.gib(layout.weight_bytes),
+            layout.scheme or self.config.dtype,
+            memory.gib(layout.cache_bytes),
+            memory.gib(layout.working_bytes),
+        )
+        if not layout.whole_pool:
+            logger.warning(
+                "The cache holds %d tokens, short of %d sequences of %d; when it fills, the newest "
+                "requests wait and are recomputed",
+                layout.pages * layout.page_size,
+                layout.sequences,
+                layout.length,
+            )
+        model = load_model(
+            self.checkpoint, layout.partition, layout.mesh, layout.backend, layout.scheme
+        )
+        return Runner(layout, model, profiler)

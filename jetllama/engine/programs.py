@@ -1,0 +1,153 @@
+"""The operations that are compiled, as functions of a Layout alone.
+
+They need no weights and no device, so `jetllama plan` compiles for a TPU what a server would run.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from jetllama.checkpoint_convert.loading import WEIGHT_SPEC
+from jetllama.engine import sampling
+from jetllama.engine.layout import SPLIT, Layout
+from jetllama.engine.sampling import SamplerState
+from jetllama.kernels.batch import Batch, Pool
+from jetllama.models.llama import Head, Llama
+
+
+def abstract_hidden(layout: Layout) -> Any:
+    """One buffer for every bucket, so that sampling is not compiled again for each."""
+    shape = (layout.token_buckets[-1], layout.model.embed)
+    return layout.array(shape, layout.backend.activation_dtype)
+
+
+def abstract_sampler(layout: Layout) -> SamplerState:
+    shape = (layout.sequences, layout.partition.vocab)
+    return SamplerState(
+        layout.array(shape[:1], jnp.int32),
+        layout.array(shape, jnp.int32, SPLIT),
+        layout.array(shape, jnp.float32, SPLIT),
+    )
+
+
+def _lower(
+    function: Callable[..., Any], arguments: tuple[Any, ...], donate: tuple[int, ...], results: Any
+) -> jax.stages.Lowered:
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, results)
+    return jax.jit(function, donate_argnums=donate, out_shardings=shardings).lower(*arguments)
+
+
+def _per_device(layout: Layout, function: Callable[..., Any], ins: Any, outs: Any) -> Any:
+    return jax.shard_map(function, mesh=layout.mesh, in_specs=ins, out_specs=outs, check_vma=False)
+
+
+def lower_state(layout: Layout, _: int) -> jax.stages.Lowered:
+    """() -> (pool, hidden, sampler state), all zero."""
+    shapes = layout.abstract_pool, abstract_hidden(layout), abstract_sampler(layout)
+
+    def zeros() -> Any:
+        return jax.tree.map(
+            lambda a: layout.backend.zeros(a.sharding.shard_shape(a.shape), a.dtype), shapes
+        )
+
+    specs = jax.tree.map(lambda leaf: leaf.sharding.spec, shapes)
+    return _lower(_per_device(layout, zeros, (), specs), (), (), shapes)
+
+
+def lower_forward(layout: Layout, size: int) -> jax.stages.Lowered:
+    """(model, pool, hidden, last, batch) -> (pool, hidden). Token -1 - s stands for last[s]."""
+
+    def forward(
+        model: Llama, pool: Pool, hidden: jax.Array, last: jax.Array, batch: Batch
+    ) -> tuple[Pool, jax.Array]:
+        tokens = jnp.where(batch.tokens < 0, last[jnp.maximum(-1 - batch.tokens, 0)], batch.tokens)
+        states, pool = model(layout.backend, tokens, pool, batch)
+        return pool, lax.dynamic_update_slice(hidden, states, (0, 0))
+
+    batch = Batch.pack([], size, min(size, layout.sequences), layout.table_width)
+    batch = batch.replace(buffer=layout.array(batch.buffer.shape, jnp.int32))
+    state = layout.abstract_pool, abstract_hidden(layout)
+    return _lower(
+        _per_device(layout, forward, (WEIGHT_SPEC, SPLIT, P(), P(), P()), (SPLIT, P())),
+        (layout.abstract_weights, *state, abstract_sampler(layout).last, batch),
+        (1, 2),
+        state,
+    )
+
+
+def _logits(layout: Layout, head: Head, hidden: jax.Array) -> jax.Array:
+    project = _per_device(layout, lambda h, x: h(layout.backend, x), (WEIGHT_SPEC, P()), SPLIT)
+    return jnp.asarray(project(head, hidden))
+
+
+def lower_sample(layout: Layout, size: int) -> jax.stages.Lowered:
+    """(head, hidden, rows, masks, state) -> (packed StepOutput, state)."""
+
+    def sample(
+        head: Head, hidden: jax.Array, rows: jax.Array, masks: jax.Array, state: SamplerState
+    ) -> tuple[jax.Array, SamplerState]:
+        logits = _logits(layout, head, jnp.where(rows[:, :1] >= 0, hidden[rows[:, 0]], 0))
+        return sampling.sample(logits, rows, masks, state, layout.model.vocab)
+
+    rows, state = layout.array((size, sampling.ROW_WORDS), jnp.int32), abstract_sampler(layout)
+    masks = layout.array((size, layout.partition.vocab // 32), jnp.uint32)
+    arguments = (layout.abstract_weights.head, abstract_hidden(layout), rows, masks, state)
+    return _lower(sample, arguments, (4,), (rows, state))
+
+
+def lower_logits(layout: Layout, _: int) -> jax.stages.Lowered:
+    """(head, hidden) -> logits of every row. For evaluation; serving never takes them to the host."""
+    hidden = abstract_hidden(layout)
+    arguments = (layout.abstract_weights.head, hidden)
+    return _lower(lambda head, x: _logits(layout, head, x), arguments, (), hidden)
+
+
+def lower_load_slot(layout: Layout, _: int) -> jax.stages.Lowered:
+    """(state, slot, counts [V], bias [V]) -> state."""
+
+    def load_slot(state: SamplerState, slot: jax.Array, counts: Any, bias: Any) -> SamplerState:
+        return state.replace(
+            counts=state.counts.at[slot].set(counts), bias=state.bias.at[slot].set(bias)
+        )
+
+    state, shape = abstract_sampler(layout), (layout.partition.vocab,)
+    rows = layout.array(shape, jnp.int32), layout.array(shape, jnp.float32)
+    return _lower(load_slot, (state, layout.array((), jnp.int32), *rows), (0,), state)
+
+
+def lower_copy_page(layout: Layout, _: int) -> jax.stages.Lowered:
+    """(pool, [source, target]) -> pool."""
+
+    def copy_page(pool: Pool, pair: jax.Array) -> Any:
+        def copy(array: jax.Array) -> jax.Array:
+            # Without the barrier XLA fuses the read into the write, and copies the array for safety.
+            page, array = lax.optimization_barrier(
+                (lax.dynamic_slice_in_dim(array, pair[0], 1), array)
+            )
+            return lax.dynamic_update_slice_in_dim(array, page, pair[1], 0)
+
+        return jax.tree.map(copy, pool)
+
+    pool = layout.abstract_pool
+    function = _per_device(layout, copy_page, (SPLIT, P()), SPLIT)
+    return _lower(function, (pool, layout.array((2,), jnp.int32)), (0,), pool)
+
+
+def lower_insert(layout: Layout, pages: int) -> jax.stages.Lowered:
+    """(pool, last, a pool of `pages`, its newest token [1], slot) -> (pool, last)."""
+
+    def insert(pool: Pool, last: Any, prefix: Pool, token: Any, slot: Any) -> tuple[Pool, Any]:
+        def place(array: jax.Array, part: jax.Array) -> jax.Array:
+            return lax.dynamic_update_slice_in_dim(array, part, slot * layout.table_width, 0)
+
+        return jax.tree.map(place, pool, prefix), last.at[slot].set(token[0])
+
+    state = layout.abstract_pool, abstract_sampler(layout).last
+    prefix = jax.tree.map(lambda a: layout.array((pages, *a.shape[1:]), a.dtype, SPLIT), state[0])
+    arguments = (*state, prefix, layout.array((1,), jnp.int32), layout.array((), jnp.int32))
+    function = _per_device(layout, insert, (SPLIT, P(), SPLIT, P(), P()), (SPLIT, P()))
+    return _lower(function, arguments, (0, 1), state)

@@ -1,0 +1,158 @@
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from tests import checkpoints as ck
+
+pytestmark = pytest.mark.slow
+
+
+def create(folder, devices=None, **flags):
+    from jetllama.engine.jetstream_engine import JetStreamEngine
+
+    return JetStreamEngine.create(ck.small_config(folder, **flags), devices)
+
+
+def prefill(engine, ids, **options):
+    padded = np.pad(ids, (0, 1024 - len(ids)))
+    return engine.prefill(
+        params=engine.load_params(), padded_tokens=padded, true_length=len(ids), **options
+    )
+
+
+def generate(engine, state):
+    """Each slot's (token, valid, length)."""
+    state, result = engine.generate(engine.load_params(), state)
+    result = result.convert_to_numpy()
+    slots = map(result.get_result_at_slot, range(engine.max_concurrent_decodes))
+    return [(slot.tokens.item(), slot.valid.item(), slot.lengths.item()) for slot in slots]
+
+
+def answer(engine, ids, count):
+    state = engine.insert(prefill(engine, ids), engine.init_decode_state(), 0)
+    return [generate(engine, state)[0][0] for _ in range(count)]
+
+
+@pytest.fixture(scope="module")
+def engine(tiny):
+    return create(tiny, max_cache_length=300)
+
+
+def test_it_is_a_jetstream_engine(engine):
+    from jetstream.engine import engine_api
+
+    assert isinstance(engine, engine_api.Engine)
+
+
+@pytest.mark.parametrize("version", ["0.2.2", "later"])
+def test_requests_that_come_and_go_get_their_solo_tokens(tiny, engine, version):
+    arrivals = {
+        0: (1, 5),
+        3: (0, 270),
+        4: (3, 33),
+        9: (1, 16),
+        11: (2, 1),
+        14: (3, 64),
+    }  # slot, length
+    state, current, answers = engine.init_decode_state(), {}, []
+    for step in range(26):
+        if step in arrivals:
+            slot, length = arrivals[step]
+            ids = ck.random_ids(length, seed=step)
+            result = prefix, first = prefill(engine, ids, sampler=None, request_id=step)
+            current[slot] = [] if version == "0.2.2" else [first.convert_to_numpy().data[0, 0]]
+            answers.append((ids, current[slot]))
+            state = engine.insert(result if version == "0.2.2" else prefix, state, slot=slot)
+            engine.free_resource(slot)  # The slot's last owner, late.
+            for leaf in jax.tree.leaves(result):
+                if isinstance(leaf, jax.Array):
+                    leaf.delete()
+        for slot, (token, valid, length) in enumerate(generate(engine, state)):
+            assert valid == (slot in current)
+            if valid:
+                current[slot].append(token)
+                assert length == len(current[slot])
+    for ids, tokens in answers:
+        assert tokens == ck.oracle_greedy(tiny, ids, len(tokens))
+
+
+def test_a_full_slot_ends_and_leaves_its_neighbour_alone(tiny, engine):
+    long, short = ck.random_ids(297), ck.random_ids(9)
+    state = engine.insert(prefill(engine, long), engine.init_decode_state(), 0)
+    state = engine.insert(prefill(engine, short), state, 1)
+    steps = [generate(engine, state) for _ in range(20)]
+    assert [step[0][1] for step in steps] == [1] * 3 + [0] * 17
+    assert [step[1][0] for step in steps] == ck.oracle_greedy(tiny, short, 20)
+
+
+@pytest.mark.parametrize("ids", [[], [5, 999], [5] * 300])
+def test_a_prompt_that_cannot_run_ends_at_once_and_raises_nothing(engine, ids):
+    state = engine.insert(prefill(engine, np.array(ids, int)), engine.init_decode_state(), 0)
+    assert generate(engine, state)[0][1] == 0
+
+
+def test_a_stop_token_that_comes_first_ends_the_slot_on_the_next_step(engine):
+    prefix, _ = prefill(engine, [5, 6])
+    state = engine.insert(
+        prefix.replace(tokens=np.array([1], np.int32)), engine.init_decode_state(), 2
+    )
+    assert generate(engine, state)[2][1] == 0
+
+
+def test_one_prefill_can_fill_several_slots(tiny, engine):
+    prefix, first = engine.prefill_multisampling(
+        padded_tokens=[5, 6, 0], true_length=2, num_samples=2
+    )
+    state = engine.bulk_insert(prefix, engine.init_decode_state(), slots=[1, 3])
+    expected, step = ck.oracle_greedy(tiny, [5, 6], 2), generate(engine, state)
+    assert (
+        first.convert_to_numpy().get_result_at_slot(0).tokens.ravel().tolist() == expected[:1] * 2
+    )
+    assert step[1] == step[3] == (expected[1], 1, 2)
+
+
+STOCK_SERVER = """
+import os, socket, sys, grpc, jax
+from jetllama import EngineConfig
+from jetllama.engine.jetstream_engine import JetStreamEngine
+from jetstream.core import config_lib, server_lib
+from jetstream.core.proto import jetstream_pb2 as pb, jetstream_pb2_grpc as rpc
+
+config = EngineConfig(sys.argv[1], dtype="float32", batch_size=2, max_cache_length=128)
+engines = config_lib.ServerConfig(
+    interleaved_slices=("cpu=1",),
+    interleaved_engine_create_fns=(lambda devices: JetStreamEngine.create(config, devices),),
+)
+with socket.create_server(("127.0.0.1", 0)) as probe:
+    port = probe.getsockname()[1]
+# It binds every interface, so it is given credentials that admit local callers only.
+server = server_lib.run(port, engines, jax.devices(), credentials=grpc.local_server_credentials())
+stub = rpc.OrchestratorStub(grpc.secure_channel(f"127.0.0.1:{port}", grpc.local_channel_credentials()))
+for content in ({"text_content": {"text": sys.argv[2]}}, {"token_content": {"token_ids": [504, 3575]}}):
+    replies = stub.Decode(pb.DecodeRequest(max_tokens=12, **content), wait_for_ready=True)
+    samples = [reply.stream_content.samples[0] for reply in replies]
+    print("RESULT", ([t for s in samples for t in s.token_ids], "".join(s.text for s in samples)), flush=True)
+os._exit(0)
+"""
+
+
+def test_it_runs_under_jetstreams_unmodified_server(smol):
+    import ast
+
+    import transformers
+
+    tokenizer, prompt = transformers.AutoTokenizer.from_pretrained(smol), "The capital of France is"
+    done = subprocess.run(
+        [sys.executable, "-c", STOCK_SERVER, smol, prompt],
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    lines = [line[7:] for line in done.stdout.splitlines() if line.startswith("RESULT ")]
+    assert len(lines) == 2, done.stderr[-2000:]
+    expected = ck.oracle_greedy(smol, tokenizer(prompt).input_ids, 12)
+    assert ast.literal_eval(lines[0]) == (expected, tokenizer.decode(expected))
+    assert ast.literal_eval(lines[1]) == (ck.oracle_greedy(smol, [504, 3575], 12), "")

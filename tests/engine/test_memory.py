@@ -1,0 +1,73 @@
+from dataclasses import replace
+
+import jax
+import pytest
+
+from jetllama import ConfigError, EngineConfig
+from jetllama.cli import chat, flags
+from jetllama.engine import memory, programs
+from jetllama.engine.loading import Source
+from tests import checkpoints as ck
+from tests.processes import SMALL, jetllama, serving
+
+BIG = EngineConfig(
+    model="llama-3", size="8b", random_weights=True, batch_size=128, max_cache_length=2048
+)
+PLAN = Source.open(BIG).planner(jax.devices("cpu")[:1])
+
+
+def test_the_scheduler_gets_a_capped_pool_and_jetstream_a_refusal():
+    layout = memory.fit(BIG, PLAN, 32 << 30, whole=False)
+    assert not layout.whole_pool and 0.79 * 32 < layout.total_bytes / 2**30 <= 0.8 * 32
+    with pytest.raises(ConfigError, match="--batch_size=40;"):
+        memory.fit(BIG, PLAN, 32 << 30, whole=True)
+
+
+@pytest.mark.parametrize("gib", [8, 16, 32, 48])
+def test_every_remedy_works(gib):
+    remedies = memory.remedies(BIG, PLAN, gib << 30)
+    for remedy in remedies:
+        changed = flags.parse(chat.GROUPS, remedy.split())[0]
+        changes = {k: v for k, v in vars(changed).items() if f"--{k}" in remedy}
+        assert memory.fits_whole(PLAN(replace(BIG, **changes)), gib << 30), remedy
+    assert remedies
+
+
+def test_a_model_that_cannot_fit_is_refused_before_anything_is_read():
+    with pytest.raises(ConfigError, match="more devices, or a smaller model"):
+        Source.open(replace(BIG, model="llama-3.1", size="405b", tensor_parallel=1)).layout()
+
+
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("changes", [{"dtype": "bfloat16"}, {"quantize_kv_cache": True}])
+def test_no_program_copies_the_pool_on_cpu(tiny, portable, changes):
+    config = ck.small_config(
+        tiny, batch_size=8, max_cache_length=16384, portable_kernels=portable, **changes
+    )
+    layout = Source.open(config).layout()
+    for lowering, size in (
+        (programs.lower_forward, 8),
+        (programs.lower_insert, 2),
+        (programs.lower_copy_page, 0),
+    ):
+        temporaries = lowering(layout, size).compile().memory_analysis().temp_size_in_bytes
+        assert temporaries < layout.cache_bytes / layout.model.layers / 4, lowering
+
+
+@pytest.mark.slow
+def test_a_second_start_says_that_it_used_the_compile_cache(tiny, tmp_path):
+    for hits in (0, 13):
+        with serving(tiny, f"--compile_cache_dir={tmp_path}") as server:
+            assert f"13 programs ready, {hits} of them from the compile cache" in server.log
+
+
+@pytest.mark.slow
+def test_profile_dir_gets_a_trace(tiny, tmp_path):
+    flags = [
+        f"--checkpoint_path={tiny}",
+        f"--profile_dir={tmp_path}",
+        "--prompt=x",
+        "--max_tokens=3",
+    ]
+    assert jetllama("chat", *flags, *SMALL, errors="replace").returncode == 0
+    assert next(tmp_path.rglob("*.xplane.pb")).stat().st_size > 0
