@@ -1,0 +1,1 @@
+"""Continuous batching: which tokens run in each step, and on which pages."""

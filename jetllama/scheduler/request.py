@@ -1,0 +1,127 @@
+"""A request, and what comes back for it."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import NamedTuple
+
+from jetllama.engine.layout import Layout
+from jetllama.errors import JetllamaError, PromptTooLongError, RequestError
+from jetllama.scheduler.params import SamplingParams
+from jetllama.tokenization.chat import Message, encode_chat
+from jetllama.tokenization.tokenizer import Tokenizer
+
+
+class Logprob(NamedTuple):
+    token: int
+    logprob: float
+    top: dict[int, float]  # The likeliest tokens at this position, best first.
+
+
+class Delta(NamedTuple):
+    """More of one answer. A stop token is among the ids, and adds no text."""
+
+    answer: int  # Which of the request's `n`.
+    token_ids: Sequence[int]
+    text: str
+    logprobs: Sequence[Logprob] = ()
+    finish_reason: str | None = None  # "stop" or "length", on the answer's last delta.
+
+
+def _drop(_: object) -> None:
+    pass
+
+
+@dataclass(eq=False)
+class Request:
+    """The engine's thread calls `sink`, which must not block. An error ends all the answers."""
+
+    prompt: list[int]
+    params: SamplingParams
+    max_tokens: int
+    is_chat: bool = False
+    sink: Callable[[Delta | JetllamaError], None] = _drop
+    # These are set before the first delta is sent.
+    cached_tokens: int = 0
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # From the second token on.
+    created_at: float = field(default_factory=time.monotonic)
+    started_at: float | None = None
+
+
+@dataclass
+class Completion:
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    def add(self, delta: Delta) -> None:
+        self.text += delta.text
+        self.token_ids += delta.token_ids
+        self.logprobs += delta.logprobs
+        self.finish_reason = delta.finish_reason
+
+
+@dataclass(frozen=True)
+class Intake:
+    """Turns what a user sent into a Request that the scheduler can trust."""
+
+    tokenizer: Tokenizer
+    layout: Layout
+
+    def check_ids(self, name: str, ids: Iterable[int]) -> None:
+        vocab = self.layout.model.vocab
+        for token in ids:
+            whole = type(token) is int or (
+                isinstance(token, Integral) and not isinstance(token, bool)
+            )
+            if not (whole and 0 <= token < vocab):
+                raise RequestError(f"{name} has {token!r:.40}; token ids run from 0 to {vocab - 1}")
+
+    def _check_text(self, text: str) -> None:
+        try:
+            size = len(text.encode())
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                "the prompt is not valid Unicode: it has a lone surrogate"
+            ) from error
+        if size > self.layout.context * self.tokenizer.longest_token:  # Not worth tokenizing.
+            raise PromptTooLongError(
+                f"the prompt has {size} bytes, and the limit is {self.layout.context} tokens"
+            )
+
+    def encode(self, text: str, bos: bool = True) -> list[int]:
+        self._check_text(text)
+        return self.tokenizer.encode(text) if bos else self.tokenizer.encode_marked(text)
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        try:
+            turns = [{"role": m["role"], "content": m["content"]} for m in messages]
+            self._check_text("".join(turn["role"] + turn["content"] for turn in turns))
+        except (KeyError, TypeError) as error:
+            raise RequestError(
+                "each message needs a `role` and a `content`, both strings"
+            ) from error
+        return encode_chat(self.tokenizer, turns)
+
+    def chat(self, messages: Sequence[Message], params: SamplingParams) -> Request:
+        return self.request(self.encode_chat(messages), params, is_chat=True)
+
+    def request(
+        self, prompt: str | Sequence[int], params: SamplingParams, is_chat: bool = False
+    ) -> Request:
+        """Text gets a BOS if the model uses one. Ids are run as they are."""
+        ids = self.encode(prompt) if isinstance(prompt, str) else prompt
+        if len(prompt) == 0 or len(ids) == 0:
+            raise RequestError("the prompt is empty")
+        if len(ids) > self.layout.context:
+            raise PromptTooLongError(
+                f"the prompt has {len(ids)} tokens, and the limit is {self.layout.context}"
+            )
+        self.check_ids("the prompt", ids)
+        self.check_ids("`logit_bias`", params.logit_bias)
+        self.check_ids("`stop_token_ids`", params.stop_token_ids)
+        room = self.layout.length - len(ids)
+        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        return Request(list(map(int, ids)), params, max_tokens, is_chat)

@@ -1,0 +1,135 @@
+"""Decides what each step runs. Plain Python: no arrays, no threads, no model.
+
+First come, first served. When pages run out, the newest job gives up its own and is recomputed
+later, so the oldest always advances. Only the newest running job can be part-way through its
+prompt, so going through them in order gives every other its token first.
+"""
+
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from jetllama.engine.runner import SlotLoad, Step
+from jetllama.engine.sampling import StepOutput
+from jetllama.errors import JetllamaError
+from jetllama.scheduler.job import Job
+from jetllama.scheduler.pages import PageAllocator
+from jetllama.scheduler.request import Request
+
+
+@dataclass
+class Plan:
+    step: Step = field(default_factory=Step)
+    shares: list[tuple[Job, int, int]] = field(default_factory=list)  # Each job's range of rows.
+    tokens: int = 0
+
+
+class Scheduler:
+    def __init__(self, pages: PageAllocator, batch_size: int, token_budget: int) -> None:
+        assert token_budget >= batch_size
+        self.pages, self.batch_size, self.token_budget = pages, batch_size, token_budget
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []
+        self.width = 0  # Of the running jobs.
+        self.counts: Counter[str] = Counter()
+        self._free_slots = list(reversed(range(batch_size)))
+
+    def cancel(self, request: Request, error: JetllamaError | None = None) -> None:
+        jobs = [job for job in (*self.running, *self.waiting) if job.request is request]
+        for job in jobs:
+            job.done = True
+            self._retire(job)
+        if jobs and error:
+            request.sink(error)
+
+    def restart(self) -> None:
+        """The device's state is lost, and with it any step in flight. Every job is recomputed."""
+        while self.running:
+            self._preempt()
+        self.pages.forget()
+
+    @property
+    def waits_for_host(self) -> bool:
+        return any(job.waits_for_host for job in self.running)
+
+    def plan(self) -> Plan:
+        """The next step. At most one earlier plan may be unrecorded, and none if `waits_for_host`."""
+        plan, preemptions = Plan(), self.counts["preemptions"]
+        for job in self.running:  # Preemption shortens the list from its far end.
+            self._extend(plan, job)
+        calm = self.counts["preemptions"] == preemptions
+        while calm and self.waiting and plan.tokens < self.token_budget and self._admit(plan):
+            self._extend(plan, self.running[-1])
+        return plan
+
+    def record(self, plan: Plan, output: StepOutput) -> None:
+        for job, first, end in plan.shares:
+            if job.done:  # It ended while this step was in flight.
+                continue
+            try:
+                job.record(output, first, end, self.pages)
+            except JetllamaError as error:
+                self.cancel(job.request, error)
+                continue
+            if job.done:
+                self._retire(job)
+
+    def _extend(self, plan: Plan, job: Job) -> None:
+        pages, step, lead = self.pages, plan.step, job.sequences[0]
+        length = len(lead.tokens) + lead.pending
+        count = min(length - lead.computed, self.token_budget - plan.tokens)
+        if count == 0 or length >= job.limit:
+            return
+        for sequence in job.sequences:
+            while not pages.prepare(sequence, sequence.computed + count, step.copies):
+                if self._preempt() is job:
+                    return
+        first = len(step.rows)
+        for sequence in job.sequences:
+            job.extend(step, sequence, plan.tokens, count)
+            plan.tokens += count
+            pages.publish(sequence)
+        plan.shares.append((job, first, len(step.rows)))
+
+    def _admit(self, plan: Plan) -> bool:
+        job = self.waiting[0]
+        request, sequence = job.request, job.sequences[0]
+        if sequence.pending or self.width + job.width > self.batch_size:
+            return False
+        # A page is kept back for each running sequence, or the newcomer would soon be preempted.
+        if not self.pages.admit(sequence, job.reusable, spare=self.width):
+            return False
+        self.running.append(self.waiting.popleft())
+        self.width += job.width
+        job.slot = self._free_slots.pop()
+        if request.params.adjusts_logits:
+            answer = sequence.tokens[len(request.prompt) :]
+            plan.step.loads.append(
+                SlotLoad(job.slot, request.prompt, answer, dict(request.params.logit_bias))
+            )
+        if request.started_at is None:
+            request.started_at, request.cached_tokens = time.monotonic(), sequence.computed
+            self.counts["prompt_tokens"] += len(request.prompt)
+            self.counts["prefix_hit_tokens"] += sequence.computed
+        return True
+
+    def _preempt(self) -> Job:
+        job = self.running[-1]
+        self._vacate(job)
+        self.waiting.appendleft(job)
+        self.counts["preemptions"] += 1
+        return job
+
+    def _vacate(self, job: Job) -> None:
+        self.running.remove(job)
+        self.width -= job.width
+        self._free_slots.append(job.slot)
+        job.slot = -1
+        job.release(self.pages)
+
+    def _retire(self, job: Job) -> None:
+        if job.slot < 0:
+            self.waiting.remove(job)
+        else:
+            self._vacate(job)
+        self.counts["ended"] += 1
