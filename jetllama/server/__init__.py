@@ -1,0 +1,1 @@
+"""JetStream gRPC, OpenAI HTTP and metrics."""

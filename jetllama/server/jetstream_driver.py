@@ -1,0 +1,70 @@
+"""JetStream's own orchestrator as the driver. It is sent only requests that have been checked."""
+
+import asyncio
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+from jetllama.engine.jetstream_compat import import_jetstream
+from jetllama.engine.jetstream_engine import JetStreamEngine
+from jetllama.engine.jetstream_tokenizer import VERBATIM
+from jetllama.errors import OverloadedError, RequestError
+from jetllama.scheduler.request import Delta, Intake, Request
+from jetllama.tokenization.streaming import TextStream
+
+
+class JetStreamDriver:
+    def __init__(self, prefill: JetStreamEngine, generate: JetStreamEngine, max_queue: int) -> None:
+        orchestrator = import_jetstream("core.orchestrator")
+        self._messages = import_jetstream("core.proto.jetstream_pb2")
+        self.intake = Intake(generate.tokenizer, generate.layout)
+        self._capacity = generate.layout.sequences + max_queue
+        self._longest = prefill.max_prefill_length - 2
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._driver = orchestrator.Driver(
+            prefill_engines=[prefill],
+            generate_engines=[generate],
+            prefill_params=[prefill.load_params()],
+            generate_params=[generate.load_params()],
+            interleaved_mode=prefill is generate,
+            jax_padding=False,
+        )
+        self._orchestrator = orchestrator.LLMOrchestrator(driver=self._driver)
+
+    @property
+    def live(self) -> bool:
+        return bool(self._driver.live)
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        answers = [(request, index) for request in requests for index in range(request.params.n)]
+        if (longest := max(len(request.prompt) for request in requests)) > self._longest:
+            raise RequestError(
+                f"the prompt has {longest} tokens, and JetStream's limit is {self._longest}"
+            )
+        if len(self._tasks) + len(answers) > self._capacity:
+            raise OverloadedError("the queue is full; try again shortly")
+        for answer in answers:
+            task = asyncio.create_task(self._answer(*answer))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+    def cancel(self, request: Request) -> None:
+        """JetStream cannot: the request keeps its slot to the end."""
+
+    def close(self) -> None:
+        if self.live:
+            self._driver.stop()
+
+    async def _answer(self, request: Request, index: int) -> None:
+        """Ids go in and out, because JetStream's decoding splits characters that span tokens."""
+        text = TextStream(self.intake.tokenizer, fresh=False)
+        if request.max_tokens:
+            message = self._messages.DecodeRequest(
+                max_tokens=request.max_tokens,
+                token_content={"token_ids": [VERBATIM, *request.prompt]},
+            )
+            context = SimpleNamespace(add_done_callback=lambda _: None)
+            async for response in self._orchestrator.Decode(message, context):
+                for sample in response.stream_content.samples[:1]:
+                    if ids := list(sample.token_ids):
+                        request.sink(Delta(index, ids, "".join(map(text.push, ids))))
+        request.sink(Delta(index, (), text.flush(), (), "length"))  # JetStream does not say why.

@@ -1,0 +1,65 @@
+"""Ports and certificates. They are checked first, so that a mistake does not wait for the weights."""
+
+import socket
+import ssl
+from pathlib import Path
+
+import grpc
+
+from jetllama.errors import ConfigError, first_line
+from jetllama.server.config import ServerConfig
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def bind(host: str, port: int, flag: str) -> socket.socket:
+    """Bound but not yet listening, so that nobody connects before the server can answer."""
+    listener = None
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+        family, kind, proto, _, target = min(found, key=lambda entry: entry[0])  # IPv4 first.
+        listener = socket.socket(family, kind, proto)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(target)
+        # That let us past connections that are closing. Without it now, the port is ours alone.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    except (OSError, UnicodeError) as error:
+        if listener:
+            listener.close()
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise ConfigError(
+            f"cannot listen on {address(host, port)}: {cause}; change --{flag} or --host"
+        ) from error
+    return listener
+
+
+def tls_files(config: ServerConfig) -> tuple[Path, Path] | None:
+    if not (config.tls_cert and config.tls_key):
+        return None
+    cert, key = Path(config.tls_cert).expanduser(), Path(config.tls_key).expanduser()
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
+    except OSError as error:
+        raise ConfigError(
+            f"--tls_cert and --tls_key must be a PEM certificate and its unencrypted key: {first_line(error)}"
+        ) from error
+    return cert, key
+
+
+def hand_to_grpc(
+    listener: socket.socket, server: grpc.aio.Server, tls: tuple[Path, Path] | None
+) -> str:
+    """gRPC takes an address, not a socket, so the port is let go and taken again."""
+    target = address(*listener.getsockname()[:2])
+    listener.close()
+    try:
+        if tls:
+            pair = (tls[1].read_bytes(), tls[0].read_bytes())
+            server.add_secure_port(target, grpc.ssl_server_credentials([pair]))
+        else:
+            server.add_insecure_port(target)
+    except RuntimeError as error:
+        raise ConfigError(f"cannot listen on {target}; change --port or --host") from error
+    return target

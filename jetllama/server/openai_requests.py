@@ -1,0 +1,169 @@
+"""The bodies of HTTP requests. A field that is not named here is refused, never ignored."""
+
+from dataclasses import fields
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from jetllama.errors import RequestError, UnsupportedError
+from jetllama.scheduler.params import SamplingParams
+from jetllama.scheduler.request import Intake, Request
+
+MAX_PROMPTS = 256
+# Fields that cannot change the answer.
+_HARMLESS = {
+    *("user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "include_obfuscation", "prediction"),
+}
+# Features that we lack, and the values that do not ask for them.
+_IDLE: dict[str, list[Any]] = {
+    "tools": [[]],
+    "functions": [[]],
+    "tool_calls": [[]],
+    "annotations": [[]],
+    "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
+    "modalities": [["text"]],
+    "suffix": [""],
+    "best_of": [1],
+    "response_format": [{"type": "text"}],
+}
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_idle_fields(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        return {
+            name: value
+            for name, value in body.items()
+            if value is not None and name not in _HARMLESS and value not in _IDLE.get(name, ())
+        }
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            return cls.model_validate_json(data)
+        except ValidationError as error:
+            # Of a union's complaints, the one that got furthest in is the most telling.
+            problem = max(error.errors(), key=lambda each: len(each["loc"]))
+            path = [str(part) for part in problem["loc"] if "[" not in str(part) and part != "str"]
+            where = f"`{'.'.join(path)[:80]}`" if path else "the body"
+            if problem["type"] == "extra_forbidden":
+                raise UnsupportedError(f"{where} is not supported") from None
+            raise RequestError(f"{where}: {problem['msg']}") from None
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class Generation(Body):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] = {}
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    n: int | None = None
+
+    def params(self, **own: Any) -> SamplingParams:
+        names = self.model_fields_set & {field.name for field in fields(SamplingParams)}
+        given = {name: getattr(self, name) for name in names}
+        given["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
+        return SamplingParams(**{**given, **own})
+
+    def requests(self, intake: Intake) -> list[Request]:
+        raise NotImplementedError
+
+
+class CompletionBody(Generation):
+    prompt: str | list[int] | list[str] | list[list[int]]
+    echo: bool = False
+    logprobs: int | None = None
+
+    @property
+    def prompts(self) -> list[Any]:
+        single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        return [self.prompt] if single else list(self.prompt)
+
+    def requests(self, intake: Intake) -> list[Request]:
+        params = self.params(prompt_logprobs=self.logprobs if self.echo else None)
+        if len(self.prompts) > MAX_PROMPTS:
+            raise RequestError(
+                f"`prompt` has {len(self.prompts)} prompts, and the limit is {MAX_PROMPTS}"
+            )
+        return [intake.request(prompt, params) for prompt in self.prompts]
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[TextPart]
+    name: str | None = None  # No Llama format has a place for it.
+
+    def plain(self) -> dict[str, str]:
+        parts = [self.content] if isinstance(self.content, str) else [p.text for p in self.content]
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": "\n".join(parts),
+        }
+
+
+class ChatBody(Generation):
+    messages: list[ChatMessage]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    def requests(self, intake: Intake) -> list[Request]:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("`top_logprobs` needs `logprobs` to be true")
+        limit = (
+            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        )
+        params = self.params(
+            max_tokens=limit, logprobs=self.top_logprobs if self.logprobs else None
+        )
+        return [intake.chat([message.plain() for message in self.messages], params)]
+
+
+class TokenizeBody(Body):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[ChatMessage] | None = None
+    add_special_tokens: bool = True
+
+    def tokens(self, intake: Intake) -> list[int]:
+        if (self.prompt is None) == (self.messages is None):
+            raise RequestError("give either `prompt` or `messages`")
+        if self.prompt is None:
+            return intake.encode_chat([message.plain() for message in self.messages or ()])
+        return intake.encode(self.prompt, self.add_special_tokens)
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: list[int]
+
+    def text(self, intake: Intake) -> str:
+        intake.check_ids("`tokens`", self.tokens)
+        return intake.tokenizer.decode(self.tokens)
