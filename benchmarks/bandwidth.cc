@@ -1,0 +1,51 @@
+// Prints the best rate, in bytes a second, at which THREADS threads read 1 GiB on huge pages.
+// It tries several numbers of streams for each thread, with and without prefetching.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <thread>
+#include <vector>
+
+typedef uint64_t Line __attribute__((vector_size(64)));
+volatile uint64_t sink;
+
+template <int Streams, int Ahead>
+void read(const Line* data, size_t count) {
+  Line sum{};
+  for (size_t i = 0, each = count / Streams; i < each; ++i) {
+    for (int s = 0; s < Streams; ++s) {
+      if (Ahead) __builtin_prefetch(data + s * each + i + Ahead, 0, 2);
+      sum ^= data[s * each + i];
+    }
+  }
+  for (int i = 0; i < 8; ++i) sink = sum[i];
+}
+
+int main(int, char** arguments) {
+  const size_t threads = std::atoi(arguments[1]), bytes = 1 << 30, each = bytes / 64 / threads;
+  auto* data = (Line*)mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+#ifdef MADV_HUGEPAGE
+  madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+  std::memset(data, 1, bytes);
+  double best = 0;
+  for (auto way : {read<1, 0>, read<1, 64>, read<2, 0>, read<2, 32>, read<4, 0>, read<4, 16>, read<8, 0>}) {
+    std::vector<double> rates;
+    for (int round = 0; round < 7; ++round) {
+      const auto start = std::chrono::steady_clock::now();
+      std::vector<std::thread> workers;
+      for (size_t t = 0; t < threads; ++t) workers.emplace_back(way, data + t * each, each);
+      for (auto& worker : workers) worker.join();
+      rates.push_back(bytes / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    }
+    std::sort(rates.begin(), rates.end());
+    best = std::max(best, rates[rates.size() / 2]);
+    if (arguments[2]) std::fprintf(stderr, "%.1f GB/s\n", rates[rates.size() / 2] / 1e9);
+  }
+  std::printf("%.0f\n", best);
+}

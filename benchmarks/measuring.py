@@ -1,0 +1,85 @@
+"""What the speed benchmarks share: the memory-bandwidth limit, and timing through `LLM`."""
+
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from jetllama import LLM, SamplingParams
+from jetllama.engine.layout import nbytes
+from jetllama.kernels.cpu.limits import thread_count
+
+_BUILD = tempfile.TemporaryDirectory()
+
+
+@cache
+def _bandwidth_program() -> Path:
+    program, source = Path(_BUILD.name, "bandwidth"), Path(__file__).with_name("bandwidth.cc")
+    subprocess.run(["c++", "-O2", "-march=native", "-pthread", source, "-o", program], check=True)
+    return program
+
+
+def bandwidth() -> float:
+    """Bytes a second, on as many threads as the kernels use."""
+    return float(subprocess.check_output([_bandwidth_program(), str(thread_count())]))
+
+
+def bytes_per_token(llm: LLM) -> int:
+    """The weights that one decode step reads."""
+    return nbytes((llm.layout.abstract_weights.layers, llm.layout.abstract_weights.head))
+
+
+def fresh_prompt(length: int) -> list[int]:
+    """Never seen before, so no cached prefix helps."""
+    return random.choices(range(1000, 20000), k=length)
+
+
+def greedy(tokens: int) -> SamplingParams:
+    return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
+
+
+def prefill_rate(llm: LLM, length: int) -> float:
+    prompt, start = fresh_prompt(length), time.perf_counter()
+    llm.generate(prompt, greedy(1))
+    return length / (time.perf_counter() - start)
+
+
+def decode_rate(llm: LLM, streams: int, context: int, steps: int) -> float:
+    """Tokens a second, from when every stream has its first token until one has its last."""
+
+    def arrivals(_: int) -> list[float]:
+        return [time.perf_counter() for _ in llm.stream(fresh_prompt(context), greedy(steps + 1))]
+
+    with ThreadPoolExecutor(streams) as threads:
+        times = list(threads.map(arrivals, range(streams)))
+    start, end = max(each[0] for each in times), min(each[-1] for each in times)
+    # Whole steps only: count them on the stream that closes the window.
+    closing = [at for at in min(times, key=lambda each: each[-1]) if at >= start]
+    return streams * (len(closing) - 1) / (end - closing[0])
+
+
+@contextmanager
+def serving(*flags: str) -> Iterator[tuple[subprocess.Popen, str, str]]:
+    """A server process, its gRPC address and its URL."""
+    command = [sys.executable, "-m", "jetllama", "serve", "--port=0", "--http_port=0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = ""
+            while "Serving " not in log:
+                log += process.stderr.readline() or sys.exit(log)
+            threading.Thread(
+                target=sys.stderr.writelines, args=[process.stderr], daemon=True
+            ).start()
+            url = re.search(r"API on (\S+)", log)
+            yield process, re.search(r"gRPC on ([\d.:]+)", log)[1], url[1] if url else ""
+        finally:
+            process.terminate()
+            process.wait()

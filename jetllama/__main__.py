@@ -1,0 +1,3 @@
+from jetllama.cli.main import main
+
+main()

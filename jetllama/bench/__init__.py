@@ -1,0 +1,1 @@
+"""The load generator, its datasets and its reports."""

@@ -1,0 +1,51 @@
+"""`jetllama plan`."""
+
+from dataclasses import asdict, dataclass
+
+from jetllama.cli.flags import OutputFlags
+from jetllama.engine.config import EngineConfig, option
+
+
+@dataclass(frozen=True)
+class PlanFlags:
+    topology: str = option("v5e-8", "A Cloud TPU slice, such as v4-8, v5e-8, v5p-8 or v6e-4.")
+
+
+GROUPS = (EngineConfig, PlanFlags, OutputFlags)
+
+
+def run(engine: EngineConfig, flags: PlanFlags, output: OutputFlags) -> None:
+    from jetllama.analysis.plan import plan
+    from jetllama.engine.memory import gib
+
+    p = plan(engine, flags.topology)
+    rows = [
+        ("Per chip", ""),
+        ("HBM", gib(p.hbm_bytes)),
+        ("weights", gib(p.weight_bytes)),
+        ("KV cache", gib(p.cache_bytes)),
+        ("set aside for working memory", gib(p.working_bytes)),
+    ]
+    if p.temp_bytes is not None and p.prefill and p.sampling:
+        rows += [
+            ("temporaries: decode", f"{p.temp_bytes / 2**20:.0f} MiB"),
+            ("temporaries: prefill", f"{p.prefill.temp_bytes / 2**20:.0f} MiB"),
+            ("temporaries: sampling", f"{p.sampling.temp_bytes / 2**20:.0f} MiB"),
+            ("all-reduces: decode", str(p.all_reduces)),
+            ("all-reduces: sampling, over all its branches", str(p.sampling.all_reduces)),
+            ("Pallas calls: decode", str(p.pallas_calls)),
+            ("copies of the pool", str(p.pool_copies)),
+            ("dequantized copies of weights", str(p.dequantized_weights)),
+        ]
+    rows += [("largest batch that fits", str(p.largest_batch))]
+    rows += [(f"ceiling, by {name}", f"{rate:,.0f} tokens/s") for name, rate in p.ceilings.items()]
+    verdict = "Fits" if p.fits else "Does not fit"
+    title = f"{verdict} on {p.topology}: batch {p.batch_size} x {p.max_cache_length} over {p.chips} chip(s)."
+    if p.fits:
+        title += (
+            f"\nCeiling: {p.ceiling_tokens_per_s:,.0f} tokens/s with caches half full. "
+            "That is a roofline bound, not a measurement."
+        )
+    else:
+        title += f"\nIt would fit with {'; or '.join(p.would_fit_with)}."
+    output.show(asdict(p), title, rows)

@@ -1,0 +1,13 @@
+"""`jetllama serve`."""
+
+from jetllama.cli.flags import SamplingFlags
+from jetllama.engine.config import EngineConfig
+from jetllama.server.config import ServerConfig
+
+GROUPS = (EngineConfig, ServerConfig, SamplingFlags)
+
+
+def run(engine: EngineConfig, server: ServerConfig, sampling: SamplingFlags) -> int:
+    from jetllama.server.serve import serve
+
+    return serve(engine, server, sampling.params())

@@ -1,0 +1,146 @@
+"""The real TPU compiler, with no TPU."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+
+import jax
+import pytest
+
+from jetllama import ConfigError, EngineConfig
+from jetllama.analysis.chips import TOPOLOGIES, find_topology
+from jetllama.analysis.compiled import inspect
+from jetllama.analysis.plan import compile_and_inspect, plan
+from jetllama.engine import programs
+from jetllama.engine.layout import Layout
+from jetllama.models.presets import find_preset
+from tests.processes import ROOT, assert_refused, jetllama
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not find_spec("libtpu"), reason="needs jax[tpu]"),
+]
+CONFIGURATIONS = runpy.run_path(str(ROOT / "benchmarks/tpu_plans.py"))["CONFIGURATIONS"]
+
+
+def two_layers(model, size, topology, batch, int8, **flags):
+    flags = {"quantize_weights": int8, "quantize_kv_cache": int8, "max_cache_length": 2048, **flags}
+    cut = replace(find_preset(model, size), layers=2)
+    return Layout.of(EngineConfig(batch_size=batch, **flags), cut, None, find_topology(topology)[1])
+
+
+def assert_clean(found):
+    assert (found.pool_copies, found.dequantized_weights, found.all_gathers) == (0, 0, 0)
+    assert (
+        found.all_reduces <= 2 * 2 + 4 and found.temp_bytes < 512 << 20 and found.pallas_calls >= 4
+    )
+
+
+@pytest.mark.parametrize("configuration", CONFIGURATIONS, ids=str)
+def test_decode_and_prefill_compile_clean(configuration):
+    layout = two_layers(*configuration)
+    decode = layout.token_buckets[[n >= layout.sequences for n in layout.token_buckets].index(True)]
+    for size in (decode, layout.token_buckets[-1]):
+        compiled = programs.lower_forward(layout, size).compile()
+        assert_clean(inspect(compiled, layout))
+    model, each = (
+        layout.model,
+        layout.model.head_dim + 4 if layout.int8_cache else 2 * layout.model.head_dim,
+    )
+    bare = (
+        2
+        * model.layers
+        * model.kv_heads
+        * layout.sequences
+        * 2048
+        * each
+        / layout.partition.devices
+    )
+    hidden = size * model.embed * 2
+    assert bare <= compiled.memory_analysis().alias_size_in_bytes - hidden <= 1.02 * bare
+
+
+@pytest.mark.parametrize(
+    ("lowering", "size"), [(programs.lower_insert, 4), (programs.lower_copy_page, 0)]
+)
+def test_page_copies_leave_the_pool_in_place(lowering, size):
+    found = compile_and_inspect(two_layers("llama-3", "8b", "v5e-8", 256, True), lowering, size)
+    assert found.pool_copies == 0 and found.temp_bytes < 1 << 20
+
+
+def test_the_inspection_can_see_each_fault():
+    layout = two_layers("llama-3", "8b", "v5e-1", 64, True)
+
+    def wasteful(weight, pages):
+        return weight.dequantize(), pages.values + 1
+
+    arguments = layout.abstract_weights.layers[0].mlp.down, layout.abstract_pool[0]
+    found = inspect(jax.jit(wasteful).lower(*arguments).compile(), layout)
+    assert (found.pool_copies, found.dequantized_weights) == (1, 1)
+
+
+def test_a_full_model_from_the_command_line():
+    flags = "--model=llama-3 --size=8b --topology=v5e-8 --batch_size=256 --max_cache_length=2048"
+    done = jetllama("plan", *flags.split(), "--quantize_weights", "--quantize_kv_cache", "--json")
+    report = json.loads(done.stdout)
+    assert report["fits"] and report["hbm_bytes"] == 16 << 30 and report["largest_batch"] > 256
+    assert report["weight_bytes"] == pytest.approx(8.03e9 / 8, rel=0.01)
+    assert report["cache_bytes"] == 32 * 256 * 2048 * 2 * (128 + 4)
+    assert (report["pool_copies"], report["dequantized_weights"], report["all_gathers"]) == (
+        0,
+        0,
+        0,
+    )
+    assert (
+        report["all_reduces"] <= 68
+        and report["temp_bytes"] < 512 << 20
+        and report["pallas_calls"] >= 64
+    )
+    assert (
+        max(report["sampling"]["temp_bytes"], report["prefill"]["temp_bytes"])
+        < report["working_bytes"]
+    )
+    assert 10_873 < report["ceiling_tokens_per_s"] < 256 * 819e9 / report["weight_bytes"]
+
+
+def test_what_does_not_fit_comes_with_what_would():
+    config = EngineConfig(model="llama-3", size="70b", batch_size=128, max_cache_length=2048)
+    result = plan(config, "v5e-8")
+    assert (result.fits, result.largest_batch, result.temp_bytes, result.pool_copies) == (
+        False,
+        0,
+        None,
+        None,
+    )
+    assert result.would_fit_with[0].startswith("--quantize_weights")
+    done = jetllama("plan", "--model=llama-3", "--size=70b", "--topology=v5e-8")
+    assert (
+        done.returncode == 0
+        and "Does not fit" in done.stdout
+        and "--quantize_weights" in done.stdout
+    )
+
+
+def test_topologies_have_the_chips_that_their_names_say():
+    for name in TOPOLOGIES:
+        chip, count = name.split("-")
+        assert len(find_topology(name)[1]) == int(count) // (1 if chip.endswith("e") else 2)
+    assert_refused(jetllama("plan", "--topology=v9-8"), "v5e-8")
+    with pytest.raises(ConfigError, match="one of 1, 2, 4, 8"):
+        plan(EngineConfig(model="llama-3", size="8b", tensor_parallel=3), "v5e-8")
+
+
+def test_libtpu_is_told_not_to_ask_for_metadata_and_the_users_settings_stay():
+    script = (
+        "import os, jetllama.engine.devices as d; d.find_devices(); "
+        "print(*map(os.environ.get, ('TPU_SKIP_MDS_QUERY', 'TPU_ACCELERATOR_TYPE', 'JAX_PLATFORMS')))"
+    )
+    # JAX is kept to the CPU, so that this asks nobody even if it fails.
+    env = {k: v for k, v in os.environ.items() if not k.startswith("TPU_")}
+    env |= {"JAX_PLATFORMS": "cpu", "TPU_ACCELERATOR_TYPE": "v6e-8"}
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+    assert done.stdout.split() == ["1", "v6e-8", "cpu"]

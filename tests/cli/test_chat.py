@@ -1,0 +1,134 @@
+import os
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pexpect
+import pytest
+
+from jetllama.cli import chat, flags
+from jetllama.errors import ConfigError
+from tests import checkpoints as ck
+from tests.processes import ROOT, SMALL, assert_refused, jetllama
+
+slow = pytest.mark.slow
+
+
+def test_jetstream_pytorchs_command_line_is_accepted():
+    line = (
+        "--size=8b --model=llama-3 --batch_size=128 --max_cache_length=2048 --quantize_weights=True "
+        "--quantize_kv_cache=True --checkpoint_path=DIR --tokenizer_path=FILE"
+    )
+    engine, *_ = flags.parse(chat.GROUPS, line.split())
+    assert (engine.model, engine.size, engine.batch_size, engine.scheme(None)) == (
+        "llama-3", "8b", 128, "int8_per_channel",
+    )  # fmt: skip
+    assert flags.parse(chat.GROUPS, line.replace("--model", "--model_name").split())[0] == engine
+
+
+@pytest.mark.parametrize(
+    "line", ["--batch_size=0", "--batch_size=x", "--dtype=int3", "--nope=1", "stray"]
+)
+def test_a_bad_flag_is_named(line):
+    with pytest.raises(ConfigError, match=line.strip("-").split("=")[0]):
+        flags.parse(chat.GROUPS, [line])
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, jetllama.cli.main as m\nfor c in m.COMMANDS: m._dispatch([c, '--help'])\n"
+    script += "assert not {'jax', 'numpy', 'grpc'} & set(sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0 and "--checkpoint_path" in done.stdout, done.stderr
+
+
+def test_prompts_put_only_completions_on_stdout(smol):
+    prompts = ["--prompt=The capital of France is", "--prompt=1, 2, 3,"]
+    done = jetllama(
+        "chat", f"--checkpoint_path={smol}", *SMALL, *prompts, "--raw", "--max_tokens=2"
+    )
+    assert (done.returncode, done.stdout) == (0, " Paris.\n 4\n"), done.stderr
+
+
+def test_the_repl_remembers_and_survives_ctrl_c(smol):
+    arguments = [str(ROOT / "run_interactive.py"), f"--checkpoint_path={smol}", *SMALL]
+    repl = pexpect.spawn(
+        sys.executable, [*arguments, "--max_cache_length=2048"], timeout=200, encoding="utf-8"
+    )
+    try:
+        repl.expect(">")
+        repl.sendline("My name is Marguerite. Say hi.")
+        repl.expect(r"first token in [\d.]+ s, [\d.]+ tokens/s")
+        repl.sendline("What is my name?")
+        repl.expect(r"Marguerite[\s\S]*tokens/s")
+        repl.sendline("/reset")
+        repl.sendline("Write a very long story. Start with the words: once upon a time.")
+        repl.expect("Once upon")
+        repl.sendintr()
+        repl.expect("interrupted")
+        repl.sendline("What is the capital of France?")
+        repl.expect(r"Paris[\s\S]*tokens/s")
+        repl.sendline("/exit")
+        repl.expect(pexpect.EOF)
+    finally:
+        repl.close(force=True)
+    assert repl.exitstatus == 0
+
+
+@slow
+def test_the_repl_drops_old_turns_and_refuses_only_what_cannot_fit(tiny):
+    lines = "\n".join(["x" * 60] * 4 + ["y" * 400, "z"])
+    done = jetllama(
+        "chat", f"--checkpoint_path={tiny}", *SMALL, "--max_tokens=8", input=lines, errors="replace"
+    )
+    assert done.returncode == 0 and "were dropped" in done.stderr
+    assert (done.stderr.count("first token in"), done.stderr.count("the limit is 256")) == (5, 1)
+
+
+@slow
+def test_a_wrong_path_or_preset_is_one_line(tiny):
+    assert_refused(jetllama("chat", "--checkpoint_path=/no/such/folder"), "/no/such/folder")
+    assert_refused(
+        jetllama("chat", f"--checkpoint_path={tiny}", "--model=llama-3", "--size=8b"), "llama-3 8b"
+    )
+
+
+@slow
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [({"model_type": "gpt2"}, ["gpt2"]), ({"vocab_size": 200}, ["300", "200"])],
+)
+def test_another_architecture_or_a_larger_tokenizer_is_one_line(tiny, tmp_path, changes, words):
+    assert_refused(
+        jetllama("chat", f"--checkpoint_path={ck.edited_copy(tiny, tmp_path, **changes)}"), *words
+    )
+
+
+@slow
+@pytest.mark.parametrize("flag", ["--port", "--http_port"])
+def test_a_busy_port_is_one_line(tiny, flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        done = jetllama(
+            "serve", f"--checkpoint_path={tiny}", "--port=0", "--http_port=0", f"{flag}={port}"
+        )
+    assert_refused(done, str(port), flag)
+
+
+@slow
+@pytest.mark.parametrize(("code", "words"), [("GatedRepo", "gated"), ("RepoNotFound", "spelling")])
+def test_a_gated_or_unknown_hub_model_is_one_line(tmp_path, code, words):
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        env = {**os.environ, **env, "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
+        done = jetllama("chat", "--checkpoint_path=meta-llama/Meta-Llama-3-8B", env=env)
+        hub.shutdown()
+    assert_refused(done, words, "HF_TOKEN")
