@@ -50,6 +50,9 @@ class Folder:
         path = self._fetch(name)
         return path and checked(path)
 
+    def child(self, name: str) -> "Folder":
+        return type(self)(f"{self.location}/{name}")
+
     def require(self, name: str) -> Path:
         path = self.find(name)
         if path is None:
@@ -77,6 +80,11 @@ class HubFolder(Folder):
         if name not in self._found:
             self._found[name] = None if name.startswith("..") else self._download(name)
         return self._found[name]
+
+    def child(self, name: str) -> Folder:
+        raise ConfigError(
+            f"{self.location} is a converted checkpoint; download it, and give its folder"
+        )
 
     def _download(self, name: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from jetllama.errors import ConfigError, JetllamaError, first_line
+from jetllama.files import Folder
 from jetllama.models.config import AXES, ModelConfig, kind_of
 from jetllama.quantization.array import Matrix
 from jetllama.quantization.schemes import DEFAULT_SCHEME, quantize
@@ -17,6 +18,8 @@ Index = tuple[slice, ...]
 class Checkpoint(ABC):
     config: ModelConfig
     scheme: str | None = None  # If it is stored quantized.
+    side_files: Folder | None = None  # Where its tokenizer and their settings are.
+    origin: str | None = None  # What it was converted from.
 
     @abstractmethod
     def read(self, name: str, index: Index) -> Matrix:
@@ -79,8 +82,8 @@ def interpreting(what: str) -> Iterator[None]:
 class RandomCheckpoint(Checkpoint):
     """Real shapes with no download. Rows are windows on one seeded run of noise."""
 
-    def __init__(self, config: ModelConfig) -> None:
-        self.config = config
+    def __init__(self, config: ModelConfig, side_files: Folder | None = None) -> None:
+        self.config, self.side_files = config, side_files
         noise = np.random.default_rng(0).standard_normal(1 << 20, np.float32) * 0.02
         self._noise = noise.astype("bfloat16")
         self._seeds = {name: seed for seed, name in enumerate(config.tensor_names())}

@@ -4,11 +4,15 @@ from collections.abc import Callable
 
 from jetllama.checkpoint_convert.checkpoint import Checkpoint
 from jetllama.checkpoint_convert.hugging_face import HuggingFaceCheckpoint
+from jetllama.checkpoint_convert.meta import MetaCheckpoint
+from jetllama.checkpoint_convert.store import MANIFEST, StoredCheckpoint
 from jetllama.errors import ConfigError
 from jetllama.files import Folder, HubFolder
 
 _READERS: dict[str, Callable[[Folder], Checkpoint]] = {
+    MANIFEST: StoredCheckpoint,
     "config.json": HuggingFaceCheckpoint,
+    "params.json": MetaCheckpoint,
 }
 
 

@@ -115,7 +115,7 @@ def _scan(path: Path) -> list[_Stored]:
 class HuggingFaceCheckpoint(Checkpoint):
     def __init__(self, folder: Folder) -> None:
         self.config = parse_config(folder.json("config.json"))
-        self._folder = folder
+        self._folder = self.side_files = folder
 
     @cached_property
     def _tensors(self) -> dict[str, _Stored]:

@@ -16,6 +16,8 @@ from jetllama.errors import ConfigError, JetllamaError, RequestError
 COMMANDS = {
     "chat": "Talk to a model, or complete --prompt.",
     "serve": "Serve JetStream gRPC and the OpenAI API.",
+    "convert": "Write a checkpoint in Orbax format, quantized or not.",
+    "eval": "Measure what quantization costs on a text.",
     "plan": "Say whether a model fits a TPU slice, by compiling for it. Needs no TPU.",
     "check": "Compare this device's kernels with the portable ones, and time both.",
 }

@@ -92,3 +92,9 @@ class EngineConfig:
         return (
             stored or self.quantize_type or ("int8_per_channel" if self.quantize_weights else None)
         )
+
+
+def same_option(name: str) -> Any:
+    """One of EngineConfig's fields, for a command that takes only a few of them."""
+    original = next(entry for entry in fields(EngineConfig) if entry.name == name)
+    return field(default=original.default, metadata=original.metadata)

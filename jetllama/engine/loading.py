@@ -14,7 +14,7 @@ from jetllama.engine.layout import Layout
 from jetllama.engine.profiler import Profiler
 from jetllama.engine.runner import Runner
 from jetllama.errors import ConfigError
-from jetllama.files import Folder, open_folder
+from jetllama.files import open_folder
 from jetllama.models.presets import check_preset, find_preset
 from jetllama.tokenization.loading import load_tokenizer
 from jetllama.tokenization.tokenizer import ByteTokenizer, Tokenizer
@@ -28,31 +28,23 @@ class Source:
 
     config: EngineConfig
     checkpoint: Checkpoint
-    folder: Folder | None
 
     @classmethod
     def open(cls, config: EngineConfig) -> "Source":
-        if (
-            config.random_weights
-            and config.checkpoint_path is None
-            and (config.model or config.size)
-        ):
-            return cls(config, RandomCheckpoint(find_preset(config.model, config.size)), None)
         path = config.checkpoint_path
-        folder = open_folder(DEFAULT_CHECKPOINT if path is None else path)
-        checkpoint = open_checkpoint(folder)
+        if config.random_weights and path is None and (config.model or config.size):
+            return cls(config, RandomCheckpoint(find_preset(config.model, config.size)))
+        checkpoint = open_checkpoint(open_folder(DEFAULT_CHECKPOINT if path is None else path))
         check_preset(checkpoint.config, config.model, config.size)
-        return cls(
-            config,
-            RandomCheckpoint(checkpoint.config) if config.random_weights else checkpoint,
-            folder,
-        )
+        if config.random_weights:
+            checkpoint = RandomCheckpoint(checkpoint.config, checkpoint.side_files)
+        return cls(config, checkpoint)
 
     def tokenizer(self) -> Tokenizer:
-        vocab = self.checkpoint.config.vocab
-        if self.folder is None and not self.config.tokenizer_path:
+        vocab, folder = self.checkpoint.config.vocab, self.checkpoint.side_files
+        if folder is None and not self.config.tokenizer_path:
             return ByteTokenizer(vocab)
-        tokenizer = load_tokenizer(self.folder, self.config.tokenizer_path)
+        tokenizer = load_tokenizer(folder, self.config.tokenizer_path)
         if len(tokenizer.pieces) > vocab:
             raise ConfigError(
                 f"the tokenizer has {len(tokenizer.pieces)} tokens but the model only {vocab}; "

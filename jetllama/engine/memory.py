@@ -12,7 +12,7 @@ Planner = Callable[[EngineConfig], Layout]
 
 
 def gib(size: float) -> str:
-    return f"{size / 2**30:.2f} GiB"
+    return f"{size / 2**30:.2f} GiB" if size >= 2**26 else f"{size / 2**20:.1f} MiB"
 
 
 def usable(memory: int, layout: Layout) -> int:

@@ -1,7 +1,6 @@
 """The weight schemes. Each turns float32 rows into (values, scales, offsets)."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -79,25 +78,19 @@ def _int4_blockwise(rows: Array) -> Parts:
     return packed, scales, offsets
 
 
-@dataclass(frozen=True)
-class Scheme:
-    encode: Callable[[Array], Parts]
-    bits: float  # Per weight, with blockwise scales and offsets.
-
-
-SCHEMES = {
-    "int8_per_channel": Scheme(partial(_per_channel, dtype=np.int8, largest=127), 8),
-    "int8_blockwise": Scheme(_int8_blockwise, 8.5),
-    "int4_blockwise": Scheme(_int4_blockwise, 5),
-    "fp8_e4m3": Scheme(partial(_per_channel, dtype=jnp.float8_e4m3fn, largest=448), 8),
-    "fp8_e5m2": Scheme(partial(_per_channel, dtype=jnp.float8_e5m2, largest=57344), 8),
+SCHEMES: dict[str, Callable[[Array], Parts]] = {
+    "int8_per_channel": partial(_per_channel, dtype=np.int8, largest=127),
+    "int8_blockwise": _int8_blockwise,
+    "int4_blockwise": _int4_blockwise,
+    "fp8_e4m3": partial(_per_channel, dtype=jnp.float8_e4m3fn, largest=448),
+    "fp8_e5m2": partial(_per_channel, dtype=jnp.float8_e5m2, largest=57344),
 }
 
 
 def abstract_quantized(shape: tuple[int, ...], scheme: str) -> QuantizedArray:
     """The shapes and types of a quantized matrix, with no data."""
     rows, columns = shape
-    parts = SCHEMES[scheme].encode(np.zeros((1, columns), np.float32))
+    parts = SCHEMES[scheme](np.zeros((1, columns), np.float32))
     values, scales, offsets = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((rows, x.shape[1]), x.dtype), parts
     )
@@ -109,7 +102,7 @@ def quantize(matrix: Array, scheme: str) -> QuantizedArray:
     step = max(1, _CHUNK_VALUES // round_up(columns, BLOCK))
     whole: Any = None
     for start in range(0, rows, step):
-        parts = SCHEMES[scheme].encode(np.asarray(matrix[start : start + step], np.float32))
+        parts = SCHEMES[scheme](np.asarray(matrix[start : start + step], np.float32))
         whole = whole or jax.tree.map(lambda x: np.empty((rows, x.shape[1]), x.dtype), parts)
         for target, part in zip(jax.tree.leaves(whole), jax.tree.leaves(parts)):
             target[start : start + step] = part

@@ -1,7 +1,9 @@
 """Finds a checkpoint's tokenizer, tells its kind, and applies the settings kept beside it."""
 
+import json
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +79,7 @@ def _eos_ids(folder: Folder) -> list[int]:
 def load_tokenizer(checkpoint: Folder | None, path: str | None = None) -> Tokenizer:
     file, folders = locate_tokenizer(checkpoint, path)
     tokenizer = read_tokenizer(file)
+    tokenizer.file = file
     for folder in reversed(folders):
         settings = folder.json("tokenizer_config.json")
         tokenizer.bos_token = _token_name(settings.get("bos_token")) or tokenizer.bos_token
@@ -88,3 +91,18 @@ def load_tokenizer(checkpoint: Folder | None, path: str | None = None) -> Tokeni
     from_model = _eos_ids(checkpoint) if checkpoint else []
     tokenizer.stop_ids = frozenset([*map(tokenizer.specials.__getitem__, names), *from_model])
     return tokenizer
+
+
+def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    """So that `load_tokenizer` on the folder gives the same, wherever the settings came from."""
+    shutil.copyfile(
+        tokenizer.file, folder / _NAMES[0 if isinstance(tokenizer, JsonTokenizer) else 1]
+    )
+    settings = {
+        name: getattr(tokenizer, name) for name in ("bos_token", "eos_token", "chat_template")
+    }
+    for name, content in (
+        ("tokenizer_config.json", {**settings, "add_bos_token": tokenizer.adds_bos}),
+        ("generation_config.json", {"eos_token_id": sorted(tokenizer.stop_ids)}),
+    ):
+        (folder / name).write_text(json.dumps(content, indent=1) + "\n")

@@ -4,9 +4,11 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from pathlib import Path
 
 
 class Tokenizer(ABC):
+    file: Path
     pieces: list[bytes]  # What each id adds to the output. Special tokens add nothing.
     specials: dict[str, int]
     bos_token = ""

@@ -72,6 +72,21 @@ def test_page_copies_leave_the_pool_in_place(lowering, size):
     assert found.pool_copies == 0 and found.temp_bytes < 1 << 20
 
 
+@pytest.mark.parametrize(
+    ("scheme", "topology", "size"),
+    [
+        ("int8_blockwise", "v5e-8", 512),
+        ("int4_blockwise", "v5e-8", 8),
+        ("int4_blockwise", "v4-8", 512),
+        ("fp8_e4m3", "v5e-8", 8),
+        ("fp8_e5m2", "v6e-8", 512),
+    ],
+)
+def test_no_scheme_is_dequantized_in_hbm(scheme, topology, size):
+    layout = two_layers("llama-3", "8b", topology, 64, True, quantize_type=scheme)
+    assert_clean(compile_and_inspect(layout, programs.lower_forward, size))
+
+
 def test_the_inspection_can_see_each_fault():
     layout = two_layers("llama-3", "8b", "v5e-1", 64, True)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
@@ -27,6 +28,15 @@ STRICT = pltpu.InterpretParams(uninitialized_memory="nan", dma_execution_mode="o
 def test_attention_matches_portable(case):
     ours = case.run(TpuBackend(case.dtype, STRICT))
     assert cases.relative_error(ours, case.run(Backend(case.dtype))) < cases.tolerance(case.dtype)
+
+
+@settings(max_examples=12)
+@given(cases.matmuls(schemes=("int8_blockwise", "int4_blockwise")))
+def test_blockwise_matmul_matches_portable(case):
+    dtype, x, weight = case
+    backend = TpuBackend(dtype, STRICT)
+    ours = backend.matmul(jnp.asarray(x, dtype), backend.pack(weight))
+    assert cases.relative_error(ours, Backend(F32).matmul(x, weight)) < cases.tolerance(dtype)
 
 
 def test_pages_grow_until_the_table_fits_in_scalar_memory():

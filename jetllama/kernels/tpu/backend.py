@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from jetllama.kernels.backend import Backend, split_and_rotate
 from jetllama.kernels.batch import Batch, Pages
-from jetllama.kernels.tpu import attention, cache_write
-from jetllama.quantization.array import pad_to, round_up
+from jetllama.kernels.tpu import attention, blockwise_matmul, cache_write
+from jetllama.quantization.array import Matrix, QuantizedArray, pad_to, round_up
 from jetllama.quantization.schemes import quantize_vectors
 
 _TABLE_ENTRIES = 1 << 16  # The page table is in scalar memory, which is small.
@@ -33,6 +33,16 @@ class TpuBackend(Backend):
             jax.ShapeDtypeStruct((pages, kv_heads, size, width), jnp.int8 if int8 else self.dtype),
             jax.ShapeDtypeStruct((pages, kv_heads, 2, size), jnp.float32) if int8 else None,
         )
+
+    def pack(self, weight: Matrix) -> Any:
+        blockwise = isinstance(weight, QuantizedArray) and weight.blockwise
+        return blockwise_matmul.pack(weight) if blockwise else weight
+
+    def matmul(self, x: jax.Array, weight: Any, precise: bool = False) -> jax.Array:
+        if not isinstance(weight, blockwise_matmul.BlockwiseWeight):
+            return super().matmul(x, weight, precise)
+        out = blockwise_matmul.matmul(x, weight, self.precision, self.interpret)
+        return out if precise else out.astype(x.dtype)
 
     def attend(
         self, qkv: jax.Array, rotation: jax.Array, pages: Pages, batch: Batch

@@ -1,0 +1,116 @@
+"""Meta's own downloads: params.json, and a consolidated.NN.pth for each model-parallel rank."""
+
+from itertools import count, takewhile
+from typing import Any
+
+import numpy as np
+
+from jetllama.checkpoint_convert import torch_files
+from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index, check_float, interpreting
+from jetllama.errors import ConfigError
+from jetllama.files import Folder
+from jetllama.models.config import ModelConfig, kind_of
+from jetllama.models.rope import Rope
+from jetllama.quantization.array import Matrix
+
+_LABELS = {
+    "embedding": "tok_embeddings",
+    "head": "output",
+    "final_norm": "norm",
+    "attention_norm": "attention_norm",
+    "query": "attention.wq",
+    "key": "attention.wk",
+    "value": "attention.wv",
+    "output": "attention.wo",
+    "mlp_norm": "ffn_norm",
+    "gate": "feed_forward.w1",
+    "up": "feed_forward.w3",
+    "down": "feed_forward.w2",
+}
+_OTHER_ARCHITECTURES = ("moe_args", "moe", "vision_args", "quantization_args", "sliding_window")
+_LLAMA_32_SHAPES = {(2048, 16), (3072, 28)}  # Width and layers of the 1B and the 3B.
+
+
+def _label_of(name: str) -> str:
+    layer, _, kind = name.rpartition(".")
+    return f"layers.{layer}." * bool(layer) + f"{_LABELS[kind]}.weight"
+
+
+def rope_and_length(raw: dict[str, Any]) -> tuple[Rope, int]:
+    """params.json says only whether RoPE is scaled. The rest follows from the release."""
+    theta = float(raw.get("rope_theta") or 10_000)
+    if not raw.get("use_scaled_rope"):
+        return Rope(theta), raw.get("max_seq_len") or (4096 if theta == 10_000 else 8192)
+    factor = 32.0 if (raw["dim"], raw["n_layers"]) in _LLAMA_32_SHAPES else 8.0
+    return Rope(theta, "llama3", float(raw.get("rope_scaling_factor") or factor)), 131072
+
+
+class MetaCheckpoint(Checkpoint):
+    def __init__(self, folder: Folder) -> None:
+        raw, self.side_files = folder.json("params.json"), folder
+        if other := next((key for key in _OTHER_ARCHITECTURES if raw.get(key)), None):
+            raise ConfigError(f"unsupported architecture: params.json has {other}")
+        later = takewhile(bool, (folder.find(f"consolidated.{i:02}.pth") for i in count(1)))
+        paths = [folder.require("consolidated.00.pth"), *filter(None, later)]
+        self._shards = [torch_files.load_tensors(path) for path in paths]
+
+        def rows(name: str) -> int:
+            return sum(len(part) for part in self._all_parts(name))
+
+        with interpreting("params.json"):
+            rope, length = rope_and_length(raw)
+            self.config = ModelConfig(
+                layers=raw["n_layers"],
+                embed=raw["dim"],
+                mlp=rows("0.gate"),
+                heads=raw["n_heads"],
+                kv_heads=raw.get("n_kv_heads") or raw["n_heads"],
+                head_dim=raw.get("head_dim") or raw["dim"] // raw["n_heads"],
+                vocab=rows("head"),
+                max_length=length,
+                rope=rope,
+                norm_epsilon=float(raw.get("norm_eps", 1e-5)),
+            )
+        if rows("0.query") < self.config.heads * self.config.head_dim:
+            raise ConfigError(f"consolidated.{len(paths):02}.pth is missing from {folder.location}")
+        if _label_of(f"{self.config.layers}.query") in self._shards[0]:
+            raise ConfigError("the checkpoint has more layers than params.json says")
+        for name in self.config.tensor_names():
+            parts, axis = self._parts(name)
+            for part in parts:
+                check_float(_label_of(name), str(part.dtype))
+                shape = [
+                    size * (len(parts) if i == axis else 1) for i, size in enumerate(part.shape)
+                ]
+                self.check_shape(name, _label_of(name), shape)
+
+    def _all_parts(self, name: str) -> list[Any]:
+        if any(_label_of(name) not in shard for shard in self._shards):
+            raise ConfigError(f"the checkpoint has no tensor {_label_of(name)}; download it again")
+        return [shard[_label_of(name)] for shard in self._shards]
+
+    def _parts(self, name: str) -> tuple[list[Any], int]:
+        """The distinct parts, and the axis that they were split on, which differs between releases."""
+        parts, whole = self._all_parts(name), self.config.shape(name)
+        if kind_of(name) in ("key", "value"):  # Heads are repeated when ranks outnumber them.
+            parts = parts[:: max(1, len(parts) // self.config.kv_heads)]
+        split = [
+            axis for axis, (have, want) in enumerate(zip(parts[0].shape, whole)) if have != want
+        ]
+        return (parts, split[0]) if split else (parts[:1], 0)
+
+    def read(self, name: str, index: Index) -> Matrix:
+        parts, axis = self._parts(name)
+        size, start, stop = parts[0].shape[axis], index[axis].start, index[axis].stop
+        pieces = []
+        for rank in range(start // size, -(-stop // size)):
+            local = slice(max(start - rank * size, 0), stop - rank * size)
+            pieces.append(
+                torch_files.to_numpy(parts[rank][(*index[:axis], local, *index[axis + 1 :])])
+            )
+        tensor = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis)
+        if kind_of(name) not in ("query", "key"):
+            return tensor
+        # Meta turns channels (2i, 2i + 1) together, and we turn (i, i + D / 2).
+        pairs = tensor.reshape(-1, self.config.head_dim // 2, 2, tensor.shape[1])
+        return pairs.swapaxes(1, 2).reshape(tensor.shape)

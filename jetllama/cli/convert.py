@@ -1,0 +1,49 @@
+"""`jetllama convert`."""
+
+import logging
+import sys
+from dataclasses import dataclass
+
+from jetllama.engine.config import EngineConfig, check_options, option, same_option
+from jetllama.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class ConvertFlags:
+    input_checkpoint_dir: str | None = option(None, "A folder, gs:// path or Hugging Face Hub id.")
+    output_checkpoint_dir: str | None = option(None, "A folder or gs:// path.")
+    overwrite: bool = option(False, "Replace the checkpoint that is already there.")
+    tokenizer_path: str | None = same_option("tokenizer_path")
+    model: str | None = same_option("model")
+    size: str | None = same_option("size")
+    quantize_weights: bool | None = same_option("quantize_weights")
+    quantize_type: str | None = same_option("quantize_type")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+
+GROUPS = (ConvertFlags,)
+
+
+def run(flags: ConvertFlags) -> None:
+    if not (flags.input_checkpoint_dir and flags.output_checkpoint_dir):
+        raise ConfigError("give both --input_checkpoint_dir and --output_checkpoint_dir")
+    from jetllama.checkpoint_convert.convert import convert
+    from jetllama.engine.devices import keep_libtpu_local
+    from jetllama.engine.loading import Source
+    from jetllama.engine.memory import gib
+
+    keep_libtpu_local()
+    # Each of Orbax's threads would report a failed write again, with a traceback of its own.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    sys.unraisablehook = lambda _: None
+    shared = {name: value for name, value in vars(flags).items() if hasattr(EngineConfig, name)}
+    source = Source.open(EngineConfig(flags.input_checkpoint_dir, **shared))
+    checkpoint, target = source.checkpoint, flags.output_checkpoint_dir
+    scheme = source.config.scheme(checkpoint.scheme)
+    origin = checkpoint.origin or flags.input_checkpoint_dir
+    sizes = convert(checkpoint, source.tokenizer(), scheme, origin, target, flags.overwrite)
+    print(
+        f"Wrote {target} ({scheme or 'unquantized'}): {gib(sizes.before)} before, {gib(sizes.after)} after"
+    )
