@@ -91,6 +91,10 @@ class LLM:
     ) -> Generator[Delta, None, None]:
         """Streams the answer to a raw prompt or a conversation. Closing the generator cancels it."""
         given: Any = prompt
+        if params and params.num_beams > 1:
+            raise RequestError(
+                "beam search cannot be streamed, since its best answer is known only at the end"
+            )
         intake = self._loop.intake
         make = intake.chat if len(prompt) and isinstance(prompt[0], Mapping) else intake.request
         return (delta for _, delta in self._run([make(given, params or SamplingParams())]))

@@ -12,6 +12,7 @@ import tokenizers
 
 from jetllama import LLM, EngineConfig, SamplingParams
 from jetllama.engine.loading import Source
+from jetllama.engine.runner import Step
 from jetllama.kernels.batch import Span
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -146,7 +147,7 @@ def our_logits(folder, ids, **flags):
     pages = array("i", range(runner.layout.table_width))
     for start in range(0, len(ids), chunk):
         tokens = ids[start : start + chunk]
-        runner.forward(state, [Span(tokens, start + len(tokens), pages)])
+        runner.run(state, Step([Span(tokens, start + len(tokens), pages)]))
         logits.append(runner.logits(state, len(tokens)))
     return np.concatenate(logits)
 

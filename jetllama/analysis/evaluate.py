@@ -45,7 +45,7 @@ def _logprobs(runner: Runner, windows: list[list[int]], label: str) -> Iterator[
     for window in track(windows, label):
         for start in range(0, len(window) - 1, _CHUNK):
             tokens = window[:-1][start : start + _CHUNK]
-            runner.forward(state, [Span(tokens, start + len(tokens), pages)])
+            runner.run(state, Step([Span(tokens, start + len(tokens), pages)]))
             logits = runner.logits(state, len(tokens))
             logits = logits - logits.max(1, keepdims=True)
             yield logits - np.log(np.exp(logits).sum(1, keepdims=True))

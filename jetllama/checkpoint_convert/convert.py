@@ -100,7 +100,9 @@ def convert(
     except (
         Exception
     ) as error:  # Orbax, TensorStore and each storage client have errors of their own.
-        system = re.search(r"(?:OS error |os_error_code=\W?)(\d+)", str(error))  # TensorStore's wordings.
+        system = re.search(
+            r"(?:OS error |os_error_code=\W?)(\d+)", str(error)
+        )  # TensorStore's wordings.
         cause = os.strerror(int(system[1])) if system else first_line(error)
         raise ConfigError(f"cannot write {location}, which is unchanged: {cause}") from error
     return Sizes(round(width * checkpoint.config.parameters), written)

@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING
 
 from jetllama.cli.flags import SamplingFlags
-from jetllama.engine.config import EngineConfig, option
+from jetllama.engine.config import EngineConfig
 from jetllama.errors import PromptTooLongError, RequestError
+from jetllama.options import option
 
 if TYPE_CHECKING:
     from jetllama import LLM, SamplingParams
@@ -21,6 +22,7 @@ class ChatFlags:
     raw: bool = option(False, "Continue the text as it is, with no chat template.")
     system: str | None = option(None, "A system message.")
     max_tokens: int = option(1024, "The longest answer.")
+    num_beams: int = option(1, "Above 1, search with beams. The answer then appears all at once.")
     seed: int | None = option(None, "Makes sampling repeatable.")
 
 
@@ -31,8 +33,24 @@ def _note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def _print_best(llm: "LLM", prompt: str | list[dict[str, str]], params: "SamplingParams") -> str:
+    start = time.perf_counter()
+    try:
+        (result,) = (
+            llm.generate(prompt, params) if isinstance(prompt, str) else llm.chat(prompt, params)
+        )
+    except KeyboardInterrupt:
+        _note("[interrupted]")
+        return ""
+    print(result.text, flush=True)
+    _note(f"[{len(result.token_ids)} tokens in {time.perf_counter() - start:.2f} s]")
+    return result.text
+
+
 def _print_answer(llm: "LLM", prompt: str | list[dict[str, str]], params: "SamplingParams") -> str:
     """Streams to stdout until the answer ends, or Ctrl-C."""
+    if params.num_beams > 1:
+        return _print_best(llm, prompt, params)
     text, tokens, ending = "", 0, ""
     start = first = last = time.perf_counter()
     with closing(llm.stream(prompt, params)) as deltas:
@@ -111,9 +129,11 @@ def _take_turn(
 def run(engine: EngineConfig, chat: ChatFlags, sampling: SamplingFlags) -> None:
     from jetllama.llm import LLM
 
-    params = sampling.params(max_tokens=chat.max_tokens, seed=chat.seed)
+    params = sampling.params(max_tokens=chat.max_tokens, seed=chat.seed, num_beams=chat.num_beams)
     opening = [{"role": "system", "content": chat.system}] if chat.system else []
-    running = min(engine.batch_size, len(chat.prompt or [""]))  # The cache is only for these.
+    running = min(
+        engine.batch_size, len(chat.prompt or [""]) * chat.num_beams
+    )  # The cache is only for these.
     with LLM(**asdict(replace(engine, batch_size=running))) as llm:
         if not chat.prompt:
             llm.warm_up()

@@ -4,8 +4,9 @@ import logging
 import sys
 from dataclasses import dataclass
 
-from jetllama.engine.config import EngineConfig, check_options, option, same_option
+from jetllama.engine.config import EngineConfig
 from jetllama.errors import ConfigError
+from jetllama.options import check_options, option, same_option
 
 
 @dataclass(frozen=True)
@@ -13,11 +14,11 @@ class ConvertFlags:
     input_checkpoint_dir: str | None = option(None, "A folder, gs:// path or Hugging Face Hub id.")
     output_checkpoint_dir: str | None = option(None, "A folder or gs:// path.")
     overwrite: bool = option(False, "Replace the checkpoint that is already there.")
-    tokenizer_path: str | None = same_option("tokenizer_path")
-    model: str | None = same_option("model")
-    size: str | None = same_option("size")
-    quantize_weights: bool | None = same_option("quantize_weights")
-    quantize_type: str | None = same_option("quantize_type")
+    tokenizer_path: str | None = same_option(EngineConfig, "tokenizer_path")
+    model: str | None = same_option(EngineConfig, "model")
+    size: str | None = same_option(EngineConfig, "size")
+    quantize_weights: bool | None = same_option(EngineConfig, "quantize_weights")
+    quantize_type: str | None = same_option(EngineConfig, "quantize_type")
 
     def __post_init__(self) -> None:
         check_options(self)

@@ -4,9 +4,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from jetllama.cli.flags import OutputFlags
-from jetllama.engine.config import EngineConfig, check_options, option
+from jetllama.engine.config import EngineConfig
 from jetllama.errors import ConfigError
 from jetllama.files import read_text
+from jetllama.options import check_options, option
 
 
 @dataclass(frozen=True)

@@ -1,29 +1,16 @@
-"""Turns option dataclasses into absl flags, and a command line back into those dataclasses."""
+"""The flags that several commands share, and their help text."""
 
 import json
 import textwrap
-import typing
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING, Any
 
-from absl import flags
-
-from jetllama.engine.config import option
-from jetllama.errors import ConfigError, first_line
+from jetllama.options import option
 from jetllama.tables import markdown_table
 
 if TYPE_CHECKING:
     from jetllama.scheduler.params import SamplingParams
-
-_DEFINERS: dict[Any, Any] = {
-    bool: flags.DEFINE_boolean,
-    int: flags.DEFINE_integer,
-    float: flags.DEFINE_float,
-    str: flags.DEFINE_string,
-    list[str]: flags.DEFINE_multi_string,
-}
-_ALIASES = {"model_name": "model"}
 
 
 @dataclass(frozen=True)
@@ -55,36 +42,3 @@ def describe(groups: Sequence[type]) -> str:
         text = field.metadata["help"] + (f" One of: {', '.join(among)}." if among else "")
         lines += [f"  --{field.name}{default}", textwrap.indent(textwrap.fill(text, 90), " " * 6)]
     return "\n".join(lines)
-
-
-def _underscored(argument: str) -> str:
-    name, equals, value = argument.partition("=")
-    return (
-        f"--{name[2:].replace('-', '_')}{equals}{value}"
-        if name[2:3].isalpha() and name[:2] == "--"
-        else argument
-    )
-
-
-def parse(groups: Sequence[type], arguments: Sequence[str]) -> list[Any]:
-    """One instance of each group. A flag may be spelt with hyphens."""
-    values = flags.FlagValues()
-    for group in groups:
-        for field in fields(group):
-            define = next(
-                _DEFINERS[t] for t in (field.type, *typing.get_args(field.type)) if t in _DEFINERS
-            )
-            define(field.name, field.default, field.metadata["help"], flag_values=values)
-    for alias, name in _ALIASES.items():
-        if name in values:
-            flags.DEFINE_alias(alias, name, flag_values=values)
-    try:
-        _, *rest = values(["jetllama", *map(_underscored, arguments)])
-    except flags.Error as error:
-        raise ConfigError(f"{first_line(error)} (see --help)") from error
-    if rest:
-        raise ConfigError(f"unexpected argument {rest[0]!r}; flags are written --name=value")
-    return [
-        group(**{field.name: values[field.name].value for field in fields(group)})
-        for group in groups
-    ]

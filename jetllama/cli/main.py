@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from jetllama.cli import flags
 from jetllama.errors import ConfigError, JetllamaError, RequestError
+from jetllama.options import parse_flags
 
 COMMANDS = {
     "chat": "Talk to a model, or complete --prompt.",
@@ -19,6 +20,7 @@ COMMANDS = {
     "convert": "Write a checkpoint in Orbax format, quantized or not.",
     "eval": "Measure what quantization costs on a text.",
     "plan": "Say whether a model fits a TPU slice, by compiling for it. Needs no TPU.",
+    "bench": "Load a JetStream gRPC or OpenAI server, and report its throughput and latency.",
     "check": "Compare this device's kernels with the portable ones, and time both.",
 }
 _HELP = {"-h", "--help", "--helpfull", "--helpshort"}
@@ -40,7 +42,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
         print(f"usage: jetllama {name} [--flag=value ...]\n\n{COMMANDS[name]}\n")
         print(flags.describe(command.GROUPS))
         return 0
-    return command.run(*flags.parse(command.GROUPS, rest)) or 0
+    return command.run(*parse_flags(command.GROUPS, rest)) or 0
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

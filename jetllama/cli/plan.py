@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass
 
 from jetllama.cli.flags import OutputFlags
-from jetllama.engine.config import EngineConfig, option
+from jetllama.engine.config import EngineConfig
+from jetllama.options import option
 
 
 @dataclass(frozen=True)

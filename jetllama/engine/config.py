@@ -1,31 +1,11 @@
 """Everything that a user can set about an engine. Each field is a flag, and a keyword of `LLM`."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass
 
 from jetllama.errors import ConfigError
+from jetllama.options import check_options, option
 
 DEFAULT_CHECKPOINT = "HuggingFaceTB/SmolLM2-360M-Instruct"
-
-
-def option(default: Any, text: str, least: float | None = None, among: tuple[str, ...] = ()) -> Any:
-    """A dataclass field with its help text and its valid values."""
-    return field(default=default, metadata={"help": text, "least": least, "among": among})
-
-
-def check_options(config: Any) -> None:
-    for entry in fields(config):
-        value, least, among = (
-            getattr(config, entry.name),
-            *map(entry.metadata.get, ("least", "among")),
-        )
-        if value is None and entry.default is None:
-            continue
-        kinds = (int, float) if isinstance(least, float) else (int,)
-        if least is not None and not (type(value) in kinds and value >= least):
-            raise ConfigError(f"--{entry.name} is {value!r}; use a number from {least:g} up")
-        if among and value not in among:
-            raise ConfigError(f"--{entry.name} is {value!r}; use one of {', '.join(among)}")
 
 
 @dataclass(frozen=True)
@@ -92,9 +72,3 @@ class EngineConfig:
         return (
             stored or self.quantize_type or ("int8_per_channel" if self.quantize_weights else None)
         )
-
-
-def same_option(name: str) -> Any:
-    """One of EngineConfig's fields, for a command that takes only a few of them."""
-    original = next(entry for entry in fields(EngineConfig) if entry.name == name)
-    return field(default=original.default, metadata=original.metadata)

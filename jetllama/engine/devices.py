@@ -14,9 +14,13 @@ from jetllama.kernels.cpu import limits
 logger = logging.getLogger(__name__)
 
 
+def tpu_attached() -> bool:
+    return bool(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
+
+
 def keep_libtpu_local() -> None:
     """With no TPU attached, libtpu would ask a cloud metadata server about one, and wait."""
-    if not (glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*")):
+    if not tpu_attached():
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
         os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
         os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
@@ -31,7 +35,9 @@ def find_devices() -> list[Any]:
 
 def memory_per_device(devices: list[Any]) -> int:
     """Total, not free: the pool's size is a compiled shape, so it must not vary between starts."""
-    here = [device for device in devices if device.process_index == jax.process_index()]
+    here = [
+        device for device in devices if device.process_index == jax.process_index()
+    ] or jax.local_devices()
     if devices[0].platform == "cpu":
         return limits.memory_bytes() // len(here)
     return int(here[0].memory_stats()["bytes_limit"])

@@ -20,7 +20,7 @@ from jetllama.engine.jetstream_compat import import_jetstream
 from jetllama.engine.jetstream_tokenizer import BOS_IF_NEEDED, VERBATIM, JetStreamTokenizer
 from jetllama.engine.layout import Layout, buckets
 from jetllama.engine.loading import Source
-from jetllama.engine.runner import Runner, State, warm_up
+from jetllama.engine.runner import Runner, State, Step, warm_up
 from jetllama.engine.sampling import Options, Row
 from jetllama.kernels.batch import Pool, Span
 from jetllama.models.llama import Llama
@@ -197,11 +197,11 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         pages = array("i", range(runner.layout.pages))
         for start in range(0, len(prompt), chunk):
             tokens = prompt[start : start + chunk]
-            runner.forward(state, [Span(tokens, start + len(tokens), pages)])
+            runner.run(state, Step([Span(tokens, start + len(tokens), pages)]))
         seeds = self._random.integers(1 << 32, size=num_samples)
         options = tuple(self._options._replace(seed_low=int(seed)).pack() for seed in seeds)
         rows = (Row((len(prompt) - 1) % chunk, len(prompt), -1, -1, each) for each in options)
-        first = np.array([np.asarray(runner.sample(state, [row], {}))[0, 0] for row in rows])
+        first = np.array([np.asarray(runner.run(state, Step(rows=[row]))[0])[0, 0] for row in rows])
         data = np.stack([first, (first >= 0) & bool(prompt), np.ones_like(first)], axis=1)
         prefix = Prefix(state.pool, np.maximum(first, 0), len(prompt), options)
         return prefix, _result_tokens(jax.device_put(data), num_samples)
@@ -251,8 +251,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
             counts[index] = slot.sent
         previous = jnp.copy(state.sampler.last)
         if spans:
-            self.runner.forward(state, spans)
-            self.runner.sample(state, rows, {})
+            self.runner.run(state, Step(spans, rows))
         return decode_state, _result_tokens(
             _report(state.sampler.last, previous, counts, self._stops)
         )

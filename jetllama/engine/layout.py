@@ -48,6 +48,7 @@ class Layout:
     context: int  # The longest prompt.
     step_tokens: int
     sample_rows: int
+    draft_tokens: int
     page_size: int
     pages: int
     fewest_tokens: int = 1  # Raised where no step decodes, to compile less.
@@ -90,6 +91,7 @@ class Layout:
             context=config.context_length or length,
             step_tokens=tokens,
             sample_rows=max(rows, min(tokens, 16)),  # Prompt logprobs take a row for each token.
+            draft_tokens=config.speculative_tokens,
             page_size=page_size,
             pages=min(config.batch_size * each, -(-(config.cache_tokens or 1 << 60) // page_size)),
         )

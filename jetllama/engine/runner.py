@@ -19,6 +19,12 @@ from jetllama.quantization.array import Array
 
 logger = logging.getLogger(__name__)
 Lowering = Callable[[Layout, int], jax.stages.Lowered]
+_LOWERINGS = {
+    "copy": programs.lower_copy_page,
+    "load": programs.lower_load_slot,
+    "forward": programs.lower_forward,
+    "sample": programs.lower_sample,
+}
 
 
 class SlotLoad(NamedTuple):
@@ -41,6 +47,14 @@ class Step:
     loads: list[SlotLoad] = field(default_factory=list)
 
 
+class Call(NamedTuple):
+    """One program to launch, with its arguments from the host."""
+
+    kind: str
+    size: int
+    arrays: list[Array]
+
+
 @dataclass
 class State:
     """What lives on the device between steps. Each call donates it and puts the new one back."""
@@ -58,13 +72,16 @@ class Runner:
     def __init__(self, layout: Layout, model: Llama, profiler: Profiler | None = None) -> None:
         self.layout, self.model, self.profiler = layout, model, profiler
         self._programs: dict[tuple[Lowering, int], Any] = {}
-        self._no_masks: dict[int, jax.Array] = {}
+        self._blank_masks: dict[int, jax.Array] = {}
 
     def program(self, lowering: Lowering, size: int = 0) -> Any:
         """Compiled ahead of time, so a wrong shape is an error and never a silent recompile."""
         if (lowering, size) not in self._programs:
             self._programs[lowering, size] = lowering(self.layout, size).compile()
         return self._programs[lowering, size]
+
+    def has(self, lowering: Lowering, size: int) -> bool:
+        return (lowering, size) in self._programs
 
     @property
     def compiled(self) -> int:
@@ -73,67 +90,77 @@ class Runner:
     def new_state(self) -> State:
         return State(*self.program(programs.lower_state)())
 
-    def forward(self, state: State, spans: Sequence[Span]) -> None:
-        if self.profiler:
-            self.profiler.step(state.hidden)
+    def _forward_call(self, spans: Sequence[Span]) -> Call:
         layout = self.layout
         size = bucket_for(layout.token_buckets, sum([len(span[0]) for span in spans]))
-        batch = Batch.pack(spans, size, min(size, layout.sequences), layout.table_width)
-        state.pool, state.hidden = self.program(programs.lower_forward, size)(
-            self.model, state.pool, state.hidden, state.sampler.last, batch
+        return Call(
+            "forward",
+            size,
+            [Batch.pack(spans, size, min(size, layout.sequences), layout.table_width).buffer],
         )
 
-    def sample(self, state: State, rows: Sequence[Row], masks: dict[int, bytes]) -> jax.Array:
-        """A packed StepOutput, already on its way to the host."""
+    def _sample_call(self, rows: Sequence[Row], masks: dict[int, bytes]) -> Call:
         size = bucket_for(self.layout.row_buckets, len(rows))
-        packed, state.sampler = self.program(programs.lower_sample, size)(
-            self.model.head,
-            state.hidden,
-            pack_rows(rows, size),
-            self._masks(size, masks),
-            state.sampler,
-        )
-        packed.copy_to_host_async()
-        return packed  # type: ignore[no-any-return]
-
-    def _masks(self, size: int, masks: dict[int, bytes]) -> Array:
-        if not masks and size in self._no_masks:
-            return self._no_masks[size]
-        bits = np.zeros((size, self.layout.partition.vocab // 32), np.uint32)
+        arrays = [pack_rows(rows, size)]
+        if masks:
+            arrays.append(np.zeros((size, self.layout.partition.vocab // 32), np.uint32))
         for row, mask in masks.items():
-            words = np.frombuffer(mask, np.uint32)[: bits.shape[1]]
-            bits[row, : len(words)] = words
-        if not masks:
-            everywhere = self.layout.array(bits.shape, bits.dtype).sharding
-            self._no_masks[size] = jax.make_array_from_callback(
-                bits.shape, everywhere, bits.__getitem__
-            )
-            return self._no_masks[size]
-        return bits
+            words = np.frombuffer(mask, np.uint32)[: arrays[1].shape[1]]
+            arrays[1][row, : len(words)] = words
+        return Call("sample", size, arrays)
 
-    def _load_slot(self, state: State, load: SlotLoad) -> None:
+    def _load_call(self, load: SlotLoad) -> Call:
         vocab = self.layout.partition.vocab
         counts = 2 * np.bincount(np.array(load.answer, int), minlength=vocab).astype(np.int32)
         counts[load.prompt] |= 1
         bias = np.zeros(vocab, np.float32)
         bias[list(load.bias)] = list(load.bias.values())
-        program = self.program(programs.lower_load_slot)
-        state.sampler = program(state.sampler, np.int32(load.slot), counts, bias)
+        return Call("load", 0, [np.array(load.slot, np.int32), counts, bias])
 
     def run(self, state: State, step: Step) -> list[jax.Array]:
-        """Packed StepOutputs, each for up to `layout.sample_rows` of the step's rows."""
-        for pair in step.copies:
-            state.pool = self.program(programs.lower_copy_page)(
-                state.pool, np.array(pair, np.int32)
-            )
-        for load in step.loads:
-            self._load_slot(state, load)
-        self.forward(state, step.spans)
-        most, outputs = self.layout.sample_rows, []
+        """Packed StepOutputs on their way to the host, each for up to `layout.sample_rows` rows."""
+        calls = [Call("copy", 0, [np.array(pair, np.int32)]) for pair in step.copies]
+        calls += map(self._load_call, step.loads)
+        calls += [self._forward_call(step.spans)] if step.spans else []
+        most = self.layout.sample_rows
         for start in range(0, len(step.rows), most):
             masks = {row - start: m for row, m in step.masks.items() if start <= row < start + most}
-            outputs.append(self.sample(state, step.rows[start : start + most], masks))
+            calls.append(self._sample_call(step.rows[start : start + most], masks))
+        if self.profiler:
+            self.profiler.step(state.hidden)
+        return self.launch(state, calls)
+
+    def launch(self, state: State, calls: list[Call]) -> list[jax.Array]:
+        outputs = []
+        for kind, size, arrays in calls:
+            program = self.program(_LOWERINGS[kind], size)
+            if kind == "forward":
+                batch = Batch(arrays[0], size, min(size, self.layout.sequences))
+                state.pool, state.hidden = program(
+                    self.model, state.pool, state.hidden, state.sampler.last, batch
+                )
+            elif kind == "sample":
+                masks = arrays[1] if len(arrays) > 1 else self._no_masks(size)
+                packed, state.sampler = program(
+                    self.model.head, state.hidden, arrays[0], masks, state.sampler
+                )
+                packed.copy_to_host_async()
+                outputs.append(packed)
+            elif kind == "copy":
+                state.pool = program(state.pool, *arrays)
+            else:
+                state.sampler = program(state.sampler, *arrays)
         return outputs
+
+    def _no_masks(self, size: int) -> jax.Array:
+        """Kept on the device, so that the usual step sends none."""
+        if size not in self._blank_masks:
+            bits = np.zeros((size, self.layout.partition.vocab // 32), np.uint32)
+            everywhere = self.layout.array(bits.shape, bits.dtype).sharding
+            self._blank_masks[size] = jax.make_array_from_callback(
+                bits.shape, everywhere, bits.__getitem__
+            )
+        return self._blank_masks[size]
 
     def logits(self, state: State, count: int) -> Array:
         """[count, V] on the host, for the last forward pass's first rows."""
@@ -152,7 +179,9 @@ class Runner:
 
 def warm_up(work: Sequence[tuple[Runner, Lowering, int]]) -> None:
     """Compiles ahead of the first request, and says how much came from the compile cache."""
-    hits = []
+    hits, work = [], [each for each in work if not each[0].has(*each[1:])]
+    if not work:
+        return
 
     def count(event: str, **_: Any) -> None:
         if event == "/jax/compilation_cache/cache_hits":

@@ -19,6 +19,10 @@ def logprob_at(output: StepOutput, row: int, alternatives: int) -> Logprob:
     return Logprob(output.tokens[row], float(output.logprobs[row]), dict(islice(top, alternatives)))
 
 
+def not_numbers() -> StepError:
+    return StepError("the model's logits are not numbers; the checkpoint may be damaged")
+
+
 class Job:
     width = 1  # Its share of the batch size.
 
@@ -29,6 +33,7 @@ class Job:
         self.slot = -1
         self.done = False
         self.waits_for_host = False  # Whether its next step depends on reading the last one.
+        self.guess: list[int] = []  # Tokens that it would like verified in its next step.
         # A request for no tokens still runs its prompt; the token that follows is dropped.
         self.limit = len(request.prompt) + max(request.max_tokens, 1)
         self.options = params.options(index).pack()
@@ -62,20 +67,26 @@ class Job:
 
     def record(self, output: StepOutput, first: int, end: int, pages: PageAllocator) -> None:
         """Takes its rows of a step's output."""
-        request, sequence = self.request, self.sequences[0]
+        request = self.request
         wanted = request.params.prompt_logprobs
         if wanted is not None and self.index == 0:
             while first < end and len(request.prompt_logprobs) < len(request.prompt) - 1:
                 request.prompt_logprobs.append(logprob_at(output, first, wanted))
                 first += 1
         if first < end:
-            sequence.pending -= 1
-            self.accept(output, first)
+            self.choose(output, first, end, pages)
+
+    def choose(self, output: StepOutput, first: int, end: int, pages: PageAllocator) -> None:
+        self.sequences[0].pending -= 1
+        self.accept(output, first)
+
+    def completed_by(self, token: int) -> bool:
+        return False
 
     def accept(self, output: StepOutput, row: int) -> None:
         request, token, tokens = self.request, output.tokens[row], self.sequences[0].tokens
         if token == NO_TOKEN:
-            raise StepError("the model's logits are not numbers; the checkpoint may be damaged")
+            raise not_numbers()
         if request.max_tokens == 0:
             self.done = True
             request.sink(Delta(self.index, (), "", (), "length"))
@@ -83,8 +94,9 @@ class Job:
         tokens.append(token)
         stopped = token in self.stop_ids
         text, reason = "" if stopped else self.text.push(token), None
-        if stopped or self.text.stopped or len(tokens) == self.limit:
-            self.done, reason = True, "stop" if stopped or self.text.stopped else "length"
+        stopped = stopped or self.text.stopped or self.completed_by(token)
+        if stopped or len(tokens) == self.limit:
+            self.done, reason = True, "stop" if stopped else "length"
             text += self.text.flush()
         wanted = request.params.logprobs
         logprobs = () if wanted is None else (logprob_at(output, row, wanted),)

@@ -18,6 +18,9 @@ from jetllama.errors import (
     StepError,
     UnavailableError,
 )
+from jetllama.scheduler.beams import BeamJob
+from jetllama.scheduler.drafts import DraftingJob
+from jetllama.scheduler.guided import GuidedJob
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
 from jetllama.scheduler.request import Intake, Request
@@ -35,7 +38,7 @@ class EngineLoop:
         layout = runner.layout
         self.runner, self.intake = runner, Intake(tokenizer, layout)
         pages = PageAllocator(layout.pages, layout.page_size)
-        self.scheduler = Scheduler(pages, layout.sequences, layout.step_tokens)
+        self.scheduler = Scheduler(pages, layout.sequences, layout.step_tokens, layout.sample_rows)
         self._capacity = float("inf") if max_queue is None else layout.sequences + max_queue
         self._state: State | None = runner.new_state()
         self._in_flight: list[tuple[Plan, list[Any]]] = []
@@ -49,25 +52,45 @@ class EngineLoop:
 
     def warm_up(self) -> None:
         warm_up([(self.runner, *program) for program in self.runner.step_programs()])
+        self.intake.grammars.index()
 
     @property
     def unfinished(self) -> int:
         return self._submitted - self.scheduler.counts["ended"]
 
+    def _jobs(self, request: Request) -> list[Job]:
+        params, tokenizer, most = (
+            request.params,
+            self.intake.tokenizer,
+            self.runner.layout.draft_tokens,
+        )
+        if params.num_beams > 1 and request.max_tokens:
+            return [BeamJob(request, tokenizer)]
+        if params.guided:
+            return [GuidedJob(request, i, tokenizer) for i in range(params.n)]
+        if (
+            most and not params.adjusts_logits
+        ):  # Penalties at a position depend on the choice before.
+            return [
+                DraftingJob(request, i, tokenizer, most, self.scheduler.counts)
+                for i in range(params.n)
+            ]
+        return [Job(request, i, tokenizer) for i in range(params.n)]
+
     def submit(self, requests: Sequence[Request]) -> None:
         """All or none."""
-        tokenizer = self.intake.tokenizer
-        jobs = [Job(request, i, tokenizer) for request in requests for i in range(request.params.n)]
-        if len(jobs) > self._capacity:
+        count = sum(max(r.params.n, r.params.num_beams if r.max_tokens else 1) for r in requests)
+        if count > self._capacity:
             raise RequestError(
-                f"this asks for {len(jobs)} answers, and the limit is {self._capacity}"
+                f"this asks for {count} sequences, and the limit is {self._capacity}"
             )
+        jobs = [job for request in requests for job in self._jobs(request)]
         with self._lock:
             if not self.live:
                 raise UnavailableError("the engine has stopped")
-            if self.unfinished + len(jobs) > self._capacity:
+            if self.unfinished + count > self._capacity:
                 raise OverloadedError("the queue is full; try again shortly")
-            self._submitted += len(jobs)
+            self._submitted += count
             self._inbox.put(partial(self.scheduler.waiting.extend, jobs))
 
     def cancel(self, request: Request) -> None:

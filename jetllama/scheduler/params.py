@@ -1,6 +1,7 @@
 """What a request may ask for. The names and defaults are vLLM's."""
 
 import hashlib
+import json
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 MAX_IDS = 1024  # In `logit_bias`, and in `stop_token_ids`.
 MAX_LOGPROBS = 20
+MAX_BEAMS = 16
+MAX_GRAMMAR_LENGTH = 64 << 10  # Characters of a schema or a regex.
 _GREEDY_BELOW = 1e-5
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (Integral, 0, 2**63),
@@ -27,6 +30,8 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "presence_penalty": (Real, -2, 2),
     "frequency_penalty": (Real, -2, 2),
     "n": (Integral, 1, MAX_N),
+    "num_beams": (Integral, 1, MAX_BEAMS),
+    "length_penalty": (Real, -10, 10),
     "logprobs": (Integral, 0, MAX_LOGPROBS),
     "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
 }
@@ -60,6 +65,10 @@ class SamplingParams:
     n: int = 1
     logprobs: int | None = None  # How many alternatives to give beside each token.
     prompt_logprobs: int | None = None
+    num_beams: int = 1  # Above 1, the answers are the `n` best of a beam search.
+    length_penalty: float = 1.0  # A beam's score is its logprob over length to this power.
+    json_schema: Mapping[str, Any] | None = None  # The answer is JSON that is valid under this.
+    regex: str | None = None  # The whole answer matches this.
 
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():
@@ -81,6 +90,54 @@ class SamplingParams:
             )
         for bias in self.logit_bias.values():
             check_number("logit_bias", bias, Real, -100, 100)
+
+        if self.guided:
+            self._check_grammar()
+        if self.num_beams > 1:
+            self._check_beams()
+
+    def _refuse_beside(self, feature: str, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value != getattr(SamplingParams, name, {}) and (name, value) != ("top_k", -1):
+                raise RequestError(f"`{name}` cannot be used with {feature}")
+
+    def _check_grammar(self) -> None:
+        if not isinstance(self.json_schema, Mapping | None) or not isinstance(
+            self.regex, str | None
+        ):
+            raise RequestError("`json_schema` must be a dict, and `regex` a string")
+        try:
+            size = len(self.regex or json.dumps(self.json_schema, allow_nan=False))
+        except (TypeError, ValueError, RecursionError) as error:
+            raise RequestError(
+                "the JSON schema is not plain JSON, or is nested too deeply"
+            ) from error
+        if size > MAX_GRAMMAR_LENGTH:
+            raise RequestError(
+                f"the schema or regex has {size} characters, and the limit is {MAX_GRAMMAR_LENGTH}"
+            )
+        # Each of these could end an answer before it is valid.
+        self._refuse_beside("a schema or regex", "stop", "stop_token_ids", "ignore_eos")
+        if self.json_schema is not None:
+            self._refuse_beside("a JSON schema", "regex")
+
+    def _check_beams(self) -> None:
+        self._refuse_beside(
+            "`num_beams`",
+            *("top_k", "top_p", "min_p", "logit_bias", "stop", "json_schema", "regex"),
+            *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+        )
+        if self.temperature not in (0, 1):
+            raise RequestError("`temperature` cannot be used with `num_beams`")
+        if self.n > self.num_beams or len(self.stop_token_ids) > 8:
+            raise RequestError(
+                "with `num_beams`, `n` can be at most that, and `stop_token_ids` at most 8 long"
+            )
+
+    @property
+    def guided(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
 
     @property
     def adjusts_logits(self) -> bool:

@@ -6,8 +6,11 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import NamedTuple
 
+from llguidance import LLMatcher
+
 from jetllama.engine.layout import Layout
 from jetllama.errors import JetllamaError, PromptTooLongError, RequestError
+from jetllama.scheduler.grammar import Grammars
 from jetllama.scheduler.params import SamplingParams
 from jetllama.tokenization.chat import Message, encode_chat
 from jetllama.tokenization.tokenizer import Tokenizer
@@ -41,6 +44,7 @@ class Request:
     params: SamplingParams
     max_tokens: int
     is_chat: bool = False
+    grammar: LLMatcher | None = None
     sink: Callable[[Delta | JetllamaError], None] = _drop
     # These are set before the first delta is sent.
     cached_tokens: int = 0
@@ -63,12 +67,11 @@ class Completion:
         self.finish_reason = delta.finish_reason
 
 
-@dataclass(frozen=True)
 class Intake:
     """Turns what a user sent into a Request that the scheduler can trust."""
 
-    tokenizer: Tokenizer
-    layout: Layout
+    def __init__(self, tokenizer: Tokenizer, layout: Layout) -> None:
+        self.tokenizer, self.layout, self.grammars = tokenizer, layout, Grammars(tokenizer)
 
     def check_ids(self, name: str, ids: Iterable[int]) -> None:
         vocab = self.layout.model.vocab
@@ -124,4 +127,19 @@ class Intake:
         self.check_ids("`stop_token_ids`", params.stop_token_ids)
         room = self.layout.length - len(ids)
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
-        return Request(list(map(int, ids)), params, max_tokens, is_chat)
+        if params.num_beams > 1:
+            self._check_beams(params.num_beams, len(ids), max_tokens)
+        grammar = self.grammars.compile(params) if params.guided else None
+        return Request(list(map(int, ids)), params, max_tokens, is_chat, grammar)
+
+    def _check_beams(self, beams: int, prompt: int, max_tokens: int) -> None:
+        """A search that could not finish even alone would block the queue for ever."""
+        layout, shared = self.layout, prompt // self.layout.page_size
+        if beams > layout.sequences:
+            raise RequestError(
+                f"`num_beams` is {beams}, and this engine's batch size is {layout.sequences}"
+            )
+        if shared + beams * (-(-(prompt + max_tokens) // layout.page_size) - shared) > layout.pages:
+            raise RequestError(
+                f"{beams} beams of {max_tokens} tokens do not fit the cache; lower `max_tokens`"
+            )

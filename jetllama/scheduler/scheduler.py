@@ -22,11 +22,16 @@ class Plan:
     step: Step = field(default_factory=Step)
     shares: list[tuple[Job, int, int]] = field(default_factory=list)  # Each job's range of rows.
     tokens: int = 0
+    drafted: int = 0
 
 
 class Scheduler:
-    def __init__(self, pages: PageAllocator, batch_size: int, token_budget: int) -> None:
-        assert token_budget >= batch_size
+    def __init__(
+        self, pages: PageAllocator, batch_size: int, token_budget: int, draft_rows: int = 0
+    ) -> None:
+        """Drafts may fill a step up to `draft_rows`, beyond which a row is no longer nearly free."""
+        assert token_budget >= max(batch_size, draft_rows)
+        self._draft_rows = draft_rows
         self.pages, self.batch_size, self.token_budget = pages, batch_size, token_budget
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
@@ -50,7 +55,15 @@ class Scheduler:
 
     @property
     def waits_for_host(self) -> bool:
-        return any(job.waits_for_host for job in self.running)
+        drafting = self._draft_room() > 0
+        return any(job.waits_for_host or (drafting and job.guess) for job in self.running)
+
+    def _draft_room(self) -> int:
+        """None while others wait, or where a draft's pages could cost somebody theirs."""
+        busy = (
+            self.waiting or self.pages.free < 2 * self.width + self._draft_rows // self.pages.size
+        )
+        return 0 if busy else self._draft_rows - self.width
 
     def plan(self) -> Plan:
         """The next step. At most one earlier plan may be unrecorded, and none if `waits_for_host`."""
@@ -80,6 +93,9 @@ class Scheduler:
         count = min(length - lead.computed, self.token_budget - plan.tokens)
         if count == 0 or length >= job.limit:
             return
+        if job.guess and lead.computed == len(lead.tokens) - 1 and not lead.pending:
+            extra = max(0, min(len(job.guess), self._draft_room() - plan.drafted))
+            count, plan.drafted = count + extra, plan.drafted + extra
         for sequence in job.sequences:
             while not pages.prepare(sequence, sequence.computed + count, step.copies):
                 if self._preempt() is job:
@@ -132,4 +148,4 @@ class Scheduler:
             self.waiting.remove(job)
         else:
             self._vacate(job)
-        self.counts["ended"] += 1
+        self.counts["ended"] += job.width

@@ -1,10 +1,12 @@
 """What a user can set about serving. Each field is a flag."""
 
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, fields
 
-from jetllama.engine.config import check_options, option
+from jetllama.engine.config import DEFAULT_CHECKPOINT, EngineConfig
 from jetllama.errors import ConfigError
+from jetllama.options import check_options, option
 
 MAX_BODY_BYTES = 4 << 20
 
@@ -27,6 +29,15 @@ class ServerConfig:
     tls_key: str | None = option(None, "Its PEM private key.")
     max_queue: int = option(256, "Answers that may wait, beyond --batch_size.", least=0)
     drain_seconds: float = option(120.0, "How long SIGTERM waits for accepted requests.", least=0.0)
+    coordinator_address: str | None = option(
+        None, "Process 0's host:port, for a model on several hosts."
+    )
+    num_processes: int | None = option(None, "How many hosts there are.", least=1)
+    process_id: int | None = option(None, "Which this is, from 0. Only process 0 serves.", least=0)
+    prefill_devices: int | None = option(
+        None, "Devices that only prefill. For --orchestrator=jetstream.", least=1
+    )
+    generate_devices: int | None = option(None, "Devices that only generate.", least=1)
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -34,9 +45,35 @@ class ServerConfig:
             raise ConfigError("--port and --http_port must differ, and be at most 65535")
         if bool(self.tls_cert) != bool(self.tls_key):
             raise ConfigError("--tls_cert and --tls_key go together; give both")
+        if bool(self.prefill_devices) != bool(self.generate_devices) or (
+            self.prefill_devices and self.orchestrator != "jetstream"
+        ):
+            raise ConfigError(
+                "--prefill_devices and --generate_devices go together, with --orchestrator=jetstream"
+            )
+        if self.num_processes and (self.process_id or 0) >= self.num_processes:
+            raise ConfigError(f"--process_id runs from 0 to {self.num_processes - 1}")
+        if self.coordinator_address is not None and not re.fullmatch(
+            r"\S+:\d{1,5}", self.coordinator_address
+        ):
+            raise ConfigError("--coordinator_address must be host:port")
+        if (self.coordinator_address or self.num_processes) and self.orchestrator != "jetllama":
+            raise ConfigError("several hosts need --orchestrator=jetllama")
         if self.key == "":
             raise ConfigError("the API key is empty; give one, or unset it to serve without")
 
     @property
     def key(self) -> str | None:
         return os.environ.get("JETLLAMA_API_KEY") if self.api_key is None else self.api_key
+
+    def model_name(self, engine: EngineConfig) -> str:
+        if engine.random_weights:
+            return self.served_model_name or "-".join(
+                filter(None, ["random", engine.model, engine.size])
+            )
+        return self.served_model_name or engine.checkpoint_path or DEFAULT_CHECKPOINT
+
+    def refuse_all_but(self, *names: str, because: str) -> None:
+        for entry in fields(self):
+            if entry.name not in names and getattr(self, entry.name) != entry.default:
+                raise ConfigError(f"{entry.name} has no effect {because}; remove it")

@@ -151,7 +151,8 @@ def build_app(service: Service, model: str, only_that_model: bool) -> fastapi.Fa
             check(request, getattr(body, "model", None))
             return body, work(body)
 
-        return await service.prepare(len(data), parse)
+        # A short body can hold a slow grammar, so none is parsed on the event loop.
+        return await asyncio.to_thread(parse)
 
     @app.post("/v1/completions")
     async def completions(request: fastapi.Request) -> Response:

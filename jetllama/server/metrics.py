@@ -17,6 +17,8 @@ _COUNTS = {
     "prompt_tokens": "Prompt tokens admitted.",
     "prefix_hit_tokens": "Prompt tokens found in cached pages.",
     "preemptions": "Times that a running answer gave up its pages.",
+    "draft_tokens": "Tokens drafted.",
+    "accepted_draft_tokens": "Drafted tokens that were right.",
 }
 
 
@@ -28,7 +30,13 @@ class _SchedulerCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         s = self._loop.scheduler
+        accepted = s.counts["accepted_draft_tokens"] / max(s.counts["draft_tokens"], 1)
         for name, text, value in (
+            (
+                "jetllama_draft_acceptance_rate",
+                "Share of drafted tokens that were right.",
+                accepted,
+            ),
             ("jetstream_prefill_backlog_size", "Answers waiting to run.", len(s.waiting)),
             (
                 "jetstream_slots_used_percentage",

@@ -13,7 +13,7 @@ MAX_PROMPTS = 256
 # Fields that cannot change the answer.
 _HARMLESS = {
     *("user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier"),
-    *("prompt_cache_key", "prompt_cache_retention", "include_obfuscation", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "include_obfuscation", "prediction", "parsed"),
 }
 # Features that we lack, and the values that do not ask for them.
 _IDLE: dict[str, list[Any]] = {
@@ -26,7 +26,6 @@ _IDLE: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "suffix": [""],
     "best_of": [1],
-    "response_format": [{"type": "text"}],
 }
 
 
@@ -62,6 +61,27 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
+class NamedSchema(Body):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # Always so.
+    content: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def as_schema(self) -> dict[str, Any] | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise RequestError(
+                "`response_format.json_schema` goes with the type json_schema, and no other"
+            )
+        if self.json_schema:
+            return self.json_schema.content
+        return {"type": "object"} if self.type == "json_object" else None
+
+
 class Generation(Body):
     model: str | None = None
     stream: bool = False
@@ -80,12 +100,20 @@ class Generation(Body):
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     n: int | None = None
+    num_beams: int = 1
+    length_penalty: float | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    regex: str | None = None
 
     def params(self, **own: Any) -> SamplingParams:
         names = self.model_fields_set & {field.name for field in fields(SamplingParams)}
         given = {name: getattr(self, name) for name in names}
         given["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
-        return SamplingParams(**{**given, **own})
+        if self.stream and self.num_beams > 1:
+            raise RequestError(
+                "`stream` cannot be used with `num_beams`: the best answer is known only at the end"
+            )
+        return SamplingParams(**{**given, **own}, json_schema=self.response_format.as_schema())
 
     def requests(self, intake: Intake) -> list[Request]:
         raise NotImplementedError

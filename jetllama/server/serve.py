@@ -10,51 +10,23 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import jax
 import psutil
 import uvicorn
 
-from jetllama.engine.config import DEFAULT_CHECKPOINT, EngineConfig
+from jetllama.engine import cluster
+from jetllama.engine.config import EngineConfig
 from jetllama.engine.loading import Source
-from jetllama.errors import ConfigError
-from jetllama.scheduler.loop import EngineLoop
 from jetllama.scheduler.params import SamplingParams
 from jetllama.server import network
 from jetllama.server.config import ServerConfig
+from jetllama.server.drivers import start_jetstream, start_loop
 from jetllama.server.grpc_api import GrpcApi
 from jetllama.server.http_api import build_app
 from jetllama.server.metrics import Metrics
-from jetllama.server.service import Driver, Service
+from jetllama.server.service import Service
 
 logger = logging.getLogger(__name__)
-
-
-def model_name(engine: EngineConfig, config: ServerConfig) -> str:
-    if engine.random_weights:
-        return config.served_model_name or "-".join(
-            filter(None, ["random", engine.model, engine.size])
-        )
-    return config.served_model_name or engine.checkpoint_path or DEFAULT_CHECKPOINT
-
-
-def start_loop(engine: EngineConfig, config: ServerConfig) -> EngineLoop:
-    source = Source.open(engine)
-    tokenizer = source.tokenizer()
-    loop = EngineLoop(source.load(source.layout()), tokenizer, config.max_queue)
-    loop.warm_up()
-    return loop
-
-
-def _start_jetstream(engine: EngineConfig, config: ServerConfig, params: SamplingParams) -> Driver:
-    if engine.speculative_tokens:
-        raise ConfigError("--speculative_tokens needs --orchestrator=jetllama")
-    source = Source.open(engine)
-    tokenizer, layout = source.tokenizer(), source.layout(whole_pool=True)
-    from jetllama.engine.jetstream_engine import JetStreamEngine
-    from jetllama.server.jetstream_driver import JetStreamDriver
-
-    both = JetStreamEngine(source.load(layout), tokenizer, params.options())
-    both.warm_up()
-    return JetStreamDriver(both, both, config.max_queue)
 
 
 class _HttpServer(uvicorn.Server):
@@ -123,8 +95,9 @@ async def _run(
     return 0 if healthy else 1
 
 
-def serve(engine: EngineConfig, config: ServerConfig, params: SamplingParams) -> int:
-    """Returns the exit status. `params` are the sampling options of gRPC requests."""
+def _serve_here(
+    engine: EngineConfig, config: ServerConfig, params: SamplingParams, clustered: bool
+) -> int:
     ours = config.orchestrator == "jetllama"
     tls = network.tls_files(config)
     with contextlib.ExitStack() as stack:
@@ -133,9 +106,21 @@ def serve(engine: EngineConfig, config: ServerConfig, params: SamplingParams) ->
             sockets.append(
                 stack.enter_context(network.bind(config.host, config.http_port, "http_port"))
             )
-        loop = start_loop(engine, config) if ours else None
-        driver = loop or _start_jetstream(engine, config, params)
+        loop = start_loop(engine, config, clustered) if ours else None
+        driver = loop or start_jetstream(engine, config, params)
         stack.callback(driver.close)
         gc.freeze()  # Or each full collection would walk all of JAX, and stall every stream.
         service = Service(driver, Metrics(loop), config.key)
-        return asyncio.run(_run(service, config, params, model_name(engine, config), sockets, tls))
+        status = asyncio.run(_run(service, config, params, config.model_name(engine), sockets, tls))
+    if status == 0 and loop and isinstance(loop.runner, cluster.Leader):
+        loop.runner.dismiss()
+    return status
+
+
+def serve(engine: EngineConfig, config: ServerConfig, params: SamplingParams) -> int:
+    """Returns the exit status. `params` are the sampling options of gRPC requests."""
+    clustered = cluster.join(config.coordinator_address, config.num_processes, config.process_id)
+    if not clustered or jax.process_index() == 0:
+        return _serve_here(engine, config, params, clustered)
+    cluster.follow(cluster.load(Source.open(engine)))
+    return 0

@@ -17,6 +17,7 @@ from jetllama.analysis.compiled import inspect
 from jetllama.analysis.plan import compile_and_inspect, plan
 from jetllama.engine import programs
 from jetllama.engine.layout import Layout
+from jetllama.engine.memory import fits_whole
 from jetllama.models.presets import find_preset
 from tests.processes import ROOT, assert_refused, jetllama
 
@@ -85,6 +86,21 @@ def test_page_copies_leave_the_pool_in_place(lowering, size):
 def test_no_scheme_is_dequantized_in_hbm(scheme, topology, size):
     layout = two_layers("llama-3", "8b", topology, 64, True, quantize_type=scheme)
     assert_clean(compile_and_inspect(layout, programs.lower_forward, size))
+
+
+def test_the_step_is_clean_with_drafts_on():
+    """Beams, drafts and masks are data: they add the page copy, and otherwise use the same programs."""
+    layout = two_layers("llama-3", "8b", "v5e-8", 4, True, speculative_tokens=7)
+    assert_clean(compile_and_inspect(layout, programs.lower_forward, layout.sample_rows))
+    assert compile_and_inspect(layout, programs.lower_sample, layout.sample_rows).pool_copies == 0
+
+
+def test_405b_compiles_for_a_slice_of_several_hosts_that_it_fits():
+    chip, devices = find_topology("v5p-16")
+    cut = two_layers("llama-3.1", "405b", "v5p-16", 128, True)
+    whole = replace(cut, partition=replace(cut.partition, config=find_preset("llama-3.1", "405b")))
+    assert len({device.process_index for device in devices}) == 2 and fits_whole(whole, chip.memory)
+    assert_clean(compile_and_inspect(cut, programs.lower_forward, 128))
 
 
 def test_the_inspection_can_see_each_fault():

@@ -8,8 +8,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pexpect
 import pytest
 
-from jetllama.cli import chat, flags
+from jetllama.cli import chat
 from jetllama.errors import ConfigError
+from jetllama.options import parse_flags
 from tests import checkpoints as ck
 from tests.processes import ROOT, SMALL, assert_refused, jetllama
 
@@ -21,11 +22,11 @@ def test_jetstream_pytorchs_command_line_is_accepted():
         "--size=8b --model=llama-3 --batch_size=128 --max_cache_length=2048 --quantize_weights=True "
         "--quantize_kv_cache=True --checkpoint_path=DIR --tokenizer_path=FILE"
     )
-    engine, *_ = flags.parse(chat.GROUPS, line.split())
+    engine, *_ = parse_flags(chat.GROUPS, line.split())
     assert (engine.model, engine.size, engine.batch_size, engine.scheme(None)) == (
         "llama-3", "8b", 128, "int8_per_channel",
     )  # fmt: skip
-    assert flags.parse(chat.GROUPS, line.replace("--model", "--model_name").split())[0] == engine
+    assert parse_flags(chat.GROUPS, line.replace("--model", "--model_name").split())[0] == engine
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,7 @@ def test_jetstream_pytorchs_command_line_is_accepted():
 )
 def test_a_bad_flag_is_named(line):
     with pytest.raises(ConfigError, match=line.strip("-").split("=")[0]):
-        flags.parse(chat.GROUPS, [line])
+        parse_flags(chat.GROUPS, [line])
 
 
 def test_help_imports_nothing_heavy():

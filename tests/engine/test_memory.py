@@ -4,9 +4,10 @@ import jax
 import pytest
 
 from jetllama import ConfigError, EngineConfig
-from jetllama.cli import chat, flags
+from jetllama.cli import chat
 from jetllama.engine import memory, programs
 from jetllama.engine.loading import Source
+from jetllama.options import parse_flags
 from tests import checkpoints as ck
 from tests.processes import SMALL, jetllama, serving
 
@@ -27,7 +28,7 @@ def test_the_scheduler_gets_a_capped_pool_and_jetstream_a_refusal():
 def test_every_remedy_works(gib):
     remedies = memory.remedies(BIG, PLAN, gib << 30)
     for remedy in remedies:
-        changed = flags.parse(chat.GROUPS, remedy.split())[0]
+        changed = parse_flags(chat.GROUPS, remedy.split())[0]
         changes = {k: v for k, v in vars(changed).items() if f"--{k}" in remedy}
         assert memory.fits_whole(PLAN(replace(BIG, **changes)), gib << 30), remedy
     assert remedies

@@ -1,6 +1,8 @@
 """The scheduler against a toy device, whose next token is a hash of the cache as the pages show it."""
 
 import zlib
+from collections import Counter
+from functools import partial
 
 import numpy as np
 from hypothesis import settings
@@ -9,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from jetllama import SamplingParams
 from jetllama.engine.sampling import TOP_CANDIDATES, StepOutput
+from jetllama.scheduler.drafts import DraftingJob
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
 from jetllama.scheduler.request import Request
@@ -20,7 +23,9 @@ TOKENIZER = ByteTokenizer(256)
 
 
 def next_token(context):
-    return zlib.crc32(bytes(context)) % 9
+    """Often the token before last, so that drafts are often right."""
+    choice = zlib.crc32(bytes(context)) % 20
+    return choice if choice < 6 or len(context) < 2 else context[-2]
 
 
 def solo(request):
@@ -34,15 +39,16 @@ def solo(request):
 
 class Toy:
     def __init__(self, pages, batch_size, budget):
-        self.scheduler = Scheduler(PageAllocator(pages, PAGE), batch_size, budget)
+        self.scheduler = Scheduler(PageAllocator(pages, PAGE), batch_size, budget, budget)
         self.pool, self.last, self.in_flight, self.deltas = {}, {}, None, {}
 
-    def submit(self, prompt, max_tokens, **options):
+    def submit(self, prompt, max_tokens, drafts=0, **options):
         params = SamplingParams(stop_token_ids=[STOP], **options)
         request = Request(prompt, params, min(max_tokens, LONGEST - len(prompt)))
         self.deltas[request] = []
         request.sink = self.deltas[request].append
-        self.scheduler.waiting.extend(Job(request, index, TOKENIZER) for index in range(params.n))
+        make = partial(DraftingJob, most=drafts, counts=self.scheduler.counts) if drafts else Job
+        self.scheduler.waiting.extend(make(request, index, TOKENIZER) for index in range(params.n))
         return request
 
     def run(self, step):
@@ -97,10 +103,13 @@ class Machine(RuleBasedStateMachine):
         own=st.lists(st.integers(1, 3), min_size=1, max_size=11),
         max_tokens=st.integers(0, 30),
         n=st.integers(1, 3),
+        drafts=st.sampled_from([0, 3, 9]),
         prompt_logprobs=st.sampled_from([None, None, 0]),
     )
-    def submit(self, shared, own, max_tokens, n, prompt_logprobs):
-        self.toy.submit([7] * shared + own, max_tokens, n=n, prompt_logprobs=prompt_logprobs)
+    def submit(self, shared, own, max_tokens, n, drafts, prompt_logprobs):
+        self.toy.submit(
+            [7] * shared + own, max_tokens, drafts, n=n, prompt_logprobs=prompt_logprobs
+        )
 
     @rule(count=st.integers(1, 6))
     def step(self, count):
@@ -172,3 +181,29 @@ def test_the_least_recently_used_prefix_is_evicted_first():
         return request.cached_tokens
 
     assert [cached(token) for token in (1, 2, 3, 1, 4, 1, 3, 2)] == [0, 0, 0, 8, 0, 8, 8, 4]
+
+
+def test_drafts_stop_while_others_wait():
+    toy = Toy(pages=20, batch_size=1, budget=32)
+    request = toy.submit([7, 8] * 4, 20, drafts=4)
+    toy.submit([1], 1)
+    while len(toy.tokens(request)) < len(solo(request)):
+        toy.step()
+    assert toy.scheduler.counts["draft_tokens"] == 0
+    toy.submit([7, 8] * 4, 20, drafts=4)
+    for _ in range(10):
+        toy.step()
+    assert toy.scheduler.counts["draft_tokens"] > 0
+
+
+def test_drafts_that_keep_failing_become_rare():
+    prompt = [token for a in range(1, 9) for b in range(1, 9) for token in (a, b, 200)]
+    job = DraftingJob(Request(prompt, SamplingParams(), 200), 0, TOKENIZER, 1, Counter())
+    scheduler, drafts = Scheduler(PageAllocator(200, PAGE), 1, 256, 8), 0
+    scheduler.waiting.append(job)
+    for _ in range(100):
+        plan = scheduler.plan()
+        drafts += plan.drafted
+        wrong = next(t for t in (1, 2, 3) if [t] != job.guess)
+        scheduler.record(plan, StepOutput([wrong] * 2, None, None, None))
+    assert 3 <= drafts <= 12

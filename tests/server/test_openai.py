@@ -1,7 +1,11 @@
 """The `openai` package against a real server process."""
 
+import json
+from typing import Literal
+
 import httpx
 import openai
+import pydantic
 import pytest
 import torch
 import transformers
@@ -135,6 +139,10 @@ def test_vllms_sampling_options_are_top_level_fields(client):
         ({"typical_p": 0.5}, "`typical_p` is not supported"),
         ({"temperature": -1}, "`temperature`"),
         ({"temperature": "hot"}, "`temperature`"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
+            "schema is invalid",
+        ),
         ({"n": 65}, "`n`"),
         ({"stop": ["x"] * 17}, "`stop`"),
         ({"logit_bias": {"x": 1}}, "`logit_bias"),
@@ -175,6 +183,27 @@ def test_a_malformed_body_gets_openais_error_shape(server, body, status):
         "param",
         "code",
     }
+
+
+def test_parse_gives_a_pydantic_model(client):
+    class City(pydantic.BaseModel):
+        name: str = pydantic.Field(max_length=20)
+        is_capital: bool
+        size: Literal["small", "large"]
+
+    reply = client.chat.completions.parse(
+        model="smol", messages=MESSAGES, response_format=City, temperature=0
+    )
+    assert isinstance(reply.choices[0].message.parsed, City)
+    options = {"model": "smol", "messages": MESSAGES, "temperature": 0}
+    reply = client.chat.completions.create(
+        **options, response_format={"type": "json_object"}, max_tokens=150
+    )
+    assert isinstance(json.loads(reply.choices[0].message.content), dict)
+    reply = client.chat.completions.create(
+        **options, extra_body={"regex": "(Lyon|Paris), naturally"}
+    )
+    assert reply.choices[0].message.content == "Paris, naturally"
 
 
 def test_tokenize_and_detokenize(server, tokenizer):

@@ -39,16 +39,6 @@ main(["serve", *sys.argv[1:]])
 ENDLESS = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module")
-def endless(tiny, tmp_path_factory):
-    """No token ends its answers."""
-    folder = tiny
-    for file in ("config.json", "generation_config.json", "tokenizer_config.json"):
-        target = tmp_path_factory.mktemp("endless")
-        folder = ck.edited_copy(folder, target, file, drop=("eos_token_id", "eos_token"))
-    return folder
-
-
 def fragile_server(folder):
     return serving(folder, "--max_cache_length=8192", "--max_queue=2", script=("-c", FRAGILE))
 

@@ -1,0 +1,143 @@
+"""jetllama beside llama.cpp and CTranslate2: same weights and threads, rounds interleaved.
+
+The peers are not dependencies. See peers.py for what --peer_python needs.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+from measuring import bandwidth, bytes_per_token, decode_rate, prefill_rate
+
+from jetllama import LLM
+from jetllama.engine.config import DEFAULT_CHECKPOINT
+from jetllama.files import cache_folder, open_folder
+from jetllama.kernels.cpu.limits import thread_count
+from jetllama.tables import markdown_table
+
+MEASURES = {  # streams, context, steps
+    "prefill": (1, 256, 0),
+    "decode_1": (1, 32, 48),
+    "decode_16": (16, 32, 32),
+    "decode_long": (1, 2048, 32),
+}
+# Our flags, the peers that they are held against, and the measures.
+SUITES = {
+    "int8": (
+        {"quantize_weights": True, "quantize_kv_cache": True},
+        ["llama.cpp Q8_0", "CTranslate2 int8"],
+        [*MEASURES],
+    ),
+    "int4": (
+        {"quantize_type": "int4_blockwise", "quantize_kv_cache": True},
+        ["llama.cpp Q4_0"],
+        ["decode_1"],
+    ),
+    "bf16": ({}, ["llama.cpp F16"], ["decode_1"]),
+}
+Engine = Callable[[int, int, int], float]
+
+
+def ours(llm: LLM) -> Engine:
+    llm.warm_up()
+    return lambda streams, length, steps: (
+        decode_rate(llm, streams, length, steps) if steps else prefill_rate(llm, length)
+    )
+
+
+def peer(name: str, options: argparse.Namespace) -> Engine:
+    source = open_folder(options.checkpoint_path)
+    for file in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        source.require(file)
+    work = cache_folder() / "peers" / options.checkpoint_path.strip("/").replace("/", "--")
+    work.mkdir(parents=True, exist_ok=True)
+    command = [
+        Path(__file__).with_name("peers.py"),
+        name,
+        source.require("model.safetensors").parent,
+        work,
+    ]
+    worker = subprocess.Popen(
+        [options.peer_python, *command, str(thread_count())],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+
+    def rate(*measure: int) -> float:
+        print(json.dumps(measure), file=worker.stdin, flush=True)
+        answers = (float(line.split()[1]) for line in worker.stdout if line.startswith("RATE "))
+        return next(answers, None) or sys.exit(f"{name} failed; see peers.py for what it needs")
+
+    return rate
+
+
+def run_suite(suite: str, options: argparse.Namespace) -> tuple[dict, float]:
+    """Each engine's rates by measure, and one stream's memory-bandwidth limit."""
+    flags, peers, measures = SUITES[suite]
+    rates, limits = defaultdict(lambda: defaultdict(list)), []
+    with LLM(options.checkpoint_path, max_cache_length=2304, cache_tokens=4096, **flags) as llm:
+        engines = {f"jetllama {suite}": ours(llm)}
+        for name in peers:
+            engines[name] = peer(name, options)
+            engines[name](1, 32, 2)
+        for _ in range(options.rounds):
+            limits.append(bandwidth() / bytes_per_token(llm))
+            for measure in measures:
+                for name, engine in engines.items():
+                    time.sleep(0.3)  # The last engine's threads stop spinning.
+                    rates[name][measure].append(engine(*MEASURES[measure]))
+    return rates, median(limits)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--checkpoint_path", default=DEFAULT_CHECKPOINT)
+    parser.add_argument("--peer_python", default=sys.executable)
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=[*SUITES])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    report, rows = (
+        {"ratios": {}, "rates": {}, "limits": {}},
+        [["Tokens/s: median (range)", *MEASURES]],
+    )
+    for suite in options.suites:
+        rates, limit = run_suite(suite, options)
+        mine, *others = rates.values()
+        ratios = {m: median(mine[m]) / max(median(other[m]) for other in others) for m in mine}
+        report["ratios"] |= {m if suite == "int8" else f"{suite}_{m}": r for m, r in ratios.items()}
+        report["rates"] |= rates
+        report["limits"][suite] = limit
+        for name, measured in rates.items():
+            cells = (
+                f"{median(r):.1f} ({min(r):.0f}-{max(r):.0f})" if r else ""
+                for r in map(measured.get, MEASURES)
+            )
+            rows.append([name, *cells])
+        rows.append(
+            [
+                "ours over the fastest peer",
+                *(f"**{ratios[m]:.2f}x**" if m in ratios else "" for m in MEASURES),
+            ]
+        )
+        rows.append(
+            [
+                "share of the bandwidth limit",
+                "",
+                f"{median(mine['decode_1']) / limit:.0%} of {limit:.1f}",
+                "",
+                "",
+            ]
+        )
+    print(json.dumps(report) if options.json else markdown_table(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,171 @@
+"""Sends one request, over either protocol, and notes when its tokens arrive."""
+
+import json
+import os
+import ssl
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import grpc
+import httpx
+
+from jetllama.bench.config import BenchConfig
+from jetllama.bench.datasets import Sample
+from jetllama.errors import ConfigError, first_line
+from jetllama.files import checked
+from jetllama.server import protocol
+
+
+@dataclass
+class Reply:
+    """Token counts are the server's own: text is never tokenized again."""
+
+    input_tokens: int
+    sent_at: float
+    ended_at: float = 0
+    arrivals: list[tuple[float, int]] = field(default_factory=list)  # When, and how many tokens.
+    output_tokens: int = 0
+    error: str | None = None
+
+
+def _headers(config: BenchConfig) -> dict[str, str]:
+    key = config.api_key or os.environ.get("JETLLAMA_API_KEY")
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
+def _with_port(config: BenchConfig, default: int) -> str:
+    return config.server if ":" in config.server else f"{config.server}:{config.port or default}"
+
+
+def _certificate(config: BenchConfig) -> Path | None:
+    return checked(Path(config.tls_cert).expanduser()) if config.tls_cert else None
+
+
+class GrpcClient:
+    def __init__(self, config: BenchConfig) -> None:
+        self.target, self._metadata = _with_port(config, 9000), list(_headers(config).items())
+        if certificate := _certificate(config):
+            trust = grpc.ssl_channel_credentials(certificate.read_bytes())
+            self._channel = grpc.aio.secure_channel(self.target, trust)
+        else:
+            self._channel = grpc.aio.insecure_channel(self.target)
+        self._stub = protocol.Stub(self._channel)
+
+    async def connect(self) -> None:
+        try:
+            await self._stub.health_check(protocol.HealthCheckRequest(), timeout=30)
+        except grpc.aio.AioRpcError as error:
+            if error.code() != grpc.StatusCode.UNIMPLEMENTED:
+                raise ConfigError(
+                    f"no gRPC server answers at {self.target}; check --server and --port"
+                ) from error
+
+    async def send(self, sample: Sample, reply: Reply) -> None:
+        text = isinstance(sample.prompt, str)
+        content = (
+            {"text_content": {"text": sample.prompt}}
+            if text
+            else {"token_content": {"token_ids": sample.prompt}}
+        )
+        request = protocol.DecodeRequest(max_tokens=sample.max_tokens, **content)
+        call = self._stub.decode(request, metadata=self._metadata)
+        try:
+            async for message in call:
+                samples = message.stream_content.samples
+                if count := len(samples[0].token_ids) if samples else 0:
+                    reply.arrivals.append((time.perf_counter(), count))
+                    reply.output_tokens += count
+        except grpc.aio.AioRpcError as error:
+            reply.error = f"{error.code().name}: {error.details()}"
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+
+class OpenAIClient:
+    def __init__(self, config: BenchConfig) -> None:
+        self._config, self._model = config, config.model
+        try:
+            url = httpx.URL(
+                config.server if "://" in config.server else f"http://{_with_port(config, 8000)}"
+            )
+            self.target = (
+                str(url.copy_with(port=config.port or url.port)).rstrip("/").removesuffix("/v1")
+            )
+            trust = ssl.create_default_context(cafile=_certificate(config))
+        except (httpx.InvalidURL, ssl.SSLError) as error:
+            raise ConfigError(f"--server or --tls_cert is invalid: {first_line(error)}") from error
+        unlimited = httpx.Limits(max_connections=None)
+        self._http = httpx.AsyncClient(
+            base_url=self.target,
+            headers=_headers(config),
+            timeout=None,
+            limits=unlimited,
+            verify=trust,
+        )
+
+    async def connect(self) -> None:
+        try:
+            listing = await self._http.get("/v1/models", timeout=30)
+            self._model = self._model or listing.raise_for_status().json()["data"][0]["id"]
+        except (httpx.HTTPError, ValueError, LookupError) as error:
+            raise ConfigError(
+                f"cannot list the models at {self.target} ({first_line(error)}); check --server, --port "
+                "and --api_key, or give --model"
+            ) from error
+
+    def _body(self, sample: Sample) -> dict[str, Any]:
+        body = {
+            "model": self._model,
+            "prompt": sample.prompt,
+            "max_tokens": sample.max_tokens,
+            "temperature": 0,
+        }
+        body |= {"ignore_eos": True} if self._config.ignore_eos else {}
+        if self._config.num_beams > 1:
+            return body | {"num_beams": self._config.num_beams}
+        return body | {"stream": True, "stream_options": {"include_usage": True}}
+
+    async def send(self, sample: Sample, reply: Reply) -> None:
+        body, finished, usage = self._body(sample), False, None
+        try:
+            async with self._http.stream("POST", "/v1/completions", json=body) as response:
+                if response.is_error:
+                    await response.aread()
+                    reply.error = f"HTTP {response.status_code}: {response.text[:200]}"
+                    return
+                async for line in _data_lines(response, "stream" in body):
+                    chunk = json.loads(line)
+                    if chunk.get("error"):
+                        reply.error = str(chunk["error"])[:200]
+                        return
+                    usage = chunk.get("usage") or usage
+                    for choice in chunk.get("choices") or ():
+                        finished = finished or bool(choice.get("finish_reason"))
+                        if choice.get("text"):
+                            reply.arrivals.append((time.perf_counter(), 1))
+        except (httpx.HTTPError, ValueError) as error:
+            reply.error = first_line(error)
+            return
+        reply.error = None if finished else "the stream ended with no finish reason"
+        reply.output_tokens = usage["completion_tokens"] if usage else len(reply.arrivals)
+        reply.input_tokens = usage["prompt_tokens"] if usage else reply.input_tokens
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+
+async def _data_lines(response: httpx.Response, streamed: bool) -> AsyncIterator[bytes]:
+    """Split as bytes: a JSON string may hold characters that Python takes for line ends."""
+    if not streamed:
+        yield await response.aread()
+        return
+    rest = b""
+    async for part in response.aiter_bytes():
+        *lines, rest = (rest + part).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                yield line[5:]

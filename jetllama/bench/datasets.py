@@ -1,0 +1,136 @@
+"""The requests of a benchmark: read from a file, or made up."""
+
+import json
+import random
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jetllama.bench.config import BenchConfig
+from jetllama.errors import ConfigError
+from jetllama.files import read_text
+from jetllama.tokenization.chat import render_chat
+from jetllama.tokenization.tokenizer import Tokenizer
+
+_DEFAULT_OUTPUT = 128
+_PROMPT_KEYS = ("prompt", "text", "question", "instruction", "input")
+_ANSWER_KEYS = ("completion", "response", "answer", "output")
+
+
+class Sample(NamedTuple):
+    prompt: str | list[int]
+    input_tokens: int
+    max_tokens: int
+
+
+class Entry(NamedTuple):
+    prompt: str
+    answer: str = ""
+    max_tokens: int | None = None
+
+
+def _records(text: str, path: Path) -> list[Any]:
+    """A JSON array, or JSON values one after another."""
+    decoder, records, at = json.JSONDecoder(), list[Any](), 0
+    while True:
+        at = json.decoder.WHITESPACE.match(text, at).end()  # type: ignore[attr-defined]
+        if at == len(text):
+            return records[0] if len(records) == 1 and isinstance(records[0], list) else records
+        try:
+            record, at = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            raise ConfigError(
+                f"{path} is not valid JSON: {error}; for plain text add --dataset=text"
+            ) from error
+        records.append(record)
+
+
+def _first_text(record: dict[str, Any], keys: tuple[str, ...]) -> str | None:
+    return next((record[key] for key in keys if isinstance(record.get(key), str)), None)
+
+
+def _entry(record: Any) -> Entry | None:
+    """Of a conversation, the first question and the answer to it."""
+    if isinstance(record, str):
+        return Entry(record)
+    if (turns := record.get("conversations", record.get("messages"))) is not None:
+        for turn, reply in zip(turns, [*turns[1:], dict[str, Any]()]):
+            if _first_text(turn, ("from", "role")) in ("human", "user"):
+                question, answer = (
+                    _first_text(t, ("value", "content")) or "" for t in (turn, reply)
+                )
+                return Entry(question, answer)
+        return None
+    prompt, limit = _first_text(record, _PROMPT_KEYS), record.get("max_tokens")
+    if prompt is None or not (limit is None or (type(limit) is int and limit > 0)):
+        raise TypeError
+    return Entry(prompt, _first_text(record, _ANSWER_KEYS) or "", limit)
+
+
+def read_entries(path: Path, kind: str | None) -> list[Entry]:
+    text = read_text(path)
+    if "\0" in text:
+        raise ConfigError(f"{path} is not text; save it as UTF-8")
+    looks_like_json = path.suffix.lower() in (".json", ".jsonl") or text.lstrip()[:1] in ("{", "[")
+    entries = []
+    plain = kind == "text" or (kind is None and not looks_like_json)
+    for number, record in enumerate(text.split("\n") if plain else _records(text, path), 1):
+        try:
+            entry = _entry(record)
+            "".join(entry[:2] if entry else ()).encode()
+        except (TypeError, AttributeError, KeyError, UnicodeError) as error:
+            raise ConfigError(
+                f"record {number} of {path} needs `conversations`, or a `prompt` that is valid text and "
+                "perhaps a positive `max_tokens`"
+            ) from error
+        if entry and entry.prompt.strip():
+            entries.append(entry)
+    if not entries:
+        raise ConfigError(f"{path} has no prompts")
+    return entries
+
+
+def _from_file(
+    config: BenchConfig, path: Path, tokenizer: Tokenizer, rng: random.Random
+) -> list[Sample]:
+    entries, samples = read_entries(path, config.dataset), []
+    for prompt, answer, limit in rng.sample(entries, min(config.num_prompts, len(entries))):
+        text = (
+            render_chat(tokenizer, [{"role": "user", "content": prompt}]) if config.chat else prompt
+        )
+        wanted = (
+            config.output_length or limit or len(tokenizer.encode_plain(answer)) or _DEFAULT_OUTPUT
+        )
+        samples.append(Sample(text, len(tokenizer.encode(text)), wanted))
+    return list(islice(cycle(samples), config.num_prompts))
+
+
+def _made_up(config: BenchConfig, tokenizer: Tokenizer, rng: random.Random) -> list[Sample]:
+    ordinary = [token for token, piece in enumerate(tokenizer.pieces) if piece]
+    prefix = rng.choices(
+        ordinary, k=config.prefix_length if config.dataset == "shared_prefix" else 0
+    )
+
+    def near(mean: int) -> int:
+        return max(1, round(mean * (1 + rng.uniform(-1, 1) * config.length_spread)))
+
+    prompts = [
+        prefix + rng.choices(ordinary, k=near(config.input_length))
+        for _ in range(config.num_prompts)
+    ]
+    output = config.output_length or _DEFAULT_OUTPUT
+    return [Sample(ids, len(ids), near(output)) for ids in prompts]
+
+
+def make_samples(config: BenchConfig, tokenizer: Tokenizer, round_: int = 0) -> list[Sample]:
+    """Made-up prompts differ by round, so that a server's prefix cache cannot carry over."""
+    made_up = config.dataset in ("random", "shared_prefix")
+    if config.dataset and made_up == bool(config.dataset_path):
+        raise ConfigError(
+            f"--dataset={config.dataset} {'takes no' if made_up else 'needs'} --dataset_path"
+        )
+    if config.dataset_path:
+        return _from_file(
+            config, Path(config.dataset_path).expanduser(), tokenizer, random.Random(config.seed)
+        )
+    return _made_up(config, tokenizer, random.Random(f"{config.seed} {round_}"))

@@ -1,0 +1,72 @@
+"""The load generator."""
+
+import asyncio
+import logging
+import random
+import time
+from dataclasses import replace
+
+from jetllama.bench.clients import GrpcClient, OpenAIClient, Reply
+from jetllama.bench.config import BenchConfig
+from jetllama.bench.datasets import Sample, make_samples
+from jetllama.bench.report import Report, summarize
+from jetllama.progress import track
+from jetllama.tokenization.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+Client = GrpcClient | OpenAIClient
+
+
+async def _send_all(
+    client: Client, samples: list[Sample], config: BenchConfig, label: str
+) -> list[Reply]:
+    """A request's clock starts when it is sent, so waiting for --concurrency is not latency."""
+    room = asyncio.Semaphore(config.concurrency or len(samples))
+    ended: asyncio.Queue[Reply] = asyncio.Queue()
+
+    async def send(sample: Sample) -> None:
+        reply = Reply(sample.input_tokens, time.perf_counter())
+        try:
+            async with asyncio.timeout(config.timeout):
+                await client.send(sample, reply)
+        except TimeoutError:
+            reply.error = f"no end after {config.timeout:g} s"
+        reply.ended_at = time.perf_counter()
+        room.release()
+        ended.put_nowait(reply)
+
+    async def arrive(group: asyncio.TaskGroup) -> None:
+        rng, due = random.Random(config.seed), time.perf_counter()
+        for sample in samples:
+            await asyncio.sleep(due - time.perf_counter())
+            await room.acquire()
+            group.create_task(send(sample))
+            due += rng.expovariate(config.request_rate) if config.request_rate else 0
+
+    async with asyncio.TaskGroup() as group:
+        group.create_task(arrive(group))
+        return [await ended.get() for _ in track(samples, label)]
+
+
+async def run_benchmark(config: BenchConfig, tokenizer: Tokenizer) -> list[Report]:
+    """A report for each level of concurrency."""
+    rounds = [make_samples(config, tokenizer, number) for number in range(len(config.levels))]
+    client = OpenAIClient(config) if config.over_http else GrpcClient(config)
+    try:
+        await client.connect()
+        if config.warmup:
+            made_up = replace(
+                config, dataset="random", dataset_path=None, num_prompts=config.warmup
+            )
+            made_up = replace(made_up, input_length=16, output_length=8, request_rate=0.0)
+            await _send_all(client, make_samples(made_up, tokenizer, -1), made_up, "Warming up")
+        reports = []
+        for level, samples in zip(config.levels, rounds):
+            label = f"Sending to {client.target}" + (f", {level} at a time" if level else "")
+            replies = await _send_all(client, samples, replace(config, concurrency=level), label)
+            reports.append(summarize(replies, level))
+            for error, count in reports[-1].errors.items():
+                logger.warning("%d failed: %s", count, error)
+        return reports
+    finally:
+        await client.close()

@@ -1,0 +1,153 @@
+"""One model on several hosts. Process 0 schedules, and the others launch what it launches.
+
+Steps travel through `jax.distributed`'s key-value store, where a waiting host sleeps; waiting in
+a collective would spin, and time out. If a host dies, JAX's heartbeat ends the rest.
+"""
+
+import json
+import logging
+import os
+from dataclasses import asdict
+from importlib.metadata import version
+from itertools import count
+from typing import Any
+
+import jax
+import safetensors.numpy
+from jax._src.distributed import global_state  # JAX has no public name for the store.
+
+from jetllama.engine.devices import keep_libtpu_local, tpu_attached
+from jetllama.engine.loading import Source
+from jetllama.engine.runner import Call, Runner, State, warm_up
+from jetllama.errors import ConfigError, StepError
+
+logger = logging.getLogger(__name__)
+_HEARTBEAT_SECONDS = 20
+_START_MS = 3600 * 1000  # The slowest host may be downloading or compiling.
+_KEPT = 256  # Steps. Collectives keep a follower within a few of the leader.
+_STOP = b"stop"
+_LOCAL_SETTINGS = ("checkpoint_path", "tokenizer_path", "compile_cache_dir", "profile_dir")
+
+
+def join(address: str | None, processes: int | None, process_id: int | None) -> bool:
+    """Whether this process is one of several. On a TPU pod slice, the arguments are detected."""
+    keep_libtpu_local()
+    on_pod = tpu_attached() and "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
+    if address is None and not on_pod and (processes or 1) == 1:
+        return False
+    if not tpu_attached() and None in (address, processes, process_id):
+        raise ConfigError("give all of --coordinator_address, --num_processes and --process_id")
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    logger.info("Waiting for the other hosts")
+    jax.distributed.initialize(
+        address,
+        processes,
+        process_id,
+        cluster_detection_method=None if tpu_attached() else "deactivate",
+        coordinator_bind_address=address
+        if address and address.startswith(("127.", "localhost:"))
+        else None,
+        heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+        shutdown_timeout_seconds=_HEARTBEAT_SECONDS,
+    )
+    return bool(jax.process_count() > 1)
+
+
+def _store() -> Any:
+    return global_state.client
+
+
+def _agree(source: Source) -> None:
+    """Every host sees every other's settings, so all refuse together."""
+    mine = {f"--{k}": v for k, v in asdict(source.config).items() if k not in _LOCAL_SETTINGS}
+    mine |= {
+        "the model": repr(source.checkpoint.config),
+        "the stored scheme": source.checkpoint.scheme,
+    }
+    mine |= {name: version(name) for name in ("jetllama", "jax")}
+    mine["the number of devices"] = jax.local_device_count()
+    _store().key_value_set(f"jetllama/settings/{jax.process_index()}", json.dumps(mine))
+    hosts = range(jax.process_count())
+    first, *others = [
+        json.loads(_store().blocking_key_value_get(f"jetllama/settings/{i}", _START_MS))
+        for i in hosts
+    ]
+    for host, theirs in enumerate(others, 1):
+        for name in first:
+            if theirs.get(name) != first[name]:
+                raise ConfigError(
+                    f"{name} is {first[name]} on process 0 but {theirs.get(name)} on process {host}; "
+                    "start every host the same way"
+                )
+
+
+def load(source: Source) -> Runner:
+    """This host's shards, compiled. Returns when every host is ready."""
+    _agree(source)
+    layout = source.layout()
+    if len({device.process_index for device in layout.mesh.devices.flat}) < jax.process_count():
+        raise ConfigError(
+            f"the model splits over {layout.partition.devices} of {jax.device_count()} devices, which "
+            "leaves a host idle; use fewer hosts, or change --tensor_parallel"
+        )
+    runner = source.load(layout)
+    runner = Leader(layout, runner.model, runner.profiler) if jax.process_index() == 0 else runner
+    warm_up([(runner, *program) for program in runner.step_programs()])
+    _store().wait_at_barrier("jetllama/ready", _START_MS)
+    return runner
+
+
+class Leader(Runner):
+    _sent = 0
+
+    def _send(self, message: bytes) -> None:
+        _store().key_value_set_bytes(f"jetllama/steps/{self._sent // _KEPT}/{self._sent}", message)
+        self._sent += 1
+        if self._sent % _KEPT == 0 and self._sent >= 2 * _KEPT:
+            _store().key_value_delete(f"jetllama/steps/{self._sent // _KEPT - 2}/")
+
+    def new_state(self) -> State:
+        if self._sent:
+            raise StepError("hosts cannot be brought back in step after a failure")
+        return super().new_state()
+
+    def launch(self, state: State, calls: list[Call]) -> list[jax.Array]:
+        arrays = {
+            f"{i:05} {call.kind} {call.size} {j}": a
+            for i, call in enumerate(calls)
+            for j, a in enumerate(call.arrays)
+        }
+        self._send(safetensors.numpy.save(arrays))
+        return super().launch(state, calls)
+
+    def dismiss(self) -> None:
+        self._send(_STOP)
+
+
+def _receive(number: int) -> bytes:
+    while True:
+        try:
+            return bytes(
+                _store().blocking_key_value_get_bytes(
+                    f"jetllama/steps/{number // _KEPT}/{number}", _START_MS
+                )
+            )
+        except jax.errors.JaxRuntimeError as error:
+            if "DEADLINE_EXCEEDED" not in str(error):
+                raise
+
+
+def follow(runner: Runner) -> None:
+    """Returns when the leader has drained and says so."""
+    state, previous = runner.new_state(), list[jax.Array]()
+    logger.info("Following process 0")
+    for number in count():
+        if (message := _receive(number)) == _STOP:
+            return
+        calls: dict[str, Call] = {}
+        for key, array in sorted(safetensors.numpy.load(message).items()):
+            place, kind, size, _ = key.split()
+            calls.setdefault(place, Call(kind, int(size), [])).arrays.append(array)
+        outputs = runner.launch(state, list(calls.values()))
+        jax.block_until_ready(previous)  # A failure on this host must not go unnoticed.
+        previous = outputs

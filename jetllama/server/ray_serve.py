@@ -1,0 +1,66 @@
+"""Replicas of the OpenAI API on Ray Serve: `serve run jetllama.server.ray_serve:build KEY=VALUE...`."""
+
+import gc
+import logging
+from typing import Any
+
+from ray import serve
+
+from jetllama.engine.config import EngineConfig
+from jetllama.errors import UnavailableError
+from jetllama.options import parse_flags
+from jetllama.server.config import ServerConfig
+
+
+@serve.ingress()
+class Replica:
+    def __init__(self, engine: EngineConfig, config: ServerConfig) -> None:
+        # Only replicas import JAX, so that nothing else claims their accelerators.
+        from jetllama.server.drivers import start_loop
+        from jetllama.server.metrics import Metrics
+        from jetllama.server.service import Service
+
+        logging.getLogger("jetllama").setLevel(logging.INFO)
+        self._loop = start_loop(engine, config)
+        self._service = Service(self._loop, Metrics(self._loop), config.key)
+        self._engine, self._config = engine, config
+        gc.freeze()
+
+    def __serve_build_asgi_app__(self) -> Any:
+        from jetllama.server.http_api import build_app
+
+        return build_app(
+            self._service,
+            self._config.model_name(self._engine),
+            self._config.served_model_name is not None,
+        )
+
+    async def check_health(self) -> None:
+        if not self._loop.live:
+            raise UnavailableError("the engine has stopped")
+
+    def __del__(self) -> None:
+        if hasattr(self, "_loop"):
+            self._loop.close()
+
+
+def build(args: dict[str, Any]) -> Any:
+    """`args` are `jetllama serve`'s flags, and `num_replicas`. The rest goes in Serve's config file."""
+    flags = dict(args)
+    replicas = flags.pop("num_replicas", 1)
+    engine, config = parse_flags(
+        (EngineConfig, ServerConfig), [f"--{k}={v}" for k, v in flags.items()]
+    )
+    config.refuse_all_but(
+        "served_model_name", "api_key", "max_queue", "drain_seconds", because="on Ray Serve"
+    )
+    deployment = serve.deployment(
+        Replica,
+        name="jetllama",
+        num_replicas=replicas if replicas == "auto" else int(replicas),
+        max_ongoing_requests=engine.batch_size + config.max_queue,
+        max_queued_requests=max(config.max_queue, 1),
+        health_check_period_s=5,
+        graceful_shutdown_timeout_s=config.drain_seconds,
+    )
+    return deployment.bind(engine, config)

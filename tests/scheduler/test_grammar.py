@@ -1,0 +1,110 @@
+import json
+import re
+
+import jsonschema
+import pytest
+
+from jetllama import RequestError, SamplingParams
+from tests import checkpoints as ck
+
+
+def record(**properties):
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [*properties],
+        "additionalProperties": False,
+    }
+
+
+WORD = {"type": "string", "maxLength": 12}
+SCHEMAS = [
+    record(name=WORD, age={"type": "integer", "minimum": 0, "maximum": 120}),
+    {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 4},
+    {"enum": ["red", "grün", "龘", None, 3]},
+    record(address=record(city=WORD, zip={"type": "string", "pattern": "^[0-9]{5}$"})),
+    {
+        "anyOf": [
+            record(kind={"const": "cat"}, lives={"type": "integer", "minimum": 1, "maximum": 9}),
+            WORD,
+        ]
+    },
+    record(price={"type": "number", "exclusiveMinimum": 0, "maximum": 9.5}),
+    record(day={"type": "string", "format": "date"}),
+    {
+        "$defs": {"node": {"anyOf": [{"type": "null"}, record(next={"$ref": "#/$defs/node"})]}},
+        "$ref": "#/$defs/node",
+    },
+    {"type": "array", "prefixItems": [WORD, {"type": "null"}], "items": False, "minItems": 2},
+    {
+        "type": "object",
+        "properties": {"a": WORD, "b": {"type": "boolean"}},
+        "additionalProperties": False,
+    },
+]
+
+
+def finished_and_valid(llm, n):
+    params = [SamplingParams(json_schema=schema, n=n, seed=0, max_tokens=120) for schema in SCHEMAS]
+    finished = 0
+    for schema, result in zip(
+        SCHEMAS, llm.chat([[{"role": "user", "content": "Give an example as JSON."}]] * 10, params)
+    ):
+        for output in result.outputs:
+            if output.finish_reason == "stop":
+                jsonschema.validate(
+                    json.loads(output.text), schema, format_checker=jsonschema.FormatChecker()
+                )
+                finished += 1
+            else:
+                assert len(output.token_ids) == 120
+    return finished
+
+
+def test_a_hundred_sampled_answers_validate(smol):
+    assert finished_and_valid(ck.small_llm(smol, batch_size=16), 10) > 50  # The rest were cut, inside a number or a recursion.
+
+
+@pytest.mark.parametrize("kind", ["tokenizer.json", "llama2", "llama3"])
+def test_even_random_weights_obey_with_every_kind_of_tokenizer(request, tiny, tmp_path, kind):
+    flags = {"portable_kernels": True, "speculative_tokens": 3}
+    if kind != "tokenizer.json":
+        flags = {"tokenizer_path": request.getfixturevalue("data") / f"{kind}-tokenizer.model"}
+        tiny = ck.write_tiny(
+            tmp_path, vocab_size=128256, hidden_size=32, bos_token_id=None, eos_token_id=None
+        )
+        (tiny / "tokenizer_config.json").unlink()
+    llm, pattern = ck.small_llm(tiny, **flags), r" ?[A-Z][a-zé]{2,6}: (🦙|[0-9]{3}){1,3}"
+    assert finished_and_valid(llm, 2) > 10
+    guided, free = llm.generate(
+        [[5, 6], [7]], [SamplingParams(regex=pattern, n=3, max_tokens=200, seed=0), ck.greedy(20)]
+    )
+    assert all(
+        re.fullmatch(pattern, output.text)
+        for output in guided.outputs
+        if output.finish_reason == "stop"
+    )
+    assert "stop" in {output.finish_reason for output in guided.outputs}
+    assert free.token_ids == ck.oracle_greedy(tiny, [7], 20)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"json_schema": {"type": "nonsense"}}, "invalid"),
+        ({"json_schema": {"$ref": "#/nowhere"}}, "invalid"),
+        ({"json_schema": {"type": "integer", "minimum": 5, "maximum": 1}}, "invalid"),
+        ({"json_schema": {"enum": ["x" * 70_000]}}, "the limit is 65536"),
+        ({"regex": "("}, "invalid"),
+        ({"regex": "a", "stop": "b"}, "`stop`"),
+    ],
+)
+def test_a_bad_grammar_fails_only_its_own_request(tiny, options, words):
+    llm = ck.small_llm(tiny)
+    healthy = llm.stream([5, 6], ck.greedy(10))
+    tokens = list(next(healthy).token_ids)
+    with pytest.raises(RequestError, match=words):
+        llm.generate([5], SamplingParams(**options))
+    assert tokens + [t for delta in healthy for t in delta.token_ids] == ck.oracle_greedy(
+        tiny, [5, 6], 10
+    )

@@ -1,0 +1,123 @@
+"""Several processes on loopback: one model on two hosts, and prefill apart from decode."""
+
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import pytest
+
+from tests import checkpoints as ck
+from tests.processes import ROOT, SMALL, assert_refused, decode, jetllama, launched, serving
+from tests.server.test_stress import call, code_of
+
+pytestmark = pytest.mark.slow
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def with_devices(count):
+    return {
+        **os.environ,
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": str(count),
+        "JETLLAMA_NUM_THREADS": "1",
+    }
+
+
+@contextmanager
+def two_hosts(folder, *follower_flags):
+    command = [
+        ROOT / "run_server.py",
+        f"--checkpoint_path={folder}",
+        "--port=0",
+        "--http_port=0",
+        *SMALL,
+    ]
+    command += [
+        "--max_cache_length=8192",
+        f"--coordinator_address=127.0.0.1:{free_port()}",
+        "--num_processes=2",
+    ]
+    with (
+        launched(*command, "--process_id=0", env=with_devices(2)) as leader,
+        launched(*command, "--process_id=1", *follower_flags, env=with_devices(2)) as follower,
+    ):
+        yield leader, follower
+
+
+def assert_oracles_tokens(server, folder):
+    prompts = [[0, *ck.random_ids(5 + 11 * seed, seed)] for seed in range(8)]
+    with ThreadPoolExecutor(8) as threads:
+        answers = list(threads.map(lambda prompt: decode(server.stub(), prompt, 20)[0], prompts))
+    assert answers == [ck.oracle_greedy(folder, prompt, 20) for prompt in prompts]
+
+
+def test_two_hosts_give_one_hosts_tokens_and_drain_together(endless):
+    with two_hosts(endless) as (leader, follower), ThreadPoolExecutor() as threads:
+        leader.wait()
+        doomed = [call(leader) for _ in range(3)]
+        others = threads.submit(assert_oracles_tokens, leader, endless)
+        for each in doomed:
+            for _ in range(10):
+                next(each)
+            each.cancel()
+        others.result()
+        llm = ck.small_llm(endless)
+        for options in (
+            {"num_beams": 3},
+            {"regex": "[a-z]{40}"},
+            {"repetition_penalty": 1.5, "max_tokens": 200},
+        ):
+            body = {"temperature": 0, "max_tokens": 12, **options}
+            reply = httpx.post(
+                f"{leader.url}/v1/completions", json={"prompt": "Why?", **body}, timeout=120
+            )
+            assert (
+                reply.json()["choices"][0]["text"]
+                == llm.generate("Why?", ck.SamplingParams(**body))[0].text
+            )
+        assert (
+            len(decode(leader.stub(), [5], 600)[0]) == 600
+        )  # Long enough that old steps are deleted.
+        assert "on 4 device(s)" in follower.log
+        leader.process.terminate()
+        assert (leader.process.wait(60), follower.process.wait(60)) == (0, 0), (
+            leader.log + follower.log
+        )
+
+
+@pytest.mark.parametrize(("victim", "busy"), [(0, True), (1, True), (1, False)])
+def test_when_a_host_dies_clients_get_an_error_and_the_other_exits(endless, victim, busy):
+    with two_hosts(endless) as hosts:
+        hosts[0].wait()
+        if busy:
+            replies = call(hosts[0], timeout=60)
+            next(replies)
+        hosts[victim].process.kill()
+        if busy:
+            assert code_of(replies) in ("UNAVAILABLE", "INTERNAL")
+        assert hosts[1 - victim].process.wait(60) != 0
+
+
+def test_hosts_that_differ_are_refused_at_the_start(tiny):
+    with two_hosts(tiny, "--quantize_kv_cache") as hosts:
+        for host in hosts:
+            assert host.process.wait(120) == 2, host.log
+            assert "--quantize_kv_cache is False on process 0 but True on process 1" in host.log
+    assert_refused(jetllama("serve", "--num_processes=2"), "--coordinator_address")
+
+
+def test_prefill_on_devices_of_its_own_gives_the_interleaved_tokens(endless):
+    flags = ["--orchestrator=jetstream", "--prefill_devices=1", "--generate_devices=2"]
+    with serving(endless, *flags, env=with_devices(3)) as server:
+        assert_oracles_tokens(server, endless)
+        assert "on 1 device(s)" in server.log and "on 2 device(s)" in server.log
+    assert_refused(
+        jetllama("serve", f"--checkpoint_path={endless}", "--port=0", *flags, env=with_devices(2)),
+        "add up",
+    )

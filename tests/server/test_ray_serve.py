@@ -1,0 +1,137 @@
+"""Two replicas on a Ray cluster of this test's own."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from tests import checkpoints as ck
+from tests.processes import ROOT, eventually, launched
+from tests.server.test_cluster import free_port
+
+pytestmark = pytest.mark.slow
+# Told its address and resources, with no dashboard or usage reports, Ray asks no cloud anything.
+CLUSTER = """
+import signal, sys, ray
+from ray import serve
+from jetllama.server.ray_serve import build
+signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+ray.init(address="local", _node_ip_address="127.0.0.1", _temp_dir=sys.argv[3], num_cpus=2, num_gpus=0,
+         resources={"TPU": 0}, object_store_memory=100 << 20, include_dashboard=False)
+serve.start(http_options={"host": "127.0.0.1", "port": int(sys.argv[2])})
+serve.run(build({"checkpoint_path": sys.argv[1], "num_replicas": "2", "dtype": "float32", "batch_size": 4,
+                 "max_cache_length": 16384, "max_batch_tokens": 32, "drain_seconds": 1}))
+print("READY", flush=True)
+signal.pause()
+"""
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "JETLLAMA_NUM_THREADS": "1",
+}
+
+
+@pytest.fixture(scope="module")
+def cluster(endless):
+    port = free_port()
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        launched("-c", CLUSTER, endless, port, scratch, env=os.environ | QUIET) as head,
+    ):
+        root = psutil.Process(head.process.pid)
+        try:
+            eventually(lambda: "READY" in head.log or head.process.poll() is not None, 300)
+            assert "READY" in head.log, head.log
+            yield root, f"http://127.0.0.1:{port}"
+        finally:
+            for process in root.children(recursive=True) if head.process.poll() is None else ():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+def metrics(url):
+    """Each replica's, by its start time, from enough scrapes to reach them all."""
+    found = {}
+    for _ in range(30):
+        lines = [line.split() for line in httpx.get(f"{url}/metrics", timeout=60).text.splitlines()]
+        values = {line[0]: float(line[1]) for line in lines if len(line) == 2 and line[0] != "#"}
+        found[values.get("process_start_time_seconds")] = values
+    found.pop(None, None)
+    return found
+
+
+def client_of(url):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0)
+
+
+def test_both_replicas_take_traffic_and_cancellation_reaches_them(cluster, endless):
+    url, client = cluster[1], client_of(cluster[1])
+    expected = ck.small_llm(endless).generate("Why?", ck.greedy(30))[0].text
+
+    def ask(_):
+        chunks = client.completions.create(
+            model="m", prompt="Why?", max_tokens=30, temperature=0, stream=True
+        )
+        return "".join(chunk.choices[0].text for chunk in chunks)
+
+    with ThreadPoolExecutor(8) as threads:
+        assert set(threads.map(ask, range(32))) == {expected}
+    counts = [each["jetstream_request_success_count_total"] for each in metrics(url).values()]
+    assert len(counts) == 2 and min(counts) > 0 and sum(counts) == 32
+    with pytest.raises(openai.BadRequestError):
+        client.completions.create(model="m", prompt="")
+    with client.completions.create(
+        model="m", prompt="Why?", max_tokens=16000, stream=True
+    ) as stream:
+        next(stream)
+    eventually(lambda: not any(each["jetllama_pages_used"] for each in metrics(url).values()))
+    assert (
+        sum(each["jetstream_request_success_count_total"] for each in metrics(url).values()) == 32
+    )
+
+
+def test_killing_a_replica_fails_only_its_requests_and_it_is_replaced(cluster):
+    (root, url), client = cluster, client_of(cluster[1])
+    before = metrics(url)
+
+    def finishes(stream):
+        try:
+            return [chunk.choices[0].finish_reason for chunk in stream][-1] == "length"
+        except Exception:
+            return False
+
+    streams = [
+        client.completions.create(model="m", prompt="Why?", max_tokens=4000, stream=True)
+        for _ in range(4)
+    ]
+    victim = next(
+        p for p in root.children(recursive=True) if "ServeReplica" in " ".join(p.cmdline())
+    )
+    loads = {
+        start: 4 * each["jetstream_slots_used_percentage"] for start, each in metrics(url).items()
+    }
+    lost = loads[min(loads, key=lambda start: abs(start - victim.create_time()))]
+    victim.kill()
+    assert sum(loads.values()) == 4 and sum(map(finishes, streams)) == 4 - lost
+    assert (
+        client.completions.create(model="m", prompt="Why?", max_tokens=3).usage.completion_tokens
+        == 3
+    )
+    eventually(lambda: len(now := metrics(url)) == 2 and now.keys() != before.keys(), 200)
+
+
+def test_the_example_config_is_valid():
+    script = (
+        "import sys, yaml; from ray.serve.schema import ServeDeploySchema as S; "
+        "from jetllama.server.ray_serve import build; "
+        "build(S.model_validate(yaml.safe_load(open(sys.argv[1]))).applications[0].args); "
+        "assert 'jax' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, ROOT / "examples/ray_serve.yaml"], check=True)
