@@ -4,8 +4,9 @@ import gc
 import math
 import tempfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import IO, Any
 
 import numpy as np
 
@@ -88,21 +89,39 @@ def _baseline(source: Source, path: str | None) -> Source:
     return baseline
 
 
-def evaluate(
-    config: EngineConfig, text: str, max_tokens: int, baseline_path: str | None = None
-) -> Evaluation:
-    """The models are loaded one after the other, with the baseline's logprobs kept on disk."""
-    source = Source.open(replace(config, batch_size=1, max_batch_tokens=_CHUNK))
-    window = config.max_cache_length or min(_WINDOW, source.checkpoint.config.max_length)
-    source = replace(source, config=replace(source.config, max_cache_length=window))
-    baseline, tokenizer = _baseline(source, baseline_path), source.tokenizer()
+def _compare(runner: Runner, windows: list[list[int]], spill: IO[bytes]) -> list[float]:
+    """Means over the tokens: loss, the baseline's loss, KL, and agreement."""
+    targets = np.array([token for each in windows for token in each[1:]])
+    totals, done = np.zeros(4), 0
+    spill.seek(0)
+    for ours in _logprobs(runner, windows, "Scoring"):
+        theirs, picks = np.load(spill), (np.arange(len(ours)), targets[done : done + len(ours)])
+        agreed = ours.argmax(1) == theirs.argmax(1)
+        measures = -ours[picks], -theirs[picks], np.exp(theirs) * (theirs - ours), agreed
+        totals, done = totals + [each.sum(dtype=np.float64) for each in measures], done + len(ours)
+    return list((totals / done).tolist())
+
+
+def evaluate_each(
+    configs: Sequence[EngineConfig], text: str, max_tokens: int, baseline_path: str | None = None
+) -> Iterator[Evaluation]:
+    """Variants of one checkpoint, loaded one at a time. The baseline's logprobs are kept on disk."""
+    first = Source.open(configs[0])
+    window = first.config.max_cache_length or min(_WINDOW, first.checkpoint.config.max_length)
+    shape: dict[str, Any] = {
+        "batch_size": 1,
+        "max_batch_tokens": _CHUNK,
+        "max_cache_length": window,
+    }
+    sources = [replace(first, config=replace(config, **shape)) for config in configs]
+    baseline, tokenizer = _baseline(sources[0], baseline_path), first.tokenizer()
     ids = tokenizer.encode_plain(text[: max_tokens * tokenizer.longest_token])[:max_tokens]
     stride = window - len(tokenizer.with_bos([]))
     windows = [
         tokenizer.with_bos(ids[start : start + stride]) for start in range(0, len(ids), stride)
     ]
-    targets = np.array([token for each in windows for token in each[1:]], int)
-    if not (len(targets) and text.strip()):
+    count = sum(len(each) - 1 for each in windows)
+    if not (count and text.strip()):
         raise ConfigError("the text is too short to score; give a longer one")
 
     with tempfile.TemporaryFile() as spill:
@@ -110,25 +129,26 @@ def evaluate(
         for logprobs in _logprobs(runner, windows, "Scoring the baseline"):
             np.save(spill, logprobs)
         expected = [_greedy_answer(runner, tokenizer, question) for question in _QUESTIONS]
-        del runner
-        gc.collect()
-        spill.seek(0)
-        runner, totals, done = source.load(source.layout()), np.zeros(4), 0
-        for ours in _logprobs(runner, windows, "Scoring"):
-            theirs, picks = np.load(spill), (np.arange(len(ours)), targets[done : done + len(ours)])
-            agreed = ours.argmax(1) == theirs.argmax(1)
-            measures = -ours[picks], -theirs[picks], np.exp(theirs) * (theirs - ours), agreed
-            totals, done = (
-                totals + [each.sum(dtype=np.float64) for each in measures],
-                done + len(ours),
+        for source in sources:
+            del runner
+            gc.collect()
+            runner = source.load(source.layout())
+            loss, baseline_loss, kl, agreement = _compare(runner, windows, spill)
+            answers = [
+                {
+                    "prompt": question,
+                    "baseline": before,
+                    "answer": _greedy_answer(runner, tokenizer, question),
+                }
+                for question, before in zip(_QUESTIONS, expected)
+            ]
+            yield Evaluation(
+                count, window, math.exp(loss), math.exp(baseline_loss), kl, agreement, answers
             )
-    loss, baseline_loss, kl, agreement = (totals / done).tolist()
-    answers = [
-        {
-            "prompt": question,
-            "baseline": before,
-            "answer": _greedy_answer(runner, tokenizer, question),
-        }
-        for question, before in zip(_QUESTIONS, expected)
-    ]
-    return Evaluation(done, window, math.exp(loss), math.exp(baseline_loss), kl, agreement, answers)
+
+
+def evaluate(
+    config: EngineConfig, text: str, max_tokens: int, baseline_path: str | None = None
+) -> Evaluation:
+    (result,) = evaluate_each([config], text, max_tokens, baseline_path)
+    return result

@@ -16,7 +16,7 @@ from jetllama.engine import sampling
 from jetllama.engine.layout import SPLIT, Layout
 from jetllama.engine.sampling import SamplerState
 from jetllama.kernels.batch import Batch, Pool
-from jetllama.models.llama import Head, Llama
+from jetllama.models.llama import Head
 
 
 def abstract_hidden(layout: Layout) -> Any:
@@ -59,12 +59,17 @@ def lower_state(layout: Layout, _: int) -> jax.stages.Lowered:
 
 
 def lower_forward(layout: Layout, size: int) -> jax.stages.Lowered:
-    """(model, pool, hidden, last, batch) -> (pool, hidden). Token -1 - s stands for last[s]."""
+    """(model, pool, hidden, last, batch) -> (pool, hidden). Token -1 - s stands for last[s].
+
+    The model comes as its leaves, since flattening it at every step would cost host time.
+    """
+    weights, structure = jax.tree.flatten(layout.abstract_weights)
 
     def forward(
-        model: Llama, pool: Pool, hidden: jax.Array, last: jax.Array, batch: Batch
+        weights: list[jax.Array], pool: Pool, hidden: jax.Array, last: jax.Array, batch: Batch
     ) -> tuple[Pool, jax.Array]:
         tokens = jnp.where(batch.tokens < 0, last[jnp.maximum(-1 - batch.tokens, 0)], batch.tokens)
+        model = jax.tree.unflatten(structure, weights)
         states, pool = model(layout.backend, tokens, pool, batch)
         return pool, lax.dynamic_update_slice(hidden, states, (0, 0))
 
@@ -73,7 +78,7 @@ def lower_forward(layout: Layout, size: int) -> jax.stages.Lowered:
     state = layout.abstract_pool, abstract_hidden(layout)
     return _lower(
         _per_device(layout, forward, (WEIGHT_SPEC, SPLIT, P(), P(), P()), (SPLIT, P())),
-        (layout.abstract_weights, *state, abstract_sampler(layout).last, batch),
+        (weights, *state, abstract_sampler(layout).last, batch),
         (1, 2),
         state,
     )

@@ -71,6 +71,7 @@ def bucket_for(buckets: list[int], size: int) -> int:
 class Runner:
     def __init__(self, layout: Layout, model: Llama, profiler: Profiler | None = None) -> None:
         self.layout, self.model, self.profiler = layout, model, profiler
+        self._weights = jax.tree.leaves(model)
         self._programs: dict[tuple[Lowering, int], Any] = {}
         self._blank_masks: dict[int, jax.Array] = {}
 
@@ -137,7 +138,7 @@ class Runner:
             if kind == "forward":
                 batch = Batch(arrays[0], size, min(size, self.layout.sequences))
                 state.pool, state.hidden = program(
-                    self.model, state.pool, state.hidden, state.sampler.last, batch
+                    self._weights, state.pool, state.hidden, state.sampler.last, batch
                 )
             elif kind == "sample":
                 masks = arrays[1] if len(arrays) > 1 else self._no_masks(size)

@@ -20,7 +20,7 @@ class Pages(struct.PyTreeNode):
     """One layer's cache. Both arrays are [pages, K, ...]; the backend owns the other axes."""
 
     values: Array
-    scales: Array | None  # For int8 values.
+    scales: Array | None  # For int8 values, unless the backend keeps them among those.
 
 
 Pool = tuple[Pages, ...]

@@ -2,7 +2,6 @@
 
 import json
 import threading
-from types import SimpleNamespace
 from typing import Any
 
 import llguidance
@@ -26,7 +25,9 @@ class _Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         size = max([len(tokenizer.pieces), *tokenizer.stop_ids]) + 1
-        pieces = [b"" if token in tokenizer.stop_ids else tokenizer.piece(token) for token in range(size)]
+        pieces = [
+            b"" if token in tokenizer.stop_ids else tokenizer.piece(token) for token in range(size)
+        ]
         self.tokens = [piece or b"\xff<%d>" % token for token, piece in enumerate(pieces)]
         self.special_token_ids = [token for token, piece in enumerate(pieces) if not piece]
         self.stop_ids = sorted(tokenizer.stop_ids) or [size - 1]

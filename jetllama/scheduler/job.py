@@ -49,6 +49,17 @@ class Job:
         owes = self.scored < len(self.request.prompt) - 1
         return self.scored if owes else len(self.sequences[0].tokens) - 1
 
+    def decode_in_place(self, step: Step, offset: int, page_size: int) -> bool:
+        """The usual step, done quickly: one token, fed on the device, well inside a page of its own."""
+        sequence = self.sequences[0]
+        end = sequence.computed + 1
+        if not sequence.pending or end % page_size < 2 or end >= self.limit:
+            return False
+        sequence.computed, sequence.pending = end, sequence.pending + 1
+        step.spans.append(Span((-1 - self.slot,), end, sequence.pages))
+        step.rows.append(Row(offset, end, self.slot, -1, self.options))
+        return True
+
     def extend(self, step: Step, sequence: Sequence, offset: int, count: int) -> None:
         """Adds the sequence's next `count` tokens to the step, from row `offset`."""
         start, known = sequence.computed, len(sequence.tokens)

@@ -69,7 +69,11 @@ class Scheduler:
         """The next step. At most one earlier plan may be unrecorded, and none if `waits_for_host`."""
         plan, preemptions = Plan(), self.counts["preemptions"]
         for job in self.running:  # Preemption shortens the list from its far end.
-            self._extend(plan, job)
+            if job.decode_in_place(plan.step, plan.tokens, self.pages.size):
+                plan.shares.append((job, len(plan.step.rows) - 1, len(plan.step.rows)))
+                plan.tokens += 1
+            else:
+                self._extend(plan, job)
         calm = self.counts["preemptions"] == preemptions
         while calm and self.waiting and plan.tokens < self.token_budget and self._admit(plan):
             self._extend(plan, self.running[-1])

@@ -71,7 +71,7 @@ class Ragged:
         order = np.random.default_rng(self.seed).permutation(len(inputs) * width + 1)
         tables = [array("i", order[s * width : (s + 1) * width]) for s in range(len(inputs))]
         shapes = backend.page_shapes(len(order), self.kv_heads, size, self.head_dim, self.int8)
-        poison = {"int8": 127, "uint16": 0x7FC0}
+        poison = {"int8": -1, "uint16": 0x7FC0}
         pages = jax.tree.map(
             lambda s: np.full(s.shape, poison.get(s.dtype.name, np.nan), s.dtype), shapes
         )

@@ -19,16 +19,16 @@ void run(std::vector<Bytes>& a) {
   const int64_t* n = as<int64_t>(a[0]);
   float *out = as<float>(a[1]), *x = as<float>(a[2]);
   if (n[0] == 0) {
-    matmul({x, as<uint32_t>(a[3]), as<float>(a[4]), out, n[1], n[2], n[3], Format(n[4]), n[5]});
+    matmul({x, as<uint32_t>(a[3]), out, n[1], n[2], n[3], Format(n[4]), n[5]});
   } else if (n[0] == 1) {
     rms_norm(x, as<float>(a[3]), out, n[1], n[2], 1e-5f);
   } else if (n[0] == 2) {
     swiglu(x, out, n[1], n[2]);
   }
   for (int step = 0; n[0] == 3 && step < 2; ++step) {
-    Bytes* in = &a[4 + 5 * step];
+    Bytes* in = &a[3 + 5 * step];
     Attention call{as<float>(in[0]), as<float>(in[1]), as<int32_t>(in[2]), as<int32_t>(in[3]),
-                   as<int32_t>(in[4]), a[2].data(), as<float>(a[3]), nullptr,
+                   as<int32_t>(in[4]), a[2].data(), nullptr,
                    n[1 + step], n[3], n[4], n[5], n[6], n[7], n[8]};
     a[1] = Bytes(call.tokens * call.heads * call.head_dim * sizeof(float));
     call.out = as<float>(a[1]);

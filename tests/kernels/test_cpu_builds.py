@@ -40,13 +40,13 @@ def work():
             (dtype != "float32") * (1 + len(x) % 2),
         ]
         expected = jax.jit(PORTABLE.matmul)(x, weight)
-        found.append((sizes, [x, packed.words, packed.scales], expected, cases.tolerance(dtype)))
+        found.append((sizes, [x, packed.words], expected, cases.tolerance(dtype)))
 
     @settings(max_examples=16)
     @given(cases.ragged())
     def add_attention(case):
         pages, steps = case.steps(CpuBackend(case.dtype))
-        arrays = [pages.values, pages.scales if case.int8 else np.zeros(0)]
+        arrays = [pages.values]
         for qkv, rotation, batch in steps:
             arrays += [qkv, rotation, batch.starts, batch.lengths, batch.table]
         sizes = [3, steps[0][2].size, batch.size, *batch.table.shape, len(pages.values)]

@@ -62,7 +62,9 @@ def finished_and_valid(llm, n):
 
 
 def test_a_hundred_sampled_answers_validate(smol):
-    assert finished_and_valid(ck.small_llm(smol, batch_size=16), 10) > 50  # The rest were cut, inside a number or a recursion.
+    assert (
+        finished_and_valid(ck.small_llm(smol, batch_size=16), 10) > 50
+    )  # The rest were cut, inside a number or a recursion.
 
 
 @pytest.mark.parametrize("kind", ["tokenizer.json", "llama2", "llama3"])

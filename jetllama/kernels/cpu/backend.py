@@ -27,9 +27,9 @@ class CpuBackend(Backend):
 
     def page_shapes(self, pages: int, kv_heads: int, size: int, head_dim: int, int8: bool) -> Pages:
         dtype = super().page_shapes(pages, kv_heads, size, head_dim, int8).values.dtype
-        shape = (pages, kv_heads, 2, size * round_up(head_dim, _HEAD_MULTIPLE))
-        scales = _floats(pages, kv_heads, 2, size) if int8 else None
-        return Pages(jax.ShapeDtypeStruct(shape, dtype), scales)
+        # Scales go inside the pages, because each array costs host time in every step.
+        width = round_up(head_dim, _HEAD_MULTIPLE) + 4 * int8
+        return Pages(jax.ShapeDtypeStruct((pages, kv_heads, 2, size * width), dtype), None)
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
         result = jax.ShapeDtypeStruct(shape, dtype)
@@ -43,7 +43,6 @@ class CpuBackend(Backend):
         return jax.ffi.ffi_call("jetllama_matmul", _floats(len(x), weight.shape[0]))(
             x,
             weight.words,
-            weight.scales,
             format=packing.FORMATS.index(weight.format),
             terms=0 if self.dtype == jnp.float32 else 2 if precise else 1,
         )
@@ -64,10 +63,7 @@ class CpuBackend(Backend):
     ) -> tuple[jax.Array, Pages]:
         size, heads, head_dim = qkv.shape
         inputs = (qkv, rotation, batch.starts, batch.lengths, batch.table)
-        arrays, structure = jax.tree.flatten(pages)
-        out, *arrays = jax.ffi.ffi_call(
-            "jetllama_attend",
-            [_floats(size, heads - 2 * pages.values.shape[1], head_dim), *arrays],
-            input_output_aliases={len(inputs) + i: 1 + i for i in range(len(arrays))},
-        )(*inputs, *arrays)
-        return out, jax.tree.unflatten(structure, arrays)
+        results = [_floats(size, heads - 2 * pages.values.shape[1], head_dim), pages.values]
+        call = jax.ffi.ffi_call("jetllama_attend", results, input_output_aliases={len(inputs): 1})
+        out, values = call(*inputs, pages.values)
+        return out, Pages(values, None)

@@ -24,8 +24,7 @@ FORMATS = (
 
 
 class PackedWeight(struct.PyTreeNode):
-    words: Array  # uint32 [panels, blocks, lines, PANEL]
-    scales: Array  # float32 [panels * PANEL]
+    words: Array  # uint32 [panels, lines, PANEL]
     format: str = struct.field(pytree_node=False)
     shape: tuple[int, int] = struct.field(pytree_node=False)
 
@@ -43,8 +42,8 @@ class _Arena:
         self._lock = threading.Lock()
         self._free = np.empty(0, np.uint8)
 
-    def copy(self, array: Array) -> Array:
-        size = array.nbytes  # A multiple of 128, so alignment holds.
+    def join(self, parts: list[Array]) -> Array:
+        size = sum(part.nbytes for part in parts)  # A multiple of 128, so alignment holds.
         with self._lock:
             if size > len(self._free):
                 chunk = mmap.mmap(-1, max(size, self._CHUNK), flags=mmap.MAP_PRIVATE)
@@ -52,9 +51,7 @@ class _Arena:
                     chunk.madvise(mmap.MADV_HUGEPAGE)
                 self._free = np.frombuffer(chunk, np.uint8)
             taken, self._free = self._free[:size], self._free[size:]
-        placed = taken.view(array.dtype).reshape(array.shape)
-        placed[:] = array
-        return placed
+        return np.concatenate(parts, 1, out=taken.view(np.uint32).reshape(len(parts[0]), -1, PANEL))
 
 
 _ARENA = _Arena()
@@ -85,20 +82,25 @@ def _lines(weight: Matrix) -> Array:
 
 
 def pack(weight: Matrix) -> PackedWeight:
-    rows = round_up(weight.shape[0], PANEL)
-    lines = pad_to(_lines(weight), rows)
-    words = lines.reshape(-1, PANEL, *lines.shape[1:]).transpose(0, 2, 3, 1)
-    if isinstance(words, np.ndarray):  # Otherwise it is being traced for its shape.
-        words = _ARENA.copy(words)
-    ones = np.ones(rows, np.float32)
-    if not isinstance(weight, QuantizedArray):
-        return PackedWeight(words, ones, weight.dtype.name, weight.shape)
-    scales = ones if weight.blockwise else pad_to(weight.scales[:, 0], rows)
-    return PackedWeight(words, scales, weight.scheme, weight.shape)
+    rows, kind = (
+        weight.shape[0],
+        weight.scheme if isinstance(weight, QuantizedArray) else weight.dtype.name,
+    )
+    per_channel = isinstance(weight, QuantizedArray) and not weight.blockwise
+    scales = weight.scales if per_channel else np.ones((rows, 1), np.float32)
+    panels = [
+        pad_to(part, round_up(rows, PANEL)).reshape(-1, PANEL, part.shape[1]).swapaxes(1, 2)
+        for part in (_lines(weight).reshape(rows, -1), scales.view(np.uint32))
+    ]
+    traced = not isinstance(panels[0], np.ndarray)  # Only its shape is wanted.
+    return PackedWeight(
+        jnp.concatenate(panels, 1) if traced else _ARENA.join(panels), kind, weight.shape
+    )
 
 
 def unpack_rows(weight: PackedWeight, ids: Array) -> Array:
     """float32 rows of an unquantized or int8 per-channel weight."""
     dtype = jnp.int8 if weight.format == "int8_per_channel" else jnp.dtype(weight.format)
-    values = weight.words[ids // PANEL, :, :, ids % PANEL].reshape(len(ids), -1).view(dtype)
-    return values[:, : weight.shape[1]].astype(jnp.float32) * weight.scales[ids, None]
+    words = weight.words[ids // PANEL, :, ids % PANEL]
+    values = words.view(dtype)[:, : weight.shape[1]]
+    return values.astype(jnp.float32) * words[:, -1:].view(jnp.float32)

@@ -2,6 +2,7 @@
 //
 // For each KV head a page holds keys [width][kPage], so that one vector spans tokens, and then
 // values [kPage][width], so that one vector spans channels. `width` is head_dim padded with zeros.
+// In int8 pages, each of the two is followed by its kPage float32 scales.
 #pragma once
 
 #include <cmath>
@@ -16,9 +17,8 @@ struct Attention {
   const float* qkv;       // [tokens, heads + 2 * kv_heads, head_dim]
   const float* rotation;  // [tokens, head_dim]: cosines, then sines
   const int32_t *starts, *lengths, *table;
-  void* values;   // [pages, kv_heads, 2, kPage * width]
-  float* scales;  // [pages, kv_heads, 2, kPage], for int8 pages only
-  float* out;     // [tokens, heads, head_dim]
+  void* values;  // [pages, kv_heads, 2, ...]
+  float* out;    // [tokens, heads, head_dim]
   int64_t tokens, sequences, table_width, pages, heads, kv_heads, head_dim;
 
   int64_t width() const { return ceil_div(head_dim, kHeadMultiple) * kHeadMultiple; }
@@ -26,6 +26,15 @@ struct Attention {
   // The index of the keys that hold `position`; its values come next.
   int64_t half(int64_t sequence, int64_t head, int64_t position) const {
     return (table[sequence * table_width + position / kPage] * kv_heads + head) * 2;
+  }
+
+  template <class T>
+  T* page(int64_t half) const {
+    return static_cast<T*>(values) + half * kPage * (width() + (sizeof(T) == 1) * sizeof(float));
+  }
+
+  float* scales(int64_t half) const {
+    return reinterpret_cast<float*>(page<int8_t>(half) + kPage * width());
   }
 
   const float* input(int64_t token, int64_t head) const {
@@ -91,15 +100,15 @@ void write(const Attention& a, int64_t sequence, int64_t head) {
   for (int64_t token = a.starts[sequence]; token < end; ++token) {
     const int64_t position = a.lengths[sequence] - (end - token), slot = position % kPage;
     const int64_t half = a.half(sequence, head, position);
-    T* page = static_cast<T*>(a.values) + half * kPage * width;
+    T* page = a.page<T>(half);
     a.rotate(token, a.heads + head, 1, row);
     const float key_scale = encode(row, width, key);
     for (int64_t d = 0; d < width; ++d) page[d * kPage + slot] = key[d];
     std::copy_n(a.input(token, a.heads + a.kv_heads + head), a.head_dim, row);
-    const float value_scale = encode(row, width, page + (kPage + slot) * width);
+    const float value_scale = encode(row, width, a.page<T>(half + 1) + slot * width);
     if constexpr (sizeof(T) == 1) {
-      a.scales[half * kPage + slot] = key_scale;
-      a.scales[(half + 1) * kPage + slot] = value_scale;
+      a.scales(half)[slot] = key_scale;
+      a.scales(half + 1)[slot] = value_scale;
     }
   }
 }
@@ -147,7 +156,7 @@ void attend(const Attention& a, int64_t sequence, int64_t head, int64_t first) {
   float* queries = scratch<float>(R * (width + stride));
   float* scores = queries + R * width;
   auto half = [&](int64_t at) { return a.half(sequence, head, std::min(at, length - 1)); };
-  auto page = [&](int64_t index) { return static_cast<const T*>(a.values) + index * kPage * width; };
+  auto page = [&](int64_t index) { return a.page<const T>(index); };
   auto token = [&](int r) { return start + (first + r) / group; };
   auto query_head = [&](int r) { return head * group + (first + r) % group; };
 
@@ -161,8 +170,8 @@ void attend(const Attention& a, int64_t sequence, int64_t head, int64_t first) {
       const int64_t next = at + kSpan + v * kLanes;
       upcoming[v] = page(next < length ? half(next) : half(v * kLanes) + 1);
       if constexpr (kScaled) {
-        __builtin_prefetch(a.scales + half(next) * kPage);
-        __builtin_prefetch(a.scales + (half(next) + 1) * kPage);
+        __builtin_prefetch(a.scales(half(next)));
+        __builtin_prefetch(a.scales(half(next) + 1));
       }
     }
     Floats sums[R][kVectors] = {};
@@ -170,7 +179,7 @@ void attend(const Attention& a, int64_t sequence, int64_t head, int64_t first) {
     UNROLL for (int v = 0; v < kVectors; ++v) {
       const int64_t column = at + v * kLanes;
       Floats scale = splat(1.0f);
-      if constexpr (kScaled) scale = load<Floats>(a.scales + half(column) * kPage + column % kPage);
+      if constexpr (kScaled) scale = load<Floats>(a.scales(half(column)) + column % kPage);
       UNROLL for (int r = 0; r < R; ++r) store(scores + r * stride + column, sums[r][v] * scale);
     }
   }
@@ -180,7 +189,7 @@ void attend(const Attention& a, int64_t sequence, int64_t head, int64_t first) {
     totals[r] = soften(scores + r * stride, before + token(r) - start + 1, padded);
   }
   for (int64_t at = 0; kScaled && at < length; at += kLanes) {
-    const Floats scale = load<Floats>(a.scales + (half(at) + 1) * kPage + at % kPage);
+    const Floats scale = load<Floats>(a.scales(half(at) + 1) + at % kPage);
     UNROLL for (int r = 0; r < R; ++r) {
       store(scores + r * stride + at, load<Floats>(scores + r * stride + at) * scale);
     }

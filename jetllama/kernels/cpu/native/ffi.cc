@@ -15,9 +15,9 @@ using S32 = ffi::Buffer<ffi::S32>;
 using U32 = ffi::Buffer<ffi::U32>;
 using Any = ffi::AnyBuffer;
 
-ffi::Error Multiply(F32 x, U32 words, F32 scales, ffi::Result<F32> out, int64_t format,
+ffi::Error Multiply(F32 x, U32 words, ffi::Result<F32> out, int64_t format,
                     int64_t terms) {
-  matmul({x.typed_data(), words.typed_data(), scales.typed_data(), out->typed_data(),
+  matmul({x.typed_data(), words.typed_data(), out->typed_data(),
           x.dimensions()[0], x.dimensions()[1], out->dimensions()[1], Format(format),
           terms});
   return ffi::Error::Success();
@@ -49,12 +49,11 @@ ffi::Error Zeros(ffi::Result<Any> out) {
   return ffi::Error::Success();
 }
 
-// The pages' results alias their arguments, so only the results are used.
-ffi::Error Attend(F32 qkv, F32 rotation, S32 starts, S32 lengths, S32 table, ffi::RemainingArgs,
-                  ffi::Result<F32> out, ffi::Result<Any> values, ffi::RemainingRets scales) {
+// The pages' result aliases their argument, so only the result is used.
+ffi::Error Attend(F32 qkv, F32 rotation, S32 starts, S32 lengths, S32 table, Any,
+                  ffi::Result<F32> out, ffi::Result<Any> values) {
   const Attention a{qkv.typed_data(), rotation.typed_data(), starts.typed_data(),
                     lengths.typed_data(), table.typed_data(), values->untyped_data(),
-                    scales.empty() ? nullptr : scales.get<F32>(0).value()->typed_data(),
                     out->typed_data(), qkv.dimensions()[0], table.dimensions()[0],
                     table.dimensions()[1], values->dimensions()[0], out->dimensions()[1],
                     values->dimensions()[1], qkv.dimensions()[2]};
@@ -78,7 +77,7 @@ using namespace jetllama;
 extern "C" void jetllama_set_threads(int threads) { ThreadPool::requested_threads = threads; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_matmul, Multiply,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<U32>().Arg<F32>().Ret<F32>()
+                              ffi::Ffi::Bind().Arg<F32>().Arg<U32>().Ret<F32>()
                                   .Attr<int64_t>("format").Attr<int64_t>("terms"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_rms_norm, Normalize,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Ret<F32>()
@@ -87,7 +86,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_swiglu, Gate, ffi::Ffi::Bind().Arg<F32>()
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_zeros, Zeros, ffi::Ffi::Bind().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_attend, Attend,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>()
-                                  .Arg<S32>().RemainingArgs().Ret<F32>().Ret<Any>()
-                                  .RemainingRets());
+                                  .Arg<S32>().Arg<Any>().Ret<F32>().Ret<Any>());
 
 #pragma GCC visibility pop

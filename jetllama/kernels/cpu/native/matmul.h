@@ -1,7 +1,8 @@
 // out = x @ weight.T. A row's result never depends on the other rows or on the thread count.
 //
 // Weights are words [panel][block][line][kPanel channels]. A block covers kBlock columns, and in
-// a blockwise format ends with one more line: each channel's bfloat16 scale and offset.
+// a blockwise format ends with one more line: each channel's bfloat16 scale and offset. A panel
+// ends with a line of float32 scales.
 #pragma once
 
 #include "formats.h"
@@ -14,8 +15,7 @@ constexpr int kPanel = 32, kBlock = 32;
 struct Matmul {
   const float* x;  // [rows, columns]
   const uint32_t* words;
-  const float* scales;  // [panels * kPanel]
-  float* out;           // [rows, channels]
+  float* out;  // [rows, channels]
   int64_t rows, columns, channels;
   Format format;
   int64_t terms;  // Against integer weights, x becomes a sum of 1 or 2 int8 terms; 0 keeps floats.
@@ -165,7 +165,7 @@ __attribute__((noinline)) void tile(const Matmul& m, const Block* x, const uint3
     const int64_t at = channel + v * kLanes;
     if (at >= m.channels) break;
     UNROLL for (int r = 0; r < R; ++r) {
-      store_first(m.out + (row + r) * m.channels + at, sums[r][v] * load<Floats>(m.scales + at),
+      store_first(m.out + (row + r) * m.channels + at, sums[r][v] * load<Floats>(w + v * kLanes),
                   m.channels - at);
     }
   }
@@ -183,7 +183,8 @@ void run(const Matmul& m) {
   });
 
   constexpr int kPasses = kPanel / (kVectors * kLanes);
-  const int64_t panels = ceil_div(m.channels, kPanel), panel_bytes = blocks * kBlockWords<W> * 4;
+  const int64_t panels = ceil_div(m.channels, kPanel);
+  const int64_t panel_bytes = (blocks * kBlockWords<W> + kPanel) * 4;
   const int64_t item_panels = ceil_div(kItemBytes, panel_bytes);
   const int64_t items = ceil_div(panels, item_panels);
   const int64_t bands =
@@ -193,7 +194,7 @@ void run(const Matmul& m) {
     const int64_t first = groups * band / bands, last = groups * (band + 1) / bands;
     const int64_t sweeps = (last - first) * kPasses;
     for (int64_t p = first_panel; p < std::min(panels, first_panel + item_panels); ++p) {
-      const uint32_t* w = m.words + p * blocks * kBlockWords<W>;
+      const uint32_t* w = m.words + p * panel_bytes / 4;
       // One sweep fetches just ahead of itself; several share the fetching of the next panel.
       Prefetcher ahead{reinterpret_cast<uintptr_t>(w) + (sweeps == 1 ? kLookAhead : panel_bytes),
                        ceil_div(kBlockWords<W> * 4, sweeps)};
