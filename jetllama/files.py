@@ -101,11 +101,23 @@ class HubFolder(Folder):
                 f"{self.location} is neither a folder nor a model on the Hugging Face Hub; check "
                 "the spelling, or set HF_TOKEN if it is private"
             ) from error
-        except errors.EntryNotFoundError:  # On the Hub, or in the cache when offline.
-            return None
-        except (OSError, ValueError) as error:
-            message = f"cannot download {name} of {self.location}: {first_line(error)}"
-            raise ConfigError(message) from error
+        except Exception as error:  # The HTTP client's errors come through as they are.
+            if isinstance(error, errors.EntryNotFoundError) and self._is_absent(
+                name, error.__cause__
+            ):
+                return None
+            raise ConfigError(
+                f"cannot download {name} of {self.location} ({first_line(error.__cause__ or error)}); "
+                "try again, or set HF_HUB_OFFLINE=1 to use only what is cached"
+            ) from error
+
+    def _is_absent(self, name: str, cause: BaseException | None) -> bool:
+        """An outage must not pass for a missing file, or a template or a stop token is lost."""
+        from huggingface_hub import constants, try_to_load_from_cache
+
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        recorded = try_to_load_from_cache(self.location, name) is not None
+        return cause is None or status in (403, 404) or constants.HF_HUB_OFFLINE or recorded
 
 
 class BucketFolder(Folder):

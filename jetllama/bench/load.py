@@ -60,6 +60,10 @@ async def run_benchmark(config: BenchConfig, tokenizer: Tokenizer) -> list[Repor
             )
             made_up = replace(made_up, input_length=16, output_length=8, request_rate=0.0)
             await _send_all(client, make_samples(made_up, tokenizer, -1), made_up, "Warming up")
+        if config.dataset_path and len(config.levels) > 1:
+            logger.warning(
+                "Each level sends the same prompts, so a prefix cache flatters the later ones"
+            )
         reports = []
         for level, samples in zip(config.levels, rounds):
             label = f"Sending to {client.target}" + (f", {level} at a time" if level else "")

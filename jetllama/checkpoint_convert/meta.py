@@ -27,7 +27,14 @@ _LABELS = {
     "up": "feed_forward.w3",
     "down": "feed_forward.w2",
 }
-_OTHER_ARCHITECTURES = ("moe_args", "moe", "vision_args", "quantization_args", "sliding_window")
+_OTHER_ARCHITECTURES = (
+    "moe_args",
+    "moe",
+    "vision_args",
+    "vision_chunk_size",
+    "quantization_args",
+    "sliding_window",
+)
 _LLAMA_32_SHAPES = {(2048, 16), (3072, 28)}  # Width and layers of the 1B and the 3B.
 
 
@@ -48,7 +55,9 @@ def rope_and_length(raw: dict[str, Any]) -> tuple[Rope, int]:
 class MetaCheckpoint(Checkpoint):
     def __init__(self, folder: Folder) -> None:
         raw, self.side_files = folder.json("params.json"), folder
-        if other := next((key for key in _OTHER_ARCHITECTURES if raw.get(key)), None):
+        if other := next(
+            (key for key in _OTHER_ARCHITECTURES if raw.get(key) not in (None, -1)), None
+        ):
             raise ConfigError(f"unsupported architecture: params.json has {other}")
         later = takewhile(bool, (folder.find(f"consolidated.{i:02}.pth") for i in count(1)))
         paths = [folder.require("consolidated.00.pth"), *filter(None, later)]

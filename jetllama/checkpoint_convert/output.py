@@ -29,6 +29,8 @@ class Output:
 
     def __init__(self, location: str, stack: ExitStack) -> None:
         self.remote = location.startswith("gs://")
+        if "://" in location and not self.remote:
+            raise ConfigError(f"cannot write to {location}; give a folder or a gs:// path")
         self.data = f"data-{uuid.uuid4().hex[:12]}"
         if self.remote:
             self._files, self._root = fsspec.url_to_fs(location.rstrip("/"))

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from jetllama.cli.flags import SamplingFlags
 from jetllama.engine.config import EngineConfig
-from jetllama.errors import PromptTooLongError, RequestError
+from jetllama.errors import RequestError
 from jetllama.options import option
+from jetllama.tokenization.chat import encode_chat
 
 if TYPE_CHECKING:
     from jetllama import LLM, SamplingParams
@@ -97,7 +98,7 @@ def _converse(
         elif line.strip():
             try:
                 turns = _take_turn(llm, opening, turns, line, raw, params)
-            except RequestError as error:
+            except (RequestError, UnicodeError) as error:
                 _note(f"error: {error}")
 
 
@@ -113,17 +114,14 @@ def _take_turn(
         _print_answer(llm, line, params)
         return []
     asked = [*turns, {"role": "user", "content": line}]
-    while True:
-        try:
-            answer = _print_answer(llm, opening + asked, params)
-        except PromptTooLongError:
-            if len(asked) == 1:
-                raise
-            asked = asked[2:]
-            continue
-        if len(asked) <= len(turns):
-            _note("[the earliest turns no longer fit, and were dropped]")
-        return [*asked, {"role": "assistant", "content": answer}]
+    room = min(params.max_tokens or 0, llm.layout.length // 4)  # Kept free for the answer.
+    longest = min(llm.layout.context, llm.layout.length - room)
+    while len(asked) > 1 and len(encode_chat(llm.tokenizer, opening + asked)) > longest:
+        asked = asked[2:]
+    answer = _print_answer(llm, opening + asked, params)
+    if len(asked) <= len(turns):
+        _note("[the earliest turns no longer fit, and were dropped]")
+    return [*asked, {"role": "assistant", "content": answer}]
 
 
 def run(engine: EngineConfig, chat: ChatFlags, sampling: SamplingFlags) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from jetllama.engine.config import EngineConfig
 from jetllama.errors import ConfigError
+from jetllama.files import open_folder
 from jetllama.options import check_options, option, same_option
 
 
@@ -43,7 +44,7 @@ def run(flags: ConvertFlags) -> None:
     source = Source.open(EngineConfig(flags.input_checkpoint_dir, **shared))
     checkpoint, target = source.checkpoint, flags.output_checkpoint_dir
     scheme = source.config.scheme(checkpoint.scheme)
-    origin = checkpoint.origin or flags.input_checkpoint_dir
+    origin = checkpoint.origin or open_folder(flags.input_checkpoint_dir).location
     sizes = convert(checkpoint, source.tokenizer(), scheme, origin, target, flags.overwrite)
     print(
         f"Wrote {target} ({scheme or 'unquantized'}): {gib(sizes.before)} before, {gib(sizes.after)} after"

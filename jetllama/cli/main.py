@@ -59,4 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except BrokenPipeError:  # Whoever was reading, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 141
+    except OSError as error:  # A permission, or a full disk.
+        print(f"error: {error}", file=sys.stderr)
+        status = 2
     sys.exit(status)

@@ -7,6 +7,7 @@ a collective would spin, and time out. If a host dies, JAX's heartbeat ends the 
 import json
 import logging
 import os
+import zlib
 from dataclasses import asdict
 from importlib.metadata import version
 from itertools import count
@@ -17,6 +18,7 @@ import safetensors.numpy
 from jax._src.distributed import global_state  # JAX has no public name for the store.
 
 from jetllama.engine.devices import keep_libtpu_local, tpu_attached
+from jetllama.engine.layout import Layout
 from jetllama.engine.loading import Source
 from jetllama.engine.runner import Call, Runner, State, warm_up
 from jetllama.errors import ConfigError, StepError
@@ -57,7 +59,7 @@ def _store() -> Any:
     return global_state.client
 
 
-def _agree(source: Source) -> None:
+def _agree(source: Source, layout: Layout) -> None:
     """Every host sees every other's settings, so all refuse together."""
     mine = {f"--{k}": v for k, v in asdict(source.config).items() if k not in _LOCAL_SETTINGS}
     mine |= {
@@ -66,6 +68,14 @@ def _agree(source: Source) -> None:
     }
     mine |= {name: version(name) for name in ("jetllama", "jax")}
     mine["the number of devices"] = jax.local_device_count()
+    mine["the number of cache pages that fit (see --cache_tokens)"] = layout.pages
+    checkpoint = source.checkpoint  # A few rows tell a fine-tune from its base.
+    rows = checkpoint.read(
+        "0.value", (slice(0, layout.model.head_dim), checkpoint.whole("0.value")[1])
+    )
+    mine["a checksum of the weights"] = zlib.crc32(
+        b"".join(a.tobytes() for a in jax.tree.leaves(rows))
+    )
     _store().key_value_set(f"jetllama/settings/{jax.process_index()}", json.dumps(mine))
     hosts = range(jax.process_count())
     first, *others = [
@@ -83,8 +93,8 @@ def _agree(source: Source) -> None:
 
 def load(source: Source) -> Runner:
     """This host's shards, compiled. Returns when every host is ready."""
-    _agree(source)
     layout = source.layout()
+    _agree(source, layout)
     if len({device.process_index for device in layout.mesh.devices.flat}) < jax.process_count():
         raise ConfigError(
             f"the model splits over {layout.partition.devices} of {jax.device_count()} devices, which "

@@ -45,9 +45,10 @@ class Source:
         if folder is None and not self.config.tokenizer_path:
             return ByteTokenizer(vocab)
         tokenizer = load_tokenizer(folder, self.config.tokenizer_path)
-        if len(tokenizer.pieces) > vocab:
+        foreign = len(tokenizer.pieces) < vocab // 2 and not self.config.random_weights
+        if foreign or len(tokenizer.pieces) > vocab:
             raise ConfigError(
-                f"the tokenizer has {len(tokenizer.pieces)} tokens but the model only {vocab}; "
+                f"the tokenizer has {len(tokenizer.pieces)} tokens but the model has {vocab}; "
                 "set --tokenizer_path to the one that came with the model"
             )
         return tokenizer

@@ -66,7 +66,8 @@ def check_preset(config: ModelConfig, model: str | None, size: str | None) -> No
     """Fine-tunes add a few tokens and stretch the context, so only the layers' shapes must agree."""
 
     def outline(c: ModelConfig) -> ModelConfig:
-        return replace(c, vocab=c.vocab // 1000 + 1, max_length=1, rope=Rope(), tied=False,
+        # Meta's 16-way 405B repeats its KV heads.
+        return replace(c, kv_heads=1, vocab=c.vocab // 1000 + 1, max_length=1, rope=Rope(), tied=False,
                        norm_epsilon=0)  # fmt: skip
 
     found = _matching(model, size)

@@ -2,7 +2,8 @@
 
 import json
 import threading
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import llguidance
 
@@ -43,6 +44,11 @@ class _Vocabulary:
         return ids if exact else [self._byte_ids[byte] for byte in data]
 
 
+class Grammar(NamedTuple):
+    matcher: llguidance.LLMatcher  # Never advanced: each answer takes a copy.
+    first_mask: bytes
+
+
 def complaint(matcher: llguidance.LLMatcher) -> str:
     return " ".join(matcher.get_error().split())[:300]
 
@@ -51,6 +57,7 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._lock = tokenizer, threading.Lock()
         self._index: llguidance.LLTokenizer | None = None
+        self._recent = lru_cache(maxsize=16)(self._compile)
 
     def index(self) -> llguidance.LLTokenizer:
         """Built when first needed, or at a server's warm-up."""
@@ -61,21 +68,23 @@ class Grammars:
                 self._index = llguidance.LLTokenizer(wrapper, eos_token=vocabulary.stop_ids)
             return self._index
 
-    def compile(self, params: SamplingParams) -> llguidance.LLMatcher:
+    def compile(self, params: SamplingParams) -> Grammar:
         """llguidance lets other threads run meanwhile."""
-        name = "the JSON schema" if params.regex is None else "`regex`"
+        return self._recent(params.regex, json.dumps(params.json_schema))
+
+    def _compile(self, regex: str | None, schema: str) -> Grammar:
+        name = "the JSON schema" if regex is None else "`regex`"
         try:
-            if params.regex is None:
-                grammar = llguidance.LLMatcher.grammar_from_json_schema(
-                    json.dumps(params.json_schema), overrides=_JSON_STYLE
+            if regex is None:
+                source = llguidance.LLMatcher.grammar_from_json_schema(
+                    schema, overrides=_JSON_STYLE
                 )
             else:
-                grammar = llguidance.LLMatcher.grammar_from_regex(params.regex)
-            matcher = llguidance.LLMatcher(self.index(), grammar, log_level=0)
+                source = llguidance.LLMatcher.grammar_from_regex(regex)
+            matcher = llguidance.LLMatcher(self.index(), source, log_level=0)
         except ValueError as error:
             raise RequestError(f"{name} is invalid: {str(error)[:300]}") from error
-        if not matcher.is_error():
-            matcher.compute_bitmask()  # The first is the slow one, and shows up some faults.
+        mask = matcher.compute_bitmask()  # The first is the slow one, and shows up some faults.
         if matcher.is_error():
             raise RequestError(f"{name} is invalid or too complex: {complaint(matcher)}")
-        return matcher
+        return Grammar(matcher, mask)

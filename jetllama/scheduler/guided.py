@@ -1,5 +1,9 @@
 """An answer that follows a grammar."""
 
+from functools import cached_property
+
+from llguidance import LLMatcher
+
 from jetllama.engine.runner import Step
 from jetllama.errors import RequestError
 from jetllama.scheduler.grammar import complaint
@@ -17,8 +21,11 @@ class GuidedJob(Job):
         self.waits_for_host = True
         self.options = request.params.options(index)._replace(masked=True).pack()
         self.text = TextStream(tokenizer, fresh=False)  # Even a leading space is the grammar's.
-        self._matcher = request.grammar.deep_copy()
-        self._mask = self._matcher.compute_bitmask()
+        self._grammar, self._mask = request.grammar, request.grammar.first_mask
+
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        return self._grammar.matcher.deep_copy()
 
     def extend(self, step: Step, sequence: Sequence, offset: int, count: int) -> None:
         super().extend(step, sequence, offset, count)

@@ -113,9 +113,10 @@ class EngineLoop:
                 self._read_inbox()
                 try:
                     self._advance()
+                    continue
                 except Exception:
                     logger.exception("A step failed")
-                    self._recover()
+                self._recover()  # Only now has the traceback let go of the old pool.
         except Exception:
             logger.exception("The engine cannot recover, and has stopped")
         finally:

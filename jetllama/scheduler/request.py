@@ -6,11 +6,9 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import NamedTuple
 
-from llguidance import LLMatcher
-
 from jetllama.engine.layout import Layout
 from jetllama.errors import JetllamaError, PromptTooLongError, RequestError
-from jetllama.scheduler.grammar import Grammars
+from jetllama.scheduler.grammar import Grammar, Grammars
 from jetllama.scheduler.params import SamplingParams
 from jetllama.tokenization.chat import Message, encode_chat
 from jetllama.tokenization.tokenizer import Tokenizer
@@ -44,7 +42,7 @@ class Request:
     params: SamplingParams
     max_tokens: int
     is_chat: bool = False
-    grammar: LLMatcher | None = None
+    grammar: Grammar | None = None
     sink: Callable[[Delta | JetllamaError], None] = _drop
     # These are set before the first delta is sent.
     cached_tokens: int = 0

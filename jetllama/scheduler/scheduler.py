@@ -98,7 +98,14 @@ class Scheduler:
         if count == 0 or length >= job.limit:
             return
         if job.guess and lead.computed == len(lead.tokens) - 1 and not lead.pending:
-            extra = max(0, min(len(job.guess), self._draft_room() - plan.drafted))
+            extra = max(
+                0,
+                min(
+                    len(job.guess),
+                    self._draft_room() - plan.drafted,
+                    self.token_budget - plan.tokens - 1,
+                ),
+            )
             count, plan.drafted = count + extra, plan.drafted + extra
         for sequence in job.sequences:
             while not pages.prepare(sequence, sequence.computed + count, step.copies):

@@ -4,6 +4,8 @@ import asyncio
 import json
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import fastapi
@@ -14,6 +16,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from jetllama import errors
+from jetllama.scheduler.request import Delta, Request
 from jetllama.server import openai_requests as bodies
 from jetllama.server.config import MAX_BODY_BYTES
 from jetllama.server.openai_replies import ChatReply, CompletionReply, Json, Reply
@@ -103,11 +106,17 @@ class _Generation(Response):
         await self._start(send, b"application/json")
         await send({"type": "http.response.body", "body": data})
 
+    def _events(self, deltas: list[tuple[Request, Delta]]) -> str:
+        return "".join(_event(self._reply.chunk(*pair)) for pair in deltas)
+
     async def _send_events(self, stream: Stream, send: Send) -> None:
         await self._start(send, b"text/event-stream; charset=utf-8")
         try:
             async for deltas in stream:
-                data = "".join(_event(self._reply.chunk(*pair)) for pair in deltas)
+                scored = sum(len(d.logprobs) + len(r.prompt_logprobs) for r, d in deltas)
+                data = await self._service.prepare(
+                    len(deltas) + 20 * scored, partial(self._events, deltas)
+                )
                 await send({"type": "http.response.body", "body": data.encode(), "more_body": True})
             last = (
                 _event(self._reply.usage_chunk()) if self._body.stream_options.include_usage else ""
@@ -121,6 +130,7 @@ def build_app(service: Service, model: str, only_that_model: bool) -> fastapi.Fa
     app = fastapi.FastAPI(openapi_url=None)
     for kind in (errors.JetllamaError, HTTPException):
         app.add_exception_handler(kind, _error_response)
+    grammar_threads = ThreadPoolExecutor(2)  # Apart, so that slow schemas delay only each other.
     intake, tokenizer = service.intake, service.intake.tokenizer
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "jetllama",
             "max_model_len": intake.layout.length}  # fmt: skip
@@ -146,13 +156,11 @@ def build_app(service: Service, model: str, only_that_model: bool) -> fastapi.Fa
         except ClientDisconnect:
             raise HTTPException(400, "the body was cut short") from None
 
-        def parse() -> tuple[B, T]:
-            body = kind.parse(bytes(data))
-            check(request, getattr(body, "model", None))
-            return body, work(body)
-
-        # A short body can hold a slow grammar, so none is parsed on the event loop.
-        return await asyncio.to_thread(parse)
+        body = await service.prepare(len(data), lambda: kind.parse(bytes(data)))
+        check(request, getattr(body, "model", None))
+        if getattr(body, "guided", False):
+            return body, await asyncio.wrap_future(grammar_threads.submit(work, body))
+        return body, await service.prepare(len(data), lambda: work(body))
 
     @app.post("/v1/completions")
     async def completions(request: fastapi.Request) -> Response:

@@ -114,6 +114,8 @@ class CompletionReply(Reply):
                 if echoes and not at and self.tokenizer.adds_space
                 else piece
             )
+            if not piece and echoes and text.startswith(label(entry.token), at):
+                at += len(label(entry.token))  # A special token that was typed in the prompt.
             at += sum(byte & 0xC0 != 0x80 for byte in piece)
         self._offsets[index] = at
         scores: list[Any] = [max(_LEAST_LOGPROB, entry.logprob) for entry in entries]

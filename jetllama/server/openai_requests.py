@@ -1,15 +1,19 @@
 """The bodies of HTTP requests. A field that is not named here is refused, never ignored."""
 
 from dataclasses import fields
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from jetllama.errors import RequestError, UnsupportedError
-from jetllama.scheduler.params import SamplingParams
+from jetllama.scheduler.params import MAX_IDS, SamplingParams
 from jetllama.scheduler.request import Intake, Request
 
 MAX_PROMPTS = 256
+T = TypeVar("T")
+Items = Annotated[
+    list[T], Field(fail_fast=True)
+]  # Or a long bad list makes an error for each item.
 # Fields that cannot change the answer.
 _HARMLESS = {
     *("user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier"),
@@ -37,6 +41,10 @@ class Body(BaseModel):
     def _drop_idle_fields(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
+        if len(body) > 100 or (
+            isinstance(bias := body.get("logit_bias"), dict) and len(bias) > MAX_IDS
+        ):
+            raise ValueError(f"it has over 100 fields, or `logit_bias` over {MAX_IDS} tokens")
         return {
             name: value
             for name, value in body.items()
@@ -49,7 +57,10 @@ class Body(BaseModel):
             return cls.model_validate_json(data)
         except ValidationError as error:
             # Of a union's complaints, the one that got furthest in is the most telling.
-            problem = max(error.errors(), key=lambda each: len(each["loc"]))
+            problem = max(
+                error.errors(include_url=False, include_input=False),
+                key=lambda each: len(each["loc"]),
+            )
             path = [str(part) for part in problem["loc"] if "[" not in str(part) and part != "str"]
             where = f"`{'.'.join(path)[:80]}`" if path else "the body"
             if problem["type"] == "extra_forbidden":
@@ -96,14 +107,18 @@ class Generation(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] = {}
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | Items[str] | None = None
+    stop_token_ids: Items[int] | None = None
     ignore_eos: bool | None = None
     n: int | None = None
     num_beams: int = 1
     length_penalty: float | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     regex: str | None = None
+
+    @property
+    def guided(self) -> bool:
+        return self.regex is not None or self.response_format.type != "text"
 
     def params(self, **own: Any) -> SamplingParams:
         names = self.model_fields_set & {field.name for field in fields(SamplingParams)}
@@ -120,7 +135,7 @@ class Generation(Body):
 
 
 class CompletionBody(Generation):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | Items[int] | Items[str] | Items[Items[int]]
     echo: bool = False
     logprobs: int | None = None
 
@@ -145,7 +160,7 @@ class TextPart(Body):
 
 class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: str | Items[TextPart]
     name: str | None = None  # No Llama format has a place for it.
 
     def plain(self) -> dict[str, str]:
@@ -157,7 +172,7 @@ class ChatMessage(Body):
 
 
 class ChatBody(Generation):
-    messages: list[ChatMessage]
+    messages: Items[ChatMessage]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
@@ -177,7 +192,7 @@ class ChatBody(Generation):
 class TokenizeBody(Body):
     model: str | None = None
     prompt: str | None = None
-    messages: list[ChatMessage] | None = None
+    messages: Items[ChatMessage] | None = None
     add_special_tokens: bool = True
 
     def tokens(self, intake: Intake) -> list[int]:
@@ -190,7 +205,7 @@ class TokenizeBody(Body):
 
 class DetokenizeBody(Body):
     model: str | None = None
-    tokens: list[int]
+    tokens: Items[int]
 
     def text(self, intake: Intake) -> str:
         intake.check_ids("`tokens`", self.tokens)

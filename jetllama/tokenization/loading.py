@@ -68,6 +68,18 @@ def _chat_template(folder: Folder, settings: dict[str, Any]) -> str | None:
     return template if isinstance(template, str) else None
 
 
+def _add_tokens(tokenizer: Tokenizer, folder: Folder, settings: dict[str, Any]) -> None:
+    """A fine-tune's own markers, past the end of a tokenizer.model or in its reserved places."""
+    added = {
+        _token_name(entry): key
+        for key, entry in (settings.get("added_tokens_decoder") or {}).items()
+    }
+    for name, key in (added or folder.json("added_tokens.json")).items():
+        if name and str(key).isdecimal() and int(key) < 1 << 20 and not tokenizer.piece(int(key)):
+            tokenizer.pieces += [b""] * (int(key) + 1 - len(tokenizer.pieces))
+            tokenizer.specials[name] = int(key)
+
+
 def _eos_ids(folder: Folder) -> list[int]:
     ids: list[Any] = []
     for name in ("config.json", "generation_config.json"):
@@ -84,8 +96,9 @@ def load_tokenizer(checkpoint: Folder | None, path: str | None = None) -> Tokeni
         settings = folder.json("tokenizer_config.json")
         tokenizer.bos_token = _token_name(settings.get("bos_token")) or tokenizer.bos_token
         tokenizer.eos_token = _token_name(settings.get("eos_token")) or tokenizer.eos_token
-        if settings.get("add_bos_token") is not None:
-            tokenizer.adds_bos = bool(settings["add_bos_token"])
+        if not isinstance(tokenizer, JsonTokenizer):  # That file says these things itself.
+            tokenizer.adds_bos = settings.get("add_bos_token", tokenizer.adds_bos) is not False
+            _add_tokens(tokenizer, folder, settings)
         tokenizer.chat_template = _chat_template(folder, settings) or tokenizer.chat_template
     names = [name for name in (tokenizer.eos_token, *_END_OF_TURN) if name in tokenizer.specials]
     from_model = _eos_ids(checkpoint) if checkpoint else []
@@ -100,6 +113,9 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     )
     settings = {
         name: getattr(tokenizer, name) for name in ("bos_token", "eos_token", "chat_template")
+    }
+    settings["added_tokens_decoder"] = {
+        i: {"content": name} for name, i in tokenizer.specials.items()
     }
     for name, content in (
         ("tokenizer_config.json", {**settings, "add_bos_token": tokenizer.adds_bos}),

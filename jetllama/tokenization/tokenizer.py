@@ -54,7 +54,10 @@ class Tokenizer(ABC):
 
     def label(self, token: int) -> str:
         """One token, for people: as `piece`, but a special token has its name."""
-        return self._special_names.get(token) or self.piece(token).decode(errors="replace")
+        try:
+            return self._special_names.get(token) or self.piece(token).decode()
+        except UnicodeDecodeError:  # OpenAI's spelling.
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.piece(token))
 
     @cached_property
     def longest_token(self) -> int:

@@ -84,7 +84,7 @@ def test_the_repl_drops_old_turns_and_refuses_only_what_cannot_fit(tiny):
         "chat", f"--checkpoint_path={tiny}", *SMALL, "--max_tokens=8", input=lines, errors="replace"
     )
     assert done.returncode == 0 and "were dropped" in done.stderr
-    assert (done.stderr.count("first token in"), done.stderr.count("the limit is 256")) == (5, 1)
+    assert (done.stderr.count("[8 tokens"), done.stderr.count("the limit is 256")) == (5, 1)
 
 
 @slow
@@ -98,9 +98,15 @@ def test_a_wrong_path_or_preset_is_one_line(tiny):
 @slow
 @pytest.mark.parametrize(
     ("changes", "words"),
-    [({"model_type": "gpt2"}, ["gpt2"]), ({"vocab_size": 200}, ["300", "200"])],
+    [
+        ({"model_type": "gpt2"}, ["gpt2"]),
+        ({"vocab_size": 200}, ["300", "200"]),
+        ({"vocab_size": 999}, ["300", "999"]),
+    ],
 )
-def test_another_architecture_or_a_larger_tokenizer_is_one_line(tiny, tmp_path, changes, words):
+def test_another_architecture_or_another_models_tokenizer_is_one_line(
+    tiny, tmp_path, changes, words
+):
     assert_refused(
         jetllama("chat", f"--checkpoint_path={ck.edited_copy(tiny, tmp_path, **changes)}"), *words
     )
@@ -118,11 +124,18 @@ def test_a_busy_port_is_one_line(tiny, flag):
 
 
 @slow
-@pytest.mark.parametrize(("code", "words"), [("GatedRepo", "gated"), ("RepoNotFound", "spelling")])
-def test_a_gated_or_unknown_hub_model_is_one_line(tmp_path, code, words):
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("GatedRepo", ["is gated", "HF_TOKEN"]),
+        ("RepoNotFound", ["spelling"]),
+        ("Outage", ["cannot download"]),
+    ],
+)
+def test_a_gated_model_an_unknown_one_or_an_outage_is_one_line(tmp_path, code, words):
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            self.send_response(401)
+            self.send_response(507 if code == "Outage" else 401)
             self.send_header("X-Error-Code", code)
             self.end_headers()
 
@@ -132,4 +145,4 @@ def test_a_gated_or_unknown_hub_model_is_one_line(tmp_path, code, words):
         env = {**os.environ, **env, "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
         done = jetllama("chat", "--checkpoint_path=meta-llama/Meta-Llama-3-8B", env=env)
         hub.shutdown()
-    assert_refused(done, words, "HF_TOKEN")
+    assert_refused(done, *words)

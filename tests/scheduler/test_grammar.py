@@ -73,7 +73,11 @@ def test_even_random_weights_obey_with_every_kind_of_tokenizer(request, tiny, tm
     if kind != "tokenizer.json":
         flags = {"tokenizer_path": request.getfixturevalue("data") / f"{kind}-tokenizer.model"}
         tiny = ck.write_tiny(
-            tmp_path, vocab_size=128256, hidden_size=32, bos_token_id=None, eos_token_id=None
+            tmp_path,
+            vocab_size=32000 if kind == "llama2" else 128256,
+            hidden_size=32,
+            bos_token_id=None,
+            eos_token_id=None,
         )
         (tiny / "tokenizer_config.json").unlink()
     llm, pattern = ck.small_llm(tiny, **flags), r" ?[A-Z][a-zé]{2,6}: (🦙|[0-9]{3}){1,3}"

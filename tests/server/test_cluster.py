@@ -104,11 +104,17 @@ def test_when_a_host_dies_clients_get_an_error_and_the_other_exits(endless, vict
         assert hosts[1 - victim].process.wait(60) != 0
 
 
-def test_hosts_that_differ_are_refused_at_the_start(tiny):
-    with two_hosts(tiny, "--quantize_kv_cache") as hosts:
+@pytest.mark.parametrize(
+    "words", ["--quantize_kv_cache is False on process 0 but True", "checksum"]
+)
+def test_hosts_that_differ_are_refused_at_the_start(tiny, tmp_path, words):
+    other = ck.write_tiny(tmp_path, initializer_range=0.2)
+    with two_hosts(
+        tiny, f"--checkpoint_path={other}" if words == "checksum" else "--quantize_kv_cache"
+    ) as hosts:
         for host in hosts:
             assert host.process.wait(120) == 2, host.log
-            assert "--quantize_kv_cache is False on process 0 but True on process 1" in host.log
+            assert words in host.log
     assert_refused(jetllama("serve", "--num_processes=2"), "--coordinator_address")
 
 

@@ -119,6 +119,18 @@ def test_echo_with_no_new_tokens_scores_the_prompt(client, smol, tokenizer):
     )
 
 
+def test_offsets_count_typed_special_tokens_and_partial_characters_keep_their_own_labels(client):
+    prompt = "<|im_start|>user\n🦙🦙 hi"
+    scores = (
+        client.completions.create(model="smol", prompt=prompt, echo=True, logprobs=5, max_tokens=0)
+        .choices[0]
+        .logprobs
+    )
+    assert prompt[scores.text_offset[-1] :] == scores.tokens[-1] == " hi"
+    assert any(token.startswith("bytes:\\x") for token in scores.tokens)
+    assert all(len(top) >= 5 for top in scores.top_logprobs[1:])
+
+
 def test_vllms_sampling_options_are_top_level_fields(client):
     def text(**options):
         return (
@@ -169,11 +181,12 @@ def test_what_is_wrong_or_unsupported_is_a_400_that_names_it(client, fields, wor
     [
         (b"{", 400),
         (b"[]", 400),
+        (b'{"prompt": [' + b"0.5," * 900_000 + b"1]}", 400),
         (b"\xff", 400),
         (b'{"prompt": "x", "temperature": NaN}', 400),
         (b" " * (5 << 20), 413),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_malformed_body_gets_openais_error_shape(server, body, status):
     reply = httpx.post(f"{server.url}/v1/completions", content=body)

@@ -13,7 +13,7 @@ from llama_models.llama3.tokenizer import Tokenizer as MetaTokenizer
 from jetllama.errors import ConfigError, RequestError
 from jetllama.files import open_folder
 from jetllama.tokenization.chat import encode_chat
-from jetllama.tokenization.loading import load_tokenizer
+from jetllama.tokenization.loading import load_tokenizer, save_tokenizer
 from tests import checkpoints as ck
 
 fragments = st.sampled_from(
@@ -148,3 +148,16 @@ def test_a_file_that_is_no_tokenizer_is_refused(tmp_path, content):
     (tmp_path / "tokenizer.model").write_bytes(content)
     with pytest.raises(ConfigError, match=r"tokenizer\.model is not a"):
         load_tokenizer(open_folder(tmp_path))
+
+
+def test_a_fine_tunes_added_tokens_join_a_tokenizer_model(data, tmp_path):
+    (tmp_path / "tokenizer.model").symlink_to(data / "llama2-tokenizer.model")
+    settings = {
+        "added_tokens_decoder": {"32000": {"content": "<|im_end|>"}},
+        "eos_token": "<|im_end|>",
+    }
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    (tmp_path / "saved").mkdir()
+    save_tokenizer(load_tokenizer(open_folder(tmp_path)), tmp_path / "saved")
+    tokenizer = load_tokenizer(open_folder(tmp_path / "saved"))
+    assert (tokenizer.encode("Hi<|im_end|>"), tokenizer.stop_ids) == ([1, 6324, 32000], {32000})

@@ -1,0 +1,68 @@
+"""docs/reference.md lists what must keep working. A name may be added there, and never removed."""
+
+import dataclasses
+import inspect
+import re
+from importlib import import_module
+from types import SimpleNamespace
+
+import jetllama
+from jetllama.cli.main import COMMANDS
+from jetllama.server import protocol
+from jetllama.server.http_api import build_app
+from jetllama.server.openai_requests import ChatBody, CompletionBody, Generation
+from tests.processes import ROOT
+
+
+def listed(label):
+    rows = re.findall(
+        r"^\| (.+?) \| (.+) \|$", (ROOT / "docs/reference.md").read_text(), re.MULTILINE
+    )
+    return re.findall(r"`([^`]+)`", dict(rows)[label])
+
+
+def fields(*groups):
+    return [field.name for group in groups for field in dataclasses.fields(group)]
+
+
+def test_python_names():
+    assert set(listed("`jetllama`")) == set(jetllama.__all__)
+    for name in ("SamplingParams", "Completion"):
+        assert listed(f"`{name}`") == fields(getattr(jetllama, name))
+    for name in ("Delta", "Logprob"):
+        assert tuple(listed(f"`{name}`")) == getattr(jetllama, name)._fields
+    properties = [
+        name for name, value in vars(jetllama.Result).items() if isinstance(value, property)
+    ]
+    assert listed("`Result`") == fields(jetllama.Result) + properties
+    methods = {
+        name: list(inspect.signature(f).parameters)[1:]
+        for name, f in vars(jetllama.LLM).items()
+        if name[0] != "_"
+    }
+    assert listed("`LLM`") == [
+        f"{name}({', '.join(arguments)})" for name, arguments in methods.items()
+    ]
+
+
+def test_flags():
+    engine = fields(jetllama.EngineConfig)
+    assert listed("Engine flags") == [f"--{name}" for name in engine]
+    for command in COMMANDS:
+        groups = import_module(f"jetllama.cli.{command}").GROUPS
+        own = fields(*(group for group in groups if group is not jetllama.EngineConfig))
+        assert listed(f"`jetllama {command}`") == [f"--{name}" for name in own]
+
+
+def test_routes_and_request_fields():
+    intake = SimpleNamespace(tokenizer=None, layout=SimpleNamespace(length=1))
+    routes = build_app(SimpleNamespace(intake=intake), "m", False).routes
+    assert listed("HTTP") == [f"{min(route.methods)} {route.path_format}" for route in routes]
+    assert listed("gRPC") == [
+        method.full_name for method in protocol.POOL.FindServiceByName(protocol.SERVICE).methods
+    ]
+    assert listed("Fields of both") == list(Generation.model_fields)
+    for label, body in (("Fields of completions", CompletionBody), ("Fields of chat", ChatBody)):
+        assert listed(label) == [
+            name for name in body.model_fields if name not in Generation.model_fields
+        ]
