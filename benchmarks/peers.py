@@ -48,6 +48,7 @@ class LlamaCpp:
                 streams,
             )
             options.n_threads = options.n_threads_batch = self.threads
+            options.flash_attn_type = 0  # Off: on CPU it decodes long contexts more slowly.
             self.contexts[streams] = self.api.llama_init_from_model(self.model, options)
         return self.contexts[streams]
 

@@ -12,26 +12,28 @@ from jetllama.kernels.batch import Batch
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
 from jetllama.scheduler.request import Request
-from jetllama.scheduler.scheduler import Scheduler
+from jetllama.scheduler.scheduler import Plan, Scheduler
 
 RUNNING, LENGTH = 256, 2048
 
 
 def host_milliseconds(llm: LLM, page_size: int) -> list[float]:
-    """Planning, packing for the device, recording, and decoding the text."""
+    """Planning, packing for the device, recording, and decoding the text, in the loop's order."""
     width = LENGTH // page_size
     scheduler = Scheduler(PageAllocator(RUNNING * width, page_size), RUNNING, 512)
     for index in range(RUNNING):
         request = Request(fresh_prompt(500 + index), greedy(1200), 1200)
         scheduler.waiting.append(Job(request, 0, llm.tokenizer))
     packed, times = np.random.default_rng(0).integers(1000, 20000, (RUNNING, 66), np.int32), []
+    previous = Plan()
     while len(times) < 500:
         start = time.perf_counter()
         plan = scheduler.plan()
         Batch.pack(plan.step.spans, 512, RUNNING, width)
         pack_rows(plan.step.rows, RUNNING)
         output = StepOutput.unpack(packed)
-        scheduler.record(plan, output._replace(tokens=output.tokens.tolist()))
+        scheduler.record(previous, output._replace(tokens=output.tokens.tolist()))
+        previous = plan
         if len(plan.step.rows) == RUNNING:
             times.append(1e3 * (time.perf_counter() - start))
     return times
