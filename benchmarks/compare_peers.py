@@ -31,15 +31,15 @@ MEASURES = {  # streams, context, steps
 SUITES = {
     "int8": (
         {"quantize_weights": True, "quantize_kv_cache": True},
-        ["llama.cpp Q8_0", "CTranslate2 int8"],
+        ["llama.cpp Q8_0", "llama.cpp Q8_0 flash", "CTranslate2 int8"],
         [*MEASURES],
     ),
     "int4": (
         {"quantize_type": "int4_blockwise", "quantize_kv_cache": True},
-        ["llama.cpp Q4_0"],
+        ["llama.cpp Q4_0", "llama.cpp Q4_0 flash"],
         ["decode_1"],
     ),
-    "bf16": ({}, ["llama.cpp F16"], ["decode_1"]),
+    "bf16": ({}, ["llama.cpp F16", "llama.cpp F16 flash"], ["decode_1"]),
 }
 Engine = Callable[[int, int, int], float]
 
@@ -93,6 +93,7 @@ def run_suite(suite: str, options: argparse.Namespace) -> tuple[dict, float]:
                 for name, engine in engines.items():
                     time.sleep(0.3)  # The last engine's threads stop spinning.
                     rates[name][measure].append(engine(*MEASURES[measure]))
+                    print(f"{name}, {measure}: {rates[name][measure][-1]:.1f}", file=sys.stderr)
     return rates, median(limits)
 
 

@@ -20,7 +20,7 @@ def prompt(length: int) -> list[int]:
 
 
 class LlamaCpp:
-    def __init__(self, kind: str, folder: Path, work: Path, threads: int) -> None:
+    def __init__(self, folder: Path, work: Path, threads: int, kind: str, flash: str = "") -> None:
         import hf_to_gguf
         import llama_cpp
 
@@ -37,20 +37,22 @@ class LlamaCpp:
             api.llama_model_quantize(bytes(full), bytes(path), ctypes.byref(options))
         self.model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
         self.vocab = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self.model))
-        self.threads, self.contexts, self.batch = threads, {}, api.llama_batch_init(LONGEST, 0, 1)
+        self.threads, self.flash = threads, bool(flash)
+        self.contexts, self.batch = {}, api.llama_batch_init(LONGEST, 0, 1)
 
-    def context(self, streams: int):
-        if streams not in self.contexts:
+    def context(self, streams: int, length: int):
+        """Holds a prompt for each stream, and nothing after it."""
+        if (streams, length) not in self.contexts:
             options = self.api.llama_context_default_params()
-            options.n_ctx, options.n_batch, options.n_seq_max = (
-                max(LONGEST, 256 * streams),
-                LONGEST,
-                streams,
-            )
+            options.n_ctx, options.n_seq_max = streams * (length + 256), streams
+            options.n_batch, options.flash_attn_type = LONGEST, self.flash
             options.n_threads = options.n_threads_batch = self.threads
-            options.flash_attn_type = 0  # Off: on CPU it decodes long contexts more slowly.
-            self.contexts[streams] = self.api.llama_init_from_model(self.model, options)
-        return self.contexts[streams]
+            self.contexts[streams, length] = self.api.llama_init_from_model(self.model, options)
+            if length:
+                self.step(self.contexts[streams, length], [prompt(length)] * streams, 0)
+        context = self.contexts[streams, length]
+        assert self.api.llama_memory_seq_rm(self.api.llama_get_memory(context), -1, length, -1)
+        return context
 
     def step(self, context, runs: list[list[int]], start: int) -> list[list[int]]:
         import numpy as np
@@ -69,20 +71,18 @@ class LlamaCpp:
         return [[int(np.ctypeslib.as_array(row, (self.vocab,)).argmax())] for row in rows]
 
     def rate(self, streams: int, length: int, steps: int) -> float:
-        context = self.context(streams)
-        self.api.llama_memory_clear(self.api.llama_get_memory(context), False)
-        start = time.perf_counter()
-        tokens = self.step(context, [prompt(length) for _ in range(streams)], 0)
-        filled = time.perf_counter()
+        context, start = self.context(streams, length if steps else 0), time.perf_counter()
+        if not steps:
+            self.step(context, [prompt(length)], 0)
+            return length / (time.perf_counter() - start)
+        tokens = [prompt(1) for _ in range(streams)]
         for position in range(length, length + steps):
             tokens = self.step(context, tokens, position)
-        return (
-            streams * steps / (time.perf_counter() - filled) if steps else length / (filled - start)
-        )
+        return streams * steps / (time.perf_counter() - start)
 
 
 class CTranslate2:
-    def __init__(self, kind: str, folder: Path, work: Path, threads: int) -> None:
+    def __init__(self, folder: Path, work: Path, threads: int, kind: str) -> None:
         import ctranslate2
 
         path = work / f"ctranslate2-{kind}"
@@ -113,10 +113,9 @@ class CTranslate2:
 
 
 def main(engine: str, folder: str, work: str, threads: str) -> None:
-    name, kind = engine.split()
-    peer = {"llama.cpp": LlamaCpp, "CTranslate2": CTranslate2}[name](
-        kind, Path(folder), Path(work), int(threads)
-    )
+    name, *settings = engine.split()
+    make = {"llama.cpp": LlamaCpp, "CTranslate2": CTranslate2}[name]
+    peer = make(Path(folder), Path(work), int(threads), *settings)
     for line in sys.stdin:
         print("RATE", peer.rate(*json.loads(line)), flush=True)
 
