@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,6 @@ from tests.processes import ROOT, eventually, launched
 from tests.server.test_cluster import free_port
 
 pytestmark = pytest.mark.slow
-# Told its address and resources, with no dashboard or usage reports, Ray asks no cloud anything.
 CLUSTER = """
 import signal, sys, ray
 from ray import serve
@@ -39,11 +39,20 @@ QUIET = {
 
 
 @pytest.fixture(scope="module")
-def cluster(endless):
-    port = free_port()
+def home(tmp_path_factory):
+    """Even with usage reports off, Ray asks metadata servers unless it finds a cluster's config."""
+    folder = tmp_path_factory.mktemp("home")
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    shutil.copy(ROOT / "tests/server/loopback_guard.py", folder / "sitecustomize.py")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def cluster(endless, home):
+    port, env = free_port(), os.environ | QUIET | {"HOME": str(home), "PYTHONPATH": str(home)}
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
-        launched("-c", CLUSTER, endless, port, scratch, env=os.environ | QUIET) as head,
+        launched("-c", CLUSTER, endless, port, scratch, env=env) as head,
     ):
         root = psutil.Process(head.process.pid)
         try:
@@ -125,6 +134,10 @@ def test_killing_a_replica_fails_only_its_requests_and_it_is_replaced(cluster):
         == 3
     )
     eventually(lambda: len(now := metrics(url)) == 2 and now.keys() != before.keys(), 200)
+
+
+def test_the_cluster_contacts_only_loopback(cluster, home):
+    assert not (home / "refused").exists(), (home / "refused").read_text()
 
 
 def test_the_example_config_is_valid():
