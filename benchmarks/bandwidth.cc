@@ -33,19 +33,25 @@ int main(int, char** arguments) {
   madvise(data, bytes, MADV_HUGEPAGE);
 #endif
   std::memset(data, 1, bytes);
-  double best = 0;
-  for (auto way : {read<1, 0>, read<1, 64>, read<2, 0>, read<2, 32>, read<4, 0>, read<4, 16>, read<8, 0>}) {
-    std::vector<double> rates;
-    for (int round = 0; round < 7; ++round) {
+  const auto ways = {read<1, 0>, read<1, 64>, read<2, 0>, read<2, 32>,
+                     read<4, 0>, read<4, 16>, read<8, 0>};
+  // The ways take turns. One after another, the best would be whichever met a quiet moment.
+  std::vector<std::vector<double>> rates(ways.size());
+  for (int round = 0; round < 7; ++round) {
+    auto measured = rates.begin();
+    for (auto way : ways) {
       const auto start = std::chrono::steady_clock::now();
       std::vector<std::thread> workers;
       for (size_t t = 0; t < threads; ++t) workers.emplace_back(way, data + t * each, each);
       for (auto& worker : workers) worker.join();
-      rates.push_back(bytes / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+      const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+      measured++->push_back(bytes / took.count());
     }
-    std::sort(rates.begin(), rates.end());
-    best = std::max(best, rates[rates.size() / 2]);
-    if (arguments[2]) std::fprintf(stderr, "%.1f GB/s\n", rates[rates.size() / 2] / 1e9);
+  }
+  double best = 0;
+  for (auto& measured : rates) {
+    std::sort(measured.begin(), measured.end());
+    best = std::max(best, measured[measured.size() / 2]);
   }
   std::printf("%.0f\n", best);
 }

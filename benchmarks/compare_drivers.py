@@ -38,11 +38,8 @@ def in_process(config: BenchConfig) -> list[float]:
 
 
 def served(config: BenchConfig, orchestrator: str) -> list[float]:
-    with serving(f"--orchestrator={orchestrator}", *(f"--{k}={v}" for k, v in FLAGS.items())) as (
-        _,
-        address,
-        _,
-    ):
+    flags = [f"--{name}={value}" for name, value in FLAGS.items()]
+    with serving(f"--orchestrator={orchestrator}", *flags) as (_, address, _):
         (r,) = asyncio.run(
             run_benchmark(replace(config, server=address), load_tokenizer(None, config.tokenizer))
         )

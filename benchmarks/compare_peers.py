@@ -78,7 +78,7 @@ def peer(name: str, options: argparse.Namespace) -> Engine:
     return rate
 
 
-def run_suite(suite: str, options: argparse.Namespace) -> tuple[dict, float]:
+def run_suite(suite: str, options: argparse.Namespace) -> tuple[dict, list[float]]:
     """Each engine's rates by measure, and one stream's memory-bandwidth limit."""
     flags, peers, measures = SUITES[suite]
     rates, limits = defaultdict(lambda: defaultdict(list)), []
@@ -88,13 +88,18 @@ def run_suite(suite: str, options: argparse.Namespace) -> tuple[dict, float]:
             engines[name] = peer(name, options)
             engines[name](1, 32, 2)
         for _ in range(options.rounds):
-            limits.append(bandwidth() / bytes_per_token(llm))
             for measure in measures:
+                if measure == "decode_1":  # The bandwidth drifts, so it is taken just before ours.
+                    limits.append(bandwidth() / bytes_per_token(llm))
                 for name, engine in engines.items():
                     time.sleep(0.3)  # The last engine's threads stop spinning.
                     rates[name][measure].append(engine(*MEASURES[measure]))
                     print(f"{name}, {measure}: {rates[name][measure][-1]:.1f}", file=sys.stderr)
-    return rates, median(limits)
+    return rates, limits
+
+
+def spread(rates: list[float] | None) -> str:
+    return f"{median(rates):.1f} ({min(rates):.0f}-{max(rates):.0f})" if rates else ""
 
 
 def main() -> None:
@@ -105,38 +110,21 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
-    report, rows = (
-        {"ratios": {}, "rates": {}, "limits": {}},
-        [["Tokens/s: median (range)", *MEASURES]],
-    )
+    report = {"ratios": {}, "rates": {}, "limits": {}}
+    rows = [["Tokens/s: median (range)", *MEASURES]]
     for suite in options.suites:
-        rates, limit = run_suite(suite, options)
+        rates, limits = run_suite(suite, options)
         mine, *others = rates.values()
         ratios = {m: median(mine[m]) / max(median(other[m]) for other in others) for m in mine}
         report["ratios"] |= {m if suite == "int8" else f"{suite}_{m}": r for m, r in ratios.items()}
         report["rates"] |= rates
-        report["limits"][suite] = limit
-        for name, measured in rates.items():
-            cells = (
-                f"{median(r):.1f} ({min(r):.0f}-{max(r):.0f})" if r else ""
-                for r in map(measured.get, MEASURES)
-            )
-            rows.append([name, *cells])
-        rows.append(
-            [
-                "ours over the fastest peer",
-                *(f"**{ratios[m]:.2f}x**" if m in ratios else "" for m in MEASURES),
-            ]
-        )
-        rows.append(
-            [
-                "share of the bandwidth limit",
-                "",
-                f"{median(mine['decode_1']) / limit:.0%} of {limit:.1f}",
-                "",
-                "",
-            ]
-        )
+        report["limits"][suite] = median(limits)
+        for name, measured in {**rates, "bandwidth limit": {"decode_1": limits}}.items():
+            rows.append([name, *(spread(measured.get(m)) for m in MEASURES)])
+        share = median(rate / limit for rate, limit in zip(mine["decode_1"], limits))
+        cells = (f"**{ratios[m]:.2f}x**" if m in ratios else "" for m in MEASURES)
+        rows.append(["ours over the fastest peer", *cells])
+        rows.append(["ours over the limit", "", f"{share:.0%}", "", ""])
     print(json.dumps(report) if options.json else markdown_table(rows))
 
 

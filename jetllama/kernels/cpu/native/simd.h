@@ -118,4 +118,11 @@ INLINE float sum_lanes(Floats x) { return vaddvq_f32((float32x4_t)x); }
 INLINE void relax() { asm volatile("yield"); }
 #endif
 
+// Whether non-temporal prefetching has been measured to help on this kind of CPU.
+#if defined(__AVX512VNNI__)
+INLINE bool streaming_hint_helps() { return __builtin_cpu_is("amd"); }
+#else
+INLINE bool streaming_hint_helps() { return false; }
+#endif
+
 }  // namespace jetllama
