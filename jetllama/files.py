@@ -102,9 +102,8 @@ class HubFolder(Folder):
                 "the spelling, or set HF_TOKEN if it is private"
             ) from error
         except Exception as error:  # The HTTP client's errors come through as they are.
-            if isinstance(error, errors.EntryNotFoundError) and self._is_absent(
-                name, error.__cause__
-            ):
+            not_found = isinstance(error, errors.EntryNotFoundError)
+            if not_found and self._is_absent(name, error.__cause__):
                 return None
             raise ConfigError(
                 f"cannot download {name} of {self.location} ({first_line(error.__cause__ or error)}); "

@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any, Self
 
 from jetllama.engine.config import EngineConfig
-from jetllama.engine.loading import Source
+from jetllama.engine.source import Source
 from jetllama.errors import JetllamaError, RequestError
 from jetllama.scheduler.loop import EngineLoop
 from jetllama.scheduler.params import SamplingParams

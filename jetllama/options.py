@@ -2,7 +2,7 @@
 
 import typing
 from collections.abc import Sequence
-from dataclasses import field, fields
+from dataclasses import Field, field, fields
 from typing import Any
 
 from absl import flags
@@ -24,19 +24,25 @@ def option(default: Any, text: str, least: float | None = None, among: tuple[str
     return field(default=default, metadata={"help": text, "least": least, "among": among})
 
 
+def _kind(entry: Field[Any]) -> Any:
+    return next(kind for kind in (entry.type, *typing.get_args(entry.type)) if kind in _DEFINERS)
+
+
 def check_options(config: Any) -> None:
     for entry in fields(config):
-        value, least, among = (
-            getattr(config, entry.name),
-            *map(entry.metadata.get, ("least", "among")),
-        )
+        name, value = f"--{entry.name}", getattr(config, entry.name)
+        least, among = entry.metadata["least"], entry.metadata["among"]
         if value is None and entry.default is None:
             continue
-        kinds = (int, float) if isinstance(least, float) else (int,)
-        if least is not None and not (type(value) in kinds and value >= least):
-            raise ConfigError(f"--{entry.name} is {value!r}; use a number from {least:g} up")
+        numbers = (int, _kind(entry))
+        if least is not None and not (type(value) in numbers and value >= least):
+            raise ConfigError(f"{name} is {value!r}; use a number from {least:g} up")
         if among and value not in among:
-            raise ConfigError(f"--{entry.name} is {value!r}; use one of {', '.join(among)}")
+            raise ConfigError(f"{name} is {value!r}; use one of {', '.join(among)}")
+        if _kind(entry) is bool and value not in (True, False):
+            raise ConfigError(f"{name} is {value!r}; use True or False")
+        if _kind(entry) is str and not isinstance(value, str):
+            raise ConfigError(f"{name} is {value!r}; use a string")
 
 
 def same_option(group: type, name: str) -> Any:
@@ -47,11 +53,9 @@ def same_option(group: type, name: str) -> Any:
 
 def _underscored(argument: str) -> str:
     name, equals, value = argument.partition("=")
-    return (
-        f"--{name[2:].replace('-', '_')}{equals}{value}"
-        if name[2:3].isalpha() and name[:2] == "--"
-        else argument
-    )
+    if name[:2] != "--" or not name[2:3].isalpha():
+        return argument
+    return f"--{name[2:].replace('-', '_')}{equals}{value}"
 
 
 def parse_flags(groups: Sequence[type], arguments: Sequence[str]) -> list[Any]:
@@ -59,9 +63,7 @@ def parse_flags(groups: Sequence[type], arguments: Sequence[str]) -> list[Any]:
     values = flags.FlagValues()
     for group in groups:
         for entry in fields(group):
-            define = next(
-                _DEFINERS[t] for t in (entry.type, *typing.get_args(entry.type)) if t in _DEFINERS
-            )
+            define = _DEFINERS[_kind(entry)]
             define(entry.name, entry.default, entry.metadata["help"], flag_values=values)
     for alias, name in _ALIASES.items():
         if name in values:

@@ -11,8 +11,8 @@ import numpy as np
 import tokenizers
 
 from jetllama import LLM, EngineConfig, SamplingParams
-from jetllama.engine.loading import Source
 from jetllama.engine.runner import Step
+from jetllama.engine.source import Source
 from jetllama.kernels.batch import Span
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from jetllama import RequestError, SamplingParams
+from jetllama import LLM, ConfigError, RequestError, SamplingParams
 from jetllama.errors import StepError, UnavailableError
 from tests import checkpoints as ck
 from tests.checkpoints import greedy, random_ids
@@ -86,6 +86,15 @@ def test_a_bad_request_fails_alone(tiny, llm):
     assert tokens + [t for delta in healthy for t in delta.token_ids] == ck.oracle_greedy(
         tiny, [5, 6], 30
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("quantize_weights", "False"), ("batch_size", "4"), ("batch_size", 1.5), ("size", 8)],
+)
+def test_a_keyword_of_the_wrong_type_is_refused(tiny, name, value):
+    with pytest.raises(ConfigError, match=f"--{name} is {value!r}; use"):
+        LLM(tiny, **{name: value})
 
 
 @pytest.mark.parametrize("top_k", [{}, {"top_k": 0}, {"top_k": -1}])

@@ -10,7 +10,7 @@ import jetllama
 from jetllama.cli.main import COMMANDS
 from jetllama.server import protocol
 from jetllama.server.http_api import build_app
-from jetllama.server.openai_requests import ChatBody, CompletionBody, Generation
+from jetllama.server.openai_requests import ChatBody, CompletionBody, GenerationBody
 from tests.processes import ROOT
 
 
@@ -61,8 +61,8 @@ def test_routes_and_request_fields():
     assert listed("gRPC") == [
         method.full_name for method in protocol.POOL.FindServiceByName(protocol.SERVICE).methods
     ]
-    assert listed("Fields of both") == list(Generation.model_fields)
+    assert listed("Fields of both") == list(GenerationBody.model_fields)
     for label, body in (("Fields of completions", CompletionBody), ("Fields of chat", ChatBody)):
         assert listed(label) == [
-            name for name in body.model_fields if name not in Generation.model_fields
+            name for name in body.model_fields if name not in GenerationBody.model_fields
         ]

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jetllama.arrays import ceil_div
 from jetllama.engine.devices import find_devices
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Span
@@ -53,7 +54,7 @@ def _matmul(rows: int, scheme: str | None) -> Callable[[Backend], Run]:
 def _attention(added: list[int], head_dim: int, int8: bool) -> Callable[[Backend], Run]:
     def prepare(backend: Backend) -> Run:
         size = backend.page_size(len(added), _CONTEXT)
-        width = -(-(_CONTEXT + max(added)) // size)
+        width = ceil_div(_CONTEXT + max(added), size)
         tables = [array("i", range(s, len(added) * width, len(added))) for s in range(len(added))]
         shapes = backend.page_shapes(len(added) * width, _KV_HEADS, size, head_dim, int8)
         pages = jax.tree.map(lambda shape: jax.numpy.zeros(shape.shape, shape.dtype), shapes)

@@ -10,14 +10,14 @@ from typing import IO, Any
 
 import numpy as np
 
+from jetllama.arrays import Array
 from jetllama.engine.config import EngineConfig
-from jetllama.engine.loading import Source
 from jetllama.engine.runner import Runner, Step
 from jetllama.engine.sampling import Options, Row, StepOutput
+from jetllama.engine.source import Source
 from jetllama.errors import ConfigError
 from jetllama.kernels.batch import Span
 from jetllama.progress import track
-from jetllama.quantization.array import Array
 from jetllama.tokenization.chat import encode_chat
 from jetllama.tokenization.tokenizer import Tokenizer
 

@@ -8,13 +8,13 @@ from jetllama.analysis.chips import Chip, find_topology
 from jetllama.analysis.compiled import Findings, inspect
 from jetllama.engine import memory, programs
 from jetllama.engine.config import EngineConfig
-from jetllama.engine.layout import Layout, nbytes
-from jetllama.engine.loading import Source
-from jetllama.engine.runner import Lowering, bucket_for
+from jetllama.engine.layout import Layout, bucket_for, nbytes
+from jetllama.engine.runner import Lowering
+from jetllama.engine.source import Source
 
 
 @dataclass
-class Plan:
+class SlicePlan:
     """Bytes are per chip. The compiler's findings are None when the model does not fit."""
 
     topology: str
@@ -48,18 +48,11 @@ def ceilings(layout: Layout, chip: Chip) -> dict[str, float]:
     weights = layout.abstract_weights
     multiplied = model.parameters - (0 if model.tied else model.vocab * model.embed)
     attended = model.layers * model.heads * model.head_dim * layout.length
-    sent = (
-        (2 * model.layers + 1)
-        * 2
-        * (n - 1)
-        / n
-        * batch
-        * model.embed
-        * layout.backend.dtype.itemsize
-    )
+    read = nbytes((weights.layers, weights.head)) / n + layout.cache_bytes / 2
+    reduced = (2 * model.layers + 1) * batch * model.embed * layout.backend.dtype.itemsize
+    sent = reduced * 2 * (n - 1) / n  # Round a ring.
     seconds = {
-        "memory": (nbytes((weights.layers, weights.head)) / n + layout.cache_bytes / 2)
-        / chip.bandwidth,
+        "memory": read / chip.bandwidth,
         "compute": 2 * batch * (multiplied + attended) / n / chip.flops,
         "interconnect": sent / chip.interconnect,
     }
@@ -70,14 +63,13 @@ def compile_and_inspect(layout: Layout, lowering: Lowering, size: int) -> Findin
     return inspect(lowering(layout, size).compile(), layout)
 
 
-def plan(config: EngineConfig, topology: str) -> Plan:
+def plan(config: EngineConfig, topology: str) -> SlicePlan:
     chip, devices = find_topology(topology)
-    planner = Source.open(replace(config, random_weights=config.checkpoint_path is None)).planner(
-        devices
-    )
+    source = Source.open(replace(config, random_weights=config.checkpoint_path is None))
+    planner = source.planner(devices)
     layout = planner(replace(config, cache_tokens=None))
     limits = ceilings(layout, chip)
-    result = Plan(
+    result = SlicePlan(
         topology=topology,
         chips=layout.partition.devices,
         batch_size=layout.sequences,

@@ -102,27 +102,12 @@ def describe(r: Report) -> str:
 
 
 def sweep_table(reports: list[Report]) -> str:
-    rows = [
-        [
-            "Concurrency",
-            "Failed",
-            "Output tokens/s",
-            "Median TTFT, ms",
-            "P99 TTFT",
-            "Median TPOT, ms",
-            "P99 TPOT",
-        ]
-    ]
+    rows = [["Concurrency", "Failed", "Output tokens/s"]]
+    rows[0] += ["Median TTFT, ms", "P99 TTFT", "Median TPOT, ms", "P99 TPOT"]
     for r in reports:
+        counts = [str(r.concurrency or "all"), str(r.failed_requests), f"{r.output_throughput:.1f}"]
         latencies = [*_cells(r.ttft_ms, "median", "p99"), *_cells(r.tpot_ms, "median", "p99")]
-        rows.append(
-            [
-                str(r.concurrency or "all"),
-                str(r.failed_requests),
-                f"{r.output_throughput:.1f}",
-                *latencies,
-            ]
-        )
+        rows.append(counts + latencies)
     return markdown_table(rows)
 
 

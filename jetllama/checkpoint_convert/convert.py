@@ -58,6 +58,12 @@ def _write_weights(
     return groups, written
 
 
+def _cause(error: Exception) -> str:
+    """TensorStore buries the system's error number in a long message, worded in two ways."""
+    number = re.search(r"(?:OS error |os_error_code=\W?)(\d+)", str(error))
+    return os.strerror(int(number[1])) if number else first_line(error)
+
+
 def convert(
     checkpoint: Checkpoint,
     tokenizer: Tokenizer,
@@ -66,9 +72,8 @@ def convert(
     location: str,
     overwrite: bool,
 ) -> Sizes:
-    if checkpoint.side_files and os.path.realpath(
-        checkpoint.side_files.location
-    ) == os.path.realpath(os.path.expanduser(location)):
+    source = checkpoint.side_files
+    if source and Path(source.location).resolve() == Path(location).expanduser().resolve():
         raise ConfigError("--output_checkpoint_dir is the input; give another folder")
     corner = checkpoint.read("0.up", (slice(0, 1), checkpoint.whole("0.up")[1]))
     width = sum(leaf.nbytes for leaf in jax.tree.leaves(corner)) / checkpoint.config.embed
@@ -82,27 +87,18 @@ def convert(
             with output.staged() as folder:
                 save_tokenizer(tokenizer, folder)
             groups, written = _write_weights(checkpoint, scheme, output)
-            described = {
+            manifest = {
+                "format_version": FORMAT_VERSION,
                 "model": asdict(checkpoint.config),
                 "scheme": scheme,
                 "converted_from": origin,
+                "data": output.data,
+                "groups": groups,
             }
-            output.commit(
-                {
-                    "format_version": FORMAT_VERSION,
-                    **described,
-                    "data": output.data,
-                    "groups": groups,
-                }
-            )
+            output.commit(manifest)
     except JetllamaError:
         raise
-    except (
-        Exception
-    ) as error:  # Orbax, TensorStore and each storage client have errors of their own.
-        system = re.search(
-            r"(?:OS error |os_error_code=\W?)(\d+)", str(error)
-        )  # TensorStore's wordings.
-        cause = os.strerror(int(system[1])) if system else first_line(error)
+    except Exception as error:  # Orbax, TensorStore and each storage client have their own.
+        cause = _cause(error)
         raise ConfigError(f"cannot write {location}, which is unchanged: {cause}") from error
     return Sizes(round(width * checkpoint.config.parameters), written)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jetllama.arrays import ceil_div
 from jetllama.checkpoint_convert import torch_files
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index, check_float, interpreting
 from jetllama.errors import ConfigError
@@ -112,7 +113,7 @@ class MetaCheckpoint(Checkpoint):
         parts, axis = self._parts(name)
         size, start, stop = parts[0].shape[axis], index[axis].start, index[axis].stop
         pieces = []
-        for rank in range(start // size, -(-stop // size)):
+        for rank in range(start // size, ceil_div(stop, size)):
             local = slice(max(start - rank * size, 0), stop - rank * size)
             pieces.append(
                 torch_files.to_numpy(parts[rank][(*index[:axis], local, *index[axis + 1 :])])

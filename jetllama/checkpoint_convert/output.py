@@ -36,10 +36,8 @@ class Output:
             self._files, self._root = fsspec.url_to_fs(location.rstrip("/"))
             self._staging = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             return
-        self._files, self._root = (
-            fsspec.filesystem("file"),
-            os.path.abspath(os.path.expanduser(location)),
-        )
+        self._files = fsspec.filesystem("file")
+        self._root = os.path.abspath(os.path.expanduser(location))
         self._staging = Path(self._root, self.data)
         os.makedirs(self._root, exist_ok=True)
         lock = os.open(self._root, os.O_RDONLY)

@@ -6,8 +6,8 @@ from typing import Any
 
 import ml_dtypes
 
+from jetllama.arrays import Array
 from jetllama.errors import ConfigError, first_line
-from jetllama.quantization.array import Array
 
 
 def load_tensors(path: Path) -> dict[str, Any]:

@@ -35,10 +35,8 @@ def run(config: BenchConfig, output: OutputFlags) -> int:
     swept = config.sweep is not None
     folder = _output_folder(config) if swept or config.save_result else None
     reports = asyncio.run(run_benchmark(config, load_tokenizer(None, config.tokenizer)))
-    data, text = (
-        report.as_json(reports, swept),
-        report.sweep_table(reports) if swept else report.describe(reports[0]),
-    )
+    data = report.as_json(reports, swept)
+    text = report.sweep_table(reports) if swept else report.describe(reports[0])
     print(data if output.json else text)
     if folder:
         stem = folder / f"bench-{datetime.now():%Y%m%d-%H%M%S}"

@@ -33,8 +33,8 @@ def run(flags: ConvertFlags) -> None:
         raise ConfigError("give both --input_checkpoint_dir and --output_checkpoint_dir")
     from jetllama.checkpoint_convert.convert import convert
     from jetllama.engine.devices import keep_libtpu_local
-    from jetllama.engine.loading import Source
     from jetllama.engine.memory import gib
+    from jetllama.engine.source import Source
 
     keep_libtpu_local()
     # Each of Orbax's threads would report a failed write again, with a traceback of its own.

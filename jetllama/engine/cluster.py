@@ -19,8 +19,8 @@ from jax._src.distributed import global_state  # JAX has no public name for the 
 
 from jetllama.engine.devices import keep_libtpu_local, tpu_attached
 from jetllama.engine.layout import Layout
-from jetllama.engine.loading import Source
 from jetllama.engine.runner import Call, Runner, State, warm_up
+from jetllama.engine.source import Source
 from jetllama.errors import ConfigError, StepError
 
 logger = logging.getLogger(__name__)
@@ -41,14 +41,13 @@ def join(address: str | None, processes: int | None, process_id: int | None) -> 
         raise ConfigError("give all of --coordinator_address, --num_processes and --process_id")
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     logger.info("Waiting for the other hosts")
+    loopback = address is not None and address.startswith(("127.", "localhost:"))
     jax.distributed.initialize(
         address,
         processes,
         process_id,
         cluster_detection_method=None if tpu_attached() else "deactivate",
-        coordinator_bind_address=address
-        if address and address.startswith(("127.", "localhost:"))
-        else None,
+        coordinator_bind_address=address if loopback else None,
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
         shutdown_timeout_seconds=_HEARTBEAT_SECONDS,
     )
@@ -107,11 +106,16 @@ def load(source: Source) -> Runner:
     return runner
 
 
+def _step_key(number: int) -> str:
+    """In folders, so that old steps are deleted many at a time."""
+    return f"jetllama/steps/{number // _KEPT}/{number}"
+
+
 class Leader(Runner):
     _sent = 0
 
     def _send(self, message: bytes) -> None:
-        _store().key_value_set_bytes(f"jetllama/steps/{self._sent // _KEPT}/{self._sent}", message)
+        _store().key_value_set_bytes(_step_key(self._sent), message)
         self._sent += 1
         if self._sent % _KEPT == 0 and self._sent >= 2 * _KEPT:
             _store().key_value_delete(f"jetllama/steps/{self._sent // _KEPT - 2}/")
@@ -137,11 +141,7 @@ class Leader(Runner):
 def _receive(number: int) -> bytes:
     while True:
         try:
-            return bytes(
-                _store().blocking_key_value_get_bytes(
-                    f"jetllama/steps/{number // _KEPT}/{number}", _START_MS
-                )
-            )
+            return bytes(_store().blocking_key_value_get_bytes(_step_key(number), _START_MS))
         except jax.errors.JaxRuntimeError as error:
             if "DEADLINE_EXCEEDED" not in str(error):
                 raise

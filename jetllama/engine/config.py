@@ -50,7 +50,6 @@ class EngineConfig:
     compile_cache_dir: str | None = option(
         None, "Where compiled programs are kept; empty for nowhere. Default: ~/.cache/jetllama/xla."
     )
-
     profile_dir: str | None = option(None, "Write a JAX trace of the first 100 steps here.")
 
     def __post_init__(self) -> None:

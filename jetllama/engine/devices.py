@@ -35,9 +35,7 @@ def find_devices() -> list[Any]:
 
 def memory_per_device(devices: list[Any]) -> int:
     """Total, not free: the pool's size is a compiled shape, so it must not vary between starts."""
-    here = [
-        device for device in devices if device.process_index == jax.process_index()
-    ] or jax.local_devices()
+    here = [d for d in devices if d.process_index == jax.process_index()] or jax.local_devices()
     if devices[0].platform == "cpu":
         return limits.memory_bytes() // len(here)
     return int(here[0].memory_stats()["bytes_limit"])

@@ -5,7 +5,6 @@ That API can neither refuse nor preempt, so each slot owns a fixed range of page
 
 import logging
 from array import array
-from bisect import bisect_left
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,17 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jetllama.arrays import Array, ceil_div
 from jetllama.engine import programs
 from jetllama.engine.config import EngineConfig
 from jetllama.engine.jetstream_compat import import_jetstream
 from jetllama.engine.jetstream_tokenizer import BOS_IF_NEEDED, VERBATIM, JetStreamTokenizer
-from jetllama.engine.layout import Layout, buckets
-from jetllama.engine.loading import Source
+from jetllama.engine.layout import Layout, bucket_for, buckets
 from jetllama.engine.runner import Runner, State, Step, warm_up
 from jetllama.engine.sampling import Options, Row
+from jetllama.engine.source import Source
 from jetllama.kernels.batch import Pool, Span
 from jetllama.models.llama import Llama
-from jetllama.quantization.array import Array
 from jetllama.tokenization.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -83,7 +82,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         self._stops = np.array(sorted(tokenizer.stop_ids), np.int32)
         self._random = np.random.default_rng()
         layout = self.layout
-        longest = -(-layout.context // layout.page_size)
+        longest = ceil_div(layout.context, layout.page_size)
         self._prefillers = [
             Runner(self._prefix_layout(pages), runner.model)
             for pages in buckets(_SHORTEST_PREFIX // layout.page_size, longest)
@@ -123,9 +122,8 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
                 (programs.lower_forward, layout.token_buckets),
                 (programs.lower_sample, layout.row_buckets),
             ):
-                work += [
-                    (runner, lowering, n) for n in sizes[: bisect_left(sizes, layout.sequences) + 1]
-                ]
+                largest = bucket_for(sizes, layout.sequences)
+                work += [(runner, lowering, n) for n in sizes if n <= largest]
             work += [(runner, programs.lower_insert, r.layout.pages) for r in self._prefillers]
             self.generate(None, self.init_decode_state())
         warm_up(work)
@@ -137,7 +135,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
     @property
     def max_prefill_length(self) -> int:
         """JetStream takes only these powers of two. There must be room for the two marks."""
-        return next(n for n in buckets(16, 32768) if n >= self.layout.context + 2 or n == 32768)
+        return bucket_for(buckets(16, 32768), min(self.layout.context + 2, 32768))
 
     @property
     def prefill_chunk_size(self) -> int:
@@ -243,18 +241,16 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
                 continue
             if slot.sent:
                 rows.append(Row(len(spans), length, index, -1, slot.options))
-                pages = array(
-                    "i", range(index * width, index * width + -(-length // self.layout.page_size))
-                )
+                used = ceil_div(length, self.layout.page_size)
+                pages = array("i", range(index * width, index * width + used))
                 spans.append(Span([-1 - index], length, pages))
             slot.sent += 1
             counts[index] = slot.sent
         previous = jnp.copy(state.sampler.last)
         if spans:
             self.runner.run(state, Step(spans, rows))
-        return decode_state, _result_tokens(
-            _report(state.sampler.last, previous, counts, self._stops)
-        )
+        report = _report(state.sampler.last, previous, counts, self._stops)
+        return decode_state, _result_tokens(report)
 
     def free_resource(self, slot: int) -> None:
         """Ignored: it comes from another thread, and may arrive after the slot's next insert."""

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from jetllama.arrays import Array
 from jetllama.engine.jetstream_compat import import_jetstream
-from jetllama.engine.layout import buckets
-from jetllama.quantization.array import Array
+from jetllama.engine.layout import bucket_for, buckets
 from jetllama.tokenization.tokenizer import Tokenizer
 
 # JetStream puts `bos_id` before every list of ids, even one that has a BOS, and even for a model
@@ -34,11 +34,9 @@ class JetStreamTokenizer(_Base):  # type: ignore[misc]
 
     def encode(self, s: str, **options: Any) -> tuple[Array, int]:
         """Padded ids and their count. Nothing is cut: the Engine refuses what is too long."""
-        encode = (
-            self._tokenizer.encode if options.get("is_bos", True) else self._tokenizer.encode_marked
-        )
-        ids = encode(s)
-        size = next(size for size in buckets(16, 1 << 24) if size >= len(ids))
+        tokenizer = self._tokenizer
+        ids = tokenizer.encode(s) if options.get("is_bos", True) else tokenizer.encode_marked(s)
+        size = bucket_for(buckets(16, 1 << 24), len(ids))
         return np.pad(np.array(ids, np.int32), (0, size - len(ids))), len(ids)
 
     def decode(self, token_ids: Sequence[int], **_: Any) -> str:

@@ -10,7 +10,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jetllama.checkpoint_convert.loading import abstract_model
+from jetllama.arrays import ceil_div, round_up
+from jetllama.checkpoint_convert.placement import abstract_model
 from jetllama.engine.config import EngineConfig
 from jetllama.errors import ConfigError
 from jetllama.kernels.backend import Backend
@@ -19,7 +20,6 @@ from jetllama.kernels.select import select_backend
 from jetllama.models.config import ModelConfig
 from jetllama.models.llama import Llama
 from jetllama.models.sharding import MESH_AXIS, Partition, choose_partition
-from jetllama.quantization.array import round_up
 
 SPLIT = P(None, MESH_AXIS)  # Pages by KV head, and anything [rows, V] by vocabulary.
 _DEFAULT_LENGTH = 4096
@@ -28,6 +28,10 @@ _DEFAULT_LENGTH = 4096
 def buckets(smallest: int, largest: int) -> list[int]:
     """Powers of two, ending at `largest`."""
     return [n for n in (1 << i for i in range(24)) if smallest <= n < largest] + [largest]
+
+
+def bucket_for(buckets: list[int], size: int) -> int:
+    return next(bucket for bucket in buckets if bucket >= size)
 
 
 def nbytes(tree: Any) -> int:
@@ -75,7 +79,7 @@ class Layout:
                 "lower the first or raise the second"
             )
         page_size = backend.page_size(config.batch_size, length)
-        each = -(-length // page_size)
+        each = ceil_div(length, page_size)
         if (config.cache_tokens or length) < length:
             raise ConfigError(f"--cache_tokens cannot hold one sequence; use {length} or more")
         rows = max(config.batch_size, 1 + config.speculative_tokens)
@@ -93,7 +97,9 @@ class Layout:
             sample_rows=max(rows, min(tokens, 16)),  # Prompt logprobs take a row for each token.
             draft_tokens=config.speculative_tokens,
             page_size=page_size,
-            pages=min(config.batch_size * each, -(-(config.cache_tokens or 1 << 60) // page_size)),
+            pages=min(
+                config.batch_size * each, ceil_div(config.cache_tokens or 1 << 60, page_size)
+            ),
         )
 
     @property
@@ -102,7 +108,7 @@ class Layout:
 
     @property
     def table_width(self) -> int:
-        return -(-self.length // self.page_size)
+        return ceil_div(self.length, self.page_size)
 
     @property
     def whole_pool(self) -> bool:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jetllama.checkpoint_convert.loading import WEIGHT_SPEC
+from jetllama.checkpoint_convert.placement import WEIGHT_SPEC
 from jetllama.engine import sampling
 from jetllama.engine.layout import SPLIT, Layout
 from jetllama.engine.sampling import SamplerState

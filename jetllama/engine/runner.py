@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jetllama.arrays import Array
 from jetllama.engine import programs
-from jetllama.engine.layout import Layout
+from jetllama.engine.layout import Layout, bucket_for
 from jetllama.engine.profiler import Profiler
 from jetllama.engine.sampling import Row, SamplerState, pack_rows
 from jetllama.kernels.batch import Batch, Pool, Span
 from jetllama.models.llama import Llama
 from jetllama.progress import track
-from jetllama.quantization.array import Array
 
 logger = logging.getLogger(__name__)
 Lowering = Callable[[Layout, int], jax.stages.Lowered]
@@ -64,10 +64,6 @@ class State:
     sampler: SamplerState
 
 
-def bucket_for(buckets: list[int], size: int) -> int:
-    return next(bucket for bucket in buckets if bucket >= size)
-
-
 class Runner:
     def __init__(self, layout: Layout, model: Llama, profiler: Profiler | None = None) -> None:
         self.layout, self.model, self.profiler = layout, model, profiler
@@ -94,11 +90,8 @@ class Runner:
     def _forward_call(self, spans: Sequence[Span]) -> Call:
         layout = self.layout
         size = bucket_for(layout.token_buckets, sum([len(span[0]) for span in spans]))
-        return Call(
-            "forward",
-            size,
-            [Batch.pack(spans, size, min(size, layout.sequences), layout.table_width).buffer],
-        )
+        batch = Batch.pack(spans, size, min(size, layout.sequences), layout.table_width)
+        return Call("forward", size, [batch.buffer])
 
     def _sample_call(self, rows: Sequence[Row], masks: dict[int, bytes]) -> Call:
         size = bucket_for(self.layout.row_buckets, len(rows))

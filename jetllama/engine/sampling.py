@@ -10,7 +10,7 @@ import numpy as np
 from flax import struct
 from jax import lax
 
-from jetllama.quantization.array import Array
+from jetllama.arrays import Array
 
 TOP_CANDIDATES = 32
 NO_TOKEN = -1  # Chosen when no score is a number.

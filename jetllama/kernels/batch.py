@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jetllama.quantization.array import Array
+from jetllama.arrays import Array
 
 
 class Pages(struct.PyTreeNode):

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jetllama.arrays import ceil_div
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.quantization.schemes import quantize_vectors
 
@@ -79,7 +80,7 @@ def attend(q: jax.Array, pages: Pages, batch: Batch, precision: lax.Precision | 
     out = fill(jnp.zeros_like(grouped), singles, rows[:, None])
 
     tile = min(size, _QUERY_TILE)
-    tiles = jnp.where(counts > 1, -(-counts // tile), 0)
+    tiles = jnp.where(counts > 1, ceil_div(counts, tile), 0)
     ends = jnp.cumsum(tiles)
 
     def fill_tile(index: jax.Array, out: jax.Array) -> jax.Array:

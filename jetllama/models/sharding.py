@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import jax
 
+from jetllama.arrays import round_up
 from jetllama.errors import ConfigError
 from jetllama.models.config import AXES, ModelConfig, kind_of
-from jetllama.quantization.array import BLOCK, round_up
+from jetllama.quantization.array import BLOCK
 
 MESH_AXIS = "model"
 _VOCAB_MULTIPLE = 128

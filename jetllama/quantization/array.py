@@ -1,14 +1,15 @@
 """A quantized matrix, in the backend-neutral layout that checkpoints store."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-Array: TypeAlias = Any  # A NumPy array on the host, or a JAX array or tracer.
+from jetllama.arrays import Array, ceil_div
+
 BLOCK = 32
 
 
@@ -40,7 +41,7 @@ class QuantizedArray(struct.PyTreeNode):
         values, scales = slice(start, stop), slice(None)
         if self.blockwise:
             assert start % BLOCK == 0, "a shard starts inside a block"
-            scales = slice(start // BLOCK, -(-stop // BLOCK))
+            scales = slice(start // BLOCK, ceil_div(stop, BLOCK))
             width = self.values.shape[1] // self.scales.shape[1]
             values = slice(scales.start * width, scales.stop * width)
         return self.replace(
@@ -69,15 +70,3 @@ def stack_rows(parts: Sequence[Matrix]) -> Matrix:
     if len(parts) == 1:
         return parts[0]
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
-
-
-def pad_to(array: Array, *shape: int) -> Array:
-    """Appends zeros along the leading axes, up to `shape`."""
-    widths = [(0, want - have) for want, have in zip(shape, array.shape)]
-    if not any(after for _, after in widths):
-        return array
-    return array.__array_namespace__().pad(array, widths + [(0, 0)] * (array.ndim - len(shape)))
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

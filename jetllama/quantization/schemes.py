@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jetllama.quantization.array import BLOCK, Array, QuantizedArray, pad_to, round_up
+from jetllama.arrays import Array, pad_to, round_up
+from jetllama.quantization.array import BLOCK, QuantizedArray
 
 Parts = tuple[Array, Array, Array | None]
 DEFAULT_SCHEME = "int8_per_channel"

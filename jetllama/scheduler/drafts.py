@@ -33,9 +33,8 @@ class DraftingJob(Job):
         for size in _MATCH_LENGTHS:
             if (at := history.rfind(history[-size:], 0, -1)) >= 0:
                 # A short match is weak evidence. A match close to the end is a loop.
-                count = min(
-                    self._most, 3 if size == 2 else self._most, self.limit - len(history) - 1
-                )
+                most = min(self._most, 3) if size == 2 else self._most
+                count = min(most, self.limit - len(history) - 1)
                 return [*map(ord, (history[at + size : at + size + count] * count)[:count])]
         return []
 

@@ -21,9 +21,10 @@ from jetllama.errors import (
 from jetllama.scheduler.beams import BeamJob
 from jetllama.scheduler.drafts import DraftingJob
 from jetllama.scheduler.guided import GuidedJob
+from jetllama.scheduler.intake import Intake
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
-from jetllama.scheduler.request import Intake, Request
+from jetllama.scheduler.request import Request
 from jetllama.scheduler.scheduler import Plan, Scheduler
 from jetllama.tokenization.tokenizer import Tokenizer
 
@@ -59,22 +60,14 @@ class EngineLoop:
         return self._submitted - self.scheduler.counts["ended"]
 
     def _jobs(self, request: Request) -> list[Job]:
-        params, tokenizer, most = (
-            request.params,
-            self.intake.tokenizer,
-            self.runner.layout.draft_tokens,
-        )
+        params, tokenizer = request.params, self.intake.tokenizer
+        most, counts = self.runner.layout.draft_tokens, self.scheduler.counts
         if params.num_beams > 1 and request.max_tokens:
             return [BeamJob(request, tokenizer)]
         if params.guided:
             return [GuidedJob(request, i, tokenizer) for i in range(params.n)]
-        if (
-            most and not params.adjusts_logits
-        ):  # Penalties at a position depend on the choice before.
-            return [
-                DraftingJob(request, i, tokenizer, most, self.scheduler.counts)
-                for i in range(params.n)
-            ]
+        if most and not params.adjusts_logits:  # A penalty depends on the choice before.
+            return [DraftingJob(request, i, tokenizer, most, counts) for i in range(params.n)]
         return [Job(request, i, tokenizer) for i in range(params.n)]
 
     def submit(self, requests: Sequence[Request]) -> None:

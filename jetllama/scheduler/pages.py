@@ -5,6 +5,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
+from jetllama.arrays import ceil_div
+
 
 @dataclass(eq=False, slots=True)
 class Sequence:
@@ -63,7 +65,7 @@ class PageAllocator:
                 break
             hits.append(page)
         shared = sum(self.holders[page] > 0 for page in hits)
-        if -(-len(sequence.tokens) // self.size) - shared + spare > self.free:
+        if ceil_div(len(sequence.tokens), self.size) - shared + spare > self.free:
             return False
         for page in hits:
             self._hold(sequence, page)

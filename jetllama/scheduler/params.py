@@ -38,7 +38,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 _OPTIONAL = ("max_tokens", "seed", "logprobs", "prompt_logprobs")
 
 
-def check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
+def _check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
     number: Any = value
     if isinstance(value, bool) or not isinstance(value, kind) or not low <= number <= high:
         noun = "an integer" if kind is Integral else "a number"
@@ -73,7 +73,7 @@ class SamplingParams:
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():
             if getattr(self, name) is not None or name not in _OPTIONAL:
-                check_number(name, getattr(self, name), *limits)
+                _check_number(name, getattr(self, name), *limits)
         stops = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
         object.__setattr__(self, "stop", stops)
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
@@ -89,7 +89,7 @@ class SamplingParams:
                 f"`logit_bias` and `stop_token_ids` take up to {MAX_IDS} tokens each"
             )
         for bias in self.logit_bias.values():
-            check_number("logit_bias", bias, Real, -100, 100)
+            _check_number("logit_bias", bias, Real, -100, 100)
 
         if self.guided:
             self._check_grammar()

@@ -60,10 +60,8 @@ class Scheduler:
 
     def _draft_room(self) -> int:
         """None while others wait, or where a draft's pages could cost somebody theirs."""
-        busy = (
-            self.waiting or self.pages.free < 2 * self.width + self._draft_rows // self.pages.size
-        )
-        return 0 if busy else self._draft_rows - self.width
+        needed = 2 * self.width + self._draft_rows // self.pages.size
+        return 0 if self.waiting or self.pages.free < needed else self._draft_rows - self.width
 
     def plan(self) -> Plan:
         """The next step. At most one earlier plan may be unrecorded, and none if `waits_for_host`."""
@@ -98,14 +96,8 @@ class Scheduler:
         if count == 0 or length >= job.limit:
             return
         if job.guess and lead.computed == len(lead.tokens) - 1 and not lead.pending:
-            extra = max(
-                0,
-                min(
-                    len(job.guess),
-                    self._draft_room() - plan.drafted,
-                    self.token_budget - plan.tokens - 1,
-                ),
-            )
+            room = min(self._draft_room() - plan.drafted, self.token_budget - plan.tokens - 1)
+            extra = max(0, min(len(job.guess), room))
             count, plan.drafted = count + extra, plan.drafted + extra
         for sequence in job.sequences:
             while not pages.prepare(sequence, sequence.computed + count, step.copies):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from jetllama.engine import cluster
 from jetllama.engine.config import EngineConfig
 from jetllama.engine.devices import find_devices
-from jetllama.engine.loading import Source
+from jetllama.engine.source import Source
 from jetllama.errors import ConfigError
 from jetllama.scheduler.loop import EngineLoop
 from jetllama.scheduler.params import SamplingParams

@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from jetllama import errors
 from jetllama.scheduler.params import SamplingParams
-from jetllama.scheduler.request import Request
+from jetllama.scheduler.request import Delta, Request
 from jetllama.server import protocol
 from jetllama.server.config import MAX_BODY_BYTES
 from jetllama.server.service import Service
@@ -22,6 +22,19 @@ _CODES = {
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
 }
+
+
+def _response(deltas: list[tuple[Request, Delta]], answers: int, with_text: bool) -> Any:
+    """Clients index `samples` by answer, so every message has them all."""
+    response = protocol.DecodeResponse()
+    samples = [response.stream_content.samples.add() for _ in range(answers)]
+    for _, delta in deltas:
+        # JetStream leaves the stop token out.
+        ids = delta.token_ids[:-1] if delta.finish_reason == "stop" else delta.token_ids
+        samples[delta.answer].token_ids.extend(ids)
+        if with_text:
+            samples[delta.answer].text += delta.text
+    return response
 
 
 class GrpcApi:
@@ -75,36 +88,19 @@ class GrpcApi:
         if message.HasField("text_content"):
             return intake.request(message.text_content.text, params)
         ids = list(message.token_content.token_ids)
-        return intake.request(
-            ids if message.has_bos or not ids else intake.tokenizer.with_bos(ids), params
-        )
+        if ids and not message.has_bos:
+            ids = intake.tokenizer.with_bos(ids)
+        return intake.request(ids, params)
 
     async def _decode(self, message: Any, context: Any) -> None:
-        if not self._service.authorized(
-            dict(context.invocation_metadata()).get("authorization", "")
-        ):
+        service, metadata = self._service, dict(context.invocation_metadata())
+        if not service.authorized(metadata.get("authorization", "")):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "send `authorization: Bearer KEY`")
         wants_text = message.HasField("text_content")
         try:
-            request = await self._service.prepare(
-                message.ByteSize(), lambda: self._request(message)
-            )
-            with self._service.stream([request]) as stream:
+            request = await service.prepare(message.ByteSize(), lambda: self._request(message))
+            with service.stream([request]) as stream:
                 async for deltas in stream:
-                    response = protocol.DecodeResponse()
-                    # Clients index `samples` by answer, so every message has them all.
-                    samples = [
-                        response.stream_content.samples.add() for _ in range(request.params.n)
-                    ]
-                    for _, delta in deltas:
-                        ended = (
-                            delta.finish_reason == "stop"
-                        )  # JetStream leaves the stop token out.
-                        samples[delta.answer].token_ids.extend(
-                            delta.token_ids[: -1 if ended else None]
-                        )
-                        if wants_text:
-                            samples[delta.answer].text += delta.text
-                    await context.write(response)
+                    await context.write(_response(deltas, request.params.n, wants_text))
         except errors.JetllamaError as error:
             await context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error))

@@ -8,7 +8,8 @@ from jetllama.engine.jetstream_compat import import_jetstream
 from jetllama.engine.jetstream_engine import JetStreamEngine
 from jetllama.engine.jetstream_tokenizer import VERBATIM
 from jetllama.errors import OverloadedError, RequestError
-from jetllama.scheduler.request import Delta, Intake, Request
+from jetllama.scheduler.intake import Intake
+from jetllama.scheduler.request import Delta, Request
 from jetllama.tokenization.streaming import TextStream
 
 

@@ -31,23 +31,13 @@ class _SchedulerCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         s = self._loop.scheduler
         accepted = s.counts["accepted_draft_tokens"] / max(s.counts["draft_tokens"], 1)
-        for name, text, value in (
-            (
-                "jetllama_draft_acceptance_rate",
-                "Share of drafted tokens that were right.",
-                accepted,
-            ),
-            ("jetstream_prefill_backlog_size", "Answers waiting to run.", len(s.waiting)),
-            (
-                "jetstream_slots_used_percentage",
-                "Share of the batch in use, 0 to 1.",
-                s.width / s.batch_size,
-            ),
-            ("jetllama_pages", "Pages in the KV cache.", s.pages.count),
-            ("jetllama_pages_used", "Pages that a request holds.", s.pages.count - s.pages.free),
-            ("jetllama_programs", "Programs compiled.", self._loop.runner.compiled),
-        ):
-            yield GaugeMetricFamily(name, text, value)
+        used, gauge = s.width / s.batch_size, GaugeMetricFamily
+        yield gauge("jetstream_prefill_backlog_size", "Answers waiting to run.", len(s.waiting))
+        yield gauge("jetstream_slots_used_percentage", "Share of the batch in use, 0 to 1.", used)
+        yield gauge("jetllama_pages", "Pages in the KV cache.", s.pages.count)
+        yield gauge("jetllama_pages_used", "Pages that are held.", s.pages.count - s.pages.free)
+        yield gauge("jetllama_programs", "Programs compiled.", self._loop.runner.compiled)
+        yield gauge("jetllama_draft_acceptance_rate", "Share of drafted tokens kept.", accepted)
         for name, text in _COUNTS.items():
             yield CounterMetricFamily(f"jetllama_{name}", text, s.counts[name])
 

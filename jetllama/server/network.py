@@ -2,7 +2,9 @@
 
 import socket
 import ssl
+from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 
@@ -10,11 +12,16 @@ from jetllama.errors import ConfigError, first_line
 from jetllama.server.config import ServerConfig
 
 
-def address(host: str, port: int) -> str:
+class Tls(NamedTuple):
+    cert: Path
+    key: Path
+
+
+def _address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def bind(host: str, port: int, flag: str) -> socket.socket:
+def _bind(host: str, port: int, flag: str) -> socket.socket:
     """Bound but not yet listening, so that nobody connects before the server can answer."""
     listener = None
     try:
@@ -30,12 +37,12 @@ def bind(host: str, port: int, flag: str) -> socket.socket:
             listener.close()
         cause = getattr(error, "strerror", None) or first_line(error)
         raise ConfigError(
-            f"cannot listen on {address(host, port)}: {cause}; change --{flag} or --host"
+            f"cannot listen on {_address(host, port)}: {cause}; change --{flag} or --host"
         ) from error
     return listener
 
 
-def tls_files(config: ServerConfig) -> tuple[Path, Path] | None:
+def _tls_files(config: ServerConfig) -> Tls | None:
     if not (config.tls_cert and config.tls_key):
         return None
     cert, key = Path(config.tls_cert).expanduser(), Path(config.tls_key).expanduser()
@@ -45,21 +52,36 @@ def tls_files(config: ServerConfig) -> tuple[Path, Path] | None:
         raise ConfigError(
             f"--tls_cert and --tls_key must be a PEM certificate and its unencrypted key: {first_line(error)}"
         ) from error
-    return cert, key
+    return Tls(cert, key)
 
 
-def hand_to_grpc(
-    listener: socket.socket, server: grpc.aio.Server, tls: tuple[Path, Path] | None
-) -> str:
-    """gRPC takes an address, not a socket, so the port is let go and taken again."""
-    target = address(*listener.getsockname()[:2])
-    listener.close()
-    try:
-        if tls:
-            pair = (tls[1].read_bytes(), tls[0].read_bytes())
-            server.add_secure_port(target, grpc.ssl_server_credentials([pair]))
-        else:
-            server.add_insecure_port(target)
-    except RuntimeError as error:
-        raise ConfigError(f"cannot listen on {target}; change --port or --host") from error
-    return target
+class Ports:
+    """Held until `stack` closes. JetStream's orchestrator has no HTTP port."""
+
+    def __init__(self, config: ServerConfig, stack: ExitStack) -> None:
+        self.tls = _tls_files(config)
+        self._grpc = stack.enter_context(_bind(config.host, config.port, "port"))
+        self.http: socket.socket | None = None
+        if config.orchestrator == "jetllama" and config.http_port >= 0:
+            self.http = stack.enter_context(_bind(config.host, config.http_port, "http_port"))
+
+    def hand_to_grpc(self, server: grpc.aio.Server) -> str:
+        """gRPC takes an address, not a socket, so the port is let go and taken again."""
+        target = _address(*self._grpc.getsockname()[:2])
+        self._grpc.close()
+        try:
+            if self.tls:
+                pair = (self.tls.key.read_bytes(), self.tls.cert.read_bytes())
+                server.add_secure_port(target, grpc.ssl_server_credentials([pair]))
+            else:
+                server.add_insecure_port(target)
+        except RuntimeError as error:
+            raise ConfigError(f"cannot listen on {target}; change --port or --host") from error
+        return target
+
+    def listen_for_http(self) -> str:
+        """Returns the URL."""
+        assert self.http is not None
+        self.http.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self.http.listen()
+        return f"{'https' if self.tls else 'http'}://{_address(*self.http.getsockname()[:2])}"

@@ -10,7 +10,10 @@ from jetllama.scheduler.request import Completion, Delta, Logprob, Request
 from jetllama.tokenization.tokenizer import Tokenizer
 
 Json = dict[str, Any]
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+
+
+def _finite(logprob: float) -> float:
+    return max(-9999.0, logprob)  # JSON has no infinity.
 
 
 class Reply(ABC):
@@ -104,38 +107,34 @@ class CompletionReply(Reply):
         if request.params.logprobs is None:
             return {"text": text, "logprobs": None}
         label = self.tokenizer.label
-        offsets, at = [], self._offsets.get(index, 0)
-        for entry in entries:
-            offsets.append(at)
-            # Characters are counted by their first bytes, since a token may end inside one.
-            piece = self.tokenizer.piece(entry.token)
-            piece = (
-                piece.removeprefix(b" ")
-                if echoes and not at and self.tokenizer.adds_space
-                else piece
-            )
-            if not piece and echoes and text.startswith(label(entry.token), at):
-                at += len(label(entry.token))  # A special token that was typed in the prompt.
-            at += sum(byte & 0xC0 != 0x80 for byte in piece)
-        self._offsets[index] = at
-        scores: list[Any] = [max(_LEAST_LOGPROB, entry.logprob) for entry in entries]
+        scores: list[Any] = [_finite(entry.logprob) for entry in entries]
         tops: list[Any] = [
-            {
-                label(t): max(_LEAST_LOGPROB, score)
-                for t, score in {**e.top, e.token: e.logprob}.items()
-            }
+            {label(token): _finite(score) for token, score in {**e.top, e.token: e.logprob}.items()}
             for e in entries
         ]
         if echoes:
             scores[0] = tops[0] = None  # Nothing comes before the first token.
-        tokens = [label(entry.token) for entry in entries]
         logprobs = {
-            "tokens": tokens,
+            "tokens": [label(entry.token) for entry in entries],
             "token_logprobs": scores,
             "top_logprobs": tops,
-            "text_offset": offsets,
+            "text_offset": self._text_offsets(index, entries, text if echoes else None),
         }
         return {"text": text, "logprobs": logprobs}
+
+    def _text_offsets(self, index: int, entries: list[Logprob], echoed: str | None) -> list[int]:
+        """Characters are counted by their first bytes, since a token may end inside one."""
+        tokenizer, offsets, at = self.tokenizer, [], self._offsets.get(index, 0)
+        for token, _, _ in entries:
+            offsets.append(at)
+            piece = tokenizer.piece(token)
+            if echoed and not at and tokenizer.adds_space:
+                piece = piece.removeprefix(b" ")
+            if echoed and not piece and echoed.startswith(tokenizer.label(token), at):
+                at += len(tokenizer.label(token))  # A special token that was typed in the prompt.
+            at += sum(byte & 0xC0 != 0x80 for byte in piece)
+        self._offsets[index] = at
+        return offsets
 
 
 class ChatReply(Reply):
@@ -144,7 +143,7 @@ class ChatReply(Reply):
     def _scored(self, token: int, logprob: float) -> Json:
         return {
             "token": self.tokenizer.label(token),
-            "logprob": max(_LEAST_LOGPROB, logprob),
+            "logprob": _finite(logprob),
             "bytes": list(self.tokenizer.piece(token)) or None,
         }
 

@@ -6,18 +6,19 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from jetllama.errors import RequestError, UnsupportedError
+from jetllama.scheduler.intake import Intake
 from jetllama.scheduler.params import MAX_IDS, SamplingParams
-from jetllama.scheduler.request import Intake, Request
+from jetllama.scheduler.request import Request
 
 MAX_PROMPTS = 256
 T = TypeVar("T")
-Items = Annotated[
-    list[T], Field(fail_fast=True)
-]  # Or a long bad list makes an error for each item.
+# Without fail_fast, a long bad list makes an error for each item.
+Items = Annotated[list[T], Field(fail_fast=True)]
 # Fields that cannot change the answer.
 _HARMLESS = {
     *("user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier"),
-    *("prompt_cache_key", "prompt_cache_retention", "include_obfuscation", "prediction", "parsed"),
+    *("include_obfuscation", "prediction", "parsed", "prompt_cache_key", "prompt_cache_retention"),
+    *("prompt_cache_options", "prompt_cache_breakpoint"),
 }
 # Features that we lack, and the values that do not ask for them.
 _IDLE: dict[str, list[Any]] = {
@@ -30,6 +31,8 @@ _IDLE: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "suffix": [""],
     "best_of": [1],
+    "reasoning_effort": ["none"],
+    "verbosity": ["medium"],
 }
 
 
@@ -41,9 +44,8 @@ class Body(BaseModel):
     def _drop_idle_fields(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        if len(body) > 100 or (
-            isinstance(bias := body.get("logit_bias"), dict) and len(bias) > MAX_IDS
-        ):
+        bias = body.get("logit_bias")
+        if len(body) > 100 or (isinstance(bias, dict) and len(bias) > MAX_IDS):
             raise ValueError(f"it has over 100 fields, or `logit_bias` over {MAX_IDS} tokens")
         return {
             name: value
@@ -93,7 +95,7 @@ class ResponseFormat(Body):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class Generation(Body):
+class GenerationBody(Body):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -130,11 +132,8 @@ class Generation(Body):
             )
         return SamplingParams(**{**given, **own}, json_schema=self.response_format.as_schema())
 
-    def requests(self, intake: Intake) -> list[Request]:
-        raise NotImplementedError
 
-
-class CompletionBody(Generation):
+class CompletionBody(GenerationBody):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
     echo: bool = False
     logprobs: int | None = None
@@ -171,7 +170,7 @@ class ChatMessage(Body):
         }
 
 
-class ChatBody(Generation):
+class ChatBody(GenerationBody):
     messages: Items[ChatMessage]
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -180,11 +179,10 @@ class ChatBody(Generation):
     def requests(self, intake: Intake) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true")
-        limit = (
-            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        )
+        limit = self.max_completion_tokens
         params = self.params(
-            max_tokens=limit, logprobs=self.top_logprobs if self.logprobs else None
+            max_tokens=self.max_tokens if limit is None else limit,
+            logprobs=self.top_logprobs if self.logprobs else None,
         )
         return [intake.chat([message.plain() for message in self.messages], params)]
 

@@ -5,18 +5,17 @@ import contextlib
 import gc
 import logging
 import signal
-import socket
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 import psutil
 import uvicorn
+from fastapi import FastAPI
 
 from jetllama.engine import cluster
 from jetllama.engine.config import EngineConfig
-from jetllama.engine.loading import Source
+from jetllama.engine.source import Source
 from jetllama.scheduler.params import SamplingParams
 from jetllama.server import network
 from jetllama.server.config import ServerConfig
@@ -35,56 +34,58 @@ class _HttpServer(uvicorn.Server):
         yield  # Signals are ours, since both protocols must drain together.
 
 
+def _http_server(app: FastAPI, tls: network.Tls | None) -> _HttpServer:
+    settings = uvicorn.Config(
+        app,
+        ssl_certfile=tls.cert if tls else None,
+        ssl_keyfile=tls.key if tls else None,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        timeout_keep_alive=75,  # Longer than clients keep theirs, or a reuse races the close.
+        timeout_graceful_shutdown=2,
+    )
+    return _HttpServer(settings)
+
+
+async def _drain(service: Service, seconds: float, signals: list[int]) -> None:
+    """A second signal stops the wait."""
+    logger.info("Draining %d open request(s)", service.open_streams)
+    deadline = time.monotonic() + seconds
+    while service.open_streams and service.driver.live:
+        if len(signals) > 1 or time.monotonic() > deadline:
+            return
+        await asyncio.sleep(0.02)
+
+
 async def _run(
     service: Service,
     config: ServerConfig,
     params: SamplingParams,
     name: str,
-    sockets: list[socket.socket],
-    tls: tuple[Path, Path] | None,
+    ports: network.Ports,
 ) -> int:
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
     api = GrpcApi(service, params)
-    places = [f"JetStream gRPC on {network.hand_to_grpc(sockets[0], api.server, tls)}"]
+    places = f"JetStream gRPC on {ports.hand_to_grpc(api.server)}"
     http = http_task = None
-    for listener in sockets[1:]:
-        settings = uvicorn.Config(
-            build_app(service, name, config.served_model_name is not None),
-            ssl_certfile=tls and tls[0],
-            ssl_keyfile=tls and tls[1],
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            timeout_keep_alive=75,  # Longer than clients keep theirs, or a reuse races the close.
-            timeout_graceful_shutdown=2,
-        )
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.listen()
-        http = _HttpServer(settings)
-        http_task = asyncio.create_task(http.serve([listener]))
-        places.append(
-            f"OpenAI API on http{'s' * bool(tls)}://{network.address(*listener.getsockname()[:2])}"
-        )
+    if ports.http:
+        places += f", OpenAI API on {ports.listen_for_http()}"
+        app = build_app(service, name, config.served_model_name is not None)
+        http = _http_server(app, ports.tls)
+        http_task = asyncio.create_task(http.serve([ports.http]))
     await api.report_health()
     await api.server.start()
     service.metrics.startup.set(time.time() - psutil.Process().create_time())
-    logger.info("Serving %s: %s", name, ", ".join(places))
+    logger.info("Serving %s: %s", name, places)
 
     while service.driver.live and not signals:
         await asyncio.sleep(0.1)
     service.draining = True
     await api.report_health()
-    logger.info("Draining %d open request(s)", service.open_streams)
-    deadline = time.monotonic() + config.drain_seconds
-    while (
-        service.open_streams
-        and service.driver.live
-        and len(signals) < 2
-        and time.monotonic() < deadline
-    ):
-        await asyncio.sleep(0.02)
+    await _drain(service, config.drain_seconds, signals)
     healthy = service.driver.live
     if healthy:
         await asyncio.to_thread(service.driver.close)
@@ -99,19 +100,14 @@ def _serve_here(
     engine: EngineConfig, config: ServerConfig, params: SamplingParams, clustered: bool
 ) -> int:
     ours = config.orchestrator == "jetllama"
-    tls = network.tls_files(config)
     with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(network.bind(config.host, config.port, "port"))]
-        if ours and config.http_port >= 0:
-            sockets.append(
-                stack.enter_context(network.bind(config.host, config.http_port, "http_port"))
-            )
+        ports = network.Ports(config, stack)
         loop = start_loop(engine, config, clustered) if ours else None
         driver = loop or start_jetstream(engine, config, params)
         stack.callback(driver.close)
         gc.freeze()  # Or each full collection would walk all of JAX, and stall every stream.
         service = Service(driver, Metrics(loop), config.key)
-        status = asyncio.run(_run(service, config, params, config.model_name(engine), sockets, tls))
+        status = asyncio.run(_run(service, config, params, config.model_name(engine), ports))
     if status == 0 and loop and isinstance(loop.runner, cluster.Leader):
         loop.runner.dismiss()
     return status

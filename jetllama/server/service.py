@@ -11,7 +11,8 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from jetllama.errors import JetllamaError, UnavailableError
-from jetllama.scheduler.request import Delta, Intake, Request
+from jetllama.scheduler.intake import Intake
+from jetllama.scheduler.request import Delta, Request
 from jetllama.server.metrics import Metrics
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ import torch
 
 from jetllama import ConfigError, EngineConfig
 from jetllama.analysis.evaluate import evaluate
-from jetllama.engine.loading import Source
+from jetllama.engine.source import Source
 from tests import checkpoints as ck
 from tests.checkpoint_convert.test_convert import convert
 from tests.processes import assert_refused, jetllama

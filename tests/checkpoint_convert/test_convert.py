@@ -13,7 +13,7 @@ import pytest
 
 from jetllama import ConfigError
 from jetllama.cli import convert as command
-from jetllama.engine.loading import Source
+from jetllama.engine.source import Source
 from jetllama.quantization.schemes import SCHEMES
 from tests import checkpoints as ck
 from tests.processes import assert_refused, jetllama

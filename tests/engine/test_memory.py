@@ -6,7 +6,7 @@ import pytest
 from jetllama import ConfigError, EngineConfig
 from jetllama.cli import chat
 from jetllama.engine import memory, programs
-from jetllama.engine.loading import Source
+from jetllama.engine.source import Source
 from jetllama.options import parse_flags
 from tests import checkpoints as ck
 from tests.processes import SMALL, jetllama, serving

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jetllama import ConfigError
-from jetllama.engine.loading import Source
+from jetllama.engine.source import Source
 from tests import checkpoints as ck
 from tests.engine.test_jetstream_engine import answer, create
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given, settings
 from jax.experimental.pallas import tpu as pltpu
 
-from jetllama.engine.loading import Source
+from jetllama.engine.source import Source
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.scheduler.loop import EngineLoop

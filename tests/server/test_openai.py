@@ -39,8 +39,9 @@ def test_models(client):
         == [client.models.retrieve("smol").id]
         == ["smol"]
     )
-    with pytest.raises(openai.NotFoundError, match="smol"):
+    with pytest.raises(openai.NotFoundError, match="smol") as caught:
         client.completions.create(model="other", prompt="x")
+    assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
 
 
 def test_chat_is_what_transformers_gives_whole_or_streamed(client, smol, tokenizer):
@@ -62,6 +63,7 @@ def test_chat_is_what_transformers_gives_whole_or_streamed(client, smol, tokeniz
         "assistant",
         "stop",
     )
+    assert all(chunk.to_dict()["usage"] is None for chunk in chunks)
     assert last.choices == [] and last.usage.prompt_tokens_details.cached_tokens == 32
 
 
@@ -81,6 +83,21 @@ def test_a_reply_can_be_sent_back_as_it_came(client):
     )
     again = [*MESSAGES, first.message.model_dump(), *MESSAGES]
     assert client.chat.completions.create(messages=again, **options).usage.completion_tokens > 0
+
+
+def test_openais_fields_that_cannot_change_the_answer_are_accepted(client):
+    options = {"model": "smol", "max_completion_tokens": 4, "temperature": 0}
+    part = {"type": "text", "text": MESSAGES[0]["content"]}
+    reply = client.chat.completions.create(
+        messages=[
+            {"role": "user", "content": [part | {"prompt_cache_breakpoint": {"mode": "explicit"}}]}
+        ],
+        prompt_cache_options={"mode": "explicit"},
+        reasoning_effort="none",
+        verbosity="medium",
+        **options,
+    )
+    assert reply.choices == client.chat.completions.create(messages=MESSAGES, **options).choices
 
 
 def test_completions_take_text_ids_or_a_list_of_either(client, tokenizer):

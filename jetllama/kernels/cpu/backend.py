@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jetllama.arrays import round_up
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.cpu import packing
-from jetllama.quantization.array import Matrix, round_up
+from jetllama.quantization.array import Matrix
 
 _HEAD_MULTIPLE = 64  # kHeadMultiple in native/attention.h
 

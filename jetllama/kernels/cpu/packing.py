@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jetllama.quantization.array import BLOCK, Array, Matrix, QuantizedArray, pad_to, round_up
+from jetllama.arrays import Array, ceil_div, pad_to, round_up
+from jetllama.quantization.array import BLOCK, Matrix, QuantizedArray
 
 PANEL = 32
 # In the order of `Format` in native/formats.h.
@@ -71,7 +72,7 @@ def _lines(weight: Matrix) -> Array:
     blockwise = isinstance(weight, QuantizedArray) and weight.blockwise
     values = weight.values if isinstance(weight, QuantizedArray) else weight
     values = values if blockwise else pad_to(values, rows, round_up(columns, BLOCK))
-    words = values.ravel().view(np.uint32).reshape(rows, -(-columns // BLOCK), -1)
+    words = values.ravel().view(np.uint32).reshape(rows, ceil_div(columns, BLOCK), -1)
     if not blockwise:
         return words
     pairs = weight.scales.view(np.uint16).astype(np.uint32)
@@ -82,10 +83,8 @@ def _lines(weight: Matrix) -> Array:
 
 
 def pack(weight: Matrix) -> PackedWeight:
-    rows, kind = (
-        weight.shape[0],
-        weight.scheme if isinstance(weight, QuantizedArray) else weight.dtype.name,
-    )
+    rows = weight.shape[0]
+    kind = weight.scheme if isinstance(weight, QuantizedArray) else weight.dtype.name
     per_channel = isinstance(weight, QuantizedArray) and not weight.blockwise
     scales = weight.scales if per_channel else np.ones((rows, 1), np.float32)
     panels = [

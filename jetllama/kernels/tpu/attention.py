@@ -17,9 +17,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jetllama.arrays import round_up
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.tpu.operands import find_runs, in_hbm
-from jetllama.quantization.array import round_up
 
 DECODE_TILE = 8
 _LANES = 128

@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from jetllama.arrays import ceil_div, pad_to, round_up
 from jetllama.kernels.backend import Backend, split_and_rotate
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.tpu import attention, blockwise_matmul, cache_write
-from jetllama.quantization.array import Matrix, QuantizedArray, pad_to, round_up
+from jetllama.quantization.array import Matrix, QuantizedArray
 from jetllama.quantization.schemes import quantize_vectors
 
 _TABLE_ENTRIES = 1 << 16  # The page table is in scalar memory, which is small.
@@ -23,7 +24,7 @@ class TpuBackend(Backend):
 
     def page_size(self, sequences: int, length: int) -> int:
         size = 128
-        while sequences * -(-length // size) > _TABLE_ENTRIES and size < length:
+        while sequences * ceil_div(length, size) > _TABLE_ENTRIES and size < length:
             size *= 2
         return size
 

@@ -9,7 +9,8 @@ from flax import struct
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jetllama.quantization.array import BLOCK, Array, QuantizedArray, pad_to, round_up
+from jetllama.arrays import Array, pad_to, round_up
+from jetllama.quantization.array import BLOCK, QuantizedArray
 
 _DEPTH, _WIDTH = 256, 128  # The smallest tile: 8 blocks, and a vector register's lanes.
 _ROWS = 512

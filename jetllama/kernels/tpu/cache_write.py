@@ -12,9 +12,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from jetllama.arrays import round_up
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.tpu.operands import find_runs, in_hbm
-from jetllama.quantization.array import round_up
 
 _TILE = 32  # Rows: the height of an int8 vector register.
 _LANES = 128
@@ -66,9 +66,8 @@ def write(
     firsts, runs = find_runs(batch, batch.live, batch.positions % _TILE == 0)
     owner, position = batch.owners[firsts], batch.positions[firsts]
     count = jnp.minimum(_TILE - position % _TILE, batch.starts[owner + 1] - firsts)
-    source = (
-        firsts + _TILE - position % _TILE
-    )  # The row of `rows` that lines up with the tile's top.
+    # The row of `rows` that lines up with the tile's top.
+    source = firsts + _TILE - position % _TILE
     where = (batch.table[owner, position // page_size], position % page_size, count, source)
 
     def window(shift: int) -> pl.BlockSpec:

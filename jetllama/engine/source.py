@@ -6,7 +6,7 @@ from typing import Any
 
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, RandomCheckpoint
 from jetllama.checkpoint_convert.formats import open_checkpoint
-from jetllama.checkpoint_convert.loading import load_model
+from jetllama.checkpoint_convert.placement import load_model
 from jetllama.engine import memory
 from jetllama.engine.config import DEFAULT_CHECKPOINT, EngineConfig
 from jetllama.engine.devices import find_devices, memory_per_device, use_compile_cache

@@ -12,12 +12,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jetllama.arrays import pad_to
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, tensor_scheme
 from jetllama.kernels.backend import Backend
 from jetllama.models.llama import Llama
 from jetllama.models.sharding import MESH_AXIS, Partition
 from jetllama.progress import track
-from jetllama.quantization.array import Matrix, QuantizedArray, pad_to, stack_rows
+from jetllama.quantization.array import Matrix, QuantizedArray, stack_rows
 from jetllama.quantization.schemes import abstract_quantized
 
 WEIGHT_SPEC = P(MESH_AXIS)
