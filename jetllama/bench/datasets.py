@@ -1,6 +1,7 @@
 """The requests of a benchmark: read from a file, or made up."""
 
 import json
+import logging
 import random
 from itertools import cycle, islice
 from pathlib import Path
@@ -12,6 +13,7 @@ from jetllama.files import read_text
 from jetllama.tokenization.chat import render_chat
 from jetllama.tokenization.tokenizer import Tokenizer
 
+logger = logging.getLogger(__name__)
 _DEFAULT_OUTPUT = 128
 _PROMPT_KEYS = ("prompt", "text", "question", "instruction", "input")
 _ANSWER_KEYS = ("completion", "response", "answer", "output")
@@ -55,13 +57,15 @@ def _entry(record: Any) -> Entry | None:
         return Entry(record)
     if (turns := record.get("conversations", record.get("messages"))) is not None:
         for turn, reply in zip(turns, [*turns[1:], dict[str, Any]()]):
-            if _first_text(turn, ("from", "role")) in ("human", "user"):
+            if (_first_text(turn, ("from", "role")) or "").strip().lower() in ("human", "user"):
                 question, answer = (
                     _first_text(t, ("value", "content")) or "" for t in (turn, reply)
                 )
                 return Entry(question, answer)
         return None
     prompt, limit = _first_text(record, _PROMPT_KEYS), record.get("max_tokens")
+    if isinstance(limit, float) and limit.is_integer():  # As pandas writes a column with gaps.
+        limit = int(limit)
     if prompt is None or not (limit is None or (type(limit) is int and limit > 0)):
         raise TypeError
     return Entry(prompt, _first_text(record, _ANSWER_KEYS) or "", limit)
@@ -74,7 +78,8 @@ def read_entries(path: Path, kind: str | None) -> list[Entry]:
     looks_like_json = path.suffix.lower() in (".json", ".jsonl") or text.lstrip()[:1] in ("{", "[")
     entries = []
     plain = kind == "text" or (kind is None and not looks_like_json)
-    for number, record in enumerate(text.split("\n") if plain else _records(text, path), 1):
+    records = [line for line in text.split("\n") if line.strip()] if plain else _records(text, path)
+    for number, record in enumerate(records, 1):
         try:
             entry = _entry(record)
             "".join(entry[:2] if entry else ()).encode()
@@ -86,7 +91,9 @@ def read_entries(path: Path, kind: str | None) -> list[Entry]:
         if entry and entry.prompt.strip():
             entries.append(entry)
     if not entries:
-        raise ConfigError(f"{path} has no prompts")
+        raise ConfigError(f"{path} has no prompts, or turns from `human` or `user`")
+    if skipped := len(records) - len(entries):
+        logger.warning("%d of the %d records in %s have no prompt", skipped, len(records), path)
     return entries
 
 

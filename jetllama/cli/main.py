@@ -3,6 +3,7 @@
 Those modules import JAX only inside `run`, so that help and flag errors are instant.
 """
 
+import io
 import logging
 import os
 import sys
@@ -48,6 +49,8 @@ def _dispatch(arguments: Sequence[str]) -> int:
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
     logging.getLogger("jetllama").setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes more than some locales can.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _dispatch(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()

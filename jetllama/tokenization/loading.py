@@ -84,8 +84,10 @@ def _eos_ids(folder: Folder) -> list[int]:
     ids: list[Any] = []
     for name in ("config.json", "generation_config.json"):
         entry = folder.json(name).get("eos_token_id")
-        ids += entry if isinstance(entry, list) else [entry]
-    return [token for token in ids if isinstance(token, int) and token >= 0]
+        ids += entry if isinstance(entry, list) else [] if entry is None else [entry]
+        if any(type(token) is not int for token in ids):
+            raise ConfigError(f"`eos_token_id` in {name} is {entry!r:.60}; it must be token ids")
+    return [token for token in ids if token >= 0]
 
 
 def load_tokenizer(checkpoint: Folder | None, path: str | None = None) -> Tokenizer:

@@ -155,6 +155,8 @@ CONVERSATION = {
             '{"prompt": "a\u2028b", "max_tokens": 3}\r\n\r\n{"text": "c"}',
             [Entry("a\u2028b", "", 3), Entry("c")],
         ),
+        ('{"prompt": "a", "max_tokens": 3.0}', [Entry("a", "", 3)]),
+        ('{"messages": [{"role": "User ", "content": "a"}]}', [Entry("a")]),
         ("one\r\n\r\ntwo é\r\n", [Entry("one"), Entry("two é")]),
     ],
 )
@@ -176,6 +178,12 @@ def test_an_unreadable_file_is_refused_with_the_cause(tmp_path, content, cause):
     (tmp_path / "data").write_bytes(content)
     with pytest.raises(ConfigError, match=cause):
         read_entries(tmp_path / "data", None)
+
+
+def test_records_with_no_prompt_are_counted_in_a_warning(tmp_path, caplog):
+    (tmp_path / "data").write_text(json.dumps([CONVERSATION, {"conversations": []}, {"text": ""}]))
+    assert len(read_entries(tmp_path / "data", None)) == 1
+    assert "2 of the 3 records" in caplog.text
 
 
 def test_made_up_prompts_follow_the_seed_and_share_only_their_prefix():

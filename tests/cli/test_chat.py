@@ -52,6 +52,13 @@ def test_prompts_put_only_completions_on_stdout(smol):
     assert (done.returncode, done.stdout) == (0, " Paris.\n 4\n"), done.stderr
 
 
+@slow
+def test_text_that_the_locale_lacks_is_escaped(tiny):
+    flags = [f"--checkpoint_path={tiny}", *SMALL, "--prompt=Why?", "--max_tokens=40"]
+    done = jetllama("chat", *flags, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0 and "\\ufffd" in done.stdout, done.stderr
+
+
 def test_the_repl_remembers_and_survives_ctrl_c(smol):
     arguments = [str(ROOT / "run_interactive.py"), f"--checkpoint_path={smol}", *SMALL]
     repl = pexpect.spawn(

@@ -134,6 +134,13 @@ def test_eos_ids_come_from_either_config_in_either_form(tiny, tmp_path, file, en
     assert load_tokenizer(open_folder(folder)).stop_ids == stops
 
 
+@pytest.mark.parametrize("entry", ["7", 7.0, [7, "</s>"]])
+def test_an_eos_id_that_is_no_integer_is_refused_not_lost(tiny, tmp_path, entry):
+    folder = ck.edited_copy(tiny, tmp_path, "generation_config.json", eos_token_id=entry)
+    with pytest.raises(ConfigError, match="eos_token_id"):
+        load_tokenizer(open_folder(folder))
+
+
 def test_a_template_cannot_run_code(tiny, tmp_path):
     marker = tmp_path / "ran"
     escape = f"{{{{ cycler.__init__.__globals__.os.mkdir({json.dumps(str(marker))}) }}}}"
