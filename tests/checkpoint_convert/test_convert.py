@@ -139,9 +139,12 @@ def test_a_kill_or_a_full_disk_leaves_the_old_output_and_nothing_half_made(tiny,
     assert snapshot(tmp_path) == before
 
 
-@pytest.mark.parametrize(
-    "damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-999])]
-)
+def cut_in_half(path):
+    """A smaller cut may take only an index that is never read."""
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, cut_in_half])
 def test_lost_data_is_an_error_and_never_zeros(tiny, tmp_path, damage):
     files = snapshot(convert(tiny, tmp_path))
     damage(max(files, key=lambda path: len(files[path])))
