@@ -40,6 +40,9 @@ def join(address: str | None, processes: int | None, process_id: int | None) -> 
     if not tpu_attached() and None in (address, processes, process_id):
         raise ConfigError("give all of --coordinator_address, --num_processes and --process_id")
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    # Hosts compile from different call stacks. Left in the programs, those make them differ, and
+    # collectives then wait for ever for their other halves.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     logger.info("Waiting for the other hosts")
     loopback = address is not None and address.startswith(("127.", "localhost:"))
     jax.distributed.initialize(

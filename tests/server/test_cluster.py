@@ -30,7 +30,8 @@ def with_devices(count):
 
 
 @contextmanager
-def two_hosts(folder, *follower_flags):
+def two_hosts(folder, *follower_flags, dump=None):
+    env = [with_devices(2) | ({"JAX_DUMP_IR_TO": f"{dump}/{i}"} if dump else {}) for i in (0, 1)]
     command = [
         ROOT / "run_server.py",
         f"--checkpoint_path={folder}",
@@ -44,8 +45,8 @@ def two_hosts(folder, *follower_flags):
         "--num_processes=2",
     ]
     with (
-        launched(*command, "--process_id=0", env=with_devices(2)) as leader,
-        launched(*command, "--process_id=1", *follower_flags, env=with_devices(2)) as follower,
+        launched(*command, "--process_id=0", env=env[0]) as leader,
+        launched(*command, "--process_id=1", *follower_flags, env=env[1]) as follower,
     ):
         yield leader, follower
 
@@ -57,10 +58,12 @@ def assert_oracles_tokens(server, folder):
     assert answers == [ck.oracle_greedy(folder, prompt, 20) for prompt in prompts]
 
 
-def test_two_hosts_give_one_hosts_tokens_and_drain_together(endless):
-    with two_hosts(endless) as (leader, follower), ThreadPoolExecutor() as threads:
+def test_two_hosts_give_one_hosts_tokens_and_drain_together(endless, tmp_path):
+    with two_hosts(endless, dump=tmp_path) as (leader, follower), ThreadPoolExecutor() as threads:
         leader.wait()
-        doomed = [call(leader) for _ in range(3)]
+        programs = [{p.read_text() for p in tmp_path.glob(f"{i}/*forward*")} for i in (0, 1)]
+        assert programs[0] and not programs[0] ^ programs[1], "the hosts' programs differ"
+        doomed = [call(leader, timeout=300) for _ in range(3)]
         others = threads.submit(assert_oracles_tokens, leader, endless)
         for each in doomed:
             for _ in range(10):
