@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# A file's tests share servers, so each file stays with one worker.
+PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 INPUTS := pyproject.toml setup.py constraints.txt $(wildcard jetllama/kernels/cpu/native/*)
 
 .PHONY: demo setup lint test test-fast
@@ -18,10 +20,10 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-fast: setup
-	HF_HUB_OFFLINE=1 $(BIN)/python -m pytest -m "not slow"
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
