@@ -22,15 +22,9 @@ cli.main(["serve", *sys.argv[1:]])
 def test_a_wheel_built_from_the_sdist_serves_on_the_native_kernels(tiny, tmp_path):
     litter = shutil.ignore_patterns(".*", "*.so", "build", "dist", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, tmp_path / "source", ignore=litter)
-    command = [
-        sys.executable,
-        "-m",
-        "build",
-        "--no-isolation",
-        "--outdir",
-        tmp_path,
-        tmp_path / "source",
-    ]
+    # Built against the jaxlib that is installed, so that nothing is downloaded.
+    command = [sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check"]
+    command += ["--outdir", tmp_path, tmp_path / "source"]
     built = subprocess.run(command, capture_output=True, text=True)
     assert built.returncode == 0, built.stdout[-2000:] + built.stderr[-2000:]
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
