@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+from collections import Counter
 from importlib import import_module
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import jetllama
 from jetllama.cli.main import COMMANDS
 from jetllama.server import protocol
 from jetllama.server.http_api import build_app
+from jetllama.server.metrics import Metrics
 from jetllama.server.openai_requests import ChatBody, CompletionBody, GenerationBody
 from tests.processes import ROOT
 
@@ -66,3 +68,23 @@ def test_routes_and_request_fields():
         assert listed(label) == [
             name for name in body.model_fields if name not in GenerationBody.model_fields
         ]
+
+
+def test_metrics():
+    pages = SimpleNamespace(count=1, free=1)
+    scheduler = SimpleNamespace(counts=Counter(), waiting=[], width=0, batch_size=1, pages=pages)
+    loop = SimpleNamespace(scheduler=scheduler, runner=SimpleNamespace(compiled=0))
+    served = {
+        family.name + "_total" * (family.type == "counter")
+        for family in Metrics(loop).registry.collect()
+        if family.name.startswith("jet")
+    }
+    table = (ROOT / "docs/deployment.md").read_text().split("| Metric |")[1].split("\n\n")[0]
+    names = re.findall(r"`(\w+)`", table)
+    assert served == {"jetstream" * name.startswith("_") + name for name in names}
+
+
+def test_environment_variables():
+    source = "".join(path.read_text() for path in (ROOT / "jetllama").rglob("*.py"))
+    page = (ROOT / "docs/reference.md").read_text()
+    assert set(re.findall(r"JETLLAMA_\w+", source)) == set(re.findall(r"JETLLAMA_\w+", page))
