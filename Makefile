@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-# A file's tests share servers, so each file stays with one worker.
-PYTEST := $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+# A file's tests share servers, so each file stays with one worker. The oracles get one thread each,
+# because OpenMP threads spin while another worker has their core.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 INPUTS := pyproject.toml setup.py constraints.txt $(wildcard jetllama/kernels/cpu/native/*)
 
 .PHONY: demo setup lint test test-fast
