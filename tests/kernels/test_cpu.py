@@ -36,6 +36,7 @@ def test_matmul_matches_portable(case):
     assert cases.relative_error(actual, expected) < cases.tolerance(dtype)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(cases.ragged())
 def test_attention_matches_portable(case):

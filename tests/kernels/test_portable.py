@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
@@ -27,6 +28,7 @@ def torch_attention(case):
     return np.concatenate(results)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(cases.ragged())
 def test_paged_attention_is_plain_causal_attention(case):

@@ -27,6 +27,7 @@ def test_four_beams_give_the_sequences_of_transformers(smol):
     assert {result.finish_reason for result in results} == {"stop", "length"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("length_penalty", "flags"),
     [(1.0, {"portable_kernels": True}), (0.0, {}), (2.0, {"cache_tokens": 256})],

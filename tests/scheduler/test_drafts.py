@@ -11,6 +11,7 @@ PASSAGE = (
 )
 
 
+@pytest.mark.slow
 def test_no_greedy_token_changes(smol):
     llm = ck.small_llm(smol, speculative_tokens=5)
     prompts = [f"{PASSAGE}\n{PASSAGE}\nThe keeper", "a = 1\nb = 2\nc = 3\n", ck.QUESTIONS[1]]
@@ -20,6 +21,7 @@ def test_no_greedy_token_changes(smol):
     assert 20 < counts["accepted_draft_tokens"] < counts["draft_tokens"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("portable", [False, True])
 def test_seeded_samples_and_their_logprobs_are_those_without_drafts(tiny, portable):
     plain, drafting = (
@@ -40,6 +42,7 @@ def test_seeded_samples_and_their_logprobs_are_those_without_drafts(tiny, portab
     assert scheduler_of(drafting).counts["accepted_draft_tokens"] > 0
 
 
+@pytest.mark.slow
 def test_the_sampled_distribution_is_the_models(smol):
     """Once " red" is sampled, the draft is " apples.": neither token may become likelier for it."""
     llm, draws = ck.small_llm(smol, speculative_tokens=3, batch_size=1), 150

@@ -67,6 +67,7 @@ def test_a_hundred_sampled_answers_validate(smol):
     )  # The rest were cut, inside a number or a recursion.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tokenizer.json", "llama2", "llama3"])
 def test_even_random_weights_obey_with_every_kind_of_tokenizer(request, tiny, tmp_path, kind):
     flags = {"portable_kernels": True, "speculative_tokens": 3}
