@@ -72,13 +72,20 @@ class Folder:
 
 
 class HubFolder(Folder):
+    """All files come from one commit, whatever is pushed while they download."""
+
     def __init__(self, location: str) -> None:
         super().__init__(location)
         self._found: dict[str, Path | None] = {}
+        self._commit: str | None = None
 
     def _fetch(self, name: str) -> Path | None:
-        if name not in self._found:
-            self._found[name] = None if name.startswith("..") else self._download(name)
+        # Start with a file that is likely to exist. It gives the commit, and in an outage the
+        # client turns to its cache at once for such a file, where for an absent one it retries.
+        for each in ("config.json", name):
+            if each not in self._found:
+                path = self._found[each] = None if each.startswith("..") else self._download(each)
+                self._commit = path.parents[each.count("/")].name if path else self._commit
         return self._found[name]
 
     def child(self, name: str) -> Folder:
@@ -87,36 +94,52 @@ class HubFolder(Folder):
         )
 
     def _download(self, name: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+        cached = None  # Or a path, or the client's mark that the commit has no such file.
         try:
-            return Path(hf_hub_download(self.location, name))
-        except errors.GatedRepoError as error:
-            raise ConfigError(
+            cached = try_to_load_from_cache(self.location, name, revision=self._commit)
+            if cached is None or not self._commit:
+                return Path(hf_hub_download(self.location, name, revision=self._commit))
+        except Exception as error:  # The HTTP client's errors come through as they are.
+            if _hub_has_no_such_file(error):
+                return None
+            if cached is None:
+                raise ConfigError(self._explain(name, error)) from error
+        return Path(cached) if isinstance(cached, str) else None
+
+    def _explain(self, name: str, error: Exception) -> str:
+        from huggingface_hub import errors
+
+        if isinstance(error, errors.GatedRepoError):
+            return (
                 f"{self.location} is gated: accept its licence on the Hugging Face Hub, then run "
                 "`hf auth login` or set HF_TOKEN"
-            ) from error
-        except errors.RepositoryNotFoundError as error:
-            raise ConfigError(
+            )
+        if isinstance(error, errors.RepositoryNotFoundError):
+            return (
                 f"{self.location} is neither a folder nor a model on the Hugging Face Hub; check "
                 "the spelling, or set HF_TOKEN if it is private"
-            ) from error
-        except Exception as error:  # The HTTP client's errors come through as they are.
-            not_found = isinstance(error, errors.EntryNotFoundError)
-            if not_found and self._is_absent(name, error.__cause__):
-                return None
-            raise ConfigError(
-                f"cannot download {name} of {self.location} ({first_line(error.__cause__ or error)}); "
-                "try again, or set HF_HUB_OFFLINE=1 to use only what is cached"
-            ) from error
+            )
+        cause = error.__cause__ or error
+        if reason := getattr(cause, "server_message", None):
+            return f"cannot download {name} of {self.location}; the Hub says: {reason}"
+        return (
+            f"cannot download {name} of {self.location} ({first_line(cause)}); "
+            "try again, or set HF_HUB_OFFLINE=1 to use only what is cached"
+        )
 
-    def _is_absent(self, name: str, cause: BaseException | None) -> bool:
-        """An outage must not pass for a missing file, or a template or a stop token is lost."""
-        from huggingface_hub import constants, try_to_load_from_cache
 
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        recorded = try_to_load_from_cache(self.location, name) is not None
-        return cause is None or status in (403, 404) or constants.HF_HUB_OFFLINE or recorded
+def _hub_has_no_such_file(error: Exception) -> bool:
+    """An outage or a refusal must not pass for that, or a template or a stop token is lost."""
+    from huggingface_hub import errors
+
+    if not isinstance(error, errors.LocalEntryNotFoundError):
+        return isinstance(error, errors.RemoteEntryNotFoundError)
+    cause = error.__cause__
+    if isinstance(cause, errors.HfHubHTTPError):  # Mirrors give a bare status; the Hub, a reason.
+        return cause.response.status_code in (403, 404) and not cause.server_message
+    return isinstance(cause, errors.OfflineModeIsEnabled)
 
 
 class BucketFolder(Folder):
