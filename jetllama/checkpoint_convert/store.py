@@ -1,6 +1,7 @@
 """Reads our own checkpoints. docs/checkpoints.md describes the format; convert.py writes it."""
 
 from typing import Any
+from urllib.parse import quote
 
 import jax
 import tensorstore
@@ -16,6 +17,7 @@ from jetllama.quantization.schemes import SCHEMES, abstract_quantized
 MANIFEST = "jetllama.json"
 FORMAT_VERSION = 1
 PARTS = ("values", "scales", "offsets")
+_INDEX_CACHE = "cache_pool#index"
 
 
 def array_name(name: str, part: str) -> str:
@@ -41,14 +43,21 @@ class StoredCheckpoint(Checkpoint):
                 raise ConfigError(f"{folder.location} is stored as {self.scheme}; upgrade jetllama")
             self.side_files = folder.child(manifest["data"])
             self._groups = {name: manifest["groups"][name] for name in self.config.tensor_names()}
-        self._context = tensorstore.Context()
+        # Without a cache of its index, each chunk costs a group's index again. Chunks are not kept.
+        self._context = tensorstore.Context({_INDEX_CACHE: {"total_bytes_limit": 64 << 20}})
 
     def _array(self, name: str, part: str, shape: tuple[int, ...]) -> Any:
         """Lazy: slicing it reads nothing, and reading a slice fetches only the chunks under it."""
         group = f"{self.side_files.location}/{self._groups[name]}/"
-        base = group if "://" in group else {"driver": "file", "path": group}
-        store = {"driver": "ocdbt", "base": base, "path": f"{array_name(name, part)}/"}
-        spec = {"driver": "zarr", "kvstore": store, "fill_missing_data_reads": False}
+        base = quote(group, safe=":/") if "://" in group else {"driver": "file", "path": group}
+        spec = {
+            "driver": "zarr",
+            "kvstore": {"driver": "ocdbt", "base": base, "cache_pool": _INDEX_CACHE},
+            "path": f"{array_name(name, part)}/",
+            "fill_missing_data_reads": False,
+            "recheck_cached_metadata": False,  # A data folder never changes.
+            "recheck_cached_data": False,
+        }
         return tensorstore.open(spec, read=True, shape=shape, context=self._context).result()
 
     def read(self, name: str, index: Index) -> Matrix:

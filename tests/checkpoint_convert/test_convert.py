@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlparse
 
 import numpy as np
 import pytest
+import tensorstore
 
 from jetllama import ConfigError
 from jetllama.cli import convert as command
@@ -59,6 +60,20 @@ def test_orbax_itself_can_restore_the_weights(tiny, tmp_path):
     np.testing.assert_array_equal(
         orbax.PyTreeCheckpointer().restore(group)["head_values"], expected
     )
+
+
+def test_a_groups_index_is_read_once_and_not_for_every_chunk(tiny, tmp_path):
+    def file_reads():
+        (metric,) = tensorstore.experimental_collect_matching_metrics(
+            "/tensorstore/kvstore/file/open_read", include_zero_metrics=True
+        )
+        return metric["values"][0]["value"]
+
+    stored = Source.open(ck.small_config(convert(tiny, tmp_path))).checkpoint
+    stored.read("0.up", stored.whole("0.up"))
+    before = file_reads()
+    stored.read("1.up", stored.whole("1.up"))
+    assert file_reads() - before <= 2  # One to open the array, and one for its only chunk.
 
 
 def test_real_weights_shrink_to_their_true_size_and_give_the_same_tokens(smol, tmp_path):
@@ -177,8 +192,8 @@ class Bucket(LocalFileSystem):
 Bucket.__init__ = lambda self, **_: LocalFileSystem.__init__(self, auto_mkdir=True)
 fsspec.register_implementation("gs", Bucket, clobber=True)
 _dispatch(["convert", "--input_checkpoint_dir=" + sys.argv[2],
-           "--output_checkpoint_dir=gs://bucket/model"])
-for path in ("gs://bucket/model", "gs://bucket/plain", sys.argv[2]):
+           "--output_checkpoint_dir=gs://bucket/model%2 #1"])
+for path in ("gs://bucket/model%2 #1", "gs://bucket/plain", sys.argv[2]):
     _dispatch(["chat", "--checkpoint_path=" + path, "--prompt=Why?", "--max_tokens=8"])
     print("END")
 """
