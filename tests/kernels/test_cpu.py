@@ -1,4 +1,7 @@
+import ctypes
 import logging
+import subprocess
+import sys
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 
@@ -124,6 +127,56 @@ def test_a_page_outside_the_pool_is_an_error_not_a_write():
     batch = Batch.pack([Span([0], 1, array("i", [2]))], 1, 1, 1)
     with pytest.raises(Exception, match="outside the pool"):
         np.asarray(backend.attend(np.ones((1, 3, 8), F32), np.ones((1, 8), F32), pages, batch)[0])
+
+
+SHORT_OF_MEMORY = """
+import resource, jax, numpy as np, psutil
+from jetllama.kernels.cpu import backend, library
+library.load()
+cpu, x = backend.CpuBackend(np.dtype("float32")), jax.numpy.ones((16384, 4096))
+weight = jax.device_put(cpu.pack(np.ones((1, 4096), np.float32)))
+matmul = jax.jit(cpu.matmul).lower(x, weight).compile()
+jax.block_until_ready((x, cpu.matmul(x[:64], weight)))
+for room in (psutil.Process().memory_info().vms + x.nbytes // 2, -1):
+    resource.setrlimit(resource.RLIMIT_AS, (room, -1))
+    try:
+        print(np.asarray(matmul(x, weight)).mean())
+    except jax.errors.JaxRuntimeError as error:
+        print(error)
+"""
+
+
+@pytest.mark.slow
+def test_a_kernel_that_runs_out_of_memory_raises_and_works_afterwards():
+    done = subprocess.run([sys.executable, "-c", SHORT_OF_MEMORY], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    failure, result = done.stdout.splitlines()
+    assert "a CPU kernel ran out of memory" in failure and result == "4096.0"
+
+
+OBSOLETE_HANDLER = """
+#include "xla/ffi/api/c_api.h"
+extern "C" XLA_FFI_Error* obsolete(XLA_FFI_CallFrame* frame) {
+  auto* query = reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start);
+  query->metadata->api_version.major_version = -1;
+  return nullptr;
+}
+"""
+
+
+def test_kernels_for_an_ffi_that_xla_has_dropped_give_way_to_the_portable_ones(
+    monkeypatch, caplog, tmp_path
+):
+    command = ["c++", "-shared", "-fPIC", f"-I{jax.ffi.include_dir()}", "-xc++", "-"]
+    subprocess.run(
+        [*command, "-o", tmp_path / "old.so"], input=OBSOLETE_HANDLER.encode(), check=True
+    )
+    available = library.instruction_sets()
+    monkeypatch.setattr(library, "instruction_sets", lambda: available)
+    monkeypatch.setattr(library, "_open", lambda _: ctypes.CDLL(tmp_path / "old.so"))
+    monkeypatch.setattr(library, "_HANDLERS", ["obsolete"])
+    jax.devices()
+    assert library.load.__wrapped__() is None and "this JAX refuses them" in caplog.text
 
 
 @pytest.mark.parametrize(

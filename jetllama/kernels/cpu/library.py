@@ -22,6 +22,14 @@ def _open(name: str) -> ctypes.CDLL:
     return ctypes.CDLL(spec.origin)
 
 
+def _register(library: ctypes.CDLL) -> None:
+    try:
+        for name in _HANDLERS:
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
+    except jax.errors.JaxRuntimeError as error:  # XLA drops old versions of its FFI in time.
+        raise OSError(f"this JAX refuses them ({first_line(error)}); upgrade jetllama") from error
+
+
 def instruction_sets() -> list[str]:
     """Those that this CPU has, fastest first."""
     detect = _open("detect").jetllama_instruction_sets
@@ -40,6 +48,7 @@ def load() -> str | None:
         if name not in available:
             raise ConfigError(f"JETLLAMA_CPU_ISA is {name!r}; use one of {', '.join(available)}")
         library = _open(name)
+        _register(library)
     except OSError as error:
         logger.warning(
             "The native CPU kernels are unavailable: %s. The portable backend will run instead, "
@@ -50,7 +59,5 @@ def load() -> str | None:
         return None
     threads = limits.thread_count()
     library.jetllama_set_threads(threads)
-    for handler in _HANDLERS:
-        jax.ffi.register_ffi_target(handler, jax.ffi.pycapsule(library[handler]), platform="cpu")
     logger.info("CPU kernels: %s, %d threads", name, threads)
     return name

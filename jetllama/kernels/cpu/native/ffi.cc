@@ -15,23 +15,36 @@ using S32 = ffi::Buffer<ffi::S32>;
 using U32 = ffi::Buffer<ffi::U32>;
 using Any = ffi::AnyBuffer;
 
+// An exception that reached XLA's C interface would end the process.
+template <class Kernel>
+ffi::Error guarded(const Kernel& kernel) {
+  try {
+    kernel();
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "a CPU kernel ran out of memory");
+  }
+  return ffi::Error::Success();
+}
+
 ffi::Error Multiply(F32 x, U32 words, ffi::Result<F32> out, int64_t format,
                     int64_t terms) {
-  matmul({x.typed_data(), words.typed_data(), out->typed_data(),
-          x.dimensions()[0], x.dimensions()[1], out->dimensions()[1], Format(format),
-          terms});
-  return ffi::Error::Success();
+  return guarded([&] {
+    matmul({x.typed_data(), words.typed_data(), out->typed_data(), x.dimensions()[0],
+            x.dimensions()[1], out->dimensions()[1], Format(format), terms});
+  });
 }
 
 ffi::Error Normalize(F32 x, F32 gain, ffi::Result<F32> out, float epsilon) {
-  rms_norm(x.typed_data(), gain.typed_data(), out->typed_data(), x.dimensions()[0],
-           x.dimensions()[1], epsilon);
-  return ffi::Error::Success();
+  return guarded([&] {
+    rms_norm(x.typed_data(), gain.typed_data(), out->typed_data(), x.dimensions()[0],
+             x.dimensions()[1], epsilon);
+  });
 }
 
 ffi::Error Gate(F32 x, ffi::Result<F32> out) {
-  swiglu(x.typed_data(), out->typed_data(), out->dimensions()[0], out->dimensions()[1]);
-  return ffi::Error::Success();
+  return guarded([&] {
+    swiglu(x.typed_data(), out->typed_data(), out->dimensions()[0], out->dimensions()[1]);
+  });
 }
 
 // The pool goes on huge pages, where it is quicker both to fault in and to read at random.
@@ -43,10 +56,11 @@ ffi::Error Zeros(ffi::Result<Any> out) {
   const size_t skip = -reinterpret_cast<uintptr_t>(data) % kHugePage;
   if (size >= skip + kHugePage) madvise(data + skip, size - skip, MADV_HUGEPAGE);
 #endif
-  parallel_for(ceil_div(size, kHugePage), [&](int64_t i) {
-    std::memset(data + i * kHugePage, 0, std::min(+kHugePage, size - i * kHugePage));
+  return guarded([&] {
+    parallel_for(ceil_div(size, kHugePage), [&](int64_t i) {
+      std::memset(data + i * kHugePage, 0, std::min(+kHugePage, size - i * kHugePage));
+    });
   });
-  return ffi::Error::Success();
 }
 
 // The pages' result aliases their argument, so only the result is used.
@@ -59,12 +73,11 @@ ffi::Error Attend(F32 qkv, F32 rotation, S32 starts, S32 lengths, S32 table, Any
                     values->dimensions()[1], qkv.dimensions()[2]};
   if (!a.in_bounds()) return ffi::Error::InvalidArgument("the batch points outside the pool");
   switch (values->element_type()) {
-    case ffi::F32: attention<float>(a); break;
-    case ffi::U16: attention<uint16_t>(a); break;
-    case ffi::S8: attention<int8_t>(a); break;
+    case ffi::F32: return guarded([&] { attention<float>(a); });
+    case ffi::U16: return guarded([&] { attention<uint16_t>(a); });
+    case ffi::S8: return guarded([&] { attention<int8_t>(a); });
     default: return ffi::Error::InvalidArgument("unknown page type");
   }
-  return ffi::Error::Success();
 }
 
 }  // namespace

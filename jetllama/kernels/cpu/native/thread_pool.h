@@ -5,6 +5,8 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <new>
+#include <system_error>
 #include <thread>
 
 #include "numeric.h"
@@ -40,6 +42,7 @@ class ThreadPool {
     drain(0);
     ++epoch_;
     for (int spins = 1; working_ > 0; ++spins) pause(spins);
+    if (out_of_memory_.exchange(false)) throw std::bad_alloc();
   }
 
  private:
@@ -53,7 +56,10 @@ class ThreadPool {
   };
 
   explicit ThreadPool(int threads) : shares_(threads) {
-    for (int t = 1; t < threads; ++t) std::thread([this, t] { work(t); }).detach();
+    try {
+      for (int t = 1; t < threads; ++t) std::thread([this, t] { work(t); }).detach();
+    } catch (const std::system_error&) {  // Those that started take the others' shares.
+    }
   }
 
   static void pause(int spins) { spins % kSpinsPerYield ? relax() : std::this_thread::yield(); }
@@ -63,7 +69,11 @@ class ThreadPool {
       Share& share = shares_[(thread + i) % shares_.size()];
       while (share.next.load(std::memory_order_relaxed) < share.end) {
         int64_t item = share.next.fetch_add(1, std::memory_order_relaxed);
-        if (item < share.end) call_(body_, item);
+        try {
+          if (item < share.end) call_(body_, item);
+        } catch (const std::bad_alloc&) {
+          out_of_memory_ = true;
+        }
       }
     }
   }
@@ -97,6 +107,7 @@ class ThreadPool {
   alignas(kCacheLine) std::atomic<uint64_t> epoch_{0};  // Odd while a loop is open.
   alignas(kCacheLine) std::atomic<int> working_{0};
   alignas(kCacheLine) std::atomic<int> sleepers_{0};
+  std::atomic<bool> out_of_memory_{false};
   std::mutex turn_, sleep_;
   std::condition_variable wake_;
 };
