@@ -22,6 +22,7 @@ from jetllama.engine.layout import Layout, bucket_for, buckets
 from jetllama.engine.runner import Runner, State, Step, warm_up
 from jetllama.engine.sampling import Options, Row
 from jetllama.engine.source import Source
+from jetllama.errors import ConfigError
 from jetllama.kernels.batch import Pool, Span
 from jetllama.models.llama import Llama
 from jetllama.tokenization.tokenizer import Tokenizer
@@ -62,11 +63,11 @@ def _result_tokens(data: Array, samples: int = 1) -> Any:
 
 @jax.jit
 def _report(
-    tokens: jax.Array, previous: jax.Array, counts: jax.Array, stops: jax.Array
+    tokens: jax.Array, previous: jax.Array, counts: jax.Array, stops: jax.Array, filler: int
 ) -> jax.Array:
     """[slots, 3]: token, valid, length. Later JetStreams overlook a stop token that comes first."""
-    stopped = (counts == 2) & (previous[:, None] == stops).any(1)
-    return jnp.stack([tokens, (counts > 0) & ~stopped, counts], axis=1)
+    valid = (counts > 0) & ~((counts == 2) & (previous[:, None] == stops).any(1))
+    return jnp.stack([jnp.where(valid, tokens, filler), valid, counts], axis=1)
 
 
 class JetStreamEngine(_Base):  # type: ignore[misc]
@@ -80,6 +81,8 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         self.runner, self.layout, self.tokenizer = runner, runner.layout, tokenizer
         self._options = options or Options()
         self._stops = np.array(sorted(tokenizer.stop_ids), np.int32)
+        # Later JetStreams send the client even an invalid row's token, so it is a stop token.
+        self._filler = min(tokenizer.stop_ids, default=0)
         self._random = np.random.default_rng()
         layout = self.layout
         longest = ceil_div(layout.context, layout.page_size)
@@ -90,9 +93,18 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
 
     @classmethod
     def create(
-        cls, config: EngineConfig, devices: list[Any] | None = None, options: Options | None = None
+        cls,
+        config: EngineConfig,
+        devices: list[Any] | None = None,
+        *,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
     ) -> "JetStreamEngine":
-        source = Source.open(config)
+        """JetStream's requests carry no sampling options, so these hold for all of them."""
+        if not (temperature >= 0 and top_k >= -1 and 0 <= top_p <= 1):
+            raise ConfigError("`temperature` and `top_k` must be 0 or more, and `top_p` 0 to 1")
+        source, options = Source.open(config), Options.sampling(temperature, top_k, top_p)
         tokenizer = source.tokenizer()
         return cls(source.load(source.layout(devices, whole_pool=True)), tokenizer, options)
 
@@ -110,7 +122,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         )
 
     def warm_up(self, prefill: bool = True, generate: bool = True) -> None:
-        """Compiles all that serving will run."""
+        """Compiles all that serving will run. JetStream's own warm-up steps no filled slot."""
         work: list[Any] = []
         for runner in self._prefillers if prefill else ():
             work += [(runner, programs.lower_forward, n) for n in runner.layout.token_buckets]
@@ -200,7 +212,8 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         options = tuple(self._options._replace(seed_low=int(seed)).pack() for seed in seeds)
         rows = (Row((len(prompt) - 1) % chunk, len(prompt), -1, -1, each) for each in options)
         first = np.array([np.asarray(runner.run(state, Step(rows=[row]))[0])[0, 0] for row in rows])
-        data = np.stack([first, (first >= 0) & bool(prompt), np.ones_like(first)], axis=1)
+        valid = (first >= 0) & bool(prompt)
+        data = np.stack([np.where(valid, first, self._filler), valid, np.ones_like(first)], axis=1)
         prefix = Prefix(state.pool, np.maximum(first, 0), len(prompt), options)
         return prefix, _result_tokens(jax.device_put(data), num_samples)
 
@@ -229,9 +242,11 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         return decode_state
 
     def generate(
-        self, params: Any, decode_state: DecodeState, *_: Any, **__: Any
+        self, params: Any, decode_state: DecodeState, sampler: Any = None
     ) -> tuple[DecodeState, Any]:
         """Nobody says when a request has ended, so a slot runs until it is full or used again."""
+        if sampler is not None:
+            raise NotImplementedError("`sampler` is not supported")
         state, width = decode_state.device, self.layout.table_width
         spans, rows = list[Span](), list[Row]()
         counts = np.zeros(self.layout.sequences, np.int32)
@@ -249,7 +264,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         previous = jnp.copy(state.sampler.last)
         if spans:
             self.runner.run(state, Step(spans, rows))
-        report = _report(state.sampler.last, previous, counts, self._stops)
+        report = _report(state.sampler.last, previous, counts, self._stops, self._filler)
         return decode_state, _result_tokens(report)
 
     def free_resource(self, slot: int) -> None:

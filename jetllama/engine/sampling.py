@@ -14,6 +14,7 @@ from jetllama.arrays import Array
 
 TOP_CANDIDATES = 32
 NO_TOKEN = -1  # Chosen when no score is a number.
+_GREEDY_BELOW = 1e-5
 
 
 class Options(NamedTuple):
@@ -31,6 +32,12 @@ class Options(NamedTuple):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+
+    @classmethod
+    def sampling(cls, temperature: float, top_k: int, top_p: float) -> "Options":
+        if temperature < _GREEDY_BELOW:
+            return cls()
+        return cls(temperature=temperature, top_k=max(top_k, 0), top_p=max(top_p, 1e-9))
 
     def pack(self) -> bytes:
         return binary.pack("=2I4i6f", *self)

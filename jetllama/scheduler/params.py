@@ -18,7 +18,6 @@ MAX_IDS = 1024  # In `logit_bias`, and in `stop_token_ids`.
 MAX_LOGPROBS = 20
 MAX_BEAMS = 16
 MAX_GRAMMAR_LENGTH = 64 << 10  # Characters of a schema or a regex.
-_GREEDY_BELOW = 1e-5
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (Integral, 0, 2**63),
     "temperature": (Real, 0, 1000),
@@ -148,15 +147,11 @@ class SamplingParams:
         """For the request's answer number `index`, each of which has noise of its own."""
         seed = secrets.randbits(64) if self.seed is None else self.seed
         key = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
-        sampled = self.temperature >= _GREEDY_BELOW
-        return Options(
+        return Options.sampling(self.temperature, self.top_k, self.top_p)._replace(
             seed_low=int.from_bytes(key[:4]),
             seed_high=int.from_bytes(key[4:]),
-            top_k=max(self.top_k, 0) if sampled else 0,
             logprobs=self.logprobs is not None,
             adjusted=self.adjusts_logits,
-            temperature=self.temperature if sampled else 0,
-            top_p=max(self.top_p, 1e-9) if sampled else 1,
             min_p=self.min_p,
             repetition_penalty=self.repetition_penalty,
             presence_penalty=self.presence_penalty,

@@ -58,6 +58,7 @@ class JetStreamDriver:
     async def _answer(self, request: Request, index: int) -> None:
         """Ids go in and out, because JetStream's decoding splits characters that span tokens."""
         text = TextStream(self.intake.tokenizer, fresh=False)
+        stop_ids = self.intake.tokenizer.stop_ids  # Later JetStreams send them; 0.2.2 does not.
         if request.max_tokens:
             message = self._messages.DecodeRequest(
                 max_tokens=request.max_tokens,
@@ -66,6 +67,6 @@ class JetStreamDriver:
             context = SimpleNamespace(add_done_callback=lambda _: None)
             async for response in self._orchestrator.Decode(message, context):
                 for sample in response.stream_content.samples[:1]:
-                    if ids := list(sample.token_ids):
+                    if ids := [token for token in sample.token_ids if token not in stop_ids]:
                         request.sink(Delta(index, ids, "".join(map(text.push, ids))))
         request.sink(Delta(index, (), text.flush(), (), "length"))  # JetStream does not say why.

@@ -1,3 +1,4 @@
+import inspect
 import subprocess
 import sys
 
@@ -5,15 +6,18 @@ import jax
 import numpy as np
 import pytest
 
+from jetllama import ConfigError
 from tests import checkpoints as ck
+from tests.test_public_names import listed
 
 pytestmark = pytest.mark.slow
+STOP = 1  # Later JetStreams send the token of an invalid row, so it must be this.
 
 
-def create(folder, devices=None, **flags):
+def create(folder, devices=None, sampling=(), **flags):
     from jetllama.engine.jetstream_engine import JetStreamEngine
 
-    return JetStreamEngine.create(ck.small_config(folder, **flags), devices)
+    return JetStreamEngine.create(ck.small_config(folder, **flags), devices, **dict(sampling))
 
 
 def prefill(engine, ids, **options):
@@ -85,21 +89,46 @@ def test_a_full_slot_ends_and_leaves_its_neighbour_alone(tiny, engine):
     state = engine.insert(prefill(engine, short), state, 1)
     steps = [generate(engine, state) for _ in range(20)]
     assert [step[0][1] for step in steps] == [1] * 3 + [0] * 17
+    assert {step[0][0] for step in steps[3:]} == {STOP}
     assert [step[1][0] for step in steps] == ck.oracle_greedy(tiny, short, 20)
 
 
 @pytest.mark.parametrize("ids", [[], [5, 999], [5] * 300])
 def test_a_prompt_that_cannot_run_ends_at_once_and_raises_nothing(engine, ids):
-    state = engine.insert(prefill(engine, np.array(ids, int)), engine.init_decode_state(), 0)
-    assert generate(engine, state)[0][1] == 0
+    result = prefill(engine, np.array(ids, int))
+    state = engine.insert(result, engine.init_decode_state(), 0)
+    assert generate(engine, state)[0][:2] == tuple(result[1].data[0, :2]) == (STOP, 0)
+
+
+def test_sampling_options_hold_for_every_request(tiny):
+    options = {"padded_tokens": [5, 6], "true_length": 2, "num_samples": 64}
+    prefix, _ = create(tiny, sampling={"temperature": 100, "top_k": 2}).prefill(**options)
+    assert set(prefix.tokens) == set(np.argsort(ck.oracle_logits(tiny, [5, 6])[-1])[-2:])
+    with pytest.raises(ConfigError, match="top_p"):
+        create(tiny, sampling={"top_p": 2})
+
+
+def test_a_sampler_is_refused_rather_than_ignored(engine):
+    with pytest.raises(NotImplementedError, match="sampler"):
+        prefill(engine, [5], sampler=np.argmax)
+    with pytest.raises(NotImplementedError, match="sampler"):
+        engine.generate(None, engine.init_decode_state(), sampler=np.argmax)
+
+
+def test_its_public_signatures_are_those_in_the_reference(engine):
+    methods = (engine.create, engine.warm_up)
+    assert listed("`JetStreamEngine`") == [
+        f"{method.__name__}({', '.join(inspect.signature(method).parameters)})"
+        for method in methods
+    ]
 
 
 def test_a_stop_token_that_comes_first_ends_the_slot_on_the_next_step(engine):
     prefix, _ = prefill(engine, [5, 6])
     state = engine.insert(
-        prefix.replace(tokens=np.array([1], np.int32)), engine.init_decode_state(), 2
+        prefix.replace(tokens=np.array([STOP], np.int32)), engine.init_decode_state(), 2
     )
-    assert generate(engine, state)[2][1] == 0
+    assert generate(engine, state)[2][:2] == (STOP, 0)
 
 
 def test_one_prefill_can_fill_several_slots(tiny, engine):
