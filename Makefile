@@ -1,7 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Compiling every installed module takes minutes, so only those that get imported are compiled.
+INSTALL := $(PIP) --no-compile
+PRECOMPILE := $(BIN)/python -c 'import jetllama.cli.chat, jetllama.cli.serve, jetllama.server.serve'
+unexport PYTHONDONTWRITEBYTECODE
 # A file's tests share servers, so each file stays with one worker. The oracles get one thread each,
 # because OpenMP threads spin while another worker has their core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
@@ -26,13 +30,17 @@ test: lint
 test-fast: setup
 	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow"
 
-$(BIN)/python:
+$(VENV)/.pip:
 	$(PYTHON) -m venv $(VENV)
-
-$(VENV)/.base: $(INPUTS) | $(BIN)/python
-	$(INSTALL) --editable .
+	$(PIP) --upgrade pip
 	touch $@
 
-$(VENV)/.test: $(INPUTS) | $(BIN)/python
+$(VENV)/.base: $(INPUTS) | $(VENV)/.pip
+	$(INSTALL) --editable .
+	$(PRECOMPILE)
+	touch $@
+
+$(VENV)/.test: $(INPUTS) | $(VENV)/.pip
 	$(INSTALL) --editable '.[test]'
+	$(PRECOMPILE)
 	touch $@ $(VENV)/.base
