@@ -51,7 +51,8 @@ class LlamaCpp:
             if length:
                 self.step(self.contexts[streams, length], [prompt(length)] * streams, 0)
         context = self.contexts[streams, length]
-        assert self.api.llama_memory_seq_rm(self.api.llama_get_memory(context), -1, length, -1)
+        if not self.api.llama_memory_seq_rm(self.api.llama_get_memory(context), -1, length, -1):
+            raise RuntimeError("llama.cpp did not rewind its cache")
         return context
 
     def step(self, context, runs: list[list[int]], start: int) -> list[list[int]]:

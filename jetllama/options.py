@@ -34,14 +34,14 @@ def check_options(config: Any) -> None:
         least, among = entry.metadata["least"], entry.metadata["among"]
         if value is None and entry.default is None:
             continue
-        numbers = (int, _kind(entry))
-        if least is not None and not (type(value) in numbers and value >= least):
+        kind = _kind(entry)
+        if least is not None and not (type(value) in (int, kind) and value >= least):
             raise ConfigError(f"{name} is {value!r}; use a number from {least:g} up")
         if among and value not in among:
             raise ConfigError(f"{name} is {value!r}; use one of {', '.join(among)}")
-        if _kind(entry) is bool and value not in (True, False):
+        if kind is bool and value not in (True, False):
             raise ConfigError(f"{name} is {value!r}; use True or False")
-        if _kind(entry) is str and not isinstance(value, str):
+        if kind is str and not isinstance(value, str):
             raise ConfigError(f"{name} is {value!r}; use a string")
 
 

@@ -58,8 +58,8 @@ class GenerationResponse(Response):
         await send({"type": "http.response.body", "body": data})
 
     def _events(self, deltas: list[tuple[Request, Delta]]) -> str:
-        usage = {"usage": None} if self._body.stream_options.include_usage else {}
-        return "".join(_event(self._reply.chunk(*pair) | usage) for pair in deltas)
+        counted = self._body.stream_options.include_usage
+        return "".join(_event(self._reply.chunk(*pair, counted)) for pair in deltas)
 
     async def _send_events(self, stream: Stream, send: Send) -> None:
         await self._start(send, b"text/event-stream; charset=utf-8")

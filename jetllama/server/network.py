@@ -56,13 +56,13 @@ def _tls_files(config: ServerConfig) -> Tls | None:
 
 
 class Ports:
-    """Held until `stack` closes. JetStream's orchestrator has no HTTP port."""
+    """Held until `stack` closes."""
 
-    def __init__(self, config: ServerConfig, stack: ExitStack) -> None:
+    def __init__(self, config: ServerConfig, stack: ExitStack, http: bool) -> None:
         self.tls = _tls_files(config)
         self._grpc = stack.enter_context(_bind(config.host, config.port, "port"))
         self.http: socket.socket | None = None
-        if config.orchestrator == "jetllama" and config.http_port >= 0:
+        if http and config.http_port >= 0:
             self.http = stack.enter_context(_bind(config.host, config.http_port, "http_port"))
 
     def hand_to_grpc(self, server: grpc.aio.Server) -> str:

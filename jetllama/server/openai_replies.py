@@ -53,12 +53,14 @@ class Reply(ABC):
             "finish_reason": part.finish_reason,
         }
 
-    def chunk(self, request: Request, delta: Delta) -> Json:
+    def chunk(self, request: Request, delta: Delta, counted: bool) -> Json:
+        """In a stream that will end with `usage_chunk`, the other chunks have a null `usage`."""
         index, first = self.add(request, delta)
         return {
             **self._head,
             "object": self.chunk_object,
             "choices": [self._choice(request, index, delta, first)],
+            **({"usage": None} if counted else {}),
         }
 
     def usage_chunk(self) -> Json:

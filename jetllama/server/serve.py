@@ -101,7 +101,7 @@ def _serve_here(
 ) -> int:
     ours = config.orchestrator == "jetllama"
     with contextlib.ExitStack() as stack:
-        ports = network.Ports(config, stack)
+        ports = network.Ports(config, stack, http=ours)
         loop = start_loop(engine, config, clustered) if ours else None
         driver = loop or start_jetstream(engine, config, params)
         stack.callback(driver.close)

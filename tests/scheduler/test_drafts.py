@@ -11,7 +11,6 @@ PASSAGE = (
 )
 
 
-@pytest.mark.slow
 def test_no_greedy_token_changes(smol):
     llm = ck.small_llm(smol, speculative_tokens=5)
     prompts = [f"{PASSAGE}\n{PASSAGE}\nThe keeper", "a = 1\nb = 2\nc = 3\n", ck.QUESTIONS[1]]
@@ -42,7 +41,6 @@ def test_seeded_samples_and_their_logprobs_are_those_without_drafts(tiny, portab
     assert scheduler_of(drafting).counts["accepted_draft_tokens"] > 0
 
 
-@pytest.mark.slow
 def test_the_sampled_distribution_is_the_models(smol):
     """Once " red" is sampled, the draft is " apples.": neither token may become likelier for it."""
     llm, draws = ck.small_llm(smol, speculative_tokens=3, batch_size=1), 150

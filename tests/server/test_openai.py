@@ -215,6 +215,17 @@ def test_a_malformed_body_gets_openais_error_shape(server, body, status):
     }
 
 
+def test_errors_carry_openais_codes(server):
+    def code(path, **body):
+        reply = httpx.post(server.url + path, json=body)
+        return reply.status_code, reply.json()["error"]["code"]
+
+    assert code("/v1/completions", prompt="x", typical_p=0.5) == (400, "unsupported_parameter")
+    assert code("/v1/completions", prompt="word " * 300) == (400, "context_length_exceeded")
+    assert code("/v1/completions", prompt="x", temperature=-1) == (400, None)
+    assert code("/v1/embeddings") == (404, None)
+
+
 def test_parse_gives_a_pydantic_model(client):
     class City(pydantic.BaseModel):
         name: str = pydantic.Field(max_length=20)

@@ -21,9 +21,10 @@ from tests import checkpoints as ck
 from tests.processes import decode, eventually, serving
 
 pytestmark = pytest.mark.slow
-# The real server, but its steps are slow, and fail for the prompt [0, 13].
+# The real server, but its steps are slow, and fail for the prompt [0, 13]. A regex that is a
+# file's path takes until that file is gone to compile.
 FRAGILE = """
-import sys, time
+import os, sys, time
 from jetllama.cli.main import main
 from jetllama.engine.runner import Runner
 run = Runner.run
@@ -33,6 +34,14 @@ def fragile(self, state, step):
         raise RuntimeError("device lost")
     return run(self, state, step)
 Runner.run = fragile
+from jetllama.scheduler.grammar import Grammars
+compile = Grammars.compile
+def held(self, params):
+    print("COMPILING", flush=True)
+    while os.path.exists(params.regex):
+        time.sleep(0.01)
+    return compile(self, params)
+Grammars.compile = held
 sys.modules["tensorflow"] = sys.modules["torch"] = sys.modules["jetstream"] = None
 main(["serve", *sys.argv[1:]])
 """
@@ -122,6 +131,20 @@ def test_a_reader_that_never_reads_stalls_nobody(server, endless):
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         assert tokens_of(call(server, 300)) == ck.oracle_greedy(endless, [0, 5], 300)
     assert_drains(server)
+
+
+def test_a_grammar_that_is_slow_to_compile_stalls_nobody(server, endless, tmp_path):
+    (hold := tmp_path / "hold").touch()
+    url, before = f"{server.url}/v1/completions", server.log.count("COMPILING")
+    with ThreadPoolExecutor() as threads:
+        body = {"prompt": [5], "regex": str(hold), "max_tokens": 1}
+        guided = threads.submit(httpx.post, url, json=body, timeout=60)
+        eventually(lambda: server.log.count("COMPILING") > before)
+        assert tokens_of(call(server, 5, timeout=30)) == ck.oracle_greedy(endless, [0, 5], 5)
+        assert httpx.post(url, json=ENDLESS | {"max_tokens": 5}, timeout=30).status_code == 200
+        assert not guided.done()
+        hold.unlink()
+        assert guided.result().json()["choices"][0]["text"] == "/"
 
 
 def test_final_clients_get_samples_and_choose_about_bos(server, endless):
