@@ -21,19 +21,17 @@ def main(checkpoint: str | None = None) -> None:
         for label, int8 in (("int8", True), ("bfloat16", False))
         for batch in (1, 32)
     }
-    rates = {key: [] for key in engines}
-    limits = []
+    runs = {key: [] for key in engines}
     for _ in range(6):
-        limits.append(bandwidth())
-        for key, llm in engines.items():
-            rates[key].append(decode_rate(llm, streams=1, context=32, steps=64))
+        for key, llm in engines.items():  # Bandwidth drifts, so each run has its own limit.
+            limit = bandwidth() / bytes_per_token(llm)
+            rate = decode_rate(llm, streams=1, context=32, steps=64)
+            runs[key].append((rate, limit, rate / limit))
     rows = [("Weights and KV", "Pool, tokens", "Tokens/s", "Limit", "Share")]
-    for (label, batch), llm in engines.items():
-        rate, limit = median(rates[label, batch][1:]), median(limits) / bytes_per_token(llm)
-        rows.append(
-            (label, str(batch * 2048), f"{rate:.1f}", f"{limit:.1f}", f"{rate / limit:.0%}")
-        )
-    print(f"Memory reads at {median(limits) / 1e9:.1f} GB/s.\n\n{markdown_table(rows)}")
+    for (label, batch), measured in runs.items():
+        rate, limit, share = map(median, zip(*measured[1:]))
+        rows.append((label, str(batch * 2048), f"{rate:.1f}", f"{limit:.1f}", f"{share:.0%}"))
+    print(markdown_table(rows))
 
 
 if __name__ == "__main__":
