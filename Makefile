@@ -8,7 +8,7 @@ PRECOMPILE := $(BIN)/python -c 'import jetllama.cli.chat, jetllama.cli.serve, je
 unexport PYTHONDONTWRITEBYTECODE
 # A file's tests share servers, so each file stays with one worker. The oracles get one thread each,
 # because OpenMP threads spin while another worker has their core.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 INPUTS := pyproject.toml setup.py constraints.txt $(wildcard jetllama/kernels/cpu/native/*)
 
 .PHONY: demo setup lint test test-fast

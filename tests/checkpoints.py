@@ -112,6 +112,11 @@ def oracle_logits(folder, ids):
         return oracle(folder)(torch.tensor([ids])).logits[0].numpy()
 
 
+def oracle_choices(folder, ids, answer):
+    """Its likeliest token at each place in `answer`: equal only if that is its greedy answer."""
+    return oracle_logits(folder, ids + answer)[len(ids) - 1 : -1].argmax(1).tolist()
+
+
 def oracle_greedy(folder, ids, count, **options):
     import torch
 

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,10 +8,12 @@ from hypothesis import HealthCheck, settings
 from jetllama.engine.devices import keep_libtpu_local
 
 keep_libtpu_local()
+# Spinning threads would take the other worker's core. Tests of threading ask for their own.
+os.environ.setdefault("JETLLAMA_NUM_THREADS", "1")
 
 import jax  # noqa: E402
 
-from tests import checkpoints  # noqa: E402
+from tests import checkpoints, compiling  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile(
@@ -29,6 +32,14 @@ def private_compile_cache(tmp_path_factory):
     folder = str(tmp_path_factory.mktemp("xla"))
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     jax.config.update("jax_compilation_cache_dir", folder)
+
+
+@pytest.fixture(autouse=True)
+def quick_compiles(request):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if "smol" not in request.fixturenames and not request.node.get_closest_marker("optimized"):
+            compiling.compile_quickly(monkeypatch)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -53,3 +64,4 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "smol" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+    gc.freeze()  # Or every collection walks all of JAX and torch.

@@ -19,6 +19,7 @@ cli.main(["serve", *sys.argv[1:]])
 
 
 @pytest.mark.slow
+@pytest.mark.optimized
 def test_a_wheel_built_from_the_sdist_serves_on_the_native_kernels(tiny, tmp_path):
     litter = shutil.ignore_patterns(".*", "*.so", "build", "dist", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, tmp_path / "source", ignore=litter)

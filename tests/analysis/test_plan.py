@@ -22,6 +22,7 @@ from jetllama.models.presets import find_preset
 from tests.processes import ROOT, assert_refused, jetllama
 
 pytestmark = [
+    pytest.mark.optimized,
     pytest.mark.slow,
     pytest.mark.skipif(not find_spec("libtpu"), reason="needs jax[tpu]"),
 ]

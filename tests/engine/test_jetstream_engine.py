@@ -37,7 +37,9 @@ def generate(engine, state):
 
 def answer(engine, ids, count):
     state = engine.insert(prefill(engine, ids), engine.init_decode_state(), 0)
-    return [generate(engine, state)[0][0] for _ in range(count)]
+    tokens, valid, _ = zip(*(generate(engine, state)[0] for _ in range(count)))
+    assert all(valid)
+    return list(tokens)
 
 
 @pytest.fixture(scope="module")

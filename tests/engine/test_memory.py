@@ -41,6 +41,7 @@ def test_a_model_that_cannot_fit_is_refused_before_anything_is_read():
 
 @pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize("changes", [{"dtype": "bfloat16"}, {"quantize_kv_cache": True}])
+@pytest.mark.optimized
 def test_no_program_copies_the_pool_on_cpu(tiny, portable, changes):
     config = ck.small_config(
         tiny, batch_size=8, max_cache_length=16384, portable_kernels=portable, **changes

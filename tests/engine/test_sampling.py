@@ -7,6 +7,8 @@ import transformers
 from jetllama.engine import sampling
 from jetllama.engine.sampling import Options, Row, SamplerState, StepOutput
 
+pytestmark = pytest.mark.optimized
+
 VOCAB, PADDED, DRAWS = 50, 64, 4000
 LOGITS = np.random.default_rng(0).normal(0, 1.5, PADDED).astype(np.float32)
 LOGITS[VOCAB:] = 100  # Padding, which must never win.

@@ -20,8 +20,9 @@ def test_greedy_tokens_are_the_same_on_any_number_of_devices(tiny, devices):
 @pytest.mark.parametrize("devices", [1, 3])
 def test_real_greedy_tokens_are_the_same_on_one_and_three_devices(smol, devices):
     engine = create(smol, tensor_parallel=devices)
-    ids = engine.tokenizer.encode(ck.QUESTIONS[1])
-    assert answer(engine, ids, 24) == ck.oracle_greedy(smol, ids, 24)
+    ids = engine.tokenizer.encode(f"{ck.QUESTIONS[1]}\n\n")  # Or it stops at once.
+    tokens = answer(engine, ids, 24)
+    assert tokens == ck.oracle_choices(smol, ids, tokens)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from jetllama.kernels.batch import Batch, Span
 from jetllama.models.rope import Rope
 from jetllama.quantization.schemes import SCHEMES, quantize
+from tests.compiling import quick_jit
 
 
 def relative_error(actual, expected):
@@ -83,13 +84,14 @@ class Ragged:
             qkv[: sum(counts)] = np.concatenate(
                 [x[at : at + n] for x, at, n in zip(inputs, starts, counts)]
             )
-            steps.append((qkv, np.asarray(Rope().rotation(batch.positions, self.head_dim)), batch))
+            rotation = quick_jit(lambda b: Rope().rotation(b.positions, self.head_dim))(batch)
+            steps.append((qkv, np.asarray(rotation), batch))
         return pages, steps
 
     def run(self, backend):
         pages, steps = self.steps(backend)
         for qkv, rotation, batch in steps:
-            out, pages = jax.jit(backend.attend)(qkv, rotation, pages, batch)
+            out, pages = quick_jit(backend.attend)(qkv, rotation, pages, batch)
         out = np.asarray(out, np.float32)
         assert not out[sum(self.added) :].any(), "padding rows must come out as zeros"
         return out[: sum(self.added)]

@@ -20,6 +20,7 @@ from jetllama.kernels.cpu.backend import CpuBackend
 from jetllama.kernels.select import select_backend
 from jetllama.quantization.array import QuantizedArray
 from jetllama.quantization.schemes import SCHEMES, quantize
+from tests.compiling import quick_jit
 from tests.kernels import cases
 
 F32, BF16 = np.dtype("float32"), np.dtype("bfloat16")
@@ -34,8 +35,8 @@ def native():
 @given(cases.matmuls())
 def test_matmul_matches_portable(case):
     dtype, x, weight = case
-    expected = jax.jit(Backend(F32).matmul)(x, weight)
-    actual = jax.jit(CpuBackend(dtype).matmul)(x, CpuBackend(dtype).pack(weight))
+    expected = quick_jit(Backend(F32).matmul)(x, weight)
+    actual = quick_jit(CpuBackend(dtype).matmul)(x, CpuBackend(dtype).pack(weight))
     assert cases.relative_error(actual, expected) < cases.tolerance(dtype)
 
 
@@ -107,7 +108,7 @@ def test_two_threads_at_once_get_their_own_results():
     rng, backend = np.random.default_rng(0), CpuBackend(BF16)
     weight = backend.pack(quantize(rng.standard_normal((900, 512)), "int8_per_channel"))
     inputs = [rng.standard_normal((rows, 512), np.float32) for rows in (3, 29)]
-    matmul = jax.jit(backend.matmul)
+    matmul = quick_jit(backend.matmul)
     expected = [np.asarray(matmul(x, weight)) for x in inputs]
 
     def repeat(which):
@@ -130,7 +131,8 @@ def test_a_page_outside_the_pool_is_an_error_not_a_write():
 
 
 SHORT_OF_MEMORY = """
-import resource, jax, numpy as np, psutil
+import os, resource, jax, numpy as np, psutil
+os.environ["JETLLAMA_NUM_THREADS"] = "2"
 from jetllama.kernels.cpu import backend, library
 library.load()
 cpu, x = backend.CpuBackend(np.dtype("float32")), jax.numpy.ones((16384, 4096))

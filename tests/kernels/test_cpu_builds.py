@@ -6,7 +6,6 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -14,6 +13,7 @@ from hypothesis import given, settings
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.cpu import library, packing
 from jetllama.kernels.cpu.backend import CpuBackend
+from tests.compiling import quick_jit
 from tests.kernels import cases
 
 pytestmark = pytest.mark.slow
@@ -39,7 +39,7 @@ def work():
             packing.FORMATS.index(packed.format),
             (dtype != "float32") * (1 + len(x) % 2),
         ]
-        expected = jax.jit(PORTABLE.matmul)(x, weight)
+        expected = quick_jit(PORTABLE.matmul)(x, weight)
         found.append((sizes, [x, packed.words], expected, cases.tolerance(dtype)))
 
     @settings(max_examples=16)

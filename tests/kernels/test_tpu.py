@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
@@ -13,6 +12,7 @@ from jetllama.kernels.backend import Backend
 from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.scheduler.loop import EngineLoop
 from tests import checkpoints as ck
+from tests.compiling import quick_jit
 from tests.kernels import cases
 
 pytestmark = pytest.mark.slow
@@ -35,8 +35,9 @@ def test_attention_matches_portable(case):
 def test_blockwise_matmul_matches_portable(case):
     dtype, x, weight = case
     backend = TpuBackend(dtype, STRICT)
-    ours = backend.matmul(jnp.asarray(x, dtype), backend.pack(weight))
-    assert cases.relative_error(ours, Backend(F32).matmul(x, weight)) < cases.tolerance(dtype)
+    ours = quick_jit(backend.matmul)(x.astype(dtype), backend.pack(weight))
+    expected = quick_jit(Backend(F32).matmul)(x, weight)
+    assert cases.relative_error(ours, expected) < cases.tolerance(dtype)
 
 
 def test_pages_grow_until_the_table_fits_in_scalar_memory():

@@ -15,7 +15,9 @@ def test_no_greedy_token_changes(smol):
     llm = ck.small_llm(smol, speculative_tokens=5)
     prompts = [f"{PASSAGE}\n{PASSAGE}\nThe keeper", "a = 1\nb = 2\nc = 3\n", ck.QUESTIONS[1]]
     for result in llm.generate(prompts, ck.greedy(48)):
-        assert result.token_ids == ck.oracle_greedy(smol, result.prompt_token_ids, 48)
+        tokens = result.token_ids
+        assert tokens == ck.oracle_choices(smol, result.prompt_token_ids, tokens)
+        assert len(tokens) == 48
     counts = scheduler_of(llm).counts
     assert 20 < counts["accepted_draft_tokens"] < counts["draft_tokens"]
 

@@ -1,5 +1,6 @@
 """JetStream's own client against real server processes, under each orchestrator."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -13,7 +14,8 @@ from tests.processes import decode, serving
 
 @pytest.fixture(scope="module", params=["jetllama", "jetstream"])
 def server(request, smol):
-    with serving(smol, f"--orchestrator={request.param}", "--context_length=200") as running:
+    flags = [f"--orchestrator={request.param}", "--context_length=200"]
+    with serving(smol, *flags, env=os.environ | {"JETLLAMA_NUM_THREADS": "2"}) as running:
         yield running
         running.process.terminate()
         assert running.process.wait(60) == 0, running.log

@@ -25,7 +25,6 @@ def with_devices(count):
         **os.environ,
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": str(count),
-        "JETLLAMA_NUM_THREADS": "1",
     }
 
 

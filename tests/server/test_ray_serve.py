@@ -1,7 +1,6 @@
 """Two replicas on a Ray cluster of this test's own."""
 
 import contextlib
-import os
 import shutil
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import psutil
 import pytest
 
 from tests import checkpoints as ck
+from tests.compiling import quick_environment
 from tests.processes import ROOT, eventually, launched
 from tests.server.test_cluster import free_port
 
@@ -34,7 +34,6 @@ signal.pause()
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "JETLLAMA_NUM_THREADS": "1",
 }
 
 
@@ -49,7 +48,10 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(endless, home):
-    port, env = free_port(), os.environ | QUIET | {"HOME": str(home), "PYTHONPATH": str(home)}
+    port, env = (
+        free_port(),
+        quick_environment() | QUIET | {"HOME": str(home), "PYTHONPATH": str(home)},
+    )
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
         launched("-c", CLUSTER, endless, port, scratch, env=env) as head,

@@ -18,6 +18,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from jetllama.server import protocol
 from tests import checkpoints as ck
+from tests.compiling import quick_environment
 from tests.processes import decode, eventually, serving
 
 pytestmark = pytest.mark.slow
@@ -49,7 +50,8 @@ ENDLESS = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True}
 
 
 def fragile_server(folder):
-    return serving(folder, "--max_cache_length=8192", "--max_queue=2", script=("-c", FRAGILE))
+    flags = ["--max_cache_length=8192", "--max_queue=2"]
+    return serving(folder, *flags, script=("-c", FRAGILE), env=quick_environment())
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,40 @@
+"""Most tests on toy sizes spend their time in LLVM, so they compile without its optimizations.
+
+Tests on real weights, of the model's logits, of sampling and of memory compile as users do.
+"""
+
+import os
+from functools import cache
+
+import jax
+
+_WANTED = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+
+
+@cache
+def quick_options():
+    """Those that this version of XLA has."""
+    known = {}
+    for name, value in _WANTED.items():
+        try:
+            jax.jit(abs).lower(1).compile({name: value})
+        except jax.errors.JaxRuntimeError:
+            continue
+        known[name] = value
+    return known
+
+
+def quick_jit(function):
+    return jax.jit(function, compiler_options=quick_options())
+
+
+def quick_environment():
+    flags = " ".join(f"--{name}={value}".lower() for name, value in quick_options().items())
+    return {**os.environ, "XLA_FLAGS": flags}
+
+
+def compile_quickly(monkeypatch):
+    """An engine's programs, here and in the processes that are started."""
+    compile, options = jax.stages.Lowered.compile, quick_options()
+    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda self: compile(self, options))
+    monkeypatch.setenv("XLA_FLAGS", quick_environment()["XLA_FLAGS"])
