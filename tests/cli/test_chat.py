@@ -1,4 +1,5 @@
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -62,7 +63,12 @@ def test_text_that_the_locale_lacks_is_escaped(tiny):
 def test_the_repl_remembers_and_survives_ctrl_c(smol):
     arguments = [str(ROOT / "run_interactive.py"), f"--checkpoint_path={smol}", *SMALL]
     repl = pexpect.spawn(
-        sys.executable, [*arguments, "--max_cache_length=2048"], timeout=200, encoding="utf-8"
+        sys.executable,
+        [*arguments, "--max_cache_length=2048"],
+        timeout=200,
+        encoding="utf-8",
+        # A shell's background jobs inherit an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     try:
         repl.expect(">")
