@@ -11,19 +11,21 @@
 #include <thread>
 #include <vector>
 
-typedef uint64_t Line __attribute__((vector_size(64)));
+// The widest vector that the CPU has: GCC would take a wider one through the stack.
+typedef uint64_t Vector __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
+typedef Vector Line[64 / sizeof(Vector)];
 volatile uint64_t sink;
 
 template <int Streams, int Ahead>
 void read(const Line* data, size_t count) {
-  Line sum{};
+  Vector sum{};
   for (size_t i = 0, each = count / Streams; i < each; ++i) {
     for (int s = 0; s < Streams; ++s) {
       if (Ahead) __builtin_prefetch(data + s * each + i + Ahead, 0, 2);
-      sum ^= data[s * each + i];
+      for (Vector part : data[s * each + i]) sum ^= part;
     }
   }
-  for (int i = 0; i < 8; ++i) sink = sum[i];
+  for (size_t i = 0; i < sizeof sum / 8; ++i) sink = sum[i];
 }
 
 int main(int, char** arguments) {

@@ -2,7 +2,6 @@
 
 import time
 
-import numpy as np
 import psutil
 from measuring import decode_rate, fresh_prompt, greedy, prefill_rate
 
@@ -39,14 +38,6 @@ def main() -> None:
     for length in (800, 8000):
         note(f"64 tokens after {length}", 64 / decode_rate(llm, 1, length, 64), 64, length)
     print(markdown_table(rows))
-
-    lengths = np.array([800, 2000, 4000, 8000])
-    rates = np.median([[prefill_rate(llm, int(n)) for n in lengths] for _ in range(3)], axis=0)
-    fit = np.polynomial.Polynomial.fit(lengths[:-1], 1 / rates[:-1], 1)
-    print(
-        f"\na*n + b*n^2, fitted to prompts of up to 4000, gives {8000 * fit(8000):.1f} s for 8000; "
-        f"it took {8000 / rates[-1]:.1f} s (medians of three)."
-    )
 
 
 if __name__ == "__main__":
