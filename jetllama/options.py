@@ -3,11 +3,12 @@
 import typing
 from collections.abc import Sequence
 from dataclasses import Field, field, fields
+from numbers import Integral
 from typing import Any
 
 from absl import flags
 
-from jetllama.errors import ConfigError, first_line
+from jetllama.errors import ConfigError, RequestError, first_line
 
 _DEFINERS: dict[Any, Any] = {
     bool: flags.DEFINE_boolean,
@@ -43,6 +44,15 @@ def check_options(config: Any) -> None:
             raise ConfigError(f"{name} is {value!r}; use True or False")
         if kind is str and not isinstance(value, str):
             raise ConfigError(f"{name} is {value!r}; use a string")
+
+
+def check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
+    number: Any = value
+    if isinstance(value, bool) or not isinstance(value, kind) or not low <= number <= high:
+        noun = "an integer" if kind is Integral else "a number"
+        raise RequestError(
+            f"`{name}` is {str(value)[:40]}; it must be {noun} from {low:g} to {high:g}"
+        )
 
 
 def same_option(group: type, name: str) -> Any:

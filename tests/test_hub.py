@@ -9,6 +9,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from tests.processes import assert_refused, jetllama
+
 OLD, NEW = "a" * 40, "b" * 40
 COMMITS = {
     OLD: {"config.json": b"old config", "weights": b"old weights"},
@@ -55,13 +57,14 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     def read(*names, offline="0"):
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
-        env = {**os.environ, **env, "HF_HUB_OFFLINE": offline, "HF_TOKEN": ""}
+        env = server.env | {"HF_HUB_OFFLINE": offline}
         output = subprocess.check_output([sys.executable, "-c", READ, *names], env=env, text=True)
         return output.splitlines()
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(main=OLD, pushed=None, refusal=None, asked=[], read=read)
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+        server.env = {**os.environ, **env, "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -103,3 +106,18 @@ def test_a_mirrors_bare_status_means_no_such_file_and_a_refusal_does_not(hub, re
     hub.read("weights")
     hub.refusal = refusal
     assert words in hub.read("template")[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("code", "words"),
+    [
+        ("GatedRepo", ["is gated", "HF_TOKEN"]),
+        ("RepoNotFound", ["spelling"]),
+        ("Outage", ["cannot download"]),
+    ],
+)
+def test_a_gated_model_an_unknown_one_or_an_outage_is_one_line(hub, code, words):
+    hub.refusal = 507 if code == "Outage" else 401, {"X-Error-Code": code}
+    done = jetllama("chat", "--checkpoint_path=meta-llama/Meta-Llama-3-8B", env=hub.env)
+    assert_refused(done, *words)

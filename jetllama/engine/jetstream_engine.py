@@ -20,11 +20,12 @@ from jetllama.engine.jetstream_compat import import_jetstream
 from jetllama.engine.jetstream_tokenizer import BOS_IF_NEEDED, VERBATIM, JetStreamTokenizer
 from jetllama.engine.layout import Layout, bucket_for, buckets
 from jetllama.engine.runner import Runner, State, Step, warm_up
-from jetllama.engine.sampling import Options, Row
+from jetllama.engine.sampling import SAMPLING_RANGES, Options, Row
 from jetllama.engine.source import Source
-from jetllama.errors import ConfigError
+from jetllama.errors import ConfigError, RequestError
 from jetllama.kernels.batch import Pool, Span
 from jetllama.models.llama import Llama
+from jetllama.options import check_number
 from jetllama.tokenization.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -102,8 +103,11 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         top_p: float = 1.0,
     ) -> "JetStreamEngine":
         """JetStream's requests carry no sampling options, so these hold for all of them."""
-        if not (temperature >= 0 and top_k >= -1 and 0 <= top_p <= 1):
-            raise ConfigError("`temperature` and `top_k` must be 0 or more, and `top_p` 0 to 1")
+        try:
+            for name, value in (("temperature", temperature), ("top_k", top_k), ("top_p", top_p)):
+                check_number(name, value, *SAMPLING_RANGES[name])
+        except RequestError as error:
+            raise ConfigError(str(error)) from error
         source, options = Source.open(config), Options.sampling(temperature, top_k, top_p)
         tokenizer = source.tokenizer()
         return cls(source.load(source.layout(devices, whole_pool=True)), tokenizer, options)

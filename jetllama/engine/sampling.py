@@ -2,6 +2,7 @@
 
 import struct as binary
 from collections.abc import Sequence
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,11 @@ from jetllama.arrays import Array
 
 TOP_CANDIDATES = 32
 NO_TOKEN = -1  # Chosen when no score is a number.
+SAMPLING_RANGES: dict[str, tuple[type, float, float]] = {
+    "temperature": (Real, 0, 1000),
+    "top_k": (Integral, -1, 2**31 - 1),
+    "top_p": (Real, 0, 1),
+}
 _GREEDY_BELOW = 1e-5
 
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
-from jetllama.engine.sampling import Options
+from jetllama.engine.sampling import SAMPLING_RANGES, Options
 from jetllama.errors import RequestError
+from jetllama.options import check_number
 
 MAX_N = 64
 MAX_STOPS = 16
@@ -20,9 +21,7 @@ MAX_BEAMS = 16
 MAX_GRAMMAR_LENGTH = 64 << 10  # Characters of a schema or a regex.
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (Integral, 0, 2**63),
-    "temperature": (Real, 0, 1000),
-    "top_k": (Integral, -1, 2**31 - 1),
-    "top_p": (Real, 0, 1),
+    **SAMPLING_RANGES,
     "min_p": (Real, 0, 1),
     "seed": (Integral, -(2**63), 2**64),
     "repetition_penalty": (Real, 0.01, 100),
@@ -35,15 +34,6 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
 }
 _OPTIONAL = ("max_tokens", "seed", "logprobs", "prompt_logprobs")
-
-
-def _check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
-    number: Any = value
-    if isinstance(value, bool) or not isinstance(value, kind) or not low <= number <= high:
-        noun = "an integer" if kind is Integral else "a number"
-        raise RequestError(
-            f"`{name}` is {str(value)[:40]}; it must be {noun} from {low:g} to {high:g}"
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +62,7 @@ class SamplingParams:
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():
             if getattr(self, name) is not None or name not in _OPTIONAL:
-                _check_number(name, getattr(self, name), *limits)
+                check_number(name, getattr(self, name), *limits)
         stops = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
         object.__setattr__(self, "stop", stops)
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
@@ -88,7 +78,7 @@ class SamplingParams:
                 f"`logit_bias` and `stop_token_ids` take up to {MAX_IDS} tokens each"
             )
         for bias in self.logit_bias.values():
-            _check_number("logit_bias", bias, Real, -100, 100)
+            check_number("logit_bias", bias, Real, -100, 100)
 
         if self.guided:
             self._check_grammar()

@@ -57,19 +57,18 @@ class GenerationResponse(Response):
         await self._start(send, b"application/json")
         await send({"type": "http.response.body", "body": data})
 
-    def _events(self, deltas: list[tuple[Request, Delta]]) -> str:
-        counted = self._body.stream_options.include_usage
+    def _events(self, deltas: list[tuple[Request, Delta]], counted: bool) -> str:
         return "".join(_event(self._reply.chunk(*pair, counted)) for pair in deltas)
 
     async def _send_events(self, stream: Stream, send: Send) -> None:
         await self._start(send, b"text/event-stream; charset=utf-8")
+        counted = self._body.stream_options.include_usage
         try:
             async for deltas in stream:
                 scored = sum(len(d.logprobs) + len(r.prompt_logprobs) for r, d in deltas)
                 size = len(deltas) + 20 * scored
-                data = await self._service.prepare(size, partial(self._events, deltas))
+                data = await self._service.prepare(size, partial(self._events, deltas, counted))
                 await send({"type": "http.response.body", "body": data.encode(), "more_body": True})
-            counted = self._body.stream_options.include_usage
             last = _event(self._reply.usage_chunk()) if counted else ""
         except JetllamaError as error:
             last = _event(error_body(error)[1])

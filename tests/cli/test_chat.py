@@ -3,8 +3,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pexpect
 import pytest
@@ -134,28 +132,3 @@ def test_a_busy_port_is_one_line(tiny, flag):
             "serve", f"--checkpoint_path={tiny}", "--port=0", "--http_port=0", f"{flag}={port}"
         )
     assert_refused(done, str(port), flag)
-
-
-@slow
-@pytest.mark.parametrize(
-    ("code", "words"),
-    [
-        ("GatedRepo", ["is gated", "HF_TOKEN"]),
-        ("RepoNotFound", ["spelling"]),
-        ("Outage", ["cannot download"]),
-    ],
-)
-def test_a_gated_model_an_unknown_one_or_an_outage_is_one_line(tmp_path, code, words):
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.send_response(507 if code == "Outage" else 401)
-            self.send_header("X-Error-Code", code)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
-        env = {**os.environ, **env, "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
-        done = jetllama("chat", "--checkpoint_path=meta-llama/Meta-Llama-3-8B", env=env)
-        hub.shutdown()
-    assert_refused(done, *words)

@@ -108,6 +108,9 @@ def test_sampling_options_hold_for_every_request(tiny):
     assert set(prefix.tokens) == set(np.argsort(ck.oracle_logits(tiny, [5, 6])[-1])[-2:])
     with pytest.raises(ConfigError, match="top_p"):
         create(tiny, sampling={"top_p": 2})
+    for top_k in (1.5, 2**31):  # Neither can be packed, and `prefill` must not raise.
+        with pytest.raises(ConfigError, match="top_k"):
+            create(tiny, sampling={"temperature": 1, "top_k": top_k})
 
 
 def test_a_sampler_is_refused_rather_than_ignored(engine):
