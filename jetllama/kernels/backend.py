@@ -4,6 +4,7 @@ Its methods run inside `shard_map`, on one device's share. Other backends overri
 better, and are tested against this one.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -81,16 +82,39 @@ class Backend:
         return jnp.asarray(jax.nn.silu(gate) * up, gate_and_up.dtype)
 
     def attend(
-        self, qkv: jax.Array, rotation: jax.Array, pages: Pages, batch: Batch
+        self,
+        qkv: jax.Array,
+        rotation: jax.Array,
+        pages: Pages,
+        batch: Batch,
+        *,
+        window: int | None = None,
+        softcap: float | None = None,
     ) -> tuple[jax.Array, Pages]:
         """Rotates qkv [T, H + 2K, D], caches its keys and values, and attends: [T, H, D].
 
         All writes come before any read, so one sequence may read what another writes in the same
         batch. Padding rows write nothing and come out as zeros. Stale slots may hold anything.
+
+        `window` and `softcap` are static. With a window, the token at position p sees positions
+        p - window < j <= p. Slots that none of a sequence's new tokens sees count as stale, and so
+        do the table's entries for pages wholly before the window, which are not read. With a cap,
+        each score becomes softcap * tanh(score / softcap), after the scale of 1 / sqrt(D) and
+        before the mask.
         """
+        check_window_and_cap(window, softcap)
         q, k, v = split_and_rotate(qkv, rotation, pages.values.shape[1])
         pages = portable_attention.write(jnp.stack([k, v], axis=2), pages, batch)
-        return portable_attention.attend(q, pages, batch, self.precision), pages
+        out = portable_attention.attend(q, pages, batch, self.precision, window, softcap)
+        return out, pages
+
+
+def check_window_and_cap(window: int | None, softcap: float | None) -> None:
+    """Refuses a zero, which some configs use for "none" and which would give no number here."""
+    if window is not None and window < 1:
+        raise ValueError(f"`window` is {window}; use 1 or more, or None")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"`softcap` is {softcap}; use a finite number above 0, or None")
 
 
 def split_and_rotate(qkv: jax.Array, rotation: jax.Array, kv_heads: int) -> list[jax.Array]:

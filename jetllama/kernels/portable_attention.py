@@ -41,16 +41,27 @@ def _online_softmax(
     table: jax.Array,  # [B, pages]
     pages: Pages,
     precision: lax.Precision | None,
+    window: int | None,
+    softcap: float | None,
 ) -> jax.Array:
-    block = _PAGES_PER_BLOCK * pages.values.shape[2]
+    """Attends a block of pages at a time. Each of the B rows starts where its own window does."""
+    page_size = pages.values.shape[2]
+    block = _PAGES_PER_BLOCK * page_size
+    oldest = jnp.zeros_like(positions) if window is None else jnp.maximum(positions - window + 1, 0)
+    first_page = oldest[:, :1] // page_size  # [B, 1]. A row's first query is its earliest.
+    block_count = (positions - first_page * page_size).max() // block + 1
 
     def add_block(index: jax.Array, sums: _Sums) -> _Sums:
         peak, total, out = sums
-        ids = table.take(index * _PAGES_PER_BLOCK + jnp.arange(_PAGES_PER_BLOCK), 1, mode="clip")
-        visible = index * block + jnp.arange(block) <= positions[..., None]
+        page = first_page + index * _PAGES_PER_BLOCK
+        ids = jnp.take_along_axis(table, page + jnp.arange(_PAGES_PER_BLOCK), 1, mode="clip")
+        slots = (page * page_size + jnp.arange(block))[:, None]  # [B, 1, block]
+        visible = (oldest[..., None] <= slots) & (slots <= positions[..., None])
         # A stale NaN would survive a weight of zero.
         kv = jnp.where(visible.any(1)[:, None, :, None, None], _read(pages, ids), 0)
         scores = jnp.einsum("bqkgd,bktd->bqkgt", q, kv[..., 0, :], precision=precision)
+        if softcap is not None:
+            scores = softcap * jnp.tanh(scores / softcap)
         scores = jnp.where(visible[:, :, None, None], scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
@@ -59,11 +70,18 @@ def _online_softmax(
 
     zeros = jnp.zeros_like(q[..., :1])
     start = zeros - 1e30, zeros, jnp.zeros_like(q)
-    _, total, out = lax.fori_loop(0, positions.max() // block + 1, add_block, start)
+    _, total, out = lax.fori_loop(0, block_count, add_block, start)
     return jnp.asarray(out / jnp.maximum(total, 1e-30))
 
 
-def attend(q: jax.Array, pages: Pages, batch: Batch, precision: lax.Precision | None) -> jax.Array:
+def attend(
+    q: jax.Array,
+    pages: Pages,
+    batch: Batch,
+    precision: lax.Precision | None,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> jax.Array:
     """Sequences that add one token run side by side; longer runs go a tile at a time."""
     size, _, head_dim = q.shape
     grouped = q.astype(jnp.float32).reshape(size, pages.values.shape[1], -1, head_dim)
@@ -72,7 +90,8 @@ def attend(q: jax.Array, pages: Pages, batch: Batch, precision: lax.Precision | 
 
     def fill(out: jax.Array, sequences: jax.Array, rows: jax.Array) -> jax.Array:
         seen = jnp.where(rows < size, positions[rows], -1)
-        result = _online_softmax(grouped[rows], seen, batch.table[sequences], pages, precision)
+        table = batch.table[sequences]
+        result = _online_softmax(grouped[rows], seen, table, pages, precision, window, softcap)
         return out.at[rows].set(result, mode="drop")
 
     (singles,) = jnp.nonzero(counts == 1, size=min(size, batch.sequences), fill_value=-1)

@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from jetllama.kernels.batch import Batch, Span
 from jetllama.models.rope import Rope
 from jetllama.quantization.schemes import SCHEMES, quantize
 from tests.compiling import quick_jit
+
+NO_SUCH_PAGE = 1 << 24  # Far outside any pool.
 
 
 def relative_error(actual, expected):
@@ -54,19 +57,32 @@ class Ragged:
     dtype: np.dtype
     int8: bool
     seed: int
+    window: int | None = None
+    softcap: float | None = None
 
     def inputs(self):
-        rng, shape = (
-            np.random.default_rng(self.seed),
-            (self.heads + 2 * self.kv_heads, self.head_dim),
-        )
-        sizes = [before + added for before, added in zip(self.before, self.added)]
-        return [
-            rng.standard_normal((n, *shape)).astype(self.dtype).astype(np.float32) for n in sizes
-        ]
+        """Each sequence's qkv. Scores spread over a quarter of the cap or more, so that it matters."""
+        rng = np.random.default_rng(self.seed)
+        sequences = []
+        for before, added in zip(self.before, self.added):
+            qkv = rng.standard_normal(
+                (before + added, self.heads + 2 * self.kv_heads, self.head_dim)
+            )
+            qkv[:, : self.heads] *= max(1, (self.softcap or 0) / 4)
+            sequences.append(qkv.astype(self.dtype).astype(np.float32))
+        return sequences
+
+    @property
+    def expired(self):
+        """For each sequence, how many of its first tokens are outside the window of all new ones."""
+        return [max(0, n - self.window + 1) if self.window else 0 for n in self.before]
 
     def steps(self, backend):
-        """Poisoned pages, and (qkv, rotation, batch) for the step that fills them and the one tested."""
+        """Poisoned pages, and (qkv, rotation, batch) for the step that fills them and the one tested.
+
+        Expired tokens are cached as NaN, and the tested step's table has NO_SUCH_PAGE for each page
+        that holds nothing else.
+        """
         size, inputs = backend.page_size(1, 1), self.inputs()
         width = -(-max(map(len, inputs)) // size)
         order = np.random.default_rng(self.seed).permutation(len(inputs) * width + 1)
@@ -76,6 +92,8 @@ class Ragged:
         pages = jax.tree.map(
             lambda s: np.full(s.shape, poison.get(s.dtype.name, np.nan), s.dtype), shapes
         )
+        for qkv, expired in zip(inputs, self.expired):
+            qkv[:expired, self.heads :] = np.nan
         steps = []
         for starts, counts in (([0] * len(inputs), self.before), (self.before, self.added)):
             spans = [Span([0] * n, at + n, table) for at, n, table in zip(starts, counts, tables)]
@@ -86,12 +104,15 @@ class Ragged:
             )
             rotation = quick_jit(lambda b: Rope().rotation(b.positions, self.head_dim))(batch)
             steps.append((qkv, np.asarray(rotation), batch))
+        for table, expired in zip(batch.table, self.expired):
+            table[: expired // size] = NO_SUCH_PAGE
         return pages, steps
 
     def run(self, backend):
         pages, steps = self.steps(backend)
+        attend = quick_jit(partial(backend.attend, window=self.window, softcap=self.softcap))
         for qkv, rotation, batch in steps:
-            out, pages = quick_jit(backend.attend)(qkv, rotation, pages, batch)
+            out, pages = attend(qkv, rotation, pages, batch)
         out = np.asarray(out, np.float32)
         assert not out[sum(self.added) :].any(), "padding rows must come out as zeros"
         return out[: sum(self.added)]
@@ -99,6 +120,12 @@ class Ragged:
     @property
     def tolerance(self):
         return 1e-2 if self.int8 else tolerance(self.dtype)
+
+
+# Windows that start on a page's last slot, on its first and inside it, and one not yet full.
+WINDOWED = Ragged([166, 167, 300, 3], [1, 1, 131, 2], 3, 1, 64, np.dtype("float32"), True, 0, 40)
+# Gemma 2's cap.
+CAPPED = Ragged([40, 0], [1, 33], 4, 2, 16, np.dtype("float32"), False, 0, softcap=50.0)
 
 
 @st.composite
@@ -111,6 +138,9 @@ def ragged(draw, edges=(0, 1, 15, 16, 17, 63, 64, 65, 150), head_dims=(2, 16, 38
     added[-1] += not any(added)
     kv_heads, group = draw(st.integers(1, 3)), draw(st.sampled_from([1, 3, 4, 8]))
     head_dim, dtype, int8 = draw(st.sampled_from(head_dims)), draw(dtypes), draw(st.booleans())
+    seed = draw(st.integers(0, 99))
+    window = draw(st.none() | st.sampled_from([17, 1, 2, 16, 50, 128, 129, 4096]))
+    softcap = draw(st.none() | st.sampled_from([2.0, 0.5, 4.0]))
     return Ragged(
-        before, added, kv_heads * group, kv_heads, head_dim, dtype, int8, draw(st.integers(0, 99))
+        before, added, kv_heads * group, kv_heads, head_dim, dtype, int8, seed, window, softcap
     )

@@ -14,7 +14,7 @@ using Bytes = std::vector<char>;
 template <class T>
 T* as(Bytes& bytes) { return reinterpret_cast<T*>(bytes.data()); }
 
-// a[0] holds the operation and its sizes, and a[1] receives the result.
+// a[0] holds the operation and its sizes, and a[1] receives the result. Attention's cap comes last.
 void run(std::vector<Bytes>& a) {
   const int64_t* n = as<int64_t>(a[0]);
   float *out = as<float>(a[1]), *x = as<float>(a[2]);
@@ -29,7 +29,7 @@ void run(std::vector<Bytes>& a) {
     Bytes* in = &a[3 + 5 * step];
     Attention call{as<float>(in[0]), as<float>(in[1]), as<int32_t>(in[2]), as<int32_t>(in[3]),
                    as<int32_t>(in[4]), a[2].data(), nullptr,
-                   n[1 + step], n[3], n[4], n[5], n[6], n[7], n[8]};
+                   n[1 + step], n[3], n[4], n[5], n[6], n[7], n[8], n[10], *as<float>(a.back())};
     a[1] = Bytes(call.tokens * call.heads * call.head_dim * sizeof(float));
     call.out = as<float>(a[1]);
     if (!call.in_bounds()) std::abort();

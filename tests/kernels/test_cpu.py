@@ -4,12 +4,13 @@ import subprocess
 import sys
 from array import array
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from jetllama.errors import ConfigError
@@ -43,6 +44,8 @@ def test_matmul_matches_portable(case):
 @pytest.mark.slow
 @settings(max_examples=20)
 @given(cases.ragged())
+@example(cases.WINDOWED)
+@example(cases.CAPPED)
 def test_attention_matches_portable(case):
     error = cases.relative_error(case.run(CpuBackend(case.dtype)), case.run(Backend(case.dtype)))
     assert error < case.tolerance
@@ -128,6 +131,31 @@ def test_a_page_outside_the_pool_is_an_error_not_a_write():
     batch = Batch.pack([Span([0], 1, array("i", [2]))], 1, 1, 1)
     with pytest.raises(Exception, match="outside the pool"):
         np.asarray(backend.attend(np.ones((1, 3, 8), F32), np.ones((1, 8), F32), pages, batch)[0])
+
+
+def test_only_pages_before_the_window_may_be_missing():
+    backend, case = CpuBackend(F32), cases.WINDOWED
+    pages, (_, (qkv, rotation, batch)) = case.steps(backend)
+    with pytest.raises(Exception, match="outside the pool"):
+        np.asarray(backend.attend(qkv, rotation, pages, batch, window=case.window + 1)[0])
+
+
+def test_a_cap_far_above_the_scores_changes_nothing():
+    """A tanh that is only right to 1e-7 in absolute terms would move these scores by 0.1."""
+    backend, case = CpuBackend(F32), replace(cases.CAPPED, softcap=None)
+    pages, ((qkv, rotation, batch), _) = case.steps(backend)
+    capped, _ = backend.attend(qkv, rotation, pages, batch, softcap=1e6)
+    plain, _ = backend.attend(qkv, rotation, pages, batch)
+    assert cases.relative_error(capped, plain) < 1e-6
+
+
+@pytest.mark.parametrize("backend", [Backend(F32), CpuBackend(F32)], ids=["portable", "cpu"])
+@pytest.mark.parametrize(
+    ("name", "value"), [("window", 0), ("window", -1), ("softcap", 0.0), ("softcap", np.inf)]
+)
+def test_a_meaningless_window_or_cap_is_refused(backend, name, value):
+    with pytest.raises(ValueError, match=f"`{name}` is {value}"):
+        backend.attend(None, None, None, None, **{name: value})
 
 
 SHORT_OF_MEMORY = """

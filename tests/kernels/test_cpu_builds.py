@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.cpu import library, packing
-from jetllama.kernels.cpu.backend import CpuBackend
+from jetllama.kernels.cpu.backend import NO_CAP, NO_WINDOW, CpuBackend
 from tests.compiling import quick_jit
 from tests.kernels import cases
 
@@ -44,6 +44,8 @@ def work():
 
     @settings(max_examples=16)
     @given(cases.ragged())
+    @example(cases.WINDOWED)
+    @example(cases.CAPPED)
     def add_attention(case):
         pages, steps = case.steps(CpuBackend(case.dtype))
         arrays = [pages.values]
@@ -51,6 +53,8 @@ def work():
             arrays += [qkv, rotation, batch.starts, batch.lengths, batch.table]
         sizes = [3, steps[0][2].size, batch.size, *batch.table.shape, len(pages.values)]
         sizes += [case.heads, case.kv_heads, case.head_dim, pages.values.itemsize]
+        sizes.append(case.window or NO_WINDOW)
+        arrays.append(np.float32(case.softcap or NO_CAP))
         expected = case.run(Backend(case.dtype))
         expected = np.pad(expected, [(0, batch.size - len(expected)), (0, 0), (0, 0)])
         found.append((sizes, arrays, expected, case.tolerance))

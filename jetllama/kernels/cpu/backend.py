@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jetllama.arrays import round_up
-from jetllama.kernels.backend import Backend
+from jetllama.kernels.backend import Backend, check_window_and_cap
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.cpu import packing
 from jetllama.quantization.array import Matrix
 
 _HEAD_MULTIPLE = 64  # kHeadMultiple in native/attention.h
+NO_WINDOW = 0  # kNoWindow
+NO_CAP = 0.0  # kNoCap
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
@@ -60,11 +62,24 @@ class CpuBackend(Backend):
         return jax.ffi.ffi_call("jetllama_swiglu", _floats(rows, width // 2))(gate_and_up)
 
     def attend(
-        self, qkv: jax.Array, rotation: jax.Array, pages: Pages, batch: Batch
+        self,
+        qkv: jax.Array,
+        rotation: jax.Array,
+        pages: Pages,
+        batch: Batch,
+        *,
+        window: int | None = None,
+        softcap: float | None = None,
     ) -> tuple[jax.Array, Pages]:
+        check_window_and_cap(window, softcap)
         size, heads, head_dim = qkv.shape
         inputs = (qkv, rotation, batch.starts, batch.lengths, batch.table)
         results = [_floats(size, heads - 2 * pages.values.shape[1], head_dim), pages.values]
         call = jax.ffi.ffi_call("jetllama_attend", results, input_output_aliases={len(inputs): 1})
-        out, values = call(*inputs, pages.values)
+        out, values = call(
+            *inputs,
+            pages.values,
+            window=np.int64(NO_WINDOW if window is None else window),
+            softcap=np.float32(NO_CAP if softcap is None else softcap),
+        )
         return out, Pages(values, None)

@@ -19,6 +19,7 @@ _TABLE_ENTRIES = 1 << 16  # The page table is in scalar memory, which is small.
 @dataclass(frozen=True)
 class TpuBackend(Backend):
     interpret: Any = False  # Pallas's InterpretParams run the same kernels on a CPU.
+    bounds_checks: bool = False  # Whether a stray DMA halts the chip. `jetllama check` sets it.
     name: ClassVar[str] = "tpu"
     smallest_bucket: ClassVar[int] = attention.DECODE_TILE
 
@@ -46,8 +47,17 @@ class TpuBackend(Backend):
         return out if precise else out.astype(x.dtype)
 
     def attend(
-        self, qkv: jax.Array, rotation: jax.Array, pages: Pages, batch: Batch
+        self,
+        qkv: jax.Array,
+        rotation: jax.Array,
+        pages: Pages,
+        batch: Batch,
+        *,
+        window: int | None = None,
+        softcap: float | None = None,
     ) -> tuple[jax.Array, Pages]:
+        if window is not None or softcap is not None:
+            raise NotImplementedError("the TPU kernels take no window or cap")
         _, kv_heads, _, width = pages.values.shape
         q, k, v = split_and_rotate(qkv, rotation, kv_heads)
         kv = pad_to(jnp.stack([k, v], axis=2), len(q), kv_heads, 2, width // 2)

@@ -1,4 +1,4 @@
-// RoPE, the cache write and causal attention over pages.
+// RoPE, the cache write and causal attention over pages, with an optional window and cap.
 //
 // For each KV head a page holds keys [width][kPage], so that one vector spans tokens, and then
 // values [kPage][width], so that one vector spans channels. `width` is head_dim padded with zeros.
@@ -12,6 +12,8 @@
 namespace jetllama {
 
 constexpr int kPage = 16, kHeadMultiple = 64;
+constexpr int64_t kNoWindow = 0;
+constexpr float kNoCap = 0;
 
 struct Attention {
   const float* qkv;       // [tokens, heads + 2 * kv_heads, head_dim]
@@ -20,12 +22,21 @@ struct Attention {
   void* values;  // [pages, kv_heads, 2, ...]
   float* out;    // [tokens, heads, head_dim]
   int64_t tokens, sequences, table_width, pages, heads, kv_heads, head_dim;
+  int64_t window;  // How many positions a token sees, its own among them, or kNoWindow.
+  float softcap;   // Scores become softcap * tanh(score / softcap), unless this is kNoCap.
+
+  // The earliest position that the token at `position` sees.
+  int64_t oldest(int64_t position) const {
+    return window == kNoWindow ? 0 : std::max<int64_t>(0, position - window + 1);
+  }
 
   int64_t width() const { return ceil_div(head_dim, kHeadMultiple) * kHeadMultiple; }
 
-  // The index of the keys that hold `position`; its values come next.
-  int64_t half(int64_t sequence, int64_t head, int64_t position) const {
-    return (table[sequence * table_width + position / kPage] * kv_heads + head) * 2;
+  const int32_t* page_ids(int64_t sequence) const { return table + sequence * table_width; }
+
+  // The index of the keys that hold slot `at` of the pages `ids`; its values come next.
+  int64_t half(const int32_t* ids, int64_t head, uint64_t at) const {
+    return (ids[at / kPage] * kv_heads + head) * 2;
   }
 
   template <class T>
@@ -51,15 +62,17 @@ struct Attention {
     std::fill(to + head_dim, to + width(), 0.0f);
   }
 
+  // Whether every page that will be touched is in the pool. Those before a window are not touched.
   bool in_bounds() const {
-    if (starts[0] != 0) return false;
+    if (starts[0] != 0 || window < 0) return false;
     for (int64_t s = 0; s < sequences; ++s) {
       const int64_t count = int64_t{starts[s + 1]} - starts[s];
       if (count < 0 || starts[s + 1] > tokens) return false;
       if (count == 0) continue;
       if (lengths[s] < count || lengths[s] > table_width * kPage) return false;
-      const int32_t* row = table + s * table_width;
-      auto [low, high] = std::minmax_element(row, row + ceil_div(lengths[s], kPage));
+      const int32_t* row = page_ids(s);
+      const int64_t first_page = oldest(lengths[s] - count) / kPage;
+      auto [low, high] = std::minmax_element(row + first_page, row + ceil_div(lengths[s], kPage));
       if (*low < 0 || *high >= pages) return false;
     }
     return true;
@@ -99,7 +112,7 @@ void write(const Attention& a, int64_t sequence, int64_t head) {
   T* key = reinterpret_cast<T*>(row + width);
   for (int64_t token = a.starts[sequence]; token < end; ++token) {
     const int64_t position = a.lengths[sequence] - (end - token), slot = position % kPage;
-    const int64_t half = a.half(sequence, head, position);
+    const int64_t half = a.half(a.page_ids(sequence), head, position);
     T* page = a.page<T>(half);
     a.rotate(token, a.heads + head, 1, row);
     const float key_scale = encode(row, width, key);
@@ -127,10 +140,19 @@ INLINE void accumulate(Floats (&sums)[R][kVectors], const float* left, int64_t l
   }
 }
 
-// Turns the first `seen` of `count` scores into unnormalised weights, zeroes the rest, and
+// Squeezes the first `count` scores, and the rest of their last vector, into (-softcap, softcap).
+inline void cap(float* scores, int64_t count, float softcap) {
+  const float inverse = 1 / softcap;
+  for (int64_t i = 0; i < count; i += kLanes) {
+    store(scores + i, softcap * hyperbolic_tangent(load<Floats>(scores + i) * inverse));
+  }
+}
+
+// Turns scores[skipped:seen] into unnormalised weights, zeroes the rest of the `count`, and
 // returns the weights' sum.
-inline float soften(float* scores, int64_t seen, int64_t count) {
+inline float soften(float* scores, int64_t skipped, int64_t seen, int64_t count) {
   const int64_t end = ceil_div(seen, kLanes) * kLanes;
+  std::fill(scores, scores + skipped, -INFINITY);
   std::fill(scores + seen, scores + end, -INFINITY);
   Floats peaks = splat(-INFINITY), sums{};
   for (int64_t i = 0; i < end; i += kLanes) peaks = max(peaks, load<Floats>(scores + i));
@@ -151,11 +173,17 @@ void attend(const Attention& a, int64_t sequence, int64_t head, int64_t first) {
   constexpr bool kScaled = sizeof(T) == 1;
   const int64_t width = a.width(), group = a.heads / a.kv_heads, start = a.starts[sequence];
   const int64_t before = a.lengths[sequence] - (a.starts[sequence + 1] - start);
-  const int64_t length = before + (first + R - 1) / group + 1;
+  auto position = [&](int r) { return before + (first + r) / group; };
+  // Slots are counted from `origin`, the start of the first page that any of the queries sees.
+  const int64_t origin = a.oldest(position(0)) / kPage * kPage;
+  auto skipped = [&](int r) { return a.oldest(position(r)) - origin; };
+  auto seen = [&](int r) { return position(r) + 1 - origin; };
+  const int64_t length = seen(R - 1);
   const int64_t padded = ceil_div(length, kSpan) * kSpan, stride = padded + kPage;
   float* queries = scratch<float>(R * (width + stride));
   float* scores = queries + R * width;
-  auto half = [&](int64_t at) { return a.half(sequence, head, std::min(at, length - 1)); };
+  const int32_t* ids = a.page_ids(sequence) + origin / kPage;
+  auto half = [&](int64_t at) { return a.half(ids, head, std::min(at, length - 1)); };
   auto page = [&](int64_t index) { return a.page<const T>(index); };
   auto token = [&](int r) { return start + (first + r) / group; };
   auto query_head = [&](int r) { return head * group + (first + r) % group; };
@@ -186,7 +214,8 @@ void attend(const Attention& a, int64_t sequence, int64_t head, int64_t first) {
 
   float totals[R];
   for (int r = 0; r < R; ++r) {
-    totals[r] = soften(scores + r * stride, before + token(r) - start + 1, padded);
+    if (a.softcap != kNoCap) cap(scores + r * stride, seen(r), a.softcap);
+    totals[r] = soften(scores + r * stride, skipped(r), seen(r), padded);
   }
   for (int64_t at = 0; kScaled && at < length; at += kLanes) {
     const Floats scale = load<Floats>(a.scales(half(at) + 1) + at % kPage);
@@ -197,15 +226,15 @@ void attend(const Attention& a, int64_t sequence, int64_t head, int64_t first) {
 
   for (int64_t channel = 0; channel < a.head_dim; channel += kSpan) {
     Floats sums[R][kVectors] = {};
-    for (int64_t at = 0; at < length; at += kPage) {
+    // Slots before the window or past the end may hold NaN, so they are never read.
+    for (int64_t at = 0, slot = skipped(0); at < length; at += kPage, slot = 0) {
       const T *values[kVectors], *upcoming[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        values[v] = page(half(at) + 1) + channel + v * kLanes;
+        values[v] = page(half(at) + 1) + slot * width + channel + v * kLanes;
         upcoming[v] = page(half(at + 4 * kPage) + 1) + channel;
       }
-      // Slots past the end are stale and may hold NaN, so they are never read.
-      accumulate<R>(sums, scores + at, stride, values, width, std::min<int64_t>(kPage, length - at),
-                    upcoming);
+      const int64_t count = std::min<int64_t>(kPage, length - at) - slot;
+      accumulate<R>(sums, scores + at + slot, stride, values, width, count, upcoming);
     }
     UNROLL for (int r = 0; r < R; ++r) {
       float* out = a.out + (token(r) * a.heads + query_head(r)) * a.head_dim;

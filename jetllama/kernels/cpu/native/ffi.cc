@@ -65,12 +65,12 @@ ffi::Error Zeros(ffi::Result<Any> out) {
 
 // The pages' result aliases their argument, so only the result is used.
 ffi::Error Attend(F32 qkv, F32 rotation, S32 starts, S32 lengths, S32 table, Any,
-                  ffi::Result<F32> out, ffi::Result<Any> values) {
+                  ffi::Result<F32> out, ffi::Result<Any> values, int64_t window, float softcap) {
   const Attention a{qkv.typed_data(), rotation.typed_data(), starts.typed_data(),
                     lengths.typed_data(), table.typed_data(), values->untyped_data(),
                     out->typed_data(), qkv.dimensions()[0], table.dimensions()[0],
                     table.dimensions()[1], values->dimensions()[0], out->dimensions()[1],
-                    values->dimensions()[1], qkv.dimensions()[2]};
+                    values->dimensions()[1], qkv.dimensions()[2], window, softcap};
   if (!a.in_bounds()) return ffi::Error::InvalidArgument("the batch points outside the pool");
   switch (values->element_type()) {
     case ffi::F32: return guarded([&] { attention<float>(a); });
@@ -99,6 +99,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_swiglu, Gate, ffi::Ffi::Bind().Arg<F32>()
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_zeros, Zeros, ffi::Ffi::Bind().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_attend, Attend,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>()
-                                  .Arg<S32>().Arg<Any>().Ret<F32>().Ret<Any>());
+                                  .Arg<S32>().Arg<Any>().Ret<F32>().Ret<Any>()
+                                  .Attr<int64_t>("window").Attr<float>("softcap"));
 
 #pragma GCC visibility pop

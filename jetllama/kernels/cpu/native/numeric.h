@@ -46,6 +46,15 @@ INLINE Floats exponential(Floats x) {
   return series * (Floats)(((Words)n + 127) << 23);
 }
 
+// tanh(x). Near zero 1 - 2 / (e^2x + 1) cancels to a few bits, so the series is used there.
+INLINE Floats hyperbolic_tangent(Floats x) {
+  Floats series = splat(62.0f / 2835);
+  for (float term : {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) series = series * (x * x) + term;
+  // Beyond 10 the result is 1 in float32, and the quotient would go on to be a slow subnormal.
+  const Floats far = 1.0f - 2.0f / (exponential(2.0f * min(splat(10.0f), x)) + 1.0f);
+  return magnitude(x) < 0.25f ? series * x : far;
+}
+
 // Calls body with `rows` (1..Most) as a compile-time constant, so that a tile stays in registers.
 template <int Most, class Body>
 INLINE void with_constant(int rows, Body body) {
