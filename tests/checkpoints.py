@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from array import array
 from functools import cache
 from pathlib import Path
@@ -14,6 +16,7 @@ from jetllama import LLM, EngineConfig, SamplingParams
 from jetllama.engine.runner import Step
 from jetllama.engine.source import Source
 from jetllama.kernels.batch import Span
+from tests.loopback import download_environment
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = {"tensor_parallel": 1, "batch_size": 4, "max_cache_length": 256, "max_batch_tokens": 32}
@@ -28,20 +31,22 @@ QUESTIONS = [
     "List ten cities in Europe, with one fact about each.",
     "Translate into French: 龘 is a rare character, and 🦙 is a llama.",
 ]
+_DOWNLOAD = """
+import sys
+from huggingface_hub import hf_hub_download
+for name in sys.argv[2:]:
+    print(hf_hub_download(sys.argv[1], name))
+"""
 
 
 def download_smol():
-    from huggingface_hub import hf_hub_download
-
-    for name in (
-        "config",
-        "generation_config",
-        "tokenizer",
-        "tokenizer_config",
-        "special_tokens_map",
-    ):
-        hf_hub_download(SMOL, f"{name}.json")
-    return Path(hf_hub_download(SMOL, "model.safetensors")).parent
+    """In a process of its own, which is the only one that may reach beyond loopback."""
+    names = ("config", "generation_config", "tokenizer", "tokenizer_config", "special_tokens_map")
+    files = [*(f"{name}.json" for name in names), "model.safetensors"]
+    paths = subprocess.check_output(
+        [sys.executable, "-c", _DOWNLOAD, SMOL, *files], env=download_environment(), text=True
+    )
+    return Path(paths.splitlines()[-1]).parent
 
 
 def write_tokenizer(folder):

@@ -13,7 +13,7 @@ os.environ.setdefault("JETLLAMA_NUM_THREADS", "1")
 
 import jax  # noqa: E402
 
-from tests import checkpoints, compiling  # noqa: E402
+from tests import checkpoints, compiling, loopback  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile(
@@ -24,6 +24,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    loopback.install(config)
 
 
 @pytest.fixture(scope="session", autouse=True)
