@@ -1,4 +1,4 @@
-"""TPU chips, from Google's published figures, and the slices that Cloud TPU sells."""
+"""TPU chips, from Google's published figures and libtpu's, and the slices that Cloud TPU sells."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,21 +9,25 @@ from jetllama.errors import ConfigError, first_line
 
 @dataclass(frozen=True)
 class Chip:
-    memory: int
+    """One device's figures. A v7x chip is two devices, which each have half of it."""
+
+    memory: int  # What libtpu lets programs use, which is less than what is fitted.
     bandwidth: float  # Bytes a second.
     flops: float  # bfloat16. Activations are never int8, so the int8 rate does not apply.
-    interconnect: float  # Bytes a second that a chip can send, over all its links.
+    link_bandwidth: float  # Bytes a second, one way, on one link to a neighbouring chip.
 
 
+_GIB = 1 << 30
 CHIPS = {
-    "v4": Chip(32 << 30, 1200e9, 275e12, 270e9),
-    "v5e": Chip(16 << 30, 819e9, 197e12, 180e9),
-    "v5p": Chip(95 * 10**9, 2765e9, 459e12, 540e9),
-    "v6e": Chip(32 * 10**9, 1638e9, 918e12, 360e9),
+    "v4": Chip(int(30.75 * _GIB), bandwidth=1200e9, flops=275e12, link_bandwidth=45e9),
+    "v5e": Chip(int(15.75 * _GIB), bandwidth=819e9, flops=197e12, link_bandwidth=45e9),
+    "v5p": Chip(int(95.74 * _GIB), bandwidth=2765e9, flops=459e12, link_bandwidth=90e9),
+    "v6e": Chip(int(31.25 * _GIB), bandwidth=1638e9, flops=918e12, link_bandwidth=90e9),
+    "v7x": Chip(int(94.75 * _GIB), bandwidth=3700e9, flops=1155e12, link_bandwidth=90e9),
 }
-# The number in a v4 or v5p name counts cores, two to a chip.
-_GRIDS_2D = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8"}
-_GRIDS_3D = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4"}
+# The number in a v4, v5p or v7x name counts cores, two to a chip.
+_GRIDS_2D = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16"}
+_GRIDS_3D = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4"}
 TOPOLOGIES = {
     f"{chip}-{count}": grid
     for chip in CHIPS
@@ -33,7 +37,7 @@ TOPOLOGIES = {
 
 def find_topology(name: str) -> tuple[Chip, list[Any]]:
     """The slice's devices can be compiled for, though they are not here."""
-    name = name.strip().lower().replace("v5litepod", "v5e")
+    name = name.strip().lower().replace("v5litepod", "v5e").replace("tpu7x", "v7x")
     if name not in TOPOLOGIES:
         raise ConfigError(f"--topology={name} is not known; use one of {', '.join(TOPOLOGIES)}")
     keep_libtpu_local()
@@ -43,8 +47,9 @@ def find_topology(name: str) -> tuple[Chip, list[Any]]:
     options: dict[str, Any] = {"chip_config_name": "megacore"} if chip == "v4" else {}
     if grid == "1x1":
         options["chips_per_host_bounds"] = (1, 1, 1)
+    described = f"{'tpu7x' if chip == 'v7x' else chip}:{grid}"
     try:
-        return CHIPS[chip], list(get_topology_desc(f"{chip}:{grid}", "tpu", **options).devices)
+        return CHIPS[chip], list(get_topology_desc(described, "tpu", **options).devices)
     except RuntimeError as error:
         raise ConfigError(
             f"the TPU compiler is needed ({first_line(error)}): pip install 'jetllama[tpu]', on x86-64 Linux"

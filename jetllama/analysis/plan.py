@@ -1,24 +1,26 @@
 """Will it fit on this TPU slice, and how fast could it go? The TPU compiler runs without a TPU."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 import jax
 
+from jetllama.analysis import floors
 from jetllama.analysis.chips import Chip, find_topology
 from jetllama.analysis.compiled import Findings, inspect
 from jetllama.engine import memory, programs
 from jetllama.engine.config import EngineConfig
-from jetllama.engine.layout import Layout, bucket_for, nbytes
+from jetllama.engine.layout import Layout, bucket_for
 from jetllama.engine.runner import Lowering
 from jetllama.engine.source import Source
 
 
 @dataclass
 class SlicePlan:
-    """Bytes are per chip. The compiler's findings are None when the model does not fit."""
+    """Bytes are per device. The compiler's findings are None when the model does not fit."""
 
     topology: str
     chips: int
+    devices: int  # As many as chips, or twice as many on v7x.
     batch_size: int
     max_cache_length: int
     fits: bool
@@ -28,7 +30,8 @@ class SlicePlan:
     working_bytes: int  # What the memory plan sets aside: an estimate.
     largest_batch: int
     ceilings: dict[str, float]  # Tokens a second, if only this resource limited a decode step.
-    ceiling_tokens_per_s: float
+    floors_ms: dict[str, float]  # The least that each part of a decode step can take.
+    ceiling_tokens_per_s: float  # By the sum of those floors.
     would_fit_with: list[str] = field(default_factory=list)
     # Of the decode forward pass:
     temp_bytes: int | None = None
@@ -42,19 +45,27 @@ class SlicePlan:
     sampling: Findings | None = None
 
 
+def _half_full(layout: Layout) -> int:
+    """The cached tokens that ceilings assume."""
+    return layout.sequences * layout.length // 2
+
+
+def decode_floors(layout: Layout, chip: Chip) -> floors.Floors:
+    return floors.step_floors(layout, chip, layout.sequences, _half_full(layout))
+
+
 def ceilings(layout: Layout, chip: Chip) -> dict[str, float]:
-    """For a full batch whose caches are half full, with everything else perfectly hidden."""
-    model, n, batch = layout.model, layout.partition.devices, layout.sequences
-    weights = layout.abstract_weights
-    multiplied = model.parameters - (0 if model.tied else model.vocab * model.embed)
-    attended = model.layers * model.heads * model.head_dim * layout.length
-    read = nbytes((weights.layers, weights.head)) / n + layout.cache_bytes / 2
-    reduced = (2 * model.layers + 1) * batch * model.embed * layout.backend.dtype.itemsize
-    sent = reduced * 2 * (n - 1) / n  # Round a ring.
+    """Tokens a second by each resource alone, as if the others cost nothing."""
+    batch, cached = layout.sequences, _half_full(layout)
+    parts = (
+        floors.attention_work(layout, cached, scores=cached),
+        floors.matmul_work(layout, batch),
+        floors.sampling_work(layout, batch),
+    )
     seconds = {
-        "memory": read / chip.bandwidth,
-        "compute": 2 * batch * (multiplied + attended) / n / chip.flops,
-        "interconnect": sent / chip.interconnect,
+        "memory": sum(part.bytes_read for part in parts) / chip.bandwidth,
+        "compute": sum(part.flops for part in parts) / chip.flops,
+        "interconnect": decode_floors(layout, chip).all_reduces,
     }
     return {resource: batch / time for resource, time in seconds.items() if time}
 
@@ -68,10 +79,11 @@ def plan(config: EngineConfig, topology: str) -> SlicePlan:
     source = Source.open(replace(config, random_weights=config.checkpoint_path is None))
     planner = source.planner(devices)
     layout = planner(replace(config, cache_tokens=None))
-    limits = ceilings(layout, chip)
+    least = decode_floors(layout, chip)
     result = SlicePlan(
         topology=topology,
-        chips=layout.partition.devices,
+        chips=len({tuple(device.coords) for device in layout.mesh.devices.flat}),
+        devices=layout.partition.devices,
         batch_size=layout.sequences,
         max_cache_length=layout.length,
         fits=memory.fits_whole(layout, chip.memory),
@@ -80,8 +92,9 @@ def plan(config: EngineConfig, topology: str) -> SlicePlan:
         cache_bytes=layout.cache_bytes,
         working_bytes=layout.working_bytes,
         largest_batch=memory.largest_batch(config, planner, chip.memory),
-        ceilings=limits,
-        ceiling_tokens_per_s=min(limits.values()),
+        ceilings=ceilings(layout, chip),
+        floors_ms={part: 1e3 * seconds for part, seconds in asdict(least).items()},
+        ceiling_tokens_per_s=layout.sequences / least.total,
     )
     if not result.fits:
         return replace(result, would_fit_with=memory.remedies(config, planner, chip.memory))

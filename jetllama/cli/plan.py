@@ -9,7 +9,7 @@ from jetllama.options import option
 
 @dataclass(frozen=True)
 class PlanFlags:
-    topology: str = option("v5e-8", "A Cloud TPU slice, such as v4-8, v5e-8, v5p-8 or v6e-4.")
+    topology: str = option("v5e-8", "A Cloud TPU slice, such as v4-8, v5e-8, v6e-4 or v7x-8.")
 
 
 GROUPS = (EngineConfig, PlanFlags, OutputFlags)
@@ -21,8 +21,8 @@ def run(engine: EngineConfig, flags: PlanFlags, output: OutputFlags) -> None:
 
     p = plan(engine, flags.topology)
     rows = [
-        ("Per chip", ""),
-        ("HBM", gib(p.hbm_bytes)),
+        ("Per chip" if p.devices == p.chips else "Per device, two to a chip", ""),
+        ("usable HBM", gib(p.hbm_bytes)),
         ("weights", gib(p.weight_bytes)),
         ("KV cache", gib(p.cache_bytes)),
         ("set aside for working memory", gib(p.working_bytes)),
@@ -39,13 +39,14 @@ def run(engine: EngineConfig, flags: PlanFlags, output: OutputFlags) -> None:
             ("dequantized copies of weights", str(p.dequantized_weights)),
         ]
     rows += [("largest batch that fits", str(p.largest_batch))]
-    rows += [(f"ceiling, by {name}", f"{rate:,.0f} tokens/s") for name, rate in p.ceilings.items()]
+    for part, milliseconds in p.floors_ms.items():
+        rows.append((f"floor of a decode step: {part.replace('_', '-')}", f"{milliseconds:.2f} ms"))
     verdict = "Fits" if p.fits else "Does not fit"
     title = f"{verdict} on {p.topology}: batch {p.batch_size} x {p.max_cache_length} over {p.chips} chip(s)."
     if p.fits:
         title += (
             f"\nCeiling: {p.ceiling_tokens_per_s:,.0f} tokens/s with caches half full. "
-            "That is a roofline bound, not a measurement."
+            "That is the sum of the floors below: a bound, not a measurement."
         )
     else:
         title += f"\nIt would fit with {'; or '.join(p.would_fit_with)}."

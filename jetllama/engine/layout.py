@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jetllama.arrays import ceil_div, round_up
 from jetllama.checkpoint_convert.placement import abstract_model
 from jetllama.engine.config import EngineConfig
+from jetllama.engine.ring import ring_order
 from jetllama.errors import ConfigError
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Pool
@@ -85,7 +86,7 @@ class Layout:
         rows = max(config.batch_size, 1 + config.speculative_tokens)
         tokens = max(config.max_batch_tokens, rows)
         return cls(
-            mesh=Mesh(np.array(devices[: partition.devices]), (MESH_AXIS,)),
+            mesh=Mesh(np.array(ring_order(devices[: partition.devices])), (MESH_AXIS,)),
             backend=backend,
             partition=partition,
             scheme=scheme,

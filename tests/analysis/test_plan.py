@@ -119,7 +119,8 @@ def test_a_full_model_from_the_command_line():
     flags = "--model=llama-3 --size=8b --topology=v5e-8 --batch_size=256 --max_cache_length=2048"
     done = jetllama("plan", *flags.split(), "--quantize_weights", "--quantize_kv_cache", "--json")
     report = json.loads(done.stdout)
-    assert report["fits"] and report["hbm_bytes"] == 16 << 30 and report["largest_batch"] > 256
+    assert report["fits"] and report["largest_batch"] > 256
+    assert report["hbm_bytes"] == 15.75 * 2**30
     assert report["weight_bytes"] == pytest.approx(8.03e9 / 8, rel=0.01)
     assert report["cache_bytes"] == 32 * 256 * 2048 * 2 * (128 + 4)
     assert (report["pool_copies"], report["dequantized_weights"], report["all_gathers"]) == (
@@ -136,7 +137,8 @@ def test_a_full_model_from_the_command_line():
         max(report["sampling"]["temp_bytes"], report["prefill"]["temp_bytes"])
         < report["working_bytes"]
     )
-    assert 10_873 < report["ceiling_tokens_per_s"] < 256 * 819e9 / report["weight_bytes"]
+    assert report["ceiling_tokens_per_s"] == pytest.approx(256e3 / 7.8, rel=0.01)
+    assert sum(report["floors_ms"].values()) == pytest.approx(7.8, rel=0.01)
 
 
 def test_what_does_not_fit_comes_with_what_would():
@@ -160,7 +162,7 @@ def test_what_does_not_fit_comes_with_what_would():
 def test_topologies_have_the_chips_that_their_names_say():
     for name in TOPOLOGIES:
         chip, count = name.split("-")
-        assert len(find_topology(name)[1]) == int(count) // (1 if chip.endswith("e") else 2)
+        assert len(find_topology(name)[1]) == int(count) // (2 if chip in ("v4", "v5p") else 1)
     assert_refused(jetllama("plan", "--topology=v9-8"), "v5e-8")
     with pytest.raises(ConfigError, match="one of 1, 2, 4, 8"):
         plan(EngineConfig(model="llama-3", size="8b", tensor_parallel=3), "v5e-8")

@@ -1,0 +1,122 @@
+"""The least time that each part of a step can take on a chip.
+
+The parts run one after another, so a step's floor is the sum of theirs. Within a part, reading and
+multiplying overlap, so its floor is the longer of the two. Every figure is for one device.
+"""
+
+from dataclasses import astuple, dataclass
+from typing import NamedTuple
+
+from jetllama.analysis.chips import Chip
+from jetllama.engine.layout import Layout, nbytes
+
+HOP_SECONDS = 0.5e-6
+_RING_LINKS = 2  # Half of the data goes each way round the ring.
+_SCALE_BYTES = 4  # An int8 key or value has one float32 scale.
+
+
+@dataclass(frozen=True)
+class Floors:
+    """In seconds."""
+
+    attention: float
+    all_reduces: float
+    matmuls: float  # Of the layers.
+    sampling: float  # The matmul that makes the logits.
+
+    @property
+    def total(self) -> float:
+        return float(sum(astuple(self)))
+
+
+class Work(NamedTuple):
+    bytes_read: float
+    flops: float
+
+    def seconds(self, chip: Chip) -> float:
+        return max(self.bytes_read / chip.bandwidth, self.flops / chip.flops)
+
+
+def cached_token_bytes(layout: Layout) -> int:
+    """One token's keys and values in one layer, without any padding."""
+    head_dim = layout.model.head_dim
+    plain = head_dim * layout.backend.dtype.itemsize
+    vector = head_dim + _SCALE_BYTES if layout.int8_cache else plain
+    return int(2 * vector * layout.partition.kv_heads // layout.partition.devices)
+
+
+def attention_work(layout: Layout, cached_tokens: int, scores: int) -> Work:
+    """`scores` counts the pairs of a query and a key, for one head."""
+    model = layout.model
+    heads = model.heads // layout.partition.devices
+    return Work(
+        bytes_read=model.layers * cached_tokens * cached_token_bytes(layout),
+        flops=model.layers * scores * heads * 4 * model.head_dim,
+    )
+
+
+def matmul_work(layout: Layout, tokens: int) -> Work:
+    model, devices = layout.model, layout.partition.devices
+    heads = 2 * model.heads + 2 * layout.partition.kv_heads
+    weights = model.layers * model.embed * (heads * model.head_dim + 3 * model.mlp)
+    return Work(nbytes(layout.abstract_weights.layers) / devices, 2 * tokens * weights / devices)
+
+
+def sampling_work(layout: Layout, rows: int) -> Work:
+    devices = layout.partition.devices
+    weights = layout.model.vocab * layout.model.embed
+    return Work(nbytes(layout.abstract_weights.head) / devices, 2 * rows * weights / devices)
+
+
+def links_used(layout: Layout) -> int:
+    """How many of a chip's links an all-reduce keeps busy.
+
+    The compiled program calls them colors. There are three if the chips extend along three axes.
+    """
+    coordinates = [device.coords for device in layout.mesh.devices.flat]
+    return max(_RING_LINKS, sum(len(set(axis)) > 1 for axis in zip(*coordinates)))
+
+
+def all_reduce_seconds(
+    size: int,
+    devices: int,
+    chip: Chip,
+    *,
+    links: int = _RING_LINKS,
+    hop_seconds: float = HOP_SECONDS,
+) -> float:
+    """One all-reduce of `size` bytes on each device, as a synchronous ring.
+
+    Each device's share goes round once to be summed, and once more to be handed out. On larger
+    slices XLA goes round one axis after another, which sends as many bytes in fewer hops.
+    """
+    hops = 2 * (devices - 1)
+    return hops * (size / devices / (links * chip.link_bandwidth) + hop_seconds)
+
+
+def step_floors(
+    layout: Layout,
+    chip: Chip,
+    tokens: int,
+    cached_tokens: int,
+    *,
+    sampled_rows: int | None = None,
+    scores: int | None = None,
+) -> Floors:
+    """For a step of `tokens`, whose sequences' lengths add up to `cached_tokens`.
+
+    The defaults are a decode step's, in which every token is sampled and every cached token meets
+    one query. All-reduces are charged for their bytes alone, since latency could be hidden.
+    """
+    reduced = tokens * layout.model.embed * layout.backend.dtype.itemsize
+    all_reduce = all_reduce_seconds(
+        reduced, layout.partition.devices, chip, links=links_used(layout), hop_seconds=0
+    )
+    if sampled_rows is None:
+        sampled_rows = min(tokens, layout.sequences)
+    return Floors(
+        attention=attention_work(layout, cached_tokens, scores or cached_tokens).seconds(chip),
+        all_reduces=(2 * layout.model.layers + 1) * all_reduce,
+        matmuls=matmul_work(layout, tokens).seconds(chip),
+        sampling=sampling_work(layout, sampled_rows).seconds(chip),
+    )
