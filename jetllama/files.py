@@ -142,6 +142,14 @@ def _hub_has_no_such_file(error: Exception) -> bool:
     return isinstance(cause, errors.OfflineModeIsEnabled)
 
 
+def _is_file(bucket: Any, path: str) -> bool:
+    """Unlike fsspec's `isfile`, lets a refusal or an outage through: neither is a missing file."""
+    try:
+        return bool(bucket.info(path)["type"] == "file")
+    except FileNotFoundError:
+        return False
+
+
 class BucketFolder(Folder):
     """Files are copied to the local cache, and again only when they change."""
 
@@ -152,7 +160,7 @@ class BucketFolder(Folder):
             return None
         try:
             bucket, remote = fsspec.url_to_fs(f"{self.location}/{name}")
-            if not bucket.isfile(remote):
+            if not _is_file(bucket, remote):
                 return None
             local = cache_folder() / "buckets" / bucket.ukey(remote) / Path(name).name
             if not local.exists():
@@ -161,7 +169,10 @@ class BucketFolder(Folder):
                 bucket.get_file(remote, str(partial))
                 partial.replace(local)
         except Exception as error:  # Each storage client has errors of its own.
-            raise ConfigError(f"cannot read {self.location}/{name}: {first_line(error)}") from error
+            cause = first_line(error)
+            if isinstance(error, PermissionError) or cause.startswith("Forbidden"):
+                cause += "; this account needs permission to get and list the bucket's objects"
+            raise ConfigError(f"cannot read {self.location}/{name}: {cause}") from error
         return Path(local)
 
 
