@@ -1,6 +1,7 @@
 """Runs the product's commands as users do."""
 
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,11 @@ def assert_refused(done, *words):
     errors = [line for line in done.stderr.splitlines() if line.startswith("error: ")]
     assert (done.returncode, done.stdout, len(errors)) == (2, "", 1), done.stderr
     assert "Traceback" not in done.stderr and all(word in errors[0] for word in words), done.stderr
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def eventually(condition, seconds=60):

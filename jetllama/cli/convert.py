@@ -32,11 +32,11 @@ def run(flags: ConvertFlags) -> None:
     if not (flags.input_checkpoint_dir and flags.output_checkpoint_dir):
         raise ConfigError("give both --input_checkpoint_dir and --output_checkpoint_dir")
     from jetllama.checkpoint_convert.convert import convert
-    from jetllama.engine.devices import keep_libtpu_local
+    from jetllama.engine.devices import stay_on_cpu
     from jetllama.engine.memory import gib
     from jetllama.engine.source import Source
 
-    keep_libtpu_local()
+    stay_on_cpu()
     # Each of Orbax's threads would report a failed write again, with a traceback of its own.
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     sys.unraisablehook = lambda _: None

@@ -17,8 +17,10 @@ GROUPS = (EngineConfig, PlanFlags, OutputFlags)
 
 def run(engine: EngineConfig, flags: PlanFlags, output: OutputFlags) -> None:
     from jetllama.analysis.plan import plan
+    from jetllama.engine.devices import stay_on_cpu
     from jetllama.engine.memory import gib
 
+    stay_on_cpu()
     p = plan(engine, flags.topology)
     rows = [
         ("Per chip" if p.devices == p.chips else "Per device, two to a chip", ""),

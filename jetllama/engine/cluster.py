@@ -11,19 +11,22 @@ import zlib
 from dataclasses import asdict
 from importlib.metadata import version
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import safetensors.numpy
 from jax._src.distributed import global_state  # JAX has no public name for the store.
 
-from jetllama.engine.devices import keep_libtpu_local, tpu_attached
+from jetllama.engine.devices import attached_slice, keep_libtpu_local, tpu_allowed
+from jetllama.engine.hosts import ONE_HOST, Slice
 from jetllama.engine.layout import Layout
 from jetllama.engine.runner import Call, Runner, State, warm_up
 from jetllama.engine.source import Source
 from jetllama.errors import ConfigError, StepError
 
 logger = logging.getLogger(__name__)
+_COORDINATOR_PORT = "8482"  # JAX's own choice on TPU.
+_JOIN_SECONDS = 300
 _HEARTBEAT_SECONDS = 20
 _START_MS = 3600 * 1000  # The slowest host may be downloading or compiling.
 _KEPT = 256  # Steps. Collectives keep a follower within a few of the leader.
@@ -31,30 +34,83 @@ _STOP = b"stop"
 _LOCAL_SETTINGS = ("checkpoint_path", "tokenizer_path", "compile_cache_dir", "profile_dir")
 
 
-def join(address: str | None, processes: int | None, process_id: int | None) -> bool:
-    """Whether this process is one of several. On a TPU pod slice, the arguments are detected."""
-    keep_libtpu_local()
-    on_pod = tpu_attached() and "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
-    if address is None and not on_pod and (processes or 1) == 1:
-        return False
-    if not tpu_attached() and None in (address, processes, process_id):
+class Membership(NamedTuple):
+    coordinator: str  # Process 0's host:port.
+    processes: int
+    process_id: int
+
+
+def _membership_of_slice(
+    tpu_slice: Slice, address: str | None, processes: int | None, process_id: int | None
+) -> Membership:
+    """Fills in what the user left out. libtpu joins every host, so all must take part."""
+    hosts = len(tpu_slice.hosts)
+    if processes not in (None, hosts) or (process_id or 0) >= hosts:
+        raise ConfigError(
+            f"this TPU slice has {hosts} hosts, and all must take part; drop --num_processes and "
+            f"--process_id, or use this host's chips alone by setting {ONE_HOST}"
+        )
+    address = address or os.environ.get("JAX_COORDINATOR_ADDRESS")
+    if address is None and process_id not in (None, tpu_slice.worker):
+        raise ConfigError(
+            f"--process_id={process_id} is given to worker {tpu_slice.worker}; to number the hosts "
+            "yourself, also give process 0's --coordinator_address"
+        )
+    port = os.environ.get("JAX_COORDINATOR_PORT", _COORDINATOR_PORT)
+    return Membership(
+        coordinator=address or f"{tpu_slice.hosts[0]}:{port}",
+        processes=hosts,
+        process_id=tpu_slice.worker if process_id is None else process_id,
+    )
+
+
+def find_membership(
+    address: str | None, processes: int | None, process_id: int | None
+) -> Membership | None:
+    """From the flags, and from the TPU slice if there is one. None for a process that is alone."""
+    if (tpu_allowed() or processes is None) and (tpu_slice := attached_slice()):
+        return _membership_of_slice(tpu_slice, address, processes, process_id)
+    if address is None and (processes or 1) == 1 and not process_id:
+        return None
+    if address is None or processes is None or process_id is None:
         raise ConfigError("give all of --coordinator_address, --num_processes and --process_id")
+    return Membership(address, processes, process_id)
+
+
+def join(address: str | None, processes: int | None, process_id: int | None) -> bool:
+    """Whether this process is one of several. If so, it returns when all have come."""
+    keep_libtpu_local()
+    member = find_membership(address, processes, process_id)
+    if member is None:
+        return False
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     # Hosts compile from different call stacks. Left in the programs, those make them differ, and
     # collectives then wait for ever for their other halves.
     jax.config.update("jax_traceback_in_locations_limit", 0)
-    logger.info("Waiting for the other hosts")
-    loopback = address is not None and address.startswith(("127.", "localhost:"))
+    logger.info(
+        "Process %d of %d, waiting up to %d s for the other hosts at %s",
+        member.process_id,
+        member.processes,
+        _JOIN_SECONDS,
+        member.coordinator,
+    )
+    loopback = member.coordinator.startswith(("127.", "localhost:"))
     jax.distributed.initialize(
-        address,
-        processes,
-        process_id,
-        cluster_detection_method=None if tpu_attached() else "deactivate",
-        coordinator_bind_address=address if loopback else None,
+        member.coordinator,
+        member.processes,
+        member.process_id,
+        cluster_detection_method="deactivate",
+        initialization_timeout=_JOIN_SECONDS,
+        coordinator_bind_address=member.coordinator if loopback else None,
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
         shutdown_timeout_seconds=_HEARTBEAT_SECONDS,
     )
-    return bool(jax.process_count() > 1)
+    return member.processes > 1
+
+
+def is_leader() -> bool:
+    """Whether the user called this process 0. `jax.process_index()` follows the slice's wiring."""
+    return global_state.process_id == 0
 
 
 def _store() -> Any:
@@ -78,8 +134,8 @@ def _agree(source: Source, layout: Layout) -> None:
     mine["a checksum of the weights"] = zlib.crc32(
         b"".join(a.tobytes() for a in jax.tree.leaves(rows))
     )
-    _store().key_value_set(f"jetllama/settings/{jax.process_index()}", json.dumps(mine))
-    hosts = range(jax.process_count())
+    _store().key_value_set(f"jetllama/settings/{global_state.process_id}", json.dumps(mine))
+    hosts = range(global_state.num_processes)
     first, *others = [
         json.loads(_store().blocking_key_value_get(f"jetllama/settings/{i}", _START_MS))
         for i in hosts
@@ -95,7 +151,7 @@ def _agree(source: Source, layout: Layout) -> None:
 
 def load(source: Source) -> Runner:
     """This host's shards, compiled. Returns when every host is ready."""
-    layout = source.layout()
+    layout = source.layout(list(jax.devices()))
     _agree(source, layout)
     if len({device.process_index for device in layout.mesh.devices.flat}) < jax.process_count():
         raise ConfigError(
@@ -103,7 +159,8 @@ def load(source: Source) -> Runner:
             "leaves a host idle; use fewer hosts, or change --tensor_parallel"
         )
     runner = source.load(layout)
-    runner = Leader(layout, runner.model, runner.profiler) if jax.process_index() == 0 else runner
+    if is_leader():
+        runner = Leader(layout, runner.model, runner.profiler)
     warm_up([(runner, *program) for program in runner.step_programs()])
     _store().wait_at_barrier("jetllama/ready", _START_MS)
     return runner

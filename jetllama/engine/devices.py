@@ -1,21 +1,38 @@
 """Starts JAX: which devices there are, how much memory they have, and the compile cache."""
 
-import glob
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax._src import hardware_utils  # JAX has no public way to ask without starting libtpu.
 
+from jetllama.engine.hosts import ONE_HOST, Slice, find_slice
+from jetllama.errors import ConfigError
 from jetllama.files import cache_folder
 from jetllama.kernels.cpu import limits
 
 logger = logging.getLogger(__name__)
+_ONLY_SERVE = "only `jetllama serve`, with its own orchestrator, runs on several"
 
 
 def tpu_attached() -> bool:
-    return bool(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
+    """By PCI id, as JAX decides. A network card too may have a file in /dev/vfio."""
+    chips, _ = hardware_utils.num_available_tpu_chips_and_device_id()
+    return bool(chips)
+
+
+def tpu_allowed() -> bool:
+    """Whether JAX will start a TPU that is attached."""
+    platforms = jax.config.values["jax_platforms"]
+    return not platforms or "tpu" in platforms.split(",")
+
+
+def attached_slice() -> Slice | None:
+    """None unless this host has a TPU, in a slice of several hosts."""
+    return find_slice() if tpu_attached() else None
 
 
 def keep_libtpu_local() -> None:
@@ -28,17 +45,47 @@ def keep_libtpu_local() -> None:
         os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # Its lock guards the chips.
 
 
-def find_devices() -> list[Any]:
+def stay_on_cpu() -> None:
+    """Leaves the accelerators alone, for work that needs none. Call it before JAX starts.
+
+    One process holds a host's chips, and on a slice it waits for every other host.
+    """
     keep_libtpu_local()
-    return list(jax.devices())
+    jax.config.update("jax_platforms", "cpu")
+    os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # A server may hold libtpu's lock.
 
 
-def memory_per_device(devices: list[Any]) -> int:
-    """Total, not free: the pool's size is a compiled shape, so it must not vary between starts."""
+def refuse_other_hosts(devices: Sequence[Any]) -> None:
+    """A step on another host's devices would wait for ever for that host to launch it too."""
+    if any(device.process_index != jax.process_index() for device in devices):
+        raise ConfigError(
+            f"JAX has devices on {jax.process_count()} hosts, and {_ONLY_SERVE}; run that on every "
+            "host, or keep this process to one"
+        )
+
+
+def find_devices() -> list[Any]:
+    """For a process that works alone. On a slice of several hosts it refuses, before libtpu waits."""
+    keep_libtpu_local()
+    if tpu_allowed() and (tpu_slice := attached_slice()):
+        raise ConfigError(
+            f"this TPU slice has {len(tpu_slice.hosts)} hosts, and {_ONLY_SERVE}; run that on "
+            f"every host, or use this host's chips alone by setting {ONE_HOST}"
+        )
+    devices = list(jax.devices())
+    refuse_other_hosts(devices)
+    return devices
+
+
+def memory_per_device(devices: list[Any]) -> int | None:
+    """Total, not free: the pool's size is a compiled shape, so it must not vary between starts.
+
+    None if the device does not say, as with some of CUDA's allocators.
+    """
     here = [d for d in devices if d.process_index == jax.process_index()] or jax.local_devices()
     if devices[0].platform == "cpu":
         return limits.memory_bytes() // len(here)
-    return int(here[0].memory_stats()["bytes_limit"])
+    return (here[0].memory_stats() or {}).get("bytes_limit") or None
 
 
 def use_compile_cache(folder: str | None) -> None:

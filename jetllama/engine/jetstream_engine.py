@@ -13,12 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jetllama.arrays import Array, ceil_div
+from jetllama.arrays import Array, ceil_div, round_up
 from jetllama.engine import programs
 from jetllama.engine.config import EngineConfig
+from jetllama.engine.devices import find_devices, refuse_other_hosts
 from jetllama.engine.jetstream_compat import import_jetstream
 from jetllama.engine.jetstream_tokenizer import BOS_IF_NEEDED, VERBATIM, JetStreamTokenizer
-from jetllama.engine.layout import Layout, bucket_for, buckets
+from jetllama.engine.layout import SPLIT, Layout, bucket_for, buckets
+from jetllama.engine.prefix_queues import Role
 from jetllama.engine.runner import Runner, State, Step, warm_up
 from jetllama.engine.sampling import SAMPLING_RANGES, Options, Row
 from jetllama.engine.source import Source
@@ -38,7 +40,7 @@ class Prefix(struct.PyTreeNode):
     """A prompt's own small pool. It shares nothing, so it can be deleted or moved to another mesh."""
 
     pool: Pool
-    tokens: Array  # [samples]: the first token of each
+    tokens: tuple[int, ...] = struct.field(pytree_node=False)  # The first of each sample.
     length: int = struct.field(pytree_node=False)  # 0 if the prompt was refused.
     options: tuple[bytes, ...] = struct.field(pytree_node=False)
 
@@ -108,9 +110,14 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
                 check_number(name, value, *SAMPLING_RANGES[name])
         except RequestError as error:
             raise ConfigError(str(error)) from error
-        source, options = Source.open(config), Options.sampling(temperature, top_k, top_p)
+        devices = devices or find_devices()
+        refuse_other_hosts(devices)
+        # An engine that has all the devices leaves none for another to prefill or generate on.
+        role = Role.INTERLEAVED if len(devices) == jax.local_device_count() else Role.UNKNOWN
+        source = Source.open(config)
         tokenizer = source.tokenizer()
-        return cls(source.load(source.layout(devices, whole_pool=True)), tokenizer, options)
+        runner = source.load(source.layout(devices, role))
+        return cls(runner, tokenizer, Options.sampling(temperature, top_k, top_p))
 
     def _prefix_layout(self, pages: int) -> Layout:
         length = pages * self.layout.page_size
@@ -165,8 +172,8 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         return self.runner.model
 
     def get_prefix_destination_sharding(self) -> Any:
-        """JetStream 0.2.2 applies this to the first token too, so it must suit any array."""
-        return self.layout.array((), jnp.int32).sharding
+        """Split as the cache is, so that each device queues only its own heads."""
+        return jax.sharding.NamedSharding(self.mesh, SPLIT)
 
     def get_tokenizer(self) -> Any:
         return import_jetstream("engine.tokenizer_pb2").TokenizerParameters()
@@ -218,7 +225,10 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         first = np.array([np.asarray(runner.run(state, Step(rows=[row]))[0])[0, 0] for row in rows])
         valid = (first >= 0) & bool(prompt)
         data = np.stack([np.where(valid, first, self._filler), valid, np.ones_like(first)], axis=1)
-        prefix = Prefix(state.pool, np.maximum(first, 0), len(prompt), options)
+        # JetStream 0.2.2 gives this the prefix's sharding too, so its columns must split as heads do.
+        columns = round_up(data.shape[1], self.layout.partition.kv_heads)
+        data = np.pad(data, ((0, 0), (0, columns - data.shape[1])))
+        prefix = Prefix(state.pool, tuple(np.maximum(first, 0).tolist()), len(prompt), options)
         return prefix, _result_tokens(jax.device_put(data), num_samples)
 
     prefill_multisampling = prefill
@@ -239,7 +249,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
             if not 0 <= slot < self.layout.sequences:
                 raise IndexError(f"slot {slot} is not one of this engine's {self.layout.sequences}")
             sample = index % len(prefix.options)
-            token = np.asarray(prefix.tokens)[sample : sample + 1]
+            token = np.array([prefix.tokens[sample]], np.int32)
             state.pool, last = program(state.pool, state.sampler.last, pool, token, np.int32(slot))
             state.sampler = state.sampler.replace(last=last)
             decode_state.slots[slot] = _Slot(prefix.length, sent, prefix.options[sample])

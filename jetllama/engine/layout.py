@@ -57,6 +57,7 @@ class Layout:
     page_size: int
     pages: int
     fewest_tokens: int = 1  # Raised where no step decodes, to compile less.
+    queued_prefixes: int = 0  # The most prompts that JetStream keeps on these devices, unslotted.
 
     @classmethod
     def of(
@@ -150,6 +151,11 @@ class Layout:
         return nbytes(self.abstract_pool) // self.partition.devices
 
     @property
+    def prefix_bytes(self) -> int:
+        pages = self.queued_prefixes * ceil_div(self.context, self.page_size)
+        return pages * (self.cache_bytes // self.pages)
+
+    @property
     def working_bytes(self) -> int:
         """An estimate: a few float32 copies of a step's widest activations and of its logits."""
         n, model = self.partition.devices, self.model
@@ -159,4 +165,4 @@ class Layout:
 
     @property
     def total_bytes(self) -> int:
-        return self.weight_bytes + self.cache_bytes + self.working_bytes
+        return self.weight_bytes + self.cache_bytes + self.prefix_bytes + self.working_bytes

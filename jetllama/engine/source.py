@@ -1,7 +1,7 @@
 """From a config to a model on its devices. Whatever can be refused is, before the weights are read."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, RandomCheckpoint
@@ -11,6 +11,7 @@ from jetllama.engine import memory
 from jetllama.engine.config import DEFAULT_CHECKPOINT, EngineConfig
 from jetllama.engine.devices import find_devices, memory_per_device, use_compile_cache
 from jetllama.engine.layout import Layout
+from jetllama.engine.prefix_queues import Role
 from jetllama.engine.profiler import Profiler
 from jetllama.engine.runner import Runner
 from jetllama.errors import ConfigError
@@ -53,16 +54,25 @@ class Source:
             )
         return tokenizer
 
-    def planner(self, devices: list[Any]) -> memory.Planner:
-        return lambda config: Layout.of(
-            config, self.checkpoint.config, self.checkpoint.scheme, devices
-        )
+    def planner(self, devices: list[Any], role: Role | None = None) -> memory.Planner:
+        def plan(config: EngineConfig) -> Layout:
+            layout = Layout.of(config, self.checkpoint.config, self.checkpoint.scheme, devices)
+            if role is None:
+                return layout
+            return replace(layout, queued_prefixes=role.queued_prefixes(layout.sequences))
 
-    def layout(self, devices: list[Any] | None = None, whole_pool: bool = False) -> Layout:
-        devices = devices or find_devices()
-        plan = self.planner(devices)
+        return plan
+
+    def layout(self, devices: list[Any] | None = None, role: Role | None = None) -> Layout:
+        """One that fits. Under JetStream's orchestrator, give the `role` of the devices."""
+        plan = self.planner(devices or find_devices(), role)
         room = memory_per_device(list(plan(self.config).mesh.devices.flat))
-        return memory.fit(self.config, plan, room, whole_pool)
+        if room is None:
+            logger.warning(
+                "The device does not report its memory, so the cache is not fitted to it; if it "
+                "runs out, lower --batch_size or --cache_tokens"
+            )
+        return memory.fit(self.config, plan, room, whole=role is not None)
 
     def load(self, layout: Layout) -> Runner:
         use_compile_cache(self.config.compile_cache_dir)
@@ -74,7 +84,7 @@ class Source:
             memory.gib(layout.weight_bytes),
             layout.scheme or self.config.dtype,
             memory.gib(layout.cache_bytes),
-            memory.gib(layout.working_bytes),
+            memory.gib(layout.working_bytes + layout.prefix_bytes),
         )
         if not layout.whole_pool:
             logger.warning(

@@ -33,7 +33,11 @@ class ServerConfig:
         None, "Process 0's host:port, for a model on several hosts."
     )
     num_processes: int | None = option(None, "How many hosts there are.", least=1)
-    process_id: int | None = option(None, "Which this is, from 0. Only process 0 serves.", least=0)
+    process_id: int | None = option(
+        None,
+        "Which this is, from 0; on a TPU slice, its worker number. Only process 0 serves.",
+        least=0,
+    )
     prefill_devices: int | None = option(
         None, "Devices that only prefill. For --orchestrator=jetstream.", least=1
     )

@@ -5,6 +5,7 @@ from dataclasses import replace
 from jetllama.engine import cluster
 from jetllama.engine.config import EngineConfig
 from jetllama.engine.devices import find_devices
+from jetllama.engine.prefix_queues import Role
 from jetllama.engine.source import Source
 from jetllama.errors import ConfigError
 from jetllama.scheduler.loop import EngineLoop
@@ -25,7 +26,8 @@ def start_loop(engine: EngineConfig, config: ServerConfig, clustered: bool = Fal
 def start_jetstream(engine: EngineConfig, config: ServerConfig, params: SamplingParams) -> Driver:
     if engine.speculative_tokens:
         raise ConfigError("--speculative_tokens needs --orchestrator=jetllama")
-    source, devices = Source.open(engine), find_devices()
+    devices = find_devices()
+    source = Source.open(engine)
     tokenizer, split = source.tokenizer(), config.prefill_devices or 0
     if split + (config.generate_devices or 0) > len(devices):
         raise ConfigError(
@@ -33,10 +35,10 @@ def start_jetstream(engine: EngineConfig, config: ServerConfig, params: Sampling
         )
     if split:
         source = replace(source, config=replace(engine, tensor_parallel=config.generate_devices))
-    layouts = [source.layout(devices[split:], whole_pool=True)]
+    layouts = [source.layout(devices[split:], Role.GENERATE if split else Role.INTERLEAVED)]
     if split:
         alone = replace(engine, tensor_parallel=split, batch_size=1)  # It keeps no slots.
-        layout = replace(source, config=alone).layout(devices[:split], whole_pool=True)
+        layout = replace(source, config=alone).layout(devices[:split], Role.PREFILL)
         if layout.partition.kv_heads != layouts[0].partition.kv_heads:
             raise ConfigError(
                 f"with more devices than the model's {layout.model.kv_heads} KV heads, "

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from jetllama.engine.jetstream_compat import import_jetstream
 from jetllama.engine.jetstream_engine import JetStreamEngine
 from jetllama.engine.jetstream_tokenizer import VERBATIM
+from jetllama.engine.prefix_queues import generate_queue
 from jetllama.errors import OverloadedError, RequestError
 from jetllama.scheduler.intake import Intake
 from jetllama.scheduler.request import Delta, Request
@@ -29,6 +30,9 @@ class JetStreamDriver:
             interleaved_mode=prefill is generate,
             jax_padding=False,
         )
+        if prefill is not generate:
+            # With fewer than three slots JetStream asks for a queue of 0, which means no limit.
+            self._driver._generate_backlogs[0].maxsize = generate_queue(generate.layout.sequences)
         self._orchestrator = orchestrator.LLMOrchestrator(driver=self._driver)
 
     @property

@@ -8,7 +8,6 @@ import signal
 import time
 from collections.abc import Iterator
 
-import jax
 import psutil
 import uvicorn
 from fastapi import FastAPI
@@ -115,8 +114,10 @@ def _serve_here(
 
 def serve(engine: EngineConfig, config: ServerConfig, params: SamplingParams) -> int:
     """Returns the exit status. `params` are the sampling options of gRPC requests."""
-    clustered = cluster.join(config.coordinator_address, config.num_processes, config.process_id)
-    if not clustered or jax.process_index() == 0:
+    clustered = config.orchestrator == "jetllama" and cluster.join(
+        config.coordinator_address, config.num_processes, config.process_id
+    )
+    if not clustered or cluster.is_leader():
         return _serve_here(engine, config, params, clustered)
     cluster.follow(cluster.load(Source.open(engine)))
     return 0

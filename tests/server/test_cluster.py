@@ -1,7 +1,6 @@
 """Several processes on loopback: one model on two hosts, and prefill apart from decode."""
 
 import os
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -9,15 +8,19 @@ import httpx
 import pytest
 
 from tests import checkpoints as ck
-from tests.processes import ROOT, SMALL, assert_refused, decode, jetllama, launched, serving
+from tests.processes import (
+    ROOT,
+    SMALL,
+    assert_refused,
+    decode,
+    free_port,
+    jetllama,
+    launched,
+    serving,
+)
 from tests.server.test_stress import call, code_of
 
 pytestmark = pytest.mark.slow
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def with_devices(count):

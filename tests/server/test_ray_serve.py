@@ -13,8 +13,7 @@ import pytest
 
 from tests import checkpoints as ck
 from tests.compiling import quick_environment
-from tests.processes import ROOT, eventually, launched
-from tests.server.test_cluster import free_port
+from tests.processes import ROOT, eventually, free_port, launched
 
 pytestmark = pytest.mark.slow
 CLUSTER = """

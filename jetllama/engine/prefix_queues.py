@@ -1,0 +1,33 @@
+"""How many prefilled prompts JetStream's orchestrator can keep on an engine's devices.
+
+Each waits in a small pool of its own, outside the cache, until a slot is free. A burst of requests
+fills every queue, so the memory plan must have room for them all.
+"""
+
+from enum import Enum, auto
+
+_TRANSFER_QUEUE = 4  # After prefill, on the prefill devices.
+_IN_HAND = 2  # The threads at both ends of a queue each hold one more.
+_INTERLEAVED = 5  # Two queues of one, and three threads.
+
+
+def generate_queue(slots: int) -> int:
+    """The length of the queue on devices that only generate."""
+    return max(1, slots // 3)
+
+
+class Role(Enum):
+    """What an engine's devices do for the orchestrator."""
+
+    INTERLEAVED = auto()
+    PREFILL = auto()
+    GENERATE = auto()
+    UNKNOWN = auto()
+
+    def queued_prefixes(self, slots: int) -> int:
+        counts = {
+            Role.INTERLEAVED: _INTERLEAVED,
+            Role.PREFILL: _TRANSFER_QUEUE + _IN_HAND,
+            Role.GENERATE: generate_queue(slots) + _IN_HAND,
+        }
+        return counts.get(self, max(counts.values()))
