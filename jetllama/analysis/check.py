@@ -1,118 +1,195 @@
-"""Runs this device's kernels beside the portable ones, at the sizes of a real layer."""
+"""The acceptance test for a device: its kernels and a small model, against NumPy on the host.
 
-import statistics
-import time
-from array import array
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+A backend that can check the bounds of its memory accesses runs each case with those checks first.
+Only if that passes does the case run as it is served, where a stray access would be silent.
+"""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
-import jax
 import numpy as np
 
-from jetllama.arrays import ceil_div
+from jetllama.analysis.check_kernels import (
+    ACCELERATOR_SIZES,
+    BFLOAT16,
+    CPU_SIZES,
+    KernelCase,
+    kernel_cases,
+)
+from jetllama.analysis.check_model import LOGIT_TOLERANCE, ModelCase
+from jetllama.analysis.check_reference import Floats
+from jetllama.analysis.check_timing import Program
+from jetllama.analysis.chips import CHIPS, Chip
 from jetllama.engine.devices import find_devices
+from jetllama.errors import first_line
 from jetllama.kernels.backend import Backend
-from jetllama.kernels.batch import Batch, Span
 from jetllama.kernels.select import select_backend
-from jetllama.models.rope import Rope
-from jetllama.quantization.schemes import SCHEMES, quantize
+from jetllama.progress import track
 
+logger = logging.getLogger(__name__)
 TOLERANCE = 1e-2
-_BF16, _F32 = np.dtype("bfloat16"), np.dtype("float32")
-_WIDTH, _HEADS, _KV_HEADS, _CONTEXT = 2048, 8, 2, 300
-Run = Callable[[], jax.Array]
+_CHIP_OF_KIND = {
+    "TPU v4": "v4",
+    "TPU v5 lite": "v5e",
+    "TPU v5e": "v5e",
+    "TPU v5": "v5p",
+    "TPU v5p": "v5p",
+    "TPU v6 lite": "v6e",
+    "TPU v6e": "v6e",
+    "TPU7x": "v7x",
+}
+
+
+@dataclass
+class Comparison:
+    """One kernel's row. A figure is None if it is unknown, or the case failed before it."""
+
+    kernel: str
+    error: float | None = None  # Relative L2, of the worst token.
+    seconds: float | None = None
+    portable_seconds: float | None = None
+    floor_seconds: float | None = None
+    failure: str | None = None
+
+
+@dataclass
+class ModelComparison:
+    """One whole model's row, with the figures of its `Agreement`."""
+
+    model: str
+    error: float | None = None
+    tokens: int | None = None
+    wrong_tokens: int | None = None
+    failure: str | None = None
 
 
 @dataclass(frozen=True)
-class Comparison:
-    kernel: str
-    error: float  # Relative L2, against the portable kernel in float32.
-    seconds: float
-    portable_seconds: float
+class Report:
+    device: str
+    kernels: list[Comparison]
+    models: list[ModelComparison]
 
     @property
-    def passed(self) -> bool:
-        return self.error < TOLERANCE
+    def failures(self) -> list[str]:
+        """A line for each row that failed: its name, and why."""
+        named = [(row.kernel, row.failure) for row in self.kernels]
+        named += [(row.model, row.failure) for row in self.models]
+        return [f"{name}: {failure}" for name, failure in named if failure]
 
 
-def _noise(*shape: int) -> Any:
-    return np.random.default_rng(shape).standard_normal(shape, np.float32).astype(_BF16)
+class _WrongResultError(Exception):
+    """A case ran, and its result is not the reference's."""
 
 
-def _matmul(rows: int, scheme: str | None) -> Callable[[Backend], Run]:
-    weight = quantize(_noise(_WIDTH, _WIDTH), scheme) if scheme else _noise(_WIDTH, _WIDTH)
-
-    def prepare(backend: Backend) -> Run:
-        x = _noise(rows, _WIDTH).astype(backend.activation_dtype)
-        arguments, matmul = jax.device_put((x, backend.pack(weight))), jax.jit(backend.matmul)
-        return lambda: matmul(*arguments)
-
-    return prepare
+def chip_of(device_kind: str) -> Chip | None:
+    """The figures for one of JAX's names of a TPU, or None for any other device."""
+    return CHIPS[_CHIP_OF_KIND[device_kind]] if device_kind in _CHIP_OF_KIND else None
 
 
-def _attention(added: list[int], head_dim: int, int8: bool) -> Callable[[Backend], Run]:
-    def prepare(backend: Backend) -> Run:
-        size = backend.page_size(len(added), _CONTEXT)
-        width = ceil_div(_CONTEXT + max(added), size)
-        tables = [array("i", range(s, len(added) * width, len(added))) for s in range(len(added))]
-        shapes = backend.page_shapes(len(added) * width, _KV_HEADS, size, head_dim, int8)
-        pages = jax.tree.map(lambda shape: jax.numpy.zeros(shape.shape, shape.dtype), shapes)
-        attend = jax.jit(backend.attend, donate_argnums=2)
+def _variants(backend: Backend) -> list[Backend]:
+    """The backend with bounds checks on, if it has that switch, and then as it is served.
 
-        def step(before: int, counts: list[int]) -> Run:
-            spans = [Span([0] * n, before + n, table) for n, table in zip(counts, tables)]
-            batch = jax.device_put(Batch.pack(spans, sum(counts), len(spans), width))
-            qkv = _noise(batch.size, _HEADS + 2 * _KV_HEADS, head_dim).astype(
-                backend.activation_dtype
-            )
-            inputs = jax.device_put((qkv, Rope().rotation(batch.positions, head_dim)))
-
-            def run() -> jax.Array:
-                nonlocal pages
-                out, pages = attend(*inputs, pages, batch)
-                return jax.numpy.asarray(out)
-
-            return run
-
-        for before in range(0, _CONTEXT, 50):
-            step(before, [50] * len(added))()
-        return step(_CONTEXT, added)
-
-    return prepare
+    The CPU kernels need no switch because they always check, and plain XLA clamps its indices.
+    """
+    if not hasattr(backend, "bounds_checks"):
+        return [backend]
+    switch: dict[str, Any] = {"bounds_checks": True}
+    return [replace(backend, **switch), backend]
 
 
-def _seconds(run: Run) -> float:
-    times = []
-    for _ in range(6):
-        start = time.perf_counter()
-        run().block_until_ready()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+def _worst_token_error(actual: Floats, expected: Floats) -> float:
+    """The largest relative L2 error of any row, since one bad token would vanish in a batch's mean.
+
+    A padding row, which should be zero, is measured against the largest row.
+    """
+    if actual.shape != expected.shape:
+        raise _WrongResultError(f"the result's shape is {actual.shape}, not {expected.shape}")
+    errors = np.linalg.norm((actual - expected).reshape(len(expected), -1), axis=1)
+    norms = np.linalg.norm(expected.reshape(len(expected), -1), axis=1)
+    return float(np.max(errors / np.where(norms > 0, norms, norms.max())))
 
 
-def _cases() -> Iterator[tuple[str, Callable[[Backend], Run]]]:
-    for scheme in (None, *SCHEMES):
-        for rows in (8, 256):
-            yield f"matmul, {scheme or 'bfloat16'}, {rows} rows", _matmul(rows, scheme)
-    for head_dim, int8 in ((64, False), (64, True), (128, False), (128, True)):
-        for label, added in (("decode", [1] * 8), ("mixed", [1, 1, 99, 27])):
-            pages = "int8" if int8 else "bfloat16"
-            yield (
-                f"attention, {pages}, head size {head_dim}, {label}",
-                _attention(added, head_dim, int8),
-            )
+def _record_error(row: Comparison | ModelComparison, error: float, tolerance: float) -> None:
+    """Keeps the larger of the row's errors, and raises unless it is within the tolerance."""
+    if not math.isfinite(error):
+        row.error = None
+        raise _WrongResultError("the result has NaN or infinity in it")
+    row.error = max(error, row.error or 0.0)
+    if error >= tolerance:
+        raise _WrongResultError(f"the error is {error:.1e}, and must be under {tolerance:g}")
 
 
-def check(backend: Backend | None = None) -> tuple[str, list[Comparison]]:
-    """A description of the device, and a comparison for each kernel."""
-    device = find_devices()[0]
-    backend = backend or select_backend(device.platform, _BF16)
-    results = []
-    for name, prepare in _cases():
-        ours, expected = prepare(backend), np.asarray(prepare(Backend(_F32))())
-        error = np.linalg.norm(np.asarray(ours(), np.float32) - expected) / np.linalg.norm(expected)
-        results.append(
-            Comparison(name, float(error), _seconds(ours), _seconds(prepare(Backend(_BF16))))
-        )
-    return f"{backend.name} kernels on {device.device_kind}", results
+def _describe(error: Exception, with_bounds_checks: bool) -> str:
+    reason = first_line(error)
+    if not isinstance(error, _WrongResultError):
+        reason = f"{type(error).__name__}: {reason}"
+    return f"with bounds checks on, {reason}" if with_bounds_checks else reason
+
+
+def _portable_seconds(case: KernelCase) -> float | None:
+    """The portable kernel is here only for comparison, so its failure is not the row's."""
+    try:
+        call = case.call(Backend(BFLOAT16), only_to_time=True)
+        return Program(call, case.sizes.portable_layers).seconds(case.sizes.launches)
+    except Exception as error:
+        logger.warning("No portable time for %s: %s", case.name, first_line(error))
+        return None
+
+
+def check_kernel(case: KernelCase, backend: Backend, chip: Chip | None) -> Comparison:
+    """Checks a kernel with bounds checks on, times it as served, and checks what was timed."""
+    row = Comparison(case.name)
+    right_answers = cache(case.right_answers)
+    for variant in _variants(backend):
+        served = variant is backend
+        try:
+            row.floor_seconds = case.work.seconds(chip) if chip else None
+            program = Program(case.call(variant), case.sizes.layers if served else 1)
+            if served:
+                row.seconds = program.seconds(case.sizes.launches)
+            result = program.result()
+            del program  # Its pages take gigabytes on a chip.
+            errors = [_worst_token_error(result, answer) for answer in right_answers()]
+            _record_error(row, min(errors), TOLERANCE)
+        except Exception as error:  # Compilers and devices raise all kinds.
+            row.failure = _describe(error, with_bounds_checks=not served)
+            return row
+    is_portable = type(backend) is Backend
+    row.portable_seconds = row.seconds if is_portable else _portable_seconds(case)
+    return row
+
+
+def check_model(case: ModelCase, backend: Backend) -> ModelComparison:
+    """Checks a whole model with bounds checks on, and then as served."""
+    row = ModelComparison(case.name)
+    for variant in _variants(backend):
+        try:
+            agreement = case.agreement(variant)
+            row.tokens = agreement.tokens
+            row.wrong_tokens = agreement.wrong_tokens
+            _record_error(row, agreement.error, LOGIT_TOLERANCE)
+            if row.wrong_tokens:
+                raise _WrongResultError(
+                    f"{row.wrong_tokens} of {row.tokens} greedy tokens are not the reference's"
+                )
+        except Exception as error:
+            row.failure = _describe(error, with_bounds_checks=variant is not backend)
+            break
+    return row
+
+
+def check() -> Report:
+    """Checks the kernels on the first device, and the whole model on all that it can use."""
+    devices = find_devices()
+    device = devices[0]
+    backend = select_backend(device.platform, BFLOAT16)
+    sizes = CPU_SIZES if device.platform == "cpu" else ACCELERATOR_SIZES
+    chip = chip_of(device.device_kind)
+    kernels = [
+        check_kernel(case, backend, chip) for case in track(kernel_cases(sizes), "Checking kernels")
+    ]
+    models = [check_model(ModelCase(devices, quantized), backend) for quantized in (False, True)]
+    return Report(f"{backend.name} kernels on {device.device_kind}", kernels, models)

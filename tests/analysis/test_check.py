@@ -1,22 +1,222 @@
-import numpy as np
+import json
+from dataclasses import dataclass, field, replace
+
+import jax
+import jax.numpy as jnp
 import pytest
 
-from jetllama.analysis import check
+from jetllama.analysis import check, check_model
+from jetllama.analysis.check_kernels import (
+    ACCELERATOR_SIZES,
+    BFLOAT16,
+    AttentionCase,
+    MatmulCase,
+    Sizes,
+    kernel_cases,
+)
+from jetllama.analysis.check_model import ModelCase
+from jetllama.analysis.check_timing import Call, Program
+from jetllama.analysis.chips import CHIPS
+from jetllama.cli import check as command
+from jetllama.cli.flags import OutputFlags
+from jetllama.kernels import portable_attention
 from jetllama.kernels.backend import Backend
+from jetllama.kernels.cpu import library
+from jetllama.kernels.cpu.backend import CpuBackend
 from tests.processes import jetllama
 
-pytestmark = pytest.mark.slow
+TINY = Sizes(
+    weight=(64, 96),
+    decode=(1, 1),
+    mixed=(1, 60),
+    context=40,
+    window=24,
+    layers=2,
+    portable_layers=1,
+    launches=2,
+)
+MATMUL = MatmulCase(TINY, "int4_blockwise", rows=8)
+ATTENTION = AttentionCase(TINY, 64, int8=True, mixed=True, window=TINY.window, softcap=2.0)
 
 
-def test_this_machines_kernels_pass():
-    done = jetllama("check")
-    assert done.returncode == 0 and "20 of 20" in done.stdout, done.stdout + done.stderr
+@pytest.fixture(autouse=True, scope="module")
+def native():
+    assert library.load(), "the native kernels did not build"
 
 
-def test_a_wrong_kernel_fails(monkeypatch):
-    class Wrong(Backend):
-        def matmul(self, x, weight):
-            return super().matmul(x, weight) * 1.05
+@pytest.mark.slow
+def test_this_machine_passes():
+    done = jetllama("check", "--json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads(done.stdout)
+    assert (report["device"], report["passed"]) == ("cpu kernels on cpu", True)
+    assert len({row["kernel"] for row in report["kernels"]}) == 28
+    for row in report["kernels"]:
+        assert row["error"] < 1e-2 and row["seconds"] > 0 and row["portable_seconds"] > 0
+        assert row["floor_seconds"] is None
+    assert [(row["tokens"], row["wrong_tokens"]) for row in report["models"]] == [(48, 0)] * 2
 
-    monkeypatch.setattr(check, "_cases", lambda: [("matmul", check._matmul(8, None))])
-    assert not check.check(Wrong(np.dtype("bfloat16")))[1][0].passed
+
+class ScaledMatmul(CpuBackend):
+    def matmul(self, x, weight, precise=False):
+        return super().matmul(x, weight, precise) * 1.02
+
+
+def test_a_wrong_matmul_fails():
+    assert check.check_kernel(MATMUL, CpuBackend(BFLOAT16), None).failure is None
+    row = check.check_kernel(MATMUL, ScaledMatmul(BFLOAT16), None)
+    assert row.error == pytest.approx(0.02, abs=0.005) and "must be under 0.01" in row.failure
+
+
+def faulty_attention(spoil=lambda out: out, **options):
+    """The CPU backend, with some options overridden or its result spoilt."""
+
+    class Faulty(CpuBackend):
+        def attend(self, *arguments, **asked):
+            out, pages = super().attend(*arguments, **{**asked, **options})
+            return spoil(out), pages
+
+    return Faulty(BFLOAT16)
+
+
+@pytest.mark.parametrize(
+    ("backend", "reason"),
+    [
+        pytest.param(faulty_attention(window=TINY.window + 1), "the error is", id="wide window"),
+        pytest.param(faulty_attention(softcap=None), "the error is", id="no cap"),
+        pytest.param(faulty_attention(lambda x: x.at[0].mul(1.02)), "the error is", id="one token"),
+        pytest.param(faulty_attention(lambda x: x.at[-1].set(1)), "the error is", id="padding"),
+        pytest.param(faulty_attention(lambda x: x.at[0].set(jnp.nan)), "has NaN", id="NaN"),
+        pytest.param(faulty_attention(lambda x: x[:1]), "shape is (1, 8, 64)", id="shape"),
+    ],
+)
+def test_a_wrong_attention_fails(backend, reason):
+    assert reason in check.check_kernel(ATTENTION, backend, None).failure
+
+
+@pytest.mark.slow
+def test_the_portable_backend_is_not_its_own_reference(monkeypatch):
+    right = check.check_kernel(ATTENTION, Backend(BFLOAT16), None)
+    assert right.failure is None
+    assert right.error < check.TOLERANCE / 2, "bfloat16 activations must leave a margin"
+    attend = portable_attention.attend
+    monkeypatch.setattr(portable_attention, "attend", lambda q, *rest: attend(q * 1.1, *rest))
+    assert "the error is" in check.check_kernel(ATTENTION, Backend(BFLOAT16), None).failure
+
+
+@dataclass(frozen=True)
+class Switchable(CpuBackend):
+    """Has a TPU's switch, notes how it is set at each trace, and is wrong in one setting."""
+
+    bounds_checks: bool = False
+    wrong_when: bool | None = None
+    traces: list[bool] = field(default_factory=list, compare=False)
+
+    def matmul(self, x, weight, precise=False):
+        self.traces.append(self.bounds_checks)
+        out = super().matmul(x, weight, precise)
+        return -out if self.bounds_checks is self.wrong_when else out
+
+
+@pytest.mark.parametrize(
+    ("wrong_when", "traces", "failure"),
+    [
+        (None, [True, False], None),
+        (True, [True], "with bounds checks on, the error is 2.0e+00, and must be under 0.01"),
+        (False, [True, False], "the error is 2.0e+00, and must be under 0.01"),
+    ],
+)
+def test_a_kernel_is_checked_with_bounds_checks_and_only_then_as_served(
+    wrong_when, traces, failure
+):
+    backend = Switchable(BFLOAT16, wrong_when=wrong_when)
+    row = check.check_kernel(MATMUL, backend, None)
+    assert (backend.traces, row.failure) == (traces, failure)
+    assert (row.seconds is None) == (wrong_when is True)
+
+
+def test_a_timed_program_really_makes_its_call_once_for_each_layer():
+    program = Program(Call(lambda x, state, _: (x @ x, state), jnp.ones((8, 8))), layers=3)
+    assert program._step.as_text().count(" dot(") == 3
+
+
+@pytest.mark.slow
+def test_a_whole_model_passes_on_every_device_with_bounds_checks_and_without():
+    backend = Switchable(BFLOAT16)
+    row = check.check_model(ModelCase(jax.devices(), quantized=True), backend)
+    assert (row.model, row.failure) == ("whole model, int8, 8 device(s)", None)
+    assert backend.traces[0] and not backend.traces[-1]
+
+
+@pytest.mark.slow
+def test_a_model_with_a_wrong_layer_fails_though_no_kernel_case_covers_it():
+    class ReluGate(CpuBackend):
+        def swiglu(self, gate_and_up):
+            gate, up = jnp.split(gate_and_up, 2, axis=-1)
+            return jax.nn.relu(gate) * up
+
+    row = check.check_model(ModelCase(jax.devices()[:1], quantized=False), ReluGate(BFLOAT16))
+    assert "must be under 0.05" in row.failure
+
+
+@pytest.mark.slow
+def test_a_wrong_token_fails_though_the_logits_are_right(monkeypatch):
+    generate = check_model._generate
+
+    def with_one_poor_choice(runner, prompts):
+        answers = generate(runner, prompts)
+        answers[0].token_ids[-1] = list(answers[0].logprobs[-1].top)[-1]
+        return answers
+
+    monkeypatch.setattr(check_model, "_generate", with_one_poor_choice)
+    row = check.check_model(ModelCase(jax.devices()[:1], quantized=False), CpuBackend(BFLOAT16))
+    assert row.failure == "1 of 48 greedy tokens are not the reference's"
+
+
+def test_a_kernel_that_raises_fails_its_rows_with_no_traceback(monkeypatch, capsys, caplog):
+    def refuse(_):
+        raise RuntimeError("Mosaic failed to compile\nat length")
+
+    monkeypatch.setattr(check, "find_devices", lambda: jax.devices()[:1])
+    monkeypatch.setattr(check, "select_backend", lambda *_: faulty_attention(refuse))
+    monkeypatch.setattr(check, "kernel_cases", lambda _: [ATTENTION, MATMUL])
+    assert command.run(OutputFlags()) == 1
+    out = capsys.readouterr().out
+    assert "1 of 4 agree" in out and "unknown" in out
+    assert out.count(": RuntimeError: Mosaic failed to compile\n") == 3
+    assert not any(record.exc_info for record in caplog.records)
+
+
+def test_the_table_puts_the_time_beside_the_floor(monkeypatch, capsys):
+    row = check.Comparison("matmul", 1e-3, seconds=3e-4, portable_seconds=9e-4, floor_seconds=2e-4)
+    monkeypatch.setattr(check, "check", lambda: check.Report("tpu kernels on TPU v4", [row], []))
+    assert command.run(OutputFlags()) == 0
+    cells = capsys.readouterr().out.splitlines()[-1].replace("|", " ").split()
+    assert cells == ["matmul", "1.0e-03", "0.300", "0.200", "1.5x", "0.900"]
+
+
+def test_the_floor_is_the_longer_of_reading_and_multiplying():
+    chip = check.chip_of("TPU v5 lite")
+    few, many = (MatmulCase(TINY, None, rows) for rows in (8, 256))
+    assert check.check_kernel(few, Backend(BFLOAT16), chip).floor_seconds == 64 * 96 * 2 / 819e9
+    assert many.work.seconds(chip) == 2 * 256 * 64 * 96 / 197e12
+
+
+def test_attentions_floor_counts_only_what_the_window_sees():
+    decode = AttentionCase(TINY, 64, int8=True, mixed=False)  # At positions 20 and 60.
+    token_bytes, pair_flops = 2 * 2 * (64 + 4), 8 * 4 * 64
+    assert decode.work == ((21 + 61) * token_bytes, (21 + 61) * pair_flops)
+    windowed = replace(decode, mixed=True, window=24)  # The second sequence adds 60 tokens.
+    assert windowed.work == ((21 + 23 + 60) * token_bytes, (21 + 60 * 24) * pair_flops)
+
+
+def test_every_chip_is_known_by_its_device_kind_and_nothing_else_is():
+    kinds = ["TPU v4", "TPU v5 lite", "TPU v5", "TPU v6 lite", "TPU7x"]
+    assert [check.chip_of(kind) for kind in kinds] == list(CHIPS.values())
+    assert [check.chip_of(kind) for kind in ("cpu", "NVIDIA H100", "TPU v4 lite")] == [None] * 3
+
+
+def test_on_a_chip_each_attention_program_outlasts_a_launch():
+    cases = [case for case in kernel_cases(ACCELERATOR_SIZES) if isinstance(case, AttentionCase)]
+    shortest = min(case.work.seconds(CHIPS["v6e"]) for case in cases) * ACCELERATOR_SIZES.layers
+    assert shortest > 100e-6
