@@ -172,7 +172,7 @@ def _attend_rows(
         ),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",)),
         interpret=interpret,
-        name="paged_attention",
+        name=f"paged_attention_{tile}",
     )(*where, q, arrays)
     return jnp.where(wanted[:, None], out[:, :, :size], 0)
 

@@ -46,6 +46,7 @@ class TpuBackend(Backend):
         out = blockwise_matmul.matmul(x, weight, self.precision, self.interpret)
         return out if precise else out.astype(x.dtype)
 
+    @jax.named_scope("attention")
     def attend(
         self,
         qkv: jax.Array,

@@ -1,0 +1,114 @@
+"""Counts the programs that the server would run for one step: the forward pass, and sampling."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+from jax.sharding import PartitionSpec as P
+
+from cycles.machine import Clock, Timing
+from cycles.operands import run_kernels
+from cycles.program import Count, Counter, Program
+from cycles.workload import Workload
+from jetllama.analysis import floors
+from jetllama.analysis.chips import CHIPS, Chip, find_topology
+from jetllama.engine import programs
+from jetllama.engine.config import EngineConfig
+from jetllama.engine.layout import SPLIT, Layout, bucket_for
+from jetllama.engine.memory import fits_whole
+from jetllama.errors import ConfigError
+from jetllama.kernels.batch import Batch
+from jetllama.models.config import ModelConfig
+
+_HERTZ = {CHIPS["v5e"]: 1.5e9, CHIPS["v6e"]: 1.75e9}
+# The named scopes of the sampler's optional stages that run for each kind of request.
+_SAMPLING_STAGES = {
+    "greedy": (),
+    "temperature": ("draw",),
+    "truncated": ("draw", "top_k", "top_p"),
+}
+
+
+def attention_operands(layout: Layout, batch: Batch) -> dict[str, dict[int, list[int]]]:
+    """The integer operands of each attention kernel. They are the same in every layer."""
+    model, found = layout.model, {}
+
+    def record(call: JaxprEqn, operands: dict[int, list[int]]) -> Timing:
+        found[call.params["name"]] = operands
+        return Timing()
+
+    attend = jax.shard_map(
+        layout.backend.attend,
+        mesh=layout.mesh,
+        in_specs=(SPLIT, P(), SPLIT, P()),
+        out_specs=SPLIT,
+        check_vma=False,
+    )
+    heads = model.heads + 2 * layout.partition.kv_heads
+    qkv = layout.array((batch.size, heads, model.head_dim), layout.backend.dtype, SPLIT)
+    rotation = layout.array((batch.size, model.head_dim), jnp.float32)
+    run_kernels(attend, (qkv, rotation, layout.abstract_pool[0], batch), record)
+    return found
+
+
+@dataclass
+class Step:
+    """Each program is compiled once, and can then be counted at any DMA latency."""
+
+    topology: str
+    chip: Chip
+    layout: Layout
+    workload: Workload
+    dump_folder: Path
+
+    @classmethod
+    def of(
+        cls,
+        config: EngineConfig,
+        model: ModelConfig,
+        stored_scheme: str | None,
+        *,
+        topology: str,
+        context: int,
+        prompt: int,
+        dump_folder: Path,
+    ) -> "Step":
+        chip, devices = find_topology(topology)
+        if chip not in _HERTZ:
+            raise ConfigError(f"--topology={topology} cannot be counted; use a v5e or v6e slice")
+        layout = Layout.of(config, model, stored_scheme, devices)
+        if not fits_whole(layout, chip.memory):
+            raise ConfigError(f"this does not fit on {topology}; `jetllama plan` says what would")
+        return cls(topology, chip, layout, Workload.of(layout, context, prompt), dump_folder)
+
+    @property
+    def generation(self) -> int:
+        return 5 if self.chip == CHIPS["v5e"] else 6
+
+    def clock(self, dma_latency: float) -> Clock:
+        return Clock(_HERTZ[self.chip], self.chip.bandwidth, dma_latency)
+
+    @cached_property
+    def forward_program(self) -> Program:
+        size = bucket_for(self.layout.token_buckets, self.workload.tokens)
+        return Program(programs.lower_forward(self.layout, size), self.dump_folder)
+
+    @cached_property
+    def sampling_program(self) -> Program:
+        rows = bucket_for(self.layout.row_buckets, len(self.workload.lengths))
+        return Program(programs.lower_sample(self.layout, rows), self.dump_folder)
+
+    def _all_reduce_seconds(self, size: int) -> float:
+        devices, links = self.layout.partition.devices, floors.links_used(self.layout)
+        return floors.all_reduce_seconds(size, devices, self.chip, links=links)
+
+    def forward(self, clock: Clock) -> Count:
+        operands = attention_operands(self.layout, self.workload.batch(self.layout))
+        return Counter(self.forward_program, clock, self._all_reduce_seconds, operands).count()
+
+    def sampling(self, clock: Clock, kind: str) -> Count:
+        stages = _SAMPLING_STAGES[kind]
+        return Counter(self.sampling_program, clock, self._all_reduce_seconds, {}, stages).count()
