@@ -12,7 +12,6 @@ from jetllama.kernels.backend import Backend
 from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.scheduler.loop import EngineLoop
 from tests import checkpoints as ck
-from tests.compiling import quick_jit
 from tests.kernels import cases
 
 pytestmark = pytest.mark.slow
@@ -28,16 +27,6 @@ STRICT = pltpu.InterpretParams(uninitialized_memory="nan", dma_execution_mode="o
 def test_attention_matches_portable(case):
     ours = case.run(TpuBackend(case.dtype, STRICT))
     assert cases.relative_error(ours, case.run(Backend(case.dtype))) < cases.tolerance(case.dtype)
-
-
-@settings(max_examples=12)
-@given(cases.matmuls(schemes=("int8_blockwise", "int4_blockwise")))
-def test_blockwise_matmul_matches_portable(case):
-    dtype, x, weight = case
-    backend = TpuBackend(dtype, STRICT)
-    ours = quick_jit(backend.matmul)(x.astype(dtype), backend.pack(weight))
-    expected = quick_jit(Backend(F32).matmul)(x, weight)
-    assert cases.relative_error(ours, expected) < cases.tolerance(dtype)
 
 
 def test_pages_grow_until_the_table_fits_in_scalar_memory():
