@@ -23,7 +23,7 @@ from jetllama.errors import ConfigError
 from jetllama.kernels.batch import Batch
 from jetllama.models.config import ModelConfig
 
-_HERTZ = {CHIPS["v5e"]: 1.5e9, CHIPS["v6e"]: 1.75e9}
+HERTZ = {CHIPS["v5e"]: 1.5e9, CHIPS["v6e"]: 1.75e9}
 # The named scopes of the sampler's optional stages that run for each kind of request.
 _SAMPLING_STAGES = {
     "greedy": (),
@@ -77,7 +77,7 @@ class Step:
         dump_folder: Path,
     ) -> "Step":
         chip, devices = find_topology(topology)
-        if chip not in _HERTZ:
+        if chip not in HERTZ:
             raise ConfigError(f"--topology={topology} cannot be counted; use a v5e or v6e slice")
         layout = Layout.of(config, model, stored_scheme, devices)
         if not fits_whole(layout, chip.memory):
@@ -89,7 +89,7 @@ class Step:
         return 5 if self.chip == CHIPS["v5e"] else 6
 
     def clock(self, dma_latency: float) -> Clock:
-        return Clock(_HERTZ[self.chip], self.chip.bandwidth, dma_latency)
+        return Clock(HERTZ[self.chip], self.chip.bandwidth, dma_latency)
 
     @cached_property
     def forward_program(self) -> Program:

@@ -43,8 +43,14 @@ class TpuBackend(Backend):
     def matmul(self, x: jax.Array, weight: Any, precise: bool = False) -> jax.Array:
         if not isinstance(weight, blockwise_matmul.BlockwiseWeight):
             return super().matmul(x, weight, precise)
-        out = blockwise_matmul.matmul(x, weight, self.precision, self.interpret)
-        return out if precise else out.astype(x.dtype)
+        return blockwise_matmul.matmul(
+            x,
+            weight,
+            jnp.float32 if precise else x.dtype,
+            precision=self.precision,
+            interpret=self.interpret,
+            bounds_checks=self.bounds_checks,
+        )
 
     @jax.named_scope("attention")
     def attend(

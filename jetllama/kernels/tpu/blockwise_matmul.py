@@ -1,78 +1,324 @@
-"""Matmul on blockwise weights, dequantized a tile at a time in VMEM. XLA would do it in HBM."""
+"""Matmul on blockwise weights, which are unpacked a tile at a time in VMEM. XLA would do it in HBM.
 
+The schedule. One pipeline walks over (row tile, channel tile, depth tile), depth fastest. While a
+step multiplies one tile, the next two are on their way from HBM: with only one, a step of a few rows
+is too short to hide a DMA's latency. Steps add into float32 `totals`, which the last step along the
+depth writes out. Tiles are wide and shallow, so x is read few times, and a few rows are written once.
+
+A step goes through its tile in strips of 256 channels, in one of two ways:
+
+- `_scale_weights` turns levels into weights, and multiplies by those. That takes about ten vector
+  operations for each register of weights, which the MXU's own time hides when there are many rows.
+- `_scale_products` gives the MXU the bare levels, and scales what comes out, block by block. That
+  takes three operations for each register and two more for every 8 rows, so it suits few rows.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jetllama.arrays import Array, pad_to, round_up
+from jetllama.arrays import Array, ceil_div, pad_to, round_up
 from jetllama.quantization.array import BLOCK, QuantizedArray
 
-_DEPTH, _WIDTH = 256, 128  # The smallest tile: 8 blocks, and a vector register's lanes.
-_ROWS = 512
+Ref: TypeAlias = Any  # Pallas's view of an array in a kernel. JAX exports no type for it.
+
+_LANES, _SUBLANES = 128, 8  # The shape of a vector register, in 32-bit words.
+_STRIP = 256  # Channels. The widest MXU, v6e's, takes this many at once.
+_SMALLEST_DEPTH = _SUBLANES * BLOCK  # Its scales fill a register's sublanes.
+_SPAN = 128  # The columns of x that `_scale_products` gives the MXU at once.
+_FEW_ROWS = 16  # Up to here, `_scale_products` is the faster way.
+_BUFFERS = 3
+
+# Limits on a tile. They keep the kernel within v4's 16 MiB of VMEM, and bound its unrolled code.
+_MOST_ROWS = 512
+_MOST_CHANNELS = 4096
+_MOST_DEPTH = 2048
+_MOST_PRODUCTS = 512 << 20
+_MOST_X_BYTES = 512 << 10
+_MOST_LEVEL_BYTES = 1 << 20
+_MOST_RESULT_BYTES = 8 << 20  # Of `totals` and the result's two buffers.
+_FEWEST_STEPS = 4  # Nothing hides the first tile's DMA or the last one's arithmetic.
+
+# In bfloat16, 0x4300 is 128, and its last bit is worth 1. So 0x4300 | level is 128 + level.
+_BIAS, _BIAS_PAIR, _LEVEL_PAIR = 128, 0x4300_4300, 0x000F_000F
+_SHIFTS = (0, 4, 8, 12)
 
 
 class BlockwiseWeight(struct.PyTreeNode):
-    """A QuantizedArray's arrays, transposed and padded to whole tiles."""
+    """A QuantizedArray, transposed and padded with zeros. In the kernel, the refs of one tile."""
 
-    arrays: tuple[Array, ...]  # values [in or in / 2, out], scales [blocks, out], and maybe offsets
-    channels: int = struct.field(pytree_node=False)
+    levels: Array  # int8 [in, out], or for int4 uint8 [in / 2, out] in `_pack_nibbles`'s order
+    scales: Array  # bfloat16 [in / BLOCK, out]
+    offsets: Array | None  # As scales; int4 only.
+    channels: int = struct.field(pytree_node=False)  # `out`, before padding.
 
 
 def pack(weight: QuantizedArray) -> BlockwiseWeight:
+    """Lays a stored weight out for the kernel."""
     channels, blocks = weight.scales.shape
-    padded = round_up(blocks, _DEPTH // BLOCK)
-    arrays = (
-        pad_to(array.T, array.shape[1] // blocks * padded, round_up(channels, _WIDTH))
-        for array in jax.tree.leaves(weight)
+    padded_blocks = round_up(blocks, _SMALLEST_DEPTH // BLOCK)
+
+    def pad(array: Array) -> Array:
+        return pad_to(array, round_up(channels, _STRIP), array.shape[1] // blocks * padded_blocks)
+
+    values, scales = pad(weight.values), pad(weight.scales)
+    if weight.offsets is None:
+        return BlockwiseWeight(values.T, scales.T, None, channels)
+    return BlockwiseWeight(_pack_nibbles(values).T, scales.T, pad(weight.offsets).T, channels)
+
+
+def _pack_nibbles(stored: Array) -> Array:
+    """Reorders uint8 [out, in / 2], so that `_load_levels` needs no shuffle.
+
+    The kernel reads four bytes along `in` as one word. A register of bfloat16 holds 16 rows: sublane
+    s has row 2s in its low half and row 2s + 1 in its high half. Eight words hold four such
+    registers, which is 64 columns of the weight. For j from 0 to 3, word s has column 16j + 2s at
+    bit 4j, and column 16j + 2s + 1 at bit 16 + 4j.
+    """
+    pairs = stored.reshape(len(stored), -1, len(_SHIFTS), _SUBLANES)  # [out, in / 64, j, s]
+    bytes_of_words = [
+        columns[:, :, j] | columns[:, :, j + 1] << 4
+        for columns in (pairs & 15, pairs >> 4)
+        for j in (0, 2)
+    ]
+    return stored.__array_namespace__().stack(bytes_of_words, axis=-1).reshape(stored.shape)
+
+
+class _Tile(NamedTuple):
+    rows: int
+    depth: int  # Columns of x. It divides their number.
+    channels: int  # The last tile may overhang. What it computes there is never written.
+
+
+def _choose_tile(x: jax.Array, weight: BlockwiseWeight, out_dtype: Any, cores: int) -> _Tile:
+    """As wide as the limits allow, with the same number for each core, and then as deep."""
+    blocks, channels = weight.scales.shape
+    columns = blocks * BLOCK
+    rows = _even_share(len(x), ceil_div(len(x), _MOST_ROWS), _SUBLANES)
+
+    bytes_per_channel = rows * (4 + 2 * jnp.dtype(out_dtype).itemsize)
+    widest = min(_MOST_CHANNELS, _MOST_RESULT_BYTES // bytes_per_channel // _STRIP * _STRIP)
+    width = _even_share(channels, round_up(ceil_div(channels, widest), cores), _STRIP)
+
+    levels_per_byte = columns // len(weight.levels)
+    deepest = min(
+        _MOST_DEPTH,
+        _MOST_PRODUCTS // (rows * width),
+        _MOST_X_BYTES // (rows * x.dtype.itemsize),
+        _MOST_LEVEL_BYTES * levels_per_byte // width,
+        columns * channels // (width * _FEWEST_STEPS),
     )
-    return BlockwiseWeight(tuple(arrays), channels)
+    depths = range(_SMALLEST_DEPTH, deepest + 1, _SMALLEST_DEPTH)
+    depth = max((each for each in depths if columns % each == 0), default=_SMALLEST_DEPTH)
+    return _Tile(rows, depth, width)
 
 
-def _kernel(x: Any, arrays: tuple[Any, ...], out: Any, *, precision: Any) -> None:
-    @pl.when(pl.program_id(2) == 0)
-    def _() -> None:
-        out[...] = jnp.zeros(out.shape)
-
-    stored = arrays[0][...].astype(jnp.int32)
-    scales, *offsets = (array[...].astype(jnp.float32)[:, None] for array in arrays[1:])
-    for half, levels in enumerate([stored & 15, stored >> 4] if offsets else [stored]):
-        tile = levels.astype(jnp.float32).reshape(len(scales), -1, out.shape[1]) * scales
-        tile = (tile + offsets[0] if offsets else tile).reshape(stored.shape).astype(x.dtype)
-        out[...] += jnp.dot(x[half], tile, precision=precision, preferred_element_type=jnp.float32)
+def _even_share(size: int, parts: int, multiple: int) -> int:
+    return round_up(ceil_div(size, parts), multiple)
 
 
-def matmul(x: jax.Array, weight: BlockwiseWeight, precision: Any, interpret: Any) -> jax.Array:
-    """float32 [T, out]."""
-    blocks, channels = weight.arrays[1].shape
-    per_byte = blocks * BLOCK // len(weight.arrays[0])
-    rows = min(_ROWS, round_up(len(x), 8))
-    # With two values to a byte, x's even columns meet the low halves and its odd ones the high.
-    halves = pad_to(x, round_up(len(x), rows), blocks * BLOCK)
-    halves = jnp.stack([halves[:, start::per_byte] for start in range(per_byte)])
-    depth = next(n * _DEPTH for n in (4, 2, 1) if blocks * BLOCK % (n * _DEPTH) == 0)
-    width = next(n * _WIDTH for n in (4, 2, 1) if channels % (n * _WIDTH) == 0)
-    steps = blocks * BLOCK // depth
-    out: jax.Array = pl.pallas_call(
-        partial(_kernel, precision=precision),
-        jax.ShapeDtypeStruct((halves.shape[1], channels), jnp.float32),
-        grid=(halves.shape[1] // rows, channels // width, steps),
+class _Scratch(NamedTuple):
+    """All float32. A load can repeat a row of 32-bit values for free, but not one of bfloat16."""
+
+    totals: Ref  # [rows, channels]
+    scales: Ref  # [blocks, channels]
+    offsets: Ref | None  # As scales, less what the levels' bias adds.
+
+
+def _load_levels(weight: BlockwiseWeight, first_channel: jax.Array) -> jax.Array:
+    """A strip, [depth, _STRIP]: int8 as it is, or int4 as bfloat16 with _BIAS added."""
+    stored: jax.Array = weight.levels[:, pl.ds(first_channel, _STRIP)]
+    if weight.offsets is None:
+        return stored
+    words = pltpu.bitcast(stored, jnp.uint32).reshape(-1, _SUBLANES, _STRIP)
+    registers = [(words >> shift) & _LEVEL_PAIR | _BIAS_PAIR for shift in _SHIFTS]
+    pairs = jnp.concatenate(registers, axis=1).reshape(-1, _STRIP)
+    return jnp.asarray(pltpu.bitcast(pairs, jnp.bfloat16))
+
+
+def _load_repeated(ref: Ref, first_channel: jax.Array, times: int) -> jax.Array:
+    """A strip with each block's row repeated: [blocks * times, _STRIP].
+
+    Only a load of one register's width does the repeating itself; a wider one adds two shuffles.
+    """
+
+    def lanes_from(start: jax.Array) -> jax.Array:
+        lanes = pl.ds(start, _LANES)
+        rows = [ref[block : block + 1, lanes] for block in range(ref.shape[0])]
+        return jnp.concatenate([jnp.broadcast_to(row, (times, _LANES)) for row in rows])
+
+    return jnp.concatenate([lanes_from(first_channel + n) for n in range(0, _STRIP, _LANES)], 1)
+
+
+def _add_strips(totals: Ref, product: Callable[[jax.Array], jax.Array]) -> None:
+    """Unrolled, so that one strip's unpacking overlaps another's time in the MXU."""
+
+    def add(strip: jax.Array, _: None) -> None:
+        first_channel = pl.multiple_of(strip * _STRIP, _STRIP)
+        totals[:, pl.ds(first_channel, _STRIP)] += product(first_channel)
+
+    lax.fori_loop(0, totals.shape[1] // _STRIP, add, None, unroll=True)
+
+
+def _scale_weights(x: Ref, weight: BlockwiseWeight, scratch: _Scratch, precision: Any) -> None:
+    """Adds x @ (levels * scales + offsets) to the totals."""
+
+    def product(first_channel: jax.Array) -> jax.Array:
+        strip = _load_levels(weight, first_channel).astype(jnp.float32)
+        strip *= _load_repeated(scratch.scales, first_channel, BLOCK)
+        if scratch.offsets is not None:
+            strip += _load_repeated(scratch.offsets, first_channel, BLOCK)
+        return jnp.dot(
+            x[...], strip.astype(x.dtype), precision=precision, preferred_element_type=jnp.float32
+        )
+
+    _add_strips(scratch.totals, product)
+
+
+def _scale_products(x: Ref, weight: BlockwiseWeight, scratch: _Scratch) -> None:
+    """Adds, for each block, (x @ levels) * scale + sum(x) * offset to the totals.
+
+    The MXU sums over a span of four blocks. To keep their products apart, it is given four copies
+    of the rows, each with zeros outside one block:
+
+        x0  0  0  0       levels0       x0 @ levels0
+         0 x1  0  0   @   levels1   =   x1 @ levels1
+         0  0 x2  0       levels2       x2 @ levels2
+         0  0  0 x3       levels3       x3 @ levels3
+    """
+    rows, depth = x.shape
+    spans = [slice(start, start + _SPAN) for start in range(0, depth, _SPAN)]
+    diagonals = [_block_diagonal(x[:, span].astype(jnp.float32)) for span in spans]
+    block_sums = jnp.concatenate(diagonals).sum(axis=1, keepdims=True)  # [blocks * rows, 1]
+    diagonals = [diagonal.astype(x.dtype) for diagonal in diagonals]
+
+    def product(first_channel: jax.Array) -> jax.Array:
+        levels = _load_levels(weight, first_channel).astype(x.dtype)
+        by_span = [
+            jnp.dot(diagonal, levels[span], preferred_element_type=jnp.float32)
+            for diagonal, span in zip(diagonals, spans)
+        ]
+        by_block = jnp.concatenate(by_span) * _load_repeated(scratch.scales, first_channel, rows)
+        if scratch.offsets is not None:
+            by_block += block_sums * _load_repeated(scratch.offsets, first_channel, rows)
+        return by_block.reshape(-1, rows, _STRIP).sum(axis=0)
+
+    _add_strips(scratch.totals, product)
+
+
+def _block_diagonal(span: jax.Array) -> jax.Array:
+    """[rows, _SPAN] to [4 * rows, _SPAN]."""
+    column = lax.broadcasted_iota(jnp.int32, span.shape, 1)
+    masks = [(start <= column) & (column < start + BLOCK) for start in range(0, _SPAN, BLOCK)]
+    return jnp.concatenate([jnp.where(mask, span, 0) for mask in masks])
+
+
+def _step(x: Ref, weight: BlockwiseWeight, out: Ref, scratch: _Scratch, precision: Any) -> None:
+    """Multiplies one tile, which is in VMEM."""
+    depth_step, depth_steps = pl.program_id(2), pl.num_programs(2)
+
+    @pl.when(depth_step == 0)
+    def clear_totals() -> None:
+        scratch.totals[...] = jnp.zeros(scratch.totals.shape, jnp.float32)
+
+    scales = weight.scales[...].astype(jnp.float32)
+    scratch.scales[...] = scales
+    if weight.offsets is not None and scratch.offsets is not None:
+        scratch.offsets[...] = weight.offsets[...].astype(jnp.float32) - _BIAS * scales
+
+    # Taking the bias out of a sum costs 5 of float32's 24 bits, which only bfloat16 can spare.
+    if x.shape[0] <= _FEW_ROWS and x.dtype == jnp.bfloat16:
+        _scale_products(x, weight, scratch)
+    else:
+        _scale_weights(x, weight, scratch, precision)
+
+    @pl.when(depth_step == depth_steps - 1)
+    def write_totals() -> None:
+        out[...] = scratch.totals[...].astype(out.dtype)
+
+
+def _as_on_a_chip() -> AbstractContextManager[None]:
+    """For the interpreter. `emit_pipeline` asks which chip it is traced for, and refuses a CPU."""
+    chip = jax.sharding.AbstractDevice("TPU v4", num_cores=1, platform="tpu")
+    mesh = jax.sharding.get_abstract_mesh().update(abstract_device=chip)
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
+def _kernel(
+    x: Ref,
+    weight: BlockwiseWeight,
+    out: Ref,
+    scratch: _Scratch,
+    *,
+    tile: _Tile,
+    precision: Any,
+    interpreted: bool,
+) -> None:
+    """One core's part of the pipeline, over whole arrays."""
+    rows, columns = x.shape
+    depth_steps = columns // tile.depth
+    ahead = pl.Buffered(_BUFFERS)
+
+    def weight_spec(array: Ref) -> pl.BlockSpec:
+        shape = (array.shape[0] // depth_steps, tile.channels)
+        return pl.BlockSpec(shape, lambda i, j, k: (k, j), pipeline_mode=ahead)
+
+    pipeline = pltpu.emit_pipeline(
+        partial(_step, scratch=scratch, precision=precision),
+        grid=(rows // tile.rows, ceil_div(out.shape[1], tile.channels), depth_steps),
         in_specs=[
-            pl.BlockSpec((per_byte, rows, depth // per_byte), lambda i, j, k: (0, i, k)),
-            tuple(
-                pl.BlockSpec((len(a) // steps, width), lambda i, j, k: (k, j))
-                for a in weight.arrays
-            ),
+            pl.BlockSpec((tile.rows, tile.depth), lambda i, j, k: (i, k), pipeline_mode=ahead),
+            jax.tree.map(weight_spec, weight),
         ],
-        out_specs=pl.BlockSpec((rows, width), lambda i, j, k: (i, j)),
+        out_specs=[pl.BlockSpec((tile.rows, tile.channels), lambda i, j, k: (i, j))],
+        core_axis=0,
+        dimension_semantics=(pltpu.PARALLEL, pltpu.PARALLEL, pltpu.ARBITRARY),
+        trace_scopes=False,
+    )
+    with _as_on_a_chip() if interpreted else nullcontext():
+        pipeline(x, weight, out)
+
+
+def matmul(
+    x: jax.Array,
+    weight: BlockwiseWeight,
+    out_dtype: Any,
+    *,
+    precision: Any,
+    interpret: Any,
+    bounds_checks: bool,
+) -> jax.Array:
+    """x [T, in] times the weight: [T, out]."""
+    blocks, channels = weight.scales.shape
+    cores = interpret.num_cores_per_device if interpret else pltpu.get_tpu_info().num_cores
+    tile = _choose_tile(x, weight, out_dtype, cores)
+    padded = pad_to(x, round_up(len(x), tile.rows), blocks * BLOCK)
+    by_block = pltpu.VMEM((tile.depth // BLOCK, tile.channels), jnp.float32)
+    scratch = _Scratch(
+        totals=pltpu.VMEM((tile.rows, tile.channels), jnp.float32),
+        scales=by_block,
+        offsets=None if weight.offsets is None else by_block,
+    )
+    whole = pl.BlockSpec(memory_space=pl.ANY)
+    out: jax.Array = pl.pallas_call(
+        partial(_kernel, tile=tile, precision=precision, interpreted=bool(interpret)),
+        jax.ShapeDtypeStruct((len(padded), channels), out_dtype),
+        grid=(cores,),
+        in_specs=[whole, jax.tree.map(lambda _: whole, weight)],
+        out_specs=whole,
+        scratch_shapes=[scratch],
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel", "parallel", "arbitrary")
+            dimension_semantics=("parallel",), disable_bounds_checks=not bounds_checks
         ),
         interpret=interpret,
         name="blockwise_matmul",
-    )(halves, weight.arrays)
+    )(padded, weight)
     return out[: len(x), : weight.channels]
