@@ -24,11 +24,24 @@ from jetllama.models.sharding import MESH_AXIS, Partition, choose_partition
 
 SPLIT = P(None, MESH_AXIS)  # Pages by KV head, and anything [rows, V] by vocabulary.
 _DEFAULT_LENGTH = 4096
+_BUCKETS_PER_OCTAVE = 4
+_CLOSEST_BUCKETS = 64
 
 
 def buckets(smallest: int, largest: int) -> list[int]:
     """Powers of two, ending at `largest`."""
     return [n for n in (1 << i for i in range(24)) if smallest <= n < largest] + [largest]
+
+
+def fine_buckets(smallest: int, largest: int) -> list[int]:
+    """Powers of two with sizes between them: ..., 64, 128, 192, 256, 320, ..., 512, 640, ...
+
+    They end at `largest`. Above 256 tokens, padding is less than a fifth of a step.
+    """
+    sizes: list[int] = []
+    for power in buckets(1, largest)[:-1]:
+        sizes += range(power, 2 * power, max(power // _BUCKETS_PER_OCTAVE, _CLOSEST_BUCKETS))
+    return [size for size in sizes if smallest <= size < largest] + [largest]
 
 
 def bucket_for(buckets: list[int], size: int) -> int:
@@ -120,7 +133,8 @@ class Layout:
     @cached_property
     def token_buckets(self) -> list[int]:
         multiple = self.backend.smallest_bucket
-        return buckets(max(multiple, self.fewest_tokens), round_up(self.step_tokens, multiple))
+        spaced = fine_buckets if self.backend.fine_buckets else buckets
+        return spaced(max(multiple, self.fewest_tokens), round_up(self.step_tokens, multiple))
 
     @cached_property
     def row_buckets(self) -> list[int]:

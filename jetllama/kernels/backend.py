@@ -21,6 +21,9 @@ class Backend:
     dtype: Any  # Of unquantized weights and pages.
     name: ClassVar[str] = "portable"
     smallest_bucket: ClassVar[int] = 1
+    # Whether token buckets lie between the powers of two as well. Each is one more program to
+    # compile, and repays that where a padding row costs as much as a real one.
+    fine_buckets: ClassVar[bool] = False
 
     @property
     def activation_dtype(self) -> Any:

@@ -21,6 +21,7 @@ class TpuBackend(Backend):
     interpret: Any = False  # Pallas's InterpretParams run the same kernels on a CPU.
     bounds_checks: bool = False  # Whether a stray DMA halts the chip. `jetllama check` sets it.
     name: ClassVar[str] = "tpu"
+    fine_buckets: ClassVar[bool] = True
     smallest_bucket: ClassVar[int] = attention.DECODE_TILE
 
     def page_size(self, sequences: int, length: int) -> int:
