@@ -17,6 +17,7 @@ from jetllama.engine.layout import SPLIT, Layout
 from jetllama.engine.sampling import SamplerState
 from jetllama.kernels.batch import Batch, Pool
 from jetllama.models.llama import Head
+from jetllama.models.sharding import MESH_AXIS
 
 
 def abstract_hidden(layout: Layout) -> Any:
@@ -35,10 +36,27 @@ def abstract_sampler(layout: Layout) -> SamplerState:
 
 
 def _lower(
-    function: Callable[..., Any], arguments: tuple[Any, ...], donate: tuple[int, ...], results: Any
+    function: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    donate: tuple[int, ...],
+    results: Any,
+    options: dict[str, Any] | None = None,
 ) -> jax.stages.Lowered:
     shardings = jax.tree.map(lambda leaf: leaf.sharding, results)
-    return jax.jit(function, donate_argnums=donate, out_shardings=shardings).lower(*arguments)
+    jitted = jax.jit(
+        function, donate_argnums=donate, out_shardings=shardings, compiler_options=options
+    )
+    return jitted.lower(*arguments)
+
+
+def _alternating(layout: Layout) -> dict[str, Any] | None:
+    """Compiler options for a program that takes turns with another.
+
+    The TPU compiler expects a program to run again at once, and ends it by fetching its largest
+    weight into VMEM. After another program that is lost, and the weight is waited for again.
+    """
+    on_tpu = layout.mesh.devices.flat[0].platform == "tpu"
+    return {"xla_max_cross_program_prefetches": 0} if on_tpu else None
 
 
 def _per_device(layout: Layout, function: Callable[..., Any], ins: Any, outs: Any) -> Any:
@@ -81,6 +99,7 @@ def lower_forward(layout: Layout, size: int) -> jax.stages.Lowered:
         (weights, *state, abstract_sampler(layout).last, batch),
         (1, 2),
         state,
+        _alternating(layout),
     )
 
 
@@ -95,13 +114,15 @@ def lower_sample(layout: Layout, size: int) -> jax.stages.Lowered:
     def sample(
         head: Head, hidden: jax.Array, rows: jax.Array, masks: jax.Array, state: SamplerState
     ) -> tuple[jax.Array, SamplerState]:
-        logits = _logits(layout, head, jnp.where(rows[:, :1] >= 0, hidden[rows[:, 0]], 0))
-        return sampling.sample(logits, rows, masks, state, layout.model.vocab)
+        logits = head(layout.backend, jnp.where(rows[:, :1] >= 0, hidden[rows[:, 0]], 0))
+        return sampling.sample(logits, rows, masks, state, layout.model.vocab, MESH_AXIS)
 
     rows, state = layout.array((size, sampling.ROW_WORDS), jnp.int32), abstract_sampler(layout)
     masks = layout.array((size, layout.partition.vocab // 32), jnp.uint32)
     arguments = (layout.abstract_weights.head, abstract_hidden(layout), rows, masks, state)
-    return _lower(sample, arguments, (4,), (rows, state))
+    specs = jax.tree.map(lambda leaf: leaf.sharding.spec, state)
+    function = _per_device(layout, sample, (WEIGHT_SPEC, P(), P(), P(), specs), (P(), specs))
+    return _lower(function, arguments, (4,), (rows, state), _alternating(layout))
 
 
 def lower_logits(layout: Layout, _: int) -> jax.stages.Lowered:

@@ -1,11 +1,18 @@
+from functools import cache, partial
+
 import jax
 import numpy as np
 import pytest
 import torch
 import transformers
+from jax import lax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 
-from jetllama.engine import sampling
+from jetllama.engine import noise, sampling
 from jetllama.engine.sampling import Options, Row, SamplerState, StepOutput
+from jetllama.engine.truncation import kth_largest
+from jetllama.engine.vocab_shard import VocabShard, top_without_sorting
 
 pytestmark = pytest.mark.optimized
 
@@ -75,3 +82,197 @@ def test_logprobs_are_the_models_own():
 def test_nan_logits_give_no_token():
     tokens = run([Options(), Options(temperature=1.0)], LOGITS * np.nan).tokens
     assert tokens.tolist() == [sampling.NO_TOKEN] * 2
+
+
+# What follows compares single tokens with a sort's, on a vocabulary that can be split eight ways.
+WIDE_VOCAB, WIDE_PADDED, ROWS = 990, 1024, 48
+
+
+def as_on_tpu(*operands, default, tpu=None, cpu=None):
+    return (tpu or default)(*operands)
+
+
+@cache
+def compiled_sampler(devices, path):
+    split = P(None, "model")
+    specs = SamplerState(P(), split, split)
+    function = jax.shard_map(
+        partial(sampling.sample, vocab=WIDE_VOCAB, axis="model"),
+        mesh=Mesh(jax.devices()[:devices], ("model",)),
+        in_specs=(split, P(), P(), specs),
+        out_specs=(P(), specs),
+        check_vma=False,
+    )
+    rows = sampling.pack_rows([], ROWS)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if path == "tpu":
+            monkeypatch.setattr(lax, "platform_dependent", as_on_tpu)
+        return jax.jit(function).lower(tied_logits(0), rows, no_masks(), blank_state()).compile()
+
+
+def no_masks():
+    return np.zeros((ROWS, WIDE_PADDED // 32), np.uint32)
+
+
+def blank_state():
+    shape = (ROWS, WIDE_PADDED)
+    return SamplerState(np.zeros(ROWS, np.int32), np.zeros(shape, np.int32), np.zeros(shape, "f"))
+
+
+def tied_logits(seed):
+    """Rows from flat to peaked, whose values are so coarse that most have equals."""
+    random = np.random.default_rng(seed)
+    spread = random.choice([0, 0.3, 1, 4, 30], (ROWS, 1))
+    grain = random.choice([1 / 2, 1 / 64, 1 / 1024], (ROWS, 1))
+    logits = np.round(random.normal(0, spread, (ROWS, WIDE_PADDED)) / grain) * grain + 0.0
+    logits[:, WIDE_VOCAB:] = 1000
+    return logits.astype(np.float32)
+
+
+@pytest.fixture(params=[(1, "cpu"), (8, "cpu"), (1, "tpu"), (8, "tpu")], ids=str)
+def sample_wide(request):
+    """On so many devices, by the CPU's code or by the code that a TPU is given."""
+
+    def sample(logits, options, masks=None, state=None, slots=(-1,) * ROWS):
+        rows = [Row(0, i, slots[i], -1, o.pack()) for i, o in enumerate(options)]
+        packed, state = compiled_sampler(*request.param)(
+            logits,
+            sampling.pack_rows(rows, ROWS),
+            no_masks() if masks is None else masks,
+            blank_state() if state is None else state,
+        )
+        return StepOutput.unpack(packed), state
+
+    return sample
+
+
+def jax_noise(o, position):
+    key = jax.random.wrap_key_data(np.array([o.seed_high, o.seed_low], np.uint32))
+    return np.asarray(jax.random.gumbel(jax.random.fold_in(key, position), (WIDE_VOCAB,)))
+
+
+def token_by_sorting(logits, o, position):
+    logits = logits[:WIDE_VOCAB].astype(np.float64)
+    if o.temperature == 0:
+        return logits.argmax()
+    scaled = (logits - logits.max()) / o.temperature
+    weights = np.exp(scaled)
+    ranked = np.sort(weights)[::-1]
+    if 0 < o.top_k < len(ranked):
+        ranked = ranked[ranked >= ranked[o.top_k - 1]]
+    mass = ranked.cumsum()
+    floor = ranked[np.searchsorted(mass, np.float32(o.top_p) * mass[-1])]
+    kept = weights >= max(floor, o.min_p)
+    return np.where(kept, scaled + jax_noise(o, position), -np.inf).argmax()
+
+
+def test_the_noise_is_jaxs():
+    o = Options(seed_low=2**32 - 3, seed_high=123456789)
+    words = np.array([[o.seed_high], [o.seed_low], [77]], np.uint32)
+    ours = jax.jit(noise.gumbel)(*words, np.arange(WIDE_VOCAB, dtype=np.int32))
+    np.testing.assert_array_equal(ours, jax_noise(o, 77))
+
+
+@pytest.mark.parametrize(
+    ("ks", "ps"),
+    [
+        ([0], [1]),
+        ([0, 1, 2, 7, 50, 600, WIDE_VOCAB, 2**31 - 1], [1]),
+        ([0], [1e-9, 0.02, 0.3, 0.9, 1]),
+        ([0, 1, 2, 7, 50, 600, 5000], [1e-9, 0.02, 0.3, 0.9, 1]),
+    ],
+    ids=["neither", "top_k", "top_p", "both"],
+)
+def test_each_token_is_the_one_that_a_sort_gives(sample_wide, ks, ps):
+    for seed in range(4):
+        random, logits = np.random.default_rng(seed), tied_logits(seed)
+        options = [
+            Options(
+                seed_low=random.integers(2**32),
+                seed_high=random.integers(2**32),
+                temperature=random.choice([0, 0.5, 1, 1, 4]),
+                top_k=random.choice(ks),
+                top_p=random.choice(ps),
+                min_p=random.choice([0, 0, 0.1]),
+            )
+            for _ in range(ROWS)
+        ]
+        expected = [token_by_sorting(logits[i], o, i) for i, o in enumerate(options)]
+        assert sample_wide(logits, options)[0].tokens.tolist() == expected
+
+
+@pytest.mark.parametrize("digit_bits", [1, 2])
+def test_the_kth_largest_weight_is_exact_to_the_last_bit(digit_bits):
+    random, one = np.random.default_rng(0), np.float32(1).view(np.int32)
+    spans = random.choice([5, 1000, 2**23, 100 * 2**23], (ROWS, 1))
+    weights = (one - random.integers(0, spans, (ROWS, 200))).astype(np.int32).view(np.float32)
+    k = np.array([0, 1, 200, 201, *random.integers(1, 200, ROWS - 4)], np.int32)
+    found = jax.jit(partial(kth_largest, VocabShard(200), digit_bits=digit_bits))(weights, k)
+    expected = [np.sort(row)[-n] if 0 < n <= 200 else 0 for row, n in zip(weights, k, strict=True)]
+    assert found.tolist() == expected
+
+
+def test_a_row_without_numbers_ends_and_leaves_the_others_alone(sample_wide):
+    logits = tied_logits(0)
+    logits[0], logits[1], logits[2, 500], logits[3, 500] = np.nan, -np.inf, np.inf, np.nan
+    o = Options(temperature=1.0, top_k=40, top_p=0.3, logprobs=True)
+    out, _ = sample_wide(logits, [o] * ROWS)
+    logits[3, 500] = -np.inf  # Whether a maximum skips one NaN depends on the compiler.
+    expected = [token_by_sorting(logits[i], o, i) for i in range(3, ROWS)]
+    assert out.tokens[:3].tolist() == [sampling.NO_TOKEN] * 3
+    assert out.tokens[3] in (sampling.NO_TOKEN, expected[0])
+    assert out.tokens[4:].tolist() == expected[1:]
+    assert out.top_tokens.min() >= 0 and out.top_tokens.max() < WIDE_PADDED
+
+
+def test_top_logprobs_put_the_first_of_equals_first(sample_wide):
+    logits = tied_logits(1)
+    out, _ = sample_wide(logits, [Options(temperature=2.0, logprobs=True)] * ROWS)
+    expected = torch.tensor(logits[:, :WIDE_VOCAB]).double().log_softmax(-1).numpy()
+    order = np.argsort(-expected, axis=1, kind="stable")[:, : sampling.TOP_CANDIDATES]
+    np.testing.assert_array_equal(out.top_tokens, order)
+    assert out.top_logprobs == pytest.approx(np.take_along_axis(expected, order, 1), abs=1e-5)
+    assert out.logprobs == pytest.approx(expected[np.arange(ROWS), out.tokens], abs=1e-5)
+
+
+@pytest.mark.parametrize("size", [32, 4096, 4100, 16128])
+def test_the_top_without_sorting_is_that_of_lax(size):
+    random = np.random.default_rng(size)
+    scores = np.round(random.normal(0, [[0], [0.3], [1], [9], [9], [9], [1e6], [1]], (8, size)))
+    scores[3, 5:] = -np.inf
+    scores[4].sort()  # All of the best are in one chunk.
+    scores[5, ::128] = 100  # Every chunk has one of the best.
+    scores[7, 3] = np.nan
+    scores = scores.astype(np.float32)
+    found = jax.jit(top_without_sorting, static_argnums=1)(scores, 32)
+    for ours, theirs in zip(found, lax.top_k(scores, 32), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_masks_and_penalties_change_the_choice_and_not_the_logprobs(sample_wide):
+    random, logits = np.random.default_rng(2), tied_logits(2)
+    adjusted = (random.random(ROWS) < 0.5) & (np.arange(ROWS) < ROWS - 11)
+    masked = random.random(ROWS) < 0.5
+    allowed = random.random(logits.shape) < 0.1
+    slots = random.permutation(ROWS)
+    state = blank_state().replace(
+        counts=random.integers(0, 6, logits.shape, np.int32),
+        bias=random.integers(-3, 4, logits.shape).astype(np.float32),
+    )
+    o = Options(logprobs=True, repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25)
+    options = [o._replace(adjusted=int(adjusted[i]), masked=int(masked[i])) for i in range(ROWS)]
+    masks = np.packbits(allowed, axis=1, bitorder="little").view(np.uint32)
+    out, after = sample_wide(logits, options, masks, state, slots)
+
+    counts, scores = state.counts[slots], logits + state.bias[slots]
+    scores = np.where(counts > 0, np.where(scores > 0, scores / 2, scores * 2), scores)
+    scores -= 0.25 * (counts // 2) + 0.5 * (counts >= 2)
+    scores = np.where(adjusted[:, None], scores, logits)
+    scores = np.where(allowed | ~masked[:, None], scores, -np.inf)
+    np.testing.assert_array_equal(out.tokens, scores[:, :WIDE_VOCAB].argmax(1))
+    logprobs = torch.tensor(logits[:, :WIDE_VOCAB]).double().log_softmax(-1).numpy()
+    assert out.logprobs == pytest.approx(logprobs[np.arange(ROWS), out.tokens], abs=1e-5)
+
+    counts[np.arange(ROWS), out.tokens] += 2
+    np.testing.assert_array_equal(np.asarray(after.counts)[slots[adjusted]], counts[adjusted])
+    np.testing.assert_array_equal(np.asarray(after.last)[slots], out.tokens)
