@@ -28,7 +28,7 @@ class CountFlags:
     dma_latency: float = option(0.5, "In microseconds. It is an assumption: vary it.", least=0.0)
     sampling: str = option(
         "temperature",
-        "What the requests ask for. `truncated` adds top-k and top-p to a temperature.",
+        "What the requests ask for. `truncated` adds top-k and a top-p of 0.9 to a temperature.",
         among=("none", "greedy", "temperature", "truncated"),
     )
     layers: int | None = option(None, "Cut the model to this many, which compiles sooner.", least=1)

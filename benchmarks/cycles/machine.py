@@ -16,15 +16,18 @@ from cycles.schedule import BRANCH_DELAY, FormatError, Operation, Schedule, bran
 _GRANULE_BYTES = 32  # A DMA's unit of size and of address.
 _GRANULE_WORDS = _GRANULE_BYTES // 4
 # Addresses are made up, so that each one tells which operand or allocation it points into.
-_OPERAND_SHIFT = 20  # In rows of 512 bytes, which the code shifts by 4 more to get granules.
-_DMA_OPERAND_SHIFT = _OPERAND_SHIFT + 4
-_FIRST_SPILL, _SPILL_SIZE = 1 << 26, 1 << 8  # When scalar memory is full, registers spill to HBM.
-_FIRST_ALLOCATION, _ALLOCATION_SIZE = 1 << 27, 1 << 19
+# A pointer counts rows of 512 bytes, and the code shifts it by 4 for a DMA. But on v6e a pointer into
+# HBM counts granules already. Spills and allocations lie above all operands, shifted or not.
+_OPERAND_GRANULES = 1 << 24
+_OPERAND_ROWS = _OPERAND_GRANULES >> 4
+_FIRST_SPILL, _SPILL_SIZE = 0x4400_0000, 1 << 8  # With scalar memory full, registers spill to HBM.
+_FIRST_ALLOCATION, _ALLOCATION_SIZE = 0x4800_0000, 1 << 19
 _SEMAPHORE_MODE_BITS = 0xC000
 _MOST_BUNDLES = 10**8
 
 Value = Callable[[], int]
 Action = Callable[[], None]
+Operands = Mapping[int, Sequence[int]]  # The words of each, by its index in the compiled call.
 
 
 class HangError(Exception):
@@ -142,13 +145,15 @@ class _DmaQueue:
 class _Machine:
     """Each operation is decoded once, into a function that carries it out."""
 
-    def __init__(self, operands: Mapping[int, Sequence[int]], clock: Clock) -> None:
+    def __init__(self, operands: Operands | None, clock: Clock, hbm_in_rows: bool) -> None:
         self.timing = Timing()
         self.dmas = _DmaQueue(clock, self.timing)
         self.registers: dict[str, int] = defaultdict(int)
         self.writes: dict[str, int] = {}  # They take effect when their bundle ends.
         self.branch: int | None = None
         self._operands = operands
+        self._hbm_in_rows = hbm_in_rows
+        self._declarations: dict[int, str] = {}  # Each operand's shape and kind, by its index.
         self._spilled: dict[int, list[int]] = {}  # By address in HBM.
         self._results: dict[int, int] = {}  # A result's index, by its index among the operands.
         self._smem: dict[int, int] = defaultdict(int)
@@ -171,7 +176,7 @@ class _Machine:
                 address = _FIRST_SPILL + len(self._allocations) * _SPILL_SIZE
             else:
                 address = _FIRST_ALLOCATION + len(self._allocations) * _ALLOCATION_SIZE
-            constant = self._allocations.setdefault(term, address)
+            constant = self._allocations.setdefault(term, _signed(address))
         elif re.fullmatch(r"\$?-?(0x[0-9a-f]+|\d+)", term):
             constant = _signed(int(term.lstrip("$"), 0))
         else:
@@ -238,9 +243,24 @@ class _Machine:
         index = int(re.findall(r" index: (\d+)", operation.operands)[0])
         if result := re.search(r"kind: output, result: (\d*)", operation.operands):
             self._results[index] = int(result[1] or 0)
-        by_value = operation.opcode.endswith("<no")
-        value = self._operands.get(index, [0])[0] if by_value else (index + 1) << _OPERAND_SHIFT
+        self._declarations[index] = operation.operands
+        memory = operation.opcode.partition(".")[2]
+        in_granules = memory == "hbm" and not self._hbm_in_rows
+        value = (index + 1) * (_OPERAND_GRANULES if in_granules else _OPERAND_ROWS)
+        if memory == "<no":
+            value = next(iter(self._words(index)), 0)
+        elif memory == "smem":
+            self._smem.update(enumerate(map(int, self._words(index)), value))
         return lambda: self.registers.__setitem__(register, int(value))
+
+    def _words(self, operand: int) -> Sequence[int]:
+        """Zeros in place of a kernel's lengths would have it do nothing, and count as very fast."""
+        if self._operands is None:
+            return ()
+        is_needed = re.search(r"shape: s32\[.*kind: input", self._declarations[operand])
+        if is_needed and operand not in self._operands:
+            raise FormatError(f"the kernel reads its operand {operand}, whose integers are unknown")
+        return self._operands.get(operand, ())
 
     def _decode_dma(self, opcode: str, terms: list[str]) -> Action:
         named = dict(term.split("=", 1) for term in terms if "=" in term)
@@ -251,7 +271,7 @@ class _Machine:
         def start() -> None:
             self.dmas.start(semaphore(), granules(), uses_hbm="hbm" in opcode)
             if opcode.endswith("to_smem"):
-                self._copy_in(source(), target(), granules() * _GRANULE_WORDS)
+                self._copy_in(source(), target(), granules() * _GRANULE_WORDS, "hbm" in opcode)
             elif opcode.startswith("dma.smem"):
                 self._copy_out(source(), target(), granules() * _GRANULE_WORDS)
 
@@ -259,12 +279,18 @@ class _Machine:
 
     def _locate(self, address: int) -> tuple[int, int]:
         """The operand that a DMA's address points into, and the word."""
-        operand, granule = divmod(_unsigned(address), 1 << _DMA_OPERAND_SHIFT)
+        operand, granule = divmod(_unsigned(address), _OPERAND_GRANULES)
         return operand - 1, granule * _GRANULE_WORDS
 
-    def _copy_in(self, source: int, target: int, words: int) -> None:
+    def _copy_in(self, source: int, target: int, words: int, from_hbm: bool) -> None:
         operand, first = self._locate(source)
-        data = self._spilled.get(source) or self._operands.get(operand, ())[first : first + words]
+        data: Sequence[int] = ()  # What the vector unit has made is not known.
+        if source in self._spilled:
+            data = self._spilled[source]
+        elif operand in self._declarations:
+            data = self._words(operand)[first : first + words]
+        elif from_hbm:
+            raise FormatError("a DMA into scalar memory reads from none of the operands")
         self._smem.update(enumerate(map(int, data), target))
 
     def _copy_out(self, source: int, target: int, words: int) -> None:
@@ -277,9 +303,13 @@ class _Machine:
             self._spilled[target] = data
 
 
-def run(schedule: Schedule, operands: Mapping[int, Sequence[int]], clock: Clock) -> Timing:
-    """`operands` has the words of each integer operand, by its index in the compiled call."""
-    machine = _Machine(operands, clock)
+def run(schedule: Schedule, operands: Operands | None, clock: Clock) -> Timing:
+    """`operands` must have every int32 input that the scalar unit reads.
+
+    With None they all read as zero. That is for XLA's fusions, whose trips come from their shapes.
+    """
+    opcodes = {operation.opcode for bundle in schedule.bundles for operation in bundle}
+    machine = _Machine(operands, clock, hbm_in_rows="int_to_ptr.hbm" in opcodes)
     timing = machine.timing
     code = [[machine.decode(op) for op in bundle if _is_scalar(op)] for bundle in schedule.bundles]
     at = 0

@@ -1,8 +1,9 @@
 """Counts vLLM's two attention kernels, from an unzipped `tpu-inference` wheel.
 
-Only their Pallas calls are counted, with their own choice of block sizes: not the XLA operations
-that prepare their inputs, not RoPE, and not a call that has no rows. Their 8-bit pages are fp8,
-with no scales to read.
+Only their Pallas calls are counted: not the XLA operations that prepare their inputs, not RoPE, and
+not a call that has no rows. Their 8-bit pages are fp8, with no scales to read. `rpa_v3` chooses its
+own block sizes. `batched_rpa` is given the same ones on every slice, and a quarter of the room that
+it would take for its list of work.
 """
 
 import logging
@@ -10,6 +11,7 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -26,6 +28,7 @@ from cycles.machine import Clock, Timing
 from cycles.operands import run_kernels
 from cycles.schedule import Schedule, take_dumps
 from cycles.workload import Workload
+from jetllama.arrays import round_up
 from jetllama.engine.layout import Layout
 from jetllama.errors import ConfigError
 
@@ -33,8 +36,18 @@ MODULES = {
     "rpa_v3": "tpu_inference.kernels.ragged_paged_attention.v3.kernel",
     "batched_rpa": "tpu_inference.kernels.experimental.batched_rpa.wrapper",
 }
+_BATCHED_CONFIGS = "tpu_inference.kernels.experimental.batched_rpa.configs"
 _DECODE_KERNEL, _MIXED_KERNEL = "RPAd", "RPAm"  # How the names of their calls begin.
 _ONCE_A_STEP = "rpa_metadata_schedule"  # All layers share what this kernel makes.
+# The best of the sizes that were tried for the batched kernel, with Llama-3-8B on v5e-8.
+_BATCHED_DECODE_BLOCKS = {"bq_sz": 1, "bq_c_sz": 1, "bkv_sz": 512, "batch_size": 8, "n_buffer": 3}
+_BATCHED_PREFILL_BLOCKS = {
+    "bq_sz": 256,
+    "bq_c_sz": 256,
+    "bkv_sz": 256,
+    "batch_size": 2,
+    "n_buffer": 3,
+}
 
 
 def load_package(folder: Path, generation: int) -> None:
@@ -49,6 +62,10 @@ def load_package(folder: Path, generation: int) -> None:
     sys.modules.update({"tpu_inference": package, "tpu_inference.logger": logger})
     util: Any = import_module("tpu_inference.kernels.ragged_paged_attention.v3.util")
     util.get_tpu_version = lambda: generation  # It would ask the devices that are attached.
+    # Its list of work takes all of scalar memory, and this compiler then spills registers to HBM.
+    configs = import_module(_BATCHED_CONFIGS).RpaConfigs
+    longest_list = configs.max_steps_ub.fget
+    configs.max_steps_ub = property(lambda self: round_up(longest_list(self) // 4, 128))
 
 
 @dataclass
@@ -60,9 +77,21 @@ class PeerKernel:
 
     def __post_init__(self) -> None:
         module = import_module(MODULES[self.name])
-        self._attend = self._on_each_device(module.ragged_paged_attention)
+        self._attend = self._on_each_device(
+            partial(module.ragged_paged_attention, **self._options())
+        )
         self._arguments = self._inputs(module)
         self._schedules: dict[int, Schedule] = {}  # By the call's place in the function.
+
+    def _options(self) -> dict[str, Any]:
+        """The batched kernel is given its block sizes. The other chooses its own."""
+        if self.name != "batched_rpa":
+            return {}
+        sizes = import_module(_BATCHED_CONFIGS).BlockSizes
+        return {
+            "decode_block_sizes": sizes(**_BATCHED_DECODE_BLOCKS),
+            "prefill_block_sizes": sizes(**_BATCHED_PREFILL_BLOCKS),
+        }
 
     def _on_each_device(self, function: Callable[..., Any]) -> Any:
         mesh = self.layout.mesh

@@ -1,7 +1,7 @@
 """Adds up a compiled program, instruction by instruction, in the order that they run."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from cycles.schedule import FormatError, Schedule, take_dumps
 _TOP_LEVEL = "TLP"  # The dump of the code that calls all the rest.
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 _COLLECTIVES = {"all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute"}
+_LAYOUT_CHANGES = {"copy", "reshape", "transpose", "bitcast", "get-tuple-element"}
 _MATMUL_KERNELS = {"blockwise_matmul"}
 
 
@@ -80,11 +81,16 @@ class Counter:
         collective_seconds: Callable[[int], float],
         operands: dict[str, dict[int, list[int]]],
         taken: Collection[str] = (),
+        trips: Mapping[str, int] | None = None,
     ) -> None:
-        """`operands` are by kernel. A conditional runs the branch that has a scope in `taken`."""
+        """`operands` are by kernel. A conditional runs the branch that has a scope in `taken`.
+
+        `trips` are for loops that depend on their data, by the scope that is right around each.
+        """
         self._program, self._module, self._clock = program, program.module, clock
         self._collective_seconds = collective_seconds
         self._operands, self._taken = operands, set(taken)
+        self._stated_trips = trips or {}
         self._timings: dict[Schedule, Timing] = {}
         self._copies: dict[str, float] = {}  # The HBM cycles that each copy in flight still needs.
         self._parts: dict[str, str] = {}
@@ -98,7 +104,7 @@ class Counter:
         for instruction in self._module.computations[computation]:
             self._parts[instruction.name] = self._part(instruction)
             if instruction.opcode == "while":
-                for _ in range(self._module.trips(instruction)):
+                for _ in range(self._trips(instruction)):
                     self._run(instruction.called("body")[0])
             elif instruction.opcode == "conditional":
                 self._run(self._branch(instruction))
@@ -107,6 +113,12 @@ class Counter:
             elif instruction.opcode not in _FREE:
                 part = self._parts[instruction.name]
                 self._count.entries.append(Entry(instruction, part, self._cycles(instruction)))
+
+    def _trips(self, loop: Instruction) -> int:
+        for scope, trips in self._stated_trips.items():
+            if loop.scopes[-2:] == [scope, "while"]:
+                return trips
+        return self._module.trips(loop)
 
     def _branch(self, conditional: Instruction) -> str:
         """A branch says which it is by the scope that follows `cond/branch_N_fun` in its names."""
@@ -125,9 +137,11 @@ class Counter:
             return "matmuls"
         if instruction.opcode.endswith("-done"):
             return "matmuls"
-        # The compiler's own changes of layout have no scope, so all up to the next matmul counts.
-        follows_attention = "attention" in map(self._parts.get, instruction.operands)
-        if follows_attention or any("attention" in each.scopes for each in whole):
+        if any("attention" in each.scopes for each in whole):
+            return "attention"
+        # What the compiler adds to change a layout has lost its scope, so it counts with its operand.
+        is_layout_change = not instruction.scopes or instruction.opcode in _LAYOUT_CHANGES
+        if is_layout_change and "attention" in map(self._parts.get, instruction.operands):
             return "attention"
         return "other"
 
@@ -153,7 +167,7 @@ class Counter:
                 return Timing()  # It is in the top-level code, or only renames a buffer.
             raise FormatError(f"the compiler dumped no schedule for {instruction.name}")
         if schedule not in self._timings:
-            operands = self._operands.get(instruction.kernel or "", {})
+            operands = self._operands.get(instruction.kernel, {}) if instruction.kernel else None
             self._timings[schedule] = machine.run(schedule, operands, self._clock)
         return self._timings[schedule]
 

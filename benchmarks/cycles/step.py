@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from cycles.machine import Clock, Timing
 from cycles.operands import run_kernels
 from cycles.program import Count, Counter, Program
+from cycles.schedule import FormatError
 from cycles.workload import Workload
 from jetllama.analysis import floors
 from jetllama.analysis.chips import CHIPS, Chip, find_topology
@@ -19,6 +20,7 @@ from jetllama.engine import programs
 from jetllama.engine.config import EngineConfig
 from jetllama.engine.layout import SPLIT, Layout, bucket_for
 from jetllama.engine.memory import fits_whole
+from jetllama.engine.truncation import TOP_K_PASSES
 from jetllama.errors import ConfigError
 from jetllama.kernels.batch import Batch
 from jetllama.models.config import ModelConfig
@@ -28,8 +30,12 @@ HERTZ = {CHIPS["v5e"]: 1.5e9, CHIPS["v6e"]: 1.75e9}
 _SAMPLING_STAGES = {
     "greedy": (),
     "temperature": ("draw",),
-    "truncated": ("draw", "top_k", "top_p"),
+    "truncated": ("draw", "truncate", "top_k", "top_p"),
 }
+# The trips of the sampler's loops, where they are reached. No row has penalties. Top-p is counted
+# at 0.9, where a row takes at most 1 + Poisson(ln(1 / 0.9)) rounds whatever its logits. So the
+# slowest of 256 rows takes 3 on average, and more than 4 in at most one step of 800.
+_SAMPLING_TRIPS = {"adjust": 0, "top_k": TOP_K_PASSES, "top_p": 4}
 
 
 def attention_operands(layout: Layout, batch: Batch) -> dict[str, dict[int, list[int]]]:
@@ -110,5 +116,11 @@ class Step:
         return Counter(self.forward_program, clock, self._all_reduce_seconds, operands).count()
 
     def sampling(self, clock: Clock, kind: str) -> Count:
-        stages = _SAMPLING_STAGES[kind]
-        return Counter(self.sampling_program, clock, self._all_reduce_seconds, {}, stages).count()
+        program, stages = self.sampling_program, _SAMPLING_STAGES[kind]
+        count = Counter(
+            program, clock, self._all_reduce_seconds, {}, stages, _SAMPLING_TRIPS
+        ).count()
+        reached = {scope for entry in count.entries for scope in entry.instruction.scopes}
+        if missed := set(stages) - reached:
+            raise FormatError(f"the sampler's stages {sorted(missed)} were not found")
+        return count
