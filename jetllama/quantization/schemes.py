@@ -111,8 +111,13 @@ def quantize(matrix: Array, scheme: str) -> QuantizedArray:
     return QuantizedArray(values, scales, offsets, scheme, columns)
 
 
+def vector_scales(x: jax.Array) -> jax.Array:
+    """What each float32 vector of the last axis is divided by, to fill int8. The axis is kept."""
+    return jnp.maximum(jnp.abs(x).max(-1, keepdims=True), _TINY) / 127
+
+
 def quantize_vectors(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The KV cache's scheme: int8 values, and one float32 scale for each vector of the last axis."""
     x = x.astype(jnp.float32)
-    scales = jnp.maximum(jnp.abs(x).max(-1), _TINY) / 127
-    return jnp.round(x / scales[..., None]).astype(jnp.int8), scales
+    scales = vector_scales(x)
+    return jnp.round(x / scales).astype(jnp.int8), scales[..., 0]

@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jetllama.arrays import ceil_div, pad_to, round_up
-from jetllama.kernels.backend import Backend, split_and_rotate
+from jetllama.arrays import ceil_div
+from jetllama.kernels.backend import Backend, check_window_and_cap
 from jetllama.kernels.batch import Batch, Pages
-from jetllama.kernels.tpu import attention, blockwise_matmul, cache_write
+from jetllama.kernels.tpu import attention, blockwise_matmul
+from jetllama.kernels.tpu.geometry import STRIP, SUBLANES, Geometry, padded_head
+from jetllama.kernels.tpu.launch import Launch
 from jetllama.quantization.array import Matrix, QuantizedArray
-from jetllama.quantization.schemes import quantize_vectors
 
 _TABLE_ENTRIES = 1 << 16  # The page table is in scalar memory, which is small.
 
@@ -22,16 +23,16 @@ class TpuBackend(Backend):
     bounds_checks: bool = False  # Whether a stray DMA halts the chip. `jetllama check` sets it.
     name: ClassVar[str] = "tpu"
     fine_buckets: ClassVar[bool] = True
-    smallest_bucket: ClassVar[int] = attention.DECODE_TILE
+    smallest_bucket: ClassVar[int] = SUBLANES
 
     def page_size(self, sequences: int, length: int) -> int:
-        size = 128
+        size = STRIP
         while sequences * ceil_div(length, size) > _TABLE_ENTRIES and size < length:
             size *= 2
         return size
 
     def page_shapes(self, pages: int, kv_heads: int, size: int, head_dim: int, int8: bool) -> Pages:
-        width = 2 * (64 if head_dim <= 64 else round_up(head_dim, 128))
+        width = 2 * padded_head(head_dim)
         return Pages(
             jax.ShapeDtypeStruct((pages, kv_heads, size, width), jnp.int8 if int8 else self.dtype),
             jax.ShapeDtypeStruct((pages, kv_heads, 2, size), jnp.float32) if int8 else None,
@@ -64,13 +65,17 @@ class TpuBackend(Backend):
         window: int | None = None,
         softcap: float | None = None,
     ) -> tuple[jax.Array, Pages]:
-        if window is not None or softcap is not None:
-            raise NotImplementedError("the TPU kernels take no window or cap")
-        _, kv_heads, _, width = pages.values.shape
-        q, k, v = split_and_rotate(qkv, rotation, kv_heads)
-        kv = pad_to(jnp.stack([k, v], axis=2), len(q), kv_heads, 2, width // 2)
-        kv, scales = (kv, None) if pages.scales is None else quantize_vectors(kv)
-        pages = cache_write.write(
-            kv.reshape(len(q), kv_heads, width), scales, pages, batch, self.interpret
+        check_window_and_cap(window, softcap)
+        _, kv_heads, page_size, _ = pages.values.shape
+        geometry = Geometry(
+            kv_heads=kv_heads,
+            group=qkv.shape[1] // kv_heads - 2,
+            head_dim=qkv.shape[2],
+            page_size=page_size,
+            dtype=qkv.dtype,
+            quantized=pages.scales is not None,
+            window=window,
+            softcap=softcap,
         )
-        return attention.attend(q, pages, batch, self.interpret), pages
+        launch = Launch(self.interpret, self.bounds_checks)
+        return attention.attend(qkv, rotation, pages, batch, geometry, launch)

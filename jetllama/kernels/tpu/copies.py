@@ -1,0 +1,71 @@
+"""DMAs between the pool and VMEM. Each takes `Pages` of refs, and moves values and scales alike.
+
+A DMA adds its size to a semaphore, and a wait takes the size of its refs away. So one wait can stand
+for many DMAs, and is given a part of the buffers that is as large as they were together.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from jetllama.kernels.batch import Pages
+from jetllama.kernels.tpu.geometry import (
+    STRIP,
+    Geometry,
+    Ref,
+    Scalar,
+    quotient,
+    remainder,
+)
+
+
+def buffers_for(geometry: Geometry, counts: tuple[int, ...], kv_heads: int, rows: int) -> Pages:
+    """Scratch for parts of strips. Each has its `rows` rows, and its whole strip's scales."""
+    values = pltpu.VMEM((*counts, kv_heads, rows, 2 * geometry.head_lanes), geometry.page_dtype)
+    scales = pltpu.VMEM((*counts, kv_heads, 2, STRIP), jnp.float32)
+    return Pages(values, scales if geometry.quantized else None)
+
+
+def at(buffers: Pages, *index: Any) -> Pages:
+    part: Pages = jax.tree.map(lambda ref: ref.at[index], buffers)
+    return part
+
+
+def first_rows(strip: Pages, rows: Scalar) -> Pages:
+    return Pages(strip.values.at[:, pl.ds(0, rows)], strip.scales)
+
+
+def part_of_page(pool: Pages, page: Scalar, heads: Any, slot: Scalar, rows: Scalar) -> Pages:
+    """`rows` rows from `slot` on, and the scales of the strip that they are in."""
+    values = pool.values.at[page, heads, pl.ds(slot, rows)]
+    if pool.scales is None or pool.scales.shape[-1] == STRIP:
+        return Pages(values, None if pool.scales is None else pool.scales.at[page, heads])
+    lanes = pl.ds(pl.multiple_of(quotient(slot, STRIP) * STRIP, STRIP), STRIP)
+    return Pages(values, pool.scales.at[page, heads, :, lanes])
+
+
+def locate(table: Ref, table_row: Scalar, strip: Scalar, page_size: int) -> tuple[Scalar, Scalar]:
+    """The page that holds a sequence's `strip`, and the slot where it begins."""
+    strips = page_size // STRIP
+    if strips == 1:
+        return table[table_row + strip], 0
+    slot = pl.multiple_of(remainder(strip, strips) * STRIP, STRIP)
+    return table[table_row + quotient(strip, strips)], slot
+
+
+def start_copy(source: Pages, target: Pages, semaphore: Ref) -> None:
+    for each, into in zip(jax.tree.leaves(source), jax.tree.leaves(target)):
+        pltpu.make_async_copy(each, into, semaphore).start()
+
+
+def await_copies(as_large_as: Pages, semaphore: Ref) -> None:
+    for ref in jax.tree.leaves(as_large_as):
+        pltpu.make_async_copy(ref, ref, semaphore).wait()
+
+
+def await_several(buffers: Pages, count: Scalar, semaphore: Ref) -> None:
+    """Waits for as much as `count` of the buffers hold."""
+    pl.when(count > 0)(lambda: await_copies(at(buffers, pl.ds(0, count)), semaphore))

@@ -1,0 +1,103 @@
+"""What the attention kernels know of the chip, and how they are called."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from jetllama.arrays import round_up
+from jetllama.kernels.batch import Pages
+from jetllama.kernels.tpu.geometry import SUBLANES
+
+_SMALLEST_VMEM = 16 << 20  # v4's. The interpreter is given as little.
+_MOST_VMEM = 64 << 20  # XLA keeps the rest, to fetch the next matmul's weights into.
+_TILE_UNIT = (
+    64  # Tokens. Above this they are padded to a multiple, so that a fair tile divides them.
+)
+
+
+def padded_tokens(tokens: int) -> int:
+    return round_up(tokens, _TILE_UNIT if tokens > _TILE_UNIT else SUBLANES)
+
+
+def tile_size(tokens: int, most: int) -> int:
+    """The largest tile of whole registers that divides `tokens`."""
+    tiles = range(SUBLANES, max(most, SUBLANES) + 1, SUBLANES)
+    return max(tile for tile in tiles if tokens % tile == 0)
+
+
+@dataclass(frozen=True)
+class Launch:
+    interpret: Any  # False, or Pallas's InterpretParams.
+    bounds_checks: bool
+
+    @property
+    def cores(self) -> int:
+        """Two on v4 and v5p, which share out the steps of a grid's `parallel` axis."""
+        if self.interpret:
+            return int(self.interpret.num_cores_per_device)
+        return int(pltpu.get_tpu_info().num_cores)
+
+    @property
+    def vmem_bytes(self) -> int:
+        """What a kernel may take on each core."""
+        if self.interpret:
+            return _SMALLEST_VMEM
+        capacity = int(pltpu.get_tpu_info().vmem_capacity_bytes)
+        return capacity if capacity <= _SMALLEST_VMEM else min(capacity * 3 // 4, _MOST_VMEM)
+
+    def in_hbm(self, pool: Pages) -> Pages:
+        """Left to itself, XLA copies a layer's scales to VMEM whole, to read a few of them."""
+        if self.interpret:
+            return pool
+        pinned: Pages = jax.tree.map(
+            lambda array: pltpu.with_memory_space_constraint(array, pltpu.HBM), pool
+        )
+        return pinned
+
+    def result_in_hbm(self, pool: Pages) -> Pages:
+        kind = jax.ShapeDtypeStruct if self.interpret else pltpu.HBM
+        shapes: Pages = jax.tree.map(lambda array: kind(array.shape, array.dtype), pool)
+        return shapes
+
+    def call(
+        self,
+        kernel: Callable[..., None],
+        *,
+        name: str,
+        grid: tuple[Any, ...],
+        semantics: tuple[str, ...],
+        in_specs: list[Any],
+        out_specs: Any,
+        out_shape: Any,
+        scratch: Any,
+        aliases: dict[int, int] | None = None,
+    ) -> Callable[..., Any]:
+        """The kernel is given its work in scalar memory, its inputs, its result and its scratch."""
+        return pl.pallas_call(
+            kernel,
+            out_shape,
+            grid_spec=pltpu.PrefetchScalarGridSpec(
+                num_scalar_prefetch=1,
+                grid=grid,
+                in_specs=in_specs,
+                out_specs=out_specs,
+                scratch_shapes=[scratch],
+            ),
+            input_output_aliases=aliases or {},
+            compiler_params=pltpu.CompilerParams(
+                dimension_semantics=semantics,  # type: ignore[arg-type]
+                disable_bounds_checks=not self.bounds_checks,
+                vmem_limit_bytes=self.vmem_bytes,
+            ),
+            interpret=self.interpret,
+            name=name,
+        )
+
+
+def left_in_place(pool: Pages) -> Any:
+    """The block specs of a pool that the kernel reaches by its own DMAs."""
+    return jax.tree.map(lambda _: pl.BlockSpec(memory_space=pl.ANY), pool)
