@@ -7,8 +7,8 @@ a *lone* patch of 8 rows. A longer one takes a patch for each strip that it touc
 The schedule, for one tile of the batch's tokens:
 
 1. Start reading the patches. A strip that is overwritten whole is not read.
-2. While they travel, *stage* the tile: turn and quantize it into float32 rows, since only 32-bit
-   rows can be loaded from any offset, as a patch needs them.
+2. While they travel, *stage* the tile: turn and quantize it into rows of 32-bit numbers, since
+   only those can be loaded from any offset, as a patch needs them.
 3. As each patch arrives, merge it and start writing it back. Lone ones go in groups, with no branch
    inside, so that their latencies overlap.
 4. Wait for the writes. The next tile may patch the same strip.
@@ -16,8 +16,10 @@ The schedule, for one tile of the batch's tokens:
 Two sequences must not write into the same strip in one step. The scheduler copies a shared page first.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import jax
@@ -32,16 +34,17 @@ from jetllama.kernels.tpu.copies import (
     await_copies,
     await_several,
     buffers_for,
+    heads_of_step,
     part_of_page,
     start_copy,
 )
 from jetllama.kernels.tpu.geometry import (
-    DMA_ROWS,
     LANES,
     STRIP,
     Geometry,
     Ref,
     Scalar,
+    inverse,
     join_lanes,
     lane_index,
     quotient,
@@ -54,16 +57,17 @@ from jetllama.kernels.tpu.launch import Launch, left_in_place, tile_size
 from jetllama.kernels.tpu.work import Tokens, bounds_by_tile, compact
 from jetllama.quantization.schemes import vector_scales
 
+_LONE_ROWS = 8  # The fewest that a DMA moves.
 _GROUP = 8  # Lone patches that are merged together.
 _MARGIN = STRIP  # Staged rows before the tile and after it, into which a patch may reach.
-_MOST_TOKENS = 512
+_MOST_STAGED = 1024  # Tokens times heads, in one trip of the loop that stages them.
+_MOST_LONE = 512  # Patches in a tile. Each group has a semaphore, and those are few.
 _MOST_LANES = 1024  # Of the keys that one grid step takes.
-_MOST_STRIPS = 32  # In flight at once.
 
 
 class _Patches(NamedTuple):
     bounds: Ref  # By tile.
-    token: Ref  # The first of its new tokens.
+    token: Ref  # The first of its new tokens, counted in the tile.
     count: Ref  # How many there are.
     page: Ref
     slot: Ref  # Of the first, in the page.
@@ -98,11 +102,10 @@ class _Patcher:
     heads: Any  # The pool's KV heads that this grid step takes.
     first: Scalar
     count: Scalar
-    first_token: Scalar
 
     @classmethod
     def of(cls, patches: _Patches, buffers: _Buffers, staged: _Scratch, pool: Pages) -> "_Patcher":
-        heads, _, rows, _ = staged.rows.shape
+        heads = staged.rows.shape[0]
         tile = pl.program_id(1)
         first = patches.bounds[tile]
         return cls(
@@ -110,10 +113,9 @@ class _Patcher:
             buffers,
             staged,
             pool,
-            heads=pl.ds(pl.program_id(0) * heads, heads),
+            heads=heads_of_step(pool, pl.program_id(0), heads),
             first=first,
             count=patches.bounds[tile + 1] - first,
-            first_token=tile * (rows - 2 * _MARGIN),
         )
 
     @property
@@ -140,10 +142,10 @@ class _Patcher:
 
     def merged(self, index: Scalar, buffer: Scalar, head: Scalar) -> Pages:
         """One head of a patch, with the new rows in it."""
-        entry, is_lone = self.first + index, self.height == DMA_ROWS
+        entry, is_lone = self.first + index, self.height == _LONE_ROWS
         slot, count = self.patches.slot[entry], 1 if is_lone else self.patches.count[entry]
         offset = remainder(slot, self.height)
-        token = _MARGIN + self.patches.token[entry] - self.first_token
+        token = _MARGIN + self.patches.token[entry]
         # One row is broadcast. Several are loaded so that the first lines up with its slot.
         source = pl.ds(token, 1) if is_lone else pl.ds(token - offset, self.height)
 
@@ -154,7 +156,7 @@ class _Patcher:
 
         old = self.buffers.patches.values[buffer, head]
         new = join_lanes(list(self.staged.rows[head, :, source]))
-        values = jnp.where(among_new(row_index(old.shape), offset), new, old.astype(jnp.float32))
+        values = jnp.where(among_new(row_index(old.shape), offset), new, old.astype(new.dtype))
         if self.staged.scales is None:
             return Pages(values.astype(old.dtype), None)
 
@@ -174,48 +176,53 @@ class _Patcher:
 
 
 def _stage(keys: Ref, values: Ref, turns: Ref, staged: _Scratch, geometry: Geometry) -> None:
-    tile = pl.ds(_MARGIN, keys.shape[0])
-    pairs = zip(read_heads(keys, geometry, turns[...]), read_heads(values, geometry))
-    for head, pair in zip(range(staged.rows.shape[0]), pairs):
-        vectors = list(pair)
-        if geometry.quantized:
-            for half, vector in enumerate(pair):
-                scales = vector_scales(vector)
-                staged.scales[head, half, tile] = jnp.broadcast_to(scales, (len(scales), LANES))
-                vectors[half] = jnp.round(vector / scales)
-        row = join_heads(vectors, geometry, 2 * geometry.head_lanes)
-        for register, part in enumerate(split_lanes(row)):
-            staged.rows[head, register, tile] = part
+    chunk = tile_size(keys.shape[0], _MOST_STAGED // staged.rows.shape[0])
+
+    @pl.loop(0, keys.shape[0] // chunk)
+    def _(index: Scalar) -> None:
+        first = pl.multiple_of(index * chunk, chunk)
+        source, target = pl.ds(first, chunk), pl.ds(_MARGIN + first, chunk)
+        turned = read_heads(keys.at[source], geometry, turns[:, source])
+        pairs = zip(turned, read_heads(values.at[source], geometry))
+        for head, pair in zip(range(staged.rows.shape[0]), pairs):
+            vectors = list(pair)
+            if geometry.quantized:
+                for half, vector in enumerate(pair):
+                    scales = vector_scales(vector)
+                    staged.scales[head, half, target] = jnp.broadcast_to(scales, (chunk, LANES))
+                    vectors[half] = jnp.round(vector * inverse(scales)).astype(jnp.int32)
+            row = join_heads(vectors, geometry, 2 * geometry.head_lanes)
+            for register, part in enumerate(split_lanes(row)):
+                staged.rows[head, register, target] = part
 
 
-def _group_count(lone: _Patcher) -> Scalar:
-    return quotient(lone.count + _GROUP - 1, _GROUP)
+def _for_each_group(lone: _Patcher, body: Callable[[list[Scalar], Scalar], None]) -> None:
+    """`body` takes a group's patches and its semaphore. Those left over are groups of one."""
+    whole = quotient(lone.count, _GROUP)
 
-
-def _read_lone(lone: _Patcher) -> None:
-    @pl.loop(0, _group_count(lone))
+    @pl.loop(0, whole)
     def _(group: Scalar) -> None:
-        for index in (group * _GROUP + n for n in range(_GROUP)):
-            pl.when(index < lone.count)(partial(lone.start_read, index, index, group))
+        body([group * _GROUP + n for n in range(_GROUP)], group)
+
+    @pl.loop(0, remainder(lone.count, _GROUP))
+    def _(extra: Scalar) -> None:
+        body([whole * _GROUP + extra], whole + extra)
 
 
-def _patch_lone(lone: _Patcher) -> None:
-    @pl.loop(0, _group_count(lone))
-    def _(group: Scalar) -> None:
-        members = [group * _GROUP + n for n in range(_GROUP)]
-        arrived = at(lone.buffers.patches, pl.ds(0, jnp.minimum(lone.count - members[0], _GROUP)))
-        await_copies(arrived, lone.buffers.read.at[group])
-        # All loads come before any store, or the compiler would keep each patch's turn in order.
-        # A group's spare buffers repeat its last patch, and are not written back.
-        merged = [
-            (index, head, lone.merged(jnp.minimum(index, lone.count - 1), index, head))
-            for index in members
-            for head in range(lone.staged.rows.shape[0])
-        ]
-        for index, head, patch in merged:
-            lone.store(index, head, patch)
-        for index in members:
-            pl.when(index < lone.count)(partial(lone.start_write, index, index))
+def _read_lone(lone: _Patcher, members: list[Scalar], semaphore: Scalar) -> None:
+    for index in members:
+        lone.start_read(index, index, semaphore)
+
+
+def _patch_lone(lone: _Patcher, members: list[Scalar], semaphore: Scalar) -> None:
+    await_copies(at(lone.buffers.patches, pl.ds(0, len(members))), lone.buffers.read.at[semaphore])
+    # All loads come before any store, or the compiler would keep each patch's turn in order.
+    places = list(product(members, range(lone.staged.rows.shape[0])))
+    merged = [lone.merged(index, index, head) for index, head in places]
+    for (index, head), patch in zip(places, merged):
+        lone.store(index, head, patch)
+    for index in members:
+        lone.start_write(index, index)
 
 
 def _round_size(strips: _Patcher, done: Scalar) -> Scalar:
@@ -265,10 +272,10 @@ def _kernel(
 ) -> None:
     lone = _Patcher.of(work.lone, scratch.lone, scratch, pool)
     strips = _Patcher.of(work.strips, scratch.strips, scratch, pool)
-    _read_lone(lone)
+    _for_each_group(lone, partial(_read_lone, lone))
     _read_strips(strips, done=0)
     _stage(keys, values, turns, scratch, geometry)
-    _patch_lone(lone)
+    _for_each_group(lone, partial(_patch_lone, lone))
     _patch_strips(strips)
     lone.await_writes(lone.count)
 
@@ -280,7 +287,7 @@ def _list_work(tokens: Tokens, batch: Batch, tile: int, page_size: int) -> _Work
 
     def patches(begins: jax.Array, most: int) -> _Patches:
         place = tokens.table_row + tokens.position // page_size
-        columns = tokens.index, count, place, tokens.position % page_size
+        columns = in_tile, count, place, tokens.position % page_size
         token, counts, places, slot = compact(begins, min(most, size), *columns)
         page = batch.table.ravel()[places]
         return _Patches(bounds_by_tile(begins, tile), token, counts, page, slot)
@@ -294,7 +301,15 @@ def _list_work(tokens: Tokens, batch: Batch, tile: int, page_size: int) -> _Work
     )
 
 
-def _scratch_for(geometry: Geometry, heads: int, tile: int, vmem_bytes: int) -> _Scratch:
+def _choose_tile(geometry: Geometry, heads: int, tokens: int, sequences: int, vmem: int) -> int:
+    """As large as fits, since each tile ends by waiting for its writes."""
+    staged_bytes = 4 * heads * 2 * (geometry.head_lanes + LANES)
+    most_lone = min(vmem // 8 // (geometry.strip_bytes(heads) * _LONE_ROWS // STRIP), _MOST_LONE)
+    most = vmem // 4 // staged_bytes
+    return tile_size(tokens, most if sequences <= most_lone else min(most, most_lone))
+
+
+def _scratch_for(geometry: Geometry, heads: int, tile: int, sequences: int) -> _Scratch:
     def buffers(count: int, rows: int, semaphores: int) -> _Buffers:
         return _Buffers(
             buffers_for(geometry, (count,), heads, rows),
@@ -302,14 +317,17 @@ def _scratch_for(geometry: Geometry, heads: int, tile: int, vmem_bytes: int) -> 
             written=pltpu.SemaphoreType.DMA(()),
         )
 
-    def staged(registers: int) -> Ref:
-        return pltpu.VMEM((heads, registers, tile + 2 * _MARGIN, LANES), jnp.float32)
+    def staged(registers: int, dtype: Any) -> Ref:
+        return pltpu.VMEM((heads, registers, tile + 2 * _MARGIN, LANES), dtype)
 
-    strips = min(ceil_div(vmem_bytes // 8, geometry.strip_bytes(heads)), _MOST_STRIPS)
+    lone = min(tile, sequences)
+    strips = tile // STRIP + 2  # Enough for one prompt, wherever it begins.
     return _Scratch(
-        rows=staged(2 * geometry.head_lanes // LANES),
-        scales=staged(2) if geometry.quantized else None,
-        lone=buffers(tile, DMA_ROWS, semaphores=tile // _GROUP),
+        rows=staged(
+            2 * geometry.head_lanes // LANES, jnp.int32 if geometry.quantized else jnp.float32
+        ),
+        scales=staged(2, jnp.float32) if geometry.quantized else None,
+        lone=buffers(max(lone, _GROUP), _LONE_ROWS, semaphores=lone // _GROUP + _GROUP),
         strips=buffers(strips, STRIP, semaphores=strips),
     )
 
@@ -325,8 +343,7 @@ def write(
 ) -> Pages:
     most_heads = min(_MOST_LANES // geometry.head_lanes, ceil_div(geometry.kv_heads, launch.cores))
     heads = geometry.heads_per_step(most_heads)
-    lone_bytes = geometry.strip_bytes(heads) * DMA_ROWS // STRIP
-    tile = tile_size(len(columns), min(launch.vmem_bytes // 8 // lone_bytes, _MOST_TOKENS))
+    tile = _choose_tile(geometry, heads, len(columns), batch.sequences, launch.vmem_bytes)
     steps = geometry.kv_heads // heads
 
     def block_from(first: int) -> pl.BlockSpec:
@@ -349,7 +366,7 @@ def write(
         ],
         out_specs=left_in_place(pool),
         out_shape=launch.result_in_hbm(pool),
-        scratch=_scratch_for(geometry, heads, tile, launch.vmem_bytes),
+        scratch=_scratch_for(geometry, heads, tile, batch.sequences),
         aliases={first_of_pool + n: n for n in range(len(jax.tree.leaves(pool)))},
     )(*inputs, launch.in_hbm(pool))
     return written

@@ -38,6 +38,11 @@ def first_rows(strip: Pages, rows: Scalar) -> Pages:
     return Pages(strip.values.at[:, pl.ds(0, rows)], strip.scales)
 
 
+def heads_of_step(pool: Pages, step: Scalar, heads: int) -> Any:
+    """A grid step's slice of the KV heads. Where it is all of them, no DMA's address depends on it."""
+    return slice(None) if heads == pool.values.shape[1] else pl.ds(step * heads, heads)
+
+
 def part_of_page(pool: Pages, page: Scalar, heads: Any, slot: Scalar, rows: Scalar) -> Pages:
     """`rows` rows from `slot` on, and the scales of the strip that they are in."""
     values = pool.values.at[page, heads, pl.ds(slot, rows)]

@@ -3,13 +3,16 @@
 A grid step takes a tile of the batch's tokens. Their caches, one after another, make a single stream
 of panels (see panels.py), so a short sequence costs no more than its bytes. A *trip* of the one loop
 takes a fixed number of panels from the stream, whoever they belong to. It has no branch inside, so
-the compiler overlaps the latencies of its matmuls, and hides the scalar work behind the vector work.
+the compiler overlaps the latencies of its matmuls.
 
 The schedule. Trips pass through a ring of buffers, and three of them are worked on at once:
 
-    trip t + 1      score: wait for its strips, and multiply queries by keys
     trip t          mix: softmax, multiply by values, and add to the token's running softmax
     trip t + ring   fetch: start its DMAs, into the buffer that trip t has just left
+    trip t + 1      score: multiply queries by keys
+
+The compiler keeps DMAs and loads in the order that they are written. So fetching and scoring take
+turns, a panel at a time, which is what lets the scalar work overlap.
 
 A cursor on the scalar unit walks the stream for `fetch`, which leaves a note of each panel for the
 two later stages. Past the stream's end it fetches nothing, and its notes name a spare token.
@@ -18,8 +21,10 @@ After each panel its token's softmax is stored, so the last store stands and non
 When the stream has ended, all tokens are finished together.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import jax
@@ -36,12 +41,12 @@ from jetllama.kernels.tpu.copies import (
     await_several,
     buffers_for,
     first_rows,
+    heads_of_step,
     locate,
     part_of_page,
     start_copy,
 )
 from jetllama.kernels.tpu.geometry import (
-    DMA_ROWS,
     LANES,
     STRIP,
     SUBLANES,
@@ -65,7 +70,7 @@ from jetllama.kernels.tpu.work import (
 )
 
 _TRIP_BYTES = 1 << 20
-_RING = 5
+_RING = 8
 _SMALLEST_CUT = 64 << 10  # The bytes of a strip, over a step's heads.
 _MOST_LANES = 1024  # Of the keys that one grid step takes.
 _MOST_TOKENS = 512
@@ -76,7 +81,7 @@ class _Work(NamedTuple):
 
     bounds: Ref  # By tile.
     trips: Ref  # By tile.
-    token: Ref
+    token: Ref  # In its tile.
     position: Ref
     table_row: Ref
     table: Ref
@@ -84,23 +89,26 @@ class _Work(NamedTuple):
 
 class _Cursor(NamedTuple):
     entry: Scalar
-    strips_done: Scalar
+    strips_done: Scalar  # Of that entry.
+    strips: Scalar = 0  # Fetched so far for this trip,
+    rows: Scalar = 0  # and their rows in all.
 
 
 class _Notes(NamedTuple):
     """What `fetch` put into each buffer. The first three are [ring * panels], and the rest [ring]."""
 
-    token: Ref  # In the tile.
+    token: Ref
     ahead: Ref  # Its position, counted from the panel's first slot. Negative for no token.
     strips_done: Ref  # Zero in its first panel.
-    strips: Ref  # How many were fetched,
-    rows: Ref  # and their rows in all.
+    strips: Ref  # As the cursor counted them.
+    rows: Ref
 
 
 class _Scratch(NamedTuple):
-    """Queries and softmaxes are [heads, registers, (tile + 1) * panel rows, 128].
+    """Queries and softmaxes are [head sets, registers, (tile + 1) * pitch, 128].
 
-    A token's rows lie together, so the loop loads them whole. A query head's rows are strided.
+    A *head set* is the KV heads that share a panel. A token's rows lie together, so that the loop
+    loads them whole, and a query head's rows are a pitch apart.
     """
 
     strips: Pages  # [ring, strips of a trip, heads, ...]
@@ -110,13 +118,18 @@ class _Scratch(NamedTuple):
     softmaxes: Softmax
 
 
-def _load(ref: Ref, head: int, rows: Any) -> jax.Array:
-    return join_lanes([ref[head, register, rows, :] for register in range(ref.shape[1])])
+def _pitch(panel: Panel) -> int:
+    """It is odd, so that a strided load finds its 8 rows in 8 different banks of VMEM."""
+    return panel.rows + 1
 
 
-def _store(ref: Ref, head: int, rows: Any, x: jax.Array) -> None:
+def _load(ref: Ref, head_set: int, rows: Any) -> jax.Array:
+    return join_lanes([ref[head_set, register, rows, :] for register in range(ref.shape[1])])
+
+
+def _store(ref: Ref, head_set: int, rows: Any, x: jax.Array) -> None:
     for register, part in enumerate(split_lanes(x)):
-        ref[head, register, rows, :] = part
+        ref[head_set, register, rows, :] = part
 
 
 @dataclass(frozen=True)
@@ -128,13 +141,16 @@ class _Stream:
     pool: Pages
     scratch: _Scratch
     tile: int
-    first_token: Scalar
-    first_head: Scalar
+    pool_heads: Any  # The pool's KV heads that this grid step takes.
     end: Scalar  # Of the tile's entries.
 
     @property
+    def head_sets(self) -> range:
+        return range(self.scratch.queries.shape[0])
+
+    @property
     def heads(self) -> int:
-        return int(self.scratch.queries.shape[0])
+        return len(self.head_sets) * self.panel.heads
 
     @property
     def panels(self) -> int:
@@ -146,45 +162,50 @@ class _Stream:
         """Whether to fetch only the filled rows of a last strip. Small ones do not repay the sums."""
         return self.panel.geometry.strip_bytes(self.heads) >= _SMALLEST_CUT
 
-    def fetch(self, buffer: Scalar, cursor: _Cursor) -> _Cursor:
-        work, notes, geometry = self.work, self.scratch.notes, self.panel.geometry
-        strips = rows = jnp.int32(0)
-        for panel in range(self.panels):
-            entry, strips_done = cursor
-            is_live = entry < self.end
-            position = jnp.where(is_live, work.position[entry], -1)
-            strip = quotient(geometry.oldest_seen(position), STRIP) + strips_done
-            ahead = position - strip * STRIP
-            table_row = work.table_row[entry]
-            for n in range(self.panel.strips):
-                filled = jnp.clip((ahead - n * STRIP + DMA_ROWS) & -DMA_ROWS, 0, STRIP)
-                is_needed = ahead >= n * STRIP
-                place = panel * self.panel.strips + n
-                pl.when(is_needed)(
-                    partial(self._start, buffer, place, table_row, strip + n, filled)
-                )
-                strips += is_needed.astype(jnp.int32)
-                rows += filled
-            note = buffer * self.panels + panel
-            notes.token[note] = jnp.where(is_live, work.token[entry] - self.first_token, self.tile)
-            notes.ahead[note] = ahead
-            notes.strips_done[note] = strips_done
-            is_last = ahead < self.panel.strips * STRIP
-            cursor = _Cursor(
-                entry=jnp.where(is_last, jnp.minimum(entry + 1, self.end), entry),
-                strips_done=jnp.where(is_last, 0, strips_done + self.panel.strips),
-            )
-        notes.strips[buffer] = strips
-        if self.cuts_strips:
-            notes.rows[buffer] = rows
-        return cursor
+    @property
+    def cut_unit(self) -> int:
+        """The rows of a packed register, which is the tallest tile that the compiler may choose.
+
+        It rounds a DMA's size down to whole tiles, without a word, if that size is not a constant.
+        """
+        return int(SUBLANES * 4 // self.panel.geometry.page_dtype.itemsize)
+
+    def fetch(self, buffer: Scalar, panel: int, cursor: _Cursor) -> _Cursor:
+        """Starts the DMAs of the panel at `cursor`, into a trip's place number `panel`."""
+        work, notes = self.work, self.scratch.notes
+        entry, strips_done, strips, rows = cursor
+        is_live = entry < self.end
+        position = jnp.where(is_live, work.position[entry], -1)
+        strip = quotient(self.panel.geometry.oldest_seen(position), STRIP) + strips_done
+        ahead = position - strip * STRIP
+        table_row = work.table_row[entry]
+        for n in range(self.panel.strips):
+            filled = jnp.clip((ahead - n * STRIP + self.cut_unit) & -self.cut_unit, 0, STRIP)
+            is_needed = ahead >= n * STRIP
+            place = panel * self.panel.strips + n
+            pl.when(is_needed)(partial(self._start, buffer, place, table_row, strip + n, filled))
+            strips += is_needed.astype(jnp.int32)
+            rows += filled if self.cuts_strips else 0
+
+        note = buffer * self.panels + panel
+        notes.token[note] = jnp.where(is_live, work.token[entry], self.tile)
+        notes.ahead[note] = ahead
+        notes.strips_done[note] = strips_done
+        if panel == self.panels - 1:
+            notes.strips[buffer], notes.rows[buffer] = strips, rows
+            strips = rows = 0
+
+        is_last = ahead < self.panel.strips * STRIP
+        entry = jnp.where(is_last, jnp.minimum(entry + 1, self.end), entry)
+        strips_done = jnp.where(is_last, 0, strips_done + self.panel.strips)
+        return _Cursor(entry, strips_done, strips, rows)
 
     def _start(
         self, buffer: Scalar, place: int, table_row: Scalar, strip: Scalar, filled: Scalar
     ) -> None:
-        rows = pl.multiple_of(filled, DMA_ROWS) if self.cuts_strips else STRIP
+        rows = pl.multiple_of(filled, self.cut_unit) if self.cuts_strips else STRIP
         page, slot = locate(self.work.table, table_row, strip, self.panel.geometry.page_size)
-        source = part_of_page(self.pool, page, pl.ds(self.first_head, self.heads), slot, rows)
+        source = part_of_page(self.pool, page, self.pool_heads, slot, rows)
         target = first_rows(at(self.scratch.strips, buffer, place), rows)
         start_copy(source, target, self.scratch.arrived.at[buffer])
 
@@ -198,72 +219,67 @@ class _Stream:
             await_several(Pages(strips.scales, None), count, semaphore)
         values, rows = Pages(strips.values, None), self.scratch.notes.rows[buffer]
         await_several(values, quotient(rows, STRIP), semaphore)
-        rest = pl.multiple_of(remainder(rows, STRIP), DMA_ROWS)
+        rest = pl.multiple_of(remainder(rows, STRIP), self.cut_unit)
         pl.when(rest > 0)(lambda: await_copies(first_rows(at(values, 0), rest), semaphore))
 
-    def score(self, buffer: Scalar) -> list[list[jax.Array]]:
-        """By panel and head."""
-        scores = []
-        for panel in range(self.panels):
-            note = buffer * self.panels + panel
-            rows, ahead = self._token_rows(note), self.scratch.notes.ahead[note]
-            queries = [_load(self.scratch.queries, head, rows) for head in range(self.heads)]
-            scores.append(
-                [
-                    self.panel.score(each, self._strips(buffer, panel, head), ahead)
-                    for head, each in enumerate(queries)
-                ]
+    def score(self, buffer: Scalar, panel: int) -> list[jax.Array]:
+        """By head set."""
+        note = buffer * self.panels + panel
+        rows, ahead = self._token_rows(note), self.scratch.notes.ahead[note]
+        return [
+            self.panel.score(
+                _load(self.scratch.queries, each, rows), self._strips(buffer, panel, each), ahead
             )
-        return scores
+            for each in self.head_sets
+        ]
 
     def mix(
-        self, buffer: Scalar, scores: list[list[jax.Array]], running: list[Softmax]
+        self, buffer: Scalar, panel: int, scores: list[jax.Array], before: list[Softmax]
     ) -> list[Softmax]:
-        """`running` is by head, and belongs to the token of the panel before these."""
-        running, notes = list(running), self.scratch.notes
-        for panel in range(self.panels):
-            note = buffer * self.panels + panel
-            rows, ahead = self._token_rows(note), notes.ahead[note]
-            restart = partial(jnp.where, notes.strips_done[note] == 0)
-            for head in range(self.heads):
-                old = jax.tree.map(restart, self.panel.empty(), running[head])
-                strips = self._strips(buffer, panel, head)
-                running[head] = self.panel.mix(old, scores[panel][head], strips, ahead)
-                for ref, part in zip(self.scratch.softmaxes, running[head]):
-                    _store(ref, head, rows, part)
-        return running
+        """`before` is by head set, and belongs to the token of the panel before this one."""
+        note, notes, after = buffer * self.panels + panel, self.scratch.notes, []
+        rows, ahead = self._token_rows(note), notes.ahead[note]
+        restart = partial(jnp.where, notes.strips_done[note] == 0)
+        for each in self.head_sets:
+            old = jax.tree.map(restart, self.panel.empty(), before[each])
+            new = self.panel.mix(old, scores[each], self._strips(buffer, panel, each), ahead)
+            for ref, part in zip(self.scratch.softmaxes, new):
+                _store(ref, each, rows, part)
+            after.append(new)
+        return after
 
     def _token_rows(self, note: Scalar) -> Any:
-        rows = self.panel.rows
-        return pl.ds(pl.multiple_of(self.scratch.notes.token[note] * rows, rows), rows)
+        return pl.ds(self.scratch.notes.token[note] * _pitch(self.panel), self.panel.rows)
 
-    def _strips(self, buffer: Scalar, panel: int, head: int) -> list[Pages]:
+    def _strips(self, buffer: Scalar, panel: int, head_set: int) -> list[Pages]:
         places = range(panel * self.panel.strips, (panel + 1) * self.panel.strips)
-        return [at(self.scratch.strips, buffer, place, head) for place in places]
+        heads = range(head_set * self.panel.heads, (head_set + 1) * self.panel.heads)
+        return [at(self.scratch.strips, buffer, place, head) for place in places for head in heads]
 
-    def _member_rows(self, member: int) -> list[Any]:
-        """One query head's row in every token, for each of a panel's strips."""
-        firsts = range(member, self.panel.rows, self.panel.rows_per_strip)
-        return [pl.ds(first, self.tile, stride=self.panel.rows) for first in firsts]
+    def _query_heads(self) -> Iterator[tuple[int, list[Any]]]:
+        """Each one's head set, and its rows in all tokens, for each lane group that has it."""
+        panel = self.panel
+        order = product(self.head_sets, range(panel.heads), range(panel.geometry.group))
+        for head_set, head, member in order:
+            firsts = panel.rows_of(head, member)
+            yield head_set, [pl.ds(first, self.tile, stride=_pitch(panel)) for first in firsts]
 
     def stage_queries(self, queries: Ref, turns: Ref) -> None:
         geometry = self.panel.geometry
         turned = read_heads(queries, geometry, turns[...] * geometry.query_scale)
-        for index in range(self.heads * geometry.group):
-            head, member = divmod(index, geometry.group)
-            for rows in self._member_rows(member):
-                _store(self.scratch.queries, head, rows, turned[index])
+        for query, (head_set, places) in zip(turned, self._query_heads()):
+            for rows in places:
+                _store(self.scratch.queries, head_set, rows, query)
 
     def results(self) -> list[jax.Array]:
         """For each query head, [tile, register_lanes]."""
 
-        def softmax_in(head: int, rows: Any) -> Softmax:
-            return Softmax(*(_load(ref, head, rows) for ref in self.scratch.softmaxes))
+        def softmax_in(head_set: int, rows: Any) -> Softmax:
+            return Softmax(*(_load(ref, head_set, rows) for ref in self.scratch.softmaxes))
 
         return [
-            self.panel.finish([softmax_in(head, rows) for rows in self._member_rows(member)])
-            for head in range(self.heads)
-            for member in range(self.panel.geometry.group)
+            self.panel.finish([softmax_in(head_set, rows) for rows in places])
+            for head_set, places in self._query_heads()
         ]
 
 
@@ -288,23 +304,32 @@ def _kernel(
         pool,
         scratch,
         tile,
-        first_token=tile_index * tile,
-        first_head=pl.program_id(2) * heads,
+        pool_heads=heads_of_step(pool, pl.program_id(2), heads),
         end=work.bounds[tile_index + 1],
     )
+
+    def fill(buffer: Scalar, cursor: _Cursor) -> _Cursor:
+        for place in range(stream.panels):
+            cursor = stream.fetch(buffer, place, cursor)
+        return cursor
 
     def trip(_: Scalar, state: tuple[Any, ...]) -> tuple[Any, ...]:
         buffer, cursor, scores, running = state
         following = jnp.where(buffer == ring - 1, 0, buffer + 1)
         stream.wait(following)
-        next_scores = stream.score(following)
-        running = stream.mix(buffer, scores, running)
-        return following, stream.fetch(buffer, cursor), next_scores, running
+        for place in range(stream.panels):
+            running = stream.mix(buffer, place, scores[place], running)
+        next_scores = []
+        for place in range(stream.panels):
+            cursor = stream.fetch(buffer, place, cursor)
+            next_scores.append(stream.score(following, place))
+        return following, cursor, next_scores, running
 
-    cursor = lax.fori_loop(0, ring, stream.fetch, _Cursor(work.bounds[tile_index], 0))
+    cursor = lax.fori_loop(0, ring, fill, _Cursor(work.bounds[tile_index], 0))
     stream.stage_queries(queries, turns)
     stream.wait(0)
-    start = 0, cursor, stream.score(0), [panel.empty()] * heads
+    scores = [stream.score(0, place) for place in range(stream.panels)]
+    start = 0, cursor, scores, [panel.empty() for _ in stream.head_sets]
     lax.fori_loop(0, work.trips[tile_index], trip, start)
     results = join_heads(stream.results(), panel.geometry, out.shape[1])
     out[...] = jnp.where(decoded[...] != 0, results, others[...].astype(jnp.float32)).astype(
@@ -317,7 +342,7 @@ def _list_work(tokens: Tokens, batch: Batch, panel: Panel, tile: int, per_trip: 
     panels = (tokens.position // STRIP - first_strip) // panel.strips + 1
     room = min(len(tokens.index), LONGEST_DECODED * batch.sequences) + 1
     token, position, table_row = compact(
-        tokens.decoded, room, tokens.index, tokens.position, tokens.table_row
+        tokens.decoded, room, tokens.index % tile, tokens.position, tokens.table_row
     )
     return _Work(
         bounds=bounds_by_tile(tokens.decoded, tile),
@@ -331,7 +356,8 @@ def _list_work(tokens: Tokens, batch: Batch, panel: Panel, tile: int, per_trip: 
 
 def _scratch_for(panel: Panel, heads: int, tile: int, per_trip: int) -> _Scratch:
     def by_token(lanes: int) -> Ref:
-        return pltpu.VMEM((heads, lanes // LANES, (tile + 1) * panel.rows, LANES), jnp.float32)
+        shape = heads // panel.heads, lanes // LANES, (tile + 1) * _pitch(panel), LANES
+        return pltpu.VMEM(shape, jnp.float32)
 
     lanes = panel.geometry.register_lanes
     by_panel = pltpu.SMEM((_RING * per_trip,), jnp.int32)
@@ -356,10 +382,10 @@ def attend(
     launch: Launch,
 ) -> jax.Array:
     """Fills in the decoded tokens' rows of `others`."""
-    panel = Panel(geometry)
     heads = geometry.heads_per_step(_MOST_LANES // geometry.register_lanes)
+    panel = Panel.of(geometry, heads)
     per_trip = ceil_div(_TRIP_BYTES, panel.strips * geometry.strip_bytes(heads))
-    token_bytes = 8 * heads * panel.rows * (geometry.register_lanes + LANES)
+    token_bytes = 8 * heads // panel.heads * _pitch(panel) * (geometry.register_lanes + LANES)
     size = len(columns)
     cores = launch.cores if size % (launch.cores * SUBLANES) == 0 else 1
     tile = tile_size(size // cores, min(launch.vmem_bytes // 4 // token_bytes, _MOST_TOKENS))

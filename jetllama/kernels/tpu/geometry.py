@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from jetllama.arrays import round_up
 
@@ -23,7 +24,6 @@ Scalar: TypeAlias = Any  # An int, or an int32 on the scalar unit.
 
 LANES, SUBLANES = 128, 8  # The shape of a vector register, in 32-bit words.
 STRIP = 128
-DMA_ROWS = 8  # A DMA moves a page's rows in aligned groups of this many.
 MASKED = -1e30  # The score of a slot that is not seen. It is finite, so differences are too.
 
 _LOG2_E = math.log2(math.e)
@@ -122,6 +122,11 @@ def quotient(number: Scalar, power_of_two: int) -> Scalar:
 
 def remainder(number: Scalar, power_of_two: int) -> Scalar:
     return number & (power_of_two - 1)
+
+
+def inverse(x: jax.Array) -> jax.Array:
+    """1 / x, without the operations that would get zeros and infinities right."""
+    return jnp.asarray(pl.reciprocal(x, full_range=False))
 
 
 def row_index(shape: tuple[int, ...]) -> jax.Array:

@@ -1,17 +1,19 @@
 """The arithmetic of decode attention: one token's queries against a *panel* of strips.
 
 A token has few queries for a KV head, often four, and the MXU is up to 256 lanes wide. So a panel
-puts consecutive strips side by side until they fill 256 lanes, and repeats the queries down a
-diagonal. With heads of 128:
+puts strips side by side until they fill 256 lanes, and the queries go down a diagonal. With heads of
+128 there are two *lane groups*:
 
-    queries [8, 256]      keys [128, 256]            scores [8, 128]
-    | q  0 |              | strip a   strip b |      | q with strip a |
-    | 0  q |                                         | q with strip b |
+    queries [8, 256]      keys [128, 256]       scores [8, 128]
+    | qa  0 |             | a    b |            | qa with a |
+    | 0  qb |                                   | qb with b |
 
-One matmul then scores both strips, and the softmax works on full registers. Each *lane group*, with
-the rows that belong to it, keeps a softmax of its own. They are merged when the token is finished.
+One matmul then scores both, and the softmax works on full registers. Where it can, a panel takes a
+and b from two KV heads. With one head they are consecutive strips, and qb is qa again. Each lane group
+keeps a softmax of its own, and those of one head are merged when the token is finished.
 """
 
+import math
 from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
@@ -30,6 +32,7 @@ from jetllama.kernels.tpu.geometry import (
     SUBLANES,
     Geometry,
     Scalar,
+    inverse,
     join_lanes,
     lane_index,
     row_index,
@@ -52,26 +55,42 @@ class Softmax(NamedTuple):
 
 @dataclass(frozen=True)
 class Panel:
+    """Lane group n holds head n % heads of strip n // heads."""
+
     geometry: Geometry
+    heads: int
+    strips: int
+
+    @classmethod
+    def of(cls, geometry: Geometry, kv_heads: int) -> "Panel":
+        groups = max(_MXU_LANES // geometry.head_lanes, 1)
+        heads = math.gcd(groups, kv_heads)
+        return cls(geometry, heads, groups // heads)
 
     @property
-    def strips(self) -> int:
-        return max(_MXU_LANES // self.geometry.head_lanes, 1)
+    def groups(self) -> int:
+        return self.heads * self.strips
 
     @property
-    def rows_per_strip(self) -> int:
-        return round_up(self.geometry.group, SUBLANES // self.strips)
+    def rows_per_group(self) -> int:
+        return round_up(self.geometry.group, SUBLANES // self.groups)
 
     @property
     def rows(self) -> int:
-        return self.strips * self.rows_per_strip
+        return self.groups * self.rows_per_group
+
+    def rows_of(self, head: int, member: int) -> range:
+        """The rows that hold one query: the `member`-th of one of the panel's KV heads."""
+        return range(
+            head * self.rows_per_group + member, self.rows, self.heads * self.rows_per_group
+        )
 
     def empty(self) -> Softmax:
         zeros = jnp.zeros((self.rows, LANES), jnp.float32)
         return Softmax(zeros + MASKED, zeros, widen(zeros, self.geometry.register_lanes))
 
     def score(self, queries: jax.Array, strips: list[Pages], ahead: Scalar) -> jax.Array:
-        """`queries` are [rows, register_lanes], and `strips` are refs to one head of each.
+        """`queries` are [rows, register_lanes], and `strips` are refs, one for each lane group.
 
         The token lies `ahead` positions after the panel's first slot.
         """
@@ -95,33 +114,32 @@ class Panel:
 
         A group that has seen nothing still has a peak of MASKED, and so counts for nothing.
         """
-        lanes = self.geometry.register_lanes
-        peak = reduce(jnp.maximum, [part.peak for part in parts])
-        shares = [jnp.exp2(part.peak - peak) for part in parts]
-        total = reduce(jnp.add, [part.total * share for part, share in zip(parts, shares)])
-        sums = reduce(jnp.add, [p.sums * widen(share, lanes) for p, share in zip(parts, shares)])
+        _, total, sums = reduce(_merged, parts)
         if self.geometry.narrow:  # Even groups have theirs in the low lanes, and odd in the high.
             sums += swap_halves(sums)
-        return jnp.asarray(sums / total.sum(1, keepdims=True))
+        return sums * inverse(total.sum(1, keepdims=True))
 
     def _by_rows(self, each: list[jax.Array] | list[int], lanes: int = LANES) -> jax.Array:
-        """[rows, lanes], in which the rows of strip n hold each[n]."""
+        """[rows, lanes], in which the rows of lane group n hold each[n]."""
         row = row_index((self.rows, lanes))
         result = jnp.broadcast_to(each[0], row.shape)
-        for n in range(1, self.strips):
-            result = jnp.where(row >= n * self.rows_per_strip, each[n], result)
+        for n in range(1, self.groups):
+            result = jnp.where(row >= n * self.rows_per_group, each[n], result)
         return result
 
     def _on_diagonal(self) -> jax.Array:
         head_lanes = self.geometry.head_lanes
-        firsts = self._by_rows(
-            [n * head_lanes for n in range(self.strips)], self.strips * head_lanes
-        )
+        lanes = self.groups * head_lanes
+        firsts = self._by_rows(list(range(0, lanes, head_lanes)), lanes)
         lane = lane_index(firsts.shape)
         return (lane >= firsts) & (lane < firsts + head_lanes)
 
+    @property
+    def _first_slots(self) -> list[int]:
+        return [n // self.heads * STRIP for n in range(self.groups)]
+
     def _visible(self, ahead: Scalar) -> jax.Array:
-        firsts = self._by_rows([n * STRIP for n in range(self.strips)])
+        firsts = self._by_rows(self._first_slots)
         return self.geometry.visible(ahead - (firsts + lane_index(firsts.shape)))
 
     def _scaled(self, x: jax.Array, strips: list[Pages], half: int) -> jax.Array:
@@ -129,7 +147,7 @@ class Panel:
         return x * self._by_rows(scales) if scales else x
 
     def _side_by_side(self, strips: list[Pages], half: int, ahead: Scalar) -> jax.Array:
-        """The strips' keys or their values, as [128, strips * head_lanes]."""
+        """The strips' keys or their values, as [128, groups * head_lanes]."""
         geometry = self.geometry
         lanes = (
             slice(None)
@@ -139,11 +157,19 @@ class Panel:
         parts = [strip.values[:, lanes] for strip in strips]
         if not geometry.quantized:  # A stale NaN would survive the zeros that it is multiplied by.
             slot = row_index(parts[0].shape)
-            seen = [geometry.visible(ahead - n * STRIP - slot) for n in range(len(parts))]
+            seen = [geometry.visible(ahead - first - slot) for first in self._first_slots]
             parts = [jnp.where(mask, part, 0) for mask, part in zip(seen, parts)]
         if geometry.narrow:
             parts = [_halves_of_two(a, b, half) for a, b in zip(parts[::2], parts[1::2])]
         return join_lanes(parts)
+
+
+def _merged(first: Softmax, second: Softmax) -> Softmax:
+    peak, lanes = jnp.maximum(first.peak, second.peak), first.sums.shape[1]
+    of_first, of_second = jnp.exp2(first.peak - peak), jnp.exp2(second.peak - peak)
+    total = first.total * of_first + second.total * of_second
+    sums = first.sums * widen(of_first, lanes) + second.sums * widen(of_second, lanes)
+    return Softmax(peak, total, sums)
 
 
 def _halves_of_two(first: jax.Array, second: jax.Array, half: int) -> jax.Array:

@@ -2,11 +2,17 @@
 
 A *visit* is an aligned tile of the batch's tokens with one sequence that has rows in it. The whole
 tile is computed, and only that sequence's rows are kept. A grid step takes one visit for one KV head,
-and walks the strips that the visit sees, a *block* at a time.
+and walks the strips that the visit sees, a *block* at a time:
 
-The schedule. While one block is multiplied, DMAs fill the other of two buffers with the next, which
-may be the next step's first. With two cores, each takes every other tile and has a list of its own,
-so it knows which step comes next.
+    | block 1 | block 2 | ... | block 0 |      oldest strips on the left
+
+Block 0 holds the tile's own positions, so it is the one that needs a causal mask. It also takes up
+the strips that do not fill a block, and going first, it has no earlier softmax to rescale. That leaves
+the other blocks with one size and, unless there is a window, no mask.
+
+The schedule. A core's blocks, over all its steps, pass through a ring of buffers. A cursor in scalar
+memory runs ahead of the arithmetic, and each time a block is begun it fetches one more. With two
+cores, each takes every other tile and has a list of its own, so it knows which steps are to come.
 """
 
 from dataclasses import dataclass
@@ -15,15 +21,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.tpu.copies import (
     at,
+    await_copies,
     await_several,
     buffers_for,
+    heads_of_step,
     locate,
     part_of_page,
     start_copy,
@@ -35,9 +42,11 @@ from jetllama.kernels.tpu.geometry import (
     Geometry,
     Ref,
     Scalar,
+    inverse,
     join_lanes,
     lane_index,
     quotient,
+    remainder,
     row_index,
     split_lanes,
     widen,
@@ -46,9 +55,12 @@ from jetllama.kernels.tpu.heads import join_heads, pick_halves, read_heads, swap
 from jetllama.kernels.tpu.launch import Launch, left_in_place, tile_size
 from jetllama.kernels.tpu.work import LONGEST_DECODED, Tokens, compact
 
-_BLOCK_STRIPS = 4
 _MOST_ROWS = 1024  # Tokens times query heads, in a step.
 _MOST_TOKENS = 256
+_OWN_STRIPS = _MOST_TOKENS // STRIP + 1  # The most that a tile's own positions can touch.
+_BLOCK_STRIPS = 4
+_WIDEST_BLOCK = _OWN_STRIPS + _BLOCK_STRIPS - 1
+_RING = 4
 
 
 class _Work(NamedTuple):
@@ -63,12 +75,21 @@ class _Work(NamedTuple):
     table: Ref
 
 
+class _Cursor(NamedTuple):
+    """The next block to fetch, and the buffer that it will go into."""
+
+    head_step: Ref
+    visit: Ref  # In the core's list.
+    block: Ref
+    buffer: Ref
+
+
 class _Scratch(NamedTuple):
     """The last four are [KV heads, group * tile, lanes]. `totals` and `sums` are over 2 ** peak."""
 
-    blocks: Pages  # [2, strips of a block, KV heads, ...]
+    blocks: Pages  # [ring, strips of a block, KV heads, ...]
     arrived: Ref  # A semaphore for each buffer.
-    next_buffer: Ref  # Where the coming step's first block is.
+    cursor: _Cursor
     queries: Ref
     peaks: Ref  # Equal along the lanes.
     totals: Ref  # Their lanes are added up only at the end.
@@ -92,14 +113,16 @@ class _Reach(NamedTuple):
 
     @property
     def blocks(self) -> Scalar:
-        return quotient(quotient(self.newest, STRIP) - self.first_strip(0), _BLOCK_STRIPS) + 1
+        strips = quotient(self.newest, STRIP) + 1 - quotient(self.oldest, STRIP)
+        return 1 + quotient(jnp.maximum(strips - _OWN_STRIPS, 0), _BLOCK_STRIPS)
 
     def first_strip(self, block: Scalar) -> Scalar:
-        return quotient(self.oldest, STRIP) + block * _BLOCK_STRIPS
+        place = jnp.where(block == 0, self.blocks, block) - 1
+        return quotient(self.oldest, STRIP) + place * _BLOCK_STRIPS
 
     def strips(self, block: Scalar) -> Scalar:
-        left = quotient(self.newest, STRIP) + 1 - self.first_strip(block)
-        return jnp.minimum(left, _BLOCK_STRIPS)
+        up_to_newest = quotient(self.newest, STRIP) + 1 - self.first_strip(block)
+        return jnp.where(block == 0, up_to_newest, _BLOCK_STRIPS)
 
     def holds(self, positions: jax.Array) -> jax.Array:
         return jnp.logical_and(positions >= self.oldest, positions <= self.newest)
@@ -112,7 +135,6 @@ class _Visit:
     pool: Pages
     scratch: _Scratch
     entry: Scalar
-    head_step: Scalar
 
     @property
     def heads(self) -> int:
@@ -129,9 +151,9 @@ class _Visit:
             self.geometry.oldest_seen(position), position + self.work.rows[self.entry] - 1
         )
 
-    def fetch(self, block: Scalar, buffer: Scalar) -> None:
+    def fetch(self, head_step: Scalar, block: Scalar, buffer: Scalar) -> None:
         reach, table_row = self.reach, self.work.table_row[self.entry]
-        heads = pl.ds(self.head_step * self.heads, self.heads)
+        heads = heads_of_step(self.pool, head_step, self.heads)
 
         def start(n: int) -> None:
             strip = reach.first_strip(block) + n
@@ -139,10 +161,10 @@ class _Visit:
             source = part_of_page(self.pool, page, heads, slot, STRIP)
             start_copy(source, at(self.scratch.blocks, buffer, n), self.scratch.arrived.at[buffer])
 
-        for n in range(_BLOCK_STRIPS):
+        for n in range(_WIDEST_BLOCK):
             pl.when(n < reach.strips(block))(partial(start, n))
 
-    def begin(self, queries: Ref, turns: Ref) -> None:
+    def stage_queries(self, queries: Ref, turns: Ref) -> None:
         geometry, scratch = self.geometry, self.scratch
         turned = read_heads(queries, geometry, turns[...] * geometry.query_scale)
         for index in range(self.heads * geometry.group):
@@ -153,64 +175,82 @@ class _Visit:
             scratch.queries[head, pl.ds(member * self.tile, self.tile)] = query.astype(
                 geometry.dtype
             )
-        scratch.peaks[...] = jnp.full(scratch.peaks.shape, MASKED)
-        scratch.totals[...] = jnp.zeros(scratch.totals.shape)
-        scratch.sums[...] = jnp.zeros(scratch.sums.shape)
+
+    def add_first_block(self, buffer: Scalar) -> None:
+        """There is code for each even number of strips, so that at most one is wasted."""
+        strips = self.reach.strips(0)
+        await_several(at(self.scratch.blocks, buffer), strips, self.scratch.arrived.at[buffer])
+        for width in range(2, _WIDEST_BLOCK + 1, 2):
+            add = partial(self._add_strips, buffer, width, self.reach.first_strip(0), is_first=True)
+            pl.when((strips + 1) & -2 == width)(partial(pl.loop(0, self.heads), add))
 
     def add_block(self, block: Scalar, buffer: Scalar) -> None:
-        geometry, scratch, reach = self.geometry, self.scratch, self.reach
-        await_several(at(scratch.blocks, buffer), reach.strips(block), scratch.arrived.at[buffer])
-        shape, first_slot = (self.tile, _BLOCK_STRIPS * STRIP), reach.first_strip(block) * STRIP
-        top_row = self.work.position[self.entry] - self.work.first_row[self.entry]
-        visible = geometry.visible(top_row - first_slot + row_index(shape) - lane_index(shape))
-        for head in range(self.heads):
-            cached = self._read_block(buffer, head, first_slot)
-            for member in range(geometry.group):
-                rows = head, pl.ds(member * self.tile, self.tile)
-                scores = geometry.score(scratch.queries[rows], cached.keys)
-                if cached.key_scales is not None:
-                    scores *= cached.key_scales
-                scores = jnp.where(visible, geometry.capped(scores), MASKED)
-                old_peak = scratch.peaks[rows]
-                peak = jnp.maximum(old_peak, scores.max(1, keepdims=True))
-                weights, decay = jnp.exp2(scores - widen(peak, shape[1])), jnp.exp2(old_peak - peak)
-                scratch.peaks[rows] = peak
-                total = reduce(jnp.add, split_lanes(weights))
-                scratch.totals[rows] = scratch.totals[rows] * decay + total
-                if cached.value_scales is not None:
-                    weights *= cached.value_scales
-                kept = scratch.sums[rows] * widen(decay, geometry.register_lanes)
-                scratch.sums[rows] = kept + geometry.mix(weights, cached.values)
+        filled = at(self.scratch.blocks, buffer, pl.ds(0, _BLOCK_STRIPS))
+        await_copies(filled, self.scratch.arrived.at[buffer])
+        first_strip = self.reach.first_strip(block)
+        add = partial(self._add_strips, buffer, _BLOCK_STRIPS, first_strip, is_first=False)
+        pl.loop(0, self.heads)(add)
 
-    def _read_block(self, buffer: Scalar, head: int, first_slot: Scalar) -> _Block:
-        """Clears stale values or their scales, since a NaN would survive a weight of zero.
+    def _add_strips(
+        self, buffer: Scalar, width: int, first_strip: Scalar, head: Scalar, *, is_first: bool
+    ) -> None:
+        geometry, scratch, first_slot = self.geometry, self.scratch, first_strip * STRIP
+        cached = self._read(at(scratch.blocks, buffer, pl.ds(0, width), head))
+        scores = geometry.score(scratch.queries[head], cached.keys)
+        if cached.key_scales is not None:
+            scores *= cached.key_scales
+        scores = geometry.capped(scores)
+        if is_first or geometry.window is not None:
+            scores = self._masked(scores, first_slot)
+            cached = self._without_stale_values(cached, first_slot)
 
-        A stale key spoils only its own score, which is masked.
-        """
-        geometry, blocks, lanes = self.geometry, self.scratch.blocks, self.geometry.register_lanes
-        rows = blocks.values[buffer, :, head].reshape(_BLOCK_STRIPS * STRIP, -1)
-        keys, values = (
-            rows[:, :lanes].astype(geometry.dtype),
-            rows[:, -lanes:].astype(geometry.dtype),
-        )
-        if blocks.scales is None:
-            fresh = self.reach.holds(first_slot + row_index(values.shape))
-            return _Block(keys, jnp.where(fresh, values, 0))
+        peak = jnp.broadcast_to(scores.max(1, keepdims=True), (len(scores), LANES))
+        if not is_first:
+            peak = jnp.maximum(peak, scratch.peaks[head])
+        weights = jnp.exp2(scores - widen(peak, width * STRIP))
+        total = reduce(jnp.add, split_lanes(weights))
+        if cached.value_scales is not None:
+            weights *= cached.value_scales
+        sums = geometry.mix(weights, cached.values)
+
+        if not is_first:
+            decay = jnp.exp2(scratch.peaks[head] - peak)
+            total += scratch.totals[head] * decay
+            sums += scratch.sums[head] * widen(decay, geometry.register_lanes)
+        scratch.peaks[head], scratch.totals[head], scratch.sums[head] = peak, total, sums
+
+    def _read(self, strips: Pages) -> _Block:
+        count, lanes = strips.values.shape[0], self.geometry.register_lanes
+        rows = strips.values[...].reshape(count * STRIP, -1)
+        keys, values = rows[:, :lanes], rows[:, -lanes:]
+        if strips.scales is None:
+            return _Block(keys, values)
         key_scales, value_scales = (
-            join_lanes(
-                [blocks.scales[buffer, n, head, pl.ds(half, 1)] for n in range(_BLOCK_STRIPS)]
-            )
-            for half in (0, 1)
+            join_lanes([strips.scales[n, pl.ds(half, 1)] for n in range(count)]) for half in (0, 1)
         )
-        fresh = self.reach.holds(first_slot + lane_index(value_scales.shape))
-        return _Block(keys, values, key_scales, jnp.where(fresh, value_scales, 0))
+        return _Block(keys, values, key_scales, value_scales)
+
+    def _masked(self, scores: jax.Array, first_slot: Scalar) -> jax.Array:
+        shape = self.tile, scores.shape[1]
+        top_row = self.work.position[self.entry] - self.work.first_row[self.entry]
+        behind = top_row - first_slot - (lane_index(shape) - row_index(shape))
+        by_member = scores.reshape(self.geometry.group, *shape)
+        return jnp.where(self.geometry.visible(behind), by_member, MASKED).reshape(scores.shape)
+
+    def _without_stale_values(self, cached: _Block, first_slot: Scalar) -> _Block:
+        """A NaN would survive a weight of zero. A stale key spoils only its own, masked, score."""
+        if cached.value_scales is None:
+            fresh = self.reach.holds(first_slot + row_index(cached.values.shape))
+            return cached._replace(values=jnp.where(fresh, cached.values, 0))
+        fresh = self.reach.holds(first_slot + lane_index(cached.value_scales.shape))
+        return cached._replace(value_scales=jnp.where(fresh, cached.value_scales, 0))
 
     def finish(self, out: Ref) -> None:
         geometry, scratch, results = self.geometry, self.scratch, []
         for head in range(self.heads):
             for member in range(geometry.group):
                 rows = head, pl.ds(member * self.tile, self.tile)
-                result = scratch.sums[rows] / scratch.totals[rows].sum(1, keepdims=True)
+                result = scratch.sums[rows] * inverse(scratch.totals[rows].sum(1, keepdims=True))
                 if geometry.narrow:  # It is in the lanes of the values.
                     result = pick_halves(swap_halves(result), result)
                 results.append(result)
@@ -231,36 +271,43 @@ def _kernel(
     geometry: Geometry,
 ) -> None:
     core, head_step, index = (pl.program_id(axis) for axis in range(3))
-    visits, first_entry = work.visits[core], _entry(work, core, 0)
-    visit_of = partial(_Visit, geometry, work, pool, scratch)
-    visit = visit_of(first_entry + index, head_step)
+    visits, head_steps, cursor = work.visits[core], pl.num_programs(1), scratch.cursor
 
-    # After its last visit, a core begins its list again with the next heads.
-    wraps = index + 1 == visits
-    next_entry = jnp.where(wraps, first_entry, visit.entry + 1)
-    next_heads = head_step + wraps.astype(jnp.int32)
-    has_next_step = next_heads < pl.num_programs(1)
+    def visit_number(number: Scalar) -> _Visit:
+        return _Visit(geometry, work, pool, scratch, _entry(work, core, number))
 
-    def add_block(block: Scalar, buffer: Scalar) -> Scalar:
-        is_last = block + 1 == visit.reach.blocks
-        coming = visit_of(
-            jnp.where(is_last, next_entry, visit.entry), jnp.where(is_last, next_heads, head_step)
-        )
-        fetch = partial(coming.fetch, jnp.where(is_last, 0, block + 1), 1 - buffer)
-        pl.when(~is_last | has_next_step)(fetch)
-        visit.add_block(block, buffer)
-        return 1 - buffer
+    def fetch_next() -> Scalar:
+        """Returns the buffer after the one that it fills, which holds the oldest block."""
+        heads, number, block, buffer = (ref[0] for ref in cursor)
+        visit = visit_number(number)
+        pl.when(heads < head_steps)(partial(visit.fetch, heads, block, buffer))
+        ends_visit = block + 1 == visit.reach.blocks
+        ends_list = ends_visit & (number + 1 == visits)  # It begins again, with the next heads.
+        cursor.block[0] = jnp.where(ends_visit, 0, block + 1)
+        cursor.visit[0] = jnp.where(ends_list, 0, number + ends_visit.astype(jnp.int32))
+        cursor.head_step[0] = heads + ends_list.astype(jnp.int32)
+        cursor.buffer[0] = oldest = remainder(buffer + 1, _RING)
+        return oldest
+
+    def fill_ring() -> None:
+        for ref in cursor:
+            ref[0] = 0
+
+        @pl.loop(0, _RING - 1)
+        def _(_: Scalar) -> None:
+            fetch_next()
 
     @pl.when(index < visits)
     def _() -> None:
-        @pl.when((index == 0) & (head_step == 0))
-        def _() -> None:
-            scratch.next_buffer[0] = 0
-            visit.fetch(0, 0)
+        pl.when((index == 0) & (head_step == 0))(fill_ring)
+        visit = visit_number(index)
+        visit.stage_queries(queries, turns)
+        visit.add_first_block(buffer=fetch_next())
 
-        visit.begin(queries, turns)
-        first = scratch.next_buffer[0]
-        scratch.next_buffer[0] = lax.fori_loop(0, visit.reach.blocks, add_block, first)
+        @pl.loop(1, visit.reach.blocks)
+        def _(block: Scalar) -> None:
+            visit.add_block(block, buffer=fetch_next())
+
         visit.finish(out)
 
 
@@ -290,9 +337,9 @@ def _list_work(tokens: Tokens, batch: Batch, tile: int, cores: int) -> _Work:
 def _scratch_for(geometry: Geometry, heads: int, tile: int) -> _Scratch:
     rows = heads, geometry.group * tile
     return _Scratch(
-        blocks=buffers_for(geometry, (2, _BLOCK_STRIPS), heads, STRIP),
-        arrived=pltpu.SemaphoreType.DMA((2,)),
-        next_buffer=pltpu.SMEM((1,), jnp.int32),
+        blocks=buffers_for(geometry, (_RING, _WIDEST_BLOCK), heads, STRIP),
+        arrived=pltpu.SemaphoreType.DMA((_RING,)),
+        cursor=_Cursor._make(pltpu.SMEM((1,), jnp.int32) for _ in _Cursor._fields),
         queries=pltpu.VMEM((*rows, geometry.register_lanes), geometry.dtype),
         peaks=pltpu.VMEM((*rows, LANES), jnp.float32),
         totals=pltpu.VMEM((*rows, LANES), jnp.float32),
