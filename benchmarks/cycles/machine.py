@@ -239,8 +239,8 @@ class _Machine:
             self._divider.append(remainder)
 
     def _bind_operand(self, operation: Operation, register: str) -> Action:
-        """A scalar is passed by value, and anything else by address."""
-        index = int(re.findall(r" index: (\d+)", operation.operands)[0])
+        """A scalar is passed by value, and anything else by address. XLA's own have index -1."""
+        index = int(re.findall(r" index: (-?\d+)", operation.operands)[0])
         if result := re.search(r"kind: output, result: (\d*)", operation.operands):
             self._results[index] = int(result[1] or 0)
         self._declarations[index] = operation.operands

@@ -54,6 +54,10 @@ class TpuBackend(Backend):
             bounds_checks=self.bounds_checks,
         )
 
+    def swiglu(self, gate_and_up: jax.Array) -> jax.Array:
+        """Without the barrier, XLA computes it inside the next matmul, again for each tile."""
+        return jnp.asarray(jax.lax.optimization_barrier(super().swiglu(gate_and_up)))
+
     @jax.named_scope("attention")
     def attend(
         self,
