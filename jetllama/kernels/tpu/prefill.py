@@ -1,7 +1,7 @@
 """Attention for prompts, with an online softmax. It is bound by the MXU and the vector unit.
 
 A *visit* is an aligned tile of the batch's tokens with one sequence that has rows in it. The whole
-tile is computed, and only that sequence's rows are kept. A grid step takes one visit for one KV head,
+tile is computed, and only that sequence's rows are kept. A grid step takes one visit for some KV heads,
 and walks the strips that the visit sees, a *block* at a time:
 
     | block 1 | block 2 | ... | block 0 |      oldest strips on the left
@@ -55,7 +55,8 @@ from jetllama.kernels.tpu.heads import join_heads, pick_halves, read_heads, swap
 from jetllama.kernels.tpu.launch import Launch, left_in_place, tile_size
 from jetllama.kernels.tpu.work import LONGEST_DECODED, Tokens, compact
 
-_MOST_ROWS = 1024  # Tokens times query heads, in a step.
+_MOST_ROWS = 1024  # Tokens times query heads, for one KV head.
+_MOST_HEADS = 8  # KV heads in a step. They share its scalar work.
 _MOST_TOKENS = 256
 _OWN_STRIPS = _MOST_TOKENS // STRIP + 1  # The most that a tile's own positions can touch.
 _BLOCK_STRIPS = 4
@@ -347,6 +348,13 @@ def _scratch_for(geometry: Geometry, heads: int, tile: int) -> _Scratch:
     )
 
 
+def _bytes_per_head(geometry: Geometry, tile: int) -> int:
+    """In VMEM: its part of the ring, its softmaxes, and five copies of its queries or results."""
+    lanes = geometry.register_lanes
+    row = 4 * (2 * LANES + lanes) + 5 * lanes * jnp.dtype(geometry.dtype).itemsize
+    return _RING * _WIDEST_BLOCK * geometry.strip_bytes(1) + geometry.group * tile * row
+
+
 def attend(
     columns: jax.Array,
     turns: jax.Array,
@@ -358,8 +366,9 @@ def attend(
 ) -> jax.Array:
     """[T, the queries' columns]. Rows that belong to no prompt may hold anything."""
     size = len(columns)
-    heads = geometry.heads_per_step(_MOST_ROWS // (geometry.group * _MOST_TOKENS))
-    tile = tile_size(size, min(_MOST_ROWS // (heads * geometry.group), _MOST_TOKENS))
+    tile = tile_size(size, min(_MOST_ROWS // geometry.group, _MOST_TOKENS))
+    fitting = launch.vmem_bytes * 3 // 5 // _bytes_per_head(geometry, tile)
+    heads = geometry.heads_per_step(min(fitting, _MOST_HEADS))
     cores, head_steps = min(launch.cores, size // tile), geometry.kv_heads // heads
     lanes = geometry.aligned(heads) * geometry.group * geometry.head_lanes
     work = _list_work(tokens, batch, tile, cores)
