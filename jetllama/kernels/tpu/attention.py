@@ -1,4 +1,4 @@
-"""Ragged paged attention, as three kernels: the cache write, then prompts, then decoded tokens.
+"""Ragged paged attention, as three kernels: the cache write, then decoded tokens, then prompts.
 
 Each of the last two takes only its own tokens, and costs next to nothing in a step that has none.
 """
@@ -29,7 +29,7 @@ def attend(
     turns = turns_of(pad_to(rotation, size), geometry)
     tokens = Tokens.of(batch, size)
     pool = cache_write.write(columns, turns, pool, batch, tokens, geometry, launch)
-    out = prefill.attend(columns, turns, pool, batch, tokens, geometry, launch)
-    out = decode.attend(columns, turns, out, pool, batch, tokens, geometry, launch)
+    out = decode.attend(columns, turns, pool, batch, tokens, geometry, launch)
+    out = prefill.attend(columns, turns, out, pool, batch, tokens, geometry, launch)
     out = jnp.where(batch.live[:, None], out[: batch.size], 0)
     return from_columns(out, geometry), pool

@@ -69,8 +69,10 @@ from jetllama.kernels.tpu.work import (
     sum_by_tile,
 )
 
-_TRIP_BYTES = 1 << 20
-_RING = 8
+# A long trip hides latencies better, and a short one ends sooner after the last DMA.
+_TRIP_SECONDS = 0.6e-6  # Of HBM's time.
+_MOST_TRIP_BYTES = 1 << 20
+_LONGEST_RING = 8
 _SMALLEST_CUT = 64 << 10  # The bytes of a strip, over a step's heads.
 _MOST_LANES = 1024  # Of the keys that one grid step takes.
 _MOST_TOKENS = 512
@@ -287,9 +289,7 @@ def _kernel(
     work: _Work,
     queries: Ref,
     turns: Ref,
-    decoded: Ref,  # [tile, 1]: nonzero for the tokens that are this kernel's.
     pool: Pages,
-    others: Ref,  # The results of the rest, in the same memory as `out`.
     out: Ref,
     scratch: _Scratch,
     *,
@@ -313,16 +313,22 @@ def _kernel(
             cursor = stream.fetch(buffer, place, cursor)
         return cursor
 
+    def mix_trip(buffer: Scalar, scores: list[Any], running: list[Softmax]) -> list[Softmax]:
+        for place in range(stream.panels):
+            running = stream.mix(buffer, place, scores[place], running)
+        return running
+
     def trip(_: Scalar, state: tuple[Any, ...]) -> tuple[Any, ...]:
         buffer, cursor, scores, running = state
         following = jnp.where(buffer == ring - 1, 0, buffer + 1)
-        stream.wait(following)
-        for place in range(stream.panels):
-            running = stream.mix(buffer, place, scores[place], running)
-        next_scores = []
+        stream.wait(following)  # It comes first because nothing overlaps across a wait.
+        early = stream.panels // 4  # They keep the MXU busy during the first softmaxes.
+        next_scores = [stream.score(following, place) for place in range(early)]
+        running = mix_trip(buffer, scores, running)
         for place in range(stream.panels):
             cursor = stream.fetch(buffer, place, cursor)
-            next_scores.append(stream.score(following, place))
+            if early + place < stream.panels:
+                next_scores.append(stream.score(following, early + place))
         return following, cursor, next_scores, running
 
     cursor = lax.fori_loop(0, ring, fill, _Cursor(work.bounds[tile_index], 0))
@@ -330,11 +336,9 @@ def _kernel(
     stream.wait(0)
     scores = [stream.score(0, place) for place in range(stream.panels)]
     start = 0, cursor, scores, [panel.empty() for _ in stream.head_sets]
-    lax.fori_loop(0, work.trips[tile_index], trip, start)
-    results = join_heads(stream.results(), panel.geometry, out.shape[1])
-    out[...] = jnp.where(decoded[...] != 0, results, others[...].astype(jnp.float32)).astype(
-        out.dtype
-    )
+    buffer, _, scores, running = lax.fori_loop(1, work.trips[tile_index], trip, start)
+    mix_trip(buffer, scores, running)
+    out[...] = join_heads(stream.results(), panel.geometry, out.shape[1]).astype(out.dtype)
 
 
 def _list_work(tokens: Tokens, batch: Batch, panel: Panel, tile: int, per_trip: int) -> _Work:
@@ -354,17 +358,17 @@ def _list_work(tokens: Tokens, batch: Batch, panel: Panel, tile: int, per_trip: 
     )
 
 
-def _scratch_for(panel: Panel, heads: int, tile: int, per_trip: int) -> _Scratch:
+def _scratch_for(panel: Panel, heads: int, tile: int, per_trip: int, ring: int) -> _Scratch:
     def by_token(lanes: int) -> Ref:
         shape = heads // panel.heads, lanes // LANES, (tile + 1) * _pitch(panel), LANES
         return pltpu.VMEM(shape, jnp.float32)
 
     lanes = panel.geometry.register_lanes
-    by_panel = pltpu.SMEM((_RING * per_trip,), jnp.int32)
-    by_buffer = pltpu.SMEM((_RING,), jnp.int32)
+    by_panel = pltpu.SMEM((ring * per_trip,), jnp.int32)
+    by_buffer = pltpu.SMEM((ring,), jnp.int32)
     return _Scratch(
-        strips=buffers_for(panel.geometry, (_RING, per_trip * panel.strips), heads, STRIP),
-        arrived=pltpu.SemaphoreType.DMA((_RING,)),
+        strips=buffers_for(panel.geometry, (ring, per_trip * panel.strips), heads, STRIP),
+        arrived=pltpu.SemaphoreType.DMA((ring,)),
         notes=_Notes(by_panel, by_panel, by_panel, by_buffer, by_buffer),
         queries=by_token(lanes),
         softmaxes=Softmax(by_token(LANES), by_token(LANES), by_token(lanes)),
@@ -374,17 +378,19 @@ def _scratch_for(panel: Panel, heads: int, tile: int, per_trip: int) -> _Scratch
 def attend(
     columns: jax.Array,
     turns: jax.Array,
-    others: jax.Array,
     pool: Pages,
     batch: Batch,
     tokens: Tokens,
     geometry: Geometry,
     launch: Launch,
 ) -> jax.Array:
-    """Fills in the decoded tokens' rows of `others`."""
+    """[T, the queries' columns]. Rows that are not decoded may hold anything."""
     heads = geometry.heads_per_step(_MOST_LANES // geometry.register_lanes)
     panel = Panel.of(geometry, heads)
-    per_trip = ceil_div(_TRIP_BYTES, panel.strips * geometry.strip_bytes(heads))
+    panel_bytes = panel.strips * geometry.strip_bytes(heads)
+    trip_bytes = min(pl.next_power_of_2(int(_TRIP_SECONDS * launch.bandwidth)), _MOST_TRIP_BYTES)
+    per_trip = ceil_div(trip_bytes, panel_bytes)
+    ring = min(max(launch.vmem_bytes // 3 // (per_trip * panel_bytes), 2), _LONGEST_RING)
     token_bytes = 8 * heads // panel.heads * _pitch(panel) * (geometry.register_lanes + LANES)
     size = len(columns)
     cores = launch.cores if size % (launch.cores * SUBLANES) == 0 else 1
@@ -393,25 +399,21 @@ def attend(
     lanes = geometry.aligned(heads) * geometry.group * geometry.head_lanes
     block = pl.BlockSpec((tile, lanes), lambda core, n, step, _: (n * cores + core, step))
     work = _list_work(tokens, batch, panel, tile, per_trip)
-    decoded = tokens.decoded[:, None].astype(jnp.float32)
-    inputs = (work, columns, turns, decoded, launch.in_hbm(pool))
+    head_steps = geometry.kv_heads // heads
     out: jax.Array = launch.call(
         partial(_kernel, panel=panel),
         name="decode_attention",
-        grid=(cores, ceil_div(tiles, cores), geometry.kv_heads // heads),
+        grid=(cores, ceil_div(tiles, cores), head_steps),
         semantics=("parallel", "arbitrary", "arbitrary"),
         in_specs=[
             block,
             pl.BlockSpec(
                 (2, tile, geometry.register_lanes), lambda core, n, *_: (0, n * cores + core, 0)
             ),
-            pl.BlockSpec((tile, 1), lambda core, n, *_: (n * cores + core, 0)),
             left_in_place(pool),
-            block,
         ],
         out_specs=block,
-        out_shape=jax.ShapeDtypeStruct(others.shape, others.dtype),
-        scratch=_scratch_for(panel, heads, tile, per_trip),
-        aliases={len(jax.tree.leaves(inputs)): 0},
-    )(*inputs, others)
+        out_shape=jax.ShapeDtypeStruct((size, head_steps * lanes), geometry.dtype),
+        scratch=_scratch_for(panel, heads, tile, per_trip, ring),
+    )(work, columns, turns, launch.in_hbm(pool))
     return out

@@ -13,6 +13,7 @@ from jetllama.kernels.batch import Pages
 from jetllama.kernels.tpu.geometry import SUBLANES
 
 _SMALLEST_VMEM = 16 << 20  # v4's. The interpreter is given as little.
+_INTERPRETED_BANDWIDTH = 200 * 10**9  # It makes loops short, so that small tests go round them.
 _MOST_VMEM = 64 << 20  # XLA keeps the rest, to fetch the next matmul's weights into.
 _TILE_UNIT = (
     64  # Tokens. Above this they are padded to a multiple, so that a fair tile divides them.
@@ -48,6 +49,13 @@ class Launch:
             return _SMALLEST_VMEM
         capacity = int(pltpu.get_tpu_info().vmem_capacity_bytes)
         return capacity if capacity <= _SMALLEST_VMEM else min(capacity * 3 // 4, _MOST_VMEM)
+
+    @property
+    def bandwidth(self) -> int:
+        """Of HBM, in bytes a second for each core."""
+        if self.interpret:
+            return _INTERPRETED_BANDWIDTH
+        return int(pltpu.get_tpu_info().mem_bw_bytes_per_second)
 
     def in_hbm(self, pool: Pages) -> Pages:
         """Left to itself, XLA copies a layer's scales to VMEM whole, to read a few of them."""

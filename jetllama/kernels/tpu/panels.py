@@ -156,12 +156,21 @@ class Panel:
         )
         parts = [strip.values[:, lanes] for strip in strips]
         if not geometry.quantized:  # A stale NaN would survive the zeros that it is multiplied by.
-            slot = row_index(parts[0].shape)
-            seen = [geometry.visible(ahead - first - slot) for first in self._first_slots]
-            parts = [jnp.where(mask, part, 0) for mask, part in zip(seen, parts)]
+            aheads = [ahead - first for first in self._first_slots]
+            parts = [self._only_visible(part, each) for part, each in zip(parts, aheads)]
         if geometry.narrow:
             parts = [_halves_of_two(a, b, half) for a, b in zip(parts[::2], parts[1::2])]
         return join_lanes(parts)
+
+    def _only_visible(self, rows: jax.Array, ahead: Scalar) -> jax.Array:
+        """Zeros the other rows. A 32-bit word holds two bfloat16 rows, the even one in its low half."""
+        if rows.dtype == jnp.float32:
+            return jnp.where(self.geometry.visible(ahead - row_index(rows.shape)), rows, 0)
+        words = pltpu.bitcast(rows, jnp.int32)
+        even = 2 * row_index((len(words), LANES))
+        low = jnp.where(self.geometry.visible(ahead - even), 0xFFFF, 0)
+        kept = jnp.where(self.geometry.visible(ahead - 1 - even), low | ~0xFFFF, low)
+        return jnp.asarray(pltpu.bitcast(words & widen(kept, words.shape[1]), rows.dtype))
 
 
 def _merged(first: Softmax, second: Softmax) -> Softmax:

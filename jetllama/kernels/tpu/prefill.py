@@ -266,6 +266,7 @@ def _kernel(
     queries: Ref,
     turns: Ref,
     pool: Pages,
+    others: Ref,  # The results of other tokens, in the same memory as `out`.
     out: Ref,
     scratch: _Scratch,
     *,
@@ -297,6 +298,12 @@ def _kernel(
         @pl.loop(0, _RING - 1)
         def _(_: Scalar) -> None:
             fetch_next()
+
+    entry = _entry(work, core, index)
+
+    @pl.when((index == 0) | (work.tile[entry] != work.tile[jnp.maximum(entry - 1, 0)]))
+    def _() -> None:
+        out[...] = others[...]
 
     @pl.when(index < visits)
     def _() -> None:
@@ -358,13 +365,14 @@ def _bytes_per_head(geometry: Geometry, tile: int) -> int:
 def attend(
     columns: jax.Array,
     turns: jax.Array,
+    others: jax.Array,
     pool: Pages,
     batch: Batch,
     tokens: Tokens,
     geometry: Geometry,
     launch: Launch,
 ) -> jax.Array:
-    """[T, the queries' columns]. Rows that belong to no prompt may hold anything."""
+    """Fills in the rows of `others` that belong to prompts."""
     size = len(columns)
     tile = tile_size(size, min(_MOST_ROWS // geometry.group, _MOST_TOKENS))
     fitting = launch.vmem_bytes * 3 // 5 // _bytes_per_head(geometry, tile)
@@ -382,6 +390,7 @@ def attend(
         return 0, work.tile[_entry(work, core, index)], 0
 
     block = pl.BlockSpec((tile, lanes), place_of_queries)
+    inputs = (work, columns, turns, launch.in_hbm(pool))
     out: jax.Array = launch.call(
         partial(_kernel, geometry=geometry),
         name="prefill_attention",
@@ -391,9 +400,11 @@ def attend(
             block,
             pl.BlockSpec((2, tile, geometry.register_lanes), place_of_turns),
             left_in_place(pool),
+            block,
         ],
         out_specs=block,
-        out_shape=jax.ShapeDtypeStruct((size, head_steps * lanes), geometry.dtype),
+        out_shape=jax.ShapeDtypeStruct(others.shape, others.dtype),
         scratch=_scratch_for(geometry, heads, tile),
-    )(work, columns, turns, launch.in_hbm(pool))
+        aliases={len(jax.tree.leaves(inputs)): 0},
+    )(*inputs, others)
     return out
