@@ -2,6 +2,7 @@
 
 from jetllama import EngineConfig
 from jetllama.analysis.plan import plan
+from jetllama.engine.devices import stay_on_cpu
 from jetllama.tables import markdown_table
 
 CONFIGURATIONS = [  # model, size, topology, batch, int8 weights and KV
@@ -15,6 +16,7 @@ CONFIGURATIONS = [  # model, size, topology, batch, int8 weights and KV
 
 
 def main() -> None:
+    stay_on_cpu()
     heading = (
         "Model|Slice|Batch|Weights, GiB|Cache, GiB|Temporaries, MiB: decode / prefill / sampling|"
         "All-reduces|Pool copies, dequantized weights, gathers|Largest batch|Ceiling, tokens/s"

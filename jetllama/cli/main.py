@@ -22,7 +22,7 @@ COMMANDS = {
     "eval": "Measure what quantization costs on a text.",
     "plan": "Say whether a model fits a TPU slice, by compiling for it. Needs no TPU.",
     "bench": "Load a JetStream gRPC or OpenAI server, and report its throughput and latency.",
-    "check": "Compare this device's kernels with the portable ones, and time both.",
+    "check": "Test this device's kernels and a small model against NumPy, and time them.",
 }
 _HELP = {"-h", "--help", "--helpfull", "--helpshort"}
 

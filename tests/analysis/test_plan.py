@@ -6,10 +6,14 @@ import runpy
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 import jax
+import numpy as np
 import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from jetllama import ConfigError, EngineConfig
 from jetllama.analysis.chips import TOPOLOGIES, find_topology
@@ -18,6 +22,8 @@ from jetllama.analysis.plan import compile_and_inspect, plan
 from jetllama.engine import programs
 from jetllama.engine.layout import Layout
 from jetllama.engine.memory import fits_whole
+from jetllama.kernels.batch import Batch
+from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.models.presets import find_preset
 from tests.processes import ROOT, assert_refused, jetllama
 
@@ -87,6 +93,44 @@ def test_page_copies_leave_the_pool_in_place(lowering, size):
 def test_no_scheme_is_dequantized_in_hbm(scheme, topology, size):
     layout = two_layers("llama-3", "8b", topology, 64, True, quantize_type=scheme)
     assert_clean(compile_and_inspect(layout, programs.lower_forward, size))
+
+
+@pytest.mark.parametrize("topology", ["v4-8", "v5p-8", "v7x-8"])
+@pytest.mark.parametrize("int8", [False, True])
+def test_the_step_compiles_for_the_larger_chips(topology, int8):
+    layout = two_layers("llama-3", "8b", topology, 128, int8)
+    assert_clean(compile_and_inspect(layout, programs.lower_forward, 512))
+
+
+@pytest.mark.parametrize(
+    ("topology", "heads", "kv_heads", "head_dim", "dtype", "int8", "page_size"),
+    [
+        ("v4-8", 16, 8, 256, "bfloat16", True, 128),
+        ("v4-8", 40, 40, 128, "float32", False, 128),
+        ("v5e-1", 9, 3, 64, "bfloat16", False, 512),
+        ("v6e-1", 28, 4, 128, "bfloat16", True, 512),
+        ("v7x-8", 32, 1, 96, "bfloat16", True, 128),
+    ],
+)
+def test_attention_compiles_with_a_window_and_a_cap(
+    topology, heads, kv_heads, head_dim, dtype, int8, page_size
+):
+    """On one chip, where it has the most heads to fit in VMEM."""
+    backend, mesh = TpuBackend(np.dtype(dtype)), Mesh(find_topology(topology)[1][:1], ("chip",))
+    attend = partial(backend.attend, window=1000, softcap=50.0)
+    on_chip = jax.shard_map(attend, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)
+    arguments = (
+        jax.ShapeDtypeStruct((320, heads + 2 * kv_heads, head_dim), dtype),
+        jax.ShapeDtypeStruct((320, head_dim), "float32"),
+        backend.page_shapes(256, kv_heads, page_size, head_dim, int8),
+        Batch.pack([], 320, 64, 8),
+    )
+    placed = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=NamedSharding(mesh, P())),
+        arguments,
+    )
+    compiled = jax.jit(on_chip, donate_argnums=2).lower(*placed).compile()
+    assert compiled.as_text().count("tpu_custom_call") == 3
 
 
 def test_the_step_is_clean_with_drafts_on():

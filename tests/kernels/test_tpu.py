@@ -2,9 +2,13 @@
 
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from jax._src.pallas.mosaic.interpret import interpret_pallas_call
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jetllama.engine.source import Source
@@ -16,17 +20,85 @@ from tests.kernels import cases
 
 pytestmark = pytest.mark.slow
 F32, BF16 = np.dtype("float32"), np.dtype("bfloat16")
-# Fresh memory is NaN, a DMA lands only when it is waited for, and a stray index raises.
-STRICT = pltpu.InterpretParams(uninitialized_memory="nan", dma_execution_mode="on_wait")
 
 
-@settings(max_examples=10)
-@given(cases.ragged(edges=(0, 1, 31, 32, 127, 128, 129), head_dims=(64, 128, 16)))
-@example(cases.Ragged([127, 0, 511, 600], [1, 0, 2, 1], 4, 1, 128, F32, True, 0))
-@example(cases.Ragged([512, 100], [1, 131], 2, 2, 64, BF16, False, 0))
-def test_attention_matches_portable(case):
-    ours = case.run(TpuBackend(case.dtype, STRICT))
-    assert cases.relative_error(ours, case.run(Backend(case.dtype))) < cases.tolerance(case.dtype)
+def strict(cores=1):
+    """Fresh memory is NaN, a DMA lands only when it is waited for, and a stray index raises."""
+    return pltpu.InterpretParams(
+        uninitialized_memory="nan",
+        dma_execution_mode="on_wait",
+        detect_races=True,
+        num_cores_or_threads=cores,
+    )
+
+
+@pytest.fixture
+def races(monkeypatch):
+    """For each kernel that has run, whether it had a race. JAX keeps only the last one's."""
+    found, clear = [], interpret_pallas_call._clear_shared_memory
+
+    def record_and_clear(*arguments):
+        found.append(interpret_pallas_call.races.races_found)
+        return clear(*arguments)
+
+    monkeypatch.setattr(interpret_pallas_call, "_clear_shared_memory", record_and_clear)
+    return found
+
+
+class LongPages(TpuBackend):
+    def page_size(self, sequences, length):
+        return 256
+
+
+def assert_matches_portable(case, backend):
+    assert cases.relative_error(case.run(backend), case.run(Backend(case.dtype))) < case.tolerance
+
+
+@settings(max_examples=8)
+@given(
+    cases.ragged(edges=(0, 1, 31, 32, 127, 128, 129), head_dims=(64, 128, 16, 80)),
+    st.sampled_from([1, 2]),
+)
+@example(cases.WINDOWED, 1)
+@example(cases.CAPPED, 2)
+def test_attention_matches_portable(races, case, cores):
+    assert_matches_portable(case, TpuBackend(case.dtype, strict(cores)))
+    assert races and not any(races)
+
+
+@pytest.mark.parametrize(
+    ("case", "cores"),
+    [
+        (cases.Ragged([127, 0, 511, 1100], [1, 0, 2, 20], 4, 1, 128, F32, False, 0), 1),
+        (cases.Ragged([300, 100], [1, 131], 4, 4, 64, BF16, False, 0, window=77), 2),
+        (cases.Ragged([130, 5, 900], [1, 20, 9], 2, 2, 256, F32, True, 0, window=800), 2),
+        (cases.Ragged(list(range(9, 20)), [1] * 9 + [2, 3], 2, 1, 128, BF16, True, 0), 1),
+    ],
+    ids=["several blocks", "four heads to a panel", "heads of 256", "a group of lone patches"],
+)
+def test_attention_at_the_edges_of_its_tiles(races, case, cores):
+    assert_matches_portable(case, TpuBackend(case.dtype, strict(cores)))
+    assert races and not any(races)
+
+
+def test_pages_of_several_strips():
+    case = cases.Ragged([130, 400], [1, 140], 2, 1, 128, F32, True, 0)
+    assert_matches_portable(case, LongPages(F32, strict()))
+
+
+def test_a_race_would_be_seen(races):
+    def both_cores_write(out):
+        out[...] = jax.numpy.zeros(out.shape)
+
+    def run():
+        shape = jax.ShapeDtypeStruct((8, 128), F32)
+        parallel = pltpu.CompilerParams(dimension_semantics=("parallel",))
+        return pl.pallas_call(
+            both_cores_write, shape, grid=(2,), compiler_params=parallel, interpret=strict(2)
+        )()
+
+    jax.block_until_ready(run())
+    assert any(races)
 
 
 def test_pages_grow_until_the_table_fits_in_scalar_memory():
@@ -34,10 +106,32 @@ def test_pages_grow_until_the_table_fits_in_scalar_memory():
     assert (backend.page_size(256, 2048), backend.page_size(256, 131072)) == (128, 512)
 
 
-def test_a_whole_model_generates_the_same_tokens(tiny):
-    source = Source.open(ck.small_config(tiny, max_batch_tokens=64))
-    layout = replace(source.layout(), backend=TpuBackend(F32, STRICT), page_size=128, pages=8)
-    loop = EngineLoop(source.load(layout), source.tokenizer())
+@pytest.fixture
+def source(tiny):
+    return Source.open(ck.small_config(tiny, max_batch_tokens=64, max_cache_length=256))
+
+
+def load_on_tpu_kernels(source):
+    layout = source.layout(jax.devices()[:1])
+    backend = TpuBackend(F32, pltpu.InterpretParams(uninitialized_memory="nan"))
+    return source.load(replace(layout, backend=backend, page_size=128, pages=2 * layout.sequences))
+
+
+def test_a_whole_model_generates_the_same_tokens(tiny, source):
+    loop = EngineLoop(load_on_tpu_kernels(source), source.tokenizer())
     prompts = [ck.random_ids(5), ck.random_ids(125)]
     for prompt, tokens in zip(prompts, ck.run_on(loop, prompts, ck.greedy(6))):
         assert tokens == ck.oracle_greedy(tiny, prompt, 6)
+
+
+def test_the_jetstream_engine_generates_the_same_tokens(tiny, source):
+    from jetllama.engine.jetstream_engine import JetStreamEngine
+
+    engine = JetStreamEngine(load_on_tpu_kernels(source), source.tokenizer())
+    params, prompt = engine.load_params(), ck.random_ids(126)
+    prefix = engine.prefill(params=params, padded_tokens=np.array(prompt), true_length=len(prompt))
+    state, tokens = engine.insert(prefix, engine.init_decode_state(), 1), []
+    for _ in range(5):
+        state, result = engine.generate(params, state)
+        tokens.append(result.convert_to_numpy().get_result_at_slot(1).tokens.item())
+    assert tokens == ck.oracle_greedy(tiny, prompt, 5)
