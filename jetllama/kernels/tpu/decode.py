@@ -413,7 +413,7 @@ def attend(
             left_in_place(pool),
         ],
         out_specs=block,
-        out_shape=jax.ShapeDtypeStruct((size, head_steps * lanes), geometry.dtype),
+        out_shape=launch.result((size, head_steps * lanes), geometry.dtype),
         scratch=_scratch_for(panel, heads, tile, per_trip, ring),
     )(work, columns, turns, launch.in_hbm(pool))
     return out

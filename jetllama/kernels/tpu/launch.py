@@ -1,10 +1,12 @@
 """What the attention kernels know of the chip, and how they are called."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -14,6 +16,7 @@ from jetllama.kernels.tpu.geometry import SUBLANES
 
 _SMALLEST_VMEM = 16 << 20  # v4's. The interpreter is given as little.
 _INTERPRETED_BANDWIDTH = 200 * 10**9  # It makes loops short, so that small tests go round them.
+_MOST_RESULT_BYTES = 1 << 20
 _MOST_VMEM = 64 << 20  # XLA keeps the rest, to fetch the next matmul's weights into.
 _TILE_UNIT = (
     64  # Tokens. Above this they are padded to a multiple, so that a fair tile divides them.
@@ -70,6 +73,12 @@ class Launch:
         kind = jax.ShapeDtypeStruct if self.interpret else pltpu.HBM
         shapes: Pages = jax.tree.map(lambda array: kind(array.shape, array.dtype), pool)
         return shapes
+
+    def result(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        """A small one stays in VMEM. XLA would send it through HBM, to the very next operation."""
+        is_small = math.prod(shape) * np.dtype(dtype).itemsize <= _MOST_RESULT_BYTES
+        has_room = self.vmem_bytes == _MOST_VMEM
+        return (pltpu.VMEM if is_small and has_room else jax.ShapeDtypeStruct)(shape, dtype)
 
     def call(
         self,

@@ -359,7 +359,7 @@ def _bytes_per_head(geometry: Geometry, tile: int) -> int:
     """In VMEM: its part of the ring, its softmaxes, and five copies of its queries or results."""
     lanes = geometry.register_lanes
     row = 4 * (2 * LANES + lanes) + 5 * lanes * jnp.dtype(geometry.dtype).itemsize
-    return _RING * _WIDEST_BLOCK * geometry.strip_bytes(1) + geometry.group * tile * row
+    return int(_RING * _WIDEST_BLOCK * geometry.strip_bytes(1) + geometry.group * tile * row)
 
 
 def attend(
@@ -403,7 +403,7 @@ def attend(
             block,
         ],
         out_specs=block,
-        out_shape=jax.ShapeDtypeStruct(others.shape, others.dtype),
+        out_shape=launch.result(others.shape, others.dtype),
         scratch=_scratch_for(geometry, heads, tile),
         aliases={len(jax.tree.leaves(inputs)): 0},
     )(*inputs, others)
