@@ -1,8 +1,22 @@
-"""The errors that users see. Each message is one line that names the cause and the fix."""
+"""The errors that users see. Each message is one line that names the cause and the fix.
+
+A protocol picks its status by an error's class, so a new subclass is answered as its parent is.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import ClassVar, TypeVar
+
+T = TypeVar("T")
+_LEADING_FIELD = re.compile(r"`([^`]+)`")
+_LONGEST_QUOTE = 300  # Characters of another library's message.
 
 
 class JetllamaError(Exception):
     """The base of every error that jetllama raises on purpose."""
+
+    code: ClassVar[str | None] = None  # A stable name, for programs to match instead of the text.
+    field: str | None = None  # The field of the request that is at fault, if one is.
 
 
 class ConfigError(JetllamaError, ValueError):
@@ -12,17 +26,44 @@ class ConfigError(JetllamaError, ValueError):
 class RequestError(JetllamaError, ValueError):
     """One request is invalid. Others are unaffected."""
 
+    def __init__(self, message: str, field: str | None = None) -> None:
+        """`field` need not be repeated if the message starts with it in backticks."""
+        super().__init__(message)
+        leading = _LEADING_FIELD.match(message)
+        self.field = field or (leading[1] if leading else None)
+
+    def rename_fields(self, names: Mapping[str, str]) -> None:
+        """Respells fields, from our names to those that the caller's protocol has for them."""
+        message = str(self)
+        for ours, theirs in names.items():
+            message = message.replace(f"`{ours}`", f"`{theirs}`")
+        self.args = (message,)
+        if self.field is not None:
+            self.field = names.get(self.field, self.field)
+
 
 class PromptTooLongError(RequestError):
     """The prompt has more tokens than the engine takes."""
+
+    code = "context_length_exceeded"
 
 
 class UnsupportedError(RequestError):
     """A request asks for something that this server does not do."""
 
+    code = "unsupported_parameter"
+
+
+class UnknownModelError(RequestError):
+    """A request names a model that is not served."""
+
+    code = "model_not_found"
+
 
 class OverloadedError(JetllamaError):
     """The queue is full. The same request may succeed later."""
+
+    code = "rate_limit_exceeded"
 
 
 class UnavailableError(JetllamaError):
@@ -33,7 +74,12 @@ class StepError(JetllamaError):
     """The model failed while it ran this request."""
 
 
+def by_class(table: Mapping[type[JetllamaError], T], error: JetllamaError) -> T:
+    """The entry for the error's class or its nearest parent. `table` must have `JetllamaError`."""
+    return next(table[kind] for kind in type(error).__mro__ if kind in table)
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, cut down to fit in one of our messages."""
     lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    return lines[0][:_LONGEST_QUOTE] if lines else type(error).__name__

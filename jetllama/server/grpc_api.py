@@ -16,9 +16,9 @@ from jetllama.server.config import MAX_BODY_BYTES
 from jetllama.server.service import Service
 
 _CODES = {
+    errors.JetllamaError: grpc.StatusCode.INTERNAL,
     errors.UnsupportedError: grpc.StatusCode.UNIMPLEMENTED,
     errors.RequestError: grpc.StatusCode.INVALID_ARGUMENT,
-    errors.PromptTooLongError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
 }
@@ -103,4 +103,4 @@ class GrpcApi:
                 async for deltas in stream:
                     await context.write(_response(deltas, request.params.n, wants_text))
         except errors.JetllamaError as error:
-            await context.abort(_CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error))
+            await context.abort(errors.by_class(_CODES, error), str(error))

@@ -16,7 +16,7 @@ from jetllama import errors
 from jetllama.server import openai_requests as bodies
 from jetllama.server.config import MAX_BODY_BYTES
 from jetllama.server.http_generation import GenerationResponse
-from jetllama.server.openai_errors import UnknownModelError, error_response
+from jetllama.server.openai_errors import error_response
 from jetllama.server.openai_replies import ChatReply, CompletionReply
 from jetllama.server.service import Service
 
@@ -51,7 +51,9 @@ def build_app(service: Service, model: str, only_that_model: bool) -> fastapi.Fa
                 401, "the API key is missing or wrong; send `Authorization: Bearer KEY`"
             )
         if only_that_model and name not in (None, model):
-            raise UnknownModelError(name, model)
+            raise errors.UnknownModelError(
+                f"`model` {name!r:.80} is not served here; use {model!r}"
+            )
 
     async def read(request: fastapi.Request, kind: type[B], work: Callable[[B], T]) -> tuple[B, T]:
         check(request)
@@ -82,7 +84,9 @@ def build_app(service: Service, model: str, only_that_model: bool) -> fastapi.Fa
     async def one_model(request: fastapi.Request, name: str) -> Any:
         check(request)
         if name != model:
-            raise UnknownModelError(name, model)
+            raise errors.UnknownModelError(
+                f"`model` {name!r:.80} is not served here; use {model!r}"
+            )
         return card
 
     @app.post("/tokenize")

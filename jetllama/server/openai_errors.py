@@ -8,31 +8,26 @@ from jetllama import errors
 from jetllama.server.openai_replies import Json
 
 
-class UnknownModelError(errors.RequestError):
-    def __init__(self, name: str | None, served: str) -> None:
-        super().__init__(f"`model` {name!r:.80} is not served here; use {served!r}")
-
-
-_STATUS_AND_CODE: dict[type, tuple[int, str | None]] = {
-    errors.RequestError: (400, None),
-    errors.UnsupportedError: (400, "unsupported_parameter"),
-    errors.PromptTooLongError: (400, "context_length_exceeded"),
-    UnknownModelError: (404, "model_not_found"),
-    errors.OverloadedError: (429, "rate_limit_exceeded"),
-    errors.UnavailableError: (503, None),
+_STATUSES = {
+    errors.JetllamaError: 500,
+    errors.RequestError: 400,
+    errors.UnknownModelError: 404,
+    errors.OverloadedError: 429,
+    errors.UnavailableError: 503,
 }
 _TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 def error_body(error: Exception) -> tuple[int, Json]:
-    """The HTTP status and the body. A message that starts with a `field` is about that field."""
-    if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-        code = "invalid_api_key" if status == 401 else None
+    """The HTTP status and the body."""
+    if isinstance(error, errors.JetllamaError):
+        status, message = errors.by_class(_STATUSES, error), str(error)
+        code, param = error.code, error.field
     else:
-        (status, code), message = _STATUS_AND_CODE.get(type(error), (500, None)), str(error)
+        assert isinstance(error, HTTPException)
+        status, message = error.status_code, error.detail
+        code, param = "invalid_api_key" if status == 401 else None, None
     kind = _TYPES.get(status, "invalid_request_error")
-    param = message.split("`")[1] if message.startswith("`") else None
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 

@@ -1,0 +1,20 @@
+"""An error carries its code and field, and each protocol answers it by its class."""
+
+import pickle
+
+from jetllama import errors
+from jetllama.server.openai_errors import error_body
+
+
+class OutOfTeaError(errors.RequestError):
+    code = "out_of_tea"
+
+
+def test_a_new_kind_of_request_error_is_a_400_with_its_own_code_and_field():
+    status, body = error_body(OutOfTeaError("there is no tea", field="drink"))
+    assert (status, body["error"]["code"], body["error"]["param"]) == (400, "out_of_tea", "drink")
+
+
+def test_an_error_keeps_its_field_between_processes():
+    error = pickle.loads(pickle.dumps(OutOfTeaError("there is no tea", field="drink")))
+    assert (str(error), error.field) == ("there is no tea", "drink")
