@@ -7,7 +7,6 @@ from starlette.exceptions import HTTPException
 from jetllama import errors
 from jetllama.server.openai_replies import Json
 
-
 _STATUSES = {
     errors.JetllamaError: 500,
     errors.RequestError: 400,
