@@ -6,11 +6,11 @@ from pathlib import Path
 from jetllama import EngineConfig
 from jetllama.analysis.evaluate import evaluate_each
 from jetllama.files import read_text
-from jetllama.quantization.schemes import SCHEMES
+from jetllama.quantization.schemes import DEFAULT_SCHEME, SCHEMES
 
 
 def main(text: str, checkpoint: str | None = None) -> None:
-    variants = [(None, True), ("int8_per_channel", True), *((scheme, False) for scheme in SCHEMES)]
+    variants = [(None, True), (DEFAULT_SCHEME.name, True), *((scheme, False) for scheme in SCHEMES)]
     configs = [
         EngineConfig(checkpoint, quantize_type=w, quantize_kv_cache=kv) for w, kv in variants
     ]

@@ -19,6 +19,7 @@ from jetllama import LLM
 from jetllama.engine.config import DEFAULT_CHECKPOINT
 from jetllama.files import cache_folder, open_folder
 from jetllama.kernels.cpu.limits import thread_count
+from jetllama.quantization.schemes import INT4_BLOCKWISE
 from jetllama.tables import markdown_table
 
 MEASURES = {  # streams, context, steps
@@ -35,7 +36,7 @@ SUITES = {
         [*MEASURES],
     ),
     "int4": (
-        {"quantize_type": "int4_blockwise", "quantize_kv_cache": True},
+        {"quantize_type": INT4_BLOCKWISE.name, "quantize_kv_cache": True},
         ["llama.cpp Q4_0", "llama.cpp Q4_0 flash"],
         ["decode_1"],
     ),

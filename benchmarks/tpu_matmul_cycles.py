@@ -1,6 +1,6 @@
 """Counts one blockwise matmul's cycles on a TPU chip, from the compiler's schedule. Needs no TPU.
 
-    python benchmarks/tpu_matmul_cycles.py --topology=v5e-8 --scheme=int4_blockwise --rows=8
+    python benchmarks/tpu_matmul_cycles.py --topology=v5e-8 --rows=8
 
 It prints one JSON object. The default shape is Llama-3-8B's gate and up on one chip of eight. The
 count has all that XLA adds around the kernel, with x and the result in HBM. It is a count and not a
@@ -17,13 +17,16 @@ from cycles.schedule import dump_to
 from jetllama.cli.flags import describe
 from jetllama.errors import ConfigError
 from jetllama.options import check_options, option, parse_flags
+from jetllama.quantization.schemes import INT4_BLOCKWISE, SCHEMES
 
 
 @dataclass(frozen=True)
 class MatmulFlags:
     topology: str = option("v5e-8", "A v5e or v6e slice, of which one chip is used.")
     scheme: str = option(
-        "int4_blockwise", "The weight's.", among=("int4_blockwise", "int8_blockwise")
+        INT4_BLOCKWISE.name,
+        "The weight's.",
+        among=tuple(name for name in SCHEMES if SCHEMES[name].block),
     )
     rows: int = option(8, "Of x: the tokens in a step.", least=1)
     columns: int = option(4096, "Of x: the weight's inputs.", least=1)
@@ -56,7 +59,7 @@ def count(flags: MatmulFlags, dumps: Path) -> dict[str, float]:
     from jetllama.analysis.floors import Work
     from jetllama.engine.layout import nbytes
     from jetllama.kernels.tpu.backend import TpuBackend
-    from jetllama.quantization.schemes import abstract_quantized
+    from jetllama.quantization.rounding import abstract_quantized
 
     chip, devices = find_topology(flags.topology)
     if chip not in HERTZ:
@@ -67,7 +70,7 @@ def count(flags: MatmulFlags, dumps: Path) -> dict[str, float]:
     mesh = Mesh(devices[:1], ("chip",))
     matmul = jax.shard_map(backend.matmul, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)
     x = jax.ShapeDtypeStruct((flags.rows, flags.columns), backend.dtype)
-    stored = abstract_quantized((flags.channels, flags.columns), flags.scheme)
+    stored = abstract_quantized((flags.channels, flags.columns), SCHEMES[flags.scheme])
     weight = jax.eval_shape(backend.pack, stored)
     program = Program(
         jax.jit(matmul, in_shardings=NamedSharding(mesh, P())).lower(x, weight), dumps

@@ -26,6 +26,7 @@ from jetllama.analysis.chips import CHIPS, Chip
 from jetllama.engine.devices import find_devices
 from jetllama.errors import first_line
 from jetllama.kernels.backend import Backend
+from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.kernels.select import select_backend
 from jetllama.progress import track
 
@@ -132,7 +133,7 @@ def _describe(error: Exception, with_bounds_checks: bool) -> str:
 def _portable_seconds(case: KernelCase) -> float | None:
     """The portable kernel is here only for comparison, so its failure is not the row's."""
     try:
-        call = case.call(Backend(BFLOAT16), only_to_time=True)
+        call = case.call(PortableBackend(BFLOAT16), only_to_time=True)
         return Program(call, case.sizes.portable_layers).seconds(case.sizes.launches)
     except Exception as error:
         logger.warning("No portable time for %s: %s", case.name, first_line(error))

@@ -20,7 +20,8 @@ from jetllama.engine.layout import nbytes
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages, Span
 from jetllama.quantization.array import Matrix
-from jetllama.quantization.schemes import SCHEMES, quantize
+from jetllama.quantization.rounding import quantize
+from jetllama.quantization.schemes import SCHEMES
 
 BFLOAT16 = np.dtype("bfloat16")
 _HEADS = 8
@@ -78,7 +79,7 @@ def _noise(*shape: int) -> Array:
 
 @lru_cache(maxsize=1)  # Cases that share a weight are neighbours.
 def _weight(shape: tuple[int, int], scheme: str | None) -> Matrix:
-    return quantize(_noise(*shape), scheme) if scheme else _noise(*shape)
+    return quantize(_noise(*shape), SCHEMES[scheme]) if scheme else _noise(*shape)
 
 
 @dataclass(frozen=True)

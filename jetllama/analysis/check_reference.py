@@ -24,7 +24,7 @@ def dequantize(weight: Matrix) -> Floats:
         return np.asarray(weight, np.float32)
     rows, columns = weight.shape
     levels = np.asarray(weight.values)
-    if weight.scheme == "int4_blockwise":
+    if weight.scheme.bits == 4:
         levels = np.stack([levels % 16, levels // 16], axis=-1)
     groups = levels.astype(np.float32).reshape(rows, weight.scales.shape[1], -1)
     groups *= np.asarray(weight.scales, np.float32)[..., None]

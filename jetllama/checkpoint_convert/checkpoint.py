@@ -10,7 +10,8 @@ from jetllama.errors import ConfigError, JetllamaError, first_line
 from jetllama.files import Folder
 from jetllama.models.config import AXES, ModelConfig, kind_of
 from jetllama.quantization.array import Matrix
-from jetllama.quantization.schemes import DEFAULT_SCHEME, quantize
+from jetllama.quantization.rounding import quantize
+from jetllama.quantization.schemes import DEFAULT_SCHEME, SCHEMES, Scheme
 
 Index = tuple[slice, ...]
 
@@ -30,13 +31,13 @@ class Checkpoint(ABC):
 
     def read_as(self, name: str, index: Index, scheme: str | None) -> Matrix:
         """As `read`, but quantized for a model in `scheme`, exactly as the whole tensor would be."""
-        scheme = tensor_scheme(name, scheme)
-        if scheme is None or self.scheme is not None:
+        own = tensor_scheme(name, scheme)
+        if own is None or self.scheme is not None:
             return self.read(name, index)
         rows, columns = index
-        if scheme.endswith("blockwise"):
-            return quantize(self.read(name, index), scheme)
-        return quantize(self.read(name, (rows, self.whole(name)[1])), scheme)[:, columns]
+        if own.block:
+            return quantize(self.read(name, index), own)
+        return quantize(self.read(name, (rows, self.whole(name)[1])), own)[:, columns]
 
     def check_shape(self, name: str, label: str, shape: Sequence[int] | None) -> None:
         if shape is None:
@@ -48,12 +49,12 @@ class Checkpoint(ABC):
             )
 
 
-def tensor_scheme(name: str, scheme: str | None) -> str | None:
+def tensor_scheme(name: str, scheme: str | None) -> Scheme | None:
     """Norms are never quantized. The embedding and head, which suffer most, are always int8."""
     axes = AXES[kind_of(name)]
     if scheme is None or len(axes) == 1:
         return None
-    return DEFAULT_SCHEME if "vocab" in axes else scheme
+    return DEFAULT_SCHEME if "vocab" in axes else SCHEMES[scheme]
 
 
 def check_float(label: str, dtype: str) -> None:

@@ -19,7 +19,7 @@ from jetllama.models.llama import Llama
 from jetllama.models.sharding import MESH_AXIS, Partition
 from jetllama.progress import track
 from jetllama.quantization.array import Matrix, QuantizedArray, stack_rows
-from jetllama.quantization.schemes import abstract_quantized
+from jetllama.quantization.rounding import abstract_quantized
 
 WEIGHT_SPEC = P(MESH_AXIS)
 

@@ -12,7 +12,8 @@ from jetllama.files import Folder
 from jetllama.models.config import ModelConfig
 from jetllama.models.rope import Rope
 from jetllama.quantization.array import Matrix, QuantizedArray
-from jetllama.quantization.schemes import SCHEMES, abstract_quantized
+from jetllama.quantization.rounding import abstract_quantized
+from jetllama.quantization.schemes import SCHEMES
 
 MANIFEST = "jetllama.json"
 FORMAT_VERSION = 1

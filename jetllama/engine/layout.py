@@ -21,6 +21,7 @@ from jetllama.kernels.select import select_backend
 from jetllama.models.config import ModelConfig
 from jetllama.models.llama import Llama
 from jetllama.models.sharding import MESH_AXIS, Partition, choose_partition
+from jetllama.quantization.schemes import scheme_named
 
 SPLIT = P(None, MESH_AXIS)  # Pages by KV head, and anything [rows, V] by vocabulary.
 _DEFAULT_LENGTH = 4096
@@ -78,7 +79,9 @@ class Layout:
     ) -> "Layout":
         """As asked for, whether or not it fits."""
         scheme = config.scheme(stored)
-        partition = choose_partition(model, len(devices), config.tensor_parallel, scheme)
+        partition = choose_partition(
+            model, len(devices), config.tensor_parallel, scheme_named(scheme)
+        )
         backend = select_backend(
             devices[0].platform, np.dtype(config.dtype), config.portable_kernels
         )

@@ -1,25 +1,23 @@
-"""The backend interface, which is also the portable implementation: plain XLA, for any device.
-
-Its methods run inside `shard_map`, on one device's share. Other backends override what they do
-better, and are tested against this one.
-"""
+"""What a model asks of a device. The methods run inside `shard_map`, on one device's share."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from jetllama.kernels import portable_attention
 from jetllama.kernels.batch import Batch, Pages
-from jetllama.quantization.array import Matrix, QuantizedArray
+from jetllama.quantization.array import Matrix
+
+PackedMatrix: TypeAlias = Any  # A pytree that only the backend which packed it understands.
 
 
 @dataclass(frozen=True)
-class Backend:
+class Backend(ABC):
     dtype: Any  # Of unquantized weights and pages.
-    name: ClassVar[str] = "portable"
+    name: ClassVar[str]
     smallest_bucket: ClassVar[int] = 1
     # Whether token buckets lie between the powers of two as well. Each is one more program to
     # compile, and repays that where a padding row costs as much as a real one.
@@ -29,61 +27,39 @@ class Backend:
     def activation_dtype(self) -> Any:
         return self.dtype
 
-    @property
-    def precision(self) -> jax.lax.Precision | None:
-        """Accelerators round float32 operands unless asked not to."""
-        return jax.lax.Precision.HIGHEST if self.dtype == jnp.float32 else None
-
-    def page_size(self, sequences: int, length: int) -> int:
-        return 16
-
-    def page_shapes(self, pages: int, kv_heads: int, size: int, head_dim: int, int8: bool) -> Pages:
-        # XLA's CPU compiler converts a whole bfloat16 array to update part of it; bits it leaves be.
-        bits = jnp.uint16 if self.dtype == jnp.bfloat16 else self.dtype
-        return Pages(
-            jax.ShapeDtypeStruct((pages, kv_heads, size, 2, head_dim), jnp.int8 if int8 else bits),
-            jax.ShapeDtypeStruct((pages, kv_heads, size, 2), jnp.float32) if int8 else None,
-        )
-
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
         """An array that will live long."""
         return jnp.zeros(shape, dtype)
 
-    def pack(self, weight: Matrix) -> Any:
-        """Turns a host matrix [out, in] into the pytree that `matmul` and `lookup` take."""
-        return weight
+    @abstractmethod
+    def page_size(self, sequences: int, length: int) -> int:
+        """Tokens to a page, in a cache for `sequences` of up to `length` tokens."""
 
-    def matmul(self, x: jax.Array, weight: Any, precise: bool = False) -> jax.Array:
+    @abstractmethod
+    def page_shapes(self, pages: int, kv_heads: int, size: int, head_dim: int, int8: bool) -> Pages:
+        """One layer's cache, as shapes."""
+
+    @abstractmethod
+    def pack(self, weight: Matrix) -> PackedMatrix:
+        """Turns a host matrix [out, in] into what `matmul` and `lookup` take."""
+
+    @abstractmethod
+    def matmul(self, x: jax.Array, weight: PackedMatrix, precise: bool = False) -> jax.Array:
         """x [T, in] times the weight's transpose. A `precise` result, for logits, is float32."""
-        scales = 1.0
-        if isinstance(weight, QuantizedArray) and weight.blockwise:
-            weight = weight.dequantize()
-        elif isinstance(weight, QuantizedArray):
-            weight, scales = weight.values, weight.scales[:, 0]
-        out = jnp.einsum(
-            "ti,oi->to",
-            x,
-            weight.astype(x.dtype),
-            precision=self.precision,
-            preferred_element_type=jnp.float32,
-        )
-        return (out * scales).astype(jnp.float32 if precise else x.dtype)
 
-    def lookup(self, weight: Any, ids: jax.Array) -> jax.Array:
+    @abstractmethod
+    def lookup(self, weight: PackedMatrix, ids: jax.Array) -> jax.Array:
         """Rows of a plain or per-channel weight."""
-        rows = jax.tree.map(lambda leaf: leaf[ids], weight)
-        rows = rows.dequantize() if isinstance(rows, QuantizedArray) else rows
-        return jnp.asarray(rows, self.activation_dtype)
 
+    @abstractmethod
     def rms_norm(self, x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
-        return (wide * gain).astype(x.dtype)
+        """Each row of x [T, E], divided by its root mean square and multiplied by `gain`."""
 
+    @abstractmethod
     def swiglu(self, gate_and_up: jax.Array) -> jax.Array:
-        gate, up = jnp.split(gate_and_up.astype(jnp.float32), 2, axis=-1)
-        return jnp.asarray(jax.nn.silu(gate) * up, gate_and_up.dtype)
+        """silu(gate) * up, which are the two halves of each row."""
 
+    @abstractmethod
     def attend(
         self,
         qkv: jax.Array,
@@ -105,11 +81,6 @@ class Backend:
         each score becomes softcap * tanh(score / softcap), after the scale of 1 / sqrt(D) and
         before the mask.
         """
-        check_window_and_cap(window, softcap)
-        q, k, v = split_and_rotate(qkv, rotation, pages.values.shape[1])
-        pages = portable_attention.write(jnp.stack([k, v], axis=2), pages, batch)
-        out = portable_attention.attend(q, pages, batch, self.precision, window, softcap)
-        return out, pages
 
 
 def check_window_and_cap(window: int | None, softcap: float | None) -> None:
@@ -118,12 +89,3 @@ def check_window_and_cap(window: int | None, softcap: float | None) -> None:
         raise ValueError(f"`window` is {window}; use 1 or more, or None")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"`softcap` is {softcap}; use a finite number above 0, or None")
-
-
-def split_and_rotate(qkv: jax.Array, rotation: jax.Array, kv_heads: int) -> list[jax.Array]:
-    """q [T, H, D], k and v [T, K, D]. Channel i turns with i + D / 2, as in Hugging Face's layout."""
-    cos, sin = jnp.split(rotation[:, None], 2, axis=-1)
-    first, second = jnp.split(qkv[:, :-kv_heads].astype(jnp.float32), 2, axis=-1)
-    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-    turned = turned.astype(qkv.dtype)
-    return [turned[:, :-kv_heads], turned[:, -kv_heads:], qkv[:, -kv_heads:]]

@@ -11,7 +11,7 @@ import jax
 from jetllama.arrays import round_up
 from jetllama.errors import ConfigError
 from jetllama.models.config import AXES, ModelConfig, kind_of
-from jetllama.quantization.array import BLOCK
+from jetllama.quantization.schemes import Scheme
 
 MESH_AXIS = "model"
 _VOCAB_MULTIPLE = 128
@@ -47,9 +47,9 @@ class Partition:
         return tuple(slice(start, start + size) for start, size in spans)
 
 
-def device_counts(config: ModelConfig, available: int, scheme: str | None) -> list[int]:
+def device_counts(config: ModelConfig, available: int, scheme: Scheme | None) -> list[int]:
     """The numbers of devices, up to `available`, that the model can be split over."""
-    unit = BLOCK if scheme and scheme.endswith("blockwise") else 1
+    unit = scheme.block if scheme and scheme.block else 1
     return [1] + [
         n
         for n in range(2, available + 1)
@@ -61,7 +61,7 @@ def device_counts(config: ModelConfig, available: int, scheme: str | None) -> li
 
 
 def choose_partition(
-    config: ModelConfig, available: int, requested: int | None, scheme: str | None
+    config: ModelConfig, available: int, requested: int | None, scheme: Scheme | None
 ) -> Partition:
     counts = device_counts(config, available, scheme)
     if requested is not None and requested not in counts:

@@ -9,8 +9,7 @@ import numpy as np
 from flax import struct
 
 from jetllama.arrays import Array, ceil_div
-
-BLOCK = 32
+from jetllama.quantization.schemes import BLOCK, Scheme
 
 
 class QuantizedArray(struct.PyTreeNode):
@@ -23,7 +22,7 @@ class QuantizedArray(struct.PyTreeNode):
     values: Array  # [rows, columns]
     scales: Array  # float32 [rows, 1], or bfloat16 [rows, blocks]
     offsets: Array | None  # As scales; int4 only.
-    scheme: str = struct.field(pytree_node=False)
+    scheme: Scheme = struct.field(pytree_node=False)
     columns: int = struct.field(pytree_node=False)
 
     @property
@@ -32,7 +31,7 @@ class QuantizedArray(struct.PyTreeNode):
 
     @property
     def blockwise(self) -> bool:
-        return self.scheme.endswith("blockwise")
+        return self.scheme.block is not None
 
     def __getitem__(self, index: tuple[slice, slice]) -> "QuantizedArray":
         """A rectangle. Blockwise columns must start on a block's edge."""

@@ -19,10 +19,10 @@ from jetllama.analysis.check_timing import Call, Program
 from jetllama.analysis.chips import CHIPS
 from jetllama.cli import check as command
 from jetllama.cli.flags import OutputFlags
-from jetllama.kernels import portable_attention
-from jetllama.kernels.backend import Backend
 from jetllama.kernels.cpu import library
 from jetllama.kernels.cpu.backend import CpuBackend
+from jetllama.kernels.portable import attention as portable_attention
+from jetllama.kernels.portable.backend import PortableBackend
 from tests.processes import jetllama
 
 TINY = Sizes(
@@ -96,12 +96,12 @@ def test_a_wrong_attention_fails(backend, reason):
 
 @pytest.mark.slow
 def test_the_portable_backend_is_not_its_own_reference(monkeypatch):
-    right = check.check_kernel(ATTENTION, Backend(BFLOAT16), None)
+    right = check.check_kernel(ATTENTION, PortableBackend(BFLOAT16), None)
     assert right.failure is None
     assert right.error < check.TOLERANCE / 2, "bfloat16 activations must leave a margin"
     attend = portable_attention.attend
     monkeypatch.setattr(portable_attention, "attend", lambda q, *rest: attend(q * 1.1, *rest))
-    assert "the error is" in check.check_kernel(ATTENTION, Backend(BFLOAT16), None).failure
+    assert "the error is" in check.check_kernel(ATTENTION, PortableBackend(BFLOAT16), None).failure
 
 
 @dataclass(frozen=True)
@@ -198,7 +198,10 @@ def test_the_table_puts_the_time_beside_the_floor(monkeypatch, capsys):
 def test_the_floor_is_the_longer_of_reading_and_multiplying():
     chip = check.chip_of("TPU v5 lite")
     few, many = (MatmulCase(TINY, None, rows) for rows in (8, 256))
-    assert check.check_kernel(few, Backend(BFLOAT16), chip).floor_seconds == 64 * 96 * 2 / 819e9
+    assert (
+        check.check_kernel(few, PortableBackend(BFLOAT16), chip).floor_seconds
+        == 64 * 96 * 2 / 819e9
+    )
     assert many.work.seconds(chip) == 2 * 256 * 64 * 96 / 197e12
 
 

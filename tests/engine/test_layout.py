@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from jetllama import EngineConfig
 from jetllama.engine.layout import Layout, bucket_for, fine_buckets
-from jetllama.kernels.backend import Backend
 from jetllama.kernels.cpu.backend import CpuBackend
+from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.models.presets import find_preset
 
@@ -32,7 +32,7 @@ def test_sampled_rows_keep_powers_of_two_on_a_tpu():
     assert layout_for(TpuBackend, 2048).row_buckets == [8, 16, 32, 64, 128, 256]
 
 
-@pytest.mark.parametrize("backend", [Backend, CpuBackend])
+@pytest.mark.parametrize("backend", [PortableBackend, CpuBackend])
 def test_other_backends_keep_powers_of_two(backend):
     assert layout_for(backend, 700).token_buckets == [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 700]
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from jetllama.kernels.batch import Batch, Span
 from jetllama.models.rope import Rope
-from jetllama.quantization.schemes import SCHEMES, quantize
+from jetllama.quantization.rounding import quantize
+from jetllama.quantization.schemes import SCHEMES
 from tests.compiling import quick_jit
 
 NO_SUCH_PAGE = 1 << 24  # Far outside any pool.
@@ -42,7 +43,11 @@ def matmuls(draw, schemes=(None, *SCHEMES)):
     x = rng.standard_normal((rows + draw(st.integers(0, 3)), columns)).astype(jnp.bfloat16)
     x[rows:] = 0
     weight = rng.standard_normal((channels, columns), np.float32)
-    return dtype, x.astype(np.float32), quantize(weight, scheme) if scheme else weight.astype(dtype)
+    return (
+        dtype,
+        x.astype(np.float32),
+        quantize(weight, SCHEMES[scheme]) if scheme else weight.astype(dtype),
+    )
 
 
 @dataclass

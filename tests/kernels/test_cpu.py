@@ -14,13 +14,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from jetllama.errors import ConfigError
-from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Span
 from jetllama.kernels.cpu import library, limits
 from jetllama.kernels.cpu.backend import CpuBackend
+from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.kernels.select import select_backend
 from jetllama.quantization.array import QuantizedArray
-from jetllama.quantization.schemes import SCHEMES, quantize
+from jetllama.quantization.rounding import quantize
+from jetllama.quantization.schemes import SCHEMES
 from tests.compiling import quick_jit
 from tests.kernels import cases
 
@@ -36,7 +37,7 @@ def native():
 @given(cases.matmuls())
 def test_matmul_matches_portable(case):
     dtype, x, weight = case
-    expected = quick_jit(Backend(F32).matmul)(x, weight)
+    expected = quick_jit(PortableBackend(F32).matmul)(x, weight)
     actual = quick_jit(CpuBackend(dtype).matmul)(x, CpuBackend(dtype).pack(weight))
     assert cases.relative_error(actual, expected) < cases.tolerance(dtype)
 
@@ -47,7 +48,9 @@ def test_matmul_matches_portable(case):
 @example(cases.WINDOWED)
 @example(cases.CAPPED)
 def test_attention_matches_portable(case):
-    error = cases.relative_error(case.run(CpuBackend(case.dtype)), case.run(Backend(case.dtype)))
+    error = cases.relative_error(
+        case.run(CpuBackend(case.dtype)), case.run(PortableBackend(case.dtype))
+    )
     assert error < case.tolerance
 
 
@@ -56,7 +59,7 @@ def test_attention_matches_portable(case):
 def test_norm_and_swiglu_match_portable(rows, width, size):
     x = np.random.default_rng(width).standard_normal((rows, 2 * width), np.float32) * size
     x[0, 0] = abs(x[0, 0])
-    ours, portable = CpuBackend(F32), Backend(F32)
+    ours, portable = CpuBackend(F32), PortableBackend(F32)
     assert cases.relative_error(ours.swiglu(x), portable.swiglu(x)) < 1e-5
     assert (
         cases.relative_error(ours.rms_norm(x, x[0], 1e-5), portable.rms_norm(x, x[0], 1e-5)) < 1e-5
@@ -68,7 +71,7 @@ def test_every_finite_fp8_value_decodes_exactly(dtype):
     values = np.arange(256, dtype=np.uint8).view(dtype)
     values = values[np.isfinite(values.astype(np.float32))][:, None]
     scheme = "fp8_e5m2" if dtype == jnp.float8_e5m2 else "fp8_e4m3"
-    weight = QuantizedArray(values, np.ones((len(values), 1), np.float32), None, scheme, 1)
+    weight = QuantizedArray(values, np.ones((len(values), 1), np.float32), None, SCHEMES[scheme], 1)
     out = CpuBackend(BF16).matmul(np.ones((1, 1), np.float32), CpuBackend(BF16).pack(weight))
     np.testing.assert_array_equal(out.T, values.astype(np.float32))
 
@@ -81,7 +84,7 @@ def test_a_row_is_the_same_in_any_batch(scheme):
         rng.standard_normal((101, 4096), np.float32),
         rng.standard_normal((70, 4096)).astype(BF16),
     )
-    packed = backend.pack(quantize(weight, scheme) if scheme else weight)
+    packed = backend.pack(quantize(weight, SCHEMES[scheme]) if scheme else weight)
     together = backend.matmul(x, packed)
     for row in (0, 7, 50, 100):
         np.testing.assert_array_equal(backend.matmul(x[row : row + 1], packed)[0], together[row])
@@ -91,10 +94,10 @@ def test_logits_lose_almost_nothing_to_an_outlier_channel():
     rng, backend = np.random.default_rng(0), CpuBackend(BF16)
     x, weight = (
         rng.standard_normal((9, 70), np.float32),
-        quantize(rng.standard_normal((40, 70)), "int8_per_channel"),
+        quantize(rng.standard_normal((40, 70)), SCHEMES["int8_per_channel"]),
     )
     x[:, ::32] *= 30
-    expected = Backend(F32).matmul(x, weight)
+    expected = PortableBackend(F32).matmul(x, weight)
     assert (
         cases.relative_error(backend.matmul(x, backend.pack(weight), precise=True), expected) < 1e-4
     )
@@ -103,13 +106,13 @@ def test_logits_lose_almost_nothing_to_an_outlier_channel():
 def test_nan_activations_are_not_rounded_away():
     backend, x = CpuBackend(BF16), np.ones((2, 64), np.float32)
     x[0, 3] = np.nan
-    out = backend.matmul(x, backend.pack(quantize(np.ones((8, 64)), "int8_per_channel")))
+    out = backend.matmul(x, backend.pack(quantize(np.ones((8, 64)), SCHEMES["int8_per_channel"])))
     assert np.isnan(out[0]).all() and np.allclose(out[1], 64)
 
 
 def test_two_threads_at_once_get_their_own_results():
     rng, backend = np.random.default_rng(0), CpuBackend(BF16)
-    weight = backend.pack(quantize(rng.standard_normal((900, 512)), "int8_per_channel"))
+    weight = backend.pack(quantize(rng.standard_normal((900, 512)), SCHEMES["int8_per_channel"]))
     inputs = [rng.standard_normal((rows, 512), np.float32) for rows in (3, 29)]
     matmul = quick_jit(backend.matmul)
     expected = [np.asarray(matmul(x, weight)) for x in inputs]
@@ -149,7 +152,9 @@ def test_a_cap_far_above_the_scores_changes_nothing():
     assert cases.relative_error(capped, plain) < 1e-6
 
 
-@pytest.mark.parametrize("backend", [Backend(F32), CpuBackend(F32)], ids=["portable", "cpu"])
+@pytest.mark.parametrize(
+    "backend", [PortableBackend(F32), CpuBackend(F32)], ids=["portable", "cpu"]
+)
 @pytest.mark.parametrize(
     ("name", "value"), [("window", 0), ("window", -1), ("softcap", 0.0), ("softcap", np.inf)]
 )

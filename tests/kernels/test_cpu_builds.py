@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 
-from jetllama.kernels.backend import Backend
 from jetllama.kernels.cpu import library, packing
 from jetllama.kernels.cpu.backend import NO_CAP, NO_WINDOW, CpuBackend
+from jetllama.kernels.portable.backend import PortableBackend
 from tests.compiling import quick_jit
 from tests.kernels import cases
 
 pytestmark = pytest.mark.slow
 NATIVE = Path(library.__file__).parent / "native"
 FLAGS = json.loads((NATIVE / "flags.json").read_text())
-PORTABLE = Backend(np.dtype("float32"))
+PORTABLE = PortableBackend(np.dtype("float32"))
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def work():
         sizes += [case.heads, case.kv_heads, case.head_dim, pages.values.itemsize]
         sizes.append(case.window or NO_WINDOW)
         arrays.append(np.float32(case.softcap or NO_CAP))
-        expected = case.run(Backend(case.dtype))
+        expected = case.run(PortableBackend(case.dtype))
         expected = np.pad(expected, [(0, batch.size - len(expected)), (0, 0), (0, 0)])
         found.append((sizes, arrays, expected, case.tolerance))
 

@@ -10,8 +10,8 @@ from hypothesis import example, given, settings
 from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
 from transformers.models.gemma2.modeling_gemma2 import apply_rotary_pos_emb, eager_attention_forward
 
-from jetllama.kernels import portable_attention
-from jetllama.kernels.backend import Backend
+from jetllama.kernels.portable import attention as portable_attention
+from jetllama.kernels.portable.backend import PortableBackend
 from tests.compiling import quick_jit
 from tests.kernels import cases
 
@@ -47,13 +47,13 @@ def torch_attention(case):
 @example(cases.CAPPED)
 def test_paged_attention_is_the_attention_of_transformers(case):
     case = replace(case, int8=False)
-    error = cases.relative_error(case.run(Backend(case.dtype)), torch_attention(case))
+    error = cases.relative_error(case.run(PortableBackend(case.dtype)), torch_attention(case))
     assert error < case.tolerance
 
 
 def test_int8_pages_cost_about_one_percent():
     case = cases.Ragged([40, 0], [1, 50], 4, 2, 64, F32, True, 0)
-    error = cases.relative_error(case.run(Backend(case.dtype)), torch_attention(case))
+    error = cases.relative_error(case.run(PortableBackend(case.dtype)), torch_attention(case))
     assert 1e-3 < error < 1.5e-2
 
 
@@ -74,7 +74,7 @@ def test_pages_before_the_window_are_not_read_and_cost_no_work(monkeypatch):
         return read(pages, ids)
 
     monkeypatch.setattr(portable_attention, "_read", recording_read)
-    backend = Backend(F32)
+    backend = PortableBackend(F32)
     case = cases.Ragged([1000, 300, 700], [1, 1, 9], 1, 1, 2, F32, False, 0, window=40)
     pages, (_, (qkv, rotation, batch)) = case.steps(backend)
     quick_jit(partial(backend.attend, window=case.window))(qkv, rotation, pages, batch)

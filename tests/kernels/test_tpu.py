@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jetllama.engine.source import Source
-from jetllama.kernels.backend import Backend
+from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.scheduler.loop import EngineLoop
 from tests import checkpoints as ck
@@ -51,7 +51,10 @@ class LongPages(TpuBackend):
 
 
 def assert_matches_portable(case, backend):
-    assert cases.relative_error(case.run(backend), case.run(Backend(case.dtype))) < case.tolerance
+    assert (
+        cases.relative_error(case.run(backend), case.run(PortableBackend(case.dtype)))
+        < case.tolerance
+    )
 
 
 @settings(max_examples=8)

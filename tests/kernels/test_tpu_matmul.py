@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from jax.experimental.pallas import tpu as pltpu
 
-from jetllama.kernels.backend import Backend
+from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.kernels.tpu.backend import TpuBackend
-from jetllama.quantization.schemes import quantize
+from jetllama.quantization.rounding import quantize
+from jetllama.quantization.schemes import SCHEMES
 from tests.compiling import quick_jit
 from tests.kernels import cases
 
@@ -29,13 +30,13 @@ def error_of(x, weight, dtype, *, precise=False, cores=1):
         x.astype(dtype), backend.pack(weight)
     )
     assert ours.dtype == (F32 if precise else dtype)
-    return cases.relative_error(ours, quick_jit(Backend(F32).matmul)(x, weight))
+    return cases.relative_error(ours, quick_jit(PortableBackend(F32).matmul)(x, weight))
 
 
 def random_operands(scheme, rows, columns, channels):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((rows, columns)).astype(BF16).astype(F32)
-    return x, quantize(rng.standard_normal((channels, columns), F32), scheme)
+    return x, quantize(rng.standard_normal((channels, columns), F32), SCHEMES[scheme])
 
 
 @settings(max_examples=12)

@@ -2,7 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from jetllama.quantization.schemes import SCHEMES, quantize
+from jetllama.quantization.rounding import quantize
+from jetllama.quantization.schemes import SCHEMES
 from tests.kernels.cases import relative_error
 
 WEIGHTS = np.random.default_rng(0).standard_normal((300, 2048), np.float32) * 0.02
@@ -18,7 +19,7 @@ EXPECTED = {
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_size_and_error_are_the_schemes_own(scheme):
-    quantized, (bits, error) = quantize(WEIGHTS, scheme), EXPECTED[scheme]
+    quantized, (bits, error) = quantize(WEIGHTS, SCHEMES[scheme]), EXPECTED[scheme]
     assert 8 * sum(
         leaf.nbytes for leaf in jax.tree.leaves(quantized)
     ) / WEIGHTS.size == pytest.approx(bits, abs=0.02)
@@ -27,12 +28,12 @@ def test_size_and_error_are_the_schemes_own(scheme):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_shard_of_the_quantized_is_the_same_rectangle(scheme):
-    quantized, index = quantize(WEIGHTS[:, :100], scheme), (slice(3, 9), slice(64, 100))
+    quantized, index = quantize(WEIGHTS[:, :100], SCHEMES[scheme]), (slice(3, 9), slice(64, 100))
     np.testing.assert_array_equal(quantized[index].dequantize(), quantized.dequantize()[index])
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("value", [0, 0.5, -3e4])
 def test_constant_rows_survive(scheme, value):
-    restored = quantize(np.full((2, 64), value, np.float32), scheme).dequantize()
+    restored = quantize(np.full((2, 64), value, np.float32), SCHEMES[scheme]).dequantize()
     np.testing.assert_allclose(restored, value, rtol=5e-3, atol=1e-20)

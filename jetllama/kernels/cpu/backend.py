@@ -12,6 +12,7 @@ from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.cpu import packing
 from jetllama.quantization.array import Matrix
 
+_PAGE_SIZE = 16
 _HEAD_MULTIPLE = 64  # kHeadMultiple in native/attention.h
 NO_WINDOW = 0  # kNoWindow
 NO_CAP = 0.0  # kNoCap
@@ -28,8 +29,13 @@ class CpuBackend(Backend):
     def activation_dtype(self) -> Any:
         return jnp.float32
 
+    def page_size(self, sequences: int, length: int) -> int:
+        return _PAGE_SIZE
+
     def page_shapes(self, pages: int, kv_heads: int, size: int, head_dim: int, int8: bool) -> Pages:
-        dtype = super().page_shapes(pages, kv_heads, size, head_dim, int8).values.dtype
+        # XLA converts a whole bfloat16 array to copy one page of it, so pages are kept as bits.
+        bits = jnp.uint16 if self.dtype == jnp.bfloat16 else self.dtype
+        dtype = jnp.int8 if int8 else bits
         # Scales go inside the pages, because each array costs host time in every step.
         width = round_up(head_dim, _HEAD_MULTIPLE) + 4 * int8
         return Pages(jax.ShapeDtypeStruct((pages, kv_heads, 2, size * width), dtype), None)

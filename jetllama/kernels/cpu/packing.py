@@ -9,24 +9,26 @@ import numpy as np
 from flax import struct
 
 from jetllama.arrays import Array, ceil_div, pad_to, round_up
-from jetllama.quantization.array import BLOCK, Matrix, QuantizedArray
+from jetllama.quantization import schemes
+from jetllama.quantization.array import Matrix, QuantizedArray
+from jetllama.quantization.schemes import BLOCK, Scheme
 
 PANEL = 32
 # In the order of `Format` in native/formats.h.
-FORMATS = (
+FORMATS: tuple[str | Scheme, ...] = (
     "float32",
     "bfloat16",
-    "int8_per_channel",
-    "int8_blockwise",
-    "int4_blockwise",
-    "fp8_e4m3",
-    "fp8_e5m2",
+    schemes.INT8_PER_CHANNEL,
+    schemes.INT8_BLOCKWISE,
+    schemes.INT4_BLOCKWISE,
+    schemes.FP8_E4M3,
+    schemes.FP8_E5M2,
 )
 
 
 class PackedWeight(struct.PyTreeNode):
     words: Array  # uint32 [panels, lines, PANEL]
-    format: str = struct.field(pytree_node=False)
+    format: str | Scheme = struct.field(pytree_node=False)
     shape: tuple[int, int] = struct.field(pytree_node=False)
 
 
@@ -99,7 +101,7 @@ def pack(weight: Matrix) -> PackedWeight:
 
 def unpack_rows(weight: PackedWeight, ids: Array) -> Array:
     """float32 rows of an unquantized or int8 per-channel weight."""
-    dtype = jnp.int8 if weight.format == "int8_per_channel" else jnp.dtype(weight.format)
+    dtype = jnp.dtype(weight.format.element if isinstance(weight.format, Scheme) else weight.format)
     words = weight.words[ids // PANEL, :, ids % PANEL]
     values = words.view(dtype)[:, : weight.shape[1]]
     return values.astype(jnp.float32) * words[:, -1:].view(jnp.float32)

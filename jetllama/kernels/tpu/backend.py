@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jetllama.arrays import ceil_div
 from jetllama.kernels.backend import Backend, check_window_and_cap
 from jetllama.kernels.batch import Batch, Pages
+from jetllama.kernels.portable import operations
 from jetllama.kernels.tpu import attention, blockwise_matmul
 from jetllama.kernels.tpu.geometry import STRIP, SUBLANES, Geometry, padded_head
 from jetllama.kernels.tpu.launch import Launch
@@ -43,20 +44,27 @@ class TpuBackend(Backend):
         return blockwise_matmul.pack(weight) if blockwise else weight
 
     def matmul(self, x: jax.Array, weight: Any, precise: bool = False) -> jax.Array:
+        precision = operations.precision_for(self.dtype)
         if not isinstance(weight, blockwise_matmul.BlockwiseWeight):
-            return super().matmul(x, weight, precise)
+            return operations.matmul(x, weight, precise, precision)
         return blockwise_matmul.matmul(
             x,
             weight,
             jnp.float32 if precise else x.dtype,
-            precision=self.precision,
+            precision=precision,
             interpret=self.interpret,
             bounds_checks=self.bounds_checks,
         )
 
+    def lookup(self, weight: Any, ids: jax.Array) -> jax.Array:
+        return operations.lookup(weight, ids, self.activation_dtype)
+
+    def rms_norm(self, x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
+        return operations.rms_norm(x, gain, epsilon)
+
     def swiglu(self, gate_and_up: jax.Array) -> jax.Array:
         """Without the barrier, XLA computes it inside the next matmul, again for each tile."""
-        return jnp.asarray(jax.lax.optimization_barrier(super().swiglu(gate_and_up)))
+        return jnp.asarray(jax.lax.optimization_barrier(operations.swiglu(gate_and_up)))
 
     @jax.named_scope("attention")
     def attend(

@@ -26,7 +26,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jetllama.arrays import Array, ceil_div, pad_to, round_up
-from jetllama.quantization.array import BLOCK, QuantizedArray
+from jetllama.quantization.array import QuantizedArray
+from jetllama.quantization.schemes import BLOCK
 
 Ref: TypeAlias = Any  # Pallas's view of an array in a kernel. JAX exports no type for it.
 

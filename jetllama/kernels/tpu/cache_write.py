@@ -55,7 +55,7 @@ from jetllama.kernels.tpu.geometry import (
 from jetllama.kernels.tpu.heads import join_heads, read_heads
 from jetllama.kernels.tpu.launch import Launch, left_in_place, tile_size
 from jetllama.kernels.tpu.work import Tokens, bounds_by_tile, compact
-from jetllama.quantization.schemes import vector_scales
+from jetllama.quantization.vectors import vector_scales
 
 _LONE_ROWS = 8  # The fewest that a DMA moves.
 _GROUP = 8  # Lone patches that are merged together.

@@ -6,7 +6,7 @@ from jax import lax
 
 from jetllama.arrays import ceil_div
 from jetllama.kernels.batch import Batch, Pages
-from jetllama.quantization.schemes import quantize_vectors
+from jetllama.quantization.vectors import quantize_vectors
 
 _QUERY_TILE = 128
 _PAGES_PER_BLOCK = 8

@@ -1,0 +1,1 @@
+"""Plain XLA, for any device. The other backends are tested against it."""

@@ -1,0 +1,59 @@
+"""The portable backend."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jetllama.kernels.backend import Backend, PackedMatrix, check_window_and_cap
+from jetllama.kernels.batch import Batch, Pages
+from jetllama.kernels.portable import attention, operations
+from jetllama.quantization.array import Matrix
+
+_PAGE_SIZE = 16
+
+
+class PortableBackend(Backend):
+    name: ClassVar[str] = "portable"
+
+    def page_size(self, sequences: int, length: int) -> int:
+        return _PAGE_SIZE
+
+    def page_shapes(self, pages: int, kv_heads: int, size: int, head_dim: int, int8: bool) -> Pages:
+        # XLA's CPU compiler converts a whole bfloat16 array to update part of it; bits it leaves be.
+        bits = jnp.uint16 if self.dtype == jnp.bfloat16 else self.dtype
+        return Pages(
+            jax.ShapeDtypeStruct((pages, kv_heads, size, 2, head_dim), jnp.int8 if int8 else bits),
+            jax.ShapeDtypeStruct((pages, kv_heads, size, 2), jnp.float32) if int8 else None,
+        )
+
+    def pack(self, weight: Matrix) -> PackedMatrix:
+        return weight
+
+    def matmul(self, x: jax.Array, weight: PackedMatrix, precise: bool = False) -> jax.Array:
+        return operations.matmul(x, weight, precise, operations.precision_for(self.dtype))
+
+    def lookup(self, weight: PackedMatrix, ids: jax.Array) -> jax.Array:
+        return operations.lookup(weight, ids, self.activation_dtype)
+
+    def rms_norm(self, x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
+        return operations.rms_norm(x, gain, epsilon)
+
+    def swiglu(self, gate_and_up: jax.Array) -> jax.Array:
+        return operations.swiglu(gate_and_up)
+
+    def attend(
+        self,
+        qkv: jax.Array,
+        rotation: jax.Array,
+        pages: Pages,
+        batch: Batch,
+        *,
+        window: int | None = None,
+        softcap: float | None = None,
+    ) -> tuple[jax.Array, Pages]:
+        check_window_and_cap(window, softcap)
+        q, k, v = operations.split_and_rotate(qkv, rotation, pages.values.shape[1])
+        pages = attention.write(jnp.stack([k, v], axis=2), pages, batch)
+        precision = operations.precision_for(self.dtype)
+        return attention.attend(q, pages, batch, precision, window, softcap), pages

@@ -1,0 +1,118 @@
+"""Rounds float weights to a scheme."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jetllama.arrays import Array, pad_to, round_up
+from jetllama.quantization.array import QuantizedArray
+from jetllama.quantization.schemes import BLOCK, Scheme
+
+_TINY = 1e-30
+_CHUNK_VALUES = 1 << 19  # Quantized at a time, which bounds memory and stays in cache.
+
+
+class _Parts(NamedTuple):
+    values: Array
+    scales: Array
+    offsets: Array | None = None
+
+
+def _largest(element: np.dtype) -> float:
+    return float((jnp.iinfo if element.kind == "i" else jnp.finfo)(element).max)
+
+
+def _per_channel(rows: Array, scheme: Scheme) -> _Parts:
+    element = np.dtype(scheme.element)
+    peaks = np.maximum(np.maximum(rows.max(1), -rows.min(1)), _TINY)
+    scales = peaks[:, None] / _largest(element)
+    scaled = rows / scales
+    rounded = np.rint(scaled, out=scaled) if element.kind == "i" else scaled
+    return _Parts(rounded.astype(element), scales)
+
+
+def _blocks(rows: Array) -> Array:
+    return pad_to(rows, len(rows), round_up(rows.shape[1], BLOCK)).reshape(len(rows), -1, BLOCK)
+
+
+def _symmetric_blocks(rows: Array, scheme: Scheme) -> _Parts:
+    blocks, largest = _blocks(rows), _largest(np.dtype(scheme.element))
+    scales = (np.maximum(np.abs(blocks).max(-1), _TINY) / largest).astype(scheme.scale_type)
+    values = np.rint(blocks / scales[..., None].astype(np.float32)).clip(-largest, largest)
+    return _Parts(values.astype(scheme.element).reshape(len(rows), -1), scales)
+
+
+@jax.jit
+def _search_int4(blocks: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each column of [BLOCK, n], the grid of 16 levels with the least weighted error.
+
+    Each candidate rounds to a grid, then refits scale and offset by least squares. Large weights
+    count for more, because they move the output most.
+    """
+    low, high = blocks.min(0), blocks.max(0)
+    weights = jnp.abs(blocks) + jnp.sqrt(jnp.mean(blocks**2, 0)) + 1e-15
+    weights /= weights.sum(0)
+    mean = (weights * blocks).sum(0)
+
+    def levels(scale: jax.Array, offset: jax.Array) -> jax.Array:
+        return jnp.clip(jnp.round((blocks - offset) / jnp.maximum(scale, _TINY)), 0, 15)
+
+    def stored(x: jax.Array) -> jax.Array:
+        return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+
+    def candidate(best: jax.Array, margins: jax.Array) -> tuple[jax.Array, None]:
+        step = (high - low) / (15 + margins.sum())
+        q = levels(step, low + margins[0] * step)
+        q_mean = (weights * q).sum(0)
+        spread = (weights * (q - q_mean) ** 2).sum(0)
+        scale = stored((weights * (q - q_mean) * blocks).sum(0) / jnp.maximum(spread, 1e-6))
+        offset = stored(mean - scale * q_mean)
+        error = (weights * (q * scale + offset - blocks) ** 2).sum(0)
+        return jnp.where(error < best[0], jnp.stack([error, scale, offset]), best), None
+
+    edges = (-0.4, -0.1, 0.15, 0.45)  # How far past each end level the extreme weights lie.
+    margins = jnp.array([(below, above) for below in edges for above in edges])
+    (_, scale, offset), _ = jax.lax.scan(candidate, jnp.full((3, len(low)), jnp.inf), margins)
+    return levels(scale, offset).astype(jnp.uint8), scale, offset
+
+
+def _int4_blocks(rows: Array, scheme: Scheme) -> _Parts:
+    blocks = _blocks(rows).reshape(-1, BLOCK)
+    count = len(blocks)
+    padded = pad_to(blocks, round_up(count, _CHUNK_VALUES // BLOCK))  # One shape, one compile.
+    levels, scales, offsets = (np.asarray(x)[..., :count] for x in _search_int4(padded.T))
+    packed = (levels[0::2] | levels[1::2] << 4).T.reshape(len(rows), -1)
+    scales, offsets = (
+        x.astype(scheme.scale_type).reshape(len(rows), -1) for x in (scales, offsets)
+    )
+    return _Parts(packed, scales, offsets)
+
+
+def _round(rows: Array, scheme: Scheme) -> _Parts:
+    if scheme.block is None:
+        return _per_channel(rows, scheme)
+    return _int4_blocks(rows, scheme) if scheme.has_offsets else _symmetric_blocks(rows, scheme)
+
+
+def abstract_quantized(shape: tuple[int, ...], scheme: Scheme) -> QuantizedArray:
+    """The shapes and types of a quantized matrix, with no data."""
+    rows, columns = shape
+    padded = round_up(columns, scheme.block or 1)
+    stored_type = scheme.element if scheme.bits == 8 else "uint8"
+    values = jax.ShapeDtypeStruct((rows, padded * scheme.bits // 8), stored_type)
+    scales = jax.ShapeDtypeStruct((rows, padded // (scheme.block or padded)), scheme.scale_type)
+    return QuantizedArray(values, scales, scales if scheme.has_offsets else None, scheme, columns)
+
+
+def quantize(matrix: Array, scheme: Scheme) -> QuantizedArray:
+    rows, columns = matrix.shape
+    shapes = abstract_quantized(matrix.shape, scheme)
+    result: QuantizedArray = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes)
+    step = max(1, _CHUNK_VALUES // round_up(columns, BLOCK))
+    for start in range(0, rows, step):
+        parts = _round(np.asarray(matrix[start : start + step], np.float32), scheme)
+        for target, part in zip(jax.tree.leaves(result), jax.tree.leaves(parts)):
+            target[start : start + step] = part
+    return result
