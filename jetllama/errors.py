@@ -60,6 +60,16 @@ class UnknownModelError(RequestError):
     code = "model_not_found"
 
 
+class AuthenticationError(RequestError):
+    """A request lacks the server's API key."""
+
+    code = "invalid_api_key"
+
+
+class BodyTooLargeError(RequestError):
+    """A request has more bytes than the server reads."""
+
+
 class OverloadedError(JetllamaError):
     """The queue is full. The same request may succeed later."""
 

@@ -10,9 +10,11 @@ from types import SimpleNamespace
 import jetllama
 from jetllama.cli.main import COMMANDS
 from jetllama.server import protocol
+from jetllama.server.dialects.openai_bodies import GenerationBody
+from jetllama.server.dialects.openai_chat import ChatBody
+from jetllama.server.dialects.openai_completions import CompletionBody
 from jetllama.server.http_api import build_app
 from jetllama.server.metrics import Metrics
-from jetllama.server.openai_requests import ChatBody, CompletionBody, GenerationBody
 from tests.processes import ROOT
 
 

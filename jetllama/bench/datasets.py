@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jetllama.bench.config import BenchConfig
+from jetllama.chat.templates import render_chat
 from jetllama.errors import ConfigError
 from jetllama.files import read_text
-from jetllama.tokenization.chat import render_chat
 from jetllama.tokenization.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)

@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
+from jetllama.chat.conversation import Message
+from jetllama.chat.templates import encode_chat
 from jetllama.errors import RequestError
 from jetllama.llm import LLM
 from jetllama.scheduler.params import SamplingParams
-from jetllama.tokenization.chat import Message, encode_chat
 
 
 def _note(text: str) -> None:

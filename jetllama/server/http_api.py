@@ -1,10 +1,8 @@
-"""The HTTP routes: OpenAI's API, with health, metrics and the tokenizer beside it."""
+"""The HTTP routes: one for each dialect, with the models, the tokenizer, health and metrics."""
 
-import asyncio
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 import fastapi
 import prometheus_client
@@ -13,101 +11,135 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from jetllama import errors
-from jetllama.server import openai_requests as bodies
 from jetllama.server.config import MAX_BODY_BYTES
-from jetllama.server.http_generation import GenerationResponse
-from jetllama.server.openai_errors import error_response
-from jetllama.server.openai_replies import ChatReply, CompletionReply
+from jetllama.server.dialects.dialect import HttpDialect, Json, Served
+from jetllama.server.dialects.openai_shared import OpenAIDialect, error_json
+from jetllama.server.dialects.registry import HTTP_DIALECTS
+from jetllama.server.http_generation import GenerationResponse, refusal
 from jetllama.server.service import Service
-
-B = TypeVar("B", bound=bodies.Body)
-T = TypeVar("T")
+from jetllama.server.tokenizer_bodies import DetokenizeBody, TokenizeBody
 
 
 async def _receive(request: fastapi.Request) -> bytes:
+    """Reads a body, up to the limit."""
     data = bytearray()
     try:
         async for part in request.stream():
             data += part
             if len(data) > MAX_BODY_BYTES:
-                raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
+                raise errors.BodyTooLargeError(
+                    f"the body is over the limit of {MAX_BODY_BYTES} bytes"
+                )
     except ClientDisconnect:
-        raise HTTPException(400, "the body was cut short") from None
+        raise errors.RequestError("the body was cut short") from None
     return bytes(data)
 
 
-def build_app(service: Service, model: str, only_that_model: bool) -> fastapi.FastAPI:
-    app = fastapi.FastAPI(openapi_url=None)
-    for kind in (errors.JetllamaError, HTTPException):
-        app.add_exception_handler(kind, error_response)
-    grammar_threads = ThreadPoolExecutor(2)  # Apart, so that slow schemas delay only each other.
-    intake, tokenizer = service.intake, service.intake.tokenizer
-    card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "jetllama",
-            "max_model_len": intake.layout.length}  # fmt: skip
+async def _refuse(_: fastapi.Request, error: Exception) -> Response:
+    """Answers an error that belongs to no dialect, such as an unknown path, in OpenAI's shape."""
+    if isinstance(error, HTTPException):
+        return JSONResponse(error_json(error.status_code, error.detail), error.status_code)
+    assert isinstance(error, errors.JetllamaError)
+    return refusal(error, OpenAIDialect.error_body(error))
 
-    def check(request: fastapi.Request, name: str | None = None) -> None:
-        if not service.authorized(request.headers.get("authorization", "")):
-            raise HTTPException(
-                401, "the API key is missing or wrong; send `Authorization: Bearer KEY`"
+
+class _Routes:
+    def __init__(self, service: Service, model: str, only_that_model: bool) -> None:
+        self._service = service
+        self._served = Served(name=model, tokenizer=service.intake.tokenizer)
+        self._only_that_model = only_that_model
+        self._card: Json = {
+            "id": model,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "jetllama",
+            "max_model_len": service.intake.layout.length,
+        }
+
+    def _check_key(self, key: str) -> None:
+        if not self._service.authorized(key):
+            raise errors.AuthenticationError(
+                "the API key is missing or wrong; send `Authorization: Bearer KEY`"
             )
-        if only_that_model and name not in (None, model):
-            raise errors.UnknownModelError(
-                f"`model` {name!r:.80} is not served here; use {model!r}"
-            )
 
-    async def read(request: fastapi.Request, kind: type[B], work: Callable[[B], T]) -> tuple[B, T]:
-        check(request)
-        data = await _receive(request)
-        body = await service.prepare(len(data), lambda: kind.parse(data))
-        check(request, getattr(body, "model", None))
-        if getattr(body, "guided", False):
-            return body, await asyncio.wrap_future(grammar_threads.submit(work, body))
-        return body, await service.prepare(len(data), lambda: work(body))
-
-    @app.post("/v1/completions")
-    async def completions(request: fastapi.Request) -> Response:
-        body, requests = await read(request, bodies.CompletionBody, lambda b: b.requests(intake))
-        echo = body.prompts if body.echo else ()
-        return GenerationResponse(service, body, CompletionReply(requests, model, tokenizer, echo))
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: fastapi.Request) -> Response:
-        body, requests = await read(request, bodies.ChatBody, lambda b: b.requests(intake))
-        return GenerationResponse(service, body, ChatReply(requests, model, tokenizer))
-
-    @app.get("/v1/models")
-    async def models(request: fastapi.Request) -> Any:
-        check(request)
-        return {"object": "list", "data": [card]}
-
-    @app.get("/v1/models/{name:path}")
-    async def one_model(request: fastapi.Request, name: str) -> Any:
-        check(request)
-        if name != model:
-            raise errors.UnknownModelError(
-                f"`model` {name!r:.80} is not served here; use {model!r}"
-            )
-        return card
-
-    @app.post("/tokenize")
-    async def tokenize(request: fastapi.Request) -> Response:
-        _, tokens = await read(request, bodies.TokenizeBody, lambda b: b.tokens(intake))
-        return JSONResponse(
-            {"tokens": tokens, "count": len(tokens), "max_model_len": intake.layout.length}
+    def _unknown_model(self, name: str) -> errors.UnknownModelError:
+        return errors.UnknownModelError(
+            f"`model` {name!r:.80} is not served here; use {self._served.name!r}", field="model"
         )
 
-    @app.post("/detokenize")
-    async def detokenize(request: fastapi.Request) -> Response:
-        _, text = await read(request, bodies.DetokenizeBody, lambda b: b.text(intake))
-        return JSONResponse({"prompt": text})
+    def _check_model(self, name: str | None) -> None:
+        if self._only_that_model and name is not None and name != self._served.name:
+            raise self._unknown_model(name)
 
-    @app.get("/health")
-    async def health() -> Response:
-        return JSONResponse({"live": service.live}, 200 if service.live else 503)
+    def speaking(self, kind: type[HttpDialect]) -> Callable[[fastapi.Request], Awaitable[Response]]:
+        """The route that generates in a dialect, and refuses in it too."""
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        text = prometheus_client.generate_latest(service.metrics.registry)
+        async def route(request: fastapi.Request) -> Response:
+            try:
+                return await self._generate(kind, request)
+            except errors.JetllamaError as error:
+                return refusal(error, kind.error_body(error))
+
+        return route
+
+    async def _generate(self, kind: type[HttpDialect], request: fastapi.Request) -> Response:
+        service = self._service
+        self._check_key(kind.api_key(request.headers))
+        data = await _receive(request)
+        dialect = await service.prepare(len(data), partial(kind, data, self._served))
+        with dialect.spelling_fields():
+            query = await service.prepare(len(data), dialect.query)
+            self._check_model(query.model)
+            answers = await service.admit(query, len(data))
+        return GenerationResponse(service, dialect, answers, streamed=query.stream)
+
+    async def models(self, request: fastapi.Request) -> Response:
+        self._check_key(OpenAIDialect.api_key(request.headers))
+        return JSONResponse({"object": "list", "data": [self._card]})
+
+    async def one_model(self, request: fastapi.Request, name: str) -> Response:
+        self._check_key(OpenAIDialect.api_key(request.headers))
+        if name != self._served.name:
+            raise self._unknown_model(name)
+        return JSONResponse(self._card)
+
+    async def tokenize(self, request: fastapi.Request) -> Response:
+        return await self._use_tokenizer(TokenizeBody, request)
+
+    async def detokenize(self, request: fastapi.Request) -> Response:
+        return await self._use_tokenizer(DetokenizeBody, request)
+
+    async def _use_tokenizer(
+        self, kind: type[TokenizeBody | DetokenizeBody], request: fastapi.Request
+    ) -> Response:
+        service = self._service
+        self._check_key(OpenAIDialect.api_key(request.headers))
+        data = await _receive(request)
+        body = await service.prepare(len(data), lambda: kind.parse(data))
+        self._check_model(body.model)
+        return JSONResponse(await service.prepare(len(data), lambda: body.reply(service.intake)))
+
+    async def health(self) -> Response:
+        live = self._service.live
+        return JSONResponse({"live": live}, 200 if live else 503)
+
+    async def metrics(self) -> Response:
+        text = prometheus_client.generate_latest(self._service.metrics.registry)
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
+
+def build_app(service: Service, model: str, only_that_model: bool) -> fastapi.FastAPI:
+    """The ASGI application. With `only_that_model`, a request that names another is a 404."""
+    app = fastapi.FastAPI(openapi_url=None)
+    app.add_exception_handler(errors.JetllamaError, _refuse)
+    app.add_exception_handler(HTTPException, _refuse)
+    routes = _Routes(service, model, only_that_model)
+    for path, dialect in HTTP_DIALECTS.items():
+        app.post(path)(routes.speaking(dialect))
+    app.get("/v1/models")(routes.models)
+    app.get("/v1/models/{name:path}")(routes.one_model)
+    app.post("/tokenize")(routes.tokenize)
+    app.post("/detokenize")(routes.detokenize)
+    app.get("/health")(routes.health)
+    app.get("/metrics")(routes.metrics)
     return app

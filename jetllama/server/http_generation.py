@@ -4,72 +4,99 @@ import asyncio
 import json
 from functools import partial
 
-from fastapi.responses import Response
+from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from jetllama.errors import JetllamaError
+from jetllama.chat.answers import Answers, Transcript
+from jetllama.errors import JetllamaError, OverloadedError, UnavailableError
 from jetllama.scheduler.request import Delta, Request
-from jetllama.server.openai_errors import error_body
-from jetllama.server.openai_replies import Json, Reply
-from jetllama.server.openai_requests import GenerationBody
+from jetllama.server.dialects.dialect import HttpDialect, Json, http_status
 from jetllama.server.service import Service, Stream
 
+# What a token's logprobs cost to write out, in the bytes by which `Service.prepare` judges work.
+_LOGPROB_COST_WHOLE = 100
+_LOGPROB_COST_STREAMED = 20
 
-def _event(payload: Json) -> str:
-    return f"data: {json.dumps(payload, separators=(',', ':'))}\n\n"
+
+def refusal(error: JetllamaError, body: Json) -> Response:
+    """The response to a call that failed before any of its reply was sent."""
+    may_pass = isinstance(error, OverloadedError | UnavailableError)
+    headers = {"Retry-After": "1"} if may_pass else None
+    return JSONResponse(body, http_status(error), headers)
+
+
+async def _departure(receive: Receive) -> None:
+    """Returns when the client has gone."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _start(send: Send, media_type: bytes) -> None:
+    headers = [(b"content-type", media_type), (b"cache-control", b"no-cache")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
 
 
 class GenerationResponse(Response):
     """Runs the requests for as long as the client stays, whether it streams or not."""
 
-    def __init__(self, service: Service, body: GenerationBody, reply: Reply) -> None:
+    def __init__(
+        self, service: Service, dialect: HttpDialect, answers: Answers, *, streamed: bool
+    ) -> None:
         super().__init__()
-        self._service, self._body, self._reply = service, body, reply
+        self._service = service
+        self._dialect = dialect
+        self._answers = answers
+        self._streamed = streamed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def departure() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
+        try:
+            with self._dialect.spelling_fields():
+                await self._generate(receive, send)
+        except JetllamaError as error:
+            await refusal(error, self._dialect.error_body(error))(scope, receive, send)
 
-        with self._service.stream(self._reply.requests) as stream:
-            respond = self._send_events if self._body.stream else self._send_whole
-            tasks = [asyncio.create_task(respond(stream, send)), asyncio.create_task(departure())]
+    async def _generate(self, receive: Receive, send: Send) -> None:
+        respond = self._send_frames if self._streamed else self._send_whole
+        with self._service.stream(self._answers.requests) as stream:
+            reply = asyncio.create_task(respond(stream, send))
+            departure = asyncio.create_task(_departure(receive))
             try:
-                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                if tasks[0].done():
-                    tasks[0].result()
+                await asyncio.wait([reply, departure], return_when=asyncio.FIRST_COMPLETED)
+                if reply.done():
+                    reply.result()  # Raises its error, if it had one.
             finally:
-                for task in tasks:
-                    task.cancel()
-
-    async def _start(self, send: Send, media_type: bytes) -> None:
-        headers = [(b"content-type", media_type), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
+                reply.cancel()
+                departure.cancel()
 
     async def _send_whole(self, stream: Stream, send: Send) -> None:
-        size = 0
+        transcript = Transcript()
+        scored = 0
         async for deltas in stream:
-            for request, delta in deltas:
-                self._reply.add(request, delta)
-                size += 100 * len(delta.logprobs)
-        size += sum(100 * len(request.prompt_logprobs) for request in self._reply.requests)
-        data = await self._service.prepare(size, lambda: json.dumps(self._reply.whole()).encode())
-        await self._start(send, b"application/json")
+            transcript.add(self._answers.read(deltas))
+            scored += sum(len(delta.logprobs) for _, delta in deltas)
+        scored += sum(len(request.prompt_logprobs) for request in self._answers.requests)
+        write = partial(self._whole, transcript)
+        data = await self._service.prepare(_LOGPROB_COST_WHOLE * scored, write)
+        await _start(send, b"application/json")
         await send({"type": "http.response.body", "body": data})
 
-    def _events(self, deltas: list[tuple[Request, Delta]], counted: bool) -> str:
-        return "".join(_event(self._reply.chunk(*pair, counted)) for pair in deltas)
+    def _whole(self, transcript: Transcript) -> bytes:
+        return json.dumps(self._dialect.whole(transcript.events(), self._answers)).encode()
 
-    async def _send_events(self, stream: Stream, send: Send) -> None:
-        await self._start(send, b"text/event-stream; charset=utf-8")
-        counted = self._body.stream_options.include_usage
+    async def _send_frames(self, stream: Stream, send: Send) -> None:
+        await _start(send, b"text/event-stream; charset=utf-8")
         try:
             async for deltas in stream:
-                scored = sum(len(d.logprobs) + len(r.prompt_logprobs) for r, d in deltas)
-                size = len(deltas) + 20 * scored
-                data = await self._service.prepare(size, partial(self._events, deltas, counted))
-                await send({"type": "http.response.body", "body": data.encode(), "more_body": True})
-            last = _event(self._reply.usage_chunk()) if counted else ""
+                scored = sum(
+                    len(delta.logprobs) + len(request.prompt_logprobs) for request, delta in deltas
+                )
+                cost = len(deltas) + _LOGPROB_COST_STREAMED * scored
+                data = await self._service.prepare(cost, partial(self._frames, deltas))
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+            last = self._dialect.last_frames(self._answers)
         except JetllamaError as error:
-            last = _event(error_body(error)[1])
-        await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})
+            last = self._dialect.error_frames(error)
+        await send({"type": "http.response.body", "body": last.encode()})
+
+    def _frames(self, deltas: list[tuple[Request, Delta]]) -> bytes:
+        return self._dialect.frames(self._answers.read(deltas), self._answers).encode()

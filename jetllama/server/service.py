@@ -1,22 +1,26 @@
-"""What both protocols share: requests go to a driver, and its deltas come back to asyncio."""
+"""What all protocols share: requests go to a driver, and its deltas come back to asyncio."""
 
 import asyncio
 import hmac
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol, TypeVar
 
+from jetllama.chat.answers import Answers
 from jetllama.errors import JetllamaError, UnavailableError
 from jetllama.scheduler.intake import Intake
 from jetllama.scheduler.request import Delta, Request
+from jetllama.server.dialects.dialect import Query
 from jetllama.server.metrics import Metrics
 
 T = TypeVar("T")
 _INLINE_BYTES = 2048  # A prompt this short is tokenized faster than a thread can be handed it.
+_GRAMMAR_THREADS = 2
 
 
 class Driver(Protocol):
@@ -33,6 +37,8 @@ class Driver(Protocol):
 
 @dataclass
 class _Progress:
+    """How far one request has got, for its metrics."""
+
     answers_left: int
     tokens: int = 0
     first_token_at: float = 0
@@ -49,6 +55,7 @@ class Stream:
         self._arrived = asyncio.Event()
 
     def put(self, request: Request, event: Delta | JetllamaError) -> None:
+        """Takes a request's next delta or its error, and wakes the reader."""
         self._arrived.set()
         if isinstance(event, JetllamaError):
             self._error = event
@@ -57,7 +64,8 @@ class Stream:
         progress = self.unfinished[request]
         progress.first_token_at = progress.first_token_at or time.monotonic()
         progress.tokens += len(event.token_ids)
-        progress.answers_left -= event.finish_reason is not None
+        if event.finish_reason is not None:
+            progress.answers_left -= 1
         if not progress.answers_left:
             del self.unfinished[request]
             self._metrics.answered(request, progress.first_token_at, progress.tokens)
@@ -76,28 +84,38 @@ class Stream:
 
 
 class Service:
+    """A driver, as asyncio code sees it."""
+
     def __init__(self, driver: Driver, metrics: Metrics, api_key: str | None) -> None:
-        self.driver, self.intake, self.metrics = driver, driver.intake, metrics
+        self.driver = driver
+        self.intake = driver.intake
+        self.metrics = metrics
         self.draining = False
         self.open_streams = 0
         self._api_key = api_key
         self._mail: deque[tuple[Stream, Request, Delta | JetllamaError]] = deque()
         self._delivery_due = False
+        # Apart from the other threads, so that slow schemas delay only each other.
+        self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS)
 
     @property
     def live(self) -> bool:
         return self.driver.live and not self.draining
 
-    def authorized(self, header: str) -> bool:
-        scheme, _, key = header.partition(" ")
-        return self._api_key is None or (
-            scheme.lower() == "bearer"
-            and hmac.compare_digest(key.strip().encode(), self._api_key.encode())
-        )
+    def authorized(self, key: str) -> bool:
+        """Whether a caller that sent `key` may be served. Without an API key, everyone may."""
+        return self._api_key is None or hmac.compare_digest(key.encode(), self._api_key.encode())
 
     async def prepare(self, size: int, work: Callable[[], T]) -> T:
         """Runs `work` on `size` bytes of input without stalling other streams."""
         return work() if size <= _INLINE_BYTES else await asyncio.to_thread(work)
+
+    async def admit(self, query: Query, size: int) -> Answers:
+        """Tokenizes and checks the query of a body of `size` bytes, and compiles its grammar."""
+        work = partial(query.requests, self.intake)
+        if query.params.guided:
+            return Answers(await asyncio.wrap_future(self._grammar_threads.submit(work)))
+        return Answers(await self.prepare(size, work))
 
     @contextmanager
     def stream(self, requests: Sequence[Request]) -> Iterator[Stream]:
@@ -125,7 +143,10 @@ class Service:
         request: Request,
         event: Delta | JetllamaError,
     ) -> None:
-        """From the driver's thread. One wake-up delivers a whole step's tokens."""
+        """Passes a delta from the driver's thread to the event loop.
+
+        One wake-up delivers a whole step's tokens.
+        """
         self._mail.append((stream, request, event))
         if not self._delivery_due:
             self._delivery_due = True

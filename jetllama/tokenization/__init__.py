@@ -1,1 +1,1 @@
-"""Tokenizers, chat templates and streaming decode."""
+"""Tokenizers and streaming decode."""

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import sentencepiece
 
-from jetllama.tokenization.chat import builtin_template
-from jetllama.tokenization.tokenizer import Tokenizer
+from jetllama.tokenization.tokenizer import Tokenizer, builtin_template
 
 
 class SentencePieceTokenizer(Tokenizer):

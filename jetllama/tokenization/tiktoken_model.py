@@ -6,8 +6,7 @@ from pathlib import Path
 
 import tiktoken
 
-from jetllama.tokenization.chat import builtin_template
-from jetllama.tokenization.tokenizer import Tokenizer
+from jetllama.tokenization.tokenizer import Tokenizer, builtin_template
 
 # The file holds only the ranks. The split pattern and the special tokens are fixed by the model.
 _SPLIT = (

@@ -4,7 +4,13 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from importlib.resources import files
 from pathlib import Path
+
+
+def builtin_template(name: str) -> str:
+    """The chat template of one of Meta's formats, since Meta's tokenizer files hold none."""
+    return (files("jetllama.tokenization") / "templates" / f"{name}.jinja").read_text()
 
 
 class Tokenizer(ABC):

@@ -18,7 +18,7 @@ from tests.processes import (
     launched,
     serving,
 )
-from tests.server.test_stress import call, code_of
+from tests.server.calls import call, code_of
 
 pytestmark = pytest.mark.slow
 

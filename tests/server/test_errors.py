@@ -3,7 +3,9 @@
 import pickle
 
 from jetllama import errors
-from jetllama.server.openai_errors import error_body
+from jetllama.server.dialects.dialect import http_status
+from jetllama.server.dialects.jetstream_grpc import JetStreamGrpc
+from jetllama.server.dialects.openai_chat import OpenAIChat
 
 
 class OutOfTeaError(errors.RequestError):
@@ -11,8 +13,10 @@ class OutOfTeaError(errors.RequestError):
 
 
 def test_a_new_kind_of_request_error_is_a_400_with_its_own_code_and_field():
-    status, body = error_body(OutOfTeaError("there is no tea", field="drink"))
+    error = OutOfTeaError("there is no tea", field="drink")
+    status, body = http_status(error), OpenAIChat.error_body(error)
     assert (status, body["error"]["code"], body["error"]["param"]) == (400, "out_of_tea", "drink")
+    assert JetStreamGrpc.error_status(error)[0].name == "INVALID_ARGUMENT"
 
 
 def test_an_error_keeps_its_field_between_processes():

@@ -20,6 +20,7 @@ from jetllama.server import protocol
 from tests import checkpoints as ck
 from tests.compiling import quick_environment
 from tests.processes import decode, eventually, serving
+from tests.server.calls import call, code_of, tokens_of
 
 pytestmark = pytest.mark.slow
 # The real server, but its steps are slow, and fail for the prompt [0, 13]. A regex that is a
@@ -58,23 +59,6 @@ def fragile_server(folder):
 def server(endless):
     with fragile_server(endless) as running:
         yield running
-
-
-def call(server, max_tokens=8000, ids=(5,), timeout=None, **fields):
-    request = protocol.DecodeRequest(
-        token_content={"token_ids": ids}, max_tokens=max_tokens, **fields
-    )
-    return protocol.Stub(grpc.insecure_channel(server.address)).decode(request, timeout=timeout)
-
-
-def tokens_of(replies, sample=0):
-    return [token for reply in replies for token in reply.stream_content.samples[sample].token_ids]
-
-
-def code_of(replies):
-    with pytest.raises(grpc.RpcError) as caught:
-        list(replies)
-    return caught.value.code().name
 
 
 def post(server, body):
@@ -160,6 +144,14 @@ def test_final_clients_get_samples_and_choose_about_bos(server, endless):
     )
     assert tokens_of(call(server, 5, has_bos=True)) == without != with_bos
     assert code_of(call(server, lora_adapter_id="x")) == "UNIMPLEMENTED"
+
+
+@pytest.mark.parametrize("count", [-1, 65])
+def test_a_bad_num_samples_is_refused_by_that_name(server, count):
+    with pytest.raises(grpc.RpcError) as caught:
+        list(call(server, 5, num_samples=count))
+    assert caught.value.code().name == "INVALID_ARGUMENT"
+    assert caught.value.details().startswith(f"`num_samples` is {count};")
 
 
 def test_standard_health_and_reflection(server):

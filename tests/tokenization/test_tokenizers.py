@@ -10,9 +10,9 @@ from llama_models.datatypes import RawMessage
 from llama_models.llama3.chat_format import ChatFormat
 from llama_models.llama3.tokenizer import Tokenizer as MetaTokenizer
 
+from jetllama.chat.templates import encode_chat
 from jetllama.errors import ConfigError, RequestError
 from jetllama.files import open_folder
-from jetllama.tokenization.chat import encode_chat
 from jetllama.tokenization.loading import load_tokenizer, save_tokenizer
 from tests import checkpoints as ck
 

@@ -1,0 +1,1 @@
+"""A conversation goes in and events come out, whatever the protocol."""

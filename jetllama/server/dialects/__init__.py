@@ -1,0 +1,1 @@
+"""One wire protocol to a file. `dialect.py` has the interface, and `registry.py` the list."""

@@ -1,0 +1,39 @@
+"""Parses JSON bodies. A field that a body does not name is refused, never ignored."""
+
+from typing import Annotated, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from jetllama.errors import RequestError, UnsupportedError
+
+T = TypeVar("T")
+# A list that is refused at its first bad item. Otherwise each item makes an error of its own.
+Items = Annotated[list[T], Field(fail_fast=True)]
+_LONGEST_FIELD = 80  # Characters of a field's path that are quoted back.
+
+
+class Body(BaseModel):
+    """A JSON object with strictly typed fields."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        """Reads a body, or raises a `RequestError` that names the field at fault."""
+        try:
+            return cls.model_validate_json(data)
+        except ValidationError as error:
+            raise _refusal(error) from None
+
+
+def _refusal(error: ValidationError) -> RequestError:
+    # Of a union's complaints, the one that got furthest in is the most telling.
+    problems = error.errors(include_url=False, include_input=False)
+    problem = max(problems, key=lambda each: len(each["loc"]))
+    # A location also holds the names of a union's members, such as `str` and `list[int]`.
+    path = [str(part) for part in problem["loc"] if "[" not in str(part) and part != "str"]
+    field = ".".join(path)[:_LONGEST_FIELD] or None
+    where = f"`{field}`" if field else "the body"
+    if problem["type"] == "extra_forbidden":
+        return UnsupportedError(f"{where} is not supported", field=field)
+    return RequestError(f"{where}: {problem['msg']}", field=field)

@@ -1,0 +1,126 @@
+"""The interface of a wire protocol: a body becomes a query, and events and errors become frames.
+
+A dialect only translates. It touches no socket, thread or engine.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from jetllama import errors
+from jetllama.chat.answers import Answers
+from jetllama.chat.conversation import Conversation
+from jetllama.chat.events import Event
+from jetllama.scheduler.intake import Intake
+from jetllama.scheduler.params import SamplingParams
+from jetllama.scheduler.request import Request
+from jetllama.tokenization.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+Frames = TypeVar("Frames")
+Prompt = str | list[int] | Conversation
+
+_HTTP_STATUSES = {
+    errors.JetllamaError: 500,
+    errors.RequestError: 400,
+    errors.AuthenticationError: 401,
+    errors.UnknownModelError: 404,
+    errors.BodyTooLargeError: 413,
+    errors.OverloadedError: 429,
+    errors.UnavailableError: 503,
+}
+
+
+def http_status(error: errors.JetllamaError) -> int:
+    return errors.by_class(_HTTP_STATUSES, error)
+
+
+class Served(NamedTuple):
+    """What a dialect knows of the model."""
+
+    name: str
+    tokenizer: Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Query:
+    """What a call asks for, whichever protocol it came in."""
+
+    prompts: Sequence[Prompt]
+    params: SamplingParams
+    model: str | None = None
+    stream: bool = False
+
+    def __post_init__(self) -> None:
+        if self.stream and self.params.num_beams > 1:
+            raise errors.RequestError(
+                "`stream` cannot be used with `num_beams`: the best answer is known only at the end",
+                field="stream",
+            )
+
+    def requests(self, intake: Intake) -> list[Request]:
+        """A request for each prompt, tokenized and checked."""
+        return [
+            intake.chat(prompt, self.params)
+            if isinstance(prompt, Conversation)
+            else intake.request(prompt, self.params)
+            for prompt in self.prompts
+        ]
+
+
+class Dialect(ABC, Generic[Frames]):
+    """One call in one protocol. It is made from the call's body, and may keep state for its reply."""
+
+    @abstractmethod
+    def query(self) -> Query:
+        """What the body asks for."""
+
+    @abstractmethod
+    def frames(self, events: Sequence[Event], answers: Answers) -> Frames:
+        """What a stream sends for a batch of events."""
+
+    def field_names(self) -> Mapping[str, str]:
+        """The names under which this call sent options, where they differ from `SamplingParams`'."""
+        return {}
+
+    @contextmanager
+    def spelling_fields(self) -> Iterator[None]:
+        """Makes an error that is raised inside name the field that the caller sent."""
+        try:
+            yield
+        except errors.RequestError as error:
+            error.rename_fields(self.field_names())
+            raise
+
+    @staticmethod
+    def api_key(headers: Mapping[str, str]) -> str:
+        """The key that the caller sent, or an empty string. The headers' names are in lower case."""
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        return key.strip() if scheme.lower() == "bearer" else ""
+
+
+class HttpDialect(Dialect[str]):
+    """A protocol whose reply is one JSON body, or a stream of server-sent events."""
+
+    @abstractmethod
+    def __init__(self, data: bytes, served: Served) -> None:
+        """Parses a body, or raises a `RequestError`."""
+
+    @abstractmethod
+    def whole(self, events: Sequence[Event], answers: Answers) -> Json:
+        """The reply that is not streamed. Each answer's text comes as one event."""
+
+    @abstractmethod
+    def last_frames(self, answers: Answers) -> str:
+        """What ends a stream once every answer has finished."""
+
+    @abstractmethod
+    def error_frames(self, error: errors.JetllamaError) -> str:
+        """What ends a stream that has begun, and then failed."""
+
+    @staticmethod
+    @abstractmethod
+    def error_body(error: errors.JetllamaError) -> Json:
+        """The body of a refusal, whose status is `http_status(error)`."""

@@ -1,0 +1,74 @@
+"""JetStream's `Decode` call."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import grpc
+
+from jetllama import errors
+from jetllama.chat.answers import Answers
+from jetllama.chat.events import Event, Text
+from jetllama.scheduler.params import SamplingParams
+from jetllama.server import protocol
+from jetllama.server.dialects.dialect import Dialect, Prompt, Query
+from jetllama.tokenization.tokenizer import Tokenizer
+
+_UNSUPPORTED_FIELDS = ("session_cache", "lora_adapter_id")
+_STATUSES = {
+    errors.JetllamaError: grpc.StatusCode.INTERNAL,
+    errors.RequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.UnsupportedError: grpc.StatusCode.UNIMPLEMENTED,
+    errors.AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
+    errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+class JetStreamGrpc(Dialect[Any]):
+    """Takes a `DecodeRequest`, whose text is a raw prompt, and makes `DecodeResponse`s."""
+
+    def __init__(self, message: Any, tokenizer: Tokenizer, params: SamplingParams) -> None:
+        """The message has no sampling options, so they come from `params`."""
+        self._message = message
+        self._tokenizer = tokenizer
+        self._params = params
+        self._is_text = message.HasField("text_content")
+        self._samples = message.num_samples or 1
+
+    def field_names(self) -> Mapping[str, str]:
+        return {"n": "num_samples", "prompt": "text_content" if self._is_text else "token_content"}
+
+    def query(self) -> Query:
+        for name in _UNSUPPORTED_FIELDS:
+            if getattr(self._message, name):
+                raise errors.UnsupportedError(f"`{name}` is not supported", field=name)
+        params = replace(self._params, max_tokens=self._message.max_tokens, n=self._samples)
+        return Query(prompts=[self._prompt()], params=params, stream=True)
+
+    def _prompt(self) -> Prompt:
+        if self._is_text:
+            return str(self._message.text_content.text)
+        ids = list(self._message.token_content.token_ids)
+        if ids and not self._message.has_bos:
+            return self._tokenizer.with_bos(ids)
+        return ids
+
+    def frames(self, events: Sequence[Event], answers: Answers) -> Any:
+        """One message for the batch. Clients index `samples` by answer, so it has them all."""
+        response = protocol.DecodeResponse()
+        samples = [response.stream_content.samples.add() for _ in range(self._samples)]
+        for event in events:
+            sample = samples[event.answer]
+            if isinstance(event, Text):
+                sample.token_ids.extend(event.token_ids)
+                if self._is_text:
+                    sample.text += event.text
+            elif event.stopped_by is not None:
+                del sample.token_ids[-1]  # JetStream leaves the stop token out.
+        return response
+
+    @staticmethod
+    def error_status(error: errors.JetllamaError) -> tuple[grpc.StatusCode, str]:
+        """The status code and the details with which a call ends."""
+        return errors.by_class(_STATUSES, error), str(error)

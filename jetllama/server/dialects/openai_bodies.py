@@ -1,0 +1,115 @@
+"""The fields that OpenAI's chat and completions requests have in common."""
+
+from dataclasses import fields
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from jetllama.errors import RequestError
+from jetllama.scheduler.params import MAX_IDS, SamplingParams
+from jetllama.server.dialects.bodies import Body, Items
+
+_TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]  # The keys of a JSON object are strings.
+_MAX_FIELDS = 100
+_SAMPLING_FIELDS = frozenset(field.name for field in fields(SamplingParams))
+# Fields that cannot change the answer.
+_HARMLESS = {
+    *("user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier"),
+    *("include_obfuscation", "prediction", "parsed", "prompt_cache_key", "prompt_cache_retention"),
+    *("prompt_cache_options", "prompt_cache_breakpoint"),
+}
+# Features that we lack, and the values that do not ask for them.
+_IDLE: dict[str, list[Any]] = {
+    "tools": [[]],
+    "functions": [[]],
+    "tool_calls": [[]],
+    "annotations": [[]],
+    "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
+    "modalities": [["text"]],
+    "suffix": [""],
+    "best_of": [1],
+    "reasoning_effort": ["none"],
+    "verbosity": ["medium"],
+}
+
+
+class OpenAIBody(Body):
+    """An object in a request. Its nulls, and fields that ask for nothing, count as absent."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_idle_fields(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        # Pydantic makes an error for each bad entry of a dict, so their number is bounded first.
+        bias = body.get("logit_bias")
+        if len(body) > _MAX_FIELDS or (isinstance(bias, dict) and len(bias) > MAX_IDS):
+            raise ValueError(
+                f"it has over {_MAX_FIELDS} fields, or `logit_bias` over {MAX_IDS} tokens"
+            )
+        return {
+            name: value
+            for name, value in body.items()
+            if value is not None and name not in _HARMLESS and value not in _IDLE.get(name, ())
+        }
+
+
+class StreamOptions(OpenAIBody):
+    include_usage: bool = False
+
+
+class NamedSchema(OpenAIBody):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # Always so.
+    content: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(OpenAIBody):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def as_schema(self) -> dict[str, Any] | None:
+        """The JSON schema that the answer must fit, or None for free text."""
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise RequestError(
+                "`response_format.json_schema` goes with the type json_schema, and no other",
+                field="response_format.json_schema",
+            )
+        if self.json_schema:
+            return self.json_schema.content
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class GenerationBody(OpenAIBody):
+    """Only types are checked here. `SamplingParams` owns the ranges and the defaults."""
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[_TokenId, float] = Field(default_factory=dict)
+    stop: str | Items[str] | None = None
+    stop_token_ids: Items[int] | None = None
+    ignore_eos: bool | None = None
+    n: int | None = None
+    num_beams: int = 1
+    length_penalty: float | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    regex: str | None = None
+
+    def params(self, **own: Any) -> SamplingParams:
+        """The options that were sent, and `own`: those that a route spells in its own way."""
+        given = {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_FIELDS}
+        given["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
+        given["json_schema"] = self.response_format.as_schema()
+        return SamplingParams(**(given | own))

@@ -1,0 +1,99 @@
+"""The envelope of OpenAI's replies and errors, which chat and completions share."""
+
+import json
+import time
+import uuid
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from jetllama.chat.answers import Answers
+from jetllama.chat.events import Event
+from jetllama.errors import JetllamaError
+from jetllama.server.dialects.dialect import HttpDialect, Json, Served, http_status
+from jetllama.server.dialects.openai_bodies import GenerationBody
+
+_LOWEST_LOGPROB = -9999.0
+_ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_DONE = "data: [DONE]\n\n"
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def finite(logprob: float) -> float:
+    """Raises minus infinity, which JSON lacks, to OpenAI's stand-in for it."""
+    return max(_LOWEST_LOGPROB, logprob)
+
+
+def error_json(
+    status: int, message: str, *, field: str | None = None, code: str | None = None
+) -> Json:
+    """An error in OpenAI's shape."""
+    kind = _ERROR_TYPES.get(status, "invalid_request_error")
+    return {"error": {"message": message, "type": kind, "param": field, "code": code}}
+
+
+def _frame(payload: Json) -> str:
+    return f"data: {_to_json(payload)}\n\n"
+
+
+def _usage(answers: Answers) -> Json:
+    usage = answers.usage()
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.answer_tokens,
+        "total_tokens": usage.prompt_tokens + usage.answer_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+class OpenAIDialect(HttpDialect):
+    """Wraps a subclass's choices in a response object, or each in a chunk."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+    body: GenerationBody
+
+    def __init__(self, served: Served) -> None:
+        self.tokenizer = served.tokenizer
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": served.name,
+        }
+
+    @abstractmethod
+    def choices(self, events: Sequence[Event], answers: Answers) -> list[Json]:
+        """The entries of `choices` for these events, whole or streamed as the body asks."""
+
+    def field_names(self) -> Mapping[str, str]:
+        return {"json_schema": "response_format"}
+
+    def whole(self, events: Sequence[Event], answers: Answers) -> Json:
+        return {
+            **self._head,
+            "object": self.whole_object,
+            "choices": self.choices(events, answers),
+            "usage": _usage(answers),
+        }
+
+    def frames(self, events: Sequence[Event], answers: Answers) -> str:
+        # In a stream that will end with a chunk of usage, the other chunks have a null one.
+        usage = {"usage": None} if self.body.stream_options.include_usage else {}
+        return "".join(
+            _frame({**self._head, "object": self.chunk_object, "choices": [choice], **usage})
+            for choice in self.choices(events, answers)
+        )
+
+    def last_frames(self, answers: Answers) -> str:
+        if not self.body.stream_options.include_usage:
+            return _DONE
+        chunk = {**self._head, "object": self.chunk_object, "choices": [], "usage": _usage(answers)}
+        return _frame(chunk) + _DONE
+
+    def error_frames(self, error: JetllamaError) -> str:
+        return _frame(self.error_body(error)) + _DONE
+
+    @staticmethod
+    def error_body(error: JetllamaError) -> Json:
+        return error_json(http_status(error), str(error), field=error.field, code=error.code)

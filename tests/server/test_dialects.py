@@ -1,0 +1,168 @@
+"""The HTTP application in this process, over a tiny model: a new API, and OpenAI's field names."""
+
+import json
+
+import pytest
+from starlette.testclient import TestClient
+
+from jetllama.chat.conversation import Conversation
+from jetllama.chat.events import Finish, Text
+from jetllama.scheduler.params import SamplingParams
+from jetllama.server.dialects.bodies import Body
+from jetllama.server.dialects.dialect import HttpDialect, Query
+from jetllama.server.dialects.registry import HTTP_DIALECTS
+from jetllama.server.http_api import build_app
+from jetllama.server.metrics import Metrics
+from jetllama.server.service import Service
+from tests import checkpoints as ck
+
+KEY = "sesame"
+MESSAGES = [{"role": "user", "content": "Why?"}]
+
+
+class TelegramBody(Body):
+    message: str
+    words: int = 6
+    copies: int = 1
+    live: bool = False
+
+
+class Telegram(HttpDialect):
+    """A whole API, with its own fields, key, frames and errors."""
+
+    def __init__(self, data, served):
+        self.body = TelegramBody.parse(data)
+
+    @staticmethod
+    def api_key(headers):
+        return headers.get("x-stamp", "")
+
+    def field_names(self):
+        return {"max_tokens": "words", "n": "copies"}
+
+    def query(self):
+        conversation = Conversation.of([{"role": "user", "content": self.body.message}])
+        params = SamplingParams(max_tokens=self.body.words, n=self.body.copies, temperature=0)
+        return Query(prompts=[conversation], params=params, stream=self.body.live)
+
+    def whole(self, events, answers):
+        return {
+            "copies": [event.text for event in events if isinstance(event, Text)],
+            "ends": [event.reason for event in events if isinstance(event, Finish)],
+        }
+
+    def frames(self, events, answers):
+        return "".join(event.text if isinstance(event, Text) else " STOP" for event in events)
+
+    def last_frames(self, answers):
+        return f" {answers.usage().answer_tokens} WORDS"
+
+    def error_frames(self, error):
+        return " LINE DOWN"
+
+    @staticmethod
+    def error_body(error):
+        return {"regret": str(error), "about": error.field}
+
+
+@pytest.fixture(scope="module")
+def llm(endless):
+    with ck.small_llm(endless) as running:
+        yield running
+
+
+@pytest.fixture
+def client(llm, monkeypatch):
+    monkeypatch.setitem(HTTP_DIALECTS, "/telegram", Telegram)
+    app = build_app(Service(llm._loop, Metrics(None), KEY), "tiny", only_that_model=False)
+    with TestClient(app) as connected:
+        yield connected
+
+
+def telegram(client, stamp=KEY, **body):
+    return client.post("/telegram", json={"message": "Why?", **body}, headers={"X-Stamp": stamp})
+
+
+def post(client, path, **body):
+    prompt = {"messages": MESSAGES} if "chat" in path else {"prompt": "Why?"}
+    headers = {"Authorization": f"Bearer {KEY}"}
+    return client.post(f"/v1/{path}", json=prompt | body, headers=headers)
+
+
+def streamed_choices(reply):
+    *frames, done = reply.text.removesuffix("\n\n").split("\n\n")
+    assert done == "data: [DONE]"
+    return [json.loads(frame.removeprefix("data: "))["choices"][0] for frame in frames]
+
+
+def test_a_new_dialect_answers_whole_and_streamed(client, llm):
+    (expected,) = llm.chat(MESSAGES, ck.greedy(6))
+    assert expected.text
+    assert telegram(client, copies=2).json() == {
+        "copies": [expected.text] * 2,
+        "ends": ["length"] * 2,
+    }
+    assert telegram(client, live=True).text == f"{expected.text} STOP 6 WORDS"
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "field"),
+    [
+        ({"stamp": "forged"}, 401, None),
+        ({"words": -1}, 400, "words"),
+        ({"copies": 65}, 400, "copies"),
+        ({"urgent": True}, 400, "urgent"),
+        ({"message": "x" * (5 << 20)}, 413, None),
+    ],
+)
+def test_a_new_dialect_refuses_in_its_own_shape_and_names(client, body, status, field):
+    reply = telegram(client, **body)
+    assert (reply.status_code, reply.json()["about"]) == (status, field)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "field"),
+    [
+        ("chat/completions", {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ("chat/completions", {"top_logprobs": 2}, "top_logprobs"),
+        ("chat/completions", {"logprobs": 2}, "logprobs"),
+        ("chat/completions", {"max_completion_tokens": -1}, "max_completion_tokens"),
+        ("chat/completions", {"max_tokens": -1}, "max_tokens"),
+        ("completions", {"logprobs": 21, "echo": True}, "logprobs"),
+        (
+            "completions",
+            {"num_beams": 2, "response_format": {"type": "json_object"}},
+            "response_format",
+        ),
+        ("completions", {"num_beams": 2, "stream": True}, "stream"),
+    ],
+)
+def test_an_error_names_the_field_that_was_sent(client, path, body, field):
+    reply = post(client, path, **body)
+    error = reply.json()["error"]
+    assert (reply.status_code, error["param"]) == (400, field)
+    assert error["message"].startswith(f"`{field}`")
+
+
+def test_a_streamed_chat_sends_its_last_text_and_then_only_the_reason(client, llm):
+    (expected,) = llm.chat(MESSAGES, ck.greedy(6))
+    reply = post(client, "chat/completions", max_tokens=6, temperature=0, stream=True)
+    *texts, last = streamed_choices(reply)
+    assert "".join(choice["delta"]["content"] for choice in texts) == expected.text
+    assert {choice["finish_reason"] for choice in texts} == {None}
+    assert (last["delta"], last["finish_reason"]) == ({"content": ""}, "length")
+
+
+def test_streamed_completions_add_up_to_the_whole_reply(client):
+    body = {"prompt": ["Why?", "How so?"], "n": 2, "max_tokens": 5, "temperature": 0}
+    body |= {"echo": True, "logprobs": 1}
+    whole = post(client, "completions", **body).json()["choices"]
+    streamed = streamed_choices(post(client, "completions", **body, stream=True))
+    assert [choice["text"][:4] for choice in whole] == ["Why?", "Why?", "How ", "How "]
+    for choice in whole:
+        parts = [part for part in streamed if part["index"] == choice["index"]]
+        assert "".join(part["text"] for part in parts) == choice["text"]
+        assert [part["finish_reason"] for part in parts] == [None] * 4 + ["length"]
+        for key in ("tokens", "text_offset"):
+            joined = [entry for part in parts for entry in part["logprobs"][key]]
+            assert joined == choice["logprobs"][key]
