@@ -9,9 +9,8 @@ from numbers import Integral
 from typing import Any, Self
 
 from jetllama.engine.config import EngineConfig
-from jetllama.engine.source import Source
 from jetllama.errors import JetllamaError, RequestError
-from jetllama.scheduler.loop import EngineLoop
+from jetllama.runtime.driver import start_loop
 from jetllama.scheduler.params import SamplingParams
 from jetllama.scheduler.request import Completion, Delta, Logprob, Request
 from jetllama.tokenization.chat import Message
@@ -59,10 +58,9 @@ class LLM:
             flags["model"] = flags.pop("model_name")
         flags["checkpoint_path"] = checkpoint_path
         flags = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in flags.items()}
-        source = Source.open(EngineConfig(**flags))
-        self.tokenizer = source.tokenizer()
-        self.layout = source.layout()
-        self._loop = EngineLoop(source.load(self.layout), self.tokenizer)
+        self._loop = start_loop(EngineConfig(**flags))
+        self.tokenizer = self._loop.intake.tokenizer
+        self.layout = self._loop.runner.layout
         self._close = weakref.finalize(self, self._loop.close)
 
     def warm_up(self) -> None:

@@ -13,9 +13,8 @@ import numpy as np
 import tokenizers
 
 from jetllama import LLM, EngineConfig, SamplingParams
-from jetllama.engine.runner import Step
 from jetllama.engine.source import Source
-from jetllama.kernels.batch import Span
+from jetllama.step import Span, Step
 from tests.loopback import download_environment
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -20,7 +20,8 @@ from jax._src.distributed import global_state  # JAX has no public name for the 
 from jetllama.engine.devices import attached_slice, keep_libtpu_local, tpu_allowed
 from jetllama.engine.hosts import ONE_HOST, Slice
 from jetllama.engine.layout import Layout
-from jetllama.engine.runner import Call, Runner, State, warm_up
+from jetllama.engine.operations import Call, State
+from jetllama.engine.runner import Runner, warm_up
 from jetllama.engine.source import Source
 from jetllama.errors import ConfigError, StepError
 
@@ -171,7 +172,27 @@ def _step_key(number: int) -> str:
     return f"jetllama/steps/{number // _KEPT}/{number}"
 
 
+def encode_calls(calls: list[Call]) -> bytes:
+    """A step as one message. Each array's name says which call it is for, and sorts in order."""
+    arrays = {
+        f"{place:05} {call.operation} {call.size} {argument:05}": array
+        for place, call in enumerate(calls)
+        for argument, array in enumerate(call.arrays)
+    }
+    return safetensors.numpy.save(arrays)
+
+
+def decode_calls(message: bytes) -> list[Call]:
+    calls: dict[str, Call] = {}
+    for name, array in sorted(safetensors.numpy.load(message).items()):
+        place, operation, size, _ = name.split()
+        calls.setdefault(place, Call(operation, int(size), [])).arrays.append(array)
+    return list(calls.values())
+
+
 class Leader(Runner):
+    """Process 0's runner, which sends the other hosts every call before it launches it."""
+
     _sent = 0
 
     def _send(self, message: bytes) -> None:
@@ -186,12 +207,7 @@ class Leader(Runner):
         return super().new_state()
 
     def launch(self, state: State, calls: list[Call]) -> list[jax.Array]:
-        arrays = {
-            f"{i:05} {call.kind} {call.size} {j}": a
-            for i, call in enumerate(calls)
-            for j, a in enumerate(call.arrays)
-        }
-        self._send(safetensors.numpy.save(arrays))
+        self._send(encode_calls(calls))
         return super().launch(state, calls)
 
     def dismiss(self) -> None:
@@ -208,16 +224,13 @@ def _receive(number: int) -> bytes:
 
 
 def follow(runner: Runner) -> None:
-    """Returns when the leader has drained and says so."""
-    state, previous = runner.new_state(), list[jax.Array]()
+    """Launches the leader's steps, until it has drained and says so."""
+    state = runner.new_state()
+    previous: list[jax.Array] = []
     logger.info("Following process 0")
     for number in count():
         if (message := _receive(number)) == _STOP:
             return
-        calls: dict[str, Call] = {}
-        for key, array in sorted(safetensors.numpy.load(message).items()):
-            place, kind, size, _ = key.split()
-            calls.setdefault(place, Call(kind, int(size), [])).arrays.append(array)
-        outputs = runner.launch(state, list(calls.values()))
+        outputs = runner.launch(state, decode_calls(message))
         jax.block_until_ready(previous)  # A failure on this host must not go unnoticed.
         previous = outputs

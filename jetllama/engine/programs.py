@@ -18,6 +18,7 @@ from jetllama.engine.sampling import SamplerState
 from jetllama.kernels.batch import Batch, Pool
 from jetllama.models.llama import Head
 from jetllama.models.sharding import MESH_AXIS
+from jetllama.step import ROW_WORDS, fed_from
 
 
 def abstract_hidden(layout: Layout) -> Any:
@@ -77,7 +78,7 @@ def lower_state(layout: Layout, _: int) -> jax.stages.Lowered:
 
 
 def lower_forward(layout: Layout, size: int) -> jax.stages.Lowered:
-    """(model, pool, hidden, last, batch) -> (pool, hidden). Token -1 - s stands for last[s].
+    """(model, pool, hidden, last, batch) -> (pool, hidden). Token `fed_from(s)` stands for last[s].
 
     The model comes as its leaves, since flattening it at every step would cost host time.
     """
@@ -86,7 +87,8 @@ def lower_forward(layout: Layout, size: int) -> jax.stages.Lowered:
     def forward(
         weights: list[jax.Array], pool: Pool, hidden: jax.Array, last: jax.Array, batch: Batch
     ) -> tuple[Pool, jax.Array]:
-        tokens = jnp.where(batch.tokens < 0, last[jnp.maximum(-1 - batch.tokens, 0)], batch.tokens)
+        slots = jnp.maximum(fed_from(batch.tokens), 0)
+        tokens = jnp.where(batch.tokens < 0, last[slots], batch.tokens)
         model = jax.tree.unflatten(structure, weights)
         states, pool = model(layout.backend, tokens, pool, batch)
         return pool, lax.dynamic_update_slice(hidden, states, (0, 0))
@@ -117,8 +119,9 @@ def lower_sample(layout: Layout, size: int) -> jax.stages.Lowered:
         logits = head(layout.backend, jnp.where(rows[:, :1] >= 0, hidden[rows[:, 0]], 0))
         return sampling.sample(logits, rows, masks, state, layout.model.vocab, MESH_AXIS)
 
-    rows, state = layout.array((size, sampling.ROW_WORDS), jnp.int32), abstract_sampler(layout)
-    masks = layout.array((size, layout.partition.vocab // 32), jnp.uint32)
+    rows = layout.array((size, ROW_WORDS), jnp.int32)
+    state = abstract_sampler(layout)
+    masks = layout.array((size, layout.partition.vocab // sampling.MASK_WORD_BITS), jnp.uint32)
     arguments = (layout.abstract_weights.head, abstract_hidden(layout), rows, masks, state)
     specs = jax.tree.map(lambda leaf: leaf.sharding.spec, state)
     function = _per_device(layout, sample, (WEIGHT_SPEC, P(), P(), P(), specs), (P(), specs))
@@ -140,7 +143,8 @@ def lower_load_slot(layout: Layout, _: int) -> jax.stages.Lowered:
             counts=state.counts.at[slot].set(counts), bias=state.bias.at[slot].set(bias)
         )
 
-    state, shape = abstract_sampler(layout), (layout.partition.vocab,)
+    state = abstract_sampler(layout)
+    shape = (layout.partition.vocab,)
     rows = layout.array(shape, jnp.int32), layout.array(shape, jnp.float32)
     return _lower(load_slot, (state, layout.array((), jnp.int32), *rows), (0,), state)
 

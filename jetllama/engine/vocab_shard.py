@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-NO_TOKEN = -1  # Chosen when no score is a number.
+from jetllama.step import NO_TOKEN
+
 _CHUNK = 128  # A TPU's lanes.
 _INT32 = np.iinfo(jnp.int32)
 

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from jetllama.engine.sampling import NO_TOKEN, StepOutput
 from jetllama.scheduler.job import Job, logprob_at, not_numbers
 from jetllama.scheduler.pages import PageAllocator, Sequence
 from jetllama.scheduler.request import Delta, Logprob, Request
+from jetllama.step import NO_TOKEN, StepOutput
 from jetllama.tokenization.streaming import TextStream
 from jetllama.tokenization.tokenizer import Tokenizer
 

@@ -6,12 +6,10 @@ the draft only says how many of those choices were made on the right context.
 
 from collections import Counter
 
-from jetllama.engine.runner import Step
-from jetllama.engine.sampling import Row, StepOutput
-from jetllama.kernels.batch import Span
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator, Sequence
 from jetllama.scheduler.request import Request
+from jetllama.step import Row, Span, Step, StepOutput
 from jetllama.tokenization.tokenizer import Tokenizer
 
 _MATCH_LENGTHS = (8, 4, 3, 2)

@@ -4,12 +4,12 @@ from functools import cached_property
 
 from llguidance import LLMatcher
 
-from jetllama.engine.runner import Step
 from jetllama.errors import RequestError
 from jetllama.scheduler.grammar import complaint
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import Sequence
 from jetllama.scheduler.request import Request
+from jetllama.step import Step
 from jetllama.tokenization.streaming import TextStream
 from jetllama.tokenization.tokenizer import Tokenizer
 

@@ -2,12 +2,10 @@
 
 from itertools import islice
 
-from jetllama.engine.runner import Step
-from jetllama.engine.sampling import NO_TOKEN, Options, Row, StepOutput
 from jetllama.errors import StepError
-from jetllama.kernels.batch import Span
 from jetllama.scheduler.pages import PageAllocator, Sequence
 from jetllama.scheduler.request import Delta, Logprob, Request
+from jetllama.step import NO_TOKEN, Options, Row, Span, Step, StepOutput
 from jetllama.tokenization.streaming import TextStream
 from jetllama.tokenization.tokenizer import Tokenizer
 

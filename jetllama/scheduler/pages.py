@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 
 from jetllama.arrays import ceil_div
+from jetllama.step import CopyPage, Preparation
 
 
 @dataclass(eq=False, slots=True)
@@ -72,15 +73,16 @@ class PageAllocator:
         sequence.published, sequence.computed = len(hits), len(hits) * self.size
         return self.prepare(sequence, len(sequence.tokens), [])
 
-    def prepare(self, sequence: Sequence, length: int, copies: list[tuple[int, int]]) -> bool:
+    def prepare(self, sequence: Sequence, length: int, copies: list[Preparation]) -> bool:
         """Makes the sequence sole holder of the pages that it will write, up to `length` tokens."""
         pages, index = sequence.pages, sequence.computed // self.size
         if index < len(pages) and self.holders[pages[index]] > 1:
             if not self.free:
                 return False
-            self.holders[pages[index]] -= 1
-            copies.append((pages[index], self._take()))
-            pages[index] = copies[-1][1]
+            shared = pages[index]
+            self.holders[shared] -= 1
+            pages[index] = self._take()
+            copies.append(CopyPage(source=shared, target=pages[index]))
         while len(pages) * self.size < length:
             if not self.free:
                 return False

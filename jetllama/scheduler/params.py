@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
-from jetllama.engine.sampling import SAMPLING_RANGES, Options
 from jetllama.errors import RequestError
 from jetllama.options import check_number
+from jetllama.step import Options
 
 MAX_N = 64
 MAX_STOPS = 16
@@ -19,6 +19,11 @@ MAX_IDS = 1024  # In `logit_bias`, and in `stop_token_ids`.
 MAX_LOGPROBS = 20
 MAX_BEAMS = 16
 MAX_GRAMMAR_LENGTH = 64 << 10  # Characters of a schema or a regex.
+SAMPLING_RANGES: dict[str, tuple[type, float, float]] = {
+    "temperature": (Real, 0, 1000),
+    "top_k": (Integral, -1, 2**31 - 1),
+    "top_p": (Real, 0, 1),
+}
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (Integral, 0, 2**63),
     **SAMPLING_RANGES,

@@ -9,12 +9,11 @@ import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from jetllama.engine.runner import SlotLoad, Step
-from jetllama.engine.sampling import StepOutput
 from jetllama.errors import JetllamaError
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
 from jetllama.scheduler.request import Request
+from jetllama.step import LoadSlot, Step, StepOutput
 
 
 @dataclass
@@ -100,7 +99,7 @@ class Scheduler:
             extra = max(0, min(len(job.guess), room))
             count, plan.drafted = count + extra, plan.drafted + extra
         for sequence in job.sequences:
-            while not pages.prepare(sequence, sequence.computed + count, step.copies):
+            while not pages.prepare(sequence, sequence.computed + count, step.preparations):
                 if self._preempt() is job:
                     return
         first = len(step.rows)
@@ -123,8 +122,8 @@ class Scheduler:
         job.slot = self._free_slots.pop()
         if request.params.adjusts_logits:
             answer = sequence.tokens[len(request.prompt) :]
-            plan.step.loads.append(
-                SlotLoad(job.slot, request.prompt, answer, dict(request.params.logit_bias))
+            plan.step.preparations.append(
+                LoadSlot(job.slot, request.prompt, answer, dict(request.params.logit_bias))
             )
         if request.started_at is None:
             request.started_at, request.cached_tokens = time.monotonic(), sequence.computed

@@ -10,9 +10,10 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jetllama.engine import noise, sampling
-from jetllama.engine.sampling import Options, Row, SamplerState, StepOutput
+from jetllama.engine.sampling import SamplerState
 from jetllama.engine.truncation import kth_largest
 from jetllama.engine.vocab_shard import VocabShard, top_without_sorting
+from jetllama.step import NO_TOKEN, TOP_CANDIDATES, Options, Row, StepOutput, pack_rows
 
 pytestmark = pytest.mark.optimized
 
@@ -22,9 +23,7 @@ LOGITS[VOCAB:] = 100  # Padding, which must never win.
 
 
 def run(options, logits=LOGITS):
-    rows = sampling.pack_rows(
-        [Row(0, i, -1, -1, o.pack()) for i, o in enumerate(options)], len(options)
-    )
+    rows = pack_rows([Row(0, i, options=o.pack()) for i, o in enumerate(options)], len(options))
     state = SamplerState(
         np.zeros(1, np.int32), np.zeros((1, PADDED), np.int32), np.zeros((1, PADDED), "f")
     )
@@ -76,12 +75,12 @@ def test_logprobs_are_the_models_own():
     out = run([Options(temperature=5.0, logprobs=True)])
     expected = torch.tensor(LOGITS[:VOCAB]).log_softmax(-1)
     assert out.logprobs[0] == pytest.approx(expected[out.tokens[0]].item(), abs=1e-5)
-    assert out.top_tokens[0].tolist() == expected.topk(sampling.TOP_CANDIDATES).indices.tolist()
+    assert out.top_tokens[0].tolist() == expected.topk(TOP_CANDIDATES).indices.tolist()
 
 
 def test_nan_logits_give_no_token():
     tokens = run([Options(), Options(temperature=1.0)], LOGITS * np.nan).tokens
-    assert tokens.tolist() == [sampling.NO_TOKEN] * 2
+    assert tokens.tolist() == [NO_TOKEN] * 2
 
 
 # What follows compares single tokens with a sort's, on a vocabulary that can be split eight ways.
@@ -103,7 +102,7 @@ def compiled_sampler(devices, path):
         out_specs=(P(), specs),
         check_vma=False,
     )
-    rows = sampling.pack_rows([], ROWS)
+    rows = pack_rows([], ROWS)
     with pytest.MonkeyPatch.context() as monkeypatch:
         if path == "tpu":
             monkeypatch.setattr(lax, "platform_dependent", as_on_tpu)
@@ -134,10 +133,10 @@ def sample_wide(request):
     """On so many devices, by the CPU's code or by the code that a TPU is given."""
 
     def sample(logits, options, masks=None, state=None, slots=(-1,) * ROWS):
-        rows = [Row(0, i, slots[i], -1, o.pack()) for i, o in enumerate(options)]
+        rows = [Row(0, i, slots[i], options=o.pack()) for i, o in enumerate(options)]
         packed, state = compiled_sampler(*request.param)(
             logits,
-            sampling.pack_rows(rows, ROWS),
+            pack_rows(rows, ROWS),
             no_masks() if masks is None else masks,
             blank_state() if state is None else state,
         )
@@ -219,8 +218,8 @@ def test_a_row_without_numbers_ends_and_leaves_the_others_alone(sample_wide):
     out, _ = sample_wide(logits, [o] * ROWS)
     logits[3, 500] = -np.inf  # Whether a maximum skips one NaN depends on the compiler.
     expected = [token_by_sorting(logits[i], o, i) for i in range(3, ROWS)]
-    assert out.tokens[:3].tolist() == [sampling.NO_TOKEN] * 3
-    assert out.tokens[3] in (sampling.NO_TOKEN, expected[0])
+    assert out.tokens[:3].tolist() == [NO_TOKEN] * 3
+    assert out.tokens[3] in (NO_TOKEN, expected[0])
     assert out.tokens[4:].tolist() == expected[1:]
     assert out.top_tokens.min() >= 0 and out.top_tokens.max() < WIDE_PADDED
 
@@ -229,7 +228,7 @@ def test_top_logprobs_put_the_first_of_equals_first(sample_wide):
     logits = tied_logits(1)
     out, _ = sample_wide(logits, [Options(temperature=2.0, logprobs=True)] * ROWS)
     expected = torch.tensor(logits[:, :WIDE_VOCAB]).double().log_softmax(-1).numpy()
-    order = np.argsort(-expected, axis=1, kind="stable")[:, : sampling.TOP_CANDIDATES]
+    order = np.argsort(-expected, axis=1, kind="stable")[:, :TOP_CANDIDATES]
     np.testing.assert_array_equal(out.top_tokens, order)
     assert out.top_logprobs == pytest.approx(np.take_along_axis(expected, order, 1), abs=1e-5)
     assert out.logprobs == pytest.approx(expected[np.arange(ROWS), out.tokens], abs=1e-5)

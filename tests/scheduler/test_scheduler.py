@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from jetllama import SamplingParams
-from jetllama.engine.sampling import TOP_CANDIDATES, StepOutput
 from jetllama.scheduler.drafts import DraftingJob
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
 from jetllama.scheduler.request import Request
 from jetllama.scheduler.scheduler import Scheduler
+from jetllama.step import TOP_CANDIDATES, StepOutput
 from jetllama.tokenization.tokenizer import ByteTokenizer
 
 PAGE, LONGEST, STOP = 4, 32, 0
@@ -52,7 +52,7 @@ class Toy:
         return request
 
     def run(self, step):
-        for source, target in step.copies:
+        for source, target in step.preparations:
             self.pool |= {(target, i): self.pool.get((source, i)) for i in range(PAGE)}
         ends = []
         for tokens, length, pages in step.spans:

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Sequence
 from types import SimpleNamespace
 
-from jetllama.engine.jetstream_compat import import_jetstream
-from jetllama.engine.jetstream_engine import JetStreamEngine
-from jetllama.engine.jetstream_tokenizer import VERBATIM
 from jetllama.engine.prefix_queues import generate_queue
 from jetllama.errors import OverloadedError, RequestError
-from jetllama.scheduler.intake import Intake
+from jetllama.jetstream.compat import import_jetstream
+from jetllama.jetstream.engine import JetStreamEngine
+from jetllama.jetstream.tokenizer import VERBATIM
+from jetllama.runtime.intake import Intake
 from jetllama.scheduler.request import Delta, Request
 from jetllama.tokenization.streaming import TextStream
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from jetllama.arrays import Array
-from jetllama.engine.jetstream_compat import import_jetstream
 from jetllama.engine.layout import bucket_for, buckets
+from jetllama.jetstream.compat import import_jetstream
 from jetllama.tokenization.tokenizer import Tokenizer
 
 # JetStream puts `bos_id` before every list of ids, even one that has a BOS, and even for a model

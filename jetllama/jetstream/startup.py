@@ -1,0 +1,57 @@
+"""From a config to JetStream's orchestrator, with prefill on its own devices if that is asked."""
+
+from dataclasses import replace
+
+from jetllama.engine.config import EngineConfig
+from jetllama.engine.devices import find_devices
+from jetllama.engine.prefix_queues import Role
+from jetllama.engine.source import Source
+from jetllama.errors import ConfigError
+from jetllama.runtime.driver import Driver
+from jetllama.step import Options
+
+
+def start_orchestrator(
+    config: EngineConfig,
+    options: Options,
+    *,
+    max_queue: int,
+    prefill_devices: int | None = None,
+    generate_devices: int | None = None,
+) -> Driver:
+    """Warmed up. JetStream's requests carry no sampling options, so `options` hold for all."""
+    if config.speculative_tokens:
+        raise ConfigError("--speculative_tokens needs --orchestrator=jetllama")
+    devices = find_devices()
+    source = Source.open(config)
+    tokenizer = source.tokenizer()
+    if (prefill_devices or 0) + (generate_devices or 0) > len(devices):
+        raise ConfigError(
+            f"--prefill_devices and --generate_devices add up to more than the {len(devices)} here"
+        )
+    if prefill_devices:
+        source = replace(source, config=replace(config, tensor_parallel=generate_devices))
+        generating = source.layout(devices[prefill_devices:], Role.GENERATE)
+        slotless = replace(config, tensor_parallel=prefill_devices, batch_size=1)
+        prefilling = replace(source, config=slotless).layout(
+            devices[:prefill_devices], Role.PREFILL
+        )
+        if prefilling.partition.kv_heads != generating.partition.kv_heads:
+            raise ConfigError(
+                f"with more devices than the model's {prefilling.model.kv_heads} KV heads, "
+                "--prefill_devices and --generate_devices must be equal"
+            )
+        layouts = [generating, replace(prefilling, page_size=generating.page_size)]
+    else:
+        layouts = [source.layout(devices, Role.INTERLEAVED)]
+
+    # JetStream is slow to import, so whatever can be refused has been by now.
+    from jetllama.jetstream.driver import JetStreamDriver
+    from jetllama.jetstream.engine import JetStreamEngine
+
+    engines = [JetStreamEngine(source.load(layout), tokenizer, options) for layout in layouts]
+    generate = engines[0]
+    prefill = engines[-1]
+    for engine in engines:
+        engine.warm_up(prefill=engine is prefill, generate=engine is generate)
+    return JetStreamDriver(prefill, generate, max_queue)

@@ -1,0 +1,1 @@
+"""From a config to a running engine: checking requests, and the loop that serves them."""

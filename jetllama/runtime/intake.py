@@ -1,0 +1,92 @@
+"""Turns what a user sent into a Request that the scheduler can trust."""
+
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+
+from jetllama.arrays import ceil_div
+from jetllama.engine.layout import Layout
+from jetllama.errors import PromptTooLongError, RequestError
+from jetllama.scheduler.grammar import Grammars
+from jetllama.scheduler.params import SamplingParams
+from jetllama.scheduler.request import Request
+from jetllama.tokenization.chat import Message, encode_chat
+from jetllama.tokenization.tokenizer import Tokenizer
+
+
+class Intake:
+    def __init__(self, tokenizer: Tokenizer, layout: Layout) -> None:
+        self.tokenizer, self.layout, self.grammars = tokenizer, layout, Grammars(tokenizer)
+
+    def check_ids(self, name: str, ids: Iterable[int]) -> None:
+        vocab = self.layout.model.vocab
+        for token in ids:
+            whole = type(token) is int or (
+                isinstance(token, Integral) and not isinstance(token, bool)
+            )
+            if not (whole and 0 <= token < vocab):
+                raise RequestError(f"{name} has {token!r:.40}; token ids run from 0 to {vocab - 1}")
+
+    def _check_text(self, text: str) -> None:
+        try:
+            size = len(text.encode())
+        except UnicodeEncodeError as error:
+            raise RequestError(
+                "the prompt is not valid Unicode: it has a lone surrogate"
+            ) from error
+        if size > self.layout.context * self.tokenizer.longest_token:  # Not worth tokenizing.
+            raise PromptTooLongError(
+                f"the prompt has {size} bytes, and the limit is {self.layout.context} tokens"
+            )
+
+    def encode(self, text: str, bos: bool = True) -> list[int]:
+        self._check_text(text)
+        return self.tokenizer.encode(text) if bos else self.tokenizer.encode_marked(text)
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        try:
+            turns = [{"role": m["role"], "content": m["content"]} for m in messages]
+            self._check_text("".join(turn["role"] + turn["content"] for turn in turns))
+        except (KeyError, TypeError) as error:
+            raise RequestError(
+                "each message needs a `role` and a `content`, both strings"
+            ) from error
+        return encode_chat(self.tokenizer, turns)
+
+    def chat(self, messages: Sequence[Message], params: SamplingParams) -> Request:
+        return self.request(self.encode_chat(messages), params, is_chat=True)
+
+    def request(
+        self, prompt: str | Sequence[int], params: SamplingParams, is_chat: bool = False
+    ) -> Request:
+        """Text gets a BOS if the model uses one. Ids are run as they are."""
+        ids = self.encode(prompt) if isinstance(prompt, str) else prompt
+        if len(prompt) == 0 or len(ids) == 0:
+            raise RequestError("the prompt is empty")
+        if len(ids) > self.layout.context:
+            raise PromptTooLongError(
+                f"the prompt has {len(ids)} tokens, and the limit is {self.layout.context}"
+            )
+        self.check_ids("the prompt", ids)
+        self.check_ids("`logit_bias`", params.logit_bias)
+        self.check_ids("`stop_token_ids`", params.stop_token_ids)
+        room = self.layout.length - len(ids)
+        max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        if params.num_beams > 1:
+            self._check_beams(params.num_beams, len(ids), max_tokens)
+        grammar = self.grammars.compile(params) if params.guided else None
+        return Request(list(map(int, ids)), params, max_tokens, is_chat, grammar)
+
+    def _check_beams(self, beams: int, prompt: int, max_tokens: int) -> None:
+        """A search that could not finish even alone would block the queue for ever."""
+        layout, shared = self.layout, prompt // self.layout.page_size
+        if beams > layout.sequences:
+            raise RequestError(
+                f"`num_beams` is {beams}, and this engine's batch size is {layout.sequences}"
+            )
+        if (
+            shared + beams * (ceil_div(prompt + max_tokens, layout.page_size) - shared)
+            > layout.pages
+        ):
+            raise RequestError(
+                f"{beams} beams of {max_tokens} tokens do not fit the cache; lower `max_tokens`"
+            )

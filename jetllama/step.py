@@ -1,0 +1,180 @@
+"""What the scheduler and the engine say to each other. Nothing here knows of a device.
+
+The scheduler fills in a `Step`. The engine launches its operations, in order, and answers with a
+`StepOutput` that has an entry for each `Row`.
+"""
+
+import struct
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+NO_TOKEN = -1  # What a row yields when none of its scores is a number.
+NO_SLOT = -1  # Of a job that is not running, and of a row whose token the device need not keep.
+NO_TARGET = -1  # Of a row whose token is to be chosen.
+NO_HIDDEN_STATE = -1  # Of a row that only pads a batch to its compiled size.
+TOP_CANDIDATES = 32  # How many of the likeliest tokens come with a row's logprob.
+_GREEDY_BELOW = 1e-5  # A temperature.
+_LEAST_TOP_P = 1e-9  # Keeps the likeliest token.
+
+Slots = TypeVar("Slots", bound=Any)  # A slot's number, or an array of them.
+
+
+def fed_from(slot: Slots) -> Slots:
+    """Stands in a span for the token last chosen for `slot`, which the host may not have read.
+
+    Stand-ins are negative, so no token id is one. Applied to a stand-in, this gives back the slot.
+    """
+    return cast(Slots, -1 - slot)
+
+
+class Span(NamedTuple):
+    """The tokens that one sequence adds in a step. They are its last, and end at `length`."""
+
+    tokens: Sequence[int]
+    length: int
+    pages: "array[int]"
+
+
+class Options(NamedTuple):
+    """How a token is chosen. On the device, each field is a column with an entry for each row."""
+
+    seed_low: int = 0
+    seed_high: int = 0
+    top_k: int = 0  # 0 keeps all.
+    logprobs: int = False
+    adjusted: int = False  # Whether the slot's penalties and bias apply.
+    masked: int = False  # Whether the row comes with a mask of allowed tokens.
+    temperature: float = 0.0  # 0 is greedy.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+    @classmethod
+    def sampling(cls, temperature: float, top_k: int, top_p: float) -> "Options":
+        """From a user's values, with each way to say "greedy" or "keep all" made the same."""
+        if temperature < _GREEDY_BELOW:
+            return cls()
+        return cls(temperature=temperature, top_k=max(top_k, 0), top_p=max(top_p, _LEAST_TOP_P))
+
+    def pack(self) -> bytes:
+        """One `OPTIONS_DTYPE` record. A job packs its options once, for all of its rows."""
+        return np.array(tuple(self), OPTIONS_DTYPE).tobytes()
+
+
+# A 32-bit word for each field. Integers are unsigned, since a seed uses every bit.
+OPTIONS_DTYPE = np.dtype(
+    [
+        (name, np.float32 if kind is float else np.uint32)
+        for name, kind in Options.__annotations__.items()
+    ]
+)
+
+
+class Row(NamedTuple):
+    """One token to choose, or to score."""
+
+    hidden: int  # Which of the step's tokens it follows, counted over all the spans.
+    position: int = 0  # With the seed, this fixes the noise, whatever else is in the batch.
+    slot: int = NO_SLOT  # Where the device keeps the choice, for the next step.
+    target: int = NO_TARGET  # A token that is given, so that only its logprob is wanted.
+    options: bytes = Options().pack()
+
+
+PLACE_WORDS = Row._fields.index("options")  # A packed row is these integers, then its options.
+ROW_WORDS = PLACE_WORDS + len(Options._fields)
+_PLACE = struct.Struct(f"={PLACE_WORDS}i")
+_PADDING = Row(hidden=NO_HIDDEN_STATE)
+
+
+def pack_rows(rows: Sequence[Row], size: int) -> NDArray[np.int32]:
+    """The rows as words, [size, ROW_WORDS], padded at the end."""
+    pack_place = _PLACE.pack
+    padded = [*rows, *[_PADDING] * (size - len(rows))]
+    records = [
+        pack_place(hidden, position, slot, target) + options
+        for hidden, position, slot, target, options in padded
+    ]
+    return np.frombuffer(b"".join(records), np.int32).reshape(size, ROW_WORDS)
+
+
+class CopyPage(NamedTuple):
+    """Copies a shared page of the KV cache, for a sequence that is about to write to it."""
+
+    source: int
+    target: int
+
+
+class LoadSlot(NamedTuple):
+    """Gives a slot what penalties and logit bias need to know of the job that now holds it."""
+
+    slot: int
+    prompt: Sequence[int]
+    answer: Sequence[int]
+    bias: Mapping[int, float]
+
+
+class Forward(NamedTuple):
+    """Runs the model, which writes the spans' pages and leaves a hidden state for each token."""
+
+    spans: Sequence[Span]
+
+
+class Sample(NamedTuple):
+    """Chooses a token for each row, from the hidden states of the last `Forward`."""
+
+    rows: Sequence[Row]
+    masks: Mapping[int, bytes]  # By index into `rows`: a bit for each token, set if it is allowed.
+
+
+Preparation = CopyPage | LoadSlot
+Operation = Preparation | Forward | Sample
+
+
+@dataclass
+class Step:
+    """One step's work, as the scheduler gathers it job by job."""
+
+    spans: list[Span] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
+    masks: dict[int, bytes] = field(default_factory=dict)  # By index into `rows`.
+    preparations: list[Preparation] = field(default_factory=list)  # Before the forward pass.
+
+    def operations(self, most_rows: int) -> list[Operation]:
+        """In the order that they must run, with up to `most_rows` rows in each `Sample`."""
+        operations: list[Operation] = [*self.preparations]
+        if self.spans:
+            operations.append(Forward(self.spans))
+        for start in range(0, len(self.rows), most_rows):
+            end = start + most_rows
+            masks = {row - start: mask for row, mask in self.masks.items() if start <= row < end}
+            operations.append(Sample(self.rows[start:end], masks))
+        return operations
+
+
+class StepOutput(NamedTuple):
+    """Each row's token. Logprobs are the model's own, before penalties, masks and temperature."""
+
+    tokens: NDArray[np.int32] | list[int]  # [rows]
+    logprobs: NDArray[np.float32]  # [rows]
+    top_tokens: NDArray[np.int32]  # [rows, TOP_CANDIDATES], best first
+    top_logprobs: NDArray[np.float32]  # [rows, TOP_CANDIDATES]
+
+    @classmethod
+    def unpack(cls, packed: Any) -> "StepOutput":
+        """Waits for the device's one array: a row's token and top tokens, then their logprobs."""
+        tokens, bits = np.split(np.asarray(packed), 2, axis=1)
+        logprobs = bits.view(np.float32)
+        return cls(tokens[:, 0], logprobs[:, 0], tokens[:, 1:], logprobs[:, 1:])
+
+    @classmethod
+    def read(cls, parts: Sequence[Any]) -> "StepOutput":
+        """Joins the outputs of a step's `Sample`s. Tokens come as a list, which indexes faster."""
+        output = cls.unpack(parts[0] if len(parts) == 1 else np.concatenate(parts))
+        return output._replace(tokens=np.asarray(output.tokens).tolist())
