@@ -18,17 +18,16 @@ import tokenizers
 from safetensors.numpy import save_file
 
 from jetllama.checkpoint_convert.checkpoint import RandomCheckpoint
-from jetllama.checkpoint_convert.hugging_face import label_of
 from jetllama.models.presets import find_preset
 
 
 def write_synthetic(folder: Path, layers: int) -> Path:
     c = replace(find_preset("llama-3", "8b"), layers=layers)
     noise, files = RandomCheckpoint(c), {}
-    for name in c.tensor_names():
-        files[label_of(name)] = f"{name}.safetensors"
+    for name, tensor in c.tensors.items():
+        files[tensor.label] = f"{name}.safetensors"
         save_file(
-            {label_of(name): noise.read(name, noise.whole(name))}, folder / f"{name}.safetensors"
+            {tensor.label: noise.read(name, noise.whole(name))}, folder / f"{name}.safetensors"
         )
     config = {
         "num_hidden_layers": layers,

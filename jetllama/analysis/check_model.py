@@ -20,6 +20,7 @@ from jetllama.engine.runner import Runner
 from jetllama.errors import JetllamaError
 from jetllama.kernels.backend import Backend
 from jetllama.models.config import ModelConfig
+from jetllama.models.families.llama import LLAMA
 from jetllama.models.rope import Rope
 from jetllama.quantization.array import Matrix
 from jetllama.scheduler import loop
@@ -45,7 +46,7 @@ class _SeededCheckpoint(Checkpoint):
         self.config = config
         self._tensors = {}
         rng = np.random.default_rng(0)
-        for name in config.tensor_names():
+        for name in config.tensors:
             shape = config.shape(name)
             tensor = rng.standard_normal(shape, np.float32)
             if len(shape) == 1:
@@ -81,6 +82,7 @@ class ModelCase:
         """It has a head for each device, as far as a power of two goes, and a padded vocabulary."""
         heads = max(8, 1 << (len(self.devices).bit_length() - 1))
         return ModelConfig(
+            family=LLAMA,
             layers=2,
             embed=512,
             mlp=128 * heads,
@@ -123,7 +125,7 @@ class ModelCase:
             name: reference.dequantize(
                 checkpoint.read_as(name, checkpoint.whole(name), self._layout.scheme)
             )
-            for name in config.tensor_names()
+            for name in config.tensors
         }
         errors = []
         wrong_tokens = 0

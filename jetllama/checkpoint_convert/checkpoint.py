@@ -8,10 +8,10 @@ import numpy as np
 
 from jetllama.errors import ConfigError, JetllamaError, first_line
 from jetllama.files import Folder
-from jetllama.models.config import AXES, ModelConfig, kind_of
+from jetllama.models.config import ModelConfig
 from jetllama.quantization.array import Matrix
 from jetllama.quantization.rounding import quantize
-from jetllama.quantization.schemes import DEFAULT_SCHEME, SCHEMES, Scheme
+from jetllama.quantization.schemes import Scheme, scheme_named
 
 Index = tuple[slice, ...]
 
@@ -29,15 +29,22 @@ class Checkpoint(ABC):
     def whole(self, name: str) -> Index:
         return tuple(slice(0, size) for size in self.config.shape(name))
 
+    def open_weights(self) -> None:  # noqa: B027
+        """Finds and checks the tensors, which may take a download. It may correct `config`."""
+
+    def _rounded_to(self, name: str, scheme: str | None) -> Scheme | None:
+        """The scheme that a tensor has yet to be quantized to, for a model in `scheme`."""
+        return None if self.scheme else self.config.tensors[name].scheme(scheme_named(scheme))
+
+    def needs_whole_rows(self, name: str, scheme: str | None) -> bool:
+        """Whether any part of a row depends on all of it, through the scale that they share."""
+        target = self._rounded_to(name, scheme)
+        return target is not None and target.block is None
+
     def read_as(self, name: str, index: Index, scheme: str | None) -> Matrix:
-        """As `read`, but quantized for a model in `scheme`, exactly as the whole tensor would be."""
-        own = tensor_scheme(name, scheme)
-        if own is None or self.scheme is not None:
-            return self.read(name, index)
-        rows, columns = index
-        if own.block:
-            return quantize(self.read(name, index), own)
-        return quantize(self.read(name, (rows, self.whole(name)[1])), own)[:, columns]
+        """As `read`, but quantized for a model in `scheme`. See `needs_whole_rows` first."""
+        target = self._rounded_to(name, scheme)
+        return quantize(self.read(name, index), target) if target else self.read(name, index)
 
     def check_shape(self, name: str, label: str, shape: Sequence[int] | None) -> None:
         if shape is None:
@@ -47,14 +54,6 @@ class Checkpoint(ABC):
                 f"tensor {label} has shape {tuple(shape)}, but the model's config implies "
                 f"{self.config.shape(name)}; use the config that came with these weights"
             )
-
-
-def tensor_scheme(name: str, scheme: str | None) -> Scheme | None:
-    """Norms are never quantized. The embedding and head, which suffer most, are always int8."""
-    axes = AXES[kind_of(name)]
-    if scheme is None or len(axes) == 1:
-        return None
-    return DEFAULT_SCHEME if "vocab" in axes else SCHEMES[scheme]
 
 
 def check_float(label: str, dtype: str) -> None:
@@ -87,7 +86,7 @@ class RandomCheckpoint(Checkpoint):
         self.config, self.side_files = config, side_files
         noise = np.random.default_rng(0).standard_normal(1 << 20, np.float32) * 0.02
         self._noise = noise.astype("bfloat16")
-        self._seeds = {name: seed for seed, name in enumerate(config.tensor_names())}
+        self._seeds = {name: seed for seed, name in enumerate(config.tensors)}
 
     def read(self, name: str, index: Index) -> Matrix:
         shape = self.config.shape(name)

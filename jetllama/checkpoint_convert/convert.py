@@ -4,20 +4,23 @@ import math
 import os
 import re
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import orbax.checkpoint as orbax
 
+from jetllama.arrays import Array
+from jetllama.checkpoint_convert.arrays import PARTS, Groups, array_name
 from jetllama.checkpoint_convert.checkpoint import Checkpoint
+from jetllama.checkpoint_convert.digests import chunk_digests, digest
+from jetllama.checkpoint_convert.manifest import ArrayEntry, Manifest, ModelEntry, TensorEntry
 from jetllama.checkpoint_convert.output import Output
-from jetllama.checkpoint_convert.store import FORMAT_VERSION, PARTS, array_name
+from jetllama.checkpoint_convert.side_files import copy_side_files
 from jetllama.errors import ConfigError, JetllamaError, first_line
 from jetllama.progress import track
-from jetllama.tokenization.loading import save_tokenizer
+from jetllama.quantization.array import Matrix, QuantizedArray
 from jetllama.tokenization.tokenizer import Tokenizer
 
 _GROUP_VALUES = 1 << 26  # Tensors are saved about this many values at a time, which bounds memory.
@@ -29,33 +32,80 @@ class Sizes(NamedTuple):
     after: int
 
 
-def _save_group(path: Path, arrays: dict[str, Any]) -> None:
+def _parts_of(tensor: Matrix) -> dict[str, Array]:
+    return dict(zip(PARTS, jax.tree.leaves(tensor)))
+
+
+def _save_group(folder: Path, group: str, tensors: dict[str, Matrix]) -> dict[str, TensorEntry]:
+    arrays = {
+        array_name(name, part): array
+        for name, tensor in tensors.items()
+        for part, array in _parts_of(tensor).items()
+    }
     chunks = dict.fromkeys(arrays, orbax.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
     handler = orbax.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False, use_compression=False)
     with orbax.Checkpointer(handler) as checkpointer:
-        checkpointer.save(path, args=orbax.args.PyTreeSave(arrays, save_args=chunks))
+        checkpointer.save(folder / group, args=orbax.args.PyTreeSave(arrays, save_args=chunks))
+    saved = Groups(str(folder))
+
+    def describe(name: str, array: Array) -> ArrayEntry:
+        chunk = saved.open(
+            group, name, array.shape
+        ).chunk_layout.read_chunk.shape  # Orbax chose it.
+        digests = chunk_digests(array, chunk)
+        return ArrayEntry(shape=array.shape, dtype=array.dtype.name, chunk=chunk, digests=digests)
+
+    return {
+        name: TensorEntry(
+            shape=tensor.shape,
+            scheme=tensor.scheme.name if isinstance(tensor, QuantizedArray) else None,
+            group=group,
+            arrays={
+                part: describe(array_name(name, part), array)
+                for part, array in _parts_of(tensor).items()
+            },
+        )
+        for name, tensor in tensors.items()
+    }
 
 
 def _write_weights(
     checkpoint: Checkpoint, scheme: str | None, output: Output
-) -> tuple[dict[str, str], int]:
-    """Each tensor's group, and the bytes written."""
-    names, groups, written = checkpoint.config.tensor_names(), dict[str, str](), 0
-    arrays, held = dict[str, Any](), 0
-    group = "weights-0"
-    for number, name in enumerate(track(names, "Converting"), 1):
-        leaves = jax.tree.leaves(checkpoint.read_as(name, checkpoint.whole(name), scheme))
-        arrays |= {
-            array_name(name, p): np.ascontiguousarray(leaf) for p, leaf in zip(PARTS, leaves)
-        }
-        del leaves
-        groups[name], held = group, held + math.prod(checkpoint.config.shape(name))
-        if held >= _GROUP_VALUES or number == len(names):
+) -> dict[str, TensorEntry]:
+    names = list(checkpoint.config.tensors)
+    entries: dict[str, TensorEntry] = {}
+    held: dict[str, Matrix] = {}
+    groups = 0
+    for name in track(names, "Converting"):
+        whole = checkpoint.whole(name)
+        held[name] = jax.tree.map(np.ascontiguousarray, checkpoint.read_as(name, whole, scheme))
+        values = sum(math.prod(tensor.shape) for tensor in held.values())
+        if values >= _GROUP_VALUES or name == names[-1]:
             with output.staged() as folder:
-                _save_group(folder / group, arrays)
-            written += sum(array.nbytes for array in arrays.values())
-            arrays, held, group = {}, 0, f"weights-{len(set(groups.values()))}"
-    return groups, written
+                entries |= _save_group(folder, f"weights-{groups}", held)
+            held.clear()
+            groups += 1
+    return entries
+
+
+def _file_digests(folder: Path) -> dict[str, str]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): digest(path.read_bytes()) for path in files}
+
+
+def _size_before(checkpoint: Checkpoint) -> int:
+    """An estimate in bytes, from one row of a layer's matrix."""
+    config = checkpoint.config
+    name = next(t.name for t in config.tensors.values() if t.in_layer and len(t.axes) == 2)
+    _, columns = checkpoint.whole(name)
+    row = checkpoint.read(name, (slice(0, 1), columns))
+    row_bytes: int = sum(leaf.nbytes for leaf in jax.tree.leaves(row))
+    return round(row_bytes / int(columns.stop) * config.parameters)
+
+
+def _size_after(manifest: Manifest) -> int:
+    arrays = [array for tensor in manifest.tensors.values() for array in tensor.arrays.values()]
+    return sum(math.prod(array.shape) * np.dtype(array.dtype).itemsize for array in arrays)
 
 
 def _cause(error: Exception) -> str:
@@ -67,6 +117,8 @@ def _cause(error: Exception) -> str:
 def convert(
     checkpoint: Checkpoint,
     tokenizer: Tokenizer,
+    *,
+    tokenizer_path: str | None,
     scheme: str | None,
     origin: str,
     location: str,
@@ -75,8 +127,8 @@ def convert(
     source = checkpoint.side_files
     if source and Path(source.location).resolve() == Path(location).expanduser().resolve():
         raise ConfigError("--output_checkpoint_dir is the input; give another folder")
-    corner = checkpoint.read("0.up", (slice(0, 1), checkpoint.whole("0.up")[1]))
-    width = sum(leaf.nbytes for leaf in jax.tree.leaves(corner)) / checkpoint.config.embed
+    checkpoint.open_weights()
+    before = _size_before(checkpoint)
     try:
         with ExitStack() as stack:
             output = Output(location, stack)
@@ -85,20 +137,20 @@ def convert(
             output.sweep()
             stack.callback(output.sweep)
             with output.staged() as folder:
-                save_tokenizer(tokenizer, folder)
-            groups, written = _write_weights(checkpoint, scheme, output)
-            manifest = {
-                "format_version": FORMAT_VERSION,
-                "model": asdict(checkpoint.config),
-                "scheme": scheme,
-                "converted_from": origin,
-                "data": output.data,
-                "groups": groups,
-            }
-            output.commit(manifest)
+                copy_side_files(tokenizer, source, tokenizer_path, folder)
+                files = _file_digests(folder)
+            manifest = Manifest(
+                model=ModelEntry.of(checkpoint.config),
+                scheme=scheme,
+                converted_from=origin,
+                data=output.data,
+                files=files,
+                tensors=_write_weights(checkpoint, scheme, output),
+            )
+            output.commit(manifest.to_json())
     except JetllamaError:
         raise
     except Exception as error:  # Orbax, TensorStore and each storage client have their own.
         cause = _cause(error)
         raise ConfigError(f"cannot write {location}, which is unchanged: {cause}") from error
-    return Sizes(round(width * checkpoint.config.parameters), written)
+    return Sizes(before, _size_after(manifest))

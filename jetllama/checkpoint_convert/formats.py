@@ -3,14 +3,15 @@
 from collections.abc import Callable
 
 from jetllama.checkpoint_convert.checkpoint import Checkpoint
-from jetllama.checkpoint_convert.hugging_face import HuggingFaceCheckpoint
-from jetllama.checkpoint_convert.meta import MetaCheckpoint
-from jetllama.checkpoint_convert.store import MANIFEST, StoredCheckpoint
+from jetllama.checkpoint_convert.manifest import MANIFEST
+from jetllama.checkpoint_convert.readers.hugging_face import HuggingFaceCheckpoint
+from jetllama.checkpoint_convert.readers.meta import MetaCheckpoint
+from jetllama.checkpoint_convert.readers.stored import open_stored
 from jetllama.errors import ConfigError
 from jetllama.files import Folder, HubFolder
 
 _READERS: dict[str, Callable[[Folder], Checkpoint]] = {
-    MANIFEST: StoredCheckpoint,
+    MANIFEST: open_stored,
     "config.json": HuggingFaceCheckpoint,
     "params.json": MetaCheckpoint,
 }

@@ -18,7 +18,7 @@ from typing import Any
 
 import fsspec
 
-from jetllama.checkpoint_convert.store import MANIFEST
+from jetllama.checkpoint_convert.manifest import MANIFEST
 from jetllama.errors import ConfigError
 
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{12}")

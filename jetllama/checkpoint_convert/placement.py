@@ -4,7 +4,8 @@ Each array of the result is the devices' packed parts end to end along axis 0, w
 means to the backend, so one partition spec serves them all.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -12,89 +13,146 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jetllama.arrays import pad_to
-from jetllama.checkpoint_convert.checkpoint import Checkpoint, tensor_scheme
-from jetllama.kernels.backend import Backend
-from jetllama.models.llama import Llama
-from jetllama.models.sharding import MESH_AXIS, Partition
+from jetllama.arrays import Array, pad_to
+from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index
+from jetllama.kernels.backend import Backend, PackedMatrix
+from jetllama.models.decoder import Decoder
+from jetllama.models.mesh import MESH_AXIS
+from jetllama.models.sharding import Partition
+from jetllama.models.tensors import Axis, Tensor
 from jetllama.progress import track
 from jetllama.quantization.array import Matrix, QuantizedArray, stack_rows
 from jetllama.quantization.rounding import abstract_quantized
+from jetllama.quantization.schemes import Scheme, scheme_named
 
 WEIGHT_SPEC = P(MESH_AXIS)
 
 
-def _build(partition: Partition, vector: Callable[[str], Any], matrix: Callable[..., Any]) -> Llama:
-    return Llama.build(partition.config, partition.vocab // partition.devices, vector, matrix)
+@dataclass
+class _PartReader:
+    """Reads one tensor's part for each device in turn, and no weight twice."""
+
+    checkpoint: Checkpoint
+    partition: Partition
+    tensor: Tensor
+    scheme: str | None
+    _last_index: Index | None = None
+    _last: Matrix = None
+
+    def _read(self, index: Index) -> Matrix:
+        """Devices that share a KV head, or a vector, ask for the same part one after another."""
+        if index != self._last_index:
+            self._last = self.checkpoint.read_as(self.tensor.name, index, self.scheme)
+            self._last_index = index
+        return self._last
+
+    def part_for(self, device: int) -> Matrix:
+        rows, *columns = self.partition.index(self.tensor, device)
+        whole_rows, *whole_columns = self.checkpoint.whole(self.tensor.name)
+        stop = min(rows.stop, whole_rows.stop)
+        # A part that is all padding still needs its types: it reads one row, and keeps none.
+        stored_rows = slice(min(rows.start, stop - 1), stop)
+        if self.checkpoint.needs_whole_rows(self.tensor.name, self.scheme):
+            part = self._read((stored_rows, *whole_columns))[:, columns[0]]
+        else:
+            part = self._read((stored_rows, *columns))
+        kept = max(stop - rows.start, 0)
+        return jax.tree.map(lambda leaf: pad_to(leaf[:kept], rows.stop - rows.start), part)
 
 
-def _read_part(
-    checkpoint: Checkpoint, partition: Partition, name: str, device: int, scheme: str | None
-) -> Matrix:
-    rows, columns = partition.index(name, device)
-    stop = min(rows.stop, checkpoint.config.shape(name)[0])
-    # A part that is all padding still needs its types: it reads one row, and keeps none.
-    part = checkpoint.read_as(name, (slice(min(rows.start, stop - 1), stop), columns), scheme)
-    kept = max(stop - rows.start, 0)
-    return jax.tree.map(lambda leaf: pad_to(leaf[:kept], rows.stop - rows.start), part)
+@dataclass
+class _Loader:
+    """The `Supplier` that reads a checkpoint."""
+
+    checkpoint: Checkpoint
+    partition: Partition
+    sharding: NamedSharding
+    backend: Backend
+    scheme: str | None
+    progress: Iterator[str]
+
+    def local_size(self, axis: Axis) -> int:
+        return self.partition.local_size(axis)
+
+    def vector(self, *tensors: Tensor) -> jax.Array:
+        def join(parts: list[Array]) -> Array:
+            return np.concatenate(parts, dtype=np.float32)
+
+        placed: jax.Array = self._place(tensors, join)
+        return placed
+
+    def matrix(self, *tensors: Tensor) -> PackedMatrix:
+        def pack(parts: list[Matrix]) -> PackedMatrix:
+            if not isinstance(parts[0], QuantizedArray):
+                parts = [np.asarray(part, self.backend.dtype) for part in parts]
+            return self.backend.pack(stack_rows(parts))
+
+        return self._place(tensors, pack)
+
+    def _place(self, tensors: tuple[Tensor, ...], combine: Callable[[list[Matrix]], Any]) -> Any:
+        readers = []
+        for tensor in tensors:
+            readers.append(_PartReader(self.checkpoint, self.partition, tensor, self.scheme))
+            next(self.progress)
+        shards = []
+        for number, device in enumerate(np.ravel(self.sharding.mesh.devices)):
+            if device in self.sharding.addressable_devices:
+                on_host = combine([reader.part_for(number) for reader in readers])
+                shards.append(jax.device_put(on_host, device, may_alias=True))
+        return jax.tree.map(self._join, *jax.block_until_ready(shards))
+
+    def _join(self, *shards: jax.Array) -> jax.Array:
+        shape = (self.partition.devices * len(shards[0]), *shards[0].shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, self.sharding, list(shards))
+
+
+@dataclass
+class _Shapes:
+    """The `Supplier` that gives what `_Loader` would, as shapes alone."""
+
+    partition: Partition
+    sharding: NamedSharding
+    backend: Backend
+    scheme: Scheme | None
+    _packed: dict[Any, PackedMatrix] = field(default_factory=dict)  # Layers repeat their shapes.
+
+    def local_size(self, axis: Axis) -> int:
+        return self.partition.local_size(axis)
+
+    def _stacked_shape(self, tensors: tuple[Tensor, ...]) -> tuple[int, ...]:
+        rows = sum(self.local_size(tensor.axes[0]) for tensor in tensors)
+        return rows, *map(self.local_size, tensors[0].axes[1:])
+
+    def _spread(self, part: Any) -> Any:
+        shape = (self.partition.devices * part.shape[0], *part.shape[1:])
+        return jax.ShapeDtypeStruct(shape, part.dtype, sharding=self.sharding)
+
+    def vector(self, *tensors: Tensor) -> Any:
+        return self._spread(jax.ShapeDtypeStruct(self._stacked_shape(tensors), np.float32))
+
+    def matrix(self, *tensors: Tensor) -> PackedMatrix:
+        shape, scheme = self._stacked_shape(tensors), tensors[0].scheme(self.scheme)
+        if (shape, scheme) not in self._packed:
+            plain = jax.ShapeDtypeStruct(shape, self.backend.dtype)
+            unpacked = abstract_quantized(shape, scheme) if scheme else plain
+            self._packed[shape, scheme] = jax.eval_shape(self.backend.pack, unpacked)
+        return jax.tree.map(self._spread, self._packed[shape, scheme])
 
 
 def load_model(
     checkpoint: Checkpoint, partition: Partition, mesh: Mesh, backend: Backend, scheme: str | None
-) -> Llama:
+) -> Decoder:
     sharding = NamedSharding(mesh, WEIGHT_SPEC)
-    mine = {i: d for i, d in enumerate(mesh.devices.flat) if d in sharding.addressable_devices}
-    progress = track(checkpoint.config.tensor_names(), "Loading weights")
-
-    def place(part_for: Callable[[int], Any]) -> Any:
-        def join(*parts: jax.Array) -> jax.Array:
-            shape = (partition.devices * len(parts[0]), *parts[0].shape[1:])
-            return jax.make_array_from_single_device_arrays(shape, sharding, list(parts))
-
-        parts = [jax.device_put(part_for(i), device, may_alias=True) for i, device in mine.items()]
-        return jax.tree.map(join, *jax.block_until_ready(parts))
-
-    def vector(name: str) -> Any:
-        next(progress)
-        gain = np.array(checkpoint.read(name, checkpoint.whole(name)), np.float32)
-        return place(lambda _: gain)
-
-    def matrix(*names: str) -> Any:
-        def packed(device: int) -> Any:
-            parts = [_read_part(checkpoint, partition, name, device, scheme) for name in names]
-            if not isinstance(parts[0], QuantizedArray):
-                parts = [np.asarray(part, backend.dtype) for part in parts]
-            return backend.pack(stack_rows(parts))
-
-        for _ in names:
-            next(progress)
-        return place(packed)
-
+    progress = track(list(partition.config.tensors), "Loading weights")
     try:
-        return _build(partition, vector, matrix)
+        loader = _Loader(checkpoint, partition, sharding, backend, scheme, progress)
+        return partition.config.build(loader)
     finally:
         progress.close()
 
 
-def abstract_model(partition: Partition, mesh: Mesh, backend: Backend, scheme: str | None) -> Llama:
-    """What `load_model` would give, as shapes alone."""
-    known: dict[Any, Any] = {}
-
-    def spread(part: Any) -> jax.ShapeDtypeStruct:
-        shape = (partition.devices * part.shape[0], *part.shape[1:])
-        return jax.ShapeDtypeStruct(shape, part.dtype, sharding=NamedSharding(mesh, WEIGHT_SPEC))
-
-    def vector(name: str) -> Any:
-        return spread(jax.ShapeDtypeStruct(partition.config.shape(name), np.float32))
-
-    def matrix(*names: str) -> Any:
-        sizes = [[s.stop - s.start for s in partition.index(name, 0)] for name in names]
-        key = shape, kind = (sum(s[0] for s in sizes), sizes[0][1]), tensor_scheme(names[0], scheme)
-        if key not in known:
-            plain = jax.ShapeDtypeStruct(shape, backend.dtype)
-            known[key] = jax.eval_shape(
-                backend.pack, abstract_quantized(shape, kind) if kind else plain
-            )
-        return jax.tree.map(spread, known[key])
-
-    return _build(partition, vector, matrix)
+def abstract_model(
+    partition: Partition, mesh: Mesh, backend: Backend, scheme: str | None
+) -> Decoder:
+    sharding = NamedSharding(mesh, WEIGHT_SPEC)
+    return partition.config.build(_Shapes(partition, sharding, backend, scheme_named(scheme)))

@@ -45,7 +45,15 @@ def run(flags: ConvertFlags) -> None:
     checkpoint, target = source.checkpoint, flags.output_checkpoint_dir
     scheme = source.config.scheme(checkpoint.scheme)
     origin = checkpoint.origin or open_folder(flags.input_checkpoint_dir).location
-    sizes = convert(checkpoint, source.tokenizer(), scheme, origin, target, flags.overwrite)
+    sizes = convert(
+        checkpoint,
+        source.tokenizer(),
+        tokenizer_path=flags.tokenizer_path,
+        scheme=scheme,
+        origin=origin,
+        location=target,
+        overwrite=flags.overwrite,
+    )
     print(
         f"Wrote {target} ({scheme or 'unquantized'}): {gib(sizes.before)} before, {gib(sizes.after)} after"
     )

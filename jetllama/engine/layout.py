@@ -19,8 +19,9 @@ from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Pool
 from jetllama.kernels.select import select_backend
 from jetllama.models.config import ModelConfig
-from jetllama.models.llama import Llama
-from jetllama.models.sharding import MESH_AXIS, Partition, choose_partition
+from jetllama.models.decoder import Decoder
+from jetllama.models.mesh import MESH_AXIS
+from jetllama.models.sharding import Partition, choose_partition
 from jetllama.quantization.schemes import scheme_named
 
 SPLIT = P(None, MESH_AXIS)  # Pages by KV head, and anything [rows, V] by vocabulary.
@@ -147,7 +148,7 @@ class Layout:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec or P()))
 
     @cached_property
-    def abstract_weights(self) -> Llama:
+    def abstract_weights(self) -> Decoder:
         return abstract_model(self.partition, self.mesh, self.backend, self.scheme)
 
     @cached_property

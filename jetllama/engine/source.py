@@ -72,6 +72,10 @@ class Source:
                 "The device does not report its memory, so the cache is not fitted to it; if it "
                 "runs out, lower --batch_size or --cache_tokens"
             )
+        layout = memory.fit(self.config, plan, room, whole=role is not None)
+        self.checkpoint.open_weights()  # Only now, so that a refusal costs no download.
+        if layout.model == self.checkpoint.config:
+            return layout
         return memory.fit(self.config, plan, room, whole=role is not None)
 
     def load(self, layout: Layout) -> Runner:

@@ -1,32 +1,32 @@
 """A model's shape, and the tensors that it is made of."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 from jetllama.errors import ConfigError
+from jetllama.models.decoder import Decoder
+from jetllama.models.family import Family
 from jetllama.models.rope import Rope
-
-# The logical axes of every tensor. Matrices are [out, in].
-AXES = {
-    "embedding": ("vocab", "embed"),
-    "head": ("vocab", "embed"),
-    "final_norm": ("embed",),
-    "attention_norm": ("embed",),
-    "query": ("heads", "embed"),
-    "key": ("kv_heads", "embed"),
-    "value": ("kv_heads", "embed"),
-    "output": ("embed", "heads"),
-    "mlp_norm": ("embed",),
-    "gate": ("mlp", "embed"),
-    "up": ("mlp", "embed"),
-    "down": ("embed", "mlp"),
-}
-_ONCE = ("embedding", "head", "final_norm")
+from jetllama.models.tensors import Axis, Tensor
+from jetllama.models.weights import Supplier, Weights
 
 
-def kind_of(name: str) -> str:
-    """A tensor is named `kind`, or `layer.kind` as in "3.query"."""
-    return name.rpartition(".")[2]
+@dataclass
+class _Lister:
+    """The `Supplier` that only takes note of what is declared."""
+
+    tensors: list[Tensor] = field(default_factory=list)
+
+    def vector(self, *tensors: Tensor) -> Any:
+        self.tensors += tensors
+
+    def matrix(self, *tensors: Tensor) -> Any:
+        self.tensors += tensors
+
+    def local_size(self, axis: Axis) -> int:
+        return 0
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class ModelConfig:
     max_length: int
     rope: Rope
     norm_epsilon: float = 1e-5
-    tied: bool = False
+    tied: bool = False  # Whether the head is the embedding again.
+    family: Family = field(kw_only=True)
 
     def __post_init__(self) -> None:
         sizes = ("layers", "embed", "mlp", "heads", "kv_heads", "head_dim", "vocab", "max_length")
@@ -51,21 +52,32 @@ class ModelConfig:
                 raise ConfigError(f"the model's `{name}` is {size!r}, not a positive integer")
         if self.heads % self.kv_heads or self.head_dim % 2:
             raise ConfigError(
-                f"{self.heads} heads of size {self.head_dim} over {self.kv_heads} KV heads is not a "
-                "Llama: heads must be a multiple of KV heads, and their size even"
+                f"{self.heads} heads of size {self.head_dim} over {self.kv_heads} KV heads cannot "
+                "work: heads must be a multiple of KV heads, and their size even"
             )
 
-    def tensor_names(self) -> list[str]:
-        once = [kind for kind in _ONCE if kind != "head" or not self.tied]
-        each = [kind for kind in AXES if kind not in _ONCE]
-        return once + [f"{layer}.{kind}" for layer in range(self.layers) for kind in each]
+    def build(self, supplier: Supplier) -> Decoder:
+        return self.family.build(self, Weights(supplier))
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """By name, in the order that the family declares them."""
+        lister = _Lister()
+        self.build(lister)
+        return {tensor.name: tensor for tensor in lister.tensors}
+
+    def size(self, axis: Axis) -> int:
+        return {
+            Axis.EMBED: self.embed,
+            Axis.HEADS: self.heads * self.head_dim,
+            Axis.KV_HEADS: self.kv_heads * self.head_dim,
+            Axis.MLP: self.mlp,
+            Axis.VOCAB: self.vocab,
+        }[axis]
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(
-            getattr(self, axis) * (self.head_dim if axis.endswith("heads") else 1)
-            for axis in AXES[kind_of(name)]
-        )
+        return tuple(map(self.size, self.tensors[name].axes))
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(self.shape(name)) for name in self.tensor_names())
+        return sum(math.prod(self.shape(name)) for name in self.tensors)

@@ -6,14 +6,13 @@ all-reduces a layer. Every other axis is whole on every device.
 
 from dataclasses import dataclass
 
-import jax
-
 from jetllama.arrays import round_up
 from jetllama.errors import ConfigError
-from jetllama.models.config import AXES, ModelConfig, kind_of
+from jetllama.models.config import ModelConfig
+from jetllama.models.mesh import MESH_AXIS as MESH_AXIS
+from jetllama.models.tensors import Axis, Tensor
 from jetllama.quantization.schemes import Scheme
 
-MESH_AXIS = "model"
 _VOCAB_MULTIPLE = 128
 
 
@@ -32,19 +31,26 @@ class Partition:
         """Over all devices, with padding."""
         return round_up(self.config.vocab, _VOCAB_MULTIPLE * self.devices)
 
-    def index(self, name: str, device: int) -> tuple[slice, ...]:
+    def local_size(self, axis: Axis) -> int:
+        """How much of an axis each device holds."""
+        if axis == Axis.EMBED:
+            return self.config.embed
+        padded = {Axis.KV_HEADS: self.kv_heads * self.config.head_dim, Axis.VOCAB: self.vocab}
+        return padded.get(axis, self.config.size(axis)) // self.devices
+
+    def _start(self, axis: Axis, device: int) -> int:
+        if axis == Axis.EMBED:
+            return 0
+        if axis == Axis.KV_HEADS:
+            return device * self.config.kv_heads // self.devices * self.config.head_dim
+        return device * self.local_size(axis)
+
+    def index(self, tensor: Tensor, device: int) -> tuple[slice, ...]:
         """The device's part of a tensor. On the vocabulary axis it may run past the end."""
-        c, n = self.config, self.devices
-        first_kv_head = device * c.kv_heads // n
-        starts_and_sizes = {
-            "embed": (0, c.embed),
-            "heads": (device * c.heads // n * c.head_dim, c.heads // n * c.head_dim),
-            "kv_heads": (first_kv_head * c.head_dim, self.kv_heads // n * c.head_dim),
-            "mlp": (device * c.mlp // n, c.mlp // n),
-            "vocab": (device * self.vocab // n, self.vocab // n),
-        }
-        spans = (starts_and_sizes[axis] for axis in AXES[kind_of(name)])
-        return tuple(slice(start, start + size) for start, size in spans)
+        starts = {axis: self._start(axis, device) for axis in tensor.axes}
+        return tuple(
+            slice(starts[axis], starts[axis] + self.local_size(axis)) for axis in tensor.axes
+        )
 
 
 def device_counts(config: ModelConfig, available: int, scheme: Scheme | None) -> list[int]:
@@ -71,7 +77,3 @@ def choose_partition(
             f"use one of {', '.join(map(str, counts))}"
         )
     return Partition(config, requested or counts[-1])
-
-
-def sum_over_devices(x: jax.Array) -> jax.Array:
-    return x if jax.lax.axis_size(MESH_AXIS) == 1 else jax.lax.psum(x, MESH_AXIS)

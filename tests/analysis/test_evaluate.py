@@ -7,7 +7,7 @@ from jetllama import ConfigError, EngineConfig
 from jetllama.analysis.evaluate import evaluate
 from jetllama.engine.source import Source
 from tests import checkpoints as ck
-from tests.checkpoint_convert.test_convert import convert
+from tests.converting import convert
 from tests.processes import assert_refused, jetllama
 
 TEXT = " ".join(ck.QUESTIONS)

@@ -154,7 +154,7 @@ def test_the_inspection_can_see_each_fault():
     def wasteful(weight, pages):
         return weight.dequantize(), pages.values + 1
 
-    arguments = layout.abstract_weights.layers[0].mlp.down, layout.abstract_pool[0]
+    arguments = layout.abstract_weights.layers[0].mlp.down.weight, layout.abstract_pool[0]
     found = inspect(jax.jit(wasteful).lower(*arguments).compile(), layout)
     assert (found.pool_copies, found.dequantized_weights) == (1, 1)
 

@@ -13,20 +13,15 @@ import pytest
 import tensorstore
 
 from jetllama import ConfigError
-from jetllama.cli import convert as command
 from jetllama.engine.source import Source
 from jetllama.quantization.schemes import SCHEMES
 from tests import checkpoints as ck
+from tests.converting import convert
 from tests.processes import assert_refused, jetllama
 
 IDS = ck.random_ids(32)
 MESSAGES = [{"role": "user", "content": "Why?"}]
 VERSION_1 = Path(__file__).parent / "version_1"
-
-
-def convert(source, target, **flags):
-    command.run(command.ConvertFlags(str(source), str(target), **flags))
-    return target
 
 
 def snapshot(folder):
@@ -50,6 +45,43 @@ def test_the_tokenizer_template_and_stop_ids_come_along(tiny, tmp_path):
     before, after = ck.small_llm(source), ck.small_llm(convert(source, tmp_path / "out"))
     assert after.tokenizer.stop_ids == {1, 7, 8}
     assert after.chat(MESSAGES, ck.greedy(8)) == before.chat(MESSAGES, ck.greedy(8))
+
+
+def test_the_files_beside_the_tokenizer_are_kept_whole(tiny, tmp_path):
+    templates = [
+        {"name": "default", "template": ck.TEMPLATE},
+        {"name": "tool_use", "template": "{{ tools }}"},
+    ]
+    settings = {"chat_template": templates, "pad_token": "</s>"}
+    edited = ck.edited_copy(tiny, tmp_path / "a", "tokenizer_config.json", **settings)
+    source = ck.edited_copy(edited, tmp_path / "b", "generation_config.json", temperature=0.6)
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/rag.jinja").write_text("{{ documents }}")
+    (source / "special_tokens_map.json").write_text('{"pad_token": "</s>"}')
+    twice = convert(convert(source, tmp_path / "once"), tmp_path / "twice")
+    (data,) = twice.glob("data-*")
+    for path, content in snapshot(source).items():
+        if path.suffix != ".safetensors":
+            assert (data / path.relative_to(source)).read_bytes() == content, path
+
+
+def test_a_tokenizer_from_elsewhere_is_stored_with_the_settings_that_it_ran_with(tiny, tmp_path):
+    other = ck.edited_copy(
+        tiny, tmp_path / "other", "tokenizer_config.json", drop=["chat_template"]
+    )
+    (other / "generation_config.json").write_text('{"eos_token_id": 9, "top_k": 5}')
+    stored = convert(tiny, tmp_path / "out", tokenizer_path=str(other))
+    before = Source.open(ck.small_config(tiny, tokenizer_path=str(other))).tokenizer()
+    after = Source.open(ck.small_config(stored)).tokenizer()
+    assert (after.chat_template, after.stop_ids) == (ck.TEMPLATE, before.stop_ids)
+    assert json.loads(next(stored.glob("data-*/generation_config.json")).read_text())["top_k"] == 5
+
+
+def test_version_1_converts_to_the_current_format(tmp_path):
+    expected = json.loads((VERSION_1 / "expected.json").read_text())
+    (result,) = ck.small_llm(convert(VERSION_1, tmp_path)).chat(MESSAGES, ck.greedy(12))
+    assert result.token_ids == expected["answer"]
+    assert json.loads((tmp_path / "jetllama.json").read_text())["format_version"] == 2
 
 
 def test_orbax_itself_can_restore_the_weights(tiny, tmp_path):
@@ -175,8 +207,8 @@ def test_format_version_1_keeps_loading():
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    with pytest.raises(ConfigError, match=r"format version 2.*upgrade jetllama"):
-        ck.small_llm(ck.edited_copy(VERSION_1, tmp_path, "jetllama.json", format_version=2))
+    with pytest.raises(ConfigError, match=r"format version 3.*upgrade jetllama"):
+        ck.small_llm(ck.edited_copy(VERSION_1, tmp_path, "jetllama.json", format_version=3))
 
 
 # gs:// is a local folder for fsspec, and a loopback server over that folder for TensorStore.

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -8,10 +9,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from jetllama import ConfigError
-from jetllama.checkpoint_convert.hugging_face import parse_config
-from jetllama.checkpoint_convert.meta import rope_and_length
+from jetllama.checkpoint_convert.readers.hugging_face import parse_config
+from jetllama.checkpoint_convert.readers.meta import rope_and_length
+from jetllama.engine.source import Source
 from jetllama.models.presets import find_preset
 from tests import checkpoints as ck
+from tests.converting import convert
 
 IDS = ck.random_ids(32)
 NAMES = {  # Hugging Face's name, and Meta's with the axis that it is split on.
@@ -198,6 +201,82 @@ def test_tied_embeddings_load_with_either_tensor_or_both(tiny, tmp_path, dropped
     )
     tied = ck.edited_copy(folder, tmp_path / "tied", tie_word_embeddings=True)
     assert np.abs(ck.our_logits(tied, IDS) - expected).max() < 1e-3
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_stored_head_that_differs_from_its_tied_embedding_is_used(
+    tiny, tmp_path, caplog, converted
+):
+    folder = ck.edited_copy(tiny, tmp_path / "tied", tie_word_embeddings=True)
+    expected = ck.oracle_logits(folder, IDS)
+    np.testing.assert_array_equal(expected, ck.oracle_logits(tiny, IDS))
+    served = convert(folder, tmp_path / "stored") if converted else folder
+    assert np.abs(ck.our_logits(served, IDS) - expected).max() < 1e-3
+    assert caplog.text.count("lm_head.weight differs from the embedding") == 1
+
+
+def test_a_stored_head_that_equals_its_tied_embedding_takes_no_memory(tiny, tmp_path):
+    def tie(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+
+    both = with_tensors(tiny, tmp_path / "both", tie)
+    folder = ck.edited_copy(both, tmp_path / "tied", tie_word_embeddings=True)
+    assert Source.open(ck.small_config(folder)).layout().model.tied
+
+
+@pytest.mark.parametrize(
+    ("label", "words"),
+    [
+        ("model.layers.1.self_attn.q_proj.bias", "does not use"),
+        ("model.layers.0.self_attn.k_norm.weight", "does not use"),
+        ("model.layers.2.input_layernorm.weight", "too few layers"),
+    ],
+)
+def test_an_unread_tensor_inside_a_layer_is_refused_by_name(tiny, tmp_path, label, words):
+    folder = with_tensors(tiny, tmp_path, lambda tensors: tensors.update({label: torch.ones(128)}))
+    with pytest.raises(ConfigError, match=f"{label}.*{words}"):
+        ck.our_logits(folder, IDS)
+
+
+def test_an_unread_tensor_of_metas_is_refused_by_name(tiny, tmp_path):
+    file = write_meta(tiny, tmp_path, 1, 0) / "consolidated.00.pth"
+    torch.save({**torch.load(file), "layers.1.attention.wq.bias": torch.ones(128)}, file)
+    with pytest.raises(ConfigError, match=r"layers\.1\.attention\.wq\.bias"):
+        ck.our_logits(tmp_path, IDS)
+
+
+def test_unread_tensors_that_change_nothing_cost_one_warning(tiny, logits, tmp_path, caplog):
+    labels = ("v_head.0.weight", "v_head.0.bias", "model.layers.0.self_attn.rotary_emb.inv_freq")
+    extra = {label: torch.ones(8) for label in labels}
+    folder = with_tensors(tiny, tmp_path, lambda tensors: tensors.update(extra))
+    np.testing.assert_array_equal(ck.our_logits(folder, IDS), logits)
+    (warning,) = [record.getMessage() for record in caplog.records if "Ignoring" in record.msg]
+    assert "v_head.0.bias, v_head.0.weight" in warning and "inv_freq" not in warning
+
+
+@pytest.mark.parametrize("key", ["hidden_size", "num_attention_heads", "head_dim", "vocab_size"])
+@pytest.mark.parametrize("value", ["576", -1, 2.5, True])
+def test_a_bad_size_is_named_as_config_json_has_it(tiny, key, value):
+    with pytest.raises(ConfigError, match=f"`{key}` in config.json is {value!r}"):
+        parse_config(json.loads((tiny / "config.json").read_text()) | {key: value})
+
+
+@pytest.mark.parametrize("scheme", ["int8_per_channel", "int8_blockwise", None])
+def test_eight_devices_read_each_weight_of_the_layers_once(tiny, monkeypatch, scheme):
+    source = Source.open(ck.small_config(tiny, tensor_parallel=None, quantize_type=scheme))
+    checkpoint, layout, counts = source.checkpoint, source.layout(), Counter()
+    read = checkpoint.read
+
+    def counting_read(name, index):
+        part = read(name, index)
+        counts[name] += part.size
+        return part
+
+    monkeypatch.setattr(checkpoint, "read", counting_read)
+    source.load(layout)
+    assert layout.partition.devices == (4 if scheme == "int8_blockwise" else 8)
+    for name, tensor in checkpoint.config.tensors.items():
+        assert not tensor.in_layer or counts[name] == np.prod(checkpoint.config.shape(name)), name
 
 
 UP = "model.layers.1.mlp.up_proj.weight"

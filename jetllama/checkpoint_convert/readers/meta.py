@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from jetllama.arrays import ceil_div
-from jetllama.checkpoint_convert import torch_files
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index, check_float, interpreting
+from jetllama.checkpoint_convert.readers import torch_files
+from jetllama.checkpoint_convert.readers.unread import check_unread
 from jetllama.errors import ConfigError
 from jetllama.files import Folder
-from jetllama.models.config import ModelConfig, kind_of
+from jetllama.models.config import ModelConfig
+from jetllama.models.families.llama import LLAMA
 from jetllama.models.rope import Rope
 from jetllama.quantization.array import Matrix
 
@@ -39,9 +41,15 @@ _OTHER_ARCHITECTURES = (
 _LLAMA_32_SHAPES = {(2048, 16), (3072, 28)}  # Width and layers of the 1B and the 3B.
 
 
+def _kind_of(name: str) -> str:
+    """A tensor's name without its layer."""
+    return name.rpartition(".")[2]
+
+
 def _label_of(name: str) -> str:
     layer, _, kind = name.rpartition(".")
-    return f"layers.{layer}." * bool(layer) + f"{_LABELS[kind]}.weight"
+    label = f"{_LABELS[kind]}.weight"
+    return f"layers.{layer}.{label}" if layer else label
 
 
 def rope_and_length(raw: dict[str, Any]) -> tuple[Rope, int]:
@@ -70,6 +78,7 @@ class MetaCheckpoint(Checkpoint):
         with interpreting("params.json"):
             rope, length = rope_and_length(raw)
             self.config = ModelConfig(
+                family=LLAMA,
                 layers=raw["n_layers"],
                 embed=raw["dim"],
                 mlp=rows("0.gate"),
@@ -83,9 +92,8 @@ class MetaCheckpoint(Checkpoint):
             )
         if rows("0.query") < self.config.heads * self.config.head_dim:
             raise ConfigError(f"consolidated.{len(paths):02}.pth is missing from {folder.location}")
-        if _label_of(f"{self.config.layers}.query") in self._shards[0]:
-            raise ConfigError("the checkpoint has more layers than params.json says")
-        for name in self.config.tensor_names():
+        check_unread(self._shards[0], set(map(_label_of, self.config.tensors)), "layers.")
+        for name in self.config.tensors:
             parts, axis = self._parts(name)
             for part in parts:
                 check_float(_label_of(name), str(part.dtype))
@@ -102,7 +110,7 @@ class MetaCheckpoint(Checkpoint):
     def _parts(self, name: str) -> tuple[list[Any], int]:
         """The distinct parts, and the axis that they were split on, which differs between releases."""
         parts, whole = self._all_parts(name), self.config.shape(name)
-        if kind_of(name) in ("key", "value"):  # Heads are repeated when ranks outnumber them.
+        if _kind_of(name) in ("key", "value"):  # Heads are repeated when ranks outnumber them.
             parts = parts[:: max(1, len(parts) // self.config.kv_heads)]
         split = [
             axis for axis, (have, want) in enumerate(zip(parts[0].shape, whole)) if have != want
@@ -119,7 +127,7 @@ class MetaCheckpoint(Checkpoint):
                 torch_files.to_numpy(parts[rank][(*index[:axis], local, *index[axis + 1 :])])
             )
         tensor = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis)
-        if kind_of(name) not in ("query", "key"):
+        if _kind_of(name) not in ("query", "key"):
             return tensor
         # Meta turns channels (2i, 2i + 1) together, and we turn (i, i + D / 2).
         pairs = tensor.reshape(-1, self.config.head_dim // 2, 2, tensor.shape[1])

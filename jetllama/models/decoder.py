@@ -1,0 +1,48 @@
+"""The forward pass that all families share: an embedding, and then their own layers in turn."""
+
+from functools import partial
+from typing import Protocol
+
+import jax
+from flax import struct
+
+from jetllama.kernels.backend import Backend
+from jetllama.kernels.batch import Batch, Pages, Pool
+from jetllama.models.layers import Embedding, Head
+from jetllama.models.rope import Rope
+
+
+class Layer(Protocol):
+    """A pytree of weights."""
+
+    def __call__(
+        self, ops: Backend, x: jax.Array, rotation: jax.Array, pages: Pages, batch: Batch
+    ) -> tuple[jax.Array, Pages]: ...
+
+
+@partial(jax.jit, static_argnames="ops")
+def _run_layer(
+    layer: Layer, ops: Backend, x: jax.Array, rotation: jax.Array, pages: Pages, batch: Batch
+) -> tuple[jax.Array, Pages]:
+    """It is jitted so that layers which are alike are traced only once."""
+    return layer(ops, x, rotation, pages, batch)
+
+
+class Decoder(struct.PyTreeNode):
+    embedding: Embedding
+    layers: tuple[Layer, ...]
+    head: Head  # It runs apart, on the rows that are sampled.
+    rope: Rope = struct.field(pytree_node=False)
+    head_dim: int = struct.field(pytree_node=False)
+
+    def __call__(
+        self, ops: Backend, tokens: jax.Array, pool: Pool, batch: Batch
+    ) -> tuple[jax.Array, Pool]:
+        """Hidden states [T, E], and the pool with the batch's keys and values in it."""
+        x = self.embedding(ops, tokens, batch.live)
+        rotation = self.rope.rotation(batch.positions, self.head_dim)
+        written = []
+        for layer, pages in zip(self.layers, pool):
+            x, pages = _run_layer(layer, ops, x, rotation, pages, batch)
+            written.append(pages)
+        return x, tuple(written)
