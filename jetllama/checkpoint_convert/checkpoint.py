@@ -14,6 +14,7 @@ from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import Scheme, scheme_named
 
 Index = tuple[slice, ...]
+_FLOAT_TYPES = ("f16", "bf16", "f32", "f64", "float16", "bfloat16", "float32", "float64")
 
 
 class Checkpoint(ABC):
@@ -57,10 +58,8 @@ class Checkpoint(ABC):
 
 
 def check_float(label: str, dtype: str) -> None:
-    if dtype.lower().removeprefix("torch.") not in (
-        *("f16", "bf16", "f32", "f64"),
-        *("float16", "bfloat16", "float32", "float64"),
-    ):
+    """`dtype` is as safetensors or PyTorch spells it."""
+    if dtype.lower().removeprefix("torch.") not in _FLOAT_TYPES:
         raise ConfigError(
             f"tensor {label} is {dtype}; give the unquantized checkpoint, with --quantize_weights"
         )
@@ -83,7 +82,8 @@ class RandomCheckpoint(Checkpoint):
     """Real shapes with no download. Rows are windows on one seeded run of noise."""
 
     def __init__(self, config: ModelConfig, side_files: Folder | None = None) -> None:
-        self.config, self.side_files = config, side_files
+        self.config = config
+        self.side_files = side_files
         noise = np.random.default_rng(0).standard_normal(1 << 20, np.float32) * 0.02
         self._noise = noise.astype("bfloat16")
         self._seeds = {name: seed for seed, name in enumerate(config.tensors)}
@@ -93,5 +93,7 @@ class RandomCheckpoint(Checkpoint):
         if len(shape) == 1:
             return np.ones(shape, np.float32)[index]
         windows = np.lib.stride_tricks.sliding_window_view(self._noise, shape[1])
-        starts = np.random.default_rng(self._seeds[name]).choice(len(windows), shape[0], False)
-        return windows[starts[index[0]], index[1]]
+        rng = np.random.default_rng(self._seeds[name])
+        starts = rng.choice(len(windows), shape[0], replace=False)
+        rows, columns = index
+        return windows[starts[rows], columns]

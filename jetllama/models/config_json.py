@@ -6,15 +6,17 @@ from jetllama.errors import ConfigError
 from jetllama.models.rope import Rope
 
 
-def size_of(raw: dict[str, Any], key: str, default: int | None = None) -> int:
+def size_of(
+    raw: dict[str, Any], key: str, default: int | None = None, file: str = "config.json"
+) -> int:
     """A positive integer. A null counts as absent."""
     size = raw.get(key)
     if size is None and default is not None:
         return default
     if size is None:
-        raise ConfigError(f"config.json has no '{key}'")
+        raise ConfigError(f"{file} has no '{key}'")
     if type(size) is not int or size < 1:
-        raise ConfigError(f"`{key}` in config.json is {size!r:.60}, not a positive integer")
+        raise ConfigError(f"`{key}` in {file} is {size!r:.60}, not a positive integer")
     return size
 
 

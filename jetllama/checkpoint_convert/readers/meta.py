@@ -1,6 +1,7 @@
 """Meta's own downloads: params.json, and a consolidated.NN.pth for each model-parallel rank."""
 
-from itertools import count, takewhile
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from jetllama.checkpoint_convert.readers.unread import check_unread
 from jetllama.errors import ConfigError
 from jetllama.files import Folder
 from jetllama.models.config import ModelConfig
+from jetllama.models.config_json import size_of
 from jetllama.models.families.llama import LLAMA
 from jetllama.models.rope import Rope
+from jetllama.models.tensors import Axis
 from jetllama.quantization.array import Matrix
 
 _LABELS = {
@@ -38,6 +41,7 @@ _OTHER_ARCHITECTURES = (
     "quantization_args",
     "sliding_window",
 )
+_ABSENT = -1  # How params.json sometimes says so.
 _LLAMA_32_SHAPES = {(2048, 16), (3072, 28)}  # Width and layers of the 1B and the 3B.
 
 
@@ -61,46 +65,67 @@ def rope_and_length(raw: dict[str, Any]) -> tuple[Rope, int]:
     return Rope(theta, "llama3", float(raw.get("rope_scaling_factor") or factor)), 131072
 
 
+def _refuse_other_architectures(raw: dict[str, Any]) -> None:
+    for key in _OTHER_ARCHITECTURES:
+        if raw.get(key) not in (None, _ABSENT):
+            raise ConfigError(f"unsupported architecture: params.json has {key}")
+
+
+def _shard_name(rank: int) -> str:
+    return f"consolidated.{rank:02}.pth"
+
+
+def _shard_files(folder: Folder) -> list[Path]:
+    """Nothing says how many there are, so they are taken until one is absent."""
+    paths = [folder.require(_shard_name(0))]
+    while path := folder.find(_shard_name(len(paths))):
+        paths.append(path)
+    return paths
+
+
 class MetaCheckpoint(Checkpoint):
     def __init__(self, folder: Folder) -> None:
-        raw, self.side_files = folder.json("params.json"), folder
-        if other := next(
-            (key for key in _OTHER_ARCHITECTURES if raw.get(key) not in (None, -1)), None
-        ):
-            raise ConfigError(f"unsupported architecture: params.json has {other}")
-        later = takewhile(bool, (folder.find(f"consolidated.{i:02}.pth") for i in count(1)))
-        paths = [folder.require("consolidated.00.pth"), *filter(None, later)]
-        self._shards = [torch_files.load_tensors(path) for path in paths]
-
-        def rows(name: str) -> int:
-            return sum(len(part) for part in self._all_parts(name))
-
+        self.side_files = folder
+        raw = folder.json("params.json")
+        _refuse_other_architectures(raw)
+        self._shards = [torch_files.load_tensors(path) for path in _shard_files(folder)]
         with interpreting("params.json"):
-            rope, length = rope_and_length(raw)
-            self.config = ModelConfig(
-                family=LLAMA,
-                layers=raw["n_layers"],
-                embed=raw["dim"],
-                mlp=rows("0.gate"),
-                heads=raw["n_heads"],
-                kv_heads=raw.get("n_kv_heads") or raw["n_heads"],
-                head_dim=raw.get("head_dim") or raw["dim"] // raw["n_heads"],
-                vocab=rows("head"),
-                max_length=length,
-                rope=rope,
-                norm_epsilon=float(raw.get("norm_eps", 1e-5)),
-            )
-        if rows("0.query") < self.config.heads * self.config.head_dim:
-            raise ConfigError(f"consolidated.{len(paths):02}.pth is missing from {folder.location}")
+            self.config = self._parse_config(raw)
+        if self._rows("0.query") < self.config.size(Axis.HEADS):
+            raise ConfigError(f"{_shard_name(len(self._shards))} is missing from {folder.location}")
         check_unread(self._shards[0], set(map(_label_of, self.config.tensors)), "layers.")
         for name in self.config.tensors:
-            parts, axis = self._parts(name)
-            for part in parts:
-                check_float(_label_of(name), str(part.dtype))
-                shape = [
-                    size * (len(parts) if i == axis else 1) for i, size in enumerate(part.shape)
-                ]
-                self.check_shape(name, _label_of(name), shape)
+            self._check_tensor(name)
+
+    def _parse_config(self, raw: dict[str, Any]) -> ModelConfig:
+        """The sizes of the MLP and the vocabulary are not in params.json, so the weights give them."""
+        rope, length = rope_and_length(raw)
+        size = partial(size_of, raw, file="params.json")
+        embed, heads = size("dim"), size("n_heads")
+        return ModelConfig(
+            family=LLAMA,
+            layers=size("n_layers"),
+            embed=embed,
+            mlp=self._rows("0.gate"),
+            heads=heads,
+            kv_heads=size("n_kv_heads", default=heads),
+            head_dim=size("head_dim", default=embed // heads),
+            vocab=self._rows("head"),
+            max_length=length,
+            rope=rope,
+            norm_epsilon=float(raw.get("norm_eps", 1e-5)),
+        )
+
+    def _rows(self, name: str) -> int:
+        return sum(len(part) for part in self._all_parts(name))
+
+    def _check_tensor(self, name: str) -> None:
+        parts, axis = self._parts(name)
+        for part in parts:
+            check_float(_label_of(name), str(part.dtype))
+            joined = list(part.shape)
+            joined[axis] *= len(parts)
+            self.check_shape(name, _label_of(name), joined)
 
     def _all_parts(self, name: str) -> list[Any]:
         if any(_label_of(name) not in shard for shard in self._shards):
@@ -119,7 +144,8 @@ class MetaCheckpoint(Checkpoint):
 
     def read(self, name: str, index: Index) -> Matrix:
         parts, axis = self._parts(name)
-        size, start, stop = parts[0].shape[axis], index[axis].start, index[axis].stop
+        size = parts[0].shape[axis]
+        start, stop = index[axis].start, index[axis].stop
         pieces = []
         for rank in range(start // size, ceil_div(stop, size)):
             local = slice(max(start - rank * size, 0), stop - rank * size)

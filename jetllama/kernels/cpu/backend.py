@@ -13,6 +13,7 @@ from jetllama.kernels.cpu import packing
 from jetllama.quantization.array import Matrix
 
 _PAGE_SIZE = 16
+_SCALE_BYTES = 4
 _HEAD_MULTIPLE = 64  # kHeadMultiple in native/attention.h
 NO_WINDOW = 0  # kNoWindow
 NO_CAP = 0.0  # kNoCap
@@ -37,7 +38,7 @@ class CpuBackend(Backend):
         bits = jnp.uint16 if self.dtype == jnp.bfloat16 else self.dtype
         dtype = jnp.int8 if int8 else bits
         # Scales go inside the pages, because each array costs host time in every step.
-        width = round_up(head_dim, _HEAD_MULTIPLE) + 4 * int8
+        width = round_up(head_dim, _HEAD_MULTIPLE) + (_SCALE_BYTES if int8 else 0)
         return Pages(jax.ShapeDtypeStruct((pages, kv_heads, 2, size * width), dtype), None)
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
@@ -47,16 +48,24 @@ class CpuBackend(Backend):
     def pack(self, weight: Matrix) -> packing.PackedWeight:
         return packing.pack(weight)
 
-    def matmul(self, x: jax.Array, weight: Any, precise: bool = False) -> jax.Array:
+    def matmul(
+        self, x: jax.Array, weight: packing.PackedWeight, precise: bool = False
+    ) -> jax.Array:
         assert x.shape[1] == weight.shape[1], (x.shape, weight.shape)
         return jax.ffi.ffi_call("jetllama_matmul", _floats(len(x), weight.shape[0]))(
             x,
             weight.words,
             format=packing.FORMATS.index(weight.format),
-            terms=0 if self.dtype == jnp.float32 else 2 if precise else 1,
+            terms=self._activation_terms(precise),
         )
 
-    def lookup(self, weight: Any, ids: jax.Array) -> jax.Array:
+    def _activation_terms(self, precise: bool) -> int:
+        """How many int8 terms stand for an activation against integer weights. With none, it is float."""
+        if self.dtype == jnp.float32:
+            return 0
+        return 2 if precise else 1
+
+    def lookup(self, weight: packing.PackedWeight, ids: jax.Array) -> jax.Array:
         return jnp.asarray(packing.unpack_rows(weight, ids))
 
     def rms_norm(self, x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:

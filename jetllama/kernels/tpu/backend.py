@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jetllama.arrays import ceil_div
-from jetllama.kernels.backend import Backend, check_window_and_cap
+from jetllama.kernels.backend import Backend, PackedMatrix, check_window_and_cap
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.portable import operations
 from jetllama.kernels.tpu import attention, blockwise_matmul
@@ -39,11 +39,11 @@ class TpuBackend(Backend):
             jax.ShapeDtypeStruct((pages, kv_heads, 2, size), jnp.float32) if int8 else None,
         )
 
-    def pack(self, weight: Matrix) -> Any:
+    def pack(self, weight: Matrix) -> PackedMatrix:
         blockwise = isinstance(weight, QuantizedArray) and weight.blockwise
         return blockwise_matmul.pack(weight) if blockwise else weight
 
-    def matmul(self, x: jax.Array, weight: Any, precise: bool = False) -> jax.Array:
+    def matmul(self, x: jax.Array, weight: PackedMatrix, precise: bool = False) -> jax.Array:
         precision = operations.precision_for(self.dtype)
         if not isinstance(weight, blockwise_matmul.BlockwiseWeight):
             return operations.matmul(x, weight, precise, precision)
@@ -56,7 +56,7 @@ class TpuBackend(Backend):
             bounds_checks=self.bounds_checks,
         )
 
-    def lookup(self, weight: Any, ids: jax.Array) -> jax.Array:
+    def lookup(self, weight: PackedMatrix, ids: jax.Array) -> jax.Array:
         return operations.lookup(weight, ids, self.activation_dtype)
 
     def rms_norm(self, x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:

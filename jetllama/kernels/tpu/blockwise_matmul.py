@@ -16,7 +16,7 @@ A step goes through its tile in strips of 256 channels, in one of two ways:
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,14 +26,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jetllama.arrays import Array, ceil_div, pad_to, round_up
+from jetllama.kernels.tpu.geometry import LANES, SUBLANES, Ref
 from jetllama.quantization.array import QuantizedArray
 from jetllama.quantization.schemes import BLOCK
 
-Ref: TypeAlias = Any  # Pallas's view of an array in a kernel. JAX exports no type for it.
-
-_LANES, _SUBLANES = 128, 8  # The shape of a vector register, in 32-bit words.
 _STRIP = 256  # Channels. The widest MXU, v6e's, takes this many at once.
-_SMALLEST_DEPTH = _SUBLANES * BLOCK  # Its scales fill a register's sublanes.
+_SMALLEST_DEPTH = SUBLANES * BLOCK  # Its scales fill a register's sublanes.
 _SPAN = 128  # The columns of x that `_scale_products` gives the MXU at once.
 _FEW_ROWS = 16  # Up to here, `_scale_products` is the faster way.
 _BUFFERS = 3
@@ -84,7 +82,7 @@ def _pack_nibbles(stored: Array) -> Array:
     registers, which is 64 columns of the weight. For j from 0 to 3, word s has column 16j + 2s at
     bit 4j, and column 16j + 2s + 1 at bit 16 + 4j.
     """
-    pairs = stored.reshape(len(stored), -1, len(_SHIFTS), _SUBLANES)  # [out, in / 64, j, s]
+    pairs = stored.reshape(len(stored), -1, len(_SHIFTS), SUBLANES)  # [out, in / 64, j, s]
     bytes_of_words = [
         columns[:, :, j] | columns[:, :, j + 1] << 4
         for columns in (pairs & 15, pairs >> 4)
@@ -103,7 +101,7 @@ def _choose_tile(x: jax.Array, weight: BlockwiseWeight, out_dtype: Any, cores: i
     """As wide as the limits allow, with the same number for each core, and then as deep."""
     blocks, channels = weight.scales.shape
     columns = blocks * BLOCK
-    rows = _even_share(len(x), ceil_div(len(x), _MOST_ROWS), _SUBLANES)
+    rows = _even_share(len(x), ceil_div(len(x), _MOST_ROWS), SUBLANES)
 
     bytes_per_channel = rows * (4 + 2 * jnp.dtype(out_dtype).itemsize)
     widest = min(_MOST_CHANNELS, _MOST_RESULT_BYTES // bytes_per_channel // _STRIP * _STRIP)
@@ -139,7 +137,7 @@ def _load_levels(weight: BlockwiseWeight, first_channel: jax.Array) -> jax.Array
     stored: jax.Array = weight.levels[:, pl.ds(first_channel, _STRIP)]
     if weight.offsets is None:
         return stored
-    words = pltpu.bitcast(stored, jnp.uint32).reshape(-1, _SUBLANES, _STRIP)
+    words = pltpu.bitcast(stored, jnp.uint32).reshape(-1, SUBLANES, _STRIP)
     registers = [(words >> shift) & _LEVEL_PAIR | _BIAS_PAIR for shift in _SHIFTS]
     pairs = jnp.concatenate(registers, axis=1).reshape(-1, _STRIP)
     return jnp.asarray(pltpu.bitcast(pairs, jnp.bfloat16))
@@ -152,11 +150,11 @@ def _load_repeated(ref: Ref, first_channel: jax.Array, times: int) -> jax.Array:
     """
 
     def lanes_from(start: jax.Array) -> jax.Array:
-        lanes = pl.ds(start, _LANES)
+        lanes = pl.ds(start, LANES)
         rows = [ref[block : block + 1, lanes] for block in range(ref.shape[0])]
-        return jnp.concatenate([jnp.broadcast_to(row, (times, _LANES)) for row in rows])
+        return jnp.concatenate([jnp.broadcast_to(row, (times, LANES)) for row in rows])
 
-    return jnp.concatenate([lanes_from(first_channel + n) for n in range(0, _STRIP, _LANES)], 1)
+    return jnp.concatenate([lanes_from(first_channel + n) for n in range(0, _STRIP, LANES)], 1)
 
 
 def _add_strips(totals: Ref, product: Callable[[jax.Array], jax.Array]) -> None:
