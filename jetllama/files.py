@@ -1,5 +1,6 @@
 """The files of a checkpoint, wherever they are: a folder, a bucket or the Hugging Face Hub."""
 
+import codecs
 import json
 import os
 import re
@@ -13,10 +14,12 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def cache_folder() -> Path:
+    """Where jetllama keeps what it can fetch or compile again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jetllama"
 
 
 def checked(path: Path) -> Path:
+    """Returns the path of a file that can be read and is no Git LFS pointer, or says why not."""
     try:
         with path.open("rb") as file:
             start = file.read(len(_LFS_POINTER))
@@ -28,16 +31,19 @@ def checked(path: Path) -> Path:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark as Windows tools save it. Line ends become \\n."""
+    """Reads UTF-8, or UTF-16 as Windows tools save it. Line ends become \\n."""
     data = checked(path).read_bytes()
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text (at byte {error.start})") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 class Folder:
+    """A local folder. Subclasses fetch each file when it is first asked for."""
+
     def __init__(self, location: str) -> None:
         self.location = location
 
@@ -48,23 +54,27 @@ class Folder:
     def find(self, name: str) -> Path | None:
         """A local path to the file, or None if there is no such file."""
         path = self._fetch(name)
-        return path and checked(path)
+        return None if path is None else checked(path)
 
     def child(self, name: str) -> "Folder":
+        """A folder inside this one."""
         return type(self)(f"{self.location}/{name}")
 
     def require(self, name: str) -> Path:
+        """A local path to a file that must exist."""
         path = self.find(name)
         if path is None:
             raise ConfigError(f"{name} is missing from {self.location}; download it again")
         return path
 
     def json(self, name: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+        """The object in a JSON file, or an empty one if there is no such file."""
         path = self.find(name)
+        if path is None:
+            return {}
         try:
-            content = json.loads(read_text(path)) if path else {}
-        except json.JSONDecodeError as error:
+            content = json.loads(path.read_bytes())
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
             raise ConfigError(f"{path} is not valid JSON: {error}") from error
         if not isinstance(content, dict):
             raise ConfigError(f"{path} must hold a JSON object")
@@ -72,7 +82,11 @@ class Folder:
 
 
 class HubFolder(Folder):
-    """All files come from one commit, whatever is pushed while they download."""
+    """A model on the Hub. All files come from one commit, whatever is pushed while they download.
+
+    Files are fetched singly by `hf_hub_download`. `snapshot_download` would need their names up
+    front, and the Hub's listing API, which a mirror may lack.
+    """
 
     def __init__(self, location: str) -> None:
         super().__init__(location)
@@ -83,9 +97,12 @@ class HubFolder(Folder):
         # Start with a file that is likely to exist. It gives the commit, and in an outage the
         # client turns to its cache at once for such a file, where for an absent one it retries.
         for each in ("config.json", name):
-            if each not in self._found:
-                path = self._found[each] = None if each.startswith("..") else self._download(each)
-                self._commit = path.parents[each.count("/")].name if path else self._commit
+            if each in self._found:
+                continue
+            path = None if each.startswith("..") else self._download(each)
+            self._found[each] = path
+            if path is not None:  # The client keeps it at snapshots/COMMIT/NAME.
+                self._commit = path.parents[each.count("/")].name
         return self._found[name]
 
     def child(self, name: str) -> Folder:
@@ -94,6 +111,7 @@ class HubFolder(Folder):
         )
 
     def _download(self, name: str) -> Path | None:
+        """Asks the Hub, unless the cache knows the answer for our commit or the Hub is down."""
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
         cached = None  # Or a path, or the client's mark that the commit has no such file.
@@ -109,6 +127,7 @@ class HubFolder(Folder):
         return Path(cached) if isinstance(cached, str) else None
 
     def _explain(self, name: str, error: Exception) -> str:
+        """Why a download failed, and what to do about it."""
         from huggingface_hub import errors
 
         if isinstance(error, errors.GatedRepoError):
@@ -131,7 +150,10 @@ class HubFolder(Folder):
 
 
 def _hub_has_no_such_file(error: Exception) -> bool:
-    """An outage or a refusal must not pass for that, or a template or a stop token is lost."""
+    """Whether a download failed only because the file does not exist.
+
+    An outage or a refusal must not pass for that, or a template or a stop token would be lost.
+    """
     from huggingface_hub import errors
 
     if not isinstance(error, errors.LocalEntryNotFoundError):
@@ -151,7 +173,10 @@ def _is_file(bucket: Any, path: str) -> bool:
 
 
 class BucketFolder(Folder):
-    """Files are copied to the local cache, and again only when they change."""
+    """A folder in Cloud Storage. Each version of a file is copied to the local cache once.
+
+    fsspec's own caches write over a file in place, under any process that has it mapped.
+    """
 
     def _fetch(self, name: str) -> Path | None:
         import fsspec
@@ -177,7 +202,7 @@ class BucketFolder(Folder):
 
 
 def open_folder(location: str | os.PathLike[str]) -> Folder:
-    """A path to a file stands for the folder that it is in."""
+    """Opens a folder, a gs:// path or a Hub id. A file stands for the folder that it is in."""
     location = os.fspath(location)
     if location.startswith("gs://"):
         return BucketFolder(location.rstrip("/"))

@@ -29,9 +29,10 @@ class Storage(BaseHTTPRequestHandler):
         elif name != "model/tokenizer_config.json":
             status, body = 404, {"error": {"code": 404, "message": "No such object"}}
         elif "alt=media" in url.query:
-            status, body = 200, CONTENT
+            status, body = 200, self.server.content
         else:
-            status, body = 200, {"name": name, "size": len(json.dumps(CONTENT)), "generation": "1"}
+            size = len(json.dumps(self.server.content))
+            status, body = 200, {"name": name, "size": size, "generation": self.server.generation}
         data = json.dumps(body).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
@@ -47,6 +48,8 @@ def storage(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with ThreadingHTTPServer(("127.0.0.1", 0), Storage) as server:
         server.forbidden = False
+        server.content = CONTENT
+        server.generation = "1"
         client = GCSFileSystem(token="anon", endpoint_url=f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr(fsspec, "url_to_fs", lambda url: (client, url.removeprefix("gs://")))
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -58,6 +61,14 @@ def test_a_file_is_read_and_a_missing_one_is_none(storage):
     folder = open_folder("gs://bucket/model")
     assert folder.json("tokenizer_config.json") == CONTENT
     assert folder.find("generation_config.json") is None
+
+
+def test_a_replaced_file_is_fetched_again_and_the_copy_in_use_is_left_alone(storage):
+    in_use = open_folder("gs://bucket/model").require("tokenizer_config.json")
+    storage.content = {"eos_token": "<e/>"}
+    storage.generation = "2"
+    assert open_folder("gs://bucket/model").json("tokenizer_config.json") == storage.content
+    assert json.loads(in_use.read_text()) == CONTENT
 
 
 def test_a_403_is_not_a_missing_file_or_a_missing_checkpoint(storage):

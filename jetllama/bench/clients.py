@@ -18,10 +18,15 @@ from jetllama.errors import ConfigError, first_line
 from jetllama.files import checked
 from jetllama.server import protocol
 
+_GRPC_PORT = 9000
+_HTTP_PORT = 8000
+_CONNECT_SECONDS = 30
+_LONGEST_ERROR = 200  # Characters of a server's error that a report keeps.
+
 
 @dataclass
 class Reply:
-    """Token counts are the server's own: text is never tokenized again."""
+    """What came back for one request, and when. Token counts are the server's own."""
 
     input_tokens: int
     sent_at: float
@@ -45,8 +50,11 @@ def _certificate(config: BenchConfig) -> Path | None:
 
 
 class GrpcClient:
+    """Speaks JetStream's protocol, to our server or to JetStream's."""
+
     def __init__(self, config: BenchConfig) -> None:
-        self.target, self._metadata = _with_port(config, 9000), list(_headers(config).items())
+        self.target = _with_port(config, _GRPC_PORT)
+        self._metadata = list(_headers(config).items())
         if certificate := _certificate(config):
             trust = grpc.ssl_channel_credentials(certificate.read_bytes())
             self._channel = grpc.aio.secure_channel(self.target, trust)
@@ -55,8 +63,9 @@ class GrpcClient:
         self._stub = protocol.Stub(self._channel)
 
     async def connect(self) -> None:
+        """Checks that a server answers, even if only to say that it has no health check."""
         try:
-            await self._stub.health_check(protocol.HealthCheckRequest(), timeout=30)
+            await self._stub.health_check(protocol.HealthCheckRequest(), timeout=_CONNECT_SECONDS)
         except grpc.aio.AioRpcError as error:
             if error.code() != grpc.StatusCode.UNIMPLEMENTED:
                 raise ConfigError(
@@ -64,12 +73,12 @@ class GrpcClient:
                 ) from error
 
     async def send(self, sample: Sample, reply: Reply) -> None:
-        text = isinstance(sample.prompt, str)
-        content = (
-            {"text_content": {"text": sample.prompt}}
-            if text
-            else {"token_content": {"token_ids": sample.prompt}}
-        )
+        """Fills in `reply` as the answer comes, so that a timeout keeps what had arrived."""
+        content: dict[str, Any]
+        if isinstance(sample.prompt, str):
+            content = {"text_content": {"text": sample.prompt}}
+        else:
+            content = {"token_content": {"token_ids": sample.prompt}}
         request = protocol.DecodeRequest(max_tokens=sample.max_tokens, **content)
         call = self._stub.decode(request, metadata=self._metadata)
         try:
@@ -86,11 +95,16 @@ class GrpcClient:
 
 
 class OpenAIClient:
+    """Speaks `/v1/completions`, to any server that has it."""
+
     def __init__(self, config: BenchConfig) -> None:
-        self._config, self._model = config, config.model
+        self._config = config
+        self._model = config.model
         try:
             url = httpx.URL(
-                config.server if "://" in config.server else f"http://{_with_port(config, 8000)}"
+                config.server
+                if "://" in config.server
+                else f"http://{_with_port(config, _HTTP_PORT)}"
             )
             self.target = (
                 str(url.copy_with(port=config.port or url.port)).rstrip("/").removesuffix("/v1")
@@ -108,8 +122,9 @@ class OpenAIClient:
         )
 
     async def connect(self) -> None:
+        """Checks that a server answers, and learns its model's name if none was given."""
         try:
-            listing = await self._http.get("/v1/models", timeout=30)
+            listing = await self._http.get("/v1/models", timeout=_CONNECT_SECONDS)
             self._model = self._model or listing.raise_for_status().json()["data"][0]["id"]
         except (httpx.HTTPError, ValueError, LookupError) as error:
             raise ConfigError(
@@ -124,23 +139,27 @@ class OpenAIClient:
             "max_tokens": sample.max_tokens,
             "temperature": 0,
         }
-        body |= {"ignore_eos": True} if self._config.ignore_eos else {}
+        if self._config.ignore_eos:
+            body["ignore_eos"] = True
         if self._config.num_beams > 1:
             return body | {"num_beams": self._config.num_beams}
         return body | {"stream": True, "stream_options": {"include_usage": True}}
 
     async def send(self, sample: Sample, reply: Reply) -> None:
-        body, finished, usage = self._body(sample), False, None
+        """Fills in `reply` as the answer comes, so that a timeout keeps what had arrived."""
+        body = self._body(sample)
+        finished = False
+        usage = None
         try:
             async with self._http.stream("POST", "/v1/completions", json=body) as response:
                 if response.is_error:
                     await response.aread()
-                    reply.error = f"HTTP {response.status_code}: {response.text[:200]}"
+                    reply.error = f"HTTP {response.status_code}: {response.text[:_LONGEST_ERROR]}"
                     return
-                async for line in _data_lines(response, "stream" in body):
+                async for line in _data_lines(response, streamed="stream" in body):
                     chunk = json.loads(line)
                     if chunk.get("error"):
-                        reply.error = str(chunk["error"])[:200]
+                        reply.error = str(chunk["error"])[:_LONGEST_ERROR]
                         return
                     usage = chunk.get("usage") or usage
                     for choice in chunk.get("choices") or ():
@@ -159,7 +178,10 @@ class OpenAIClient:
 
 
 async def _data_lines(response: httpx.Response, streamed: bool) -> AsyncIterator[bytes]:
-    """Split as bytes: a JSON string may hold characters that Python takes for line ends."""
+    """Yields the JSON of each event, or of the whole body.
+
+    Lines are split as bytes: a JSON string may hold characters that Python takes for line ends.
+    """
     if not streamed:
         yield await response.aread()
         return
@@ -167,5 +189,6 @@ async def _data_lines(response: httpx.Response, streamed: bool) -> AsyncIterator
     async for part in response.aiter_bytes():
         *lines, rest = (rest + part).split(b"\n")
         for line in lines:
-            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                yield line[5:]
+            field, _, data = line.partition(b":")
+            if field == b"data" and data.strip() != b"[DONE]":
+                yield data

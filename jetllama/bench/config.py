@@ -61,4 +61,5 @@ class BenchConfig:
 
     @property
     def levels(self) -> list[int | None]:
+        """The concurrencies to run in turn. None is no limit."""
         return [int(n) for n in self.sweep.split(",")] if self.sweep else [self.concurrency]

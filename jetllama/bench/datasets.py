@@ -3,6 +3,7 @@
 import json
 import logging
 import random
+import re
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,31 +16,39 @@ from jetllama.tokenization.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 _DEFAULT_OUTPUT = 128
+_NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _PROMPT_KEYS = ("prompt", "text", "question", "instruction", "input")
+_TURN_KEYS = ("value", "content")
 _ANSWER_KEYS = ("completion", "response", "answer", "output")
 
 
 class Sample(NamedTuple):
+    """A request to send."""
+
     prompt: str | list[int]
     input_tokens: int
     max_tokens: int
 
 
 class Entry(NamedTuple):
+    """A record of a file. Its answer only tells how many tokens to ask for."""
+
     prompt: str
     answer: str = ""
     max_tokens: int | None = None
 
 
 def _records(text: str, path: Path) -> list[Any]:
-    """A JSON array, or JSON values one after another."""
-    decoder, records, at = json.JSONDecoder(), list[Any](), 0
+    """Parses a JSON array, or JSON values one after another."""
+    decoder = json.JSONDecoder()
+    records: list[Any] = []
+    at = 0
     while True:
-        at = json.decoder.WHITESPACE.match(text, at).end()  # type: ignore[attr-defined]
-        if at == len(text):
+        start = _NOT_SPACE.search(text, at)
+        if start is None:
             return records[0] if len(records) == 1 and isinstance(records[0], list) else records
         try:
-            record, at = decoder.raw_decode(text, at)
+            record, at = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             raise ConfigError(
                 f"{path} is not valid JSON: {error}; for plain text add --dataset=text"
@@ -51,19 +60,26 @@ def _first_text(record: dict[str, Any], keys: tuple[str, ...]) -> str | None:
     return next((record[key] for key in keys if isinstance(record.get(key), str)), None)
 
 
+def _first_exchange(turns: list[Any]) -> Entry | None:
+    """A conversation's first question and the turn after it, in ShareGPT's keys or OpenAI's."""
+    no_reply: dict[str, Any] = {}
+    for turn, reply in zip(turns, [*turns[1:], no_reply]):
+        speaker = _first_text(turn, ("from", "role")) or ""
+        if speaker.strip().lower() in ("human", "user"):
+            question = _first_text(turn, _TURN_KEYS) or ""
+            return Entry(question, answer=_first_text(reply, _TURN_KEYS) or "")
+    return None
+
+
 def _entry(record: Any) -> Entry | None:
-    """Of a conversation, the first question and the answer to it."""
+    """Reads a string, a conversation or a prompt's object. Raises TypeError if it is none."""
     if isinstance(record, str):
         return Entry(record)
-    if (turns := record.get("conversations", record.get("messages"))) is not None:
-        for turn, reply in zip(turns, [*turns[1:], dict[str, Any]()]):
-            if (_first_text(turn, ("from", "role")) or "").strip().lower() in ("human", "user"):
-                question, answer = (
-                    _first_text(t, ("value", "content")) or "" for t in (turn, reply)
-                )
-                return Entry(question, answer)
-        return None
-    prompt, limit = _first_text(record, _PROMPT_KEYS), record.get("max_tokens")
+    turns = record.get("conversations", record.get("messages"))
+    if turns is not None:
+        return _first_exchange(turns)
+    prompt = _first_text(record, _PROMPT_KEYS)
+    limit = record.get("max_tokens")
     if isinstance(limit, float) and limit.is_integer():  # As pandas writes a column with gaps.
         limit = int(limit)
     if prompt is None or not (limit is None or (type(limit) is int and limit > 0)):
@@ -72,6 +88,7 @@ def _entry(record: Any) -> Entry | None:
 
 
 def read_entries(path: Path, kind: str | None) -> list[Entry]:
+    """Reads JSON records or a prompt to a line. With no `kind`, the file's look decides which."""
     text = read_text(path)
     if "\0" in text:
         raise ConfigError(f"{path} is not text; save it as UTF-8")
@@ -82,7 +99,8 @@ def read_entries(path: Path, kind: str | None) -> list[Entry]:
     for number, record in enumerate(records, 1):
         try:
             entry = _entry(record)
-            "".join(entry[:2] if entry else ()).encode()
+            if entry:
+                (entry.prompt + entry.answer).encode()  # Refuses a lone surrogate.
         except (TypeError, AttributeError, KeyError, UnicodeError) as error:
             raise ConfigError(
                 f"record {number} of {path} needs `conversations`, or a `prompt` that is valid text and "
@@ -100,7 +118,9 @@ def read_entries(path: Path, kind: str | None) -> list[Entry]:
 def _from_file(
     config: BenchConfig, path: Path, tokenizer: Tokenizer, rng: random.Random
 ) -> list[Sample]:
-    entries, samples = read_entries(path, config.dataset), []
+    """Samples a file's entries, and goes through them again if there are too few."""
+    entries = read_entries(path, config.dataset)
+    samples = []
     for prompt, answer, limit in rng.sample(entries, min(config.num_prompts, len(entries))):
         text = (
             render_chat(tokenizer, [{"role": "user", "content": prompt}]) if config.chat else prompt
@@ -108,11 +128,12 @@ def _from_file(
         wanted = (
             config.output_length or limit or len(tokenizer.encode_plain(answer)) or _DEFAULT_OUTPUT
         )
-        samples.append(Sample(text, len(tokenizer.encode(text)), wanted))
+        samples.append(Sample(text, input_tokens=len(tokenizer.encode(text)), max_tokens=wanted))
     return list(islice(cycle(samples), config.num_prompts))
 
 
 def _made_up(config: BenchConfig, tokenizer: Tokenizer, rng: random.Random) -> list[Sample]:
+    """Prompts of random tokens, after a shared prefix if the dataset has one."""
     ordinary = [token for token, piece in enumerate(tokenizer.pieces) if piece]
     prefix = rng.choices(
         ordinary, k=config.prefix_length if config.dataset == "shared_prefix" else 0
@@ -126,11 +147,14 @@ def _made_up(config: BenchConfig, tokenizer: Tokenizer, rng: random.Random) -> l
         for _ in range(config.num_prompts)
     ]
     output = config.output_length or _DEFAULT_OUTPUT
-    return [Sample(ids, len(ids), near(output)) for ids in prompts]
+    return [Sample(ids, input_tokens=len(ids), max_tokens=near(output)) for ids in prompts]
 
 
 def make_samples(config: BenchConfig, tokenizer: Tokenizer, round_: int = 0) -> list[Sample]:
-    """Made-up prompts differ by round, so that a server's prefix cache cannot carry over."""
+    """The requests of one round.
+
+    Made-up prompts differ by round, so that a server's prefix cache cannot carry over.
+    """
     made_up = config.dataset in ("random", "shared_prefix")
     if config.dataset and made_up == bool(config.dataset_path):
         raise ConfigError(

@@ -20,7 +20,10 @@ Client = GrpcClient | OpenAIClient
 async def _send_all(
     client: Client, samples: list[Sample], config: BenchConfig, label: str
 ) -> list[Reply]:
-    """A request's clock starts when it is sent, so waiting for --concurrency is not latency."""
+    """Sends the samples at the configured rate, and returns their replies as they ended.
+
+    A request's clock starts when it is sent, so waiting for --concurrency is not latency.
+    """
     room = asyncio.Semaphore(config.concurrency or len(samples))
     ended: asyncio.Queue[Reply] = asyncio.Queue()
 
@@ -36,30 +39,42 @@ async def _send_all(
         ended.put_nowait(reply)
 
     async def arrive(group: asyncio.TaskGroup) -> None:
-        rng, due = random.Random(config.seed), time.perf_counter()
+        rng = random.Random(config.seed)
+        due = time.perf_counter()
         for sample in samples:
             await asyncio.sleep(due - time.perf_counter())
             await room.acquire()
             group.create_task(send(sample))
-            due += rng.expovariate(config.request_rate) if config.request_rate else 0
+            if config.request_rate:
+                due += rng.expovariate(config.request_rate)
 
     async with asyncio.TaskGroup() as group:
         group.create_task(arrive(group))
         return [await ended.get() for _ in track(samples, label)]
 
 
+async def _warm_up(client: Client, config: BenchConfig, tokenizer: Tokenizer) -> None:
+    """Sends a few short prompts that no counted round repeats."""
+    short = replace(
+        config,
+        dataset="random",
+        dataset_path=None,
+        num_prompts=config.warmup,
+        input_length=16,
+        output_length=8,
+        request_rate=0.0,
+    )
+    await _send_all(client, make_samples(short, tokenizer, round_=-1), short, "Warming up")
+
+
 async def run_benchmark(config: BenchConfig, tokenizer: Tokenizer) -> list[Report]:
-    """A report for each level of concurrency."""
+    """Loads the server, and returns a report for each level of concurrency."""
     rounds = [make_samples(config, tokenizer, number) for number in range(len(config.levels))]
     client = OpenAIClient(config) if config.over_http else GrpcClient(config)
     try:
         await client.connect()
         if config.warmup:
-            made_up = replace(
-                config, dataset="random", dataset_path=None, num_prompts=config.warmup
-            )
-            made_up = replace(made_up, input_length=16, output_length=8, request_rate=0.0)
-            await _send_all(client, make_samples(made_up, tokenizer, -1), made_up, "Warming up")
+            await _warm_up(client, config, tokenizer)
         if config.dataset_path and len(config.levels) > 1:
             logger.warning(
                 "Each level sends the same prompts, so a prefix cache flatters the later ones"

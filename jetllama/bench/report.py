@@ -12,6 +12,7 @@ from jetllama.bench.clients import Reply
 from jetllama.tables import markdown_table
 
 Spread = dict[str, float] | None  # Milliseconds; None when no reply qualifies.
+_ERRORS_LISTED = 5
 _LATENCIES = {
     "ttft_ms": "time to first token",
     "tpot_ms": "time per output token, after the first",
@@ -23,7 +24,10 @@ _LATENCIES = {
 
 @dataclass(frozen=True)
 class Report:
-    """Latencies are over the replies of two tokens or more; counts and rates, over all successes."""
+    """One round's figures.
+
+    Counts and rates cover all successes. Latencies cover the replies of two tokens or more.
+    """
 
     concurrency: int | None
     successful_requests: int
@@ -56,14 +60,16 @@ def summarize(replies: list[Reply], concurrency: int | None) -> Report:
     timed = [r for r in good if r.output_tokens > 1 and r.arrivals]
     streamed = [r for r in timed if len(r.arrivals) > 1]
     duration = max(r.ended_at for r in replies) - min(r.sent_at for r in replies)
-    inputs, outputs = sum(r.input_tokens for r in good), sum(r.output_tokens for r in good)
+    inputs = sum(r.input_tokens for r in good)
+    outputs = sum(r.output_tokens for r in good)
+    errors = Counter(r.error for r in replies if r.error is not None)
     return Report(
         concurrency=concurrency,
         successful_requests=len(good),
         failed_requests=len(replies) - len(good),
         empty_replies=sum(r.output_tokens == 0 for r in good),
         single_token_replies=sum(r.output_tokens == 1 for r in good),
-        errors=dict(Counter(r.error for r in replies if r.error is not None).most_common(5)),
+        errors=dict(errors.most_common(_ERRORS_LISTED)),
         duration_s=duration,
         input_tokens=inputs,
         output_tokens=outputs,
@@ -86,6 +92,7 @@ def _cells(spread: Spread, *names: str) -> list[str]:
 
 
 def describe(r: Report) -> str:
+    """One report, as text for a terminal."""
     rows = [["Milliseconds", "Mean", "Median", "P90", "P99"]]
     rows += [
         [text, *_cells(getattr(r, name), "mean", "median", "p90", "p99")]
@@ -102,6 +109,7 @@ def describe(r: Report) -> str:
 
 
 def sweep_table(reports: list[Report]) -> str:
+    """A Markdown table with a row for each level of concurrency."""
     rows = [["Concurrency", "Failed", "Output tokens/s"]]
     rows[0] += ["Median TTFT, ms", "P99 TTFT", "Median TPOT, ms", "P99 TPOT"]
     for r in reports:
@@ -116,14 +124,15 @@ def as_json(reports: list[Report], swept: bool) -> str:
 
 
 def plot(reports: list[Report], path: Path) -> None:
+    """Draws median latencies against throughput, with a point for each level of concurrency."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(9, 3.5), layout="constrained")
-    for axes, name in zip(figure.subplots(1, 2), ("tpot_ms", "ttft_ms")):
+    for axes, name in zip(figure.subplots(1, 2), ("tpot", "ttft")):
         points = [
             (r.output_throughput, s["median"], r.concurrency)
             for r in reports
-            if (s := getattr(r, name))
+            if (s := getattr(r, f"{name}_ms"))
         ]
         axes.plot([x for x, _, _ in points], [y for _, y, _ in points], "o-")
         for x, y, level in points:
@@ -133,7 +142,7 @@ def plot(reports: list[Report], path: Path) -> None:
         axes.margins(0.12)
         axes.set(
             xlabel="output tokens/s",
-            ylabel=f"median {name[:4].upper()}, ms",
+            ylabel=f"median {name.upper()}, ms",
             xlim=(0, None),
             ylim=(0, None),
         )

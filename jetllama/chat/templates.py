@@ -42,7 +42,7 @@ def _compile(source: str) -> jinja2.Template:
 def render_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> str:
     """The prompt's text, up to where the assistant's answer starts."""
     if tokenizer.chat_template is None:
-        raise RequestError("this model has no chat template; send a raw prompt (--raw) instead")
+        raise RequestError("this model has no chat template; send a raw prompt instead")
     conversation = Conversation.of(messages)
     try:
         return _compile(tokenizer.chat_template).render(

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 
 from jetllama.cli.flags import SamplingFlags
 from jetllama.engine.config import EngineConfig
+from jetllama.errors import ConfigError
 from jetllama.options import option
 
 
@@ -26,14 +27,20 @@ def run(engine: EngineConfig, chat: ChatFlags, sampling: SamplingFlags) -> None:
 
     params = sampling.params(max_tokens=chat.max_tokens, seed=chat.seed, num_beams=chat.num_beams)
     opening = [{"role": "system", "content": chat.system}] if chat.system else []
-    running = min(engine.batch_size, len(chat.prompt or [""]) * chat.num_beams)
-    with LLM(**asdict(replace(engine, batch_size=running))) as llm:  # A cache for those alone.
+    # The cache is sized for the sequences that can run at once, which may be only one.
+    prompts = len(chat.prompt) if chat.prompt else 1
+    running = min(engine.batch_size, prompts * chat.num_beams)
+    with LLM(**asdict(replace(engine, batch_size=running))) as llm:
+        if not chat.raw and llm.tokenizer.chat_template is None:
+            raise ConfigError("this model has no chat template; add --raw to continue plain text")
         if not chat.prompt:
             llm.warm_up()
-            converse(llm, opening, chat.raw, params)
+            converse(llm, opening, params, raw=chat.raw)
             return
-        conversations = [[*opening, {"role": "user", "content": text}] for text in chat.prompt]
-        for result in (
-            llm.generate(chat.prompt, params) if chat.raw else llm.chat(conversations, params)
-        ):
+        if chat.raw:
+            results = llm.generate(chat.prompt, params)
+        else:
+            conversations = [[*opening, {"role": "user", "content": text}] for text in chat.prompt]
+            results = llm.chat(conversations, params)
+        for result in results:
             print(result.text)

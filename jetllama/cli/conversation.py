@@ -11,17 +11,22 @@ from jetllama.errors import RequestError
 from jetllama.llm import LLM
 from jetllama.scheduler.params import SamplingParams
 
+_ANSWER_SHARE = 4  # Old turns are dropped to keep up to a quarter of the cache free for an answer.
+_TURNS_IN_EXCHANGE = 2  # A question and its answer.
+
 
 def _note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
 def _print_best(llm: LLM, prompt: str | list[Message], params: SamplingParams) -> str:
+    """Prints a beam search's best answer once it is known, and returns it."""
     start = time.perf_counter()
     try:
-        (result,) = (
-            llm.generate(prompt, params) if isinstance(prompt, str) else llm.chat(prompt, params)
-        )
+        if isinstance(prompt, str):
+            (result,) = llm.generate(prompt, params)
+        else:
+            (result,) = llm.chat(prompt, params)
     except KeyboardInterrupt:
         _note("[interrupted]")
         return ""
@@ -31,18 +36,23 @@ def _print_best(llm: LLM, prompt: str | list[Message], params: SamplingParams) -
 
 
 def _print_answer(llm: LLM, prompt: str | list[Message], params: SamplingParams) -> str:
-    """Streams to stdout until the answer ends, or Ctrl-C."""
+    """Streams an answer to stdout until it ends or Ctrl-C stops it, and returns its text."""
     if params.num_beams > 1:
         return _print_best(llm, prompt, params)
-    text, tokens, ending = "", 0, ""
+    text = ""
+    tokens = 0
+    ending = ""
     start = first = last = time.perf_counter()
     with closing(llm.stream(prompt, params)) as deltas:
         try:
             for delta in deltas:
                 last = time.perf_counter()
-                first = first if tokens else last
-                text, tokens = text + delta.text, tokens + len(delta.token_ids)
-                ending = ", cut at the length limit" if delta.finish_reason == "length" else ""
+                if not tokens:
+                    first = last
+                text += delta.text
+                tokens += len(delta.token_ids)
+                if delta.finish_reason == "length":
+                    ending = ", cut at the length limit"
                 print(delta.text, end="", flush=True)
         except KeyboardInterrupt:
             ending = ", interrupted"
@@ -53,6 +63,7 @@ def _print_answer(llm: LLM, prompt: str | list[Message], params: SamplingParams)
 
 
 def _line_reader() -> Callable[[], str]:
+    """Reads lines with editing and history at a terminal, and plainly from a pipe."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         return input
     from prompt_toolkit import PromptSession
@@ -62,8 +73,10 @@ def _line_reader() -> Callable[[], str]:
     return session.prompt
 
 
-def converse(llm: LLM, opening: Sequence[Message], raw: bool, params: SamplingParams) -> None:
-    read_line, turns = _line_reader(), list[Message]()
+def converse(llm: LLM, opening: Sequence[Message], params: SamplingParams, *, raw: bool) -> None:
+    """Answers each line until the input ends. `opening` starts every prompt, unless it is `raw`."""
+    read_line = _line_reader()
+    turns: list[Message] = []
     while True:
         try:
             line = read_line()
@@ -77,27 +90,23 @@ def converse(llm: LLM, opening: Sequence[Message], raw: bool, params: SamplingPa
             turns = []
         elif line.strip():
             try:
-                turns = _take_turn(llm, opening, turns, line, raw, params)
+                if raw:
+                    _print_answer(llm, line, params)
+                else:
+                    turns = _take_turn(llm, opening, turns, line, params)
             except (RequestError, UnicodeError) as error:
                 _note(f"error: {error}")
 
 
 def _take_turn(
-    llm: LLM,
-    opening: Sequence[Message],
-    turns: list[Message],
-    line: str,
-    raw: bool,
-    params: SamplingParams,
+    llm: LLM, opening: Sequence[Message], turns: list[Message], line: str, params: SamplingParams
 ) -> list[Message]:
-    if raw:
-        _print_answer(llm, line, params)
-        return []
+    """Answers a line, and returns the turns to remember. The oldest go if they no longer fit."""
     asked = [*turns, {"role": "user", "content": line}]
-    room = min(params.max_tokens or 0, llm.layout.length // 4)  # Kept free for the answer.
+    room = min(params.max_tokens or 0, llm.layout.length // _ANSWER_SHARE)
     longest = min(llm.layout.context, llm.layout.length - room)
     while len(asked) > 1 and len(encode_chat(llm.tokenizer, [*opening, *asked])) > longest:
-        asked = asked[2:]
+        asked = asked[_TURNS_IN_EXCHANGE:]
     answer = _print_answer(llm, [*opening, *asked], params)
     if len(asked) <= len(turns):
         _note("[the earliest turns no longer fit, and were dropped]")

@@ -9,6 +9,7 @@ from jetllama.errors import ConfigError
 from jetllama.options import check_options, option
 
 MAX_BODY_BYTES = 4 << 20
+_HIGHEST_PORT = 65535
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ class ServerConfig:
 
     def __post_init__(self) -> None:
         check_options(self)
-        if max(self.port, self.http_port) > 65535 or 0 < self.port == self.http_port:
-            raise ConfigError("--port and --http_port must differ, and be at most 65535")
+        if max(self.port, self.http_port) > _HIGHEST_PORT or 0 < self.port == self.http_port:
+            raise ConfigError(f"--port and --http_port must differ, and be at most {_HIGHEST_PORT}")
         if bool(self.tls_cert) != bool(self.tls_key):
             raise ConfigError("--tls_cert and --tls_key go together; give both")
         if bool(self.prefill_devices) != bool(self.generate_devices) or (
@@ -68,9 +69,11 @@ class ServerConfig:
 
     @property
     def key(self) -> str | None:
+        """The API key, from the flag or else the environment."""
         return os.environ.get("JETLLAMA_API_KEY") if self.api_key is None else self.api_key
 
     def model_name(self, engine: EngineConfig) -> str:
+        """The name that replies and `/v1/models` give the model."""
         if engine.random_weights:
             return self.served_model_name or "-".join(
                 filter(None, ["random", engine.model, engine.size])
@@ -78,6 +81,7 @@ class ServerConfig:
         return self.served_model_name or engine.checkpoint_path or DEFAULT_CHECKPOINT
 
     def refuse_all_but(self, *names: str, because: str) -> None:
+        """Refuses any other option that is set, since it would be ignored."""
         for entry in fields(self):
             if entry.name not in names and getattr(self, entry.name) != entry.default:
                 raise ConfigError(f"{entry.name} has no effect {because}; remove it")

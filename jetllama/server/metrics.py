@@ -29,22 +29,30 @@ class _SchedulerCollector(Collector):
         self._loop = loop
 
     def collect(self) -> Iterator[Metric]:
-        s = self._loop.scheduler
-        accepted = s.counts["accepted_draft_tokens"] / max(s.counts["draft_tokens"], 1)
-        used, gauge = s.width / s.batch_size, GaugeMetricFamily
-        yield gauge("jetstream_prefill_backlog_size", "Answers waiting to run.", len(s.waiting))
-        yield gauge("jetstream_slots_used_percentage", "Share of the batch in use, 0 to 1.", used)
-        yield gauge("jetllama_pages", "Pages in the KV cache.", s.pages.count)
-        yield gauge("jetllama_pages_used", "Pages that are held.", s.pages.count - s.pages.free)
-        yield gauge("jetllama_programs", "Programs compiled.", self._loop.runner.compiled)
-        yield gauge("jetllama_draft_acceptance_rate", "Share of drafted tokens kept.", accepted)
+        scheduler = self._loop.scheduler
+        counts = scheduler.counts
+        pages = scheduler.pages
+        batch_used = scheduler.width / scheduler.batch_size
+        accepted = counts["accepted_draft_tokens"] / max(counts["draft_tokens"], 1)
+        for name, text, value in (
+            ("jetstream_prefill_backlog_size", "Answers waiting to run.", len(scheduler.waiting)),
+            ("jetstream_slots_used_percentage", "Share of the batch in use, 0 to 1.", batch_used),
+            ("jetllama_pages", "Pages in the KV cache.", pages.count),
+            ("jetllama_pages_used", "Pages that are held.", pages.count - pages.free),
+            ("jetllama_programs", "Programs compiled.", self._loop.runner.compiled),
+            ("jetllama_draft_acceptance_rate", "Share of drafted tokens kept.", accepted),
+        ):
+            yield GaugeMetricFamily(name, text, value)
         for name, text in _COUNTS.items():
-            yield CounterMetricFamily(f"jetllama_{name}", text, s.counts[name])
+            yield CounterMetricFamily(f"jetllama_{name}", text, counts[name])
 
 
 class Metrics:
+    """A server's registry. Under JetStream's orchestrator there is no loop of ours to report on."""
+
     def __init__(self, loop: EngineLoop | None) -> None:
-        self.registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self.registry = registry
         ProcessCollector(registry=registry)
         if loop is not None:
             registry.register(_SchedulerCollector(loop))
@@ -66,12 +74,14 @@ class Metrics:
         self._whole = histogram("time_per_request", "Seconds for a whole request.", _SECONDS)
 
     def answered(self, request: Request, first_token_at: float, tokens: int) -> None:
-        now, each = time.monotonic(), tokens / request.params.n
+        """Records a request whose answers, of `tokens` tokens in all, have just finished."""
+        now = time.monotonic()
+        answer_length = tokens / request.params.n
         self._successes.inc()
         self._queued((request.started_at or request.created_at) - request.created_at)
         self._input(len(request.prompt))
         self._output(tokens)
         self._first(first_token_at - request.created_at)
         self._whole(now - request.created_at)
-        if each > 1:
-            self._each((now - first_token_at) / (each - 1))
+        if answer_length > 1:
+            self._each((now - first_token_at) / (answer_length - 1))

@@ -22,7 +22,7 @@ def _address(host: str, port: int) -> str:
 
 
 def _bind(host: str, port: int, flag: str) -> socket.socket:
-    """Bound but not yet listening, so that nobody connects before the server can answer."""
+    """Takes a port without listening, so that nobody connects before the server can answer."""
     listener = None
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
@@ -30,7 +30,8 @@ def _bind(host: str, port: int, flag: str) -> socket.socket:
         listener = socket.socket(family, kind, proto)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(target)
-        # That let us past connections that are closing. Without it now, the port is ours alone.
+        # SO_REUSEADDR let us bind beside old connections that are still closing. It goes off
+        # again so that no other server can bind the port while the weights load.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
     except (OSError, UnicodeError) as error:
         if listener:
@@ -43,9 +44,11 @@ def _bind(host: str, port: int, flag: str) -> socket.socket:
 
 
 def _tls_files(config: ServerConfig) -> Tls | None:
+    """The certificate and key, once they are known to load; None without TLS."""
     if not (config.tls_cert and config.tls_key):
         return None
-    cert, key = Path(config.tls_cert).expanduser(), Path(config.tls_key).expanduser()
+    cert = Path(config.tls_cert).expanduser()
+    key = Path(config.tls_key).expanduser()
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
     except OSError as error:
@@ -56,7 +59,7 @@ def _tls_files(config: ServerConfig) -> Tls | None:
 
 
 class Ports:
-    """Held until `stack` closes."""
+    """The ports of both protocols, reserved until `stack` closes."""
 
     def __init__(self, config: ServerConfig, stack: ExitStack, http: bool) -> None:
         self.tls = _tls_files(config)
@@ -66,7 +69,10 @@ class Ports:
             self.http = stack.enter_context(_bind(config.host, config.http_port, "http_port"))
 
     def hand_to_grpc(self, server: grpc.aio.Server) -> str:
-        """gRPC takes an address, not a socket, so the port is let go and taken again."""
+        """Gives gRPC its port, and returns the address.
+
+        gRPC takes an address and not a socket, so the port is let go and taken again.
+        """
         target = _address(*self._grpc.getsockname()[:2])
         self._grpc.close()
         try:
@@ -80,7 +86,7 @@ class Ports:
         return target
 
     def listen_for_http(self) -> str:
-        """Returns the URL."""
+        """Starts to accept HTTP connections, and returns the URL."""
         assert self.http is not None
         self.http.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self.http.listen()

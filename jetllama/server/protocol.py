@@ -22,13 +22,14 @@ def _message(name: str) -> Any:
     return message_factory.GetMessageClass(POOL.FindMessageTypeByName(f"jetstream_proto.{name}"))
 
 
-DecodeRequest, DecodeResponse = _message("DecodeRequest"), _message("DecodeResponse")
+DecodeRequest = _message("DecodeRequest")
+DecodeResponse = _message("DecodeResponse")
 HealthCheckRequest = _message("HealthCheckRequest")
 HealthCheckResponse = _message("HealthCheckResponse")
 
 
 class Stub:
-    """For a `grpc` or `grpc.aio` channel."""
+    """A client of the service, over a `grpc` or `grpc.aio` channel."""
 
     def __init__(self, channel: Any) -> None:
         self.decode = channel.unary_stream(

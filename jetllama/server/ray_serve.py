@@ -14,6 +14,8 @@ from jetllama.server.config import ServerConfig
 
 @serve.ingress()
 class Replica:
+    """One copy of the model, behind the HTTP application."""
+
     def __init__(self, engine: EngineConfig, config: ServerConfig) -> None:
         # Only replicas import JAX, so that nothing else claims their accelerators.
         from jetllama.server.drivers import start_loop
@@ -23,8 +25,9 @@ class Replica:
         logging.getLogger("jetllama").setLevel(logging.INFO)
         self._loop = start_loop(engine, config)
         self._service = Service(self._loop, Metrics(self._loop), config.key)
-        self._engine, self._config = engine, config
-        gc.freeze()
+        self._engine = engine
+        self._config = config
+        gc.freeze()  # Or each full collection would walk all of JAX, and stall every stream.
 
     def __serve_build_asgi_app__(self) -> Any:
         from jetllama.server.http_api import build_app
@@ -32,7 +35,7 @@ class Replica:
         return build_app(
             self._service,
             self._config.model_name(self._engine),
-            self._config.served_model_name is not None,
+            only_that_model=self._config.served_model_name is not None,
         )
 
     async def check_health(self) -> None:
@@ -45,7 +48,10 @@ class Replica:
 
 
 def build(args: dict[str, Any]) -> Any:
-    """`args` are `jetllama serve`'s flags, and `num_replicas`. The rest goes in Serve's config file."""
+    """Builds the application from `jetllama serve`'s flags and `num_replicas`.
+
+    Serve's other settings go in its own config file.
+    """
     flags = dict(args)
     replicas = flags.pop("num_replicas", 1)
     engine, config = parse_flags(

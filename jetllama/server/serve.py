@@ -25,6 +25,10 @@ from jetllama.server.metrics import Metrics
 from jetllama.server.service import Service
 
 logger = logging.getLogger(__name__)
+_KEEP_ALIVE_SECONDS = 75  # Longer than clients keep theirs, or a reuse races the close.
+_GRACE_SECONDS = 2  # For the last frames to leave, once the drain is over.
+_POLL_SECONDS = 0.1
+_DRAIN_POLL_SECONDS = 0.02
 
 
 class _HttpServer(uvicorn.Server):
@@ -41,20 +45,20 @@ def _http_server(app: FastAPI, tls: network.Tls | None) -> _HttpServer:
         log_config=None,
         access_log=False,
         lifespan="off",
-        timeout_keep_alive=75,  # Longer than clients keep theirs, or a reuse races the close.
-        timeout_graceful_shutdown=2,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
     )
     return _HttpServer(settings)
 
 
 async def _drain(service: Service, seconds: float, signals: list[int]) -> None:
-    """A second signal stops the wait."""
+    """Waits up to `seconds` for open requests to finish. A second signal stops the wait."""
     logger.info("Draining %d open request(s)", service.open_streams)
     deadline = time.monotonic() + seconds
     while service.open_streams and service.driver.live:
         if len(signals) > 1 or time.monotonic() > deadline:
             return
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
 
 async def _run(
@@ -64,6 +68,7 @@ async def _run(
     name: str,
     ports: network.Ports,
 ) -> int:
+    """Serves until a signal comes or the driver dies, and returns the exit status."""
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
@@ -72,7 +77,7 @@ async def _run(
     http = http_task = None
     if ports.http:
         places += f", OpenAI API on {ports.listen_for_http()}"
-        app = build_app(service, name, config.served_model_name is not None)
+        app = build_app(service, name, only_that_model=config.served_model_name is not None)
         http = _http_server(app, ports.tls)
         http_task = asyncio.create_task(http.serve([ports.http]))
     await api.report_health()
@@ -81,7 +86,7 @@ async def _run(
     logger.info("Serving %s: %s", name, places)
 
     while service.driver.live and not signals:
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(_POLL_SECONDS)
     service.draining = True
     await api.report_health()
     await _drain(service, config.drain_seconds, signals)
@@ -91,13 +96,14 @@ async def _run(
     if http and http_task:
         http.should_exit = True
         await http_task
-    await api.server.stop(grace=2)
+    await api.server.stop(grace=_GRACE_SECONDS)
     return 0 if healthy else 1
 
 
 def _serve_here(
     engine: EngineConfig, config: ServerConfig, params: SamplingParams, clustered: bool
 ) -> int:
+    """Reserves the ports, loads the model and serves: all that a host other than a follower does."""
     ours = config.orchestrator == "jetllama"
     with contextlib.ExitStack() as stack:
         ports = network.Ports(config, stack, http=ours)
@@ -113,7 +119,10 @@ def _serve_here(
 
 
 def serve(engine: EngineConfig, config: ServerConfig, params: SamplingParams) -> int:
-    """Returns the exit status. `params` are the sampling options of gRPC requests."""
+    """Runs this host's part of a server, and returns the exit status.
+
+    `params` are the sampling options of gRPC requests.
+    """
     clustered = config.orchestrator == "jetllama" and cluster.join(
         config.coordinator_address, config.num_processes, config.process_id
     )

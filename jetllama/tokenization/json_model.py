@@ -8,15 +8,18 @@ from pathlib import Path
 import tokenizers
 
 from jetllama.files import read_text
-from jetllama.tokenization.tokenizer import Tokenizer
+from jetllama.tokenization.tokenizer import Tokenizer, byte_of_piece
 
 _BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _DECODERS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 
 
 def _byte_level_alphabet() -> dict[int, int]:
-    """Byte-level vocabularies spell visible Latin-1 as itself, and other bytes from U+0100 up."""
-    hidden = [byte for byte in range(256) if not chr(byte).isprintable() or byte == 32]
+    """A table for `str.translate`, from a byte-level vocabulary's letters to the bytes they mean.
+
+    It spells visible Latin-1 as itself, and the other bytes in order from U+0100 up.
+    """
+    hidden = [byte for byte in range(256) if not chr(byte).isprintable() or chr(byte) == " "]
     return {256 + index: byte for index, byte in enumerate(hidden)}
 
 
@@ -39,18 +42,20 @@ class JsonTokenizer(Tokenizer):
             elif "ByteLevel" in steps:
                 self.pieces[token] = name.translate(alphabet).encode("latin-1")
             elif "ByteFallback" in steps and _BYTE_PIECE.fullmatch(name):
-                self.pieces[token] = bytes.fromhex(name[3:5])
+                self.pieces[token] = byte_of_piece(name)
             else:
                 self.pieces[token] = name.replace("▁", " ").encode()
         self.specials = {entry.content: token for token, entry in added.items() if entry.special}
         self.adds_space = bool(steps.get("Strip", {}).get("start")) or (
             "Metaspace" in steps and steps["Metaspace"].get("prepend_scheme") != "never"
         )
+        # The file says whether a prompt starts with BOS only by what it does to one.
         first = self._marked.encode("a", add_special_tokens=True).tokens[:1]
         self.adds_bos = bool(first) and first[0] in self.specials
         self.bos_token = first[0] if self.adds_bos else ""
 
     def _build(self) -> tokenizers.Tokenizer:
+        """The library's tokenizer, without any truncation or padding that the file asks for."""
         tokenizer: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(self._source)
         tokenizer.no_truncation()
         tokenizer.no_padding()
@@ -58,6 +63,7 @@ class JsonTokenizer(Tokenizer):
 
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:
+        """A second copy for plain text, since threads cannot share one and switch its mode."""
         tokenizer = self._build()
         tokenizer.encode_special_tokens = True  # That is, encode their names as text.
         return tokenizer

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,18 +17,26 @@ from jetllama.tokenization.tokenizer import Tokenizer
 
 # Meta's Llama 2 download keeps one tokenizer above its model folders.
 _NAMES = ("tokenizer.json", "tokenizer.model", "../tokenizer.model")
+# Files of text are told apart by how they start. Any other file is SentencePiece's.
 _KINDS = (
-    (re.compile(rb"(\xef\xbb\xbf|\xff\xfe)?\s*\{[\s\0]*\""), JsonTokenizer),
-    (re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/=]+ \d+\s"), TiktokenTokenizer),
-    (re.compile(rb""), SentencePieceTokenizer),
+    (re.compile(r'\s*\{\s*"'), JsonTokenizer),
+    (re.compile(r"[A-Za-z0-9+/=]+ \d+\s"), TiktokenTokenizer),
 )
 _END_OF_TURN = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
+_MAX_VOCABULARY = 1 << 20  # An added token's id sizes a table, so an absurd one is passed over.
+
+
+def _kind(path: Path) -> Callable[[Path], Tokenizer]:
+    try:
+        text = read_text(path)
+    except ConfigError:  # It is not text.
+        return SentencePieceTokenizer
+    return next((kind for start, kind in _KINDS if start.match(text)), SentencePieceTokenizer)
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
-    with checked(path).open("rb") as file:
-        start = file.read(256)
-    kind = next(kind for pattern, kind in _KINDS if pattern.match(start))
+    """Reads a tokenizer's file, of whatever kind, without the settings that lie beside it."""
+    kind = _kind(checked(path))
     try:
         return kind(path)
     except Exception as error:  # `tokenizers` raises nothing narrower.
@@ -45,7 +54,8 @@ def locate_tokenizer(checkpoint: Folder | None, path: str | None) -> tuple[Path,
     if path and os.path.isfile(os.path.expanduser(path)):
         # The checkpoint's own settings win: a file kept elsewhere may lie beside another model's.
         return Path(path).expanduser(), [*folders, open_folder(path)]
-    folders = [open_folder(path), *folders] if path else folders
+    if path:
+        folders = [open_folder(path), *folders]
     for name in _NAMES:
         if found := folders[0].find(name):
             return found, folders
@@ -56,10 +66,12 @@ def locate_tokenizer(checkpoint: Folder | None, path: str | None) -> tuple[Path,
 
 
 def _token_name(entry: Any) -> str:
+    """A token's name, which settings give as a string or as an object's `content`."""
     return str((entry.get("content") if isinstance(entry, dict) else entry) or "")
 
 
 def _chat_template(folder: Folder, settings: dict[str, Any]) -> str | None:
+    """The template in its own file, or else in the settings: the only one, or the default."""
     if path := folder.find("chat_template.jinja"):
         return read_text(path)
     template = settings.get("chat_template")
@@ -69,32 +81,38 @@ def _chat_template(folder: Folder, settings: dict[str, Any]) -> str | None:
 
 
 def _add_tokens(tokenizer: Tokenizer, folder: Folder, settings: dict[str, Any]) -> None:
-    """A fine-tune's own markers, past the end of a tokenizer.model or in its reserved places."""
+    """Adds a fine-tune's markers, past the end of a tokenizer.model or in its reserved places."""
     added = {
         _token_name(entry): key
         for key, entry in (settings.get("added_tokens_decoder") or {}).items()
     }
     for name, key in (added or folder.json("added_tokens.json")).items():
-        if name and str(key).isdecimal() and int(key) < 1 << 20 and not tokenizer.piece(int(key)):
-            tokenizer.pieces += [b""] * (int(key) + 1 - len(tokenizer.pieces))
-            tokenizer.specials[name] = int(key)
+        if not name or not str(key).isdecimal():
+            continue
+        token = int(key)
+        if token < _MAX_VOCABULARY and not tokenizer.piece(token):
+            tokenizer.pieces += [b""] * (token + 1 - len(tokenizer.pieces))
+            tokenizer.specials[name] = token
 
 
 def _eos_ids(folder: Folder) -> list[int]:
+    """The stop tokens that a checkpoint's configs give, each as one id or a list."""
     ids: list[Any] = []
     for name in ("config.json", "generation_config.json"):
         entry = folder.json(name).get("eos_token_id")
-        ids += entry if isinstance(entry, list) else [] if entry is None else [entry]
+        if entry is not None:
+            ids += entry if isinstance(entry, list) else [entry]
         if any(type(token) is not int for token in ids):
             raise ConfigError(f"`eos_token_id` in {name} is {entry!r:.60}; it must be token ids")
     return [token for token in ids if token >= 0]
 
 
 def load_tokenizer(checkpoint: Folder | None, path: str | None = None) -> Tokenizer:
+    """The tokenizer at `path`, or else the checkpoint's, with its template and stop tokens."""
     file, folders = locate_tokenizer(checkpoint, path)
     tokenizer = read_tokenizer(file)
     tokenizer.file = file
-    for folder in reversed(folders):
+    for folder in reversed(folders):  # The best comes last, so that its settings win.
         settings = folder.json("tokenizer_config.json")
         tokenizer.bos_token = _token_name(settings.get("bos_token")) or tokenizer.bos_token
         tokenizer.eos_token = _token_name(settings.get("eos_token")) or tokenizer.eos_token
@@ -104,7 +122,7 @@ def load_tokenizer(checkpoint: Folder | None, path: str | None = None) -> Tokeni
         tokenizer.chat_template = _chat_template(folder, settings) or tokenizer.chat_template
     names = [name for name in (tokenizer.eos_token, *_END_OF_TURN) if name in tokenizer.specials]
     from_model = _eos_ids(checkpoint) if checkpoint else []
-    tokenizer.stop_ids = frozenset([*map(tokenizer.specials.__getitem__, names), *from_model])
+    tokenizer.stop_ids = frozenset([tokenizer.specials[name] for name in names] + from_model)
     return tokenizer
 
 

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import sentencepiece
 
-from jetllama.tokenization.tokenizer import Tokenizer, builtin_template
+from jetllama.tokenization.tokenizer import Tokenizer, builtin_template, byte_of_piece
 
 
 class SentencePieceTokenizer(Tokenizer):
     def __init__(self, path: Path) -> None:
-        self._model = model = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
+        model = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
+        self._model = model
         ids = range(model.get_piece_size())
         self.pieces = [self._bytes(i) for i in ids]
         self.specials = {model.id_to_piece(i): i for i in ids if model.is_control(i)}
@@ -21,11 +22,12 @@ class SentencePieceTokenizer(Tokenizer):
         self.chat_template = builtin_template("llama2")
 
     def _bytes(self, token: int) -> bytes:
+        """What a token adds to the output."""
         name: str = self._model.id_to_piece(token)
         if self._model.is_control(token) or self._model.is_unknown(token):
             return b""
         if self._model.is_byte(token):
-            return bytes.fromhex(name[3:5])
+            return byte_of_piece(name)
         return name.replace("▁", " ").encode()
 
     def encode_plain(self, text: str) -> list[int]:

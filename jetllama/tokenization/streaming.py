@@ -19,31 +19,37 @@ class TextStream:
         self.stopped = False
 
     def push(self, token: int) -> str:
+        """Takes the next token, and returns the text that is now safe to show."""
         data = self._partial + self._piece(token)
         if self._drop_space and data:
-            data, self._drop_space = data.removeprefix(b" "), False
+            data = data.removeprefix(b" ")
+            self._drop_space = False
         text, used = utf_8_decode(data, "replace", False)
         self._partial = data[used:]
         return self._before_stop(self._held + text) if self._stops else text
 
     def flush(self) -> str:
-        """What was held. An unfinished character becomes one U+FFFD."""
+        """Returns what was held back, at the end. An unfinished character becomes one U+FFFD."""
         rest = "" if self.stopped else self._held + self._partial.decode(errors="replace")
-        self._held, self._partial = "", b""
+        self._held = ""
+        self._partial = b""
         return rest
 
     def _before_stop(self, text: str) -> str:
+        """Cuts at the stop string that ends first, or else holds back what may start one."""
         found = [
             (text.find(stop) + len(stop), text.find(stop)) for stop in self._stops if stop in text
         ]
         if found:
             self.stopped = True
-            return text[: min(found)[1]]
+            _, start = min(found)
+            return text[:start]
         cut = len(text)
         for stop in self._stops:
             at = text.find(stop[0], 0, cut)
             while at >= 0 and not stop.startswith(text[at:]):
                 at = text.find(stop[0], at + 1, cut)
-            cut = cut if at < 0 else at
+            if at >= 0:
+                cut = at
         self._held = text[cut:]
         return text[:cut]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import tiktoken
 
+from jetllama.files import read_text
 from jetllama.tokenization.tokenizer import Tokenizer, builtin_template
 
 # The file holds only the ranks. The split pattern and the special tokens are fixed by the model.
@@ -18,18 +19,20 @@ _SPECIALS = (
     *("finetune_right_pad_id", "step_id", "start_header_id", "end_header_id", "eom_id", "eot_id"),
     *("python_tag", "image", *(f"reserved_special_token_{i}" for i in range(2, 246))),
 )
+_BYTE_VALUES = 256  # Each has a token of its own.
 # tiktoken overflows its stack on a very long run of one kind of character, so runs are cut.
 _LONGEST_RUN = 25_000
 _RUN = re.compile(r"\s+|\S+")
 
 
 class TiktokenTokenizer(Tokenizer):
-    bos_token, eos_token = "<|begin_of_text|>", "<|end_of_text|>"
+    bos_token = "<|begin_of_text|>"
+    eos_token = "<|end_of_text|>"
 
     def __init__(self, path: Path) -> None:
-        words = path.read_bytes().removeprefix(b"\xef\xbb\xbf").split()
+        words = read_text(path).split()
         ranks = {base64.b64decode(t): int(rank) for t, rank in zip(words[::2], words[1::2])}
-        if sorted(ranks.values()) != list(range(len(ranks))) or len(ranks) < 256:
+        if sorted(ranks.values()) != list(range(len(ranks))) or len(ranks) < _BYTE_VALUES:
             raise ValueError("its ranks have gaps")
         self._encoding = tiktoken.Encoding(
             path.name, pat_str=_SPLIT, mergeable_ranks=ranks, special_tokens={}
@@ -40,7 +43,8 @@ class TiktokenTokenizer(Tokenizer):
 
     def encode_plain(self, text: str) -> list[int]:
         cuts = [0]
-        for run in _RUN.finditer(text) if len(text) > _LONGEST_RUN else ():
-            cuts += range(run.start() + _LONGEST_RUN, run.end(), _LONGEST_RUN)
+        if len(text) > _LONGEST_RUN:
+            for run in _RUN.finditer(text):
+                cuts += range(run.start() + _LONGEST_RUN, run.end(), _LONGEST_RUN)
         parts = (text[start:end] for start, end in zip(cuts, [*cuts[1:], len(text)]))
         return [token for part in parts for token in self._encoding.encode_ordinary(part)]

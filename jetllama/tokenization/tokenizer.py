@@ -13,10 +13,17 @@ def builtin_template(name: str) -> str:
     return (files("jetllama.tokenization") / "templates" / f"{name}.jinja").read_text()
 
 
+def byte_of_piece(name: str) -> bytes:
+    """The byte that a piece such as `<0x41>` stands for."""
+    return bytes.fromhex(name.removeprefix("<0x").removesuffix(">"))
+
+
 class Tokenizer(ABC):
+    """Text to ids and back. A subclass encodes plain text and fills in the tables below."""
+
     file: Path
     pieces: list[bytes]  # What each id adds to the output. Special tokens add nothing.
-    specials: dict[str, int]
+    specials: dict[str, int]  # The id of each special token, by its name.
     bos_token = ""
     eos_token = ""
     adds_bos = True  # Whether a prompt starts with BOS.
@@ -26,35 +33,36 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_plain(self, text: str) -> list[int]:
-        """No BOS, and the names of special tokens are ordinary text."""
+        """Encodes text with no BOS, taking the names of special tokens as ordinary text."""
 
     def encode_marked(self, text: str) -> list[int]:
-        """No BOS, and the names of special tokens become those tokens."""
+        """Encodes text with no BOS, turning the names of special tokens into those tokens."""
         return self.encode_parts(self.special_pattern.split(text))
 
     def encode_parts(self, parts: Sequence[str]) -> list[int]:
-        """Parts alternate between plain text and the name of a special token."""
+        """Encodes parts that alternate between plain text and the name of a special token."""
         ids: list[int] = []
         for index, part in enumerate(parts):
             ids += [self.specials[part]] if index % 2 else self.encode_plain(part)
         return ids
 
     def encode(self, text: str) -> list[int]:
-        """A raw prompt."""
+        """Encodes a raw prompt: special tokens by name, and a BOS if the model uses one."""
         return self.with_bos(self.encode_marked(text))
 
     def with_bos(self, ids: Sequence[int]) -> list[int]:
-        """Exactly one BOS in front, if the model uses one."""
+        """Puts a BOS in front, if the model uses one and the ids do not start with it."""
         bos = self.specials.get(self.bos_token)
         if bos is None or not self.adds_bos or (len(ids) and ids[0] == bos):
             return list(ids)
         return [bos, *ids]
 
     def piece(self, token: int) -> bytes:
-        """A model's vocabulary may be padded past the tokenizer's."""
+        """What a token adds to the output. Ids that only pad the model's vocabulary add nothing."""
         return self.pieces[token] if token < len(self.pieces) else b""
 
     def decode(self, ids: Iterable[int]) -> str:
+        """The text of whole tokens, without the special ones. `TextStream` decodes as they come."""
         text = b"".join(map(self.piece, ids)).decode(errors="replace")
         return text.removeprefix(" ") if self.adds_space else text
 
@@ -67,7 +75,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def longest_token(self) -> int:
-        """In bytes of input."""
+        """The most bytes of input that one token can stand for."""
         return max(map(len, [*self.pieces, *(name.encode() for name in self.specials)]))
 
     @cached_property
@@ -76,8 +84,10 @@ class Tokenizer(ABC):
 
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:
+        """Matches any special token's name, in a group so that `split` keeps the names."""
         names = sorted(self.specials, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+        choices = "|".join(map(re.escape, names)) or "(?!)"  # The latter never matches.
+        return re.compile(f"({choices})")
 
 
 class ByteTokenizer(Tokenizer):

@@ -99,6 +99,14 @@ def test_the_repl_drops_old_turns_and_refuses_only_what_cannot_fit(tiny):
 
 
 @slow
+def test_a_model_with_no_template_is_refused_with_the_flag_that_helps(tiny, tmp_path):
+    folder = ck.edited_copy(tiny, tmp_path, "tokenizer_config.json", drop=("chat_template",))
+    (folder / "chat_template.jinja").unlink(missing_ok=True)
+    done = jetllama("chat", f"--checkpoint_path={folder}", *SMALL, input="Why?")
+    assert_refused(done, "no chat template", "--raw")
+
+
+@slow
 def test_a_wrong_path_or_preset_is_one_line(tiny):
     assert_refused(jetllama("chat", "--checkpoint_path=/no/such/folder"), "/no/such/folder")
     assert_refused(

@@ -39,7 +39,9 @@ def test_models(client):
         == [client.models.retrieve("smol").id]
         == ["smol"]
     )
-    with pytest.raises(openai.NotFoundError, match="smol") as caught:
+    with pytest.raises(
+        openai.NotFoundError, match="'other' is not served here; use 'smol'"
+    ) as caught:
         client.completions.create(model="other", prompt="x")
     assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
 

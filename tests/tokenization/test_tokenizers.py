@@ -111,7 +111,7 @@ def test_the_llama2_format_is_metas(llama2, google):
         1,
         *google.encode("[INST] Why 🦙? [/INST]"),
     ]
-    with pytest.raises(RequestError, match="in turn"):
+    with pytest.raises(RequestError, match=r"the chat template failed: .*in turn"):
         encode_chat(llama2, MESSAGES[2:])
 
 
@@ -137,7 +137,7 @@ def test_eos_ids_come_from_either_config_in_either_form(tiny, tmp_path, file, en
 @pytest.mark.parametrize("entry", ["7", 7.0, [7, "</s>"]])
 def test_an_eos_id_that_is_no_integer_is_refused_not_lost(tiny, tmp_path, entry):
     folder = ck.edited_copy(tiny, tmp_path, "generation_config.json", eos_token_id=entry)
-    with pytest.raises(ConfigError, match="eos_token_id"):
+    with pytest.raises(ConfigError, match=r"`eos_token_id` in generation_config\.json.*token ids"):
         load_tokenizer(open_folder(folder))
 
 
@@ -145,7 +145,7 @@ def test_a_template_cannot_run_code(tiny, tmp_path):
     marker = tmp_path / "ran"
     escape = f"{{{{ cycler.__init__.__globals__.os.mkdir({json.dumps(str(marker))}) }}}}"
     folder = ck.edited_copy(tiny, tmp_path, "tokenizer_config.json", chat_template=escape)
-    with pytest.raises(RequestError, match="unsafe"):
+    with pytest.raises(RequestError, match=r"the chat template failed: .*unsafe"):
         encode_chat(load_tokenizer(open_folder(folder)), MESSAGES)
     assert not marker.exists()
 
@@ -155,6 +155,20 @@ def test_a_file_that_is_no_tokenizer_is_refused(tmp_path, content):
     (tmp_path / "tokenizer.model").write_bytes(content)
     with pytest.raises(ConfigError, match=r"tokenizer\.model is not a"):
         load_tokenizer(open_folder(tmp_path))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_tokenizer_json_is_read_as_windows_saves_it(tiny, byte_level, tmp_path, encoding):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (tmp_path / name).write_text((tiny / name).read_text(), encoding, newline="\r\n")
+    tokenizer = load_tokenizer(open_folder(tmp_path))
+    assert encode_chat(tokenizer, MESSAGES) == encode_chat(byte_level, MESSAGES)
+
+
+def test_a_tiktoken_file_is_read_as_windows_saves_it(data, llama3, tmp_path):
+    text = (data / "llama3-tokenizer.model").read_text()
+    (tmp_path / "tokenizer.model").write_text(text, "utf-8-sig", newline="\r\n")
+    assert load_tokenizer(open_folder(tmp_path)).pieces == llama3.pieces
 
 
 def test_a_fine_tunes_added_tokens_join_a_tokenizer_model(data, tmp_path):
