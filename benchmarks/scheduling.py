@@ -23,7 +23,7 @@ def host_milliseconds(llm: LLM, page_size: int) -> list[float]:
     scheduler = Scheduler(PageAllocator(RUNNING * width, page_size), RUNNING, 512)
     for index in range(RUNNING):
         request = Request(fresh_prompt(500 + index), greedy(1200), 1200)
-        scheduler.waiting.append(Job(request, 0, llm.tokenizer))
+        scheduler.add([Job(request, 0, llm.tokenizer)])
     packed, times = np.random.default_rng(0).integers(1000, 20000, (RUNNING, 66), np.int32), []
     previous = Plan()
     while len(times) < 500:
@@ -31,8 +31,7 @@ def host_milliseconds(llm: LLM, page_size: int) -> list[float]:
         plan = scheduler.plan()
         Batch.pack(plan.step.spans, 512, RUNNING, width)
         pack_rows(plan.step.rows, RUNNING)
-        output = StepOutput.unpack(packed)
-        scheduler.record(previous, output._replace(tokens=output.tokens.tolist()))
+        scheduler.record(previous, StepOutput.read([packed]))
         previous = plan
         if len(plan.step.rows) == RUNNING:
             times.append(1e3 * (time.perf_counter() - start))

@@ -140,6 +140,16 @@ def small_llm(folder, **flags):
     return LLM(folder, **{"dtype": "float32", **SMALL, **flags})
 
 
+def scheduler_of(llm):
+    return llm._loop.scheduler
+
+
+def is_idle(llm):
+    """Whether no request is left, and no page is held."""
+    pages = scheduler_of(llm).pages
+    return llm._loop.unfinished == 0 and pages.free == pages.count
+
+
 def greedy(count, **options):
     return SamplingParams(**{"max_tokens": count, "temperature": 0, "ignore_eos": True, **options})
 

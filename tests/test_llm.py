@@ -12,7 +12,7 @@ import torch
 from jetllama import LLM, ConfigError, RequestError, SamplingParams
 from jetllama.errors import StepError, UnavailableError
 from tests import checkpoints as ck
-from tests.checkpoints import greedy, random_ids
+from tests.checkpoints import greedy, is_idle, random_ids, scheduler_of
 from tests.processes import eventually
 
 L = 256
@@ -22,15 +22,6 @@ L = 256
 def llm(tiny):
     with ck.small_llm(tiny) as engine:
         yield engine
-
-
-def scheduler_of(llm):
-    return llm._loop.scheduler
-
-
-def is_idle(llm):
-    pages = scheduler_of(llm).pages
-    return llm._loop.unfinished == 0 and pages.free == pages.count
 
 
 def test_three_times_as_many_requests_as_slots_each_equal_their_solo_run(tiny, llm):
@@ -81,7 +72,7 @@ def test_a_bad_request_fails_alone(tiny, llm):
         {"stop": ""},
         {"logit_bias": {999: 1}},
     ):
-        with pytest.raises(RequestError, match=next(iter(options))):
+        with pytest.raises(RequestError, match=f"^`{next(iter(options))}` "):
             llm.generate([5], SamplingParams(**options))
     assert tokens + [t for delta in healthy for t in delta.token_ids] == ck.oracle_greedy(
         tiny, [5, 6], 30
@@ -161,6 +152,15 @@ def test_leaving_frees_every_page_within_two_steps(llm, monkeypatch):
         eventually(lambda: is_idle(llm))
     finally:
         permits.release(1000)
+
+
+def test_a_slow_reader_holds_no_pages(tiny, llm):
+    stream = llm.stream([5, 6], greedy(100))
+    tokens = list(next(stream).token_ids)
+    eventually(lambda: is_idle(llm))
+    llm.generate([random_ids(L - 1, seed) for seed in range(4)], greedy(1))  # Reuses every page.
+    tokens += [token for delta in stream for token in delta.token_ids]
+    assert tokens == ck.oracle_greedy(tiny, [5, 6], 100)
 
 
 def test_a_failed_step_fails_its_own_requests_and_the_engine_recovers(tiny, monkeypatch):

@@ -14,10 +14,15 @@ from jetllama.tokenization.tokenizer import Tokenizer
 
 
 class Intake:
+    """Tokenizes and checks requests, on their callers' threads."""
+
     def __init__(self, tokenizer: Tokenizer, layout: Layout) -> None:
-        self.tokenizer, self.layout, self.grammars = tokenizer, layout, Grammars(tokenizer)
+        self.tokenizer = tokenizer
+        self.layout = layout
+        self.grammars = Grammars(tokenizer)
 
     def check_ids(self, name: str, ids: Iterable[int]) -> None:
+        """Refuses anything that is not a token of the model. The error calls the ids `name`."""
         vocab = self.layout.model.vocab
         for token in ids:
             whole = type(token) is int or (
@@ -58,7 +63,7 @@ class Intake:
     def request(
         self, prompt: str | Sequence[int], params: SamplingParams, is_chat: bool = False
     ) -> Request:
-        """Text gets a BOS if the model uses one. Ids are run as they are."""
+        """A checked request. Text gets a BOS if the model uses one; ids are run as they are."""
         ids = self.encode(prompt) if isinstance(prompt, str) else prompt
         if len(prompt) == 0 or len(ids) == 0:
             raise RequestError("the prompt is empty")
@@ -73,20 +78,19 @@ class Intake:
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         if params.num_beams > 1:
             self._check_beams(params.num_beams, len(ids), max_tokens)
-        grammar = self.grammars.compile(params) if params.guided else None
-        return Request(list(map(int, ids)), params, max_tokens, is_chat, grammar)
+        new_constraint = self.grammars.compile(params).new_constraint if params.guided else None
+        return Request(list(map(int, ids)), params, max_tokens, is_chat, new_constraint)
 
     def _check_beams(self, beams: int, prompt: int, max_tokens: int) -> None:
-        """A search that could not finish even alone would block the queue for ever."""
-        layout, shared = self.layout, prompt // self.layout.page_size
+        """Refuses a search that could not finish even alone, and so would block the queue."""
+        layout = self.layout
         if beams > layout.sequences:
             raise RequestError(
                 f"`num_beams` is {beams}, and this engine's batch size is {layout.sequences}"
             )
-        if (
-            shared + beams * (ceil_div(prompt + max_tokens, layout.page_size) - shared)
-            > layout.pages
-        ):
+        shared_pages = prompt // layout.page_size
+        own_pages = ceil_div(prompt + max_tokens, layout.page_size) - shared_pages
+        if shared_pages + beams * own_pages > layout.pages:
             raise RequestError(
                 f"{beams} beams of {max_tokens} tokens do not fit the cache; lower `max_tokens`"
             )

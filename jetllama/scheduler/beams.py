@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from jetllama.scheduler.job import Job, logprob_at, not_numbers
-from jetllama.scheduler.pages import PageAllocator, Sequence
+from jetllama.scheduler.pages import PageAllocator, TokenSequence
 from jetllama.scheduler.request import Delta, Logprob, Request
 from jetllama.step import NO_TOKEN, StepOutput
 from jetllama.tokenization.streaming import TextStream
@@ -11,6 +11,8 @@ from jetllama.tokenization.tokenizer import Tokenizer
 
 
 class _Path(NamedTuple):
+    """A beam's tokens so far, and the sum of their logprobs."""
+
     total: float
     steps: tuple[Logprob, ...]
 
@@ -20,7 +22,8 @@ class BeamJob(Job):
 
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
         super().__init__(request, 0, tokenizer)
-        self.width, self.waits_for_host = request.params.num_beams, True
+        self.width = request.params.num_beams
+        self.waits_for_host = True
         self.options = request.params.options()._replace(logprobs=True, temperature=0).pack()
         self._tokenizer = tokenizer
         self._paths = [_Path(0.0, ())]  # One for each sequence.
@@ -30,6 +33,7 @@ class BeamJob(Job):
         return float(path.total / len(path.steps) ** self.request.params.length_penalty)
 
     def choose(self, output: StepOutput, first: int, end: int, pages: PageAllocator) -> None:
+        """Keeps the best continuations of all the beams, each as a fork of the beam it continues."""
         if NO_TOKEN in output.tokens[first:end]:
             raise not_numbers()
         candidates = [
@@ -41,7 +45,8 @@ class BeamJob(Job):
         ]
         candidates.sort(key=lambda candidate: -candidate[0])
         last = len(self.sequences[0].tokens) + 1 == self.limit
-        paths, parents = list[_Path](), list[Sequence]()
+        paths: list[_Path] = []
+        parents: list[TokenSequence] = []
         for rank, (total, beam, token, logprob) in enumerate(candidates):
             if len(paths) == self.width or (last and rank == self.width):
                 break
@@ -61,20 +66,25 @@ class BeamJob(Job):
         for child, path in zip(children, paths):
             child.tokens.append(path.steps[-1].token)
         super().release(pages)
-        self.sequences, self._paths = children, paths
+        self.sequences = children
+        self._paths = paths
 
     def _finish(self) -> None:
-        request, self.done = self.request, True
+        """Sends the best `n` answers, each whole."""
+        request = self.request
+        self.done = True
         for index, path in enumerate(self._finished[: request.params.n]):
             tokens = [step.token for step in path.steps]
             stopped = tokens[-1] in self.stop_ids
             stream = TextStream(self._tokenizer, fresh=request.is_chat)
-            text = "".join(map(stream.push, tokens[: -1 if stopped else None])) + stream.flush()
+            spoken = tokens[:-1] if stopped else tokens
+            text = "".join(map(stream.push, spoken)) + stream.flush()
             logprobs = () if request.params.logprobs is None else path.steps
             request.sink(Delta(index, tokens, text, logprobs, "stop" if stopped else "length"))
 
     def release(self, pages: PageAllocator) -> None:
-        """Nothing has been sent yet, so a preempted search simply starts again."""
+        """Gives up its pages and its progress. Nothing has been sent yet, so it can start again."""
         super().release(pages)
-        self.sequences = [Sequence(list(self.request.prompt))]
-        self._paths, self._finished = [_Path(0.0, ())], []
+        self.sequences = [TokenSequence(list(self.request.prompt))]
+        self._paths = [_Path(0.0, ())]
+        self._finished = []

@@ -3,16 +3,31 @@
 from itertools import islice
 
 from jetllama.errors import StepError
-from jetllama.scheduler.pages import PageAllocator, Sequence
+from jetllama.scheduler.pages import PageAllocator, TokenSequence
 from jetllama.scheduler.request import Delta, Logprob, Request
-from jetllama.step import NO_TOKEN, Options, Row, Span, Step, StepOutput
+from jetllama.scheduler.speculation import Speculation
+from jetllama.step import (
+    NO_SLOT,
+    NO_TARGET,
+    NO_TOKEN,
+    Options,
+    Row,
+    Span,
+    Step,
+    StepOutput,
+    fed_from,
+)
 from jetllama.tokenization.streaming import TextStream
 from jetllama.tokenization.tokenizer import Tokenizer
 
 _SCORE_ONLY = Options(logprobs=True).pack()
+# A length that leaves 0 over fills a page, and one that leaves 1 starts a page. Those two steps
+# may need the allocator, to publish the one page or to find the other.
+_CLEAR_OF_PAGE_EDGE = 2
 
 
 def logprob_at(output: StepOutput, row: int, alternatives: int) -> Logprob:
+    """A row's token and logprob, with that many of the likeliest tokens."""
     top = zip(output.top_tokens[row].tolist(), output.top_logprobs[row].tolist())
     return Logprob(output.tokens[row], float(output.logprobs[row]), dict(islice(top, alternatives)))
 
@@ -22,60 +37,128 @@ def not_numbers() -> StepError:
 
 
 class Job:
+    """Answer number `index` of a request. It may have a constraint, speculation, both or neither."""
+
     width = 1  # Its share of the batch size.
 
-    def __init__(self, request: Request, index: int, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        request: Request,
+        index: int,
+        tokenizer: Tokenizer,
+        speculation: Speculation | None = None,
+    ) -> None:
         params = request.params
-        self.request, self.index = request, index
-        self.sequences = [Sequence(list(request.prompt))]
-        self.slot = -1
+        self.request = request
+        self.index = index
+        self.sequences = [TokenSequence(list(request.prompt))]
         self.done = False
-        self.waits_for_host = False  # Whether its next step depends on reading the last one.
-        self.guess: list[int] = []  # Tokens that it would like verified in its next step.
+        self.move_to(NO_SLOT)
         # A request for no tokens still runs its prompt; the token that follows is dropped.
         self.limit = len(request.prompt) + max(request.max_tokens, 1)
-        self.options = params.options(index).pack()
         self.stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.stop_ids)}
-        self.text = TextStream(tokenizer, params.stop, fresh=request.is_chat)
+
+        self.constraint = request.new_constraint() if request.new_constraint else None
+        constrained = self.constraint is not None
+        self.options = params.options(index)._replace(masked=constrained).pack()
+        self.waits_for_host = constrained  # Whether its next step depends on reading the last one.
+        # Under a constraint even a leading space is part of what must match.
+        self.text = TextStream(tokenizer, params.stop, fresh=request.is_chat and not constrained)
+
+        self.speculation = speculation
+        self.guess: list[int] = []  # Tokens that it would like verified in its next step.
+        self._guess_masks: list[bytes] = []  # The constraint's, after each of those.
+
         # Prompt positions from `scored` up to the last still owe a logprob.
-        wanted = params.prompt_logprobs is not None and index == 0
-        self.scored = 0 if wanted else len(request.prompt) - 1
+        scores_prompt = params.prompt_logprobs is not None and index == 0
+        self.scored = 0 if scores_prompt else len(request.prompt) - 1
+
+    def move_to(self, slot: int) -> None:
+        self.slot = slot
+        self._fed_token = (fed_from(slot),)
 
     @property
     def reusable(self) -> int:
         """How many tokens may come from cached pages: a position that yields a logit must be run."""
-        owes = self.scored < len(self.request.prompt) - 1
-        return self.scored if owes else len(self.sequences[0].tokens) - 1
+        owes_logprobs = self.scored < len(self.request.prompt) - 1
+        return self.scored if owes_logprobs else len(self.sequences[0].tokens) - 1
+
+    def longest_draft(self) -> int:
+        """How many guessed tokens it could use now. A draft's step also yields one token more."""
+        if self.speculation is None or self.speculation.rest > 0 or self.done:
+            return 0
+        length = len(self.sequences[0].tokens)
+        if length == len(self.request.prompt):
+            return 0
+        return min(self.speculation.most, self.limit - length - 1)
+
+    def take_guess(self, guess: list[int]) -> None:
+        """Keeps as much of a proposer's guess as the constraint allows."""
+        if self.constraint is not None:
+            self._guess_masks = self.constraint.preview(guess)
+            guess = guess[: len(self._guess_masks)]
+        self.guess = guess
 
     def decode_in_place(self, step: Step, offset: int, page_size: int) -> bool:
-        """The usual step, done quickly: one token, fed on the device, well inside a page of its own."""
+        """Adds the usual step's work, quickly: one token, fed on the device, inside its own page.
+
+        Returns false, having done nothing, if this step is any other kind.
+        """
         sequence = self.sequences[0]
         end = sequence.computed + 1
-        if not sequence.pending or end % page_size < 2 or end >= self.limit:
+        if not sequence.pending or end % page_size < _CLEAR_OF_PAGE_EDGE or end >= self.limit:
             return False
-        sequence.computed, sequence.pending = end, sequence.pending + 1
-        step.spans.append(Span((-1 - self.slot,), end, sequence.pages))
-        step.rows.append(Row(offset, end, self.slot, -1, self.options))
+        sequence.computed = end
+        sequence.pending += 1
+        step.spans.append(Span(self._fed_token, end, sequence.pages))
+        step.rows.append(Row(offset, end, self.slot, NO_TARGET, self.options))
         return True
 
-    def extend(self, step: Step, sequence: Sequence, offset: int, count: int) -> None:
-        """Adds the sequence's next `count` tokens to the step, from row `offset`."""
-        start, known = sequence.computed, len(sequence.tokens)
-        end = sequence.computed = start + count
-        tokens = sequence.tokens[start:end] if start < known else [-1 - self.slot]
+    def extend(self, step: Step, sequence: TokenSequence, offset: int, count: int) -> None:
+        """Adds the sequence's next `count` tokens to a step that has `offset` tokens so far."""
+        known = len(sequence.tokens)
+        start = sequence.computed
+        end = start + count
+        sequence.computed = end
+        if end > known + sequence.pending:
+            self._add_draft(step, offset, self.guess[: count - 1])
+            return
+        tokens = sequence.tokens[start:end] if start < known else self._fed_token
         step.spans.append(Span(tokens, end, sequence.pages))
         prompt = self.request.prompt
-        while self.scored < len(prompt) - 1 and self.scored < end:
-            step.rows.append(
-                Row(offset + self.scored - start, 0, -1, prompt[self.scored + 1], _SCORE_ONLY)
-            )
+        while self.scored < min(len(prompt) - 1, end):
+            hidden = offset + self.scored - start
+            step.rows.append(Row(hidden, target=prompt[self.scored + 1], options=_SCORE_ONLY))
             self.scored += 1
         if end >= known:
-            step.rows.append(Row(offset + count - 1, end, self.slot, -1, self.options))
+            if self.constraint is not None:
+                step.masks[len(step.rows)] = self.constraint.mask
+            last = offset + count - 1
+            step.rows.append(Row(last, position=end, slot=self.slot, options=self.options))
             sequence.pending += 1
 
+    def _add_draft(self, step: Step, offset: int, draft: list[int]) -> None:
+        """Adds the last known token and the draft, with a row after each.
+
+        The rows have no slot, since only the host can tell which of their tokens is the last.
+        """
+        assert self.speculation is not None
+        self.speculation.verifying = draft
+        self.waits_for_host = True
+        sequence = self.sequences[0]
+        tokens = [sequence.tokens[-1], *draft]
+        step.spans.append(Span(tokens, sequence.computed, sequence.pages))
+        if self.constraint is not None:
+            masks = [self.constraint.mask, *self._guess_masks[: len(draft)]]
+            step.masks.update(enumerate(masks, start=len(step.rows)))
+        known = len(sequence.tokens)
+        step.rows += [
+            Row(offset + place, position=known + place, options=self.options)
+            for place in range(len(tokens))
+        ]
+
     def record(self, output: StepOutput, first: int, end: int, pages: PageAllocator) -> None:
-        """Takes its rows of a step's output."""
+        """Takes its rows of a step's output, `first` up to `end`. The prompt's scores come first."""
         request = self.request
         wanted = request.params.prompt_logprobs
         if wanted is not None and self.index == 0:
@@ -86,31 +169,60 @@ class Job:
             self.choose(output, first, end, pages)
 
     def choose(self, output: StepOutput, first: int, end: int, pages: PageAllocator) -> None:
+        """Takes the rows that chose tokens."""
+        speculation = self.speculation
+        if speculation is not None:
+            self.guess = []
+            if speculation.verifying:
+                self._verify(speculation, output, first)
+                return
+            speculation.rest -= 1
         self.sequences[0].pending -= 1
-        self.accept(output, first)
+        self._accept(output, first)
 
-    def completed_by(self, token: int) -> bool:
-        return False
+    def _verify(self, speculation: Speculation, output: StepOutput, first: int) -> None:
+        """Accepts each row's token, for as long as the row before it chose what the draft said."""
+        sequence = self.sequences[0]
+        self._accept(output, first)
+        accepted = 0
+        for guessed in speculation.verifying:
+            if self.done or sequence.tokens[-1] != guessed:
+                break
+            accepted += 1
+            self._accept(output, first + accepted)
+        sequence.computed = len(sequence.tokens) - 1  # What the rest wrote will be written over.
+        speculation.verified(accepted)
+        self.waits_for_host = self.constraint is not None
 
-    def accept(self, output: StepOutput, row: int) -> None:
-        request, token, tokens = self.request, output.tokens[row], self.sequences[0].tokens
+    def _accept(self, output: StepOutput, row: int) -> None:
+        """Adds a row's token to the answer, and sends it on."""
+        request = self.request
+        token = output.tokens[row]
         if token == NO_TOKEN:
             raise not_numbers()
         if request.max_tokens == 0:
             self.done = True
-            request.sink(Delta(self.index, (), "", (), "length"))
+            request.sink(Delta(self.index, token_ids=(), text="", finish_reason="length"))
             return
+        tokens = self.sequences[0].tokens
         tokens.append(token)
-        stopped = token in self.stop_ids
-        text, reason = "" if stopped else self.text.push(token), None
-        stopped = stopped or self.text.stopped or self.completed_by(token)
+        if token in self.stop_ids:
+            text = ""
+            stopped = True
+        else:
+            text = self.text.push(token)
+            constraint = self.constraint
+            stopped = self.text.stopped or (constraint is not None and constraint.advance(token))
+        reason = None
         if stopped or len(tokens) == self.limit:
-            self.done, reason = True, "stop" if stopped else "length"
+            self.done = True
+            reason = "stop" if stopped else "length"
             text += self.text.flush()
         wanted = request.params.logprobs
         logprobs = () if wanted is None else (logprob_at(output, row, wanted),)
         request.sink(Delta(self.index, (token,), text, logprobs, reason))
 
     def release(self, pages: PageAllocator) -> None:
+        """Gives up its pages. If it runs again, its tokens are recomputed."""
         for sequence in self.sequences:
             pages.release(sequence)

@@ -9,9 +9,12 @@ from jetllama.arrays import ceil_div
 from jetllama.step import CopyPage, Preparation
 
 
-@dataclass(eq=False, slots=True)
-class Sequence:
-    """Invariant: computed <= len(tokens) + pending, apart from a draft that is being verified."""
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class TokenSequence:
+    """A prompt and its answer so far, with the pages that hold their keys and values.
+
+    Always `computed <= len(tokens) + pending`, except while a draft is being verified.
+    """
 
     tokens: list[int]
     pending: int = 0  # Tokens chosen on the device that the host has not yet read.
@@ -25,7 +28,8 @@ class PageAllocator:
     """A page that nobody holds is either blank, or cached until it is the least recently used."""
 
     def __init__(self, count: int, size: int) -> None:
-        self.count, self.size = count, size
+        self.count = count
+        self.size = size  # Tokens in a page.
         self.holders = [0] * count
         self._blank = list(reversed(range(count)))
         self._cached: OrderedDict[int, None] = OrderedDict()
@@ -37,6 +41,7 @@ class PageAllocator:
         return len(self._blank) + len(self._cached)
 
     def _take(self) -> int:
+        """A page for one holder: a blank one, or else the least recently used."""
         if self._blank:
             page = self._blank.pop()
         else:
@@ -45,20 +50,23 @@ class PageAllocator:
         self.holders[page] = 1
         return page
 
-    def _hold(self, sequence: Sequence, page: int) -> None:
+    def _hold(self, sequence: TokenSequence, page: int) -> None:
         self._cached.pop(page, None)
         self.holders[page] += 1
         sequence.pages.append(page)
 
-    def _digest(self, sequence: Sequence, index: int) -> bytes:
-        """Cryptographic, because a collision would show one user's context to another."""
+    def _digest(self, sequence: TokenSequence, index: int) -> bytes:
+        """Names a page by its tokens and all before them.
+
+        The hash is cryptographic, because a collision would show one user's context to another.
+        """
         if index == len(sequence.digests):
             tokens = array("i", sequence.tokens[index * self.size : (index + 1) * self.size])
             before = sequence.digests[-1] if index else b""
             sequence.digests.append(blake2b(before + tokens.tobytes(), digest_size=16).digest())
         return sequence.digests[index]
 
-    def admit(self, sequence: Sequence, reusable: int, spare: int) -> bool:
+    def admit(self, sequence: TokenSequence, reusable: int, spare: int) -> bool:
         """Finds pages for all its tokens, cached ones for up to `reusable`, if `spare` would be left."""
         hits = []
         for index in range(reusable // self.size):
@@ -70,12 +78,14 @@ class PageAllocator:
             return False
         for page in hits:
             self._hold(sequence, page)
-        sequence.published, sequence.computed = len(hits), len(hits) * self.size
+        sequence.published = len(hits)
+        sequence.computed = len(hits) * self.size
         return self.prepare(sequence, len(sequence.tokens), [])
 
-    def prepare(self, sequence: Sequence, length: int, copies: list[Preparation]) -> bool:
+    def prepare(self, sequence: TokenSequence, length: int, copies: list[Preparation]) -> bool:
         """Makes the sequence sole holder of the pages that it will write, up to `length` tokens."""
-        pages, index = sequence.pages, sequence.computed // self.size
+        pages = sequence.pages
+        index = sequence.computed // self.size
         if index < len(pages) and self.holders[pages[index]] > 1:
             if not self.free:
                 return False
@@ -89,24 +99,28 @@ class PageAllocator:
             pages.append(self._take())
         return True
 
-    def publish(self, sequence: Sequence) -> None:
+    def publish(self, sequence: TokenSequence) -> None:
         """Offers the full pages. Steps run in order, so they are written by the time they are read."""
         while (sequence.published + 1) * self.size <= min(sequence.computed, len(sequence.tokens)):
             page = sequence.pages[sequence.published]
             digest = self._digest(sequence, sequence.published)
             if digest not in self._page_of:
-                self._page_of[digest], self._digest_of[page] = page, digest
+                self._page_of[digest] = page
+                self._digest_of[page] = digest
             sequence.published += 1
 
-    def fork(self, parent: Sequence) -> Sequence:
-        child = Sequence(list(parent.tokens), 0, parent.computed, parent.published)
+    def fork(self, parent: TokenSequence) -> TokenSequence:
+        """A copy that shares the parent's pages, until one of the two writes."""
+        child = TokenSequence(
+            list(parent.tokens), computed=parent.computed, published=parent.published
+        )
         child.digests += parent.digests
         for page in parent.pages:
             self._hold(child, page)
         return child
 
-    def release(self, sequence: Sequence) -> None:
-        """Last page first, so that a prefix outlives what follows it."""
+    def release(self, sequence: TokenSequence) -> None:
+        """Lets go of its pages. The last goes first, so that a prefix outlives what follows it."""
         while sequence.pages:
             page = sequence.pages.pop()
             self.holders[page] -= 1
@@ -117,7 +131,7 @@ class PageAllocator:
         sequence.computed = sequence.published = 0
 
     def forget(self) -> None:
-        """The pool's contents are gone. Nobody may hold a page."""
+        """Empties the prefix cache, since the pool's contents are gone. Nobody may hold a page."""
         self._blank += self._cached
         for table in (self._cached, self._page_of, self._digest_of):
             table.clear()

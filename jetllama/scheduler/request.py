@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jetllama.errors import JetllamaError
-from jetllama.scheduler.grammar import Grammar
+from jetllama.scheduler.constraint import Constraint
 from jetllama.scheduler.params import SamplingParams
 
 
@@ -38,7 +38,7 @@ class Request:
     params: SamplingParams
     max_tokens: int
     is_chat: bool = False
-    grammar: Grammar | None = None
+    new_constraint: Callable[[], Constraint] | None = None  # Called once for each answer.
     sink: Callable[[Delta | JetllamaError], None] = _drop
     # These are set before the first delta is sent.
     cached_tokens: int = 0
@@ -46,9 +46,16 @@ class Request:
     created_at: float = field(default_factory=time.monotonic)
     started_at: float | None = None
 
+    @property
+    def searches(self) -> bool:
+        """Whether its answers come from a beam search. With no tokens to find, there is none."""
+        return self.params.num_beams > 1 and self.max_tokens > 0
+
 
 @dataclass
 class Completion:
+    """One whole answer, put together from its deltas."""
+
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)

@@ -6,40 +6,65 @@ prompt, so going through them in order gives every other its token first.
 """
 
 import time
-from collections import Counter, deque
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from jetllama.errors import JetllamaError
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
 from jetllama.scheduler.request import Request
-from jetllama.step import LoadSlot, Step, StepOutput
+from jetllama.scheduler.speculation import DraftWanted, Proposer
+from jetllama.step import NO_SLOT, LoadSlot, Step, StepOutput
 
 
 @dataclass
 class Plan:
+    """A step, and whose its rows are."""
+
     step: Step = field(default_factory=Step)
     shares: list[tuple[Job, int, int]] = field(default_factory=list)  # Each job's range of rows.
-    tokens: int = 0
-    drafted: int = 0
+    tokens: int = 0  # In all of the step's spans.
+    drafted: int = 0  # Those of them that are guesses.
 
 
 class Scheduler:
     def __init__(
-        self, pages: PageAllocator, batch_size: int, token_budget: int, draft_rows: int = 0
+        self,
+        pages: PageAllocator,
+        batch_size: int,
+        token_budget: int,
+        *,
+        proposer: Proposer | None = None,
+        draft_rows: int = 0,
     ) -> None:
-        """Drafts may fill a step up to `draft_rows`, beyond which a row is no longer nearly free."""
+        """A step has up to `batch_size` sequences and `token_budget` tokens.
+
+        The proposer's drafts may fill it up to `draft_rows`, beyond which a row is no longer
+        nearly free.
+        """
         assert token_budget >= max(batch_size, draft_rows)
-        self._draft_rows = draft_rows
-        self.pages, self.batch_size, self.token_budget = pages, batch_size, token_budget
-        self.waiting: deque[Job] = deque()
+        self.pages = pages
+        self.batch_size = batch_size
+        self.token_budget = token_budget
+        self.waiting: OrderedDict[Job, None] = OrderedDict()  # A queue that any job can leave.
         self.running: list[Job] = []
         self.width = 0  # Of the running jobs.
         self.counts: Counter[str] = Counter()
+        self._proposer = proposer
+        self._draft_rows = draft_rows
         self._free_slots = list(reversed(range(batch_size)))
+        self._jobs_of: dict[Request, list[Job]] = {}  # Those that are waiting or running.
+
+    def add(self, jobs: Iterable[Job]) -> None:
+        """Puts jobs at the back of the queue."""
+        for job in jobs:
+            self.waiting[job] = None
+            self._jobs_of.setdefault(job.request, []).append(job)
 
     def cancel(self, request: Request, error: JetllamaError | None = None) -> None:
-        jobs = [job for job in (*self.running, *self.waiting) if job.request is request]
+        """Ends the request's jobs. If it had any left, it is sent the error."""
+        jobs = list(self._jobs_of.get(request, ()))
         for job in jobs:
             job.done = True
             self._retire(job)
@@ -47,36 +72,34 @@ class Scheduler:
             request.sink(error)
 
     def restart(self) -> None:
-        """The device's state is lost, and with it any step in flight. Every job is recomputed."""
+        """Queues every running job to be recomputed, since the device's state is lost."""
         while self.running:
             self._preempt()
         self.pages.forget()
 
     @property
     def waits_for_host(self) -> bool:
+        """Whether the last step must be recorded before the next is planned."""
         drafting = self._draft_room() > 0
         return any(job.waits_for_host or (drafting and job.guess) for job in self.running)
 
-    def _draft_room(self) -> int:
-        """None while others wait, or where a draft's pages could cost somebody theirs."""
-        needed = 2 * self.width + self._draft_rows // self.pages.size
-        return 0 if self.waiting or self.pages.free < needed else self._draft_rows - self.width
-
     def plan(self) -> Plan:
         """The next step. At most one earlier plan may be unrecorded, and none if `waits_for_host`."""
-        plan, preemptions = Plan(), self.counts["preemptions"]
+        plan = Plan()
+        preemptions = self.counts["preemptions"]
         for job in self.running:  # Preemption shortens the list from its far end.
             if job.decode_in_place(plan.step, plan.tokens, self.pages.size):
                 plan.shares.append((job, len(plan.step.rows) - 1, len(plan.step.rows)))
                 plan.tokens += 1
             else:
                 self._extend(plan, job)
-        calm = self.counts["preemptions"] == preemptions
-        while calm and self.waiting and plan.tokens < self.token_budget and self._admit(plan):
-            self._extend(plan, self.running[-1])
+        if self.counts["preemptions"] == preemptions:  # Otherwise pages are already short.
+            while self.waiting and plan.tokens < self.token_budget and self._admit(plan):
+                self._extend(plan, self.running[-1])
         return plan
 
     def record(self, plan: Plan, output: StepOutput) -> None:
+        """Gives each job its rows of the plan's output, and retires those that end."""
         for job, first, end in plan.shares:
             if job.done:  # It ended while this step was in flight.
                 continue
@@ -87,67 +110,104 @@ class Scheduler:
                 continue
             if job.done:
                 self._retire(job)
+        if self._proposer is not None and self._draft_room() > 0:
+            self._ask_for_drafts(self._proposer)
+
+    def _draft_room(self) -> int:
+        """How many guessed tokens a step may have.
+
+        There is no room while others wait, or where a draft's pages could cost somebody theirs:
+        each sequence may start a page with its own token, and another with its draft.
+        """
+        needed = 2 * self.width + self._draft_rows // self.pages.size
+        return 0 if self.waiting or self.pages.free < needed else self._draft_rows - self.width
+
+    def _ask_for_drafts(self, proposer: Proposer) -> None:
+        wanted = {
+            job: DraftWanted(job.sequences[0], most)
+            for job in self.running
+            if (most := job.longest_draft()) > 0
+        }
+        if wanted:
+            for job, guess in zip(wanted, proposer.propose(list(wanted.values())), strict=True):
+                job.take_guess(guess)
 
     def _extend(self, plan: Plan, job: Job) -> None:
-        pages, step, lead = self.pages, plan.step, job.sequences[0]
+        """Adds as many of a running job's tokens as the budget allows, and finds pages for them."""
+        step = plan.step
+        lead = job.sequences[0]
         length = len(lead.tokens) + lead.pending
         count = min(length - lead.computed, self.token_budget - plan.tokens)
         if count == 0 or length >= job.limit:
             return
+        drafted = 0
         if job.guess and lead.computed == len(lead.tokens) - 1 and not lead.pending:
             room = min(self._draft_room() - plan.drafted, self.token_budget - plan.tokens - 1)
-            extra = max(0, min(len(job.guess), room))
-            count, plan.drafted = count + extra, plan.drafted + extra
+            drafted = max(0, min(len(job.guess), room))
+        count += drafted
         for sequence in job.sequences:
-            while not pages.prepare(sequence, sequence.computed + count, step.preparations):
+            while not self.pages.prepare(sequence, sequence.computed + count, step.preparations):
                 if self._preempt() is job:
                     return
         first = len(step.rows)
         for sequence in job.sequences:
             job.extend(step, sequence, plan.tokens, count)
             plan.tokens += count
-            pages.publish(sequence)
+            self.pages.publish(sequence)
+        plan.drafted += drafted
         plan.shares.append((job, first, len(step.rows)))
 
     def _admit(self, plan: Plan) -> bool:
-        job = self.waiting[0]
-        request, sequence = job.request, job.sequences[0]
+        """Gives the first waiting job a slot and pages, if there is room for it."""
+        job = next(iter(self.waiting))
+        request = job.request
+        sequence = job.sequences[0]
         if sequence.pending or self.width + job.width > self.batch_size:
             return False
         # A page is kept back for each running sequence, or the newcomer would soon be preempted.
         if not self.pages.admit(sequence, job.reusable, spare=self.width):
             return False
-        self.running.append(self.waiting.popleft())
+        del self.waiting[job]
+        self.running.append(job)
         self.width += job.width
-        job.slot = self._free_slots.pop()
+        job.move_to(self._free_slots.pop())
         if request.params.adjusts_logits:
             answer = sequence.tokens[len(request.prompt) :]
             plan.step.preparations.append(
-                LoadSlot(job.slot, request.prompt, answer, dict(request.params.logit_bias))
+                LoadSlot(job.slot, request.prompt, answer, request.params.logit_bias)
             )
         if request.started_at is None:
-            request.started_at, request.cached_tokens = time.monotonic(), sequence.computed
+            request.started_at = time.monotonic()
+            request.cached_tokens = sequence.computed
             self.counts["prompt_tokens"] += len(request.prompt)
             self.counts["prefix_hit_tokens"] += sequence.computed
         return True
 
     def _preempt(self) -> Job:
+        """Sends the newest running job to the front of the queue, and returns it."""
         job = self.running[-1]
         self._vacate(job)
-        self.waiting.appendleft(job)
+        self.waiting[job] = None
+        self.waiting.move_to_end(job, last=False)
         self.counts["preemptions"] += 1
         return job
 
     def _vacate(self, job: Job) -> None:
+        """Takes back a running job's slot and pages."""
         self.running.remove(job)
         self.width -= job.width
         self._free_slots.append(job.slot)
-        job.slot = -1
+        job.move_to(NO_SLOT)
         job.release(self.pages)
 
     def _retire(self, job: Job) -> None:
-        if job.slot < 0:
-            self.waiting.remove(job)
+        """Forgets a job that has ended, whether it was waiting or running."""
+        if job.slot == NO_SLOT:
+            del self.waiting[job]
         else:
             self._vacate(job)
+        siblings = self._jobs_of[job.request]
+        siblings.remove(job)
+        if not siblings:
+            del self._jobs_of[job.request]
         self.counts["ended"] += job.width

@@ -4,8 +4,8 @@ import pytest
 from jetllama import RequestError, SamplingParams
 from jetllama.tokenization.chat import encode_chat
 from tests import checkpoints as ck
+from tests.checkpoints import is_idle, scheduler_of
 from tests.processes import SMALL, eventually, jetllama, serving
-from tests.test_llm import is_idle, scheduler_of
 
 SHORT = [
     "What is 2 + 2?",
@@ -64,7 +64,7 @@ def test_beams_share_the_prompts_pages(tiny, monkeypatch):
     "options", [{"top_p": 0.5}, {"stop": "x"}, {"n": 3}, {"temperature": 0.5}, {"regex": "a"}]
 )
 def test_options_that_beams_would_ignore_are_refused(options):
-    with pytest.raises(RequestError, match=next(iter(options))):
+    with pytest.raises(RequestError, match=f"`{next(iter(options))}` can"):
         SamplingParams(num_beams=2, **options)
 
 

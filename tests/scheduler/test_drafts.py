@@ -4,7 +4,7 @@ import torch
 
 from jetllama import SamplingParams
 from tests import checkpoints as ck
-from tests.test_llm import scheduler_of
+from tests.checkpoints import scheduler_of
 
 PASSAGE = (
     "The keeper climbed the stairs each night, lit the lamp, and wrote the weather in a green book."

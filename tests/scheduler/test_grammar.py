@@ -98,11 +98,14 @@ def test_even_random_weights_obey_with_every_kind_of_tokenizer(request, tiny, tm
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"json_schema": {"type": "nonsense"}}, "invalid"),
-        ({"json_schema": {"$ref": "#/nowhere"}}, "invalid"),
-        ({"json_schema": {"type": "integer", "minimum": 5, "maximum": 1}}, "invalid"),
+        ({"json_schema": {"type": "nonsense"}}, "JSON schema is invalid"),
+        ({"json_schema": {"$ref": "#/nowhere"}}, "JSON schema is invalid"),
+        (
+            {"json_schema": {"type": "integer", "minimum": 5, "maximum": 1}},
+            "JSON schema is invalid",
+        ),
         ({"json_schema": {"enum": ["x" * 70_000]}}, "the limit is 65536"),
-        ({"regex": "("}, "invalid"),
+        ({"regex": "("}, "`regex` is invalid"),
         ({"regex": "a", "stop": "b"}, "`stop`"),
     ],
 )
@@ -115,3 +118,16 @@ def test_a_bad_grammar_fails_only_its_own_request(tiny, options, words):
     assert tokens + [t for delta in healthy for t in delta.token_ids] == ck.oracle_greedy(
         tiny, [5, 6], 10
     )
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_drafts_under_a_grammar_change_no_token(tiny, temperature):
+    pattern = r"((ab|cd)[0-2],){12}end"
+    params = SamplingParams(regex=pattern, temperature=temperature, seed=1, n=2, max_tokens=100)
+    drafting = ck.small_llm(tiny, speculative_tokens=4)
+    (drafted,) = drafting.generate("ab1,cd2,ab9", params)
+    (plain,) = ck.small_llm(tiny).generate("ab1,cd2,ab9", params)
+    assert drafted.outputs == plain.outputs
+    assert all(re.fullmatch(pattern, output.text) for output in drafted.outputs)
+    counts = ck.scheduler_of(drafting).counts
+    assert 10 < counts["accepted_draft_tokens"] < counts["draft_tokens"]

@@ -1,0 +1,128 @@
+"""Any order of arrivals, departures and failures, through the real loop over the toy device."""
+
+from contextlib import suppress
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from jetllama import RequestError
+from jetllama.errors import StepError
+from tests.scheduler.toy import LONGEST, PAGE, REGEX, Toy, solo
+
+PROMPTS = st.builds(
+    lambda shared, own: [7] * shared + own,
+    shared=st.integers(0, 20),
+    own=st.lists(st.integers(1, 4), min_size=1, max_size=11),
+)
+
+
+def search_alone(request):
+    """The answers of a beam search that has an engine, and all the pages it wants, to itself."""
+    params = request.params
+    toy = Toy(pages=64, batch_size=params.num_beams, budget=LONGEST)
+    alone = toy.submit(request.prompt, request.max_tokens, num_beams=params.num_beams, n=params.n)
+    toy.finish()
+    return [toy.tokens(alone, answer) for answer in range(params.n)]
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(
+        pages=st.integers(LONGEST // PAGE, 24),
+        batch_size=st.integers(1, 5),
+        budget=st.integers(5, 24),
+        rows=st.sampled_from([5, None]),
+        drafts=st.sampled_from([3, 9, 0]),
+    )
+    def start(self, pages, batch_size, budget, rows, drafts):
+        self.toy = Toy(pages, batch_size, budget, drafts, rows)
+        self.scheduler = self.toy.scheduler
+        self.expected = {}  # Each request's answers.
+        self.cancelled = set()
+
+    @rule(
+        prompt=PROMPTS,
+        max_tokens=st.integers(0, 30),
+        n=st.integers(1, 3),
+        extra=st.sampled_from([{}, {"regex": REGEX}, {"logit_bias": {9: 1}}]),
+        prompt_logprobs=st.sampled_from([None, None, 0]),
+    )
+    def submit(self, prompt, max_tokens, n, extra, prompt_logprobs):
+        request = self.toy.submit(prompt, max_tokens, n=n, prompt_logprobs=prompt_logprobs, **extra)
+        self.expected[request] = [solo(request)] * n
+
+    @rule(
+        prompt=PROMPTS, max_tokens=st.integers(1, 12), beams=st.integers(2, 3), n=st.integers(1, 2)
+    )
+    def submit_a_search(self, prompt, max_tokens, beams, n):
+        with suppress(RequestError):  # It is too wide for this batch or this cache.
+            request = self.toy.submit(prompt, max_tokens, num_beams=beams, n=n)
+            self.expected[request] = search_alone(request)
+
+    @rule(count=st.integers(1, 6))
+    def step(self, count):
+        for _ in range(count):
+            self.toy.step()
+            self.pages_balance()
+
+    @precondition(lambda self: self.expected)
+    @rule(data=st.data())
+    def cancel(self, data):
+        request = data.draw(st.sampled_from(list(self.expected)))
+        self.toy.loop.cancel(request)
+        self.cancelled.add(request)
+
+    # A third failure in a row would stop the engine.
+    @precondition(lambda self: self.scheduler.running and self.toy.runner.failures < 2)
+    @rule(where=st.sampled_from(["launch", "read"]))
+    def fail_a_step(self, where):
+        self.toy.runner.next_failure = where
+        self.step(2)
+
+    @invariant()
+    def pages_balance(self):
+        pages = self.scheduler.pages
+        running = self.scheduler.running
+        held = [page for job in running for sequence in job.sequences for page in sequence.pages]
+        assert pages.holders == [held.count(page) for page in range(pages.count)]
+        assert pages.free == pages.count - len(set(held))
+        assert len({job.slot for job in running}) == len(running) <= self.scheduler.batch_size
+
+    @invariant()
+    def nobody_sees_anothers_pages(self):
+        for request, answers in self.expected.items():
+            for answer, expected in enumerate(answers):
+                tokens = self.toy.tokens(request, answer)
+                assert tokens == expected[: len(tokens)]
+
+    @invariant()
+    def only_a_failed_step_fails_requests_and_only_those_that_ran(self):
+        for request, error in self.toy.errors.items():
+            assert self.toy.runner.failures and isinstance(error, StepError)
+            assert request.started_at is not None
+
+    def _owed(self):
+        gone = self.cancelled | self.toy.errors.keys()
+        return [request for request in self.expected if request not in gone]
+
+    def teardown(self):
+        """Nobody starves: under a steady stream of newcomers, all who came before them finish."""
+        toy = self.toy
+        for _ in range(2 * LONGEST * sum(request.params.n for request in self._owed())):
+            if all(toy.finished(request) == request.params.n for request in self._owed()):
+                break
+            if len(self.scheduler.waiting) < 2:
+                toy.submit([5, 6], 20)
+            toy.step()
+        for request in self._owed():
+            assert toy.finished(request) == request.params.n
+            answers = [toy.tokens(request, answer) for answer in range(request.params.n)]
+            assert answers == self.expected[request]
+            if request.params.prompt_logprobs is not None:
+                assert [entry.token for entry in request.prompt_logprobs] == request.prompt[1:]
+        toy.finish()
+        assert self.scheduler.pages.free == self.scheduler.pages.count
+
+
+TestMachine = Machine.TestCase
+TestMachine.settings = settings(max_examples=150, stateful_step_count=25)

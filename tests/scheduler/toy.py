@@ -1,0 +1,192 @@
+"""The real loop over a toy device, whose next token is a hash of the cache as the pages show it.
+
+A wrong page table, a missed copy or a stale page therefore changes the tokens.
+"""
+
+import zlib
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import numpy as np
+
+from jetllama import JetllamaError, SamplingParams
+from jetllama.runtime.loop import EngineLoop
+from jetllama.scheduler.constraint import allows
+from jetllama.step import (
+    NO_TARGET,
+    OPTIONS_DTYPE,
+    TOP_CANDIDATES,
+    CopyPage,
+    Forward,
+    LoadSlot,
+    Sample,
+    fed_from,
+)
+from jetllama.tokenization.tokenizer import ByteTokenizer
+
+PAGE = 4
+LONGEST = 32
+STOP = 0
+TOKENIZER = ByteTokenizer(256)
+LOGPROBS = -np.sqrt(np.arange(1, TOP_CANDIDATES + 1, dtype=np.float32))  # By rank.
+# A grammar that is simple enough to follow by hand: a token from each set in turn, 16 in all.
+REGEX = r"([\x01\x02][\x03\x04]){8}"
+_TURNS = ({1, 2}, {3, 4})
+_REGEX_LENGTH = 16
+
+
+def ranking(context):
+    """Tokens, likeliest first. The first is often the token before last, so drafts are often right."""
+    digest = zlib.crc32(bytes(context))
+    choice = digest % 20
+    best = choice if choice < 6 or len(context) < 2 else context[-2]
+    others = [(token + digest // 20) % TOP_CANDIDATES for token in range(TOP_CANDIDATES)]
+    return [best, *(token for token in others if token != best)][:TOP_CANDIDATES]
+
+
+def solo(request):
+    """The greedy answer, worked out with no scheduler, pages or llguidance."""
+    params = request.params
+    answer = []
+    while len(answer) < request.max_tokens and answer[-1:] != [STOP]:
+        candidates = [*params.logit_bias, *ranking(request.prompt + answer)]
+        if params.regex:
+            if len(answer) == _REGEX_LENGTH:
+                break
+            candidates = [token for token in candidates if token in _TURNS[len(answer) % 2]]
+        answer.append(candidates[0])
+    return answer
+
+
+@dataclass
+class _State:
+    pool: dict = field(default_factory=dict)  # By page and place in the page.
+    last: dict = field(default_factory=dict)  # By slot.
+    bias: dict = field(default_factory=dict)  # By slot. Any bias makes its token the likeliest.
+
+
+class _Unreadable:
+    def __array__(self, *_, **__):
+        raise RuntimeError("device lost")
+
+
+class ToyRunner:
+    def __init__(self, layout):
+        self.layout = layout
+        self.steps = []
+        self.states = 0
+        self.next_failure = None  # "launch" or "read": where the next step goes wrong.
+        self.failures = 0
+
+    def new_state(self):
+        self.states += 1
+        return _State()
+
+    def run(self, state, step):
+        self.steps.append(step)
+        failure = self.next_failure
+        if failure:
+            self.next_failure = None
+            self.failures += 1
+            if failure == "launch":
+                raise RuntimeError("device lost")
+        outputs = []
+        for operation in step.operations(self.layout.sample_rows):
+            match operation:
+                case CopyPage(source, target):
+                    state.pool |= {(target, i): state.pool.get((source, i)) for i in range(PAGE)}
+                case LoadSlot(slot=slot, bias=bias):
+                    state.bias[slot] = bias
+                case Forward(spans):
+                    ends = self._forward(state, spans)
+                case Sample(rows, masks):
+                    packed = [
+                        self._sample(state, ends, row, masks.get(i)) for i, row in enumerate(rows)
+                    ]
+                    outputs.append(np.stack(packed))
+        return [_Unreadable()] if failure else outputs
+
+    def _forward(self, state, spans):
+        """Writes the tokens. For each, returns the pages and the length of its context."""
+        ends = []
+        for tokens, length, pages in spans:
+            for position, token in enumerate(tokens, length - len(tokens)):
+                written = state.last[fed_from(token)] if token < 0 else token
+                state.pool[pages[position // PAGE], position % PAGE] = written
+                ends.append((pages, position + 1))
+        assert len(spans) <= self.layout.sequences and len(ends) <= self.layout.step_tokens
+        return ends
+
+    def _sample(self, state, ends, row, mask):
+        pages, length = ends[row.hidden]
+        ranked = ranking([state.pool[pages[at // PAGE], at % PAGE] for at in range(length)])
+        (options,) = np.frombuffer(row.options, OPTIONS_DTYPE)
+        candidates = [*state.bias[row.slot], *ranked] if options["adjusted"] else ranked
+        if options["masked"]:
+            candidates = [token for token in candidates if allows(mask, token)]
+        token = candidates[0] if row.target == NO_TARGET else row.target
+        state.last[row.slot] = token
+        logprobs = np.concatenate([LOGPROBS[:1], LOGPROBS])
+        return np.concatenate([np.array([token, *ranked], np.int32), logprobs.view(np.int32)])
+
+
+class Toy:
+    """Has no thread: each `step` is one turn of the loop."""
+
+    def __init__(self, pages, batch_size, budget, drafts=0, rows=None):
+        layout = SimpleNamespace(
+            model=SimpleNamespace(vocab=256),
+            pages=pages,
+            page_size=PAGE,
+            length=LONGEST,
+            context=LONGEST,
+            sequences=batch_size,
+            step_tokens=budget,
+            sample_rows=rows or budget,
+            draft_tokens=drafts,
+        )
+        self.runner = ToyRunner(layout)
+        self.loop = EngineLoop(self.runner, TOKENIZER, threaded=False)
+        self.scheduler = self.loop.scheduler
+        self.deltas = {}
+        self.errors = {}
+
+    def submit(self, prompt, max_tokens, **options):
+        if "regex" not in options:
+            options["stop_token_ids"] = [STOP]
+        params = SamplingParams(max_tokens=max_tokens, **options)
+        request = self.loop.intake.request(prompt, params)
+        self.deltas[request] = []
+
+        def sink(event):
+            assert request not in self.errors
+            if isinstance(event, JetllamaError):
+                self.errors[request] = event
+            else:
+                self.deltas[request].append(event)
+
+        request.sink = sink
+        self.loop.submit([request])
+        return request
+
+    def step(self):
+        """Returns the step that was launched last."""
+        self.loop.turn()
+        # The loop recovers from any error, the toy's own assertions among them.
+        assert self.runner.states <= 1 + self.runner.failures, "a step failed unasked"
+        return self.runner.steps[-1] if self.runner.steps else None
+
+    def finish(self):
+        for _ in range(1000):
+            if not self.loop.unfinished:
+                return
+            self.step()
+        raise AssertionError("some request does not end")
+
+    def tokens(self, request, answer=0):
+        deltas = [delta for delta in self.deltas[request] if delta.answer == answer]
+        return [token for delta in deltas for token in delta.token_ids]
+
+    def finished(self, request):
+        """How many of the request's answers have ended."""
+        return sum(delta.finish_reason is not None for delta in self.deltas[request])
