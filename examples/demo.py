@@ -7,10 +7,10 @@ import time
 
 import grpc
 
+from jetllama.chat.templates import render_chat
 from jetllama.engine.config import DEFAULT_CHECKPOINT
 from jetllama.files import open_folder
 from jetllama.server.protocol import DecodeRequest, HealthCheckRequest, Stub
-from jetllama.tokenization.chat import render_chat
 from jetllama.tokenization.loading import load_tokenizer
 
 QUESTION = "In two sentences, why is the sky blue?"

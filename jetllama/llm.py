@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Self
 
+from jetllama.chat.conversation import Message
 from jetllama.engine.config import EngineConfig
 from jetllama.errors import JetllamaError, RequestError
 from jetllama.runtime.driver import start_loop
 from jetllama.scheduler.params import SamplingParams
 from jetllama.scheduler.request import Completion, Delta, Logprob, Request
-from jetllama.tokenization.chat import Message
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None

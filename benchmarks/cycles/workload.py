@@ -8,7 +8,8 @@ import numpy as np
 from jetllama.arrays import ceil_div
 from jetllama.engine.layout import Layout, bucket_for
 from jetllama.errors import ConfigError
-from jetllama.kernels.batch import Batch, Span
+from jetllama.kernels.batch import Batch
+from jetllama.step import Span
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,11 @@ from jetllama.analysis.floors import Work
 from jetllama.arrays import Array, ceil_div, pad_to
 from jetllama.engine.layout import nbytes
 from jetllama.kernels.backend import Backend
-from jetllama.kernels.batch import Batch, Pages, Span
+from jetllama.kernels.batch import Batch, Pages
 from jetllama.quantization.array import Matrix
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import SCHEMES
+from jetllama.step import Span
 
 BFLOAT16 = np.dtype("bfloat16")
 _HEADS = 8

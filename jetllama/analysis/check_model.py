@@ -23,7 +23,7 @@ from jetllama.models.config import ModelConfig
 from jetllama.models.families.llama import LLAMA
 from jetllama.models.rope import Rope
 from jetllama.quantization.array import Matrix
-from jetllama.scheduler import loop
+from jetllama.runtime import loop
 from jetllama.scheduler.params import MAX_LOGPROBS, SamplingParams
 from jetllama.scheduler.request import Completion, Delta
 from jetllama.tokenization.tokenizer import ByteTokenizer

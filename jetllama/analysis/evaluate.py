@@ -11,14 +11,13 @@ from typing import IO, Any
 import numpy as np
 
 from jetllama.arrays import Array
+from jetllama.chat.templates import encode_chat
 from jetllama.engine.config import EngineConfig
-from jetllama.engine.runner import Runner, Step
-from jetllama.engine.sampling import Options, Row, StepOutput
+from jetllama.engine.runner import Runner
 from jetllama.engine.source import Source
 from jetllama.errors import ConfigError
-from jetllama.kernels.batch import Span
 from jetllama.progress import track
-from jetllama.tokenization.chat import encode_chat
+from jetllama.step import Options, Row, Span, Step, StepOutput
 from jetllama.tokenization.tokenizer import Tokenizer
 
 _WINDOW, _CHUNK, _ANSWER_TOKENS = 1024, 256, 40

@@ -10,7 +10,7 @@ from jetllama.analysis.compiled import Findings, inspect
 from jetllama.engine import memory, programs
 from jetllama.engine.config import EngineConfig
 from jetllama.engine.layout import Layout, bucket_for
-from jetllama.engine.runner import Lowering
+from jetllama.engine.operations import Lowering
 from jetllama.engine.source import Source
 
 

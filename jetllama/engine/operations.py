@@ -17,7 +17,7 @@ from jetllama.engine import programs
 from jetllama.engine.layout import Layout, bucket_for
 from jetllama.engine.sampling import IN_PROMPT, MASK_WORD_BITS, ONE_USE, SamplerState
 from jetllama.kernels.batch import Batch, Pool
-from jetllama.models.llama import Llama
+from jetllama.models.decoder import Decoder
 from jetllama.step import CopyPage, Forward, LoadSlot, Operation, Sample, pack_rows
 
 Lowering = Callable[[Layout, int], jax.stages.Lowered]
@@ -48,7 +48,7 @@ class Launcher(ABC, Generic[OperationT]):
     operation: ClassVar[type]
     lowering: Lowering
 
-    def __init__(self, layout: Layout, model: Llama) -> None:
+    def __init__(self, layout: Layout, model: Decoder) -> None:
         self.layout = layout
         self.model = model
 
@@ -97,7 +97,7 @@ class _ForwardLauncher(Launcher[Forward]):
     operation = Forward
     lowering = staticmethod(programs.lower_forward)
 
-    def __init__(self, layout: Layout, model: Llama) -> None:
+    def __init__(self, layout: Layout, model: Decoder) -> None:
         super().__init__(layout, model)
         self._weights = jax.tree.leaves(model)
 
@@ -108,8 +108,7 @@ class _ForwardLauncher(Launcher[Forward]):
         layout = self.layout
         tokens = sum([len(span.tokens) for span in operation.spans])
         size = bucket_for(layout.token_buckets, tokens)
-        spans: Any = operation.spans  # Packing takes any triple of tokens, length and pages.
-        batch = Batch.pack(spans, size, min(size, layout.sequences), layout.table_width)
+        batch = Batch.pack(operation.spans, size, min(size, layout.sequences), layout.table_width)
         return size, [batch.buffer]
 
     def launch(self, program: Any, state: State, call: Call) -> None:
@@ -124,7 +123,7 @@ class _SampleLauncher(Launcher[Sample]):
     operation = Sample
     lowering = staticmethod(programs.lower_sample)
 
-    def __init__(self, layout: Layout, model: Llama) -> None:
+    def __init__(self, layout: Layout, model: Decoder) -> None:
         super().__init__(layout, model)
         self._mask_words = layout.partition.vocab // MASK_WORD_BITS
         self._blank_masks: dict[int, jax.Array] = {}

@@ -16,8 +16,8 @@ from jetllama.engine import sampling
 from jetllama.engine.layout import SPLIT, Layout
 from jetllama.engine.sampling import SamplerState
 from jetllama.kernels.batch import Batch, Pool
-from jetllama.models.llama import Head
-from jetllama.models.sharding import MESH_AXIS
+from jetllama.models.layers import Head
+from jetllama.models.mesh import MESH_AXIS
 from jetllama.step import ROW_WORDS, fed_from
 
 

@@ -10,22 +10,19 @@ from numpy.typing import NDArray
 
 from jetllama.engine import programs
 from jetllama.engine.layout import Layout
-from jetllama.engine.operations import LAUNCHERS, ONLY_SIZE, Call, State
-from jetllama.engine.operations import Lowering as Lowering
+from jetllama.engine.operations import LAUNCHERS, ONLY_SIZE, Call, Lowering, State
 from jetllama.engine.profiler import Profiler
-from jetllama.models.llama import Llama
+from jetllama.models.decoder import Decoder
 from jetllama.progress import track
-from jetllama.step import Operation
-from jetllama.step import Step as _Step
+from jetllama.step import Operation, Step
 
 logger = logging.getLogger(__name__)
-Step: Any = _Step  # Forwards to `jetllama.step`, for callers that have the kernels' `Span`.
 
 
 class Runner:
     """A model on its devices, and the programs that have been compiled for it."""
 
-    def __init__(self, layout: Layout, model: Llama, profiler: Profiler | None = None) -> None:
+    def __init__(self, layout: Layout, model: Decoder, profiler: Profiler | None = None) -> None:
         self.layout = layout
         self.model = model
         self.profiler = profiler
@@ -50,7 +47,7 @@ class Runner:
         """Allocates an empty cache, and all else that steps keep on the device."""
         return State(*self.program(programs.lower_state)())
 
-    def run(self, state: State, step: _Step) -> list[jax.Array]:
+    def run(self, state: State, step: Step) -> list[jax.Array]:
         """Launches a step. Returns its output on the way to the host, for `StepOutput.read`."""
         calls = [self._pack(operation) for operation in step.operations(self.layout.sample_rows)]
         if self.profiler:

@@ -21,10 +21,14 @@ from jetllama.arrays import Array
 from jetllama.engine.noise import gumbel
 from jetllama.engine.truncation import draw_from_nucleus, top_k_floor
 from jetllama.engine.vocab_shard import VocabShard
-from jetllama.step import NO_SLOT, NO_TARGET, OPTIONS_DTYPE, PLACE_WORDS, TOP_CANDIDATES
-from jetllama.step import Options as Options
-from jetllama.step import Row as Row
-from jetllama.step import StepOutput as StepOutput
+from jetllama.step import (
+    NO_SLOT,
+    NO_TARGET,
+    OPTIONS_DTYPE,
+    PLACE_WORDS,
+    TOP_CANDIDATES,
+    Options,
+)
 
 MASK_WORD_BITS = 32  # A mask has a bit for each token, in words of this many.
 # A slot's count of a token holds two facts, so that one array as large as the logits will do.

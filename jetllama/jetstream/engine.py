@@ -26,7 +26,7 @@ from jetllama.errors import ConfigError, RequestError
 from jetllama.jetstream.compat import import_jetstream
 from jetllama.jetstream.tokenizer import BOS_IF_NEEDED, VERBATIM, JetStreamTokenizer
 from jetllama.kernels.batch import Pool
-from jetllama.models.llama import Llama
+from jetllama.models.decoder import Decoder
 from jetllama.options import check_number
 from jetllama.scheduler.params import SAMPLING_RANGES
 from jetllama.step import NO_TOKEN, Options, Row, Span, Step, StepOutput, fed_from
@@ -175,7 +175,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
     def mesh(self) -> jax.sharding.Mesh:
         return self.layout.mesh
 
-    def load_params(self, *_: Any, **__: Any) -> Llama:
+    def load_params(self, *_: Any, **__: Any) -> Decoder:
         return self.runner.model
 
     def get_prefix_destination_sharding(self) -> Any:
@@ -208,7 +208,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
     def prefill(
         self,
         *,
-        params: Llama | None = None,
+        params: Decoder | None = None,
         existing_prefix: Prefix | None = None,
         padded_tokens: Array,
         true_length: int,

@@ -4,9 +4,7 @@ Axis names, here and above: T tokens, S sequences, E embedding, H heads, K KV he
 V vocabulary.
 """
 
-from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +12,7 @@ import numpy as np
 from flax import struct
 
 from jetllama.arrays import Array
+from jetllama.step import Span
 
 
 class Pages(struct.PyTreeNode):
@@ -24,14 +23,6 @@ class Pages(struct.PyTreeNode):
 
 
 Pool = tuple[Pages, ...]
-
-
-class Span(NamedTuple):
-    """The tokens that one sequence adds in a step. They are its last, and end at `length`."""
-
-    tokens: Sequence[int]
-    length: int
-    pages: "array[int]"
 
 
 class Batch(struct.PyTreeNode):

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from jetllama.arrays import round_up
 from jetllama.errors import ConfigError
 from jetllama.models.config import ModelConfig
-from jetllama.models.mesh import MESH_AXIS as MESH_AXIS
 from jetllama.models.tensors import Axis, Tensor
 from jetllama.quantization.schemes import Scheme
 

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 
 from jetllama.arrays import ceil_div
+from jetllama.chat.conversation import Message
+from jetllama.chat.templates import encode_chat
 from jetllama.engine.layout import Layout
 from jetllama.errors import PromptTooLongError, RequestError
 from jetllama.scheduler.grammar import Grammars
 from jetllama.scheduler.params import SamplingParams
 from jetllama.scheduler.request import Request
-from jetllama.tokenization.chat import Message, encode_chat
 from jetllama.tokenization.tokenizer import Tokenizer
 
 

@@ -13,7 +13,7 @@ from typing import Protocol, TypeVar
 
 from jetllama.chat.answers import Answers
 from jetllama.errors import JetllamaError, UnavailableError
-from jetllama.scheduler.intake import Intake
+from jetllama.runtime.intake import Intake
 from jetllama.scheduler.request import Delta, Request
 from jetllama.server.dialects.dialect import Query
 from jetllama.server.metrics import Metrics

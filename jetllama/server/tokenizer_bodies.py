@@ -1,7 +1,7 @@
 """The requests of `/tokenize` and `/detokenize`."""
 
 from jetllama.errors import RequestError
-from jetllama.scheduler.intake import Intake
+from jetllama.runtime.intake import Intake
 from jetllama.server.dialects.bodies import Items
 from jetllama.server.dialects.dialect import Json
 from jetllama.server.dialects.openai_bodies import OpenAIBody

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
 
-from jetllama.kernels.batch import Batch, Span
+from jetllama.kernels.batch import Batch
 from jetllama.models.rope import Rope
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import SCHEMES
+from jetllama.step import Span
 from tests.compiling import quick_jit
 
 NO_SUCH_PAGE = 1 << 24  # Far outside any pool.

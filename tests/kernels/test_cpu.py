@@ -14,7 +14,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from jetllama.errors import ConfigError
-from jetllama.kernels.batch import Batch, Span
+from jetllama.kernels.batch import Batch
 from jetllama.kernels.cpu import library, limits
 from jetllama.kernels.cpu.backend import CpuBackend
 from jetllama.kernels.portable.backend import PortableBackend
@@ -22,6 +22,7 @@ from jetllama.kernels.select import select_backend
 from jetllama.quantization.array import QuantizedArray
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import SCHEMES
+from jetllama.step import Span
 from tests.compiling import quick_jit
 from tests.kernels import cases
 

@@ -14,7 +14,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jetllama.engine.source import Source
 from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.kernels.tpu.backend import TpuBackend
-from jetllama.scheduler.loop import EngineLoop
+from jetllama.runtime.loop import EngineLoop
 from tests import checkpoints as ck
 from tests.kernels import cases
 

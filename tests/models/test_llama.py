@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from jetllama.chat.templates import encode_chat
 from jetllama.errors import ConfigError
 from jetllama.models.presets import PRESETS, check_preset, find_preset
-from jetllama.tokenization.chat import encode_chat
 from tests import checkpoints as ck
 
 pytestmark = pytest.mark.optimized

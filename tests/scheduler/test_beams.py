@@ -2,7 +2,7 @@ import httpx
 import pytest
 
 from jetllama import RequestError, SamplingParams
-from jetllama.tokenization.chat import encode_chat
+from jetllama.chat.templates import encode_chat
 from tests import checkpoints as ck
 from tests.checkpoints import is_idle, scheduler_of
 from tests.processes import SMALL, eventually, jetllama, serving

@@ -13,7 +13,7 @@ from jetllama import errors
 from jetllama.chat.answers import Answers
 from jetllama.chat.conversation import Conversation
 from jetllama.chat.events import Event
-from jetllama.scheduler.intake import Intake
+from jetllama.runtime.intake import Intake
 from jetllama.scheduler.params import SamplingParams
 from jetllama.scheduler.request import Request
 from jetllama.tokenization.tokenizer import Tokenizer
