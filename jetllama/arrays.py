@@ -2,7 +2,12 @@
 
 from typing import Any, TypeAlias, TypeVar
 
-Array: TypeAlias = Any  # A NumPy array on the host, or a JAX array or tracer.
+from numpy.typing import NDArray
+
+HostArray: TypeAlias = NDArray[Any]
+# A leaf of a pytree that travels: a NumPy array, then a JAX array, or only the shape of one.
+Leaf: TypeAlias = Any
+AnyArray = TypeVar("AnyArray", bound=Any)  # NumPy's or JAX's.
 Size = TypeVar("Size", bound=Any)  # An integer, or an array of them.
 
 
@@ -15,9 +20,11 @@ def round_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
 
 
-def pad_to(array: Array, *shape: int) -> Array:
+def pad_to(array: AnyArray, *shape: int) -> AnyArray:
     """Appends zeros along the leading axes, up to `shape`."""
     widths = [(0, want - have) for want, have in zip(shape, array.shape)]
     if not any(after for _, after in widths):
         return array
-    return array.__array_namespace__().pad(array, widths + [(0, 0)] * (array.ndim - len(shape)))
+    widths += [(0, 0)] * (array.ndim - len(shape))
+    padded: AnyArray = array.__array_namespace__().pad(array, widths)
+    return padded

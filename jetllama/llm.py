@@ -3,8 +3,9 @@
 import os
 import queue
 import weakref
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from jetllama.chat.conversation import Message
 from jetllama.engine.config import EngineConfig
 from jetllama.errors import JetllamaError, RequestError
 from jetllama.runtime.driver import start_loop
+from jetllama.runtime.intake import naming_prompt
 from jetllama.scheduler.params import SamplingParams
 from jetllama.scheduler.request import Completion, Delta, Logprob, Request
 
@@ -49,6 +51,16 @@ def _one_each(params: Params, count: int) -> Sequence[SamplingParams]:
     return params
 
 
+def _requests(
+    make: Callable[[Any, SamplingParams], Request], prompts: Sequence[Any], params: Params
+) -> list[Request]:
+    requests = []
+    for index, (prompt, own) in enumerate(zip(prompts, _one_each(params, len(prompts)))):
+        with naming_prompt(index, of=len(prompts)):
+            requests.append(make(prompt, own))
+    return requests
+
+
 class LLM:
     """A model, ready to generate. Threads may share one; their requests are batched together."""
 
@@ -72,9 +84,7 @@ class LLM:
         given: Any = prompts
         single = isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral))
         batch = [given] if single else given
-        return self._collect(
-            [*map(self._loop.intake.request, batch, _one_each(params, len(batch)))]
-        )
+        return self._collect(_requests(self._loop.intake.request, batch, params))
 
     def chat(
         self, messages: Sequence[Message] | Sequence[Sequence[Message]], params: Params = None
@@ -82,7 +92,7 @@ class LLM:
         """Answers one conversation, or a list of them."""
         given: Any = messages
         batch = [given] if not messages or isinstance(messages[0], Mapping) else given
-        return self._collect([*map(self._loop.intake.chat, batch, _one_each(params, len(batch)))])
+        return self._collect(_requests(self._loop.intake.chat, batch, params))
 
     def stream(
         self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None
@@ -108,17 +118,23 @@ class LLM:
         self.close()
 
     def _run(self, requests: list[Request]) -> Generator[tuple[Request, Delta], None, None]:
+        """Submits the requests and yields their deltas. Those that have not ended are cancelled."""
         events: queue.SimpleQueue[tuple[Request, Delta | JetllamaError]] = queue.SimpleQueue()
         left = {request: request.params.n for request in requests}
+
+        def post(request: Request, event: Delta | JetllamaError) -> None:
+            events.put((request, event))
+
         for request in requests:
-            request.sink = lambda event, request=request: events.put((request, event))  # type: ignore[misc]
+            request.sink = partial(post, request)
         try:
             self._loop.submit(requests)
             while left:
                 request, event = events.get()
                 if isinstance(event, JetllamaError):
                     raise event
-                left[request] -= event.finish_reason is not None
+                if event.finish_reason is not None:
+                    left[request] -= 1
                 if not left[request]:
                     del left[request]
                 yield request, event

@@ -3,12 +3,12 @@
 import typing
 from collections.abc import Sequence
 from dataclasses import Field, field, fields
-from numbers import Integral
 from typing import Any
 
 from absl import flags
 
-from jetllama.errors import ConfigError, RequestError, first_line
+from jetllama.errors import ConfigError, first_line
+from jetllama.validation import first_fault
 
 _DEFINERS: dict[Any, Any] = {
     bool: flags.DEFINE_boolean,
@@ -20,9 +20,23 @@ _DEFINERS: dict[Any, Any] = {
 _ALIASES = {"model_name": "model"}
 
 
-def option(default: Any, text: str, least: float | None = None, among: tuple[str, ...] = ()) -> Any:
-    """A dataclass field with its help text and its valid values."""
-    return field(default=default, metadata={"help": text, "least": least, "among": among})
+def option(
+    default: Any,
+    text: str,
+    least: float | None = None,
+    most: float | None = None,
+    *,
+    among: tuple[str, ...] = (),
+    expected: str | None = None,
+) -> Any:
+    """A dataclass field with its help text and its valid values.
+
+    `expected` puts those in words, for a type that is more than a number, a string or a boolean.
+    """
+    metadata = {"help": text, "least": least, "most": most, "among": among, "expected": expected}
+    if isinstance(default, dict):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
 
 
 def _kind(entry: Field[Any]) -> Any:
@@ -30,29 +44,9 @@ def _kind(entry: Field[Any]) -> Any:
 
 
 def check_options(config: Any) -> None:
-    for entry in fields(config):
-        name, value = f"--{entry.name}", getattr(config, entry.name)
-        least, among = entry.metadata["least"], entry.metadata["among"]
-        if value is None and entry.default is None:
-            continue
-        kind = _kind(entry)
-        if least is not None and not (type(value) in (int, kind) and value >= least):
-            raise ConfigError(f"{name} is {value!r}; use a number from {least:g} up")
-        if among and value not in among:
-            raise ConfigError(f"{name} is {value!r}; use one of {', '.join(among)}")
-        if kind is bool and value not in (True, False):
-            raise ConfigError(f"{name} is {value!r}; use True or False")
-        if kind is str and not isinstance(value, str):
-            raise ConfigError(f"{name} is {value!r}; use a string")
-
-
-def check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
-    number: Any = value
-    if isinstance(value, bool) or not isinstance(value, kind) or not low <= number <= high:
-        noun = "an integer" if kind is Integral else "a number"
-        raise RequestError(
-            f"`{name}` is {str(value)[:40]}; it must be {noun} from {low:g} to {high:g}"
-        )
+    """Refuses a group of flags that has a bad value."""
+    if fault := first_fault(config):
+        raise ConfigError(f"--{fault.name} is {fault.given}; use {fault.expected}")
 
 
 def same_option(group: type, name: str) -> Any:
@@ -61,11 +55,20 @@ def same_option(group: type, name: str) -> Any:
     return field(default=original.default, metadata=original.metadata)
 
 
-def _underscored(argument: str) -> str:
-    name, equals, value = argument.partition("=")
-    if name[:2] != "--" or not name[2:3].isalpha():
-        return argument
-    return f"--{name[2:].replace('-', '_')}{equals}{value}"
+def _underscored(arguments: Sequence[str], values: flags.FlagValues) -> list[str]:
+    """Respells the flags' names, and leaves alone what is the value of the flag before it."""
+    respelt = []
+    is_value = False
+    for argument in arguments:
+        if is_value or not (argument.startswith("--") and argument[2:3].isalpha()):
+            respelt.append(argument)
+            is_value = False
+            continue
+        name, equals, value = argument.removeprefix("--").partition("=")
+        name = name.replace("-", "_")
+        respelt.append(f"--{name}{equals}{value}")
+        is_value = not equals and name in values and not values[name].boolean
+    return respelt
 
 
 def parse_flags(groups: Sequence[type], arguments: Sequence[str]) -> list[Any]:
@@ -79,7 +82,7 @@ def parse_flags(groups: Sequence[type], arguments: Sequence[str]) -> list[Any]:
         if name in values:
             flags.DEFINE_alias(alias, name, flag_values=values)
     try:
-        _, *rest = values(["jetllama", *map(_underscored, arguments)])
+        _, *rest = values(["jetllama", *_underscored(arguments, values)])
     except flags.Error as error:
         raise ConfigError(f"{first_line(error)} (see --help)") from error
     if rest:

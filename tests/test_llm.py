@@ -1,5 +1,7 @@
 import gc
 import random
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -222,3 +224,32 @@ def test_a_thousand_mixed_requests_leak_nothing_and_compile_nothing(llm):
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert compiles == [] and after - before < 32 << 20
+
+
+def test_among_many_prompts_the_error_gives_the_index_of_the_bad_one(llm):
+    prompts = [[5]] * 137 + [random_ids(L + 1)] + [[5]] * 62
+    with pytest.raises(RequestError, match=r"257 tokens.*\(at index 137 of 200 prompts\)"):
+        llm.generate(prompts)
+    with pytest.raises(RequestError, match=r"`role`.*\(at index 1 of 2 prompts\)"):
+        llm.chat([[{"role": "user", "content": "Hi"}], [{"content": "Hi"}]])
+
+
+@pytest.mark.slow
+def test_a_forked_child_gets_an_error_and_not_a_hang(tiny):
+    script = f"""
+import os, jetllama
+llm = jetllama.LLM({str(tiny)!r}, max_cache_length=32)
+if os.fork() == 0:
+    for use in (lambda: llm.generate([5]), llm.warm_up, lambda: jetllama.LLM({str(tiny)!r})):
+        try:
+            use()
+        except jetllama.JetllamaError as error:
+            print(error, flush=True)
+    os._exit(0)
+os.wait()
+print(len(llm.generate([5], jetllama.SamplingParams(ignore_eos=True))[0].token_ids))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=200
+    )
+    assert done.stdout.count("was forked") == 3 and done.stdout.endswith("16\n"), done.stderr

@@ -16,13 +16,7 @@ from jetllama.server.dialects.openai_completions import CompletionBody
 from jetllama.server.http_api import build_app
 from jetllama.server.metrics import Metrics
 from tests.processes import ROOT
-
-
-def listed(label):
-    rows = re.findall(
-        r"^\| (.+?) \| (.+) \|$", (ROOT / "docs/reference.md").read_text(), re.MULTILINE
-    )
-    return re.findall(r"`([^`]+)`", dict(rows)[label])
+from tests.reference import listed
 
 
 def fields(*groups):

@@ -15,7 +15,7 @@ from jetllama.analysis import check_reference as reference
 from jetllama.analysis.check_reference import Floats
 from jetllama.analysis.check_timing import Call
 from jetllama.analysis.floors import Work
-from jetllama.arrays import Array, ceil_div, pad_to
+from jetllama.arrays import HostArray, ceil_div, pad_to
 from jetllama.engine.layout import nbytes
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
@@ -73,7 +73,7 @@ def _bucket(tokens: int) -> int:
     return 1 << (tokens - 1).bit_length()
 
 
-def _noise(*shape: int) -> Array:
+def _noise(*shape: int) -> HostArray:
     """Seeded by its shape, and in bfloat16, so that every backend gets the very same numbers."""
     return np.random.default_rng(shape).standard_normal(shape, np.float32).astype(BFLOAT16)
 
@@ -104,7 +104,7 @@ class MatmulCase:
         channels, columns = self.weight.shape
         return Work(bytes_read=nbytes(self.weight), flops=2 * self.rows * channels * columns)
 
-    def _activations(self) -> Array:
+    def _activations(self) -> HostArray:
         return _noise(self.rows, self.weight.shape[1])
 
     def right_answers(self) -> list[Floats]:
@@ -182,10 +182,10 @@ class AttentionCase:
         )
 
     @cached_property
-    def _tokens(self) -> Array:
+    def _tokens(self) -> HostArray:
         return _noise(self._longest + len(self._runs), _HEADS + 2 * _KV_HEADS, self.head_dim)
 
-    def _qkv(self, run: _Run) -> Array:
+    def _qkv(self, run: _Run) -> HostArray:
         """Sequence s starts s tokens into one stretch of noise: all differ, and little is drawn."""
         return self._tokens[run.sequence :][run.start : run.stop]
 

@@ -6,21 +6,23 @@ import tempfile
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import IO, Any
+from typing import IO, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from jetllama.arrays import Array
 from jetllama.chat.templates import encode_chat
 from jetllama.engine.config import EngineConfig
 from jetllama.engine.runner import Runner
 from jetllama.engine.source import Source
 from jetllama.errors import ConfigError
 from jetllama.progress import track
-from jetllama.step import Options, Row, Span, Step, StepOutput
+from jetllama.step import Row, Span, Step, StepOutput
 from jetllama.tokenization.tokenizer import Tokenizer
 
-_WINDOW, _CHUNK, _ANSWER_TOKENS = 1024, 256, 40
+_WINDOW = 1024  # Tokens that are scored as one sequence, unless a length is given.
+_CHUNK = 256  # Tokens in a step.
+_ANSWER_TOKENS = 40
 _QUESTIONS = (
     "Why is the sky blue?",
     "Write a Python function that reverses a string.",
@@ -39,9 +41,25 @@ class Evaluation:
     answers: list[dict[str, str]]
 
 
-def _logprobs(runner: Runner, windows: list[list[int]], label: str) -> Iterator[Array]:
-    """For all but the last token of each window, a chunk at a time."""
-    state, pages = runner.new_state(), array("i", range(runner.layout.table_width))
+class _Scores(NamedTuple):
+    """Each is a mean over the predicted tokens."""
+
+    loss: float
+    baseline_loss: float
+    kl: float
+    agreement: float
+
+
+def _all_pages(runner: Runner) -> "array[int]":
+    return array("i", range(runner.layout.table_width))
+
+
+def _logprobs(
+    runner: Runner, windows: list[list[int]], label: str
+) -> Iterator[NDArray[np.float32]]:
+    """The distribution [tokens, V] after all but the last token of each window, a chunk at a time."""
+    state = runner.new_state()
+    pages = _all_pages(runner)
     for window in track(windows, label):
         for start in range(0, len(window) - 1, _CHUNK):
             tokens = window[:-1][start : start + _CHUNK]
@@ -52,19 +70,23 @@ def _logprobs(runner: Runner, windows: list[list[int]], label: str) -> Iterator[
 
 
 def _greedy_answer(runner: Runner, tokenizer: Tokenizer, question: str) -> str:
-    messages = [{"role": "user", "content": question}]
-    ids = (
-        encode_chat(tokenizer, messages) if tokenizer.chat_template else tokenizer.encode(question)
-    )
-    state, pages = runner.new_state(), array("i", range(runner.layout.table_width))
-    prompt = len(ids)
-    for at in range(min(prompt + _ANSWER_TOKENS, runner.layout.length) - 1):
-        rows = [Row(0, at, -1, -1, Options().pack())] * (at + 1 >= prompt)
-        for output in runner.run(state, Step([Span(ids[at : at + 1], at + 1, pages)], rows)):
-            ids.append(int(StepOutput.unpack(output).tokens[0]))
-        if len(ids) > prompt and ids[-1] in tokenizer.stop_ids:
+    if tokenizer.chat_template:
+        ids = encode_chat(tokenizer, [{"role": "user", "content": question}])
+    else:
+        ids = tokenizer.encode(question)
+    state = runner.new_state()
+    pages = _all_pages(runner)
+    prompt_length = len(ids)
+    for length in range(1, min(prompt_length + _ANSWER_TOKENS, runner.layout.length)):
+        step = Step([Span([ids[length - 1]], length, pages)])
+        if length < prompt_length:
+            runner.run(state, step)
+            continue
+        step.rows.append(Row(hidden=0))
+        ids.append(StepOutput.read(runner.run(state, step)).tokens[0])
+        if ids[-1] in tokenizer.stop_ids:
             break
-    return tokenizer.decode(ids[prompt:])
+    return tokenizer.decode(ids[prompt_length:])
 
 
 def _baseline(source: Source, path: str | None) -> Source:
@@ -88,17 +110,26 @@ def _baseline(source: Source, path: str | None) -> Source:
     return baseline
 
 
-def _compare(runner: Runner, windows: list[list[int]], spill: IO[bytes]) -> list[float]:
-    """Means over the tokens: loss, the baseline's loss, KL, and agreement."""
+def _compare(runner: Runner, windows: list[list[int]], spill: IO[bytes]) -> _Scores:
+    """Scores the windows beside the baseline's logprobs, which `spill` holds chunk by chunk."""
     targets = np.array([token for each in windows for token in each[1:]])
-    totals, done = np.zeros(4), 0
+    totals = np.zeros(len(_Scores._fields))
+    done = 0
     spill.seek(0)
     for ours in _logprobs(runner, windows, "Scoring"):
-        theirs, picks = np.load(spill), (np.arange(len(ours)), targets[done : done + len(ours)])
+        theirs = np.load(spill)
+        picks = (np.arange(len(ours)), targets[done : done + len(ours)])
         agreed = ours.argmax(1) == theirs.argmax(1)
         measures = -ours[picks], -theirs[picks], np.exp(theirs) * (theirs - ours), agreed
-        totals, done = totals + [each.sum(dtype=np.float64) for each in measures], done + len(ours)
-    return list((totals / done).tolist())
+        totals += [each.sum(dtype=np.float64) for each in measures]
+        done += len(ours)
+    return _Scores(*(totals / done).tolist())
+
+
+def _for_scoring(config: EngineConfig, window: int) -> EngineConfig:
+    return replace(
+        config, batch_size=1, max_batch_tokens=_CHUNK, max_cache_length=window, context_length=None
+    )
 
 
 def evaluate_each(
@@ -106,14 +137,11 @@ def evaluate_each(
 ) -> Iterator[Evaluation]:
     """Variants of one checkpoint, loaded one at a time. The baseline's logprobs are kept on disk."""
     first = Source.open(configs[0])
-    window = first.config.max_cache_length or min(_WINDOW, first.checkpoint.config.max_length)
-    shape: dict[str, Any] = {
-        "batch_size": 1,
-        "max_batch_tokens": _CHUNK,
-        "max_cache_length": window,
-    }
-    sources = [replace(first, config=replace(config, **shape)) for config in configs]
-    baseline, tokenizer = _baseline(sources[0], baseline_path), first.tokenizer()
+    asked = first.config.max_cache_length or first.config.context_length
+    window = asked or min(_WINDOW, first.checkpoint.config.max_length)
+    sources = [replace(first, config=_for_scoring(config, window)) for config in configs]
+    baseline = _baseline(sources[0], baseline_path)
+    tokenizer = first.tokenizer()
     ids = tokenizer.encode_plain(text[: max_tokens * tokenizer.longest_token])[:max_tokens]
     stride = window - len(tokenizer.with_bos([]))
     windows = [
@@ -132,7 +160,7 @@ def evaluate_each(
             del runner
             gc.collect()
             runner = source.load(source.layout())
-            loss, baseline_loss, kl, agreement = _compare(runner, windows, spill)
+            scores = _compare(runner, windows, spill)
             answers = [
                 {
                     "prompt": question,
@@ -142,7 +170,13 @@ def evaluate_each(
                 for question, before in zip(_QUESTIONS, expected)
             ]
             yield Evaluation(
-                count, window, math.exp(loss), math.exp(baseline_loss), kl, agreement, answers
+                tokens=count,
+                window=window,
+                perplexity=math.exp(scores.loss),
+                baseline_perplexity=math.exp(scores.baseline_loss),
+                mean_kl=scores.kl,
+                top1_agreement=scores.agreement,
+                answers=answers,
             )
 
 

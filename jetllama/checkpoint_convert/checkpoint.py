@@ -45,7 +45,8 @@ class Checkpoint(ABC):
     def read_as(self, name: str, index: Index, scheme: str | None) -> Matrix:
         """As `read`, but quantized for a model in `scheme`. See `needs_whole_rows` first."""
         target = self._rounded_to(name, scheme)
-        return quantize(self.read(name, index), target) if target else self.read(name, index)
+        part = self.read(name, index)
+        return quantize(np.asarray(part), target) if target else part
 
     def check_shape(self, name: str, label: str, shape: Sequence[int] | None) -> None:
         if shape is None:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as orbax
 
-from jetllama.arrays import Array
+from jetllama.arrays import HostArray
 from jetllama.checkpoint_convert.arrays import PARTS, Groups, array_name
 from jetllama.checkpoint_convert.checkpoint import Checkpoint
 from jetllama.checkpoint_convert.digests import chunk_digests, digest
@@ -32,7 +32,7 @@ class Sizes(NamedTuple):
     after: int
 
 
-def _parts_of(tensor: Matrix) -> dict[str, Array]:
+def _parts_of(tensor: Matrix) -> dict[str, HostArray]:
     return dict(zip(PARTS, jax.tree.leaves(tensor)))
 
 
@@ -48,7 +48,7 @@ def _save_group(folder: Path, group: str, tensors: dict[str, Matrix]) -> dict[st
         checkpointer.save(folder / group, args=orbax.args.PyTreeSave(arrays, save_args=chunks))
     saved = Groups(str(folder))
 
-    def describe(name: str, array: Array) -> ArrayEntry:
+    def describe(name: str, array: HostArray) -> ArrayEntry:
         chunk = saved.open(
             group, name, array.shape
         ).chunk_layout.read_chunk.shape  # Orbax chose it.

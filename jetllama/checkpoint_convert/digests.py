@@ -11,7 +11,7 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from jetllama.arrays import Array, ceil_div, round_up
+from jetllama.arrays import HostArray, ceil_div, round_up
 from jetllama.checkpoint_convert.checkpoint import Index
 
 
@@ -19,7 +19,7 @@ def digest(data: bytes) -> str:
     return f"{google_crc32c.value(data):08x}"
 
 
-def _digest_of_array(array: Array) -> str:
+def _digest_of_array(array: HostArray) -> str:
     """Of its bytes in C order."""
     return digest(array.view(f"u{array.itemsize}").tobytes())
 
@@ -29,7 +29,7 @@ def _chunks(shape: Sequence[int], chunk: Sequence[int]) -> Iterator[Index]:
         yield tuple(slice(first, first + step) for first, step in zip(corner, chunk))
 
 
-def chunk_digests(array: Array, chunk: Sequence[int]) -> list[str]:
+def chunk_digests(array: HostArray, chunk: Sequence[int]) -> list[str]:
     """In C order of the grid of chunks."""
     return [_digest_of_array(array[index]) for index in _chunks(array.shape, chunk)]
 
@@ -44,7 +44,7 @@ class VerifiedArray:
         grid = [ceil_div(size, step) for size, step in zip(self.shape, chunk)]
         self._digests = np.array(digests).reshape(grid)
 
-    def __getitem__(self, index: Index) -> Array:
+    def __getitem__(self, index: Index) -> HostArray:
         """Reads whole chunks, as storage would have to anyway. Raises ValueError if one is damaged."""
         whole, within, places = [], [], []
         for wanted, size, step in zip(index, self.shape, self._chunk):

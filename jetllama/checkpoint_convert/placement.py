@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jetllama.arrays import Array, pad_to
+from jetllama.arrays import HostArray, pad_to
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index
 from jetllama.kernels.backend import Backend, PackedMatrix
 from jetllama.models.decoder import Decoder
@@ -75,7 +75,7 @@ class _Loader:
         return self.partition.local_size(axis)
 
     def vector(self, *tensors: Tensor) -> jax.Array:
-        def join(parts: list[Array]) -> Array:
+        def join(parts: list[HostArray]) -> HostArray:
             return np.concatenate(parts, dtype=np.float32)
 
         placed: jax.Array = self._place(tensors, join)
@@ -89,7 +89,7 @@ class _Loader:
 
         return self._place(tensors, pack)
 
-    def _place(self, tensors: tuple[Tensor, ...], combine: Callable[[list[Matrix]], Any]) -> Any:
+    def _place(self, tensors: tuple[Tensor, ...], combine: Callable[[list[Any]], Any]) -> Any:
         readers = []
         for tensor in tensors:
             readers.append(_PartReader(self.checkpoint, self.partition, tensor, self.scheme))

@@ -17,6 +17,7 @@ import jax
 import safetensors.numpy
 from jax._src.distributed import global_state  # JAX has no public name for the store.
 
+from jetllama.checkpoint_convert.checkpoint import Checkpoint
 from jetllama.engine.devices import attached_slice, keep_libtpu_local, tpu_allowed
 from jetllama.engine.hosts import ONE_HOST, Slice
 from jetllama.engine.layout import Layout
@@ -118,6 +119,19 @@ def _store() -> Any:
     return global_state.client
 
 
+def _fingerprint(checkpoint: Checkpoint) -> int:
+    """A checksum of a few rows of each matrix in the first layer, to tell a fine-tune from its base."""
+    config = checkpoint.config
+    checksum = 0
+    for name, tensor in config.tensors.items():
+        if name.startswith("0.") and len(tensor.axes) == 2:
+            _, columns = checkpoint.whole(name)
+            rows = checkpoint.read(name, (slice(0, config.head_dim), columns))
+            for part in jax.tree.leaves(rows):
+                checksum = zlib.crc32(part.tobytes(), checksum)
+    return checksum
+
+
 def _agree(source: Source, layout: Layout) -> None:
     """Every host sees every other's settings, so all refuse together."""
     mine = {f"--{k}": v for k, v in asdict(source.config).items() if k not in _LOCAL_SETTINGS}
@@ -128,13 +142,7 @@ def _agree(source: Source, layout: Layout) -> None:
     mine |= {name: version(name) for name in ("jetllama", "jax")}
     mine["the number of devices"] = jax.local_device_count()
     mine["the number of cache pages that fit (see --cache_tokens)"] = layout.pages
-    checkpoint = source.checkpoint  # A few rows tell a fine-tune from its base.
-    rows = checkpoint.read(
-        "0.value", (slice(0, layout.model.head_dim), checkpoint.whole("0.value")[1])
-    )
-    mine["a checksum of the weights"] = zlib.crc32(
-        b"".join(a.tobytes() for a in jax.tree.leaves(rows))
-    )
+    mine["a checksum of the weights"] = _fingerprint(source.checkpoint)
     _store().key_value_set(f"jetllama/settings/{global_state.process_id}", json.dumps(mine))
     hosts = range(global_state.num_processes)
     first, *others = [

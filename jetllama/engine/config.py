@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from jetllama.errors import ConfigError
 from jetllama.options import check_options, option
+from jetllama.quantization.schemes import DEFAULT_SCHEME, SCHEMES
 
 DEFAULT_CHECKPOINT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -24,8 +25,8 @@ class EngineConfig:
     quantize_kv_cache: bool = option(False, "Keep the KV cache in int8.")
     quantize_type: str | None = option(
         None,
-        "The weights' scheme. Default: int8_per_channel.",
-        among=("int8_per_channel", "int8_blockwise", "int4_blockwise", "fp8_e4m3", "fp8_e5m2"),
+        f"The weights' scheme. Default: {DEFAULT_SCHEME.name}.",
+        among=tuple(SCHEMES),
     )
     batch_size: int = option(16, "The most sequences that run at once.", least=1)
     max_cache_length: int | None = option(
@@ -57,7 +58,7 @@ class EngineConfig:
 
     def scheme(self, stored: str | None) -> str | None:
         """The weights' scheme, given the checkpoint's own."""
-        if self.quantize_weights is False and (stored or self.quantize_type):
+        if self.quantize_weights is False:
             if stored:
                 raise ConfigError(
                     f"the checkpoint is stored as {stored}; drop --quantize_weights=False"
@@ -68,6 +69,5 @@ class EngineConfig:
                 f"the checkpoint is stored as {stored}, not {self.quantize_type}; drop "
                 "--quantize_type, or convert the original checkpoint again"
             )
-        return (
-            stored or self.quantize_type or ("int8_per_channel" if self.quantize_weights else None)
-        )
+        default = DEFAULT_SCHEME.name if self.quantize_weights else None
+        return stored or self.quantize_type or default

@@ -1,20 +1,17 @@
-"""Starts JAX: which devices there are, how much memory they have, and the compile cache."""
+"""Starts JAX: which devices there are, and how much memory they have."""
 
-import logging
 import os
 from collections.abc import Sequence
-from pathlib import Path
+from functools import cache
 from typing import Any
 
 import jax
 from jax._src import hardware_utils  # JAX has no public way to ask without starting libtpu.
 
 from jetllama.engine.hosts import ONE_HOST, Slice, find_slice
-from jetllama.errors import ConfigError
-from jetllama.files import cache_folder
+from jetllama.errors import ConfigError, UnavailableError
 from jetllama.kernels.cpu import limits
 
-logger = logging.getLogger(__name__)
 _ONLY_SERVE = "only `jetllama serve`, with its own orchestrator, runs on several"
 
 
@@ -64,8 +61,23 @@ def refuse_other_hosts(devices: Sequence[Any]) -> None:
         )
 
 
+@cache
+def _first_claimant() -> int:
+    return os.getpid()
+
+
+def claim_jax() -> None:
+    """Refuses a fork of the process that first called this. It lacks JAX's threads, and would hang."""
+    if _first_claimant() != os.getpid():
+        raise UnavailableError(
+            "this process was forked after an engine started, and JAX cannot run in it; use "
+            "multiprocessing's `spawn` method, or share one LLM between threads"
+        )
+
+
 def find_devices() -> list[Any]:
     """For a process that works alone. On a slice of several hosts it refuses, before libtpu waits."""
+    claim_jax()
     keep_libtpu_local()
     if tpu_allowed() and (tpu_slice := attached_slice()):
         raise ConfigError(
@@ -86,20 +98,3 @@ def memory_per_device(devices: list[Any]) -> int | None:
     if devices[0].platform == "cpu":
         return limits.memory_bytes() // len(here)
     return (here[0].memory_stats() or {}).get("bytes_limit") or None
-
-
-def use_compile_cache(folder: str | None) -> None:
-    """A cache that JAX has already been given stays, unless `folder` is set."""
-    if folder == "":
-        jax.config.update("jax_enable_compilation_cache", False)
-        return
-    folder = folder or jax.config.values["jax_compilation_cache_dir"] or str(cache_folder() / "xla")
-    if "://" not in folder:
-        folder = os.path.expanduser(folder)
-        try:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            logger.warning("No compile cache: cannot create %s (%s)", folder, error.strerror)
-            return
-    jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

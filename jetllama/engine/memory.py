@@ -1,14 +1,25 @@
 """Decides, before anything is allocated, what fits on a device, and what would."""
 
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from jetllama.engine.config import EngineConfig
 from jetllama.engine.layout import Layout
 from jetllama.errors import ConfigError
+from jetllama.quantization.schemes import INT4_BLOCKWISE
 
 Planner = Callable[[EngineConfig], Layout]
+Changes = dict[str, Any]  # To an `EngineConfig`.
+_QUANTIZATION_LEVELS: tuple[Changes, ...] = (
+    {},
+    {"quantize_kv_cache": True},
+    {"quantize_weights": True, "quantize_kv_cache": True},
+    {"quantize_weights": True, "quantize_type": INT4_BLOCKWISE.name, "quantize_kv_cache": True},
+)
+_USABLE_ON_CPU = 0.8
+_USABLE_ON_ACCELERATOR = 0.96
 
 
 def gib(size: float) -> str:
@@ -24,7 +35,8 @@ def usable(memory: int, layout: Layout) -> int:
 
     A GPU's `memory` is the share that JAX has claimed, which is 75% of the card by default.
     """
-    return int(memory * (0.8 if _platform(layout) == "cpu" else 0.96))
+    share = _USABLE_ON_CPU if _platform(layout) == "cpu" else _USABLE_ON_ACCELERATOR
+    return int(memory * share)
 
 
 def pages_that_fit(layout: Layout, memory: int) -> int:
@@ -45,32 +57,46 @@ def largest_batch(config: EngineConfig, plan: Planner, memory: int) -> int:
     )
 
 
-def remedies(config: EngineConfig, plan: Planner, memory: int) -> list[str]:
-    """Flags with which the whole batch would fit."""
-    int8 = {"quantize_weights": True, "quantize_kv_cache": True}
-    changes = {
-        "": {},
-        "--quantize_kv_cache": {"quantize_kv_cache": True},
-        "--quantize_weights --quantize_kv_cache": int8,
-        "--quantize_weights --quantize_type=int4_blockwise --quantize_kv_cache": {
-            **int8,
-            "quantize_type": "int4_blockwise",
-        },
-    }
-    found, best = [], 0
-    for flags, change in changes.items():
+def _as_flags(changes: Changes) -> str:
+    return " ".join(
+        f"--{name}" if value is True else f"--{name}={value}" for name, value in changes.items()
+    )
+
+
+def _smaller_batches(config: EngineConfig, plan: Planner, memory: int) -> Iterator[Changes]:
+    """Each level of quantization that fits more sequences than the level before it."""
+    best = 0
+    for level in _QUANTIZATION_LEVELS:
         try:
-            batch = largest_batch(replace(config, **change), plan, memory)  # type: ignore[arg-type]
+            batch = largest_batch(replace(config, **level), plan, memory)
         except ConfigError:  # The checkpoint or the device count rules this scheme out.
             continue
         if best < min(batch, config.batch_size):
-            best = min(batch, config.batch_size)
-            found.append(f"{flags} --batch_size={batch}".strip() if batch == best else flags)
+            best = batch
+            yield level if batch > config.batch_size else {**level, "batch_size": batch}
+
+
+def _shorter_sequences(config: EngineConfig, plan: Planner, memory: int) -> Iterator[Changes]:
+    """The greatest length at which the whole batch fits, if there is one."""
     layout = plan(config)
-    pages = pages_that_fit(replace(layout, queued_prefixes=0), memory)  # Those shrink too.
-    if length := pages // (config.batch_size + layout.queued_prefixes) * layout.page_size:
-        found.append(f"--max_cache_length={min(length, layout.length)}")
-    return found or ["more devices, or a smaller model"]
+
+    def shortened(length: int) -> Changes:
+        if (config.context_length or 0) > length:
+            return {"max_cache_length": length, "context_length": length}
+        return {"max_cache_length": length}
+
+    def too_long(length: int) -> bool:
+        return not fits_whole(plan(replace(config, **shortened(length))), memory)
+
+    lengths = range(layout.page_size, layout.length + 1, layout.page_size)
+    if fitting := bisect_right(lengths, False, key=too_long):
+        yield shortened(lengths[fitting - 1])
+
+
+def remedies(config: EngineConfig, plan: Planner, memory: int) -> list[str]:
+    """Flags with which the whole batch would fit. Each set has been planned, so it is not refused."""
+    found = [*_smaller_batches(config, plan, memory), *_shorter_sequences(config, plan, memory)]
+    return [_as_flags(changes) for changes in found] or ["more devices, or a smaller model"]
 
 
 def fit(config: EngineConfig, plan: Planner, memory: int | None, whole: bool) -> Layout:

@@ -17,7 +17,6 @@ from flax import struct
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from jetllama.arrays import Array
 from jetllama.engine.noise import gumbel
 from jetllama.engine.truncation import draw_from_nucleus, top_k_floor
 from jetllama.engine.vocab_shard import VocabShard
@@ -42,9 +41,9 @@ Columns = Any  # An `Options` whose every field is an array, [rows, 1].
 class SamplerState(struct.PyTreeNode):
     """A slot's counts and bias are kept up only while its request is `adjusted`."""
 
-    last: Array  # [slots]: the newest token, which the next step reads without the host.
-    counts: Array  # [slots, V]: made of IN_PROMPT and ONE_USE.
-    bias: Array  # [slots, V]
+    last: jax.Array  # [slots]: the newest token, which the next step reads without the host.
+    counts: jax.Array  # [slots, V]: made of IN_PROMPT and ONE_USE.
+    bias: jax.Array  # [slots, V]
 
 
 def _unpack_options(rows: jax.Array) -> Columns:

@@ -8,8 +8,9 @@ from jetllama.checkpoint_convert.checkpoint import Checkpoint, RandomCheckpoint
 from jetllama.checkpoint_convert.formats import open_checkpoint
 from jetllama.checkpoint_convert.placement import load_model
 from jetllama.engine import memory
+from jetllama.engine.compile_cache import use_compile_cache
 from jetllama.engine.config import DEFAULT_CHECKPOINT, EngineConfig
-from jetllama.engine.devices import find_devices, memory_per_device, use_compile_cache
+from jetllama.engine.devices import find_devices, memory_per_device
 from jetllama.engine.layout import Layout
 from jetllama.engine.prefix_queues import Role
 from jetllama.engine.profiler import Profiler

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jetllama.arrays import Array, ceil_div, round_up
+from jetllama.arrays import ceil_div, round_up
 from jetllama.engine import programs
 from jetllama.engine.config import EngineConfig
 from jetllama.engine.devices import find_devices, refuse_other_hosts
@@ -27,8 +27,7 @@ from jetllama.jetstream.compat import import_jetstream
 from jetllama.jetstream.tokenizer import BOS_IF_NEEDED, VERBATIM, JetStreamTokenizer
 from jetllama.kernels.batch import Pool
 from jetllama.models.decoder import Decoder
-from jetllama.options import check_number
-from jetllama.scheduler.params import SAMPLING_RANGES
+from jetllama.scheduler.params import SamplingParams
 from jetllama.step import NO_TOKEN, Options, Row, Span, Step, StepOutput, fed_from
 from jetllama.tokenization.tokenizer import Tokenizer
 
@@ -60,7 +59,7 @@ class DecodeState:
     slots: dict[int, _Slot]
 
 
-def _result_tokens(data: Array, samples: int = 1) -> Any:
+def _result_tokens(data: jax.Array, samples: int = 1) -> Any:
     return api.ResultTokens(
         data=data, tokens_idx=(0, 1), valid_idx=(1, 2), length_idx=(2, 3), samples_per_slot=samples
     )
@@ -112,8 +111,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
     ) -> "JetStreamEngine":
         """JetStream's requests carry no sampling options, so these hold for all of them."""
         try:
-            for name, value in (("temperature", temperature), ("top_k", top_k), ("top_p", top_p)):
-                check_number(name, value, *SAMPLING_RANGES[name])
+            SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p)  # Checks them.
         except RequestError as error:
             raise ConfigError(str(error)) from error
         devices = devices or find_devices()
@@ -191,7 +189,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
     def init_decode_state(self, *_: Any, **__: Any) -> DecodeState:
         return DecodeState(self.runner.new_state(), {})
 
-    def _prompt(self, padded_tokens: Array, true_length: int) -> list[int]:
+    def _prompt(self, padded_tokens: jax.Array, true_length: int) -> list[int]:
         """Empty if it cannot be run. An exception here would kill JetStream's process."""
         ids: list[int] = np.asarray(padded_tokens)[:true_length].tolist()
         cut = len(ids) < true_length
@@ -210,7 +208,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         *,
         params: Decoder | None = None,
         existing_prefix: Prefix | None = None,
-        padded_tokens: Array,
+        padded_tokens: jax.Array,
         true_length: int,
         sampler: Any = None,
         request_id: Any = None,

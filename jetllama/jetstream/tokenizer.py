@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jetllama.arrays import Array
+from jetllama.arrays import HostArray
 from jetllama.engine.layout import bucket_for, buckets
 from jetllama.jetstream.compat import import_jetstream
 from jetllama.tokenization.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ class JetStreamTokenizer(_Base):  # type: ignore[misc]
     def stop_tokens(self) -> set[int]:
         return set(self._tokenizer.stop_ids)
 
-    def encode(self, s: str, **options: Any) -> tuple[Array, int]:
+    def encode(self, s: str, **options: Any) -> tuple[HostArray, int]:
         """Padded ids and their count. Nothing is cut: the Engine refuses what is too long."""
         tokenizer = self._tokenizer
         ids = tokenizer.encode(s) if options.get("is_bos", True) else tokenizer.encode_marked(s)

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jetllama.arrays import Array
+from jetllama.arrays import Leaf
 from jetllama.step import Span
 
 
 class Pages(struct.PyTreeNode):
     """One layer's cache. Both arrays are [pages, K, ...]; the backend owns the other axes."""
 
-    values: Array
-    scales: Array | None  # For int8 values, unless the backend keeps them among those.
+    values: Leaf
+    scales: Leaf | None  # For int8 values, unless the backend keeps them among those.
 
 
 Pool = tuple[Pages, ...]
@@ -31,7 +31,7 @@ class Batch(struct.PyTreeNode):
     The fields share one int32 buffer, so that a step needs one transfer.
     """
 
-    buffer: Array
+    buffer: Leaf
     size: int = struct.field(pytree_node=False)
     sequences: int = struct.field(pytree_node=False)
 
@@ -52,19 +52,19 @@ class Batch(struct.PyTreeNode):
         return batch
 
     @property
-    def tokens(self) -> Array:  # [T]
+    def tokens(self) -> Leaf:  # [T]
         return self.buffer[: self.size]
 
     @property
-    def starts(self) -> Array:  # [S + 1]
+    def starts(self) -> Leaf:  # [S + 1]
         return self.buffer[self.size :][: self.sequences + 1]
 
     @property
-    def lengths(self) -> Array:  # [S], with this step's tokens
+    def lengths(self) -> Leaf:  # [S], with this step's tokens
         return self.buffer[self.size + self.sequences + 1 :][: self.sequences]
 
     @property
-    def table(self) -> Array:  # [S, pages of the longest sequence]
+    def table(self) -> Leaf:  # [S, pages of the longest sequence]
         return self.buffer[self.size + 2 * self.sequences + 1 :].reshape(self.sequences, -1)
 
     @property

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jetllama.arrays import Array, ceil_div
+from jetllama.arrays import Leaf, ceil_div
 from jetllama.quantization.schemes import BLOCK, Scheme
 
 
@@ -19,9 +19,9 @@ class QuantizedArray(struct.PyTreeNode):
     even column in the low half.
     """
 
-    values: Array  # [rows, columns]
-    scales: Array  # float32 [rows, 1], or bfloat16 [rows, blocks]
-    offsets: Array | None  # As scales; int4 only.
+    values: Leaf  # [rows, columns]
+    scales: Leaf  # float32 [rows, 1], or bfloat16 [rows, blocks]
+    offsets: Leaf | None  # As scales; int4 only.
     scheme: Scheme = struct.field(pytree_node=False)
     columns: int = struct.field(pytree_node=False)
 
@@ -62,7 +62,7 @@ class QuantizedArray(struct.PyTreeNode):
         return jnp.asarray(groups.reshape(rows, -1)[:, : self.columns])
 
 
-Matrix: TypeAlias = Array | QuantizedArray
+Matrix: TypeAlias = Leaf | QuantizedArray
 
 
 def stack_rows(parts: Sequence[Matrix]) -> Matrix:

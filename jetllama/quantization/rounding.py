@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jetllama.arrays import Array, pad_to, round_up
+from jetllama.arrays import HostArray, pad_to, round_up
 from jetllama.quantization.array import QuantizedArray
 from jetllama.quantization.schemes import BLOCK, Scheme
 
@@ -15,16 +15,16 @@ _CHUNK_VALUES = 1 << 19  # Quantized at a time, which bounds memory and stays in
 
 
 class _Parts(NamedTuple):
-    values: Array
-    scales: Array
-    offsets: Array | None = None
+    values: HostArray
+    scales: HostArray
+    offsets: HostArray | None = None
 
 
 def _largest(element: np.dtype) -> float:
     return float((jnp.iinfo if element.kind == "i" else jnp.finfo)(element).max)
 
 
-def _per_channel(rows: Array, scheme: Scheme) -> _Parts:
+def _per_channel(rows: HostArray, scheme: Scheme) -> _Parts:
     element = np.dtype(scheme.element)
     peaks = np.maximum(np.maximum(rows.max(1), -rows.min(1)), _TINY)
     scales = peaks[:, None] / _largest(element)
@@ -33,11 +33,11 @@ def _per_channel(rows: Array, scheme: Scheme) -> _Parts:
     return _Parts(rounded.astype(element), scales)
 
 
-def _blocks(rows: Array) -> Array:
+def _blocks(rows: HostArray) -> HostArray:
     return pad_to(rows, len(rows), round_up(rows.shape[1], BLOCK)).reshape(len(rows), -1, BLOCK)
 
 
-def _symmetric_blocks(rows: Array, scheme: Scheme) -> _Parts:
+def _symmetric_blocks(rows: HostArray, scheme: Scheme) -> _Parts:
     blocks, largest = _blocks(rows), _largest(np.dtype(scheme.element))
     scales = (np.maximum(np.abs(blocks).max(-1), _TINY) / largest).astype(scheme.scale_type)
     values = np.rint(blocks / scales[..., None].astype(np.float32)).clip(-largest, largest)
@@ -78,7 +78,7 @@ def _search_int4(blocks: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     return levels(scale, offset).astype(jnp.uint8), scale, offset
 
 
-def _int4_blocks(rows: Array, scheme: Scheme) -> _Parts:
+def _int4_blocks(rows: HostArray, scheme: Scheme) -> _Parts:
     blocks = _blocks(rows).reshape(-1, BLOCK)
     count = len(blocks)
     padded = pad_to(blocks, round_up(count, _CHUNK_VALUES // BLOCK))  # One shape, one compile.
@@ -90,7 +90,7 @@ def _int4_blocks(rows: Array, scheme: Scheme) -> _Parts:
     return _Parts(packed, scales, offsets)
 
 
-def _round(rows: Array, scheme: Scheme) -> _Parts:
+def _round(rows: HostArray, scheme: Scheme) -> _Parts:
     if scheme.block is None:
         return _per_channel(rows, scheme)
     return _int4_blocks(rows, scheme) if scheme.has_offsets else _symmetric_blocks(rows, scheme)
@@ -106,7 +106,7 @@ def abstract_quantized(shape: tuple[int, ...], scheme: Scheme) -> QuantizedArray
     return QuantizedArray(values, scales, scales if scheme.has_offsets else None, scheme, columns)
 
 
-def quantize(matrix: Array, scheme: Scheme) -> QuantizedArray:
+def quantize(matrix: HostArray, scheme: Scheme) -> QuantizedArray:
     rows, columns = matrix.shape
     shapes = abstract_quantized(matrix.shape, scheme)
     result: QuantizedArray = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes)

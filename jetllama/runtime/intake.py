@@ -1,10 +1,11 @@
 """Turns what a user sent into a Request that the scheduler can trust."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 
 from jetllama.arrays import ceil_div
-from jetllama.chat.conversation import Message
+from jetllama.chat.conversation import Conversation, Message
 from jetllama.chat.templates import encode_chat
 from jetllama.engine.layout import Layout
 from jetllama.errors import PromptTooLongError, RequestError
@@ -12,6 +13,17 @@ from jetllama.scheduler.grammar import Grammars
 from jetllama.scheduler.params import SamplingParams
 from jetllama.scheduler.request import Request
 from jetllama.tokenization.tokenizer import Tokenizer
+
+
+@contextmanager
+def naming_prompt(index: int, of: int) -> Iterator[None]:
+    """Makes an error that is raised inside say which prompt is at fault, if there are several."""
+    try:
+        yield
+    except RequestError as error:
+        if of > 1:
+            error.args = (f"{error} (at index {index} of {of} prompts)",)
+        raise
 
 
 class Intake:
@@ -49,14 +61,9 @@ class Intake:
         return self.tokenizer.encode(text) if bos else self.tokenizer.encode_marked(text)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        try:
-            turns = [{"role": m["role"], "content": m["content"]} for m in messages]
-            self._check_text("".join(turn["role"] + turn["content"] for turn in turns))
-        except (KeyError, TypeError) as error:
-            raise RequestError(
-                "each message needs a `role` and a `content`, both strings"
-            ) from error
-        return encode_chat(self.tokenizer, turns)
+        conversation = Conversation.of(messages)
+        self._check_text("".join(turn["role"] + turn["content"] for turn in conversation))
+        return encode_chat(self.tokenizer, conversation)
 
     def chat(self, messages: Sequence[Message], params: SamplingParams) -> Request:
         return self.request(self.encode_chat(messages), params, is_chat=True)

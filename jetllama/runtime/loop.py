@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 
+from jetllama.engine.devices import claim_jax
 from jetllama.engine.operations import State
 from jetllama.engine.runner import Runner, warm_up
 from jetllama.errors import (
@@ -80,6 +81,7 @@ class EngineLoop:
 
     def warm_up(self) -> None:
         """Does now whatever would otherwise hold up the first request that needs it."""
+        claim_jax()
         warm_up([(self.runner, *program) for program in self.runner.step_programs()])
         self.intake.grammars.index()
 
@@ -90,6 +92,7 @@ class EngineLoop:
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Takes all of the requests, or raises and takes none."""
+        claim_jax()
         count = sum(map(_width, requests))
         if count > self._capacity:
             raise RequestError(

@@ -3,14 +3,18 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from numbers import Integral, Real
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from jetllama.errors import RequestError
-from jetllama.options import check_number
+from jetllama.options import option
 from jetllama.step import Options
+from jetllama.validation import first_fault
 
 MAX_N = 64
 MAX_STOPS = 16
@@ -19,88 +23,83 @@ MAX_IDS = 1024  # In `logit_bias`, and in `stop_token_ids`.
 MAX_LOGPROBS = 20
 MAX_BEAMS = 16
 MAX_GRAMMAR_LENGTH = 64 << 10  # Characters of a schema or a regex.
-SAMPLING_RANGES: dict[str, tuple[type, float, float]] = {
-    "temperature": (Real, 0, 1000),
-    "top_k": (Integral, -1, 2**31 - 1),
-    "top_p": (Real, 0, 1),
-}
-_RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (Integral, 0, 2**63),
-    **SAMPLING_RANGES,
-    "min_p": (Real, 0, 1),
-    "seed": (Integral, -(2**63), 2**64),
-    "repetition_penalty": (Real, 0.01, 100),
-    "presence_penalty": (Real, -2, 2),
-    "frequency_penalty": (Real, -2, 2),
-    "n": (Integral, 1, MAX_N),
-    "num_beams": (Integral, 1, MAX_BEAMS),
-    "length_penalty": (Real, -10, 10),
-    "logprobs": (Integral, 0, MAX_LOGPROBS),
-    "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
-}
-_OPTIONAL = ("max_tokens", "seed", "logprobs", "prompt_logprobs")
+_MAX_BEAM_STOP_IDS = 8  # So that enough of a row's top candidates are left to fill the beams.
+_Bias = Annotated[float, Field(ge=-100, le=100)]
+_NONE_MEANS_DEFAULT = {"logit_bias": {}, "stop": (), "stop_token_ids": (), "ignore_eos": False}
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    max_tokens: int | None = 16  # None, or too many, runs to the longest sequence.
-    temperature: float = 1.0  # 0 is greedy.
-    top_k: int = 0  # 0 or -1 keeps all.
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    repetition_penalty: float = 1.0  # On tokens of the prompt and the answer.
-    presence_penalty: float = 0.0  # These two, on tokens of the answer.
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    stop: str | Sequence[str] = ()  # Left out of the text.
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    n: int = 1
-    logprobs: int | None = None  # How many alternatives to give beside each token.
-    prompt_logprobs: int | None = None
-    num_beams: int = 1  # Above 1, the answers are the `n` best of a beam search.
-    length_penalty: float = 1.0  # A beam's score is its logprob over length to this power.
-    json_schema: Mapping[str, Any] | None = None  # The answer is JSON that is valid under this.
-    regex: str | None = None  # The whole answer matches this.
+    max_tokens: int | None = option(16, "None, or too many, runs to the longest sequence.", 0)
+    temperature: float = option(1.0, "0 is greedy.", 0, 1000)
+    top_k: int = option(0, "0 or -1 keeps all.", -1, 2**31 - 1)
+    top_p: float = option(1.0, "Keeps the likeliest tokens that add up to this.", 0, 1)
+    min_p: float = option(0.0, "Keeps tokens at least this share as likely as the best.", 0, 1)
+    seed: int | None = option(None, "Makes sampling repeatable.", -(2**63), 2**64)
+    repetition_penalty: float = option(1.0, "On tokens of the prompt and the answer.", 0.01, 100)
+    presence_penalty: float = option(0.0, "Once, on each token of the answer.", -2, 2)
+    frequency_penalty: float = option(0.0, "For each use of a token in the answer.", -2, 2)
+    logit_bias: Mapping[int, _Bias] = option(
+        {}, "Added to logits.", expected="a dict from token ids to numbers from -100 to 100"
+    )
+    stop: str | Sequence[str] = option(
+        (), "Left out of the text.", expected="a string or a list of strings"
+    )
+    stop_token_ids: Sequence[int] = option(
+        (), "These end an answer too.", expected="a list of token ids"
+    )
+    ignore_eos: bool = option(False, "Goes on past the model's own stop tokens.")
+    n: int = option(1, "How many answers to give.", 1, MAX_N)
+    logprobs: int | None = option(None, "Alternatives to give beside each token.", 0, MAX_LOGPROBS)
+    prompt_logprobs: int | None = option(None, "The same, for the prompt.", 0, MAX_LOGPROBS)
+    num_beams: int = option(1, "Above 1, gives the `n` best of a beam search.", 1, MAX_BEAMS)
+    length_penalty: float = option(
+        1.0, "A beam's score is its logprob over its length to this power.", -10, 10
+    )
+    json_schema: Mapping[str, Any] | None = option(
+        None, "The answer is JSON that is valid under this.", expected="a dict"
+    )
+    regex: str | None = option(None, "The whole answer matches this.")
 
     def __post_init__(self) -> None:
-        for name, limits in _RANGES.items():
-            if getattr(self, name) is not None or name not in _OPTIONAL:
-                check_number(name, getattr(self, name), *limits)
-        stops = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
-        object.__setattr__(self, "stop", stops)
-        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
-        object.__setattr__(self, "logit_bias", dict(self.logit_bias or {}))
-        if len(stops) > MAX_STOPS or not all(
-            isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops
-        ):
+        self._normalize()
+        if fault := first_fault(self):
+            raise RequestError(f"`{fault.name}` is {fault.given}; it must be {fault.expected}")
+        if len(self.stop) > MAX_STOPS or not all(0 < len(s) <= MAX_STOP_LENGTH for s in self.stop):
             raise RequestError(
                 f"`stop` takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters"
             )
-        if max(len(self.logit_bias), len(self.stop_token_ids)) > MAX_IDS:
-            raise RequestError(
-                f"`logit_bias` and `stop_token_ids` take up to {MAX_IDS} tokens each"
-            )
-        for bias in self.logit_bias.values():
-            check_number("logit_bias", bias, Real, -100, 100)
-
+        for name in ("logit_bias", "stop_token_ids"):
+            if len(getattr(self, name)) > MAX_IDS:
+                raise RequestError(f"`{name}` takes up to {MAX_IDS} tokens")
         if self.guided:
             self._check_grammar()
         if self.num_beams > 1:
             self._check_beams()
 
+    def _normalize(self) -> None:
+        """Copies the collections, so that the caller cannot change them once they are checked."""
+        change = partial(object.__setattr__, self)
+        for name, default in _NONE_MEANS_DEFAULT.items():
+            if getattr(self, name) is None:
+                change(name, default)
+        if isinstance(self.stop, str):
+            change("stop", (self.stop,))
+        for name in ("stop", "stop_token_ids"):
+            if isinstance(getattr(self, name), Iterable):
+                change(name, tuple(getattr(self, name)))
+        if isinstance(self.logit_bias, Mapping | list | tuple):
+            with suppress(TypeError, ValueError):  # Then it is refused, as it was given.
+                change("logit_bias", dict(self.logit_bias))
+
     def _refuse_beside(self, feature: str, *names: str) -> None:
+        """Refuses any of the named options that asks for something."""
         for name in names:
-            value = getattr(self, name)
-            if value != getattr(SamplingParams, name, {}) and (name, value) != ("top_k", -1):
+            idle = (0, -1) if name == "top_k" else (getattr(_DEFAULTS, name),)
+            if getattr(self, name) not in idle:
                 raise RequestError(f"`{name}` cannot be used with {feature}")
 
     def _check_grammar(self) -> None:
-        if not isinstance(self.json_schema, Mapping | None) or not isinstance(
-            self.regex, str | None
-        ):
-            raise RequestError("`json_schema` must be a dict, and `regex` a string")
         try:
             size = len(self.regex or json.dumps(self.json_schema, allow_nan=False))
         except (TypeError, ValueError, RecursionError) as error:
@@ -124,9 +123,11 @@ class SamplingParams:
         )
         if self.temperature not in (0, 1):
             raise RequestError("`temperature` cannot be used with `num_beams`")
-        if self.n > self.num_beams or len(self.stop_token_ids) > 8:
+        if self.n > self.num_beams:
+            raise RequestError("`n` can be at most `num_beams`")
+        if len(self.stop_token_ids) > _MAX_BEAM_STOP_IDS:
             raise RequestError(
-                "with `num_beams`, `n` can be at most that, and `stop_token_ids` at most 8 long"
+                f"`stop_token_ids` takes up to {_MAX_BEAM_STOP_IDS} tokens with `num_beams`"
             )
 
     @property
@@ -152,3 +153,6 @@ class SamplingParams:
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
         )
+
+
+_DEFAULTS = SamplingParams()

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from jetllama.chat.answers import Answers
 from jetllama.errors import JetllamaError, UnavailableError
-from jetllama.runtime.intake import Intake
+from jetllama.runtime.driver import Driver
 from jetllama.scheduler.request import Delta, Request
 from jetllama.server.dialects.dialect import Query
 from jetllama.server.metrics import Metrics
@@ -21,18 +21,6 @@ from jetllama.server.metrics import Metrics
 T = TypeVar("T")
 _INLINE_BYTES = 2048  # A prompt this short is tokenized faster than a thread can be handed it.
 _GRAMMAR_THREADS = 2
-
-
-class Driver(Protocol):
-    """Our scheduler's loop, or JetStream's orchestrator."""
-
-    intake: Intake
-
-    @property
-    def live(self) -> bool: ...
-    def submit(self, requests: Sequence[Request]) -> None: ...
-    def cancel(self, request: Request) -> None: ...
-    def close(self) -> None: ...
 
 
 @dataclass

@@ -61,3 +61,8 @@ def test_the_default_model_keeps_its_accuracy_in_int8(data):
     config = EngineConfig(quantize_weights=True, quantize_kv_cache=True, tensor_parallel=1)
     result = evaluate(config, (data / "wikitext2-test.txt").read_text(), 2048)
     assert result.mean_kl <= 0.010 and result.perplexity <= 1.01 * result.baseline_perplexity
+
+
+def test_context_length_sets_the_window(tiny):
+    config = ck.small_config(tiny, max_cache_length=None, context_length=2048)
+    assert evaluate(config, TEXT, 20).window == 2048

@@ -73,3 +73,14 @@ def test_profile_dir_gets_a_trace(tiny, tmp_path):
     ]
     assert jetllama("chat", *flags, *SMALL, errors="replace").returncode == 0
     assert next(tmp_path.rglob("*.xplane.pb")).stat().st_size > 0
+
+
+@pytest.mark.parametrize("gib", [16, 32])
+def test_advice_to_shorten_sequences_shortens_the_prompt_limit_too(gib):
+    config = replace(BIG, context_length=1024, quantize_weights=True)
+    shorter = parse_flags(chat.GROUPS, memory.remedies(config, PLAN, gib << 30)[-1].split())[0]
+    length = shorter.max_cache_length
+    assert shorter.context_length == (length if length < 1024 else None)
+    advised = replace(config, max_cache_length=length, context_length=min(length, 1024))
+    assert memory.fits_whole(PLAN(advised), gib << 30)
+    assert not memory.fits_whole(PLAN(replace(advised, max_cache_length=length + 16)), gib << 30)

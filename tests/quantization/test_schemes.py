@@ -5,6 +5,7 @@ import pytest
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import SCHEMES
 from tests.kernels.cases import relative_error
+from tests.processes import ROOT
 
 WEIGHTS = np.random.default_rng(0).standard_normal((300, 2048), np.float32) * 0.02
 # Bits for each weight, and the error that rounding Gaussian weights to that grid should give.
@@ -37,3 +38,9 @@ def test_a_shard_of_the_quantized_is_the_same_rectangle(scheme):
 def test_constant_rows_survive(scheme, value):
     restored = quantize(np.full((2, 64), value, np.float32), SCHEMES[scheme]).dequantize()
     np.testing.assert_allclose(restored, value, rtol=5e-3, atol=1e-20)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_schemes_name_is_written_once(scheme):
+    source = "".join(path.read_text() for path in (ROOT / "jetllama").rglob("*.py"))
+    assert source.count(scheme) == 1

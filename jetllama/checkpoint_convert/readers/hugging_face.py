@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from jetllama.arrays import Array
+from jetllama.arrays import HostArray
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index, check_float, interpreting
 from jetllama.checkpoint_convert.readers import torch_files
 from jetllama.checkpoint_convert.readers.unread import check_unread
@@ -49,13 +49,13 @@ class _Stored(NamedTuple):
     dtype: str
     source: Any  # A safetensors path, or a memory-mapped torch tensor.
 
-    def read(self, index: Index) -> Array:
+    def read(self, index: Index) -> HostArray:
         if not isinstance(self.source, Path):
             return torch_files.to_numpy(self.source[index])
         with safe_open(self.source, "numpy") as file:  # Closing unmaps the pages that were read.
             if index == tuple(slice(0, size) for size in self.shape):
-                return file.get_tensor(self.label)
-            return file.get_slice(self.label)[index]
+                return np.asarray(file.get_tensor(self.label))
+            return np.asarray(file.get_slice(self.label)[index])
 
 
 def _scan(path: Path) -> list[_Stored]:

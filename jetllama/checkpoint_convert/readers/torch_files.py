@@ -6,7 +6,7 @@ from typing import Any
 
 import ml_dtypes
 
-from jetllama.arrays import Array
+from jetllama.arrays import HostArray
 from jetllama.errors import ConfigError, first_line
 
 
@@ -27,9 +27,11 @@ def load_tensors(path: Path) -> dict[str, Any]:
         raise ConfigError(f"cannot load {path}: {cause}; download it again") from error
 
 
-def to_numpy(tensor: Any) -> Array:
+def to_numpy(tensor: Any) -> HostArray:
     import torch
 
-    if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return tensor.detach().numpy()
+    is_bfloat16 = tensor.dtype == torch.bfloat16  # NumPy lacks it, so it crosses as its bits.
+    array: HostArray = (
+        tensor.detach().view(torch.int16) if is_bfloat16 else tensor.detach()
+    ).numpy()
+    return array.view(ml_dtypes.bfloat16) if is_bfloat16 else array

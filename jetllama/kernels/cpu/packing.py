@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jetllama.arrays import Array, ceil_div, pad_to, round_up
+from jetllama.arrays import Leaf, ceil_div, pad_to, round_up
 from jetllama.quantization import schemes
 from jetllama.quantization.array import Matrix, QuantizedArray
 from jetllama.quantization.schemes import BLOCK, Scheme
@@ -27,7 +27,7 @@ FORMATS: tuple[str | Scheme, ...] = (
 
 
 class PackedWeight(struct.PyTreeNode):
-    words: Array  # uint32 [panels, lines, PANEL]
+    words: Leaf  # uint32 [panels, lines, PANEL]
     format: str | Scheme = struct.field(pytree_node=False)
     shape: tuple[int, int] = struct.field(pytree_node=False)
 
@@ -45,7 +45,7 @@ class _Arena:
         self._lock = threading.Lock()
         self._free = np.empty(0, np.uint8)
 
-    def join(self, parts: list[Array]) -> Array:
+    def join(self, parts: list[Leaf]) -> Leaf:
         size = sum(part.nbytes for part in parts)  # A multiple of 128, so alignment holds.
         with self._lock:
             if size > len(self._free):
@@ -60,7 +60,7 @@ class _Arena:
 _ARENA = _Arena()
 
 
-def _spread_nibbles(words: Array) -> Array:
+def _spread_nibbles(words: Leaf) -> Leaf:
     """From nibbles 0 1 2 3 4 5 6 7 to 0 4 1 5 2 6 3 7: one mask then gives four in a row."""
     for shift, mask in ((8, 0x0000FF00), (4, 0x00F000F0)):
         moved = (words ^ (words >> shift)) & mask
@@ -68,7 +68,7 @@ def _spread_nibbles(words: Array) -> Array:
     return words
 
 
-def _lines(weight: Matrix) -> Array:
+def _lines(weight: Matrix) -> Leaf:
     """uint32 [rows, blocks, lines]."""
     rows, columns = weight.shape
     blockwise = isinstance(weight, QuantizedArray) and weight.blockwise
@@ -99,7 +99,7 @@ def pack(weight: Matrix) -> PackedWeight:
     )
 
 
-def unpack_rows(weight: PackedWeight, ids: Array) -> Array:
+def unpack_rows(weight: PackedWeight, ids: Leaf) -> Leaf:
     """float32 rows of an unquantized or int8 per-channel weight."""
     dtype = jnp.dtype(weight.format.element if isinstance(weight.format, Scheme) else weight.format)
     words = weight.words[ids // PANEL, :, ids % PANEL]

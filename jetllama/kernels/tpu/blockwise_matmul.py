@@ -25,7 +25,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jetllama.arrays import Array, ceil_div, pad_to, round_up
+from jetllama.arrays import Leaf, ceil_div, pad_to, round_up
 from jetllama.kernels.tpu.geometry import LANES, SUBLANES, Ref
 from jetllama.quantization.array import QuantizedArray
 from jetllama.quantization.schemes import BLOCK
@@ -54,9 +54,9 @@ _SHIFTS = (0, 4, 8, 12)
 class BlockwiseWeight(struct.PyTreeNode):
     """A QuantizedArray, transposed and padded with zeros. In the kernel, the refs of one tile."""
 
-    levels: Array  # int8 [in, out], or for int4 uint8 [in / 2, out] in `_pack_nibbles`'s order
-    scales: Array  # bfloat16 [in / BLOCK, out]
-    offsets: Array | None  # As scales; int4 only.
+    levels: jax.Array  # int8 [in, out], or for int4 uint8 [in / 2, out] in `_pack_nibbles`'s order
+    scales: jax.Array  # bfloat16 [in / BLOCK, out]
+    offsets: jax.Array | None  # As scales; int4 only.
     channels: int = struct.field(pytree_node=False)  # `out`, before padding.
 
 
@@ -65,7 +65,7 @@ def pack(weight: QuantizedArray) -> BlockwiseWeight:
     channels, blocks = weight.scales.shape
     padded_blocks = round_up(blocks, _SMALLEST_DEPTH // BLOCK)
 
-    def pad(array: Array) -> Array:
+    def pad(array: jax.Array) -> jax.Array:
         return pad_to(array, round_up(channels, _STRIP), array.shape[1] // blocks * padded_blocks)
 
     values, scales = pad(weight.values), pad(weight.scales)
@@ -74,7 +74,7 @@ def pack(weight: QuantizedArray) -> BlockwiseWeight:
     return BlockwiseWeight(_pack_nibbles(values).T, scales.T, pad(weight.offsets).T, channels)
 
 
-def _pack_nibbles(stored: Array) -> Array:
+def _pack_nibbles(stored: Leaf) -> Leaf:
     """Reorders uint8 [out, in / 2], so that `_load_levels` needs no shuffle.
 
     The kernel reads four bytes along `in` as one word. A register of bfloat16 holds 16 rows: sublane

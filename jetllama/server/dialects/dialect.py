@@ -13,7 +13,7 @@ from jetllama import errors
 from jetllama.chat.answers import Answers
 from jetllama.chat.conversation import Conversation
 from jetllama.chat.events import Event
-from jetllama.runtime.intake import Intake
+from jetllama.runtime.intake import Intake, naming_prompt
 from jetllama.scheduler.params import SamplingParams
 from jetllama.scheduler.request import Request
 from jetllama.tokenization.tokenizer import Tokenizer
@@ -62,12 +62,14 @@ class Query:
 
     def requests(self, intake: Intake) -> list[Request]:
         """A request for each prompt, tokenized and checked."""
-        return [
-            intake.chat(prompt, self.params)
-            if isinstance(prompt, Conversation)
-            else intake.request(prompt, self.params)
-            for prompt in self.prompts
-        ]
+        requests = []
+        for index, prompt in enumerate(self.prompts):
+            with naming_prompt(index, of=len(self.prompts)):
+                if isinstance(prompt, Conversation):
+                    requests.append(intake.chat(prompt, self.params))
+                else:
+                    requests.append(intake.request(prompt, self.params))
+        return requests
 
 
 class Dialect(ABC, Generic[Frames]):
