@@ -9,6 +9,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # A file's tests share servers, so each file stays with one worker. The oracles get one thread each,
 # because OpenMP threads spin while another worker has their core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+# libtpu is built for x86-64 Linux alone, and not every package index offers it.
+NO_LIBTPU := warning: libtpu could not be installed, so the tests that compile for TPU will be skipped
 INPUTS := pyproject.toml setup.py constraints.txt $(wildcard jetllama/kernels/cpu/native/*)
 
 .PHONY: demo setup lint test test-fast
@@ -42,5 +44,6 @@ $(VENV)/.base: $(INPUTS) | $(VENV)/.pip
 
 $(VENV)/.test: $(INPUTS) | $(VENV)/.pip
 	$(INSTALL) --editable '.[test]'
+	$(INSTALL) 'jax[tpu]' || echo "$(NO_LIBTPU)" >&2
 	$(PRECOMPILE)
 	touch $@ $(VENV)/.base
