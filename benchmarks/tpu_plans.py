@@ -1,4 +1,4 @@
-"""Compiles the reference TPU configurations at full size, and prints docs/tpu.md's table."""
+"""Compiles the reference TPU configurations at full size, and prints a table of their plans."""
 
 from jetllama import EngineConfig
 from jetllama.analysis.plan import plan
