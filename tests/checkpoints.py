@@ -38,12 +38,12 @@ for name in sys.argv[2:]:
 """
 
 
-def download_smol():
+def download_smol(model=SMOL):
     """In a process of its own, which is the only one that may reach beyond loopback."""
     names = ("config", "generation_config", "tokenizer", "tokenizer_config", "special_tokens_map")
     files = [*(f"{name}.json" for name in names), "model.safetensors"]
     paths = subprocess.check_output(
-        [sys.executable, "-c", _DOWNLOAD, SMOL, *files], env=download_environment(), text=True
+        [sys.executable, "-c", _DOWNLOAD, model, *files], env=download_environment(), text=True
     )
     return Path(paths.splitlines()[-1]).parent
 

@@ -5,6 +5,7 @@ import torch
 
 from jetllama import ConfigError, EngineConfig
 from jetllama.analysis.evaluate import evaluate
+from jetllama.engine.config import DEFAULT_CHECKPOINT
 from jetllama.engine.source import Source
 from tests import checkpoints as ck
 from tests.converting import convert
@@ -58,7 +59,8 @@ def test_the_command_prints_json_or_one_clear_line(tiny, tmp_path):
 @pytest.mark.slow
 @pytest.mark.optimized
 def test_the_default_model_keeps_its_accuracy_in_int8(data):
-    config = EngineConfig(quantize_weights=True, quantize_kv_cache=True, tensor_parallel=1)
+    folder = str(ck.download_smol(DEFAULT_CHECKPOINT))
+    config = EngineConfig(folder, quantize_weights=True, quantize_kv_cache=True, tensor_parallel=1)
     result = evaluate(config, (data / "wikitext2-test.txt").read_text(), 2048)
     assert result.mean_kl <= 0.010 and result.perplexity <= 1.01 * result.baseline_perplexity
 
