@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jetllama.errors import ConfigError, JetllamaError, RequestError
 
 if TYPE_CHECKING:
+    from jetllama.async_llm import AsyncLLM
     from jetllama.engine.config import EngineConfig
     from jetllama.llm import LLM, Result
     from jetllama.scheduler.params import SamplingParams
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 _LAZY = {
     "LLM": "llm",
+    "AsyncLLM": "async_llm",
     "Result": "llm",
     "EngineConfig": "engine.config",
     "SamplingParams": "scheduler.params",
@@ -22,6 +24,7 @@ _LAZY = {
 }
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "Completion",
     "ConfigError",
     "Delta",

@@ -70,6 +70,10 @@ class BodyTooLargeError(RequestError):
     """A request has more bytes than the server reads."""
 
 
+class TooSlowError(RequestError):
+    """A client took too long to send its request, or to read its reply."""
+
+
 class OverloadedError(JetllamaError):
     """The queue is full. The same request may succeed later."""
 

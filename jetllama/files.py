@@ -88,8 +88,9 @@ class HubFolder(Folder):
     front, and the Hub's listing API, which a mirror may lack.
     """
 
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, revision: str | None = None) -> None:
         super().__init__(location)
+        self._revision = revision
         self._found: dict[str, Path | None] = {}
         self._commit: str | None = None
 
@@ -114,11 +115,12 @@ class HubFolder(Folder):
         """Asks the Hub, unless the cache knows the answer for our commit or the Hub is down."""
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
+        revision = self._commit or self._revision
         cached = None  # Or a path, or the client's mark that the commit has no such file.
         try:
-            cached = try_to_load_from_cache(self.location, name, revision=self._commit)
+            cached = try_to_load_from_cache(self.location, name, revision=revision)
             if cached is None or not self._commit:
-                return Path(hf_hub_download(self.location, name, revision=self._commit))
+                return Path(hf_hub_download(self.location, name, revision=revision))
         except Exception as error:  # The HTTP client's errors come through as they are.
             if _hub_has_no_such_file(error):
                 return None
@@ -139,6 +141,10 @@ class HubFolder(Folder):
             return (
                 f"{self.location} is neither a folder nor a model on the Hugging Face Hub; check "
                 "the spelling, or set HF_TOKEN if it is private"
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return (
+                f"{self.location} has no branch, tag or commit {self._revision!r}; check --revision"
             )
         cause = error.__cause__ or error
         if reason := getattr(cause, "server_message", None):
@@ -201,14 +207,18 @@ class BucketFolder(Folder):
         return Path(local)
 
 
-def open_folder(location: str | os.PathLike[str]) -> Folder:
+def open_folder(location: str | os.PathLike[str], revision: str | None = None) -> Folder:
     """Opens a folder, a gs:// path or a Hub id. A file stands for the folder that it is in."""
     location = os.fspath(location)
-    if location.startswith("gs://"):
-        return BucketFolder(location.rstrip("/"))
     path = Path(location).expanduser()
-    if location and path.exists():
-        return Folder(str((path if path.is_dir() else path.parent).absolute()))
-    if _HUB_ID.fullmatch(location):
-        return HubFolder(location)
-    raise ConfigError(f"{location!r} does not exist; give a folder, a gs:// path or a Hub id")
+    if location.startswith("gs://"):
+        folder: Folder = BucketFolder(location.rstrip("/"))
+    elif location and path.exists():
+        folder = Folder(str((path if path.is_dir() else path.parent).absolute()))
+    elif _HUB_ID.fullmatch(location):
+        return HubFolder(location, revision)
+    else:
+        raise ConfigError(f"{location!r} does not exist; give a folder, a gs:// path or a Hub id")
+    if revision:
+        raise ConfigError(f"--revision is for models on the Hub, and {location} is a folder")
+    return folder

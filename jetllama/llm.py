@@ -3,7 +3,8 @@
 import os
 import queue
 import weakref
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -12,13 +13,16 @@ from typing import Any, Self
 from jetllama.chat.conversation import Message
 from jetllama.engine.config import EngineConfig
 from jetllama.errors import JetllamaError, RequestError
-from jetllama.runtime.driver import start_loop
+from jetllama.progress import progress_bar
 from jetllama.runtime.intake import naming_prompt
+from jetllama.runtime.startup import start_loop
 from jetllama.scheduler.params import SamplingParams
 from jetllama.scheduler.request import Completion, Delta, Logprob, Request
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Conversations = Sequence[Message] | Sequence[Sequence[Message]]
+Arrival = tuple[Request, Delta | JetllamaError]
 
 
 @dataclass(frozen=True)
@@ -61,8 +65,42 @@ def _requests(
     return requests
 
 
-class LLM:
-    """A model, ready to generate. Threads may share one; their requests are batched together."""
+class Pending:
+    """Submitted requests, and how many answers each is still owed."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self.left = {request: request.params.n for request in requests}
+
+    def take(self, arrival: Arrival) -> tuple[Request, Delta]:
+        """Counts what has come from the engine, and raises it if it is an error."""
+        request, event = arrival
+        if isinstance(event, JetllamaError):
+            raise event
+        if event.finish_reason is not None:
+            self.left[request] -= 1
+        if not self.left[request]:
+            del self.left[request]
+        return request, event
+
+
+class Results:
+    """Puts requests' deltas together."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self._answers = {each: [Completion() for _ in range(each.params.n)] for each in requests}
+
+    def add(self, request: Request, delta: Delta) -> None:
+        self._answers[request][delta.answer].add(delta)
+
+    def in_order(self) -> list[Result]:
+        return [
+            Result(request.prompt, answers, request.prompt_logprobs, request.cached_tokens)
+            for request, answers in self._answers.items()
+        ]
+
+
+class LoadedModel:
+    """What `LLM` and `AsyncLLM` share: all but the waiting."""
 
     def __init__(self, checkpoint_path: str | os.PathLike[str] | None = None, **flags: Any) -> None:
         """Takes the command line's engine flags as keywords: see `EngineConfig`."""
@@ -72,40 +110,73 @@ class LLM:
         flags = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in flags.items()}
         self._loop = start_loop(EngineConfig(**flags))
         self.tokenizer = self._loop.intake.tokenizer
-        self.layout = self._loop.runner.layout
+        self.layout = self._loop.layout
         self._close = weakref.finalize(self, self._loop.close)
 
-    def warm_up(self) -> None:
-        """Compiles every shape now. Otherwise each is compiled when first needed."""
-        self._loop.warm_up()
-
-    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Result]:
-        """Continues raw prompts, each of them text or token ids."""
-        given: Any = prompts
+    def _raw_requests(self, prompts: Any, params: Params) -> list[Request]:
         single = isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral))
-        batch = [given] if single else given
-        return self._collect(_requests(self._loop.intake.request, batch, params))
+        return _requests(self._loop.intake.request, [prompts] if single else prompts, params)
 
-    def chat(
-        self, messages: Sequence[Message] | Sequence[Sequence[Message]], params: Params = None
-    ) -> list[Result]:
-        """Answers one conversation, or a list of them."""
-        given: Any = messages
-        batch = [given] if not messages or isinstance(messages[0], Mapping) else given
-        return self._collect(_requests(self._loop.intake.chat, batch, params))
+    def _chat_requests(self, messages: Any, params: Params) -> list[Request]:
+        single = not messages or isinstance(messages[0], Mapping)
+        return _requests(self._loop.intake.chat, [messages] if single else messages, params)
 
-    def stream(
-        self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None
-    ) -> Generator[Delta, None, None]:
-        """Streams the answer to a raw prompt or a conversation. Closing the generator cancels it."""
-        given: Any = prompt
+    def _streamed_request(self, prompt: Any, params: SamplingParams | None) -> Request:
         if params and params.num_beams > 1:
             raise RequestError(
                 "beam search cannot be streamed, since its best answer is known only at the end"
             )
         intake = self._loop.intake
         make = intake.chat if len(prompt) and isinstance(prompt[0], Mapping) else intake.request
-        return (delta for _, delta in self._run([make(given, params or SamplingParams())]))
+        return make(prompt, params or SamplingParams())
+
+    @contextmanager
+    def _submitted(
+        self, requests: list[Request], post: Callable[[Arrival], None]
+    ) -> Iterator[Pending]:
+        """The engine's thread calls `post`. On exit, requests that have not ended are cancelled."""
+
+        def sink(request: Request, event: Delta | JetllamaError) -> None:
+            post((request, event))
+
+        for request in requests:
+            request.sink = partial(sink, request)
+        pending = Pending(requests)
+        try:
+            self._loop.submit(requests)
+            yield pending
+        finally:
+            for request in pending.left:
+                self._loop.cancel(request)
+
+
+class LLM(LoadedModel):
+    """A model, ready to generate. Threads may share one; their requests are batched together."""
+
+    def warm_up(self) -> None:
+        """Compiles every shape now. Otherwise each is compiled when first needed."""
+        self._loop.warm_up()
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, progress: bool = True
+    ) -> list[Result]:
+        """Continues raw prompts, each of them text or token ids.
+
+        With `progress`, several prompts get a bar, if stderr is a terminal.
+        """
+        return self._collect(self._raw_requests(prompts, params), progress)
+
+    def chat(
+        self, messages: Conversations, params: Params = None, *, progress: bool = True
+    ) -> list[Result]:
+        """Answers one conversation, or a list of them."""
+        return self._collect(self._chat_requests(messages, params), progress)
+
+    def stream(
+        self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None
+    ) -> Generator[Delta, None, None]:
+        """Streams the answer to a raw prompt or a conversation. Closing the generator cancels it."""
+        return (delta for _, delta in self._run([self._streamed_request(prompt, params)]))
 
     def close(self) -> None:
         """Stops the engine and frees its cache."""
@@ -118,32 +189,18 @@ class LLM:
         self.close()
 
     def _run(self, requests: list[Request]) -> Generator[tuple[Request, Delta], None, None]:
-        """Submits the requests and yields their deltas. Those that have not ended are cancelled."""
-        events: queue.SimpleQueue[tuple[Request, Delta | JetllamaError]] = queue.SimpleQueue()
-        left = {request: request.params.n for request in requests}
+        arrivals: queue.SimpleQueue[Arrival] = queue.SimpleQueue()
+        with self._submitted(requests, arrivals.put) as pending:
+            while pending.left:
+                yield pending.take(arrivals.get())
 
-        def post(request: Request, event: Delta | JetllamaError) -> None:
-            events.put((request, event))
-
-        for request in requests:
-            request.sink = partial(post, request)
-        try:
-            self._loop.submit(requests)
-            while left:
-                request, event = events.get()
-                if isinstance(event, JetllamaError):
-                    raise event
-                if event.finish_reason is not None:
-                    left[request] -= 1
-                if not left[request]:
-                    del left[request]
-                yield request, event
-        finally:
-            for request in left:
-                self._loop.cancel(request)
-
-    def _collect(self, requests: list[Request]) -> list[Result]:
-        answers = {request: [Completion() for _ in range(request.params.n)] for request in requests}
-        for request, delta in self._run(requests):
-            answers[request][delta.answer].add(delta)
-        return [Result(r.prompt, answers[r], r.prompt_logprobs, r.cached_tokens) for r in requests]
+    def _collect(self, requests: list[Request], progress: bool) -> list[Result]:
+        results = Results(requests)
+        answers = sum(request.params.n for request in requests)
+        bar = progress_bar("Generating", answers, wanted=progress and len(requests) > 1)
+        with bar as advance, closing(self._run(requests)) as deltas:
+            for request, delta in deltas:
+                results.add(request, delta)
+                if delta.finish_reason is not None:
+                    advance()
+        return results.in_order()

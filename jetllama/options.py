@@ -1,9 +1,10 @@
 """Options are dataclass fields. This declares them, checks them, and parses them as absl flags."""
 
+import difflib
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import Field, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from absl import flags
 
@@ -28,14 +29,18 @@ def option(
     *,
     among: tuple[str, ...] = (),
     expected: str | None = None,
+    kw_only: bool = False,
 ) -> Any:
     """A dataclass field with its help text and its valid values.
 
     `expected` puts those in words, for a type that is more than a number, a string or a boolean.
+    A field that is added to a released class is `kw_only`, so that no position changes.
     """
     metadata = {"help": text, "least": least, "most": most, "among": among, "expected": expected}
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata=metadata)
+    if kw_only:
+        return field(default=default, metadata=metadata, kw_only=True)
     return field(default=default, metadata=metadata)
 
 
@@ -71,23 +76,56 @@ def _underscored(arguments: Sequence[str], values: flags.FlagValues) -> list[str
     return respelt
 
 
-def parse_flags(groups: Sequence[type], arguments: Sequence[str]) -> list[Any]:
-    """One instance of each group. A flag may be spelt with hyphens."""
+class Arguments(NamedTuple):
+    given: dict[str, Any]  # The values of the flags that were given, by name.
+    words: list[str]  # Whatever was not a flag.
+
+
+def _unknown_flags(arguments: Sequence[str], known: Sequence[str]) -> ConfigError:
+    """Names them all at once. Their values are left out, since one may be a key."""
+    listed = []
+    for name in dict.fromkeys(argument.partition("=")[0] for argument in arguments):
+        close = difflib.get_close_matches(name.lstrip("-"), known, n=1, cutoff=0.8)
+        listed.append(f"{name} (did you mean --{close[0]}?)" if close else name)
+    noun = "flags" if len(listed) > 1 else "flag"
+    return ConfigError(f"unknown {noun} {', '.join(listed)}; see --help")
+
+
+def read_flags(groups: Sequence[type], arguments: Sequence[str]) -> Arguments:
+    """Parses a command line that may set any field of the groups. Hyphens may stand for `_`."""
     values = flags.FlagValues()
-    for group in groups:
-        for entry in fields(group):
-            define = _DEFINERS[_kind(entry)]
-            define(entry.name, entry.default, entry.metadata["help"], flag_values=values)
+    entries = [entry for group in groups for entry in fields(group)]
+    for entry in entries:
+        define = _DEFINERS[_kind(entry)]
+        define(entry.name, None, entry.metadata["help"], flag_values=values)
     for alias, name in _ALIASES.items():
         if name in values:
             flags.DEFINE_alias(alias, name, flag_values=values)
     try:
-        _, *rest = values(["jetllama", *_underscored(arguments, values)])
+        _, *rest = values(["jetllama", *_underscored(arguments, values)], known_only=True)
     except flags.Error as error:
         raise ConfigError(f"{first_line(error)} (see --help)") from error
-    if rest:
-        raise ConfigError(f"unexpected argument {rest[0]!r}; flags are written --name=value")
-    return [
-        group(**{entry.name: values[entry.name].value for entry in fields(group)})
-        for group in groups
-    ]
+    if unknown := [each for each in rest if each.lstrip("-")[:1].isalpha() and each[0] == "-"]:
+        raise _unknown_flags(unknown, list(values))
+    parsed = {entry.name: values[entry.name].value for entry in entries}
+    given = {name: value for name, value in parsed.items() if value is not None}
+    return Arguments(given, [word for word in rest if word != "--"])
+
+
+def unexpected_argument(word: str) -> ConfigError:
+    return ConfigError(f"unexpected argument {word!r}; flags are written --name=value")
+
+
+def fill(group: type, given: Mapping[str, Any]) -> Any:
+    """An instance of the group, with those of the flags that are its own."""
+    return group(
+        **{entry.name: given[entry.name] for entry in fields(group) if entry.name in given}
+    )
+
+
+def parse_flags(groups: Sequence[type], arguments: Sequence[str]) -> list[Any]:
+    """One instance of each group, from a command line that has nothing but their flags."""
+    given, words = read_flags(groups, arguments)
+    if words:
+        raise unexpected_argument(words[0])
+    return [fill(group, given) for group in groups]

@@ -169,8 +169,9 @@ class StepOutput(NamedTuple):
     @classmethod
     def unpack(cls, packed: Any) -> "StepOutput":
         """Waits for the device's one array: a row's token and top tokens, then their logprobs."""
-        tokens, bits = np.split(np.asarray(packed), 2, axis=1)
-        logprobs = bits.view(np.float32)
+        words = np.asarray(packed)
+        tokens = words[:, : 1 + TOP_CANDIDATES]
+        logprobs = words[:, 1 + TOP_CANDIDATES :].view(np.float32)
         return cls(tokens[:, 0], logprobs[:, 0], tokens[:, 1:], logprobs[:, 1:])
 
     @classmethod

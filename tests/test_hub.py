@@ -17,10 +17,10 @@ COMMITS = {
     NEW: {"config.json": b"new config", "weights": b"new weights", "template": b"new template"},
 }
 READ = """
-import sys
+import os, sys
 from jetllama.errors import ConfigError
 from jetllama.files import open_folder
-folder = open_folder("some/model")
+folder = open_folder("some/model", os.environ.get("REVISION"))
 for name in sys.argv[1:]:
     try:
         print((path := folder.find(name)) and path.read_text())
@@ -33,10 +33,11 @@ class Handler(BaseHTTPRequestHandler):
     def reply(self):
         hub, (revision, name) = self.server, self.path.split("/")[4:]
         hub.asked.append(name)
-        commit = hub.main if revision == "main" else revision
-        data = COMMITS[commit].get(name, b"")
+        commit = {"main": hub.main, "next": NEW}.get(revision, revision)
+        data = COMMITS.get(commit, {}).get(name, b"")
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest()}
-        status, extra = (200, {}) if data else (404, {"X-Error-Code": "EntryNotFound"})
+        missing = "EntryNotFound" if commit in COMMITS else "RevisionNotFound"
+        status, extra = (200, {}) if data else (404, {"X-Error-Code": missing})
         status, headers = hub.refusal or (status, headers | extra)
         self.send_response(status)
         for header in {**headers, "Content-Length": len(data)}.items():
@@ -121,3 +122,13 @@ def test_a_gated_model_an_unknown_one_or_an_outage_is_one_line(hub, code, words)
     hub.refusal = 507 if code == "Outage" else 401, {"X-Error-Code": code}
     done = jetllama("chat", "--checkpoint_path=meta-llama/Meta-Llama-3-8B", env=hub.env)
     assert_refused(done, *words)
+
+
+def test_a_revision_is_a_branch_or_a_commit(hub, tiny):
+    for revision, expected in (("next", "new weights"), (OLD, "old weights"), (NEW, "new weights")):
+        hub.env["REVISION"] = revision
+        assert hub.read("weights") == [expected]
+    assert_refused(
+        jetllama("chat", "some/model", "--revision=v9", env=hub.env), "'v9'", "--revision"
+    )
+    assert_refused(jetllama("chat", tiny, "--revision=next"), "--revision", "is a folder")

@@ -3,12 +3,14 @@
 import dataclasses
 import inspect
 import re
-from collections import Counter
 from importlib import import_module
 from types import SimpleNamespace
 
 import jetllama
+from jetllama.cli import jetstream_pytorch
+from jetllama.cli.flags import CommonFlags
 from jetllama.cli.main import COMMANDS
+from jetllama.runtime.driver import Stats
 from jetllama.server import protocol
 from jetllama.server.dialects.openai_bodies import GenerationBody
 from jetllama.server.dialects.openai_chat import ChatBody
@@ -33,19 +35,23 @@ def test_python_names():
         name for name, value in vars(jetllama.Result).items() if isinstance(value, property)
     ]
     assert listed("`Result`") == fields(jetllama.Result) + properties
-    methods = {
-        name: list(inspect.signature(f).parameters)[1:]
-        for name, f in vars(jetllama.LLM).items()
-        if name[0] != "_"
-    }
-    assert listed("`LLM`") == [
-        f"{name}({', '.join(arguments)})" for name, arguments in methods.items()
-    ]
+    for kind in ("LLM", "AsyncLLM"):
+        methods = {
+            name: list(inspect.signature(f).parameters)[1:]
+            for name, f in vars(getattr(jetllama, kind)).items()
+            if name[0] != "_"
+        }
+        assert listed(f"`{kind}`") == [
+            f"{name}({', '.join(arguments)})" for name, arguments in methods.items()
+        ]
 
 
 def test_flags():
     engine = fields(jetllama.EngineConfig)
     assert listed("Engine flags") == [f"--{name}" for name in engine]
+    assert listed("Every command") == [f"--{name}" for name in fields(CommonFlags)]
+    theirs = re.findall(r"`--(\w+)", (ROOT / "docs/migrating.md").read_text())
+    assert set(fields(jetstream_pytorch.Flags)) <= set(theirs)
     for command in COMMANDS:
         groups = import_module(f"jetllama.cli.{command}").GROUPS
         own = fields(*(group for group in groups if group is not jetllama.EngineConfig))
@@ -53,7 +59,7 @@ def test_flags():
 
 
 def test_routes_and_request_fields():
-    intake = SimpleNamespace(tokenizer=None, layout=SimpleNamespace(length=1))
+    intake = SimpleNamespace(tokenizer=None, bounds=SimpleNamespace(length=1))
     routes = build_app(SimpleNamespace(intake=intake), "m", False).routes
     assert listed("HTTP") == [f"{min(route.methods)} {route.path_format}" for route in routes]
     assert listed("gRPC") == [
@@ -67,9 +73,7 @@ def test_routes_and_request_fields():
 
 
 def test_metrics():
-    pages = SimpleNamespace(count=1, free=1)
-    scheduler = SimpleNamespace(counts=Counter(), waiting=[], width=0, batch_size=1, pages=pages)
-    loop = SimpleNamespace(scheduler=scheduler, runner=SimpleNamespace(compiled=0))
+    loop = SimpleNamespace(stats=Stats)
     served = {
         family.name + "_total" * (family.type == "counter")
         for family in Metrics(loop).registry.collect()

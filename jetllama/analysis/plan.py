@@ -9,6 +9,7 @@ from jetllama.analysis.chips import Chip, find_topology
 from jetllama.analysis.compiled import Findings, inspect
 from jetllama.engine import memory, programs
 from jetllama.engine.config import EngineConfig
+from jetllama.engine.devices import idle_devices_advice, replica_devices
 from jetllama.engine.layout import Layout, bucket_for
 from jetllama.engine.operations import Lowering
 from jetllama.engine.source import Source
@@ -16,7 +17,10 @@ from jetllama.engine.source import Source
 
 @dataclass
 class SlicePlan:
-    """Bytes are per device. The compiler's findings are None when the model does not fit."""
+    """Bytes are per device, and all else but the last ceiling is per replica.
+
+    The compiler's findings are None when the model does not fit.
+    """
 
     topology: str
     chips: int
@@ -31,7 +35,9 @@ class SlicePlan:
     largest_batch: int
     ceilings: dict[str, float]  # Tokens a second, if only this resource limited a decode step.
     floors_ms: dict[str, float]  # The least that each part of a decode step can take.
-    ceiling_tokens_per_s: float  # By the sum of those floors.
+    ceiling_tokens_per_s: float  # By the sum of those floors, for all the replicas.
+    data_parallel: int = 1
+    idle_devices: str | None = None  # How many there are, and flags that would use them.
     would_fit_with: list[str] = field(default_factory=list)
     # Of the decode forward pass:
     temp_bytes: int | None = None
@@ -77,7 +83,8 @@ def compile_and_inspect(layout: Layout, lowering: Lowering, size: int) -> Findin
 def plan(config: EngineConfig, topology: str) -> SlicePlan:
     chip, devices = find_topology(topology)
     source = Source.open(replace(config, random_weights=config.checkpoint_path is None))
-    planner = source.planner(devices)
+    replicas = config.data_parallel
+    planner = source.planner(replica_devices(devices, replicas, config.tensor_parallel)[0])
     layout = planner(replace(config, cache_tokens=None))
     least = decode_floors(layout, chip)
     result = SlicePlan(
@@ -94,7 +101,9 @@ def plan(config: EngineConfig, topology: str) -> SlicePlan:
         largest_batch=memory.largest_batch(config, planner, chip.memory),
         ceilings=ceilings(layout, chip),
         floors_ms={part: 1e3 * seconds for part, seconds in asdict(least).items()},
-        ceiling_tokens_per_s=layout.sequences / least.total,
+        ceiling_tokens_per_s=replicas * layout.sequences / least.total,
+        data_parallel=replicas,
+        idle_devices=idle_devices_advice(len(devices), replicas, layout.partition.devices),
     )
     if not result.fits:
         return replace(result, would_fit_with=memory.remedies(config, planner, chip.memory))

@@ -13,6 +13,7 @@ from jetllama.scheduler.params import SamplingParams
 
 _ANSWER_SHARE = 4  # Old turns are dropped to keep up to a quarter of the cache free for an answer.
 _TURNS_IN_EXCHANGE = 2  # A question and its answer.
+_HELP = "Ctrl-C stops an answer, /reset forgets the conversation, Ctrl-D or /exit leaves."
 
 
 def _note(text: str) -> None:
@@ -68,7 +69,7 @@ def _line_reader() -> Callable[[], str]:
         return input
     from prompt_toolkit import PromptSession
 
-    _note("Ctrl-C stops an answer, /reset forgets the conversation, Ctrl-D or /exit leaves.")
+    _note(_HELP)
     session: PromptSession[str] = PromptSession("> ")
     return session.prompt
 
@@ -86,7 +87,9 @@ def converse(llm: LLM, opening: Sequence[Message], params: SamplingParams, *, ra
             return
         if line.strip() in ("/exit", "/quit"):
             return
-        if line.strip() == "/reset":
+        if line.strip() in ("/help", "/?"):
+            _note(_HELP)
+        elif line.strip() == "/reset":
             turns = []
         elif line.strip():
             try:

@@ -20,6 +20,7 @@ class ConvertFlags:
     size: str | None = same_option(EngineConfig, "size")
     quantize_weights: bool | None = same_option(EngineConfig, "quantize_weights")
     quantize_type: str | None = same_option(EngineConfig, "quantize_type")
+    revision: str | None = same_option(EngineConfig, "revision")
 
     def __post_init__(self) -> None:
         check_options(self)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING, Any
 
-from jetllama.options import option
+from jetllama.options import check_options, option
 from jetllama.tables import markdown_table
 
 if TYPE_CHECKING:
@@ -14,8 +14,28 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class CommonFlags:
+    """Every command takes these."""
+
+    config: str | None = option(None, "A YAML file of flags. The command line overrides it.")
+    log_level: str = option(
+        "info", "The least that is logged.", among=("debug", "info", "warning", "error")
+    )
+    log_format: str = option("text", "With json, each line is an object.", among=("text", "json"))
+
+    def __post_init__(self) -> None:
+        for name in ("log_level", "log_format"):
+            object.__setattr__(self, name, getattr(self, name).lower())
+        check_options(self)
+
+
+class _NotGiven(float):
+    """A default that can be told from the same number on the command line."""
+
+
+@dataclass(frozen=True)
 class SamplingFlags:
-    temperature: float = option(0.0, "0 is greedy.")
+    temperature: float = option(_NotGiven(0), "0 is greedy.")
     top_k: int = option(0, "Sample from this many of the likeliest tokens; 0 for all.")
     top_p: float = option(1.0, "Sample from the likeliest tokens that add up to this.")
 
@@ -23,6 +43,12 @@ class SamplingFlags:
         from jetllama.scheduler.params import SamplingParams
 
         return SamplingParams(**asdict(self), **more)
+
+    def http_defaults(self) -> dict[str, Any]:
+        """For requests that leave these out. With no flag, the temperature is OpenAI's 1."""
+        return {
+            name: value for name, value in vars(self).items() if not isinstance(value, _NotGiven)
+        }
 
 
 @dataclass(frozen=True)

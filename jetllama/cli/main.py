@@ -4,26 +4,26 @@ Those modules import JAX only inside `run`, so that help and flag errors are ins
 """
 
 import io
-import logging
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from jetllama.cli import flags
+from jetllama import logs, termination
 from jetllama.errors import ConfigError, JetllamaError, RequestError
-from jetllama.options import parse_flags
 
 COMMANDS = {
     "chat": "Talk to a model, or complete --prompt.",
     "serve": "Serve JetStream gRPC and the OpenAI API.",
+    "batch": "Answer a file of requests, in the JSON Lines of OpenAI's Batch API.",
     "convert": "Write a checkpoint in Orbax format, quantized or not.",
     "eval": "Measure what quantization costs on a text.",
     "plan": "Say whether a model fits a TPU slice, by compiling for it. Needs no TPU.",
     "bench": "Load a JetStream gRPC or OpenAI server, and report its throughput and latency.",
     "check": "Test this device's kernels and a small model against NumPy, and time them.",
 }
+_TAKE_A_MODEL = {"serve", "chat", "batch"}  # As a word of its own, in place of --checkpoint_path.
 _HELP = {"-h", "--help", "--helpfull", "--helpshort"}
 
 
@@ -38,17 +38,30 @@ def _dispatch(arguments: Sequence[str]) -> int:
         return 0
     if name not in COMMANDS:
         raise ConfigError(f"there is no command {name!r}; use one of {', '.join(COMMANDS)}")
+    return _run(name, rest)
+
+
+def _run(name: str, rest: Sequence[str]) -> int:
+    # Not before `main` has taken over SIGTERM, since NumPy starts threads as it is imported.
+    from jetllama.cli import flags, jetstream_pytorch
+    from jetllama.cli.arguments import gather
+    from jetllama.options import fill
+
     command = import_module(f"jetllama.cli.{name}")
     if _HELP.intersection(rest):
-        print(f"usage: jetllama {name} [--flag=value ...]\n\n{COMMANDS[name]}\n")
-        print(flags.describe(command.GROUPS))
+        model = " [MODEL]" if name in _TAKE_A_MODEL else ""
+        print(f"usage: jetllama {name}{model} [--flag=value ...]\n\n{COMMANDS[name]}\n")
+        print(flags.describe([*command.GROUPS, flags.CommonFlags]))
         return 0
-    return command.run(*parse_flags(command.GROUPS, rest)) or 0
+    given = gather(command.GROUPS, rest, takes_model=name in _TAKE_A_MODEL)
+    common = fill(flags.CommonFlags, given)
+    logs.configure(common.log_level, common.log_format)
+    given = jetstream_pytorch.apply(given)
+    return command.run(*(fill(group, given) for group in command.GROUPS)) or 0
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    logging.basicConfig(format="%(message)s", level=logging.WARNING)
-    logging.getLogger("jetllama").setLevel(logging.INFO)
+    termination.take_over()
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes more than some locales can.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

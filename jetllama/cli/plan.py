@@ -45,6 +45,10 @@ def run(engine: EngineConfig, flags: PlanFlags, output: OutputFlags) -> None:
         rows.append((f"floor of a decode step: {part.replace('_', '-')}", f"{milliseconds:.2f} ms"))
     verdict = "Fits" if p.fits else "Does not fit"
     title = f"{verdict} on {p.topology}: batch {p.batch_size} x {p.max_cache_length} over {p.chips} chip(s)."
+    if p.data_parallel > 1:
+        title += f"\nThat is for each of {p.data_parallel} replicas."
+    if p.idle_devices:
+        title += f"\n{p.idle_devices}."
     if p.fits:
         title += (
             f"\nCeiling: {p.ceiling_tokens_per_s:,.0f} tokens/s with caches half full. "

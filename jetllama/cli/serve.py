@@ -8,6 +8,7 @@ GROUPS = (EngineConfig, ServerConfig, SamplingFlags)
 
 
 def run(engine: EngineConfig, server: ServerConfig, sampling: SamplingFlags) -> int:
+    from jetllama.server.link import Settings
     from jetllama.server.serve import serve
 
-    return serve(engine, server, sampling.params())
+    return serve(Settings(engine, server, sampling.params(), sampling.http_defaults()))

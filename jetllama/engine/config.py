@@ -1,5 +1,6 @@
 """Everything that a user can set about an engine. Each field is a flag, and a keyword of `LLM`."""
 
+import os
 from dataclasses import dataclass
 
 from jetllama.errors import ConfigError
@@ -15,7 +16,9 @@ class EngineConfig:
         None, f"A folder, gs:// path or Hugging Face Hub id. Default: {DEFAULT_CHECKPOINT}."
     )
     tokenizer_path: str | None = option(None, "Default: the tokenizer beside the weights.")
-    model: str | None = option(None, "A preset such as llama-3, checked against the checkpoint.")
+    model: str | None = option(
+        None, "A preset such as llama-3, checked against the checkpoint; or the checkpoint itself."
+    )
     size: str | None = option(None, "The preset's size, such as 8b.")
     random_weights: bool = option(False, "Run the preset's shapes with no download.")
     dtype: str = option(
@@ -52,9 +55,29 @@ class EngineConfig:
         None, "Where compiled programs are kept; empty for nowhere. Default: ~/.cache/jetllama/xla."
     )
     profile_dir: str | None = option(None, "Write a JAX trace of the first 100 steps here.")
+    revision: str | None = option(None, "A branch, tag or commit of a Hub model.", kw_only=True)
+    data_parallel: int = option(
+        1, "Replicas of the model, each with its own devices and batch.", least=1, kw_only=True
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self._model_is_a_location():
+            if self.checkpoint_path not in (None, self.model):
+                raise ConfigError("--model and --checkpoint_path name two checkpoints; drop one")
+            object.__setattr__(self, "checkpoint_path", self.model)
+            object.__setattr__(self, "model", None)
+
+    def _model_is_a_location(self) -> bool:
+        """No preset has a slash. A bare name is a folder only where a preset would be of no use."""
+        if self.model is None:
+            return False
+        wants_preset = self.checkpoint_path or self.size or self.random_weights
+        return "/" in self.model or (not wants_preset and os.path.exists(self.model))
+
+    def refuse_replicas(self, because: str) -> None:
+        if self.data_parallel > 1:
+            raise ConfigError(f"--data_parallel cannot be used {because}")
 
     def scheme(self, stored: str | None) -> str | None:
         """The weights' scheme, given the checkpoint's own."""

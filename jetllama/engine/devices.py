@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -89,12 +90,45 @@ def find_devices() -> list[Any]:
     return devices
 
 
-def memory_per_device(devices: list[Any]) -> int | None:
+def offer_cpu_devices(count: int) -> None:
+    """Has JAX split the CPU into this many devices, unless it has started or was told otherwise."""
+    told = jax.config.values["jax_num_cpu_devices"] > 0
+    if count > 1 and not told and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        with suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", count)
+
+
+def replica_devices(devices: list[Any], replicas: int, each: int | None) -> list[list[Any]]:
+    """A run of devices for each replica. JAX numbers a slice so that such runs are neighbours."""
+    if replicas == 1:
+        return [devices]
+    size = each or len(devices) // replicas
+    if not 0 < replicas * size <= len(devices):
+        raise ConfigError(
+            f"--data_parallel={replicas} needs {replicas * (each or 1)} devices, and there are "
+            f"{len(devices)}; lower it{' or --tensor_parallel' if each else ''}"
+        )
+    return [devices[start : start + size] for start in range(0, replicas * size, size)]
+
+
+def idle_devices_advice(devices: int, replicas: int, each: int) -> str | None:
+    """What to tell a user whose replicas, of `each` devices, leave some of `devices` unused."""
+    idle = devices - replicas * each
+    if not idle:
+        return None
+    if idle >= each:
+        more = f"--data_parallel={devices // each} --tensor_parallel={each}"
+    else:
+        more = f"--data_parallel={devices} --tensor_parallel=1, if the model fits one device,"
+    return f"{idle} of the {devices} devices are idle; {more} would use more of them"
+
+
+def memory_per_device(devices: list[Any], replicas: int = 1) -> int | None:
     """Total, not free: the pool's size is a compiled shape, so it must not vary between starts.
 
     None if the device does not say, as with some of CUDA's allocators.
     """
     here = [d for d in devices if d.process_index == jax.process_index()] or jax.local_devices()
     if devices[0].platform == "cpu":
-        return limits.memory_bytes() // len(here)
+        return limits.memory_bytes() // (len(here) * replicas)
     return (here[0].memory_stats() or {}).get("bytes_limit") or None

@@ -36,7 +36,8 @@ class Source:
         path = config.checkpoint_path
         if config.random_weights and path is None and (config.model or config.size):
             return cls(config, RandomCheckpoint(find_preset(config.model, config.size)))
-        checkpoint = open_checkpoint(open_folder(DEFAULT_CHECKPOINT if path is None else path))
+        folder = open_folder(DEFAULT_CHECKPOINT if path is None else path, config.revision)
+        checkpoint = open_checkpoint(folder)
         check_preset(checkpoint.config, config.model, config.size)
         if config.random_weights:
             checkpoint = RandomCheckpoint(checkpoint.config, checkpoint.side_files)
@@ -67,7 +68,8 @@ class Source:
     def layout(self, devices: list[Any] | None = None, role: Role | None = None) -> Layout:
         """One that fits. Under JetStream's orchestrator, give the `role` of the devices."""
         plan = self.planner(devices or find_devices(), role)
-        room = memory_per_device(list(plan(self.config).mesh.devices.flat))
+        mesh = plan(self.config).mesh
+        room = memory_per_device(list(mesh.devices.flat), self.config.data_parallel)
         if room is None:
             logger.warning(
                 "The device does not report its memory, so the cache is not fitted to it; if it "

@@ -9,7 +9,7 @@ from jetllama.errors import OverloadedError, RequestError
 from jetllama.jetstream.compat import import_jetstream
 from jetllama.jetstream.engine import JetStreamEngine
 from jetllama.jetstream.tokenizer import VERBATIM
-from jetllama.runtime.intake import Intake
+from jetllama.runtime.intake import Bounds, Intake
 from jetllama.scheduler.request import Delta, Request
 from jetllama.tokenization.streaming import TextStream
 
@@ -18,7 +18,7 @@ class JetStreamDriver:
     def __init__(self, prefill: JetStreamEngine, generate: JetStreamEngine, max_queue: int) -> None:
         orchestrator = import_jetstream("core.orchestrator")
         self._messages = import_jetstream("core.proto.jetstream_pb2")
-        self.intake = Intake(generate.tokenizer, generate.layout)
+        self.intake = Intake(generate.tokenizer, Bounds.of(generate.layout))
         self._capacity = generate.layout.sequences + max_queue
         self._longest = prefill.max_prefill_length - 2
         self._tasks: set[asyncio.Task[None]] = set()
@@ -45,6 +45,8 @@ class JetStreamDriver:
             raise RequestError(
                 f"the prompt has {longest} tokens, and JetStream's limit is {self._longest}"
             )
+        if len(answers) > self._capacity:
+            raise RequestError(f"`n` is {len(answers)}, and the limit is {self._capacity}")
         if len(self._tasks) + len(answers) > self._capacity:
             raise OverloadedError("the queue is full; try again shortly")
         for answer in answers:

@@ -114,6 +114,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
             SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p)  # Checks them.
         except RequestError as error:
             raise ConfigError(str(error)) from error
+        config.refuse_replicas("here; create an engine for each group of devices")
         devices = devices or find_devices()
         refuse_other_hosts(devices)
         # An engine that has all the devices leaves none for another to prefill or generate on.

@@ -22,6 +22,7 @@ def start_orchestrator(
     """Warmed up. JetStream's requests carry no sampling options, so `options` hold for all."""
     if config.speculative_tokens:
         raise ConfigError("--speculative_tokens needs --orchestrator=jetllama")
+    config.refuse_replicas("with --orchestrator=jetstream")
     devices = find_devices()
     source = Source.open(config)
     tokenizer = source.tokenizer()

@@ -1,13 +1,11 @@
-"""What a server needs of an engine, and how one is started from a config."""
+"""What a server needs of an engine."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from jetllama.engine import cluster
-from jetllama.engine.config import EngineConfig
-from jetllama.engine.source import Source
 from jetllama.runtime.intake import Intake
-from jetllama.runtime.loop import EngineLoop
 from jetllama.scheduler.request import Request
 
 
@@ -20,8 +18,11 @@ class Driver(Protocol):
     def live(self) -> bool:
         """Whether it still takes requests."""
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        """Takes all of the requests, or raises and takes none."""
+    def submit(self, requests: Sequence[Request]) -> Awaitable[None] | None:
+        """Takes all of the requests, or raises and takes none.
+
+        A driver that cannot tell at once returns something to await, which raises if it took none.
+        """
 
     def cancel(self, request: Request) -> None:
         """Stops work on a request, if it can. One that has ended is ignored."""
@@ -30,14 +31,23 @@ class Driver(Protocol):
         """Stops for good."""
 
 
-def start_loop(
-    config: EngineConfig, *, max_queue: int | None = None, clustered: bool = False
-) -> EngineLoop:
-    """Loads the model and starts its loop, which is not yet warmed up.
+@dataclass
+class Stats:
+    """What the scheduler has done and is doing, for metrics. Replicas' figures add up."""
 
-    With `clustered`, this process has joined other hosts, and leads them.
-    """
-    source = Source.open(config)
-    tokenizer = source.tokenizer()  # First, since a bad one is found faster than weights are read.
-    runner = cluster.load(source) if clustered else source.load(source.layout())
-    return EngineLoop(runner, tokenizer, max_queue)
+    live_replicas: int = 0
+    waiting: int = 0
+    slots: int = 0
+    slots_used: int = 0
+    pages: int = 0
+    pages_used: int = 0
+    programs: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def __add__(self, other: "Stats") -> "Stats":
+        return Stats(**{name: mine + getattr(other, name) for name, mine in vars(self).items()})
+
+
+class Reporter(Protocol):
+    def stats(self) -> Stats:
+        """Any thread may ask."""

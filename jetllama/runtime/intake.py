@@ -3,16 +3,41 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
+from typing import TYPE_CHECKING, NamedTuple
 
 from jetllama.arrays import ceil_div
 from jetllama.chat.conversation import Conversation, Message
 from jetllama.chat.templates import encode_chat
-from jetllama.engine.layout import Layout
 from jetllama.errors import PromptTooLongError, RequestError
 from jetllama.scheduler.grammar import Grammars
 from jetllama.scheduler.params import SamplingParams
 from jetllama.scheduler.request import Request
 from jetllama.tokenization.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from jetllama.engine.layout import Layout
+
+
+class Bounds(NamedTuple):
+    """The sizes of a `Layout` that a request must fit. A process without JAX can hold these."""
+
+    vocab: int
+    context: int
+    length: int
+    sequences: int
+    page_size: int
+    pages: int
+
+    @classmethod
+    def of(cls, layout: "Layout") -> "Bounds":
+        return cls(
+            vocab=layout.model.vocab,
+            context=layout.context,
+            length=layout.length,
+            sequences=layout.sequences,
+            page_size=layout.page_size,
+            pages=layout.pages,
+        )
 
 
 @contextmanager
@@ -29,14 +54,16 @@ def naming_prompt(index: int, of: int) -> Iterator[None]:
 class Intake:
     """Tokenizes and checks requests, on their callers' threads."""
 
-    def __init__(self, tokenizer: Tokenizer, layout: Layout) -> None:
+    def __init__(self, tokenizer: Tokenizer, bounds: Bounds, *, constrains: bool = True) -> None:
+        """Unless it `constrains`, its requests' grammars are left for another intake to compile."""
         self.tokenizer = tokenizer
-        self.layout = layout
+        self.bounds = bounds
+        self._constrains = constrains
         self.grammars = Grammars(tokenizer)
 
     def check_ids(self, name: str, ids: Iterable[int]) -> None:
         """Refuses anything that is not a token of the model. The error calls the ids `name`."""
-        vocab = self.layout.model.vocab
+        vocab = self.bounds.vocab
         for token in ids:
             whole = type(token) is int or (
                 isinstance(token, Integral) and not isinstance(token, bool)
@@ -51,9 +78,9 @@ class Intake:
             raise RequestError(
                 "the prompt is not valid Unicode: it has a lone surrogate"
             ) from error
-        if size > self.layout.context * self.tokenizer.longest_token:  # Not worth tokenizing.
+        if size > self.bounds.context * self.tokenizer.longest_token:  # Not worth tokenizing.
             raise PromptTooLongError(
-                f"the prompt has {size} bytes, and the limit is {self.layout.context} tokens"
+                f"the prompt has {size} bytes, and the limit is {self.bounds.context} tokens"
             )
 
     def encode(self, text: str, bos: bool = True) -> list[int]:
@@ -75,30 +102,37 @@ class Intake:
         ids = self.encode(prompt) if isinstance(prompt, str) else prompt
         if len(prompt) == 0 or len(ids) == 0:
             raise RequestError("the prompt is empty")
-        if len(ids) > self.layout.context:
+        if len(ids) > self.bounds.context:
             raise PromptTooLongError(
-                f"the prompt has {len(ids)} tokens, and the limit is {self.layout.context}"
+                f"the prompt has {len(ids)} tokens, and the limit is {self.bounds.context}"
             )
         self.check_ids("the prompt", ids)
         self.check_ids("`logit_bias`", params.logit_bias)
         self.check_ids("`stop_token_ids`", params.stop_token_ids)
-        room = self.layout.length - len(ids)
+        room = self.bounds.length - len(ids)
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         if params.num_beams > 1:
             self._check_beams(params.num_beams, len(ids), max_tokens)
-        new_constraint = self.grammars.compile(params).new_constraint if params.guided else None
-        return Request(list(map(int, ids)), params, max_tokens, is_chat, new_constraint)
+        request = Request(list(map(int, ids)), params, max_tokens, is_chat)
+        if self._constrains:
+            self.constrain(request)
+        return request
+
+    def constrain(self, request: Request) -> None:
+        """Compiles the request's grammar, if it has one."""
+        if request.params.guided:
+            request.new_constraint = self.grammars.compile(request.params).new_constraint
 
     def _check_beams(self, beams: int, prompt: int, max_tokens: int) -> None:
         """Refuses a search that could not finish even alone, and so would block the queue."""
-        layout = self.layout
-        if beams > layout.sequences:
+        bounds = self.bounds
+        if beams > bounds.sequences:
             raise RequestError(
-                f"`num_beams` is {beams}, and this engine's batch size is {layout.sequences}"
+                f"`num_beams` is {beams}, and this engine's batch size is {bounds.sequences}"
             )
-        shared_pages = prompt // layout.page_size
-        own_pages = ceil_div(prompt + max_tokens, layout.page_size) - shared_pages
-        if shared_pages + beams * own_pages > layout.pages:
+        shared_pages = prompt // bounds.page_size
+        own_pages = ceil_div(prompt + max_tokens, bounds.page_size) - shared_pages
+        if shared_pages + beams * own_pages > bounds.pages:
             raise RequestError(
                 f"{beams} beams of {max_tokens} tokens do not fit the cache; lower `max_tokens`"
             )

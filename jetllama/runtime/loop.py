@@ -3,7 +3,9 @@
 import logging
 import queue
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -19,7 +21,8 @@ from jetllama.errors import (
     StepError,
     UnavailableError,
 )
-from jetllama.runtime.intake import Intake
+from jetllama.runtime.driver import Stats
+from jetllama.runtime.intake import Bounds, Intake
 from jetllama.scheduler.beams import BeamJob
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
@@ -39,12 +42,6 @@ class _Launched(NamedTuple):
     outputs: list[jax.Array]  # Empty if the step has no rows, as in the middle of a prompt.
 
 
-def _width(request: Request) -> int:
-    """How much of the batch a request's jobs take, together."""
-    params = request.params
-    return params.num_beams if request.searches else params.n
-
-
 class EngineLoop:
     """Any thread may submit, cancel and close. Only the loop's own touches the scheduler."""
 
@@ -55,11 +52,16 @@ class EngineLoop:
         max_queue: int | None = None,
         *,
         threaded: bool = True,
+        intake: Intake | None = None,
     ) -> None:
-        """Up to `max_queue` sequences may wait. Unless it is `threaded`, its owner calls `turn`."""
+        """Up to `max_queue` sequences may wait. Unless it is `threaded`, its owner calls `turn`.
+
+        Replicas share one `intake`, and so its compiled grammars.
+        """
         layout = runner.layout
+        self.layout = layout
         self.runner = runner
-        self.intake = Intake(tokenizer, layout)
+        self.intake = intake or Intake(tokenizer, Bounds.of(layout))
         self.scheduler = Scheduler(
             PageAllocator(layout.pages, layout.page_size),
             batch_size=layout.sequences,
@@ -68,7 +70,7 @@ class EngineLoop:
             draft_rows=layout.sample_rows,
         )
         self.live = True
-        self._capacity = float("inf") if max_queue is None else layout.sequences + max_queue
+        self.capacity = float("inf") if max_queue is None else layout.sequences + max_queue
         self._state: State | None = runner.new_state()
         self._in_flight: list[_Launched] = []
         self._failures_in_a_row = 0
@@ -83,26 +85,40 @@ class EngineLoop:
         """Does now whatever would otherwise hold up the first request that needs it."""
         claim_jax()
         warm_up([(self.runner, *program) for program in self.runner.step_programs()])
-        self.intake.grammars.index()
+        self.intake.grammars.compiler()
 
     @property
     def unfinished(self) -> int:
         """How many submitted sequences have not ended."""
         return self._submitted - self.scheduler.counts["ended"]
 
+    def stats(self) -> Stats:
+        """A loop that has stopped reports only its past."""
+        scheduler = self.scheduler
+        past = Stats(programs=self.runner.compiled, counts=Counter(scheduler.counts))
+        if not self.live:
+            return past
+        return replace(
+            past,
+            live_replicas=1,
+            waiting=len(scheduler.waiting),
+            slots=scheduler.batch_size,
+            slots_used=scheduler.width,
+            pages=scheduler.pages.count,
+            pages_used=scheduler.pages.count - scheduler.pages.free,
+        )
+
     def submit(self, requests: Sequence[Request]) -> None:
         """Takes all of the requests, or raises and takes none."""
         claim_jax()
-        count = sum(map(_width, requests))
-        if count > self._capacity:
-            raise RequestError(
-                f"this asks for {count} sequences, and the limit is {self._capacity}"
-            )
+        count = sum(request.width for request in requests)
+        if count > self.capacity:
+            raise RequestError(f"this asks for {count} sequences, and the limit is {self.capacity}")
         jobs = [job for request in requests for job in self._jobs(request)]
         with self._lock:
             if not self.live:
                 raise UnavailableError("the engine has stopped")
-            if self.unfinished + count > self._capacity:
+            if self.unfinished + count > self.capacity:
                 raise OverloadedError("the queue is full; try again shortly")
             self._submitted += count
             self._inbox.put(partial(self.scheduler.add, jobs))

@@ -85,6 +85,6 @@ class BeamJob(Job):
     def release(self, pages: PageAllocator) -> None:
         """Gives up its pages and its progress. Nothing has been sent yet, so it can start again."""
         super().release(pages)
-        self.sequences = [TokenSequence(list(self.request.prompt))]
+        self.sequences = [TokenSequence(list(self.request.prompt), self.request.salt)]
         self._paths = [_Path(0.0, ())]
         self._finished = []

@@ -1,9 +1,11 @@
 """Structured output: llguidance says which tokens keep an answer inside its schema or regex."""
 
 import json
+import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import llguidance
@@ -20,10 +22,18 @@ _JSON_STYLE: Any = {
     "item_separator": ", ",
     "key_separator": ": ",
 }
+_QUIET = llguidance.LLParserLimits(verbose_errors=False)  # Or an error dumps the parser's state.
+_MAY_NAME_A_CONTROL = re.compile(r"\\[xuUafv]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
+# How llguidance's messages begin, and what to say where they would mislead.
+_REWORDED = {
+    "oneOf constraints": "`oneOf` works only where its branches cannot overlap; use `anyOf`",
+    "NoExtension": "no token of this model can continue it",
+    "panic": "it cannot be compiled",
+}
 
 
-class _Vocabulary:
-    """A tokenizer as llguidance wants one."""
+class Vocabulary:
+    """A tokenizer as llguidance wants one. A copy that has been pickled spells byte by byte."""
 
     bos_token_id = None
 
@@ -36,16 +46,24 @@ class _Vocabulary:
         self.special_token_ids = [token for token, piece in enumerate(pieces) if not piece]
         self.stop_ids = sorted(tokenizer.stop_ids) or [size - 1]
         self.eos_token_id = self.stop_ids[0]
-        self._tokenizer = tokenizer
-        self._byte_ids = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
+        self.byte_ids = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
+        self._tokenizer: Tokenizer | None = tokenizer
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_tokenizer": None}
 
     def __call__(self, data: bytes) -> list[int]:
-        """Tokens that spell exactly `data`, with no space put in front and nothing normalized."""
-        encode = self._tokenizer.encode_plain
-        lead = "\n" if self._tokenizer.adds_space else ""  # It takes the space, and is cut off.
-        ids = encode(lead + data.decode())[len(encode(lead)) :]
-        exact = b"".join(map(self.tokens.__getitem__, ids)) == data
-        return ids if exact else [self._byte_ids[byte] for byte in data]
+        """Tokens that spell `data`, with no space put in front and nothing normalized.
+
+        They stop short at a byte that has no token.
+        """
+        if self._tokenizer is not None:
+            encode = self._tokenizer.encode_plain
+            lead = "\n" if self._tokenizer.adds_space else ""  # It takes the space, and is cut off.
+            ids = encode(lead + data.decode())[len(encode(lead)) :]
+            if b"".join(map(self.tokens.__getitem__, ids)) == data:
+                return ids
+        return [self.byte_ids[byte] for byte in takewhile(self.byte_ids.__contains__, data)]
 
 
 class Grammar(NamedTuple):
@@ -75,7 +93,9 @@ class _GrammarConstraint:
         if matcher.consume_token(token) and not matcher.is_stopped():
             self.mask = matcher.compute_bitmask()
         if matcher.is_error():
-            raise RequestError(f"the schema or regex is too complex: {_complaint(matcher)}")
+            raise RequestError(
+                f"the schema or regex cannot be followed further: {_complaint(matcher)}"
+            )
         return matcher.is_stopped()
 
     def preview(self, draft: Sequence[int]) -> list[bytes]:
@@ -97,7 +117,85 @@ class _GrammarConstraint:
 
 def _complaint(matcher: llguidance.LLMatcher) -> str:
     """The matcher's error, on one short line."""
-    return " ".join(matcher.get_error().split())[:_LONGEST_COMPLAINT]
+    error = " ".join(matcher.get_error().split())
+    reworded = (ours for theirs, ours in _REWORDED.items() if error.startswith(theirs))
+    return next(reworded, error[:_LONGEST_COMPLAINT])
+
+
+def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+    """Every object in a schema, at any depth."""
+    unvisited = [schema]
+    while unvisited:
+        node = unvisited.pop()
+        if isinstance(node, dict):
+            yield node
+            unvisited += node.values()
+        elif isinstance(node, list):
+            unvisited += node
+
+
+class Compiler:
+    """Compiles schemas and regexes for one vocabulary, which takes a while to index."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        wrapper = llguidance.TokenizerWrapper(vocabulary)
+        self._index = llguidance.LLTokenizer(wrapper, eos_token=vocabulary.stop_ids)
+        self._byte_ids = vocabulary.byte_ids
+
+    def compile(self, regex: str | None, schema: str) -> Grammar:
+        """Takes the regex if there is one, and otherwise the schema's JSON."""
+        name = "the JSON schema" if regex is None else "`regex`"
+        try:
+            matcher = self._from_schema(schema) if regex is None else self._from_regex(regex)
+        except ValueError as error:
+            raise RequestError(f"{name} is invalid: {str(error)[:_LONGEST_COMPLAINT]}") from error
+        mask = matcher.compute_bitmask()  # The first is the slow one, and shows up some faults.
+        if matcher.is_error():
+            raise RequestError(f"{name} is invalid or too complex: {_complaint(matcher)}")
+        if regex is None:
+            for node in subschemas(json.loads(schema)):
+                self._refuse_spent_patterns(node)
+        return Grammar(matcher, mask)
+
+    def _matcher(self, source: str) -> llguidance.LLMatcher:
+        return llguidance.LLMatcher(self._index, source, log_level=0, limits=_QUIET)
+
+    def _from_schema(self, schema: str) -> llguidance.LLMatcher:
+        return self._matcher(
+            llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_STYLE)
+        )
+
+    def _from_regex(self, regex: str) -> llguidance.LLMatcher:
+        """Some tokenizers have no token for a few control characters. No answer may lead to one."""
+        missing = "".join(f"\\x{byte:02x}" for byte in range(128) if byte not in self._byte_ids)
+        if not (missing and _MAY_NAME_A_CONTROL.search(regex)):
+            return self._matcher(llguidance.LLMatcher.grammar_from_regex(regex))
+        wanted = llguidance.regex_to_lark(regex)
+        return self._matcher(f"start: TEXT\nTEXT: /{wanted}/ & /[^{missing}]*/")
+
+    def _refuse_spent_patterns(self, node: dict[str, Any]) -> None:
+        """Refuses a closed object whose patterns match only names that it lists.
+
+        llguidance would allow a comma after the last property, and then find no name to follow it.
+        """
+        patterns, names = node.get("patternProperties"), node.get("properties")
+        if not (isinstance(patterns, dict) and isinstance(names, dict) and patterns and names):
+            return
+        if node.get("additionalProperties") is not False:
+            return
+        only_by_pattern = {
+            "type": "object",
+            "properties": dict.fromkeys(names, False),
+            "patternProperties": dict.fromkeys(patterns, True),
+            "additionalProperties": False,
+        }
+        probe = self._from_schema(json.dumps(only_by_pattern))
+        opening = [self._byte_ids[byte] for byte in b'{"' if byte in self._byte_ids]
+        if not probe.is_error() and probe.validate_tokens(opening) < len(opening):
+            raise RequestError(
+                "the JSON schema is invalid: its `patternProperties` match only names that are in "
+                "`properties`; move their rules there"
+            )
 
 
 class Grammars:
@@ -106,35 +204,19 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._lock = threading.Lock()
-        self._index: llguidance.LLTokenizer | None = None
+        self._compiler: Compiler | None = None
         self._recent = lru_cache(maxsize=16)(self._compile)
 
-    def index(self) -> llguidance.LLTokenizer:
-        """The vocabulary as llguidance searches it, built at first need or at warm-up."""
+    def compiler(self) -> Compiler:
+        """Built at first need, or at warm-up."""
         with self._lock:
-            if self._index is None:
-                vocabulary = _Vocabulary(self._tokenizer)
-                wrapper = llguidance.TokenizerWrapper(vocabulary)
-                self._index = llguidance.LLTokenizer(wrapper, eos_token=vocabulary.stop_ids)
-            return self._index
+            if self._compiler is None:
+                self._compiler = Compiler(Vocabulary(self._tokenizer))
+            return self._compiler
 
     def compile(self, params: SamplingParams) -> Grammar:
         """The grammar of a request's schema or regex. Other threads run meanwhile."""
         return self._recent(params.regex, json.dumps(params.json_schema))
 
     def _compile(self, regex: str | None, schema: str) -> Grammar:
-        name = "the JSON schema" if regex is None else "`regex`"
-        try:
-            if regex is None:
-                source = llguidance.LLMatcher.grammar_from_json_schema(
-                    schema, overrides=_JSON_STYLE
-                )
-            else:
-                source = llguidance.LLMatcher.grammar_from_regex(regex)
-            matcher = llguidance.LLMatcher(self.index(), source, log_level=0)
-        except ValueError as error:
-            raise RequestError(f"{name} is invalid: {str(error)[:_LONGEST_COMPLAINT]}") from error
-        mask = matcher.compute_bitmask()  # The first is the slow one, and shows up some faults.
-        if matcher.is_error():
-            raise RequestError(f"{name} is invalid or too complex: {_complaint(matcher)}")
-        return Grammar(matcher, mask)
+        return self.compiler().compile(regex, schema)

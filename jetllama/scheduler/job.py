@@ -24,6 +24,8 @@ _SCORE_ONLY = Options(logprobs=True).pack()
 # A length that leaves 0 over fills a page, and one that leaves 1 starts a page. Those two steps
 # may need the allocator, to publish the one page or to find the other.
 _CLEAR_OF_PAGE_EDGE = 2
+# A named tuple's constructor is a Python function. For each token, this makes one without it.
+_make = tuple.__new__
 
 
 def logprob_at(output: StepOutput, row: int, alternatives: int) -> Logprob:
@@ -51,7 +53,7 @@ class Job:
         params = request.params
         self.request = request
         self.index = index
-        self.sequences = [TokenSequence(list(request.prompt))]
+        self.sequences = [TokenSequence(list(request.prompt), request.salt)]
         self.done = False
         self.move_to(NO_SLOT)
         # A request for no tokens still runs its prompt; the token that follows is dropped.
@@ -72,6 +74,9 @@ class Job:
         # Prompt positions from `scored` up to the last still owe a logprob.
         scores_prompt = params.prompt_logprobs is not None and index == 0
         self.scored = 0 if scores_prompt else len(request.prompt) - 1
+        # Whether a step gives it one token at most, which needs nothing done but decoding.
+        special = scores_prompt or constrained or speculation or request.searches or params.stop
+        self.plain = not special and params.logprobs is None
 
     def move_to(self, slot: int) -> None:
         self.slot = slot
@@ -110,8 +115,8 @@ class Job:
             return False
         sequence.computed = end
         sequence.pending += 1
-        step.spans.append(Span(self._fed_token, end, sequence.pages))
-        step.rows.append(Row(offset, end, self.slot, NO_TARGET, self.options))
+        step.spans.append(_make(Span, (self._fed_token, end, sequence.pages)))
+        step.rows.append(_make(Row, (offset, end, self.slot, NO_TARGET, self.options)))
         return True
 
     def extend(self, step: Step, sequence: TokenSequence, offset: int, count: int) -> None:
@@ -156,6 +161,20 @@ class Job:
             Row(offset + place, position=known + place, options=self.options)
             for place in range(len(tokens))
         ]
+
+    def take_plainly(self, token: int) -> bool:
+        """Takes the usual step's result, quickly: one token in the middle of a `plain` answer.
+
+        Returns false, having done nothing, if the token is the last by its id or by the length.
+        """
+        sequence = self.sequences[0]
+        tokens = sequence.tokens
+        if token in self.stop_ids or token == NO_TOKEN or len(tokens) + 1 >= self.limit:
+            return False
+        sequence.pending -= 1
+        tokens.append(token)
+        self.request.sink(_make(Delta, (self.index, (token,), self.text.push(token), (), None)))
+        return True
 
     def record(self, output: StepOutput, first: int, end: int, pages: PageAllocator) -> None:
         """Takes its rows of a step's output, `first` up to `end`. The prompt's scores come first."""

@@ -8,6 +8,24 @@ from hashlib import blake2b
 from jetllama.arrays import ceil_div
 from jetllama.step import CopyPage, Preparation
 
+_DIGEST_BYTES = 16
+
+
+def salt_digest(salt: str | None) -> bytes:
+    """What a sequence's first page follows. No salt can pass for the digest of a page."""
+    if salt is None:
+        return b""
+    data = salt.encode(errors="surrogatepass")
+    return blake2b(data, digest_size=_DIGEST_BYTES, person=b"salt").digest()
+
+
+def page_digest(before: bytes, tokens: list[int]) -> bytes:
+    """Names a page by its tokens, and by the digest of all that is before them.
+
+    The hash is cryptographic, because a collision would show one user's context to another.
+    """
+    return blake2b(before + array("i", tokens).tobytes(), digest_size=_DIGEST_BYTES).digest()
+
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class TokenSequence:
@@ -17,6 +35,7 @@ class TokenSequence:
     """
 
     tokens: list[int]
+    salt: bytes = b""  # It shares pages only with sequences that have the same.
     pending: int = 0  # Tokens chosen on the device that the host has not yet read.
     computed: int = 0  # Tokens whose keys and values are written, or will be by a launched step.
     published: int = 0  # Pages that have been offered for reuse.
@@ -56,14 +75,10 @@ class PageAllocator:
         sequence.pages.append(page)
 
     def _digest(self, sequence: TokenSequence, index: int) -> bytes:
-        """Names a page by its tokens and all before them.
-
-        The hash is cryptographic, because a collision would show one user's context to another.
-        """
         if index == len(sequence.digests):
-            tokens = array("i", sequence.tokens[index * self.size : (index + 1) * self.size])
-            before = sequence.digests[-1] if index else b""
-            sequence.digests.append(blake2b(before + tokens.tobytes(), digest_size=16).digest())
+            tokens = sequence.tokens[index * self.size : (index + 1) * self.size]
+            before = sequence.digests[-1] if index else sequence.salt
+            sequence.digests.append(page_digest(before, tokens))
         return sequence.digests[index]
 
     def admit(self, sequence: TokenSequence, reusable: int, spare: int) -> bool:
@@ -112,7 +127,7 @@ class PageAllocator:
     def fork(self, parent: TokenSequence) -> TokenSequence:
         """A copy that shares the parent's pages, until one of the two writes."""
         child = TokenSequence(
-            list(parent.tokens), computed=parent.computed, published=parent.published
+            list(parent.tokens), parent.salt, computed=parent.computed, published=parent.published
         )
         child.digests += parent.digests
         for page in parent.pages:

@@ -23,6 +23,7 @@ MAX_IDS = 1024  # In `logit_bias`, and in `stop_token_ids`.
 MAX_LOGPROBS = 20
 MAX_BEAMS = 16
 MAX_GRAMMAR_LENGTH = 64 << 10  # Characters of a schema or a regex.
+MAX_SALT_LENGTH = 1024
 _MAX_BEAM_STOP_IDS = 8  # So that enough of a row's top candidates are left to fill the beams.
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 _NONE_MEANS_DEFAULT = {"logit_bias": {}, "stop": (), "stop_token_ids": (), "ignore_eos": False}
@@ -60,6 +61,8 @@ class SamplingParams:
         None, "The answer is JSON that is valid under this.", expected="a dict"
     )
     regex: str | None = option(None, "The whole answer matches this.")
+    cache_salt: str | None = option(None, "Only requests with the same one share cached prefixes.")
+    priority: int = option(0, "Lower goes first, among those that wait.", -(2**63), 2**63)
 
     def __post_init__(self) -> None:
         self._normalize()
@@ -72,6 +75,8 @@ class SamplingParams:
         for name in ("logit_bias", "stop_token_ids"):
             if len(getattr(self, name)) > MAX_IDS:
                 raise RequestError(f"`{name}` takes up to {MAX_IDS} tokens")
+        if self.cache_salt is not None and not 0 < len(self.cache_salt) <= MAX_SALT_LENGTH:
+            raise RequestError(f"`cache_salt` takes 1 to {MAX_SALT_LENGTH} characters")
         if self.guided:
             self._check_grammar()
         if self.num_beams > 1:

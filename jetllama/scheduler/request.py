@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jetllama.errors import JetllamaError
 from jetllama.scheduler.constraint import Constraint
+from jetllama.scheduler.pages import salt_digest
 from jetllama.scheduler.params import SamplingParams
 
 
@@ -47,9 +48,19 @@ class Request:
     started_at: float | None = None
 
     @property
+    def salt(self) -> bytes:
+        """Requests share cached pages only if this is the same."""
+        return salt_digest(self.params.cache_salt)
+
+    @property
     def searches(self) -> bool:
         """Whether its answers come from a beam search. With no tokens to find, there is none."""
         return self.params.num_beams > 1 and self.max_tokens > 0
+
+    @property
+    def width(self) -> int:
+        """How much of the batch its answers take, together."""
+        return self.params.num_beams if self.searches else self.params.n
 
 
 @dataclass

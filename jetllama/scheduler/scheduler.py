@@ -1,20 +1,22 @@
 """Decides what each step runs. Plain Python: no arrays, no threads, no model.
 
-First come, first served. When pages run out, the newest job gives up its own and is recomputed
-later, so the oldest always advances. Only the newest running job can be part-way through its
-prompt, so going through them in order gives every other its token first.
+`waiting.py` says who is admitted next. When pages run out, the job that was admitted last gives up
+its own and is recomputed later, so the oldest always advances. Only the newest running job can be
+part-way through its prompt, so going through them in order gives every other its token first.
 """
 
 import time
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from jetllama.errors import JetllamaError
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
 from jetllama.scheduler.request import Request
 from jetllama.scheduler.speculation import DraftWanted, Proposer
+from jetllama.scheduler.waiting import WaitingJobs
 from jetllama.step import NO_SLOT, LoadSlot, Step, StepOutput
 
 
@@ -47,7 +49,7 @@ class Scheduler:
         self.pages = pages
         self.batch_size = batch_size
         self.token_budget = token_budget
-        self.waiting: OrderedDict[Job, None] = OrderedDict()  # A queue that any job can leave.
+        self.waiting = WaitingJobs()
         self.running: list[Job] = []
         self.width = 0  # Of the running jobs.
         self.counts: Counter[str] = Counter()
@@ -57,9 +59,9 @@ class Scheduler:
         self._jobs_of: dict[Request, list[Job]] = {}  # Those that are waiting or running.
 
     def add(self, jobs: Iterable[Job]) -> None:
-        """Puts jobs at the back of the queue."""
+        """Puts jobs in the queue."""
         for job in jobs:
-            self.waiting[job] = None
+            self.waiting.add(job)
             self._jobs_of.setdefault(job.request, []).append(job)
 
     def cancel(self, request: Request, error: JetllamaError | None = None) -> None:
@@ -80,16 +82,21 @@ class Scheduler:
     @property
     def waits_for_host(self) -> bool:
         """Whether the last step must be recorded before the next is planned."""
-        drafting = self._draft_room() > 0
-        return any(job.waits_for_host or (drafting and job.guess) for job in self.running)
+        if any(map(attrgetter("waits_for_host"), self.running)):
+            return True
+        drafting = self._proposer is not None and self._draft_room() > 0
+        return drafting and any(job.guess for job in self.running)
 
     def plan(self) -> Plan:
         """The next step. At most one earlier plan may be unrecorded, and none if `waits_for_host`."""
         plan = Plan()
         preemptions = self.counts["preemptions"]
+        step = plan.step
+        page_size = self.pages.size
         for job in self.running:  # Preemption shortens the list from its far end.
-            if job.decode_in_place(plan.step, plan.tokens, self.pages.size):
-                plan.shares.append((job, len(plan.step.rows) - 1, len(plan.step.rows)))
+            row = len(step.rows)
+            if job.decode_in_place(step, plan.tokens, page_size):
+                plan.shares.append((job, row, row + 1))
                 plan.tokens += 1
             else:
                 self._extend(plan, job)
@@ -100,8 +107,11 @@ class Scheduler:
 
     def record(self, plan: Plan, output: StepOutput) -> None:
         """Gives each job its rows of the plan's output, and retires those that end."""
+        tokens = output.tokens
         for job, first, end in plan.shares:
             if job.done:  # It ended while this step was in flight.
+                continue
+            if job.plain and first < end and job.take_plainly(tokens[first]):
                 continue
             try:
                 job.record(output, first, end, self.pages)
@@ -159,7 +169,7 @@ class Scheduler:
 
     def _admit(self, plan: Plan) -> bool:
         """Gives the first waiting job a slot and pages, if there is room for it."""
-        job = next(iter(self.waiting))
+        job = self.waiting.first()
         request = job.request
         sequence = job.sequences[0]
         if sequence.pending or self.width + job.width > self.batch_size:
@@ -167,7 +177,7 @@ class Scheduler:
         # A page is kept back for each running sequence, or the newcomer would soon be preempted.
         if not self.pages.admit(sequence, job.reusable, spare=self.width):
             return False
-        del self.waiting[job]
+        self.waiting.admit(job)
         self.running.append(job)
         self.width += job.width
         job.move_to(self._free_slots.pop())
@@ -187,8 +197,7 @@ class Scheduler:
         """Sends the newest running job to the front of the queue, and returns it."""
         job = self.running[-1]
         self._vacate(job)
-        self.waiting[job] = None
-        self.waiting.move_to_end(job, last=False)
+        self.waiting.put_back(job)
         self.counts["preemptions"] += 1
         return job
 
@@ -203,7 +212,7 @@ class Scheduler:
     def _retire(self, job: Job) -> None:
         """Forgets a job that has ended, whether it was waiting or running."""
         if job.slot == NO_SLOT:
-            del self.waiting[job]
+            self.waiting.remove(job)
         else:
             self._vacate(job)
         siblings = self._jobs_of[job.request]

@@ -8,7 +8,6 @@ from jetllama.engine.config import DEFAULT_CHECKPOINT, EngineConfig
 from jetllama.errors import ConfigError
 from jetllama.options import check_options, option
 
-MAX_BODY_BYTES = 4 << 20
 _HIGHEST_PORT = 65535
 
 
@@ -43,6 +42,13 @@ class ServerConfig:
         None, "Devices that only prefill. For --orchestrator=jetstream.", least=1
     )
     generate_devices: int | None = option(None, "Devices that only generate.", least=1)
+    max_connections: int = option(4096, "The most that may be open on each port.", least=1)
+    client_timeout: float = option(
+        30.0, "Seconds to send a request. A reader may pause ten times as long.", 0.1, 86400
+    )
+    cors_origins: str | None = option(
+        None, "Web origins that may call the HTTP API, separated by commas; * for any."
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -64,6 +70,11 @@ class ServerConfig:
             raise ConfigError("--coordinator_address must be host:port")
         if (self.coordinator_address or self.num_processes) and self.orchestrator != "jetllama":
             raise ConfigError("several hosts need --orchestrator=jetllama")
+        for origin in self.origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
+                raise ConfigError(
+                    f"--cors_origins has {origin!r}; write each as https://example.com, or use *"
+                )
         if self.key == "":
             raise ConfigError("the API key is empty; give one, or unset it to serve without")
 
@@ -71,6 +82,12 @@ class ServerConfig:
     def key(self) -> str | None:
         """The API key, from the flag or else the environment."""
         return os.environ.get("JETLLAMA_API_KEY") if self.api_key is None else self.api_key
+
+    @property
+    def origins(self) -> list[str]:
+        """Those of `cors_origins`, as a browser would send them."""
+        listed = (each.strip().rstrip("/").lower() for each in (self.cors_origins or "").split(","))
+        return [origin for origin in listed if origin]
 
     def model_name(self, engine: EngineConfig) -> str:
         """The name that replies and `/v1/models` give the model."""

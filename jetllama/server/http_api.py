@@ -1,59 +1,76 @@
 """The HTTP routes: one for each dialect, with the models, the tokenizer, health and metrics."""
 
 import time
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import cache, partial
+from importlib.metadata import version
+from typing import Any
 
 import fastapi
 import prometheus_client
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from jetllama import errors
-from jetllama.server.config import MAX_BODY_BYTES
+from jetllama.server.calls import ID_HEADER
 from jetllama.server.dialects.dialect import HttpDialect, Json, Served
 from jetllama.server.dialects.openai_shared import OpenAIDialect, error_json
 from jetllama.server.dialects.registry import HTTP_DIALECTS
-from jetllama.server.http_generation import GenerationResponse, refusal
+from jetllama.server.http_calls import RecordCalls, call_of
+from jetllama.server.http_generation import GenerationResponse, refusal, to_json
+from jetllama.server.limits import MAX_BODY_BYTES
+from jetllama.server.openapi import Description
 from jetllama.server.service import Service
-from jetllama.server.tokenizer_bodies import DetokenizeBody, TokenizeBody
+from jetllama.server.tokenizer_bodies import (
+    DetokenizeBody,
+    DetokenizeReply,
+    TokenizeBody,
+    TokenizeReply,
+)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise errors.BodyTooLargeError(f"the body is over the limit of {MAX_BODY_BYTES} bytes")
 
 
 async def _receive(request: fastapi.Request) -> bytes:
     """Reads a body, up to the limit."""
+    _check_size(int(request.headers.get("content-length", 0)))
     data = bytearray()
     try:
         async for part in request.stream():
             data += part
-            if len(data) > MAX_BODY_BYTES:
-                raise errors.BodyTooLargeError(
-                    f"the body is over the limit of {MAX_BODY_BYTES} bytes"
-                )
+            _check_size(len(data))
     except ClientDisconnect:
+        call_of(request.scope).client_left = True
         raise errors.RequestError("the body was cut short") from None
     return bytes(data)
 
 
-async def _refuse(_: fastapi.Request, error: Exception) -> Response:
+async def _refuse(request: fastapi.Request, error: Exception) -> Response:
     """Answers an error that belongs to no dialect, such as an unknown path, in OpenAI's shape."""
+    call = call_of(request.scope)
     if isinstance(error, HTTPException):
+        call.error = errors.RequestError(error.detail)
         return JSONResponse(error_json(error.status_code, error.detail), error.status_code)
     assert isinstance(error, errors.JetllamaError)
-    return refusal(error, OpenAIDialect.error_body(error))
+    return refusal(call, error, OpenAIDialect.error_body(error))
 
 
 class _Routes:
-    def __init__(self, service: Service, model: str, only_that_model: bool) -> None:
+    def __init__(self, service: Service, served: Served, only_that_model: bool) -> None:
         self._service = service
-        self._served = Served(name=model, tokenizer=service.intake.tokenizer)
+        self._served = served
         self._only_that_model = only_that_model
         self._card: Json = {
-            "id": model,
+            "id": served.name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "jetllama",
-            "max_model_len": service.intake.layout.length,
+            "max_model_len": service.intake.bounds.length,
         }
 
     def _check_key(self, key: str) -> None:
@@ -74,13 +91,13 @@ class _Routes:
     def speaking(self, kind: type[HttpDialect]) -> Callable[[fastapi.Request], Awaitable[Response]]:
         """The route that generates in a dialect, and refuses in it too."""
 
-        async def route(request: fastapi.Request) -> Response:
+        async def generate(request: fastapi.Request) -> Response:
             try:
                 return await self._generate(kind, request)
             except errors.JetllamaError as error:
-                return refusal(error, kind.error_body(error))
+                return refusal(call_of(request.scope), error, kind.error_body(error))
 
-        return route
+        return generate
 
     async def _generate(self, kind: type[HttpDialect], request: fastapi.Request) -> Response:
         service = self._service
@@ -90,8 +107,7 @@ class _Routes:
         with dialect.spelling_fields():
             query = await service.prepare(len(data), dialect.query)
             self._check_model(query.model)
-            answers = await service.admit(query, len(data))
-        return GenerationResponse(service, dialect, answers, streamed=query.stream)
+        return GenerationResponse(service, dialect, query, len(data))
 
     async def models(self, request: fastapi.Request) -> Response:
         self._check_key(OpenAIDialect.api_key(request.headers))
@@ -117,7 +133,10 @@ class _Routes:
         data = await _receive(request)
         body = await service.prepare(len(data), lambda: kind.parse(data))
         self._check_model(body.model)
-        return JSONResponse(await service.prepare(len(data), lambda: body.reply(service.intake)))
+        reply = await service.prepare(
+            len(data), lambda: to_json(body.reply(service.intake), len(data))
+        )
+        return Response(reply, media_type="application/json")
 
     async def health(self) -> Response:
         live = self._service.live
@@ -128,18 +147,56 @@ class _Routes:
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
-def build_app(service: Service, model: str, only_that_model: bool) -> fastapi.FastAPI:
-    """The ASGI application. With `only_that_model`, a request that names another is a 404."""
+def build_app(
+    service: Service,
+    model: str,
+    only_that_model: bool,
+    *,
+    defaults: Mapping[str, Any] | None = None,
+    origins: Sequence[str] = (),
+) -> fastapi.FastAPI:
+    """The ASGI application. With `only_that_model`, a request that names another is a 404.
+
+    `defaults` are for sampling options, and `origins` are the web pages that may call it.
+    """
     app = fastapi.FastAPI(openapi_url=None)
     app.add_exception_handler(errors.JetllamaError, _refuse)
     app.add_exception_handler(HTTPException, _refuse)
-    routes = _Routes(service, model, only_that_model)
+    if origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=[ID_HEADER, "retry-after"],
+        )
+    app.add_middleware(RecordCalls, service=service)
+
+    served = Served(model, service.intake.tokenizer, defaults or {})
+    routes = _Routes(service, served, only_that_model)
+    release = version("jetllama")
+    description = Description(release)
+    describe = description.operation
     for path, dialect in HTTP_DIALECTS.items():
-        app.post(path)(routes.speaking(dialect))
+        operation = describe(dialect.request_type, dialect.reply_type, streams=True)
+        app.post(path, openapi_extra=operation)(routes.speaking(dialect))
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.one_model)
-    app.post("/tokenize")(routes.tokenize)
-    app.post("/detokenize")(routes.detokenize)
+    app.post("/tokenize", openapi_extra=describe(TokenizeBody, TokenizeReply))(routes.tokenize)
+    app.post("/detokenize", openapi_extra=describe(DetokenizeBody, DetokenizeReply))(
+        routes.detokenize
+    )
     app.get("/health")(routes.health)
+    app.head("/health")(routes.health)
     app.get("/metrics")(routes.metrics)
+    document = cache(partial(description.document, app))
+
+    @app.get("/version")
+    async def release_number() -> Response:
+        return JSONResponse({"version": release})
+
+    @app.get("/openapi.json")
+    async def openapi() -> Response:
+        return JSONResponse(document())
+
     return app

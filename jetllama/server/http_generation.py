@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Iterable
 from functools import partial
 
 from fastapi.responses import JSONResponse, Response
@@ -10,19 +11,61 @@ from starlette.types import Receive, Scope, Send
 from jetllama.chat.answers import Answers, Transcript
 from jetllama.errors import JetllamaError, OverloadedError, UnavailableError
 from jetllama.scheduler.request import Delta, Request
-from jetllama.server.dialects.dialect import HttpDialect, Json, http_status
-from jetllama.server.service import Service, Stream
+from jetllama.server.calls import Call
+from jetllama.server.dialects.dialect import HttpDialect, Json, Query, http_status
+from jetllama.server.http_calls import call_of
+from jetllama.server.limits import entries_per_token
+from jetllama.server.service import LARGE_BYTES, Service
+from jetllama.server.streams import Stream
 
-# What a token's logprobs cost to write out, in the bytes by which `Service.prepare` judges work.
-_LOGPROB_COST_WHOLE = 100
-_LOGPROB_COST_STREAMED = 20
+_LOGPROB_BYTES = 32  # About what one takes in a reply. `Service.prepare` judges work by its bytes.
 
 
-def refusal(error: JetllamaError, body: Json) -> Response:
+def refusal(call: Call, error: JetllamaError, body: Json) -> Response:
     """The response to a call that failed before any of its reply was sent."""
+    call.error = error.with_traceback(None)  # Its frames hold the call, and the body.
     may_pass = isinstance(error, OverloadedError | UnavailableError)
     headers = {"Retry-After": "1"} if may_pass else None
     return JSONResponse(body, http_status(error), headers)
+
+
+def to_json(content: Json, size: int) -> bytes:
+    """Encodes about `size` bytes. `dumps` is the faster, but holds the GIL until it has done."""
+    if size <= LARGE_BYTES:
+        return json.dumps(content).encode()
+    data = bytearray()
+    for piece in json.JSONEncoder().iterencode(content):
+        data += piece.encode()
+    return bytes(data)
+
+
+def _logprob_bytes(deltas: Iterable[tuple[Request, Delta]], begun: set[tuple[Request, int]]) -> int:
+    """What their logprobs will take. An answer that had not `begun` brings its prompt's too."""
+    entries = 0
+    for request, delta in deltas:
+        scored = len(delta.logprobs)
+        if request.prompt_logprobs and (request, delta.answer) not in begun:
+            begun.add((request, delta.answer))
+            scored += len(request.prompt_logprobs)
+        if scored:
+            entries += scored * entries_per_token(request.params.logprobs)
+    return _LOGPROB_BYTES * entries
+
+
+async def whole_reply(
+    service: Service, dialect: HttpDialect, answers: Answers, stream: Stream
+) -> bytes:
+    """Waits for every answer, and returns the JSON of a reply that is not streamed."""
+    transcript = Transcript()
+    begun: set[tuple[Request, int]] = set()
+    size = 0
+    async for deltas in stream:
+        transcript.add(answers.read(deltas))
+        size += _logprob_bytes(deltas, begun)
+        await asyncio.sleep(0)  # A long answer comes all at once, in many batches.
+    return await service.prepare(
+        size, lambda: to_json(dialect.whole(transcript.events(), answers), size)
+    )
 
 
 async def _departure(receive: Receive) -> None:
@@ -37,66 +80,61 @@ async def _start(send: Send, media_type: bytes) -> None:
 
 
 class GenerationResponse(Response):
-    """Runs the requests for as long as the client stays, whether it streams or not."""
+    """Admits and runs a query for as long as the client stays, whether it streams or not."""
 
-    def __init__(
-        self, service: Service, dialect: HttpDialect, answers: Answers, *, streamed: bool
-    ) -> None:
+    def __init__(self, service: Service, dialect: HttpDialect, query: Query, size: int) -> None:
+        """The query came in a body of `size` bytes."""
         super().__init__()
         self._service = service
         self._dialect = dialect
-        self._answers = answers
-        self._streamed = streamed
+        self._query = query
+        self._size = size
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reply = asyncio.create_task(self._respond(scope, receive, send))
+        departure = asyncio.create_task(_departure(receive))
+        try:
+            await asyncio.wait([reply, departure], return_when=asyncio.FIRST_COMPLETED)
+            if reply.done():
+                reply.result()  # Raises its error, if it had one.
+        finally:
+            reply.cancel()
+            departure.cancel()
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call = call_of(scope)
         try:
             with self._dialect.spelling_fields():
-                await self._generate(receive, send)
+                await self._generate(call, send)
         except JetllamaError as error:
-            await refusal(error, self._dialect.error_body(error))(scope, receive, send)
+            await refusal(call, error, self._dialect.error_body(error))(scope, receive, send)
 
-    async def _generate(self, receive: Receive, send: Send) -> None:
-        respond = self._send_frames if self._streamed else self._send_whole
-        with self._service.stream(self._answers.requests) as stream:
-            reply = asyncio.create_task(respond(stream, send))
-            departure = asyncio.create_task(_departure(receive))
-            try:
-                await asyncio.wait([reply, departure], return_when=asyncio.FIRST_COMPLETED)
-                if reply.done():
-                    reply.result()  # Raises its error, if it had one.
-            finally:
-                reply.cancel()
-                departure.cancel()
+    async def _generate(self, call: Call, send: Send) -> None:
+        service = self._service
+        answers = call.answers = await service.admit(self._query, self._size)
+        with service.stream(answers.requests, streamed=self._query.stream) as call.stream:
+            if self._query.stream:
+                await call.stream.accepted()
+                await _start(send, b"text/event-stream; charset=utf-8")
+                try:
+                    await self._send_frames(answers, call.stream, send)
+                    last = self._dialect.last_frames(answers).encode()
+                except JetllamaError as error:
+                    call.error = error
+                    last = self._dialect.error_frames(error).encode()
+            else:
+                last = await whole_reply(service, self._dialect, answers, call.stream)
+                await _start(send, b"application/json")
+            await send({"type": "http.response.body", "body": last})
 
-    async def _send_whole(self, stream: Stream, send: Send) -> None:
-        transcript = Transcript()
-        scored = 0
+    async def _send_frames(self, answers: Answers, stream: Stream, send: Send) -> None:
+        begun: set[tuple[Request, int]] = set()
         async for deltas in stream:
-            transcript.add(self._answers.read(deltas))
-            scored += sum(len(delta.logprobs) for _, delta in deltas)
-        scored += sum(len(request.prompt_logprobs) for request in self._answers.requests)
-        write = partial(self._whole, transcript)
-        data = await self._service.prepare(_LOGPROB_COST_WHOLE * scored, write)
-        await _start(send, b"application/json")
-        await send({"type": "http.response.body", "body": data})
+            if size := _logprob_bytes(deltas, begun):
+                data = await self._service.prepare(size, partial(self._frames, answers, deltas))
+            else:
+                data = self._frames(answers, deltas)
+            await send({"type": "http.response.body", "body": data, "more_body": True})
 
-    def _whole(self, transcript: Transcript) -> bytes:
-        return json.dumps(self._dialect.whole(transcript.events(), self._answers)).encode()
-
-    async def _send_frames(self, stream: Stream, send: Send) -> None:
-        await _start(send, b"text/event-stream; charset=utf-8")
-        try:
-            async for deltas in stream:
-                scored = sum(
-                    len(delta.logprobs) + len(request.prompt_logprobs) for request, delta in deltas
-                )
-                cost = len(deltas) + _LOGPROB_COST_STREAMED * scored
-                data = await self._service.prepare(cost, partial(self._frames, deltas))
-                await send({"type": "http.response.body", "body": data, "more_body": True})
-            last = self._dialect.last_frames(self._answers)
-        except JetllamaError as error:
-            last = self._dialect.error_frames(error)
-        await send({"type": "http.response.body", "body": last.encode()})
-
-    def _frames(self, deltas: list[tuple[Request, Delta]]) -> bytes:
-        return self._dialect.frames(self._answers.read(deltas), self._answers).encode()
+    def _frames(self, answers: Answers, deltas: list[tuple[Request, Delta]]) -> bytes:
+        return self._dialect.frames(answers.read(deltas), answers).encode()

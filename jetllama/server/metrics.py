@@ -1,5 +1,6 @@
 """Prometheus metrics. Those that JetStream has keep its names, since autoscalers key on them."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 
@@ -7,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jetllama.runtime.loop import EngineLoop
+from jetllama.runtime.driver import Reporter
 from jetllama.scheduler.request import Request
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
@@ -23,24 +24,24 @@ _COUNTS = {
 
 
 class _SchedulerCollector(Collector):
-    """Reads the scheduler when scraped, so that its loop knows nothing of metrics."""
+    """Asks for the scheduler's figures when scraped, so that its loop knows nothing of metrics."""
 
-    def __init__(self, loop: EngineLoop) -> None:
-        self._loop = loop
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
 
     def collect(self) -> Iterator[Metric]:
-        scheduler = self._loop.scheduler
-        counts = scheduler.counts
-        pages = scheduler.pages
-        batch_used = scheduler.width / scheduler.batch_size
+        stats = self._reporter.stats()
+        counts = stats.counts
+        batch_used = stats.slots_used / max(stats.slots, 1)
         accepted = counts["accepted_draft_tokens"] / max(counts["draft_tokens"], 1)
         for name, text, value in (
-            ("jetstream_prefill_backlog_size", "Answers waiting to run.", len(scheduler.waiting)),
+            ("jetstream_prefill_backlog_size", "Answers waiting to run.", stats.waiting),
             ("jetstream_slots_used_percentage", "Share of the batch in use, 0 to 1.", batch_used),
-            ("jetllama_pages", "Pages in the KV cache.", pages.count),
-            ("jetllama_pages_used", "Pages that are held.", pages.count - pages.free),
-            ("jetllama_programs", "Programs compiled.", self._loop.runner.compiled),
+            ("jetllama_pages", "Pages in the KV cache.", stats.pages),
+            ("jetllama_pages_used", "Pages that are held.", stats.pages_used),
+            ("jetllama_programs", "Programs compiled.", stats.programs),
             ("jetllama_draft_acceptance_rate", "Share of drafted tokens kept.", accepted),
+            ("jetllama_replicas_live", "Replicas that take requests.", stats.live_replicas),
         ):
             yield GaugeMetricFamily(name, text, value)
         for name, text in _COUNTS.items():
@@ -50,10 +51,17 @@ class _SchedulerCollector(Collector):
 class Metrics:
     """A server's registry. Under JetStream's orchestrator there is no loop of ours to report on."""
 
-    def __init__(self, loop: EngineLoop | None) -> None:
+    def __init__(
+        self, loop: Reporter | None, model: str = "", engine_pid: int | None = None
+    ) -> None:
+        """Give `engine_pid` if the engine is in another process than this."""
+        self._model = model
         registry = CollectorRegistry()
         self.registry = registry
-        ProcessCollector(registry=registry)
+        pid = engine_pid or os.getpid()
+        ProcessCollector(pid=lambda: pid, registry=registry)
+        if engine_pid:
+            ProcessCollector(namespace="frontend", registry=registry)
         if loop is not None:
             registry.register(_SchedulerCollector(loop))
 
@@ -63,8 +71,15 @@ class Metrics:
         self.startup = Gauge(
             "jetstream_server_startup_latency", "Seconds to start.", registry=registry
         )
+        Gauge("jetllama_process_id", "The engine's pid.", registry=registry).set(pid)
         self._successes = Counter(
             "jetstream_request_success_count", "Requests answered.", registry=registry
+        )
+        self._calls = Counter(
+            "jetllama_requests", "Calls ended.", ["model", "route", "outcome"], registry=registry
+        )
+        self._drops = Counter(
+            "jetllama_connections_dropped", "HTTP connections cut.", ["reason"], registry=registry
         )
         self._queued = histogram("queue_duration", "Seconds before a request ran.", _SECONDS)
         self._input = histogram("request_input_length", "Prompt tokens.", _TOKENS)
@@ -72,6 +87,12 @@ class Metrics:
         self._first = histogram("time_to_first_token", "Seconds to the first token.", _SECONDS)
         self._each = histogram("time_per_output_token", "Seconds for each later token.", _SECONDS)
         self._whole = histogram("time_per_request", "Seconds for a whole request.", _SECONDS)
+
+    def count_call(self, route: str, outcome: str) -> None:
+        self._calls.labels(self._model, route, outcome).inc()
+
+    def count_drop(self, reason: str) -> None:
+        self._drops.labels(reason).inc()
 
     def answered(self, request: Request, first_token_at: float, tokens: int) -> None:
         """Records a request whose answers, of `tokens` tokens in all, have just finished."""

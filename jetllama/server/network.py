@@ -3,6 +3,7 @@
 import socket
 import ssl
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,23 +59,34 @@ def _tls_files(config: ServerConfig) -> Tls | None:
     return Tls(cert, key)
 
 
+@dataclass
 class Ports:
-    """The ports of both protocols, reserved until `stack` closes."""
+    """The ports of both protocols, bound but not yet listening."""
 
-    def __init__(self, config: ServerConfig, stack: ExitStack, http: bool) -> None:
-        self.tls = _tls_files(config)
-        self._grpc = stack.enter_context(_bind(config.host, config.port, "port"))
-        self.http: socket.socket | None = None
+    tls: Tls | None
+    grpc_port: socket.socket
+    http: socket.socket | None
+
+    @classmethod
+    def reserve(cls, config: ServerConfig, stack: ExitStack, http: bool) -> "Ports":
+        """They are let go when `stack` closes."""
+        tls = _tls_files(config)
+        ports = cls(tls, stack.enter_context(_bind(config.host, config.port, "port")), http=None)
         if http and config.http_port >= 0:
-            self.http = stack.enter_context(_bind(config.host, config.http_port, "http_port"))
+            ports.http = stack.enter_context(_bind(config.host, config.http_port, "http_port"))
+        return ports
+
+    @property
+    def sockets(self) -> list[socket.socket]:
+        return [self.grpc_port] if self.http is None else [self.grpc_port, self.http]
 
     def hand_to_grpc(self, server: grpc.aio.Server) -> str:
         """Gives gRPC its port, and returns the address.
 
         gRPC takes an address and not a socket, so the port is let go and taken again.
         """
-        target = _address(*self._grpc.getsockname()[:2])
-        self._grpc.close()
+        target = _address(*self.grpc_port.getsockname()[:2])
+        self.grpc_port.close()
         try:
             if self.tls:
                 pair = (self.tls.key.read_bytes(), self.tls.cert.read_bytes())
@@ -89,5 +101,5 @@ class Ports:
         """Starts to accept HTTP connections, and returns the URL."""
         assert self.http is not None
         self.http.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self.http.listen()
+        self.http.listen(socket.SOMAXCONN)
         return f"{'https' if self.tls else 'http'}://{_address(*self.http.getsockname()[:2])}"

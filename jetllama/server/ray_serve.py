@@ -24,7 +24,9 @@ class Replica:
 
         logging.getLogger("jetllama").setLevel(logging.INFO)
         self._loop = start_loop(engine, config)
-        self._service = Service(self._loop, Metrics(self._loop), config.key)
+        self._service = Service(
+            self._loop, Metrics(self._loop, config.model_name(engine)), config.key
+        )
         self._engine = engine
         self._config = config
         gc.freeze()  # Or each full collection would walk all of JAX, and stall every stream.
@@ -36,6 +38,7 @@ class Replica:
             self._service,
             self._config.model_name(self._engine),
             only_that_model=self._config.served_model_name is not None,
+            origins=self._config.origins,
         )
 
     async def check_health(self) -> None:
@@ -58,13 +61,18 @@ def build(args: dict[str, Any]) -> Any:
         (EngineConfig, ServerConfig), [f"--{k}={v}" for k, v in flags.items()]
     )
     config.refuse_all_but(
-        "served_model_name", "api_key", "max_queue", "drain_seconds", because="on Ray Serve"
+        "served_model_name",
+        "api_key",
+        "max_queue",
+        "drain_seconds",
+        "cors_origins",
+        because="on Ray Serve",
     )
     deployment = serve.deployment(
         Replica,
         name="jetllama",
         num_replicas=replicas if replicas == "auto" else int(replicas),
-        max_ongoing_requests=engine.batch_size + config.max_queue,
+        max_ongoing_requests=(engine.batch_size + config.max_queue) * engine.data_parallel,
         max_queued_requests=max(config.max_queue, 1),
         health_check_period_s=5,
         graceful_shutdown_timeout_s=config.drain_seconds,

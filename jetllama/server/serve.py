@@ -1,132 +1,106 @@
-"""A server's life: start, serve, and drain on a signal."""
+"""A server's life in the process that the user started: load, run, and exit."""
 
 import asyncio
 import contextlib
 import gc
 import logging
 import signal
-import time
-from collections.abc import Iterator
 
 import psutil
-import uvicorn
-from fastapi import FastAPI
 
+from jetllama import logs, termination
 from jetllama.engine import cluster
-from jetllama.engine.config import EngineConfig
 from jetllama.engine.source import Source
-from jetllama.scheduler.params import SamplingParams
-from jetllama.server import network
-from jetllama.server.config import ServerConfig
+from jetllama.runtime.loop import EngineLoop
+from jetllama.server import link
+from jetllama.server.children import start_child
 from jetllama.server.drivers import start_jetstream, start_loop
-from jetllama.server.grpc_api import GrpcApi
-from jetllama.server.http_api import build_app
-from jetllama.server.metrics import Metrics
-from jetllama.server.service import Service
+from jetllama.server.engine_host import EngineHost
+from jetllama.server.limits import EXIT_SECONDS
+from jetllama.server.link import Settings
+from jetllama.server.network import Ports
 
 logger = logging.getLogger(__name__)
-_KEEP_ALIVE_SECONDS = 75  # Longer than clients keep theirs, or a reuse races the close.
-_GRACE_SECONDS = 2  # For the last frames to leave, once the drain is over.
-_POLL_SECONDS = 0.1
-_DRAIN_POLL_SECONDS = 0.02
+_GC_THRESHOLD = 20_000  # New objects. At the default of 700, every step would be collected.
 
 
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # Signals are ours, since both protocols must drain together.
+class _Stops:
+    """Counts SIGTERM and SIGINT, and sees that the process does end after them."""
+
+    def __init__(self, drain_seconds: float) -> None:
+        self._count = 0
+        self._drain_seconds = drain_seconds
+        termination.on_sigterm(self._note)
+        signal.signal(signal.SIGINT, lambda *_: self._note())
+
+    def __call__(self) -> int:
+        return self._count
+
+    def _note(self) -> None:
+        self._count += 1
+        termination.exit_within(EXIT_SECONDS + (self._drain_seconds if self._count == 1 else 0))
 
 
-def _http_server(app: FastAPI, tls: network.Tls | None) -> _HttpServer:
-    settings = uvicorn.Config(
-        app,
-        ssl_certfile=tls.cert if tls else None,
-        ssl_keyfile=tls.key if tls else None,
-        log_config=None,
-        access_log=False,
-        lifespan="off",
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_GRACE_SECONDS,
-    )
-    return _HttpServer(settings)
-
-
-async def _drain(service: Service, seconds: float, signals: list[int]) -> None:
-    """Waits up to `seconds` for open requests to finish. A second signal stops the wait."""
-    logger.info("Draining %d open request(s)", service.open_streams)
-    deadline = time.monotonic() + seconds
-    while service.open_streams and service.driver.live:
-        if len(signals) > 1 or time.monotonic() > deadline:
-            return
-        await asyncio.sleep(_DRAIN_POLL_SECONDS)
-
-
-async def _run(
-    service: Service,
-    config: ServerConfig,
-    params: SamplingParams,
-    name: str,
-    ports: network.Ports,
-) -> int:
-    """Serves until a signal comes or the driver dies, and returns the exit status."""
-    signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, signals.append, number)
-    api = GrpcApi(service, params)
-    places = f"JetStream gRPC on {ports.hand_to_grpc(api.server)}"
-    http = http_task = None
-    if ports.http:
-        places += f", OpenAI API on {ports.listen_for_http()}"
-        app = build_app(service, name, only_that_model=config.served_model_name is not None)
-        http = _http_server(app, ports.tls)
-        http_task = asyncio.create_task(http.serve([ports.http]))
-    await api.report_health()
-    await api.server.start()
-    service.metrics.startup.set(time.time() - psutil.Process().create_time())
-    logger.info("Serving %s: %s", name, places)
-
-    while service.driver.live and not signals:
-        await asyncio.sleep(_POLL_SECONDS)
-    service.draining = True
-    await api.report_health()
-    await _drain(service, config.drain_seconds, signals)
-    healthy = service.driver.live
-    if healthy:
-        await asyncio.to_thread(service.driver.close)
-    if http and http_task:
-        http.should_exit = True
-        await http_task
-    await api.server.stop(grace=_GRACE_SECONDS)
-    return 0 if healthy else 1
-
-
-def _serve_here(
-    engine: EngineConfig, config: ServerConfig, params: SamplingParams, clustered: bool
-) -> int:
-    """Reserves the ports, loads the model and serves: all that a host other than a follower does."""
-    ours = config.orchestrator == "jetllama"
+def _serve_with_frontend(settings: Settings, clustered: bool) -> int:
+    """Runs our own scheduler here, and the ports in a second process."""
     with contextlib.ExitStack() as stack:
-        ports = network.Ports(config, stack, http=ours)
-        loop = start_loop(engine, config, clustered) if ours else None
-        driver = loop or start_jetstream(engine, config, params)
-        stack.callback(driver.close)
+        ports = Ports.reserve(settings.server, stack, http=True)
+        # It starts now, so that it imports while the weights load.
+        frontend, channel = start_child("jetllama.server.frontend", sockets=ports.sockets)
+    with (
+        channel,
+        contextlib.closing(start_loop(settings.engine, settings.server, clustered)) as loop,
+    ):
         gc.freeze()  # Or each full collection would walk all of JAX, and stall every stream.
-        service = Service(driver, Metrics(loop), config.key)
-        status = asyncio.run(_run(service, config, params, config.model_name(engine), ports))
-    if status == 0 and loop and isinstance(loop.runner, cluster.Leader):
+        gc.set_threshold(_GC_THRESHOLD)
+        stops = _Stops(settings.server.drain_seconds)
+        intake = loop.intake
+        ready = link.Ready(
+            settings, ports.tls, logs.current(), intake.tokenizer, intake.bounds, loop.stats()
+        )
+        with contextlib.suppress(ConnectionError):  # The frontend has died; its status says how.
+            channel.sendall(link.pack(ready))
+            EngineHost(loop, channel, stops).run()
+        termination.exit_within(EXIT_SECONDS)
+        status = frontend.wait()
+    if status < 0:
+        logger.error("The frontend process was ended by %s", signal.Signals(-status).name)
+        return 1
+    if status == 0 and isinstance(loop, EngineLoop) and isinstance(loop.runner, cluster.Leader):
         loop.runner.dismiss()
     return status
 
 
-def serve(engine: EngineConfig, config: ServerConfig, params: SamplingParams) -> int:
-    """Runs this host's part of a server, and returns the exit status.
+def _serve_jetstream(settings: Settings) -> int:
+    """JetStream's orchestrator lives on an event loop, so gRPC is served in its process."""
+    from jetllama.server.listening import listen
+    from jetllama.server.metrics import Metrics
+    from jetllama.server.service import Service
 
-    `params` are the sampling options of gRPC requests.
-    """
-    clustered = config.orchestrator == "jetllama" and cluster.join(
-        config.coordinator_address, config.num_processes, config.process_id
-    )
+    config = settings.server
+    with contextlib.ExitStack() as stack:
+        ports = Ports.reserve(config, stack, http=False)
+        driver = start_jetstream(settings.engine, config, settings.grpc_params)
+        stack.callback(driver.close)
+        service = Service(driver, Metrics(None, settings.model_name), config.key)
+        gc.freeze()
+        stops = _Stops(config.drain_seconds)
+        stack.enter_context(logs.in_background())
+        return asyncio.run(listen(service, settings, ports, stops, psutil.Process().create_time()))
+
+
+def serve(settings: Settings) -> int:
+    """Runs this host's part of a server, and returns the exit status."""
+    config = settings.server
+    if config.orchestrator == "jetstream":
+        return _serve_jetstream(settings)
+    clustered = cluster.join(config.coordinator_address, config.num_processes, config.process_id)
+    if clustered:
+        settings.engine.refuse_replicas("on several hosts; run a server on each host or slice")
     if not clustered or cluster.is_leader():
-        return _serve_here(engine, config, params, clustered)
-    cluster.follow(cluster.load(Source.open(engine)))
+        return _serve_with_frontend(settings, clustered)
+    runner = cluster.load(Source.open(settings.engine))
+    # Kubernetes signals every host at once, and the leader needs the others while it drains.
+    termination.on_sigterm(lambda: termination.exit_within(config.drain_seconds + EXIT_SECONDS))
+    cluster.follow(runner)
     return 0

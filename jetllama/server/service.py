@@ -2,73 +2,26 @@
 
 import asyncio
 import hmac
-import time
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 from jetllama.chat.answers import Answers
-from jetllama.errors import JetllamaError, UnavailableError
+from jetllama.errors import OverloadedError, UnavailableError
 from jetllama.runtime.driver import Driver
-from jetllama.scheduler.request import Delta, Request
+from jetllama.scheduler.request import Request
+from jetllama.server import limits
+from jetllama.server.calls import Call
 from jetllama.server.dialects.dialect import Query
+from jetllama.server.grammar_trials import GrammarTrials
 from jetllama.server.metrics import Metrics
+from jetllama.server.streams import Pacer, Stream
 
 T = TypeVar("T")
 _INLINE_BYTES = 2048  # A prompt this short is tokenized faster than a thread can be handed it.
-_GRAMMAR_THREADS = 2
-
-
-@dataclass
-class _Progress:
-    """How far one request has got, for its metrics."""
-
-    answers_left: int
-    tokens: int = 0
-    first_token_at: float = 0
-
-
-class Stream:
-    """The deltas of one call's requests. They pile up here, so a slow reader holds no pages."""
-
-    def __init__(self, requests: Sequence[Request], metrics: Metrics) -> None:
-        self.unfinished = {request: _Progress(request.params.n) for request in requests}
-        self._metrics = metrics
-        self._deltas: list[tuple[Request, Delta]] = []
-        self._error: JetllamaError | None = None
-        self._arrived = asyncio.Event()
-
-    def put(self, request: Request, event: Delta | JetllamaError) -> None:
-        """Takes a request's next delta or its error, and wakes the reader."""
-        self._arrived.set()
-        if isinstance(event, JetllamaError):
-            self._error = event
-            return
-        self._deltas.append((request, event))
-        progress = self.unfinished[request]
-        progress.first_token_at = progress.first_token_at or time.monotonic()
-        progress.tokens += len(event.token_ids)
-        if event.finish_reason is not None:
-            progress.answers_left -= 1
-        if not progress.answers_left:
-            del self.unfinished[request]
-            self._metrics.answered(request, progress.first_token_at, progress.tokens)
-
-    async def __aiter__(self) -> AsyncIterator[list[tuple[Request, Delta]]]:
-        """All that has arrived since the reader last looked."""
-        while self.unfinished or self._deltas:
-            if self._deltas:
-                deltas, self._deltas = self._deltas, []
-                yield deltas
-            elif self._error:
-                raise self._error
-            else:
-                self._arrived.clear()
-                await self._arrived.wait()
+LARGE_BYTES = 1 << 20
 
 
 class Service:
@@ -78,70 +31,76 @@ class Service:
         self.driver = driver
         self.intake = driver.intake
         self.metrics = metrics
+        self.trials = GrammarTrials(driver.intake.tokenizer)
         self.draining = False
-        self.open_streams = 0
+        self.open_streams: set[Stream] = set()
         self._api_key = api_key
-        self._mail: deque[tuple[Stream, Request, Delta | JetllamaError]] = deque()
-        self._delivery_due = False
-        # Apart from the other threads, so that slow schemas delay only each other.
-        self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS)
+        self._grammar_threads = ThreadPoolExecutor(limits.GRAMMAR_THREADS)
+        # Only one, since each piece of large work takes much memory and a share of the GIL.
+        self._large_work_thread = ThreadPoolExecutor(1)
 
     @property
     def live(self) -> bool:
         return self.driver.live and not self.draining
+
+    @cached_property
+    def _pacer(self) -> Pacer:
+        return Pacer(asyncio.get_running_loop())
 
     def authorized(self, key: str) -> bool:
         """Whether a caller that sent `key` may be served. Without an API key, everyone may."""
         return self._api_key is None or hmac.compare_digest(key.encode(), self._api_key.encode())
 
     async def prepare(self, size: int, work: Callable[[], T]) -> T:
-        """Runs `work` on `size` bytes of input without stalling other streams."""
-        return work() if size <= _INLINE_BYTES else await asyncio.to_thread(work)
+        """Runs `work` on `size` bytes without stalling other streams."""
+        if size <= _INLINE_BYTES:
+            return work()
+        threads = self._large_work_thread if size > LARGE_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     async def admit(self, query: Query, size: int) -> Answers:
         """Tokenizes and checks the query of a body of `size` bytes, and compiles its grammar."""
         work = partial(query.requests, self.intake)
         if query.params.guided:
-            return Answers(await asyncio.wrap_future(self._grammar_threads.submit(work)))
-        return Answers(await self.prepare(size, work))
+            await self.trials.check(query.params)
+            requests = await asyncio.wrap_future(self._grammar_threads.submit(work))
+        else:
+            requests = await self.prepare(size, work)
+        limits.check_reply_size(requests)
+        return Answers(requests)
 
     @contextmanager
-    def stream(self, requests: Sequence[Request]) -> Iterator[Stream]:
+    def stream(self, requests: Sequence[Request], *, streamed: bool = True) -> Iterator[Stream]:
         """Submits on entry. On exit, for whatever reason, cancels what has not finished."""
         if self.draining:
             raise UnavailableError("the server is shutting down")
-        stream = Stream(requests, self.metrics)
+        self._shed_unread()
+        stream = Stream(requests, self.metrics, self._pacer, streamed=streamed)
         for request in requests:
-            request.sink = partial(self._post, asyncio.get_running_loop(), stream, request)
-        self.driver.submit(requests)
-        self.open_streams += 1
+            request.sink = partial(stream.put, request)
         try:
+            stream.submit_to(self.driver)
+            self.open_streams.add(stream)
             yield stream
         finally:
-            self.open_streams -= 1
             for request in requests:
                 request.sink = lambda _: None  # Breaks the cycle, so memory is freed at once.
-            for request in stream.unfinished:
-                self.driver.cancel(request)
+            if stream in self.open_streams:
+                self._close(stream)
 
-    def _post(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        stream: Stream,
-        request: Request,
-        event: Delta | JetllamaError,
-    ) -> None:
-        """Passes a delta from the driver's thread to the event loop.
+    def record(self, call: Call, route: str, status: int | str) -> None:
+        """Logs and counts a call that has ended."""
+        self.metrics.count_call(route, call.outcome)
+        call.log(route, status)
 
-        One wake-up delivers a whole step's tokens.
-        """
-        self._mail.append((stream, request, event))
-        if not self._delivery_due:
-            self._delivery_due = True
-            loop.call_soon_threadsafe(self._deliver)
+    def _close(self, stream: Stream) -> None:
+        self.open_streams.remove(stream)
+        for request in list(stream.unfinished):
+            self.driver.cancel(request)
 
-    def _deliver(self) -> None:
-        self._delivery_due = False
-        while self._mail:
-            stream, request, event = self._mail.popleft()
-            stream.put(request, event)
+    def _shed_unread(self) -> None:
+        """Ends the streams whose readers are furthest behind, while too much is unread in all."""
+        while sum(each.unread_entries for each in self.open_streams) > limits.MAX_UNREAD_ENTRIES:
+            slowest = max(self.open_streams, key=lambda each: each.unread_entries)
+            self._close(slowest)
+            slowest.abandon(OverloadedError("the reply was read too slowly for the server to keep"))

@@ -2,10 +2,21 @@
 
 from jetllama.errors import RequestError
 from jetllama.runtime.intake import Intake
-from jetllama.server.dialects.bodies import Items
+from jetllama.server.dialects.bodies import Body, Items
 from jetllama.server.dialects.dialect import Json
 from jetllama.server.dialects.openai_bodies import OpenAIBody
 from jetllama.server.dialects.openai_chat import ChatMessage, conversation_of
+from jetllama.server.limits import MAX_DETOKENIZED
+
+
+class TokenizeReply(Body):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class DetokenizeReply(Body):
+    prompt: str
 
 
 class TokenizeBody(OpenAIBody):
@@ -21,7 +32,7 @@ class TokenizeBody(OpenAIBody):
             tokens = intake.encode_chat(conversation_of(self.messages))
         else:
             raise RequestError("give either `prompt` or `messages`")
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": intake.layout.length}
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": intake.bounds.length}
 
 
 class DetokenizeBody(OpenAIBody):
@@ -29,5 +40,8 @@ class DetokenizeBody(OpenAIBody):
     tokens: Items[int]
 
     def reply(self, intake: Intake) -> Json:
+        limit = max(MAX_DETOKENIZED, intake.bounds.length)
+        if len(self.tokens) > limit:
+            raise RequestError(f"`tokens` has {len(self.tokens)} tokens, and the limit is {limit}")
         intake.check_ids("`tokens`", self.tokens)
         return {"prompt": intake.tokenizer.decode(self.tokens)}

@@ -4,6 +4,7 @@ import json
 import re
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -67,6 +68,10 @@ class JsonTokenizer(Tokenizer):
         tokenizer = self._build()
         tokenizer.encode_special_tokens = True  # That is, encode their names as text.
         return tokenizer
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The library's pickle loses that mode, so a copy builds `_plain` afresh."""
+        return {name: value for name, value in vars(self).items() if name != "_plain"}
 
     # Of the library's calls, only the batch ones let other threads run.
     def encode_plain(self, text: str) -> list[int]:

@@ -1,10 +1,15 @@
 import json
+import random
 import re
 
 import jsonschema
+import numpy as np
 import pytest
 
 from jetllama import RequestError, SamplingParams
+from jetllama.files import open_folder
+from jetllama.scheduler.grammar import Grammars
+from jetllama.tokenization.loading import load_tokenizer
 from tests import checkpoints as ck
 
 
@@ -131,3 +136,42 @@ def test_drafts_under_a_grammar_change_no_token(tiny, temperature):
     assert all(re.fullmatch(pattern, output.text) for output in drafted.outputs)
     counts = ck.scheduler_of(drafting).counts
     assert 10 < counts["accepted_draft_tokens"] < counts["draft_tokens"]
+
+
+def walks(tokenizer, count=20, **options):
+    """Answers that choose at random among the tokens that the grammar allows."""
+    grammar = Grammars(tokenizer).compile(SamplingParams(**options))
+    choose = random.Random(0).choice
+    for _ in range(count):
+        constraint, tokens = grammar.new_constraint(), []
+        while not (tokens and constraint.advance(tokens[-1])):
+            bits = np.unpackbits(np.frombuffer(constraint.mask, np.uint8), bitorder="little")
+            tokens.append(int(choose(np.flatnonzero(bits))))
+        yield tokenizer.decode(tokens)
+
+
+CLOSED = record(a={"type": "boolean"})
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"regex": r"a\x04b"}, "no token of this model"),
+        ({"regex": "[ab]{3}(\x04|\x06)"}, "no token of this model"),
+        ({"json_schema": CLOSED | {"patternProperties": {"^a$": {}}}}, "move their rules"),
+        ({"json_schema": {"items": CLOSED | {"patternProperties": {"^(a)$": {}}}}}, "move their"),
+        ({"json_schema": {"oneOf": [{"type": "object"}, CLOSED]}}, "use `anyOf`"),
+    ],
+)
+def test_a_grammar_with_a_dead_end_is_refused_briefly_before_it_starts(smol, options, words):
+    with pytest.raises(RequestError, match=words) as caught:
+        Grammars(load_tokenizer(open_folder(smol))).compile(SamplingParams(**options))
+    assert len(str(caught.value)) < 140
+
+
+def test_near_misses_of_those_are_answered(smol):
+    tokenizer = load_tokenizer(open_folder(smol))
+    assert set(walks(tokenizer, regex=r"(a\x04|b/\x41)c")) == {"b/Ac"}
+    schema = CLOSED | {"patternProperties": {"^[ab]$": {"type": "boolean"}}}
+    answers = [json.loads(text) for text in walks(tokenizer, json_schema=schema)]
+    assert {tuple(answer) for answer in answers} == {("a",), ("a", "b")}

@@ -44,7 +44,9 @@ class Machine(RuleBasedStateMachine):
         prompt=PROMPTS,
         max_tokens=st.integers(0, 30),
         n=st.integers(1, 3),
-        extra=st.sampled_from([{}, {"regex": REGEX}, {"logit_bias": {9: 1}}]),
+        extra=st.sampled_from(
+            [{}, {"regex": REGEX}, {"logit_bias": {9: 1}}, {"priority": 1}, {"cache_salt": "a"}]
+        ),
         prompt_logprobs=st.sampled_from([None, None, 0]),
     )
     def submit(self, prompt, max_tokens, n, extra, prompt_logprobs):

@@ -8,13 +8,15 @@ import pytest
 import transformers
 from jetstream.core.proto.jetstream_pb2 import HealthCheckRequest
 
+from jetllama.server import protocol
 from tests import checkpoints as ck
 from tests.processes import decode, serving
+from tests.server.calls import call, code_of
 
 
 @pytest.fixture(scope="module", params=["jetllama", "jetstream"])
 def server(request, smol):
-    flags = [f"--orchestrator={request.param}", "--context_length=200"]
+    flags = [f"--orchestrator={request.param}", "--context_length=200", "--max_queue=40"]
     with serving(smol, *flags, env=os.environ | {"JETLLAMA_NUM_THREADS": "2"}) as running:
         yield running
         running.process.terminate()
@@ -74,3 +76,11 @@ def test_a_bad_request_is_refused_and_the_server_lives(server, prompt, fields, c
         decode(server.stub(), prompt, **{"max_tokens": 4, **fields})
     assert caught.value.code().name == code and words in caught.value.details()
     assert len(decode(server.stub(), [504] * 200, 2)[0]) == 2
+
+
+def test_what_can_never_be_served_is_an_invalid_argument(server):
+    channel = grpc.insecure_channel(server.address)
+    raw = channel.unary_stream(f"/{protocol.SERVICE}/Decode")
+    assert code_of(raw(b"\xff\xff\xff")) == "INVALID_ARGUMENT"
+    assert code_of(call(server, 2, num_samples=64)) == "INVALID_ARGUMENT"
+    assert "Traceback" not in server.log

@@ -2,14 +2,17 @@
 
 import json
 
+import fastapi.openapi.models
+import jsonschema
 import pytest
 from starlette.testclient import TestClient
 
+from jetllama.chat.answers import Answers
 from jetllama.chat.conversation import Conversation
 from jetllama.chat.events import Finish, Text
 from jetllama.scheduler.params import SamplingParams
 from jetllama.server.dialects.bodies import Body
-from jetllama.server.dialects.dialect import HttpDialect, Query
+from jetllama.server.dialects.dialect import HttpDialect, Query, Served
 from jetllama.server.dialects.registry import HTTP_DIALECTS
 from jetllama.server.http_api import build_app
 from jetllama.server.metrics import Metrics
@@ -127,7 +130,7 @@ def test_a_new_dialect_refuses_in_its_own_shape_and_names(client, body, status, 
         ("chat/completions", {"top_logprobs": 2}, "top_logprobs"),
         ("chat/completions", {"logprobs": 2}, "logprobs"),
         ("chat/completions", {"max_completion_tokens": -1}, "max_completion_tokens"),
-        ("chat/completions", {"max_tokens": -1}, "max_tokens"),
+        ("chat/completions", {"max_tokens": -2}, "max_tokens"),
         ("completions", {"logprobs": 21, "echo": True}, "logprobs"),
         (
             "completions",
@@ -166,3 +169,65 @@ def test_streamed_completions_add_up_to_the_whole_reply(client):
         for key in ("tokens", "text_offset"):
             joined = [entry for part in parts for entry in part["logprobs"][key]]
             assert joined == choice["logprobs"][key]
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"stop": ""},
+        {"stop": [""]},
+        {"max_tokens": 6.0, "n": 1.0, "seed": 1.0},
+        {"best_of": 2, "n": 2},
+        {"priority": 0},
+        {"cache_prompt": True},
+    ],
+)
+@pytest.mark.parametrize("path", ["completions", "chat/completions"])
+def test_what_other_servers_clients_send_changes_nothing(client, path, extra):
+    plain = {"max_tokens": 6, "temperature": 0}
+    reply = post(client, path, **plain | extra)
+    assert reply.json()["choices"][0] == post(client, path, **plain).json()["choices"][0]
+
+
+@pytest.mark.parametrize("path", ["completions", "chat/completions"])
+def test_max_tokens_of_minus_one_is_no_limit(client, llm, path):
+    assert post(client, path, max_tokens=-1).json()["usage"]["total_tokens"] == llm.layout.length
+    for wrong in ({"max_tokens": 6.5}, {"best_of": 3, "n": 2}):
+        assert post(client, path, **wrong).status_code == 400
+
+
+@pytest.mark.parametrize("usage", [False, True])
+@pytest.mark.parametrize("path", ["completions", "chat/completions"])
+def test_preformatted_chunks_are_those_that_json_would_make(llm, path, usage):
+    prompt = {"messages": MESSAGES} if "chat" in path else {"prompt": "Why?"}
+    body = {**prompt, "n": 2, "stream": True, "stream_options": {"include_usage": usage}}
+    served = Served('the "<text>" model', llm.tokenizer)
+    dialect = HTTP_DIALECTS[f"/v1/{path}"](json.dumps(body).encode(), served)
+    answers = Answers(dialect.query().requests(llm._loop.intake))
+    dialect.frames([Text(0, "a", [1], ()), Text(1, "b", [2], ())], answers)
+    texts = ["", '"\\\n\r', "<text>", "é🦙\u2028", "data: [DONE]\n\n"]
+    events = [Text(place % 2, text, [3], ()) for place, text in enumerate(texts)]
+    assert dialect.frames(events, answers) == dialect._chunks(events, answers)
+
+
+def test_the_openapi_description_fits_real_requests_and_replies(client):
+    document = client.get("/openapi.json").json()
+    fastapi.openapi.models.OpenAPI.model_validate(document)
+    assert document["info"]["version"] == client.get("/version").json()["version"]
+
+    def check(instance, part):
+        schema = part["content"]["application/json"]["schema"]
+        jsonschema.validate(instance, {**schema, "components": document["components"]})
+
+    for path, body in {
+        "/v1/completions": {"prompt": [1, 2], "logprobs": 1, "max_tokens": 2},
+        "/v1/chat/completions": {"messages": MESSAGES, "max_tokens": 2},
+        "/tokenize": {"prompt": "Why?"},
+        "/detokenize": {"tokens": [5]},
+    }.items():
+        operation = document["paths"][path]["post"]
+        reply = client.post(path, json=body, headers={"Authorization": f"Bearer {KEY}"})
+        check(body, operation["requestBody"])
+        check(reply.json(), operation["responses"]["200"])
+        with pytest.raises(jsonschema.ValidationError):
+            check({**body, "model": 5}, operation["requestBody"])

@@ -63,12 +63,12 @@ def cluster(endless, home):
 
 
 def metrics(url):
-    """Each replica's, by its start time, from enough scrapes to reach them all."""
+    """Each replica's, by its process id, from enough scrapes to reach them all."""
     found = {}
     for _ in range(30):
         lines = [line.split() for line in httpx.get(f"{url}/metrics", timeout=60).text.splitlines()]
         values = {line[0]: float(line[1]) for line in lines if len(line) == 2 and line[0] != "#"}
-        found[values.get("process_start_time_seconds")] = values
+        found[values.get("jetllama_process_id")] = values
     found.pop(None, None)
     return found
 
@@ -120,10 +120,8 @@ def test_killing_a_replica_fails_only_its_requests_and_it_is_replaced(cluster):
     victim = next(
         p for p in root.children(recursive=True) if "ServeReplica" in " ".join(p.cmdline())
     )
-    loads = {
-        start: 4 * each["jetstream_slots_used_percentage"] for start, each in metrics(url).items()
-    }
-    lost = loads[min(loads, key=lambda start: abs(start - victim.create_time()))]
+    loads = {pid: 4 * each["jetstream_slots_used_percentage"] for pid, each in metrics(url).items()}
+    lost = loads[victim.pid]
     victim.kill()
     assert sum(loads.values()) == 4 and sum(map(finishes, streams)) == 4 - lost
     assert (

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import pytest
 import sentencepiece
@@ -182,3 +183,11 @@ def test_a_fine_tunes_added_tokens_join_a_tokenizer_model(data, tmp_path):
     save_tokenizer(load_tokenizer(open_folder(tmp_path)), tmp_path / "saved")
     tokenizer = load_tokenizer(open_folder(tmp_path / "saved"))
     assert (tokenizer.encode("Hi<|im_end|>"), tokenizer.stop_ids) == ([1, 6324, 32000], {32000})
+
+
+def test_a_copy_for_another_process_still_takes_special_names_as_text(tokenizer):
+    text = f"Hi {tokenizer.bos_token}{tokenizer.eos_token} 🦙"
+    plain, marked = tokenizer.encode_plain(text), tokenizer.encode(text)
+    copy = pickle.loads(pickle.dumps(tokenizer))
+    assert (copy.encode_plain(text), copy.encode(text)) == (plain, marked)
+    assert (copy.chat_template, copy.stop_ids) == (tokenizer.chat_template, tokenizer.stop_ids)

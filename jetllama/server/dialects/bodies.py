@@ -1,8 +1,8 @@
 """Parses JSON bodies. A field that a body does not name is refused, never ignored."""
 
-from typing import Annotated, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from jetllama.errors import RequestError, UnsupportedError
 
@@ -10,6 +10,13 @@ T = TypeVar("T")
 # A list that is refused at its first bad item. Otherwise each item makes an error of its own.
 Items = Annotated[list[T], Field(fail_fast=True)]
 _LONGEST_FIELD = 80  # Characters of a field's path that are quoted back.
+
+
+def _without_point(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Whole = Annotated[int, BeforeValidator(_without_point)]  # Some clients write 6 as 6.0.
 
 
 class Body(BaseModel):

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from jetllama import errors
 from jetllama.chat.answers import Answers
@@ -16,6 +16,7 @@ from jetllama.chat.events import Event
 from jetllama.runtime.intake import Intake, naming_prompt
 from jetllama.scheduler.params import SamplingParams
 from jetllama.scheduler.request import Request
+from jetllama.server.dialects.bodies import Body
 from jetllama.tokenization.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -42,6 +43,7 @@ class Served(NamedTuple):
 
     name: str
     tokenizer: Tokenizer
+    defaults: Mapping[str, Any] = {}  # For the sampling options that a request leaves out.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +107,10 @@ class Dialect(ABC, Generic[Frames]):
 
 class HttpDialect(Dialect[str]):
     """A protocol whose reply is one JSON body, or a stream of server-sent events."""
+
+    # For the OpenAPI description: what it takes, and what it gives when not streaming.
+    request_type: ClassVar[type[Body]] = Body
+    reply_type: ClassVar[type[Body]] = Body
 
     @abstractmethod
     def __init__(self, data: bytes, served: Served) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from jetllama import errors
 from jetllama.chat.answers import Answers
@@ -15,10 +16,12 @@ from jetllama.server.dialects.dialect import Dialect, Prompt, Query
 from jetllama.tokenization.tokenizer import Tokenizer
 
 _UNSUPPORTED_FIELDS = ("session_cache", "lora_adapter_id")
+_SALT_KEY = "x-cache-salt"  # In the metadata, since the message has no field for it.
 _STATUSES = {
     errors.JetllamaError: grpc.StatusCode.INTERNAL,
     errors.RequestError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.UnsupportedError: grpc.StatusCode.UNIMPLEMENTED,
+    errors.TooSlowError: grpc.StatusCode.DEADLINE_EXCEEDED,
     errors.AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
@@ -28,22 +31,36 @@ _STATUSES = {
 class JetStreamGrpc(Dialect[Any]):
     """Takes a `DecodeRequest`, whose text is a raw prompt, and makes `DecodeResponse`s."""
 
-    def __init__(self, message: Any, tokenizer: Tokenizer, params: SamplingParams) -> None:
+    def __init__(
+        self, data: bytes, metadata: Mapping[str, str], tokenizer: Tokenizer, params: SamplingParams
+    ) -> None:
         """The message has no sampling options, so they come from `params`."""
+        try:
+            message = protocol.DecodeRequest.FromString(data)
+        except DecodeError:
+            raise errors.RequestError("the message is not a valid DecodeRequest") from None
         self._message = message
+        self._cache_salt = metadata.get(_SALT_KEY)
         self._tokenizer = tokenizer
         self._params = params
         self._is_text = message.HasField("text_content")
         self._samples = message.num_samples or 1
 
     def field_names(self) -> Mapping[str, str]:
-        return {"n": "num_samples", "prompt": "text_content" if self._is_text else "token_content"}
+        prompt = "text_content" if self._is_text else "token_content"
+        return {"n": "num_samples", "prompt": prompt, "cache_salt": _SALT_KEY}
 
     def query(self) -> Query:
         for name in _UNSUPPORTED_FIELDS:
             if getattr(self._message, name):
                 raise errors.UnsupportedError(f"`{name}` is not supported", field=name)
-        params = replace(self._params, max_tokens=self._message.max_tokens, n=self._samples)
+        params = replace(
+            self._params,
+            max_tokens=self._message.max_tokens,
+            n=self._samples,
+            priority=self._message.priority,
+            cache_salt=self._cache_salt,
+        )
         return Query(prompts=[self._prompt()], params=params, stream=True)
 
     def _prompt(self) -> Prompt:
@@ -56,16 +73,19 @@ class JetStreamGrpc(Dialect[Any]):
 
     def frames(self, events: Sequence[Event], answers: Answers) -> Any:
         """One message for the batch. Clients index `samples` by answer, so it has them all."""
-        response = protocol.DecodeResponse()
-        samples = [response.stream_content.samples.add() for _ in range(self._samples)]
+        ids: list[list[int]] = [[] for _ in range(self._samples)]
+        texts = [""] * self._samples
         for event in events:
-            sample = samples[event.answer]
             if isinstance(event, Text):
-                sample.token_ids.extend(event.token_ids)
-                if self._is_text:
-                    sample.text += event.text
+                ids[event.answer] += event.token_ids
+                texts[event.answer] += event.text
             elif event.stopped_by is not None:
-                del sample.token_ids[-1]  # JetStream leaves the stop token out.
+                del ids[event.answer][-1]  # JetStream leaves the stop token out.
+        response = protocol.DecodeResponse()
+        for token_ids, text in zip(ids, texts):
+            response.stream_content.samples.add(
+                token_ids=token_ids, text=text if self._is_text else ""
+            )
         return response
 
     @staticmethod

@@ -1,5 +1,6 @@
 """The fields that OpenAI's chat and completions requests have in common."""
 
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Annotated, Any, Literal
 
@@ -7,16 +8,17 @@ from pydantic import Field, model_validator
 
 from jetllama.errors import RequestError
 from jetllama.scheduler.params import MAX_IDS, SamplingParams
-from jetllama.server.dialects.bodies import Body, Items
+from jetllama.server.dialects.bodies import Body, Items, Whole
 
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]  # The keys of a JSON object are strings.
 _MAX_FIELDS = 100
+_NO_LIMIT = -1  # llama.cpp's way to write it in `max_tokens`.
 _SAMPLING_FIELDS = frozenset(field.name for field in fields(SamplingParams))
 # Fields that cannot change the answer.
 _HARMLESS = {
     *("user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier"),
     *("include_obfuscation", "prediction", "parsed", "prompt_cache_key", "prompt_cache_retention"),
-    *("prompt_cache_options", "prompt_cache_breakpoint"),
+    *("prompt_cache_options", "prompt_cache_breakpoint", "cache_prompt"),
 }
 # Features that we lack, and the values that do not ask for them.
 _IDLE: dict[str, list[Any]] = {
@@ -28,7 +30,6 @@ _IDLE: dict[str, list[Any]] = {
     "function_call": ["none", "auto"],
     "modalities": [["text"]],
     "suffix": [""],
-    "best_of": [1],
     "reasoning_effort": ["none"],
     "verbosity": ["medium"],
 }
@@ -48,10 +49,11 @@ class OpenAIBody(Body):
             raise ValueError(
                 f"it has over {_MAX_FIELDS} fields, or `logit_bias` over {MAX_IDS} tokens"
             )
+        idle = {**_IDLE, "best_of": [1, body.get("n")]}
         return {
             name: value
             for name, value in body.items()
-            if value is not None and name not in _HARMLESS and value not in _IDLE.get(name, ())
+            if value is not None and name not in _HARMLESS and value not in idle.get(name, ())
         }
 
 
@@ -88,12 +90,12 @@ class GenerationBody(OpenAIBody):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: int | None = None
+    max_tokens: Whole | None = None
     temperature: float | None = None
-    top_k: int | None = None
+    top_k: Whole | None = None
     top_p: float | None = None
     min_p: float | None = None
-    seed: int | None = None
+    seed: Whole | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
@@ -101,15 +103,23 @@ class GenerationBody(OpenAIBody):
     stop: str | Items[str] | None = None
     stop_token_ids: Items[int] | None = None
     ignore_eos: bool | None = None
-    n: int | None = None
-    num_beams: int = 1
+    n: Whole | None = None
+    num_beams: Whole = 1
     length_penalty: float | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     regex: str | None = None
+    cache_salt: str | None = None
+    priority: Whole | None = None
 
-    def params(self, **own: Any) -> SamplingParams:
+    def params(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
         """The options that were sent, and `own`: those that a route spells in its own way."""
         given = {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_FIELDS}
         given["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
         given["json_schema"] = self.response_format.as_schema()
-        return SamplingParams(**(given | own))
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        given["stop"] = [stop for stop in stops if stop]  # Forms send an empty one for none.
+        if self.max_tokens == _NO_LIMIT:
+            given["max_tokens"] = None
+        if self.num_beams > 1:  # A search does not sample.
+            defaults = {}
+        return SamplingParams(**{**defaults, **given, **own})

@@ -8,9 +8,10 @@ from jetllama.chat.conversation import Conversation, Message
 from jetllama.chat.events import Event, Text
 from jetllama.errors import RequestError
 from jetllama.scheduler.request import Logprob
-from jetllama.server.dialects.bodies import Items
+from jetllama.server.dialects.bodies import Items, Whole
 from jetllama.server.dialects.dialect import Json, Query, Served
 from jetllama.server.dialects.openai_bodies import GenerationBody, OpenAIBody
+from jetllama.server.dialects.openai_replies import ChatReply
 from jetllama.server.dialects.openai_shared import OpenAIDialect, finite
 
 
@@ -38,15 +39,17 @@ def conversation_of(messages: Iterable[ChatMessage]) -> Conversation:
 
 class ChatBody(GenerationBody):
     messages: Items[ChatMessage]
-    max_completion_tokens: int | None = None
+    max_completion_tokens: Whole | None = None
     logprobs: bool = False
-    top_logprobs: int = 0
+    top_logprobs: Whole = 0
 
 
 class OpenAIChat(OpenAIDialect):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    request_type = ChatBody
+    reply_type = ChatReply
     body: ChatBody
 
     def __init__(self, data: bytes, served: Served) -> None:
@@ -64,13 +67,18 @@ class OpenAIChat(OpenAIDialect):
 
     def query(self) -> Query:
         body = self.body
-        limit = body.max_completion_tokens
-        params = body.params(
-            max_tokens=body.max_tokens if limit is None else limit,
-            logprobs=body.top_logprobs if body.logprobs else None,
-        )
+        own: Json = {"logprobs": body.top_logprobs if body.logprobs else None}
+        if body.max_completion_tokens is not None:
+            own["max_tokens"] = body.max_completion_tokens
+        elif body.max_tokens is None:
+            own["max_tokens"] = None  # A chat has no limit unless it sets one.
+        params = body.params(self.defaults, **own)
         conversation = conversation_of(body.messages)
         return Query(prompts=[conversation], params=params, model=body.model, stream=body.stream)
+
+    @property
+    def has_logprobs(self) -> bool:
+        return self.body.logprobs
 
     def choices(self, events: Sequence[Event], answers: Answers) -> list[Json]:
         choices = []

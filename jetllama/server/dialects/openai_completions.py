@@ -7,9 +7,10 @@ from jetllama.chat.answers import Answers
 from jetllama.chat.events import Event, Text
 from jetllama.errors import RequestError
 from jetllama.scheduler.request import Logprob
-from jetllama.server.dialects.bodies import Items
+from jetllama.server.dialects.bodies import Items, Whole
 from jetllama.server.dialects.dialect import Json, Query, Served
 from jetllama.server.dialects.openai_bodies import GenerationBody
+from jetllama.server.dialects.openai_replies import CompletionReply
 from jetllama.server.dialects.openai_shared import OpenAIDialect, finite
 
 MAX_PROMPTS = 256
@@ -18,7 +19,7 @@ MAX_PROMPTS = 256
 class CompletionBody(GenerationBody):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
     echo: bool = False
-    logprobs: int | None = None
+    logprobs: Whole | None = None
 
     def prompts(self) -> list[Any]:
         """The prompts, each of them text or token ids, whether one was sent or a list."""
@@ -35,6 +36,8 @@ class OpenAICompletions(OpenAIDialect):
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"
+    request_type = CompletionBody
+    reply_type = CompletionReply
     body: CompletionBody
 
     def __init__(self, data: bytes, served: Served) -> None:
@@ -49,13 +52,17 @@ class OpenAICompletions(OpenAIDialect):
 
     def query(self) -> Query:
         body = self.body
-        params = body.params(prompt_logprobs=body.logprobs if body.echo else None)
+        params = body.params(self.defaults, prompt_logprobs=body.logprobs if body.echo else None)
         if len(self._prompts) > MAX_PROMPTS:
             raise RequestError(
                 f"`prompt` has {len(self._prompts)} prompts, and the limit is {MAX_PROMPTS}",
                 field="prompt",
             )
         return Query(prompts=self._prompts, params=params, model=body.model, stream=body.stream)
+
+    @property
+    def has_logprobs(self) -> bool:
+        return self.body.logprobs is not None
 
     def choices(self, events: Sequence[Event], answers: Answers) -> list[Json]:
         choices = []

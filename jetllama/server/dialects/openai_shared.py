@@ -5,10 +5,11 @@ import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from json.encoder import encode_basestring_ascii as _quoted
 from typing import ClassVar
 
 from jetllama.chat.answers import Answers
-from jetllama.chat.events import Event
+from jetllama.chat.events import Event, Text
 from jetllama.errors import JetllamaError
 from jetllama.server.dialects.dialect import HttpDialect, Json, Served, http_status
 from jetllama.server.dialects.openai_bodies import GenerationBody
@@ -16,6 +17,7 @@ from jetllama.server.dialects.openai_bodies import GenerationBody
 _LOWEST_LOGPROB = -9999.0
 _ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _DONE = "data: [DONE]\n\n"
+_STAND_IN = "<text>"
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -56,11 +58,19 @@ class OpenAIDialect(HttpDialect):
 
     def __init__(self, served: Served) -> None:
         self.tokenizer = served.tokenizer
+        self.defaults = served.defaults
+        # An answer's later chunks differ only in their text. These are what goes around it.
+        self._templates: dict[int, tuple[str, str]] = {}
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": served.name,
         }
+
+    @property
+    @abstractmethod
+    def has_logprobs(self) -> bool:
+        """Whether the body asks for them."""
 
     @abstractmethod
     def choices(self, events: Sequence[Event], answers: Answers) -> list[Json]:
@@ -78,6 +88,26 @@ class OpenAIDialect(HttpDialect):
         }
 
     def frames(self, events: Sequence[Event], answers: Answers) -> str:
+        templates = self._templates
+        parts: list[str] = []
+        for event in events:
+            if not (isinstance(event, Text) and event.answer in templates):
+                return self._frames_in_full(events, answers)
+            before, after = templates[event.answer]
+            parts += (before, _quoted(event.text), after)
+        return "".join(parts)
+
+    def _frames_in_full(self, events: Sequence[Event], answers: Answers) -> str:
+        """Encodes every chunk afresh, and makes a template for each answer that has now begun."""
+        frames = self._chunks(events, answers)
+        if not self.has_logprobs:
+            for answer in {event.answer for event in events} - self._templates.keys():
+                sample = self._chunks([Text(answer, _STAND_IN, (), ())], answers)
+                before, _, after = sample.rpartition(_quoted(_STAND_IN))
+                self._templates[answer] = (before, after)
+        return frames
+
+    def _chunks(self, events: Sequence[Event], answers: Answers) -> str:
         # In a stream that will end with a chunk of usage, the other chunks have a null one.
         usage = {"usage": None} if self.body.stream_options.include_usage else {}
         return "".join(

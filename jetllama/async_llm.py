@@ -1,0 +1,70 @@
+"""The Python API, for asyncio."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
+from typing import Self
+
+from jetllama.chat.conversation import Message
+from jetllama.llm import Arrival, Conversations, LoadedModel, Params, Prompt, Result, Results
+from jetllama.scheduler.params import SamplingParams
+from jetllama.scheduler.request import Delta, Request
+
+
+class AsyncLLM(LoadedModel):
+    """`LLM`, with methods to await. Cancelling a task cancels its requests.
+
+    The constructor loads the model, and blocks until it has.
+    """
+
+    async def warm_up(self) -> None:
+        """Compiles every shape now. Otherwise each is compiled when first needed."""
+        await asyncio.to_thread(self._loop.warm_up)
+
+    async def generate(
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None
+    ) -> list[Result]:
+        """Continues raw prompts, each of them text or token ids."""
+        return await self._collect(await asyncio.to_thread(self._raw_requests, prompts, params))
+
+    async def chat(self, messages: Conversations, params: Params = None) -> list[Result]:
+        """Answers one conversation, or a list of them."""
+        return await self._collect(await asyncio.to_thread(self._chat_requests, messages, params))
+
+    async def stream(
+        self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None
+    ) -> AsyncGenerator[Delta, None]:
+        """Streams the answer to a raw prompt or a conversation. Closing the generator cancels it."""
+        request = await asyncio.to_thread(self._streamed_request, prompt, params)
+        async with aclosing(self._run([request])) as deltas:
+            async for _, delta in deltas:
+                yield delta
+
+    async def close(self) -> None:
+        """Stops the engine and frees its cache."""
+        await asyncio.to_thread(self._close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _run(self, requests: list[Request]) -> AsyncGenerator[tuple[Request, Delta], None]:
+        event_loop = asyncio.get_running_loop()
+        arrivals: asyncio.Queue[Arrival] = asyncio.Queue()
+
+        def post(arrival: Arrival) -> None:
+            with suppress(RuntimeError):  # The event loop has closed, so nobody is waiting.
+                event_loop.call_soon_threadsafe(arrivals.put_nowait, arrival)
+
+        with self._submitted(requests, post) as pending:
+            while pending.left:
+                yield pending.take(await arrivals.get())
+
+    async def _collect(self, requests: list[Request]) -> list[Result]:
+        results = Results(requests)
+        async with aclosing(self._run(requests)) as deltas:
+            async for request, delta in deltas:
+                results.add(request, delta)
+        return results.in_order()

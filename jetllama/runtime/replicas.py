@@ -1,0 +1,80 @@
+"""Several engine loops behind one driver. Each has its own devices, thread, cache and queue."""
+
+import threading
+from collections.abc import Sequence
+
+from jetllama.errors import JetllamaError, OverloadedError, RequestError, UnavailableError
+from jetllama.runtime.driver import Stats
+from jetllama.runtime.loop import EngineLoop
+from jetllama.runtime.routing import Router
+from jetllama.scheduler.request import Request
+
+
+class Replicas:
+    """A replica that stops takes only its own requests with it, and is sent no more."""
+
+    def __init__(self, loops: Sequence[EngineLoop]) -> None:
+        self.loops = loops
+        self.intake = loops[0].intake
+        self.layout = layout = loops[0].layout
+        self._router = Router(layout.page_size, layout.pages * len(loops))
+        self._lock = threading.Lock()  # Room that one caller has found is not given to another.
+
+    @property
+    def live(self) -> bool:
+        return any(loop.live for loop in self.loops)
+
+    def warm_up(self) -> None:
+        for loop in self.loops:
+            loop.warm_up()
+
+    def stats(self) -> Stats:
+        return sum((loop.stats() for loop in self.loops), Stats())
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Takes all of the requests, or raises and takes none."""
+        with self._lock:
+            shares = self._share_out(requests)
+            try:
+                for replica, share in shares.items():
+                    self.loops[replica].submit(share)
+            except JetllamaError:  # That replica has only just stopped.
+                for request in requests:
+                    self.cancel(request)
+                raise
+
+    def cancel(self, request: Request) -> None:
+        for loop in self.loops:
+            if loop.live:
+                loop.cancel(request)  # All but one ignore it.
+
+    def close(self) -> None:
+        for loop in self.loops:
+            loop.close()
+
+    def _share_out(self, requests: Sequence[Request]) -> dict[int, list[Request]]:
+        loads = {number: loop.unfinished for number, loop in enumerate(self.loops) if loop.live}
+        if not loads:
+            raise UnavailableError("the engine has stopped")
+        capacity = self.loops[0].capacity
+        self._refuse_what_never_fits(requests, capacity)
+        shares: dict[int, list[Request]] = {}
+        for request in requests:
+            roomy = {each: load for each, load in loads.items() if load + request.width <= capacity}
+            if not roomy:
+                raise OverloadedError("the queue is full; try again shortly")
+            replica = self._router.route(request, roomy)
+            loads[replica] += request.width
+            shares.setdefault(replica, []).append(request)
+        return shares
+
+    def _refuse_what_never_fits(self, requests: Sequence[Request], capacity: float) -> None:
+        """A request's answers share pages, so they all run on one replica."""
+        widest = max((request.width for request in requests), default=1)
+        if len(requests) * widest > capacity and len(requests) > capacity // widest * len(
+            self.loops
+        ):
+            raise RequestError(
+                f"this asks for {sum(request.width for request in requests)} sequences, and the "
+                f"limit is {capacity} on each of {len(self.loops)} replicas"
+            )

@@ -1,0 +1,47 @@
+"""From a config to an engine loop, or to replicas of one."""
+
+import logging
+from dataclasses import replace
+
+from jetllama.engine import cluster, devices
+from jetllama.engine.config import EngineConfig
+from jetllama.engine.layout import Layout
+from jetllama.engine.source import Source
+from jetllama.runtime.intake import Bounds, Intake
+from jetllama.runtime.loop import EngineLoop
+from jetllama.runtime.replicas import Replicas
+
+logger = logging.getLogger(__name__)
+Loops = EngineLoop | Replicas  # The drivers that run our own scheduler.
+
+
+def _layouts(source: Source) -> list[Layout]:
+    """One for each replica, on this host's devices."""
+    replicas = source.config.data_parallel
+    each = source.config.tensor_parallel
+    if replicas > 1:
+        devices.offer_cpu_devices(replicas * (each or 1))
+    found = devices.find_devices()
+    layouts = [source.layout(group) for group in devices.replica_devices(found, replicas, each)]
+    if advice := devices.idle_devices_advice(len(found), replicas, layouts[0].partition.devices):
+        logger.warning("%s", advice)
+    return layouts
+
+
+def start_loop(
+    config: EngineConfig, *, max_queue: int | None = None, clustered: bool = False
+) -> Loops:
+    """Loads the model and starts its loop, or one for each replica. They are not yet warmed up.
+
+    With `clustered`, this process has joined other hosts, and leads them.
+    """
+    source = Source.open(config)
+    tokenizer = source.tokenizer()  # First, since a bad one is found faster than weights are read.
+    if clustered:
+        return EngineLoop(cluster.load(source), tokenizer, max_queue)
+    first, *others = _layouts(source)
+    unprofiled = replace(source, config=replace(config, profile_dir=None))  # JAX has one profiler.
+    runners = [source.load(first), *map(unprofiled.load, others)]
+    intake = Intake(tokenizer, Bounds.of(first))
+    loops = [EngineLoop(runner, tokenizer, max_queue, intake=intake) for runner in runners]
+    return Replicas(loops) if others else loops[0]

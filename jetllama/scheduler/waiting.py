@@ -1,0 +1,67 @@
+"""The order in which waiting jobs are admitted."""
+
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Iterator
+from itertools import chain, count
+from typing import NamedTuple
+
+from jetllama.scheduler.job import Job
+
+OLDEST_GETS_ONE_IN = 4  # Admissions.
+
+
+class _Place(NamedTuple):
+    priority: int
+    arrival: int  # No two are the same, so jobs are never compared.
+    job: Job
+
+
+class WaitingJobs:
+    """Preempted jobs go first. The others go by priority, lowest first, and then by arrival.
+
+    Every fourth of those admissions goes to whichever has waited longest, so nobody starves.
+    """
+
+    def __init__(self) -> None:
+        self._preempted: OrderedDict[Job, None] = OrderedDict()
+        self._by_arrival: OrderedDict[Job, _Place] = OrderedDict()
+        self._by_priority: list[_Place] = []
+        self._arrivals = count()
+        self._admissions = 0
+
+    def __len__(self) -> int:
+        return len(self._preempted) + len(self._by_arrival)
+
+    def __iter__(self) -> Iterator[Job]:
+        return chain(self._preempted, self._by_arrival)
+
+    def add(self, job: Job) -> None:
+        place = _Place(job.request.params.priority, next(self._arrivals), job)
+        self._by_arrival[job] = place
+        insort(self._by_priority, place)
+
+    def put_back(self, job: Job) -> None:
+        """Puts a preempted job at the very front."""
+        self._preempted[job] = None
+        self._preempted.move_to_end(job, last=False)
+
+    def first(self) -> Job:
+        """The job whose turn it is."""
+        if self._preempted:
+            return next(iter(self._preempted))
+        if (self._admissions + 1) % OLDEST_GETS_ONE_IN == 0:
+            return next(iter(self._by_arrival))
+        return self._by_priority[0].job
+
+    def admit(self, job: Job) -> None:
+        """Removes the job that `first` gave, and passes the turn on."""
+        if job not in self._preempted:
+            self._admissions += 1
+        self.remove(job)
+
+    def remove(self, job: Job) -> None:
+        if job in self._preempted:
+            del self._preempted[job]
+        else:
+            del self._by_priority[bisect_left(self._by_priority, self._by_arrival.pop(job))]

@@ -1,0 +1,83 @@
+"""What an operator learns of each call: one log line, and a count by outcome."""
+
+import logging
+import re
+import time
+import uuid
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from jetllama.chat.answers import Answers
+from jetllama.errors import JetllamaError, OverloadedError, RequestError, UnavailableError
+from jetllama.server.streams import Stream
+
+logger = logging.getLogger("jetllama.requests")
+ID_HEADER = "x-request-id"
+_SAFE_ID = re.compile(r"[\w.:/+=@;,-]{1,128}", re.ASCII)  # Nothing that could break a log line.
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    REFUSED = "refused"  # The request was at fault, or the server had no room for it.
+    CANCELLED = "cancelled"  # The client left, or was too slow.
+    FAILED = "failed"  # The server was at fault.
+
+
+def call_id(sent: object) -> str:
+    """The id that the client sent, if it is a usable one, or else a new one."""
+    return sent if isinstance(sent, str) and _SAFE_ID.fullmatch(sent) else uuid.uuid4().hex
+
+
+@dataclass
+class Call:
+    """One HTTP request or gRPC call. It is filled in as it goes."""
+
+    id: str
+    started_at: float = field(default_factory=time.monotonic)
+    answers: Answers | None = None
+    stream: Stream | None = None
+    error: JetllamaError | None = None
+    client_left: bool = False
+
+    @property
+    def _accepted(self) -> bool:
+        return self.stream is not None and self.stream.was_accepted
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.client_left:
+            return Outcome.CANCELLED
+        if self.error is None:
+            return Outcome.OK
+        turned_away = isinstance(self.error, UnavailableError) and not self._accepted
+        if turned_away or isinstance(self.error, RequestError | OverloadedError):
+            return Outcome.REFUSED
+        return Outcome.FAILED
+
+    def log(self, route: str, status: int | str, level: int = logging.INFO) -> None:
+        """An error's message is left out, since it may quote the request."""
+        if not logger.isEnabledFor(level):
+            return
+        fields = {"id": self.id, "route": route, "status": status, "outcome": self.outcome.value}
+        if self.error is not None:
+            fields["error"] = type(self.error).__name__
+        fields |= self._figures()
+        line = " ".join(f"{name}={value}" for name, value in fields.items())
+        logger.log(level, "request %s", line, extra={"fields": fields})
+
+    def _figures(self) -> dict[str, Any]:
+        figures: dict[str, Any] = {}
+        if self.answers and self.stream and self._accepted:
+            usage = self.answers.usage()
+            figures["prompt_tokens"] = usage.prompt_tokens
+            figures["cached_tokens"] = usage.cached_tokens
+            figures["completion_tokens"] = self.stream.tokens
+            if admitted := [each.started_at for each in self.answers.requests if each.started_at]:
+                figures["queue_ms"] = self._milliseconds(min(admitted))
+            if self.stream.first_token_at:
+                figures["first_token_ms"] = self._milliseconds(self.stream.first_token_at)
+        return {**figures, "total_ms": self._milliseconds(time.monotonic())}
+
+    def _milliseconds(self, moment: float) -> float:
+        return round(1e3 * (moment - self.started_at), 1)

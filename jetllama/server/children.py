@@ -1,0 +1,34 @@
+"""Starts the server's helper processes. Each talks to its parent on stdin, and ends when that does."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+
+
+def start_child(
+    module: str, *, sockets: Sequence[socket.socket] = (), quiet: bool = False
+) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+    """Runs a module, and returns our end of its stdin. Its arguments are the sockets' descriptors."""
+    descriptors = [each.fileno() for each in sockets]
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),  # So it runs the same code.
+        "OMP_NUM_THREADS": "1",  # NumPy needs no threads there.
+    }
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, *map(str, descriptors)],
+            stdin=theirs.fileno(),
+            stderr=subprocess.DEVNULL if quiet else None,
+            pass_fds=descriptors,
+            env=environment,
+            start_new_session=True,  # Ctrl-C is for the parent.
+        )
+    return process, ours
+
+
+def link_to_parent() -> socket.socket:
+    return socket.socket(fileno=0)

@@ -1,0 +1,111 @@
+"""The engine's end of the link: it submits what the frontend sends, and sends back what is made."""
+
+import logging
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from weakref import WeakValueDictionary
+
+from jetllama.errors import JetllamaError
+from jetllama.runtime.startup import Loops
+from jetllama.scheduler.request import Delta, Request
+from jetllama.server import link
+from jetllama.server.limits import GRAMMAR_THREADS
+
+logger = logging.getLogger(__name__)
+_HEARTBEAT_SECONDS = 0.1  # With nothing else to say, news still brings the stats and the signals.
+
+
+class EngineHost:
+    def __init__(self, driver: Loops, frontend: socket.socket, stops: Callable[[], int]) -> None:
+        self._driver = driver
+        self._frontend = frontend
+        self._stops = stops
+        self._requests: WeakValueDictionary[int, Request] = WeakValueDictionary()
+        self._lock = threading.Lock()  # A cancel comes wholly before its submit, or after it.
+        self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS)
+        self._outbox: deque[link.Item] = deque()
+        self._news_due = False
+        self._wake_sender = threading.Event()
+
+    def run(self) -> None:
+        """Returns when the frontend has gone."""
+        threading.Thread(target=self._send_news, name="jetllama-news", daemon=True).start()
+        with self._frontend.makefile("rb") as source:
+            while (message := link.read(source)) is not None:
+                if isinstance(message, link.Cancel):
+                    self._cancel(message.key)
+                else:
+                    self._take(message.requests)
+        self._grammar_threads.shutdown(wait=False, cancel_futures=True)
+
+    def _take(self, wanted: list[link.Wanted]) -> None:
+        requests = []
+        for key, prompt, params, max_tokens, is_chat in wanted:
+            request = Request(prompt, params, max_tokens, is_chat, sink=partial(self._first, key))
+            self._requests[key] = request
+            requests.append(request)
+        if requests[0].params.guided:
+            self._grammar_threads.submit(self._submit, wanted[0].key, requests)
+        else:
+            self._submit(wanted[0].key, requests)
+
+    def _submit(self, key: int, requests: list[Request]) -> None:
+        refusal = None
+        try:
+            for request in requests:
+                if key in self._requests:  # Otherwise the client has left already.
+                    self._driver.intake.constrain(request)
+            with self._lock:
+                if key in self._requests:
+                    self._driver.submit(requests)
+        except JetllamaError as error:
+            refusal = error.with_traceback(None)
+        except Exception:
+            logger.exception("A request could not be submitted")
+            refusal = JetllamaError("the server failed; see its log")
+        self._post(link.Verdict(key, refusal))
+
+    def _cancel(self, key: int) -> None:
+        with self._lock:
+            if request := self._requests.pop(key, None):
+                self._driver.cancel(request)
+
+    def _first(self, key: int, event: Delta | JetllamaError) -> None:
+        """A request's sink, for its first event alone."""
+        if request := self._requests.get(key):
+            self._post(
+                link.Started(
+                    key, request.started_at, request.cached_tokens, request.prompt_logprobs
+                )
+            )
+            request.sink = partial(self._later, key)
+            self._later(key, event)
+
+    def _later(self, key: int, event: Delta | JetllamaError) -> None:
+        self._outbox.append((key, *event) if isinstance(event, Delta) else link.Failed(key, event))
+        if not self._news_due:
+            self._wake()
+
+    def _post(self, item: link.Item) -> None:
+        """The sender gets the GIL when the engine next waits, so one message carries a whole step."""
+        self._outbox.append(item)
+        self._wake()
+
+    def _wake(self) -> None:
+        self._news_due = True
+        self._wake_sender.set()
+
+    def _send_news(self) -> None:
+        with suppress(OSError):  # The frontend has gone, and `run` will see that.
+            while True:
+                self._wake_sender.wait(_HEARTBEAT_SECONDS)
+                self._wake_sender.clear()
+                self._news_due = False
+                items = [self._outbox.popleft() for _ in range(len(self._outbox))]
+                news = link.News(items, self._driver.live, self._stops(), self._driver.stats())
+                self._frontend.sendall(link.pack(news))

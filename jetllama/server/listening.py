@@ -1,0 +1,92 @@
+"""The life of the ports: open, serve, and drain when asked to stop."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from jetllama import termination
+from jetllama.server import limits, network
+from jetllama.server.grpc_api import GrpcApi
+from jetllama.server.http_api import build_app
+from jetllama.server.http_server import GRACE_SECONDS, HttpServer
+from jetllama.server.link import Settings
+from jetllama.server.service import Service
+
+logger = logging.getLogger(__name__)
+_POLL_SECONDS = 0.05
+_DRAIN_POLL_SECONDS = 0.02
+_SPARE_CALLS = 1024  # On one gRPC connection, past a full queue, so that they are told it is full.
+
+Stops = Callable[[], int]  # How many signals have come. One starts the drain, and two cut it short.
+
+
+async def _drain(service: Service, seconds: float, stops: Stops) -> None:
+    """Waits up to `seconds` for open requests to finish."""
+    logger.info("Draining %d open request(s)", len(service.open_streams))
+    deadline = time.monotonic() + seconds
+    while service.open_streams and service.driver.live:
+        if stops() > 1 or time.monotonic() > deadline:
+            return
+        await asyncio.sleep(_DRAIN_POLL_SECONDS)
+
+
+def _http_server(
+    service: Service, settings: Settings, tls: network.Tls | None, connections: int
+) -> HttpServer:
+    config = settings.server
+    app = build_app(
+        service,
+        settings.model_name,
+        only_that_model=config.served_model_name is not None,
+        defaults=settings.http_defaults,
+        origins=config.origins,
+    )
+    return HttpServer(
+        app, tls, service.metrics, connections=connections, client_timeout=config.client_timeout
+    )
+
+
+def _grpc_api(service: Service, settings: Settings, connections: int) -> GrpcApi:
+    accepted = settings.engine.batch_size + settings.server.max_queue
+    return GrpcApi(
+        service,
+        settings.grpc_params,
+        connections=connections,
+        calls=min(accepted * settings.engine.data_parallel + _SPARE_CALLS, 2**31 - 1),
+        client_timeout=settings.server.client_timeout,
+    )
+
+
+async def listen(
+    service: Service, settings: Settings, ports: network.Ports, stops: Stops, launched_at: float
+) -> int:
+    """Serves until a signal comes or the driver dies, and returns the exit status."""
+    config = settings.server
+    connections = limits.connections_per_port(config.max_connections, 2 if ports.http else 1)
+    api = _grpc_api(service, settings, connections)
+    places = f"JetStream gRPC on {ports.hand_to_grpc(api.server)}"
+    http = None
+    async with asyncio.TaskGroup() as tasks:
+        if ports.http:
+            http = _http_server(service, settings, ports.tls, connections)
+            places += f", OpenAI API on {ports.listen_for_http()}"
+            tasks.create_task(http.serve(ports.http))
+        await api.report_health()
+        await api.server.start()
+        service.metrics.startup.set(time.time() - launched_at)
+        logger.info("Serving %s: %s", settings.model_name, places)
+
+        while service.driver.live and not stops():
+            await asyncio.sleep(_POLL_SECONDS)
+        service.draining = True
+        await api.report_health()
+        await _drain(service, config.drain_seconds, stops)
+        termination.exit_within(limits.EXIT_SECONDS)
+        healthy = service.driver.live
+        if healthy:
+            await asyncio.to_thread(service.driver.close)
+        if http:
+            http.stop()
+        await api.server.stop(grace=GRACE_SECONDS)
+    return 0 if healthy else 1

@@ -1,0 +1,91 @@
+"""The frontend's end of the link: a `Driver` whose engine is in another process."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from itertools import count
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from jetllama.errors import UnavailableError
+from jetllama.runtime.driver import Stats
+from jetllama.runtime.intake import Intake
+from jetllama.scheduler.request import Delta, Request
+from jetllama.server import link
+
+
+class RemoteDriver:
+    """All but `close` are for the event loop's thread. A request is forgotten when its call is."""
+
+    def __init__(self, ready: link.Ready, engine: asyncio.StreamWriter) -> None:
+        self.intake = Intake(ready.tokenizer, ready.bounds, constrains=False)
+        self.live = True
+        self.stops = 0
+        self._stats = ready.stats
+        self._engine = engine
+        self._event_loop = asyncio.get_running_loop()
+        self._new_keys = count()
+        self._keys: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
+        self._requests: WeakValueDictionary[int, Request] = WeakValueDictionary()
+        self._verdicts: dict[int, asyncio.Future[None]] = {}
+
+    def stats(self) -> Stats:
+        return self._stats
+
+    def submit(self, requests: Sequence[Request]) -> Awaitable[None]:
+        if not self.live:
+            raise UnavailableError("the engine has stopped")
+        wanted = []
+        for request in requests:
+            key = self._keys[request] = next(self._new_keys)
+            self._requests[key] = request
+            wanted.append(
+                link.Wanted(
+                    key, request.prompt, request.params, request.max_tokens, request.is_chat
+                )
+            )
+        self._engine.write(link.pack(link.Submit(wanted)))
+        verdict = self._verdicts[wanted[0].key] = self._event_loop.create_future()
+        return verdict
+
+    def cancel(self, request: Request) -> None:
+        self._engine.write(link.pack(link.Cancel(self._keys[request])))
+
+    def close(self) -> None:
+        """Fails what is open. The engine itself stops when this process has gone."""
+        self._event_loop.call_soon_threadsafe(self._fail_all)
+
+    async def listen(self, engine: asyncio.StreamReader) -> None:
+        """Returns when the engine's process has gone."""
+        while (news := await link.read_async(engine)) is not None:
+            self._stats = news.stats
+            self.stops = news.stops
+            self.live = self.live and news.live
+            for item in news.items:
+                self._deliver(item)
+
+    def _deliver(self, item: link.Item) -> None:
+        request = self._requests.get(item[0])
+        if type(item) is tuple:
+            if request is not None:
+                request.sink(Delta._make(item[1:]))
+        elif isinstance(item, link.Verdict):
+            self._decide(item)
+        elif request is not None and isinstance(item, link.Started):
+            _, request.started_at, request.cached_tokens, request.prompt_logprobs = item
+        elif request is not None and isinstance(item, link.Failed):
+            request.sink(item.error)
+
+    def _decide(self, verdict: link.Verdict) -> None:
+        awaited = self._verdicts.pop(verdict.key, None)
+        if awaited is None or awaited.cancelled():
+            return
+        if verdict.refusal is None:
+            awaited.set_result(None)
+        else:
+            awaited.set_exception(verdict.refusal)
+
+    def _fail_all(self) -> None:
+        self.live = False
+        for key in list(self._verdicts):
+            self._decide(link.Verdict(key, UnavailableError("the engine has stopped")))
+        for request in list(self._requests.values()):
+            request.sink(UnavailableError("the engine has stopped"))

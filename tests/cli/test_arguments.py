@@ -1,0 +1,129 @@
+"""The command lines that people already type, and `--config`."""
+
+import os
+import re
+
+import pytest
+
+from jetllama import ConfigError, EngineConfig
+from jetllama.cli import chat, jetstream_pytorch, serve
+from jetllama.cli.arguments import gather
+from jetllama.options import fill
+
+
+def parse(*arguments, command=serve):
+    given = jetstream_pytorch.apply(gather(command.GROUPS, arguments, takes_model=True))
+    return [fill(group, given) for group in command.GROUPS]
+
+
+@pytest.mark.parametrize(
+    "line", ["org/name", "--model org/name", "--model_id=org/name", "--quantize_weights org/name"]
+)
+def test_each_way_to_name_the_model(line):
+    engine, _, _ = parse(*line.split(), "--revision=v2")
+    assert (engine.checkpoint_path, engine.model, engine.revision) == ("org/name", None, "v2")
+
+
+def test_a_bare_model_is_a_folder_only_where_it_cannot_be_a_preset(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "llama-3").mkdir()
+    assert EngineConfig(model="llama-3").checkpoint_path == "llama-3"
+    for more in ({"size": "8b"}, {"checkpoint_path": "x"}, {"random_weights": True}):
+        assert EngineConfig(model="llama-3", **more).model == "llama-3"
+
+
+def test_jetstream_pytorchs_command_line(caplog, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "")
+    engine, server, sampling = parse(
+        *("--model_id", "meta-llama/Meta-Llama-3-8B-Instruct", "--hf_token=hf_secret"),
+        *("--override_batch_size=128", "--max_input_length=512", "--max_output_length=256"),
+        *("--quantize_weights=1", "--port=9001", "--sampling_algorithm=topk", "--topk=40"),
+        *("--enable_model_warmup", "--threads", "64", "--noring_buffer", "--nucleus_topp=0.5"),
+    )
+    assert engine == EngineConfig(
+        "meta-llama/Meta-Llama-3-8B-Instruct",
+        batch_size=128,
+        context_length=512,
+        max_cache_length=768,
+        quantize_weights=True,
+    )
+    assert (server.port, sampling.temperature, sampling.top_k, sampling.top_p) == (9001, 1, 40, 1)
+    assert os.environ["HF_TOKEN"] == "hf_secret"
+    (warning,) = caplog.messages
+    ignored = {"enable_model_warmup", "threads", "ring_buffer", "nucleus_topp"}
+    assert set(re.findall(r"--(\w+)", warning)) == ignored
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (
+            "--bach_size=2 --api-token secret --gpu-memory-utilization=0.9",
+            r"^unknown flags --bach_size \(did you mean --batch_size\?\), --api_token, "
+            r"--gpu_memory_utilization; see --help$",
+        ),
+        ("a/b c/d", "unexpected argument 'c/d'"),
+        ("--quantize_weights True", "unexpected argument 'True'"),
+        ("a/b --model_id=c/d", "named twice"),
+        ("a/b --model=c/d", "two checkpoints"),
+        ("--batch_size=2 --override_batch_size=3", "are one setting"),
+        ("--override_batch_size=0", "--override_batch_size is 0"),
+        ("--cors_origins=example.com", "https://example.com"),
+    ],
+)
+def test_a_mistake_is_named(line, message):
+    with pytest.raises(ConfigError, match=message):
+        parse(*line.split())
+
+
+def test_the_temperature_flag_is_a_default_for_http_only_if_given():
+    assert "temperature" not in parse()[2].http_defaults()
+    assert parse("--temperature=0")[2].http_defaults()["temperature"] == 0
+
+
+CONFIG = """\
+# A comment.
+model_id: org/name
+batch-size: 4
+port: 1
+api_key: 0123
+served_model_name: 3.10
+quantize_kv_cache: yes
+tls_cert:
+cors_origins: [https://a.example, "https://B.example/"]
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_gives_flags_and_the_command_line_overrides_it(tmp_path, encoding):
+    (path := tmp_path / "flags.yaml").write_text(CONFIG, encoding, newline="\r\n")
+    engine, server, _ = parse("other/name", f"--config={path}", "--port=2")
+    assert engine == EngineConfig("other/name", batch_size=4, quantize_kv_cache=True)
+    assert (server.port, server.api_key, server.served_model_name) == (2, "0123", "3.10")
+    assert server.origins == ["https://a.example", "https://b.example"]
+
+
+def test_a_list_repeats_a_flag_that_can_be_repeated(tmp_path):
+    (path := tmp_path / "flags.yaml").write_text("prompt: ['a, b', c]")
+    assert parse(f"--config={path}", command=chat)[1].prompt == ["a, b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("port: 1\napi_key: secret: x", "not valid YAML at line 2"),
+        ("- port", "lines such as"),
+        ("port: {a: 1}", "`port` must be"),
+        ("5: 1", "`5` must be"),
+        ("prot: 1\nhots: x", "unknown flags --prot, --hots"),
+        ("port: many", "--port=many"),
+        ("config: other.yaml", "another"),
+        ("port: !!python/object/apply:os.getpid []", "not valid YAML"),
+        ("port: \x00", "not valid YAML"),
+    ],
+)
+def test_a_bad_config_file_is_named_with_its_fault(tmp_path, text, words):
+    (path := tmp_path / "flags.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=f"flags.yaml: .*{words}") as caught:
+        parse(f"--config={path}")
+    assert "secret" not in str(caught.value)
