@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -66,18 +66,25 @@ def decode_rate(llm: LLM, streams: int, context: int, steps: int) -> float:
     return streams * (len(closing) - 1) / (end - closing[0])
 
 
+def _pass_on(log: Iterable[str]) -> None:
+    """Shows a server's log, but for its line about each request."""
+    sys.stderr.writelines(line for line in log if not line.startswith("request id="))
+
+
 @contextmanager
-def serving(*flags: str) -> Iterator[tuple[subprocess.Popen, str, str]]:
+def serving(
+    *flags: str,
+    program: Sequence[str] = ("-m", "jetllama", "serve"),
+    env: Mapping[str, str] | None = None,
+) -> Iterator[tuple[subprocess.Popen, str, str]]:
     """A server process, its gRPC address and its URL."""
-    command = [sys.executable, "-m", "jetllama", "serve", "--port=0", "--http_port=0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    command = [sys.executable, *program, "--port=0", "--http_port=0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as process:
         try:
             log = ""
             while "Serving " not in log:
                 log += process.stderr.readline() or sys.exit(log)
-            threading.Thread(
-                target=sys.stderr.writelines, args=[process.stderr], daemon=True
-            ).start()
+            threading.Thread(target=_pass_on, args=[process.stderr], daemon=True).start()
             url = re.search(r"API on (\S+)", log)
             yield process, re.search(r"gRPC on ([\d.:]+)", log)[1], url[1] if url else ""
         finally:

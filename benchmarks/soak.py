@@ -1,113 +1,160 @@
-"""64 clients on both protocols; a fifth leave early and a tenth send bad requests.
+"""64 clients on both protocols. Some leave early, and some send bad requests or costly grammars.
+
+Beside them, others connect and say nothing, or stop half way through a request.
 
 usage: soak.py [SECONDS [SERVER FLAGS...]]
 """
 
 import asyncio
+import contextlib
 import json
 import random
 import sys
 import time
 from collections import Counter
+from statistics import median
+from urllib.parse import urlsplit
 
 import grpc
 import httpx
 import psutil
 from measuring import fresh_prompt, serving
+from prometheus_client.parser import text_string_to_metric_families
 
 from jetllama.server.protocol import DecodeRequest, Stub
 
 CLIENTS = 64
+DAWDLERS = 200  # Connections at a time.
+HALF_A_BODY = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{"
+EXTRAS = [{}, {"top_p": 0.9}, {"n": 2}, {"logprobs": 2}, {"presence_penalty": 1}, {"priority": 5}]
 
 
 async def over_grpc(stub: Stub, prompt: list[int], tokens: int) -> str:
     try:
-        async for _ in stub.decode(
-            DecodeRequest(token_content={"token_ids": prompt}, max_tokens=tokens)
-        ):
+        request = DecodeRequest(token_content={"token_ids": prompt}, max_tokens=tokens)
+        async for _ in stub.decode(request):
             pass
     except grpc.aio.AioRpcError as error:
-        return (
-            "refused"
-            if error.code() == grpc.StatusCode.INVALID_ARGUMENT
-            else f"LOST: {error.code()}"
-        )
-    return "answered"
+        is_refusal = error.code() == grpc.StatusCode.INVALID_ARGUMENT
+        return "refused" if is_refusal else f"LOST: {error.code()}"
+    return "ok"
 
 
-async def over_http(http: httpx.AsyncClient, prompt: list[int], tokens: int) -> str:
-    body = {
-        "prompt": prompt,
-        "max_tokens": tokens,
-        "ignore_eos": True,
-        "stream": random.random() < 0.5,
-    }
-    body |= random.choice([{}, {"top_p": 0.9}, {"n": 2}, {"logprobs": 2}, {"presence_penalty": 1}])
-    body["stream_options"] = {"include_usage": True}
-    reply = await http.post("/v1/completions", json=body)
+async def over_http(http: httpx.AsyncClient, body: dict) -> str:
+    stream = random.random() < 0.5
+    options = {"stream": stream, "stream_options": {"include_usage": True}}
+    reply = await http.post("/v1/completions", json=body | options)
     if reply.status_code != 200:
         return "refused" if reply.status_code == 400 else f"LOST: {reply.status_code}"
-    last = reply.text.split("\n\n")[-3].removeprefix("data: ") if body["stream"] else reply.text
-    whole = json.loads(last)["usage"]["completion_tokens"] == tokens * body.get("n", 1)
-    return "answered" if whole else "LOST: cut short"
+    last = reply.text.split("\n\n")[-3].removeprefix("data: ") if stream else reply.text
+    made = json.loads(last).get("usage", {}).get("completion_tokens")
+    return "ok" if made == body["max_tokens"] * body.get("n", 1) else "LOST: cut short"
 
 
-async def client(stub: Stub, http: httpx.AsyncClient, until: float, outcomes: Counter) -> None:
+def new_call(stub: Stub, http: httpx.AsyncClient, fate: str):
+    prompt = fresh_prompt(random.randint(1, 200))
+    tokens = random.randint(1, 100)
+    if fate == "bad":
+        prompt = random.choice([[], [10**8], prompt[:1] * 9000])
+    body = {"prompt": prompt, "max_tokens": tokens}
+    if fate == "costly":  # Each is new to the server. Half are stopped only by their trial.
+        regex = ".?" * random.choice([4000, 30_000]) + str(random.getrandbits(32))
+        return over_http(http, body | {"regex": regex})
+    if fate == "guided":  # Too long to finish.
+        return over_http(http, body | {"regex": f"[a-z ]{{{random.randint(9000, 99_000)}}}"})
+    if random.random() < 0.5:
+        return over_grpc(stub, prompt, tokens)
+    return over_http(http, body | {"ignore_eos": True} | random.choice(EXTRAS))
+
+
+async def client(stub: Stub, http: httpx.AsyncClient, until: float, tally: Counter) -> None:
+    weights = {"good": 62, "guided": 5, "leaves": 20, "bad": 10, "costly": 3}
     while time.monotonic() < until:
-        fate, prompt, tokens = (
-            random.random(),
-            fresh_prompt(random.randint(1, 200)),
-            random.randint(1, 100),
-        )
-        bad = fate < 0.1
-        prompt = random.choice([[], [10**8], prompt * 5000]) if bad else prompt
-        call = (
-            over_grpc(stub, prompt[:9000], tokens)
-            if random.random() < 0.5
-            else over_http(http, prompt[:9000], tokens)
-        )
+        (fate,) = random.choices(list(weights), list(weights.values()))
+        patience = random.uniform(1, 12) if fate == "leaves" else 600
         try:
-            outcome = await asyncio.wait_for(call, random.uniform(0, 12) if fate > 0.8 else 300)
+            outcome = await asyncio.wait_for(new_call(stub, http, fate), patience)
         except TimeoutError:
-            outcome = "left early" if fate > 0.8 else "LOST: no answer"
-        outcomes[
-            "LOST: wrong verdict" if outcome == ("answered" if bad else "refused") else outcome
-        ] += 1
+            outcome = "cancelled" if fate == "leaves" else "LOST: no answer"
+        wrong = "ok" if fate in ("bad", "costly") else "refused"
+        tally[f"LOST: {fate} was {outcome}" if outcome == wrong else outcome] += 1
 
 
-async def soak(seconds: float, process: psutil.Process, address: str, url: str) -> bool:
-    http, outcomes = httpx.AsyncClient(base_url=url, timeout=None), Counter()
+async def dawdler(address: str, url: str, until: float, tally: Counter) -> None:
+    """Waits for the server to hang up, again and again."""
+    await asyncio.sleep(random.uniform(0, 30))
+    while time.monotonic() < until:
+        target, sent = random.choice([(f"//{address}", b""), (url, b""), (url, HALF_A_BODY)])
+        place = urlsplit(target)
+        reader, writer = await asyncio.open_connection(place.hostname, place.port)
+        writer.write(sent)
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            await asyncio.wait_for(reader.read(), 60)
+        tally["cancelled" if sent else "silent"] += 1
 
-    async def metric(name: str) -> float:
-        lines = (await http.get("/metrics")).text.splitlines()
-        return next(float(line.split()[1]) for line in lines if line.startswith(f"{name} "))
 
-    stub, programs = Stub(grpc.aio.insecure_channel(address)), await metric("jetllama_programs")
-    clients = asyncio.gather(
-        *(client(stub, http, time.monotonic() + seconds, outcomes) for _ in range(CLIENTS))
+async def watch(server: psutil.Process, http: httpx.AsyncClient, until: float) -> list[tuple]:
+    """Every five seconds: the memory and the open files of the server's processes, and health."""
+    processes = [server, *server.children(recursive=True)]
+    samples = []
+    while time.monotonic() < until:
+        start = time.monotonic()
+        (await http.get("/health")).raise_for_status()
+        waited = time.monotonic() - start
+        memory = sum(each.memory_info().rss for each in processes) / 2**20
+        samples.append((memory, sum(each.num_fds() for each in processes), waited))
+        await asyncio.sleep(5)
+    return samples
+
+
+async def metrics(http: httpx.AsyncClient) -> Counter:
+    """By name, with the requests under their outcomes."""
+    values = Counter()
+    for family in text_string_to_metric_families((await http.get("/metrics")).text):
+        for name, labels, value, *_ in family.samples:
+            values[labels["outcome"] if name == "jetllama_requests_total" else name] += value
+    return values
+
+
+async def soak(seconds: float, server: psutil.Process, address: str, url: str) -> bool:
+    http = httpx.AsyncClient(base_url=url, timeout=None)
+    stub = Stub(grpc.aio.insecure_channel(address))
+    before = await metrics(http)
+    tally = Counter()
+    until = time.monotonic() + seconds
+    samples, *_ = await asyncio.gather(
+        watch(server, http, until),
+        *(client(stub, http, until, tally) for _ in range(CLIENTS)),
+        *(dawdler(address, url, until, tally) for _ in range(DAWDLERS)),
     )
-    await asyncio.sleep(min(60, seconds / 2))
-    early = process.memory_info().rss
-    await clients
-    await asyncio.sleep(1)
-    growth, compiled = (
-        process.memory_info().rss / early - 1,
-        await metric("jetllama_programs") - programs,
-    )
-    held = await metric("jetllama_pages_used")
+    await asyncio.sleep(5)
+    after = await metrics(http)
+
+    sixth = len(samples) // 6  # The first is for warming up. The second and the last are compared.
+    early_memory, early_files, _ = map(median, zip(*samples[sixth : 2 * sixth]))
+    late_memory, late_files, _ = map(median, zip(*samples[-sixth:]))
+    counted = {
+        key: int(after[key] - before[key]) for key in ("ok", "refused", "cancelled", "failed")
+    }
+    compiles = after["jetllama_programs"] - before["jetllama_programs"]
+    held = after["jetllama_pages_used"]
+    print(f"The clients saw {dict(tally)}\nThe server counted {counted}")
     print(
-        f"{dict(outcomes)}; memory {growth:+.2%} from {early >> 20} MiB; "
-        f"{compiled:.0f} compiles; {held:.0f} pages held"
+        f"Memory {early_memory:.0f} to {late_memory:.0f} MiB; files {early_files} to {late_files}"
     )
-    return not (any("LOST" in outcome for outcome in outcomes) or growth > 0.05 or compiled or held)
+    print(f"{compiles:.0f} compiles; {held:.0f} pages held")
+    print(f"The slowest /health took {max(waited for _, _, waited in samples):.2f} s")
+    lost = any("LOST" in outcome for outcome in tally)
+    agree = all(tally[key] == count for key, count in counted.items())
+    flat = late_memory < 1.05 * early_memory and late_files < 1.1 * early_files
+    return agree and flat and not (lost or compiles or held)
 
 
-def main(seconds: str = "600", *flags: str) -> None:
+def main(seconds: str = "1800", *flags: str) -> None:
     start = time.monotonic()
     with serving(*flags) as (process, address, url):
-        httpx.post(
-            f"{url}/v1/completions", json={"prompt": "Hello", "max_tokens": 1}
-        ).raise_for_status()
+        first = {"prompt": "Hello", "max_tokens": 1}
+        httpx.post(f"{url}/v1/completions", json=first).raise_for_status()
         print(f"First answer {time.monotonic() - start:.1f} s after launch", flush=True)
         passed = asyncio.run(soak(float(seconds), psutil.Process(process.pid), address, url))
     sys.exit(not passed)
