@@ -10,6 +10,7 @@ from openai.types.chat import ChatCompletion
 
 from jetllama import ConfigError
 from jetllama.batch.run import run_batch
+from jetllama.engine.runner import Runner
 from tests import checkpoints as ck
 from tests.processes import SMALL, eventually, jetllama, launched
 
@@ -137,3 +138,15 @@ def test_killed_twice_it_answers_each_line_once(tiny, files):
     done = jetllama(*arguments)
     assert "1500 replies" in done.stdout and "earlier run" in done.stdout, done.stderr
     assert [reply["custom_id"] for reply in replies(target)] == names
+
+
+def test_lines_of_a_failed_step_are_tried_again(tiny, files, monkeypatch):
+    run = Runner.run
+
+    def fail_once(*_):
+        monkeypatch.setattr(Runner, "run", run)
+        raise RuntimeError("device lost")
+
+    monkeypatch.setattr(Runner, "run", fail_once)
+    files[0].write_text("\n".join(line(name, prompt=name) for name in "abc"))
+    assert run_batch(ck.small_config(tiny), *files) == (3, 0, 0)

@@ -17,6 +17,7 @@ from jetllama.errors import (
     JetllamaError,
     OverloadedError,
     RequestError,
+    StepError,
     UnavailableError,
 )
 from jetllama.progress import progress_bar
@@ -107,14 +108,19 @@ class _Answerer:
         self._output.write(reply, failed=status != 200)
 
     async def _reply(self, kind: type[HttpDialect], body: str) -> tuple[int, bytes]:
+        """A line that shared a failed step, or a replica that stopped, is tried again."""
+        failed_before = False
         while True:
             try:
                 return 200, await self._generate(kind, body.encode())
-            except OverloadedError:  # New grammars are queueing.
-                continue
-            except UnavailableError:  # It is no fault of the line's, so the next run answers it.
-                raise
             except JetllamaError as error:
+                if not self._service.driver.live:  # It is left for the next run.
+                    raise UnavailableError("the engine has stopped; run this again") from error
+                if isinstance(error, OverloadedError | UnavailableError):
+                    continue
+                if isinstance(error, StepError) and not failed_before:
+                    failed_before = True
+                    continue
                 return http_status(error), json.dumps(kind.error_body(error)).encode()
 
     async def _generate(self, kind: type[HttpDialect], data: bytes) -> bytes:

@@ -69,6 +69,12 @@ def _with_model(given: Given, words: Sequence[str]) -> Given:
     return given | {"checkpoint_path": words[0]}
 
 
+def _checkpoint_keys(given: Given) -> list[str]:
+    """The flags that say where the checkpoint is."""
+    keys = ["checkpoint_path", "model"] if "/" in given.get("model", "") else ["checkpoint_path"]
+    return [key for key in keys if key in given]
+
+
 def gather(groups: Sequence[type], arguments: Sequence[str], *, takes_model: bool) -> Given:
     """Every flag that was given, under its own name. The command line overrides the file."""
     known = [*groups, CommonFlags]
@@ -79,5 +85,9 @@ def gather(groups: Sequence[type], arguments: Sequence[str], *, takes_model: boo
         raise unexpected_argument(words[0])
     given = _with_model(jetstream_pytorch.rename(given), words)
     if "config" in given:
-        given = jetstream_pytorch.rename(_from_file(known, given["config"])) | given
+        from_file = jetstream_pytorch.rename(_from_file(known, given["config"]))
+        if _checkpoint_keys(given):
+            for key in _checkpoint_keys(from_file):
+                del from_file[key]
+        given = from_file | given
     return given

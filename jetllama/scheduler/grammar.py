@@ -28,6 +28,7 @@ _MAY_NAME_A_CONTROL = re.compile(r"\\[xuUafv]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 _REWORDED = {
     "oneOf constraints": "`oneOf` works only where its branches cannot overlap; use `anyOf`",
     "NoExtension": "no token of this model can continue it",
+    "lexer error": "it has too many ways to match",
     "panic": "it cannot be compiled",
 }
 

@@ -9,7 +9,13 @@ from enum import StrEnum
 from typing import Any
 
 from jetllama.chat.answers import Answers
-from jetllama.errors import JetllamaError, OverloadedError, RequestError, UnavailableError
+from jetllama.errors import (
+    JetllamaError,
+    OverloadedError,
+    RequestError,
+    TooSlowError,
+    UnavailableError,
+)
 from jetllama.server.streams import Stream
 
 logger = logging.getLogger("jetllama.requests")
@@ -46,7 +52,7 @@ class Call:
 
     @property
     def outcome(self) -> Outcome:
-        if self.client_left:
+        if self.client_left or isinstance(self.error, TooSlowError):
             return Outcome.CANCELLED
         if self.error is None:
             return Outcome.OK

@@ -44,7 +44,7 @@ async def _run(sockets: list[socket.socket]) -> int:
         async with asyncio.TaskGroup() as tasks:
             following = tasks.create_task(_follow(driver, reader))
             status = await listen(
-                service, settings, ports, lambda: driver.stops, engine.create_time()
+                service, settings, ports, lambda: driver.stops, engine.create_time(), driver.stalled
             )
             following.cancel()
     return status

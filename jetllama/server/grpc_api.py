@@ -111,7 +111,7 @@ class GrpcApi:
         service = self._service
         if not service.authorized(JetStreamGrpc.api_key(metadata)):
             raise errors.AuthenticationError("send `authorization: Bearer KEY`")
-        data = await self._read(call, context)
+        data = await self._read(context)
         dialect = JetStreamGrpc(data, metadata, service.intake.tokenizer, self._params)
         with dialect.spelling_fields():
             query = await service.prepare(len(data), dialect.query)
@@ -121,14 +121,13 @@ class GrpcApi:
                 # Only now, since a client may retry a refusal only if it has had no headers.
                 await context.send_initial_metadata([(ID_HEADER, call.id)])
                 async for deltas in call.stream:
-                    await self._write(call, dialect.frames(answers.read(deltas), answers), context)
+                    await self._write(dialect.frames(answers.read(deltas), answers), context)
 
-    async def _read(self, call: Call, context: Any) -> bytes:
+    async def _read(self, context: Any) -> bytes:
         try:
             async with asyncio.timeout(self._client_timeout):
                 data = await context.read()
         except TimeoutError:
-            call.client_left = True
             raise errors.TooSlowError(f"no message came in {self._client_timeout:g} s") from None
         if not isinstance(data, bytes):
             raise errors.RequestError(
@@ -136,11 +135,10 @@ class GrpcApi:
             )
         return data
 
-    async def _write(self, call: Call, response: Any, context: Any) -> None:
+    async def _write(self, response: Any, context: Any) -> None:
         seconds = limits.READ_PATIENCE * self._client_timeout
         try:
             async with asyncio.timeout(seconds):
                 await context.write(response)
         except TimeoutError:
-            call.client_left = True
             raise errors.TooSlowError(f"the reply was not read for {seconds:g} s") from None

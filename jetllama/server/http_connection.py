@@ -50,12 +50,29 @@ class HttpConnection(H11Protocol):
         self.opening: asyncio.Task[object] | None = None  # Until any TLS handshake is over.
         self.waiting: Waiting | None = Waiting.FOR_REQUEST
         self.waiting_since = time.monotonic()
+        self._wire: asyncio.Transport | None = None  # The socket's own transport.
         self._received = 0  # Of the request that it is waiting for.
         self._unsent = 0  # When it was last looked at.
 
     @property
     def buffered_bytes(self) -> int:
         return self._received + self._unsent
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        # Under TLS a reply waits in the transport beneath, which asyncio gives no public name.
+        tls = getattr(transport, "_ssl_protocol", None)
+        self._wire = transport if tls is None else tls._transport
+
+    def handle_events(self) -> None:
+        """Skips blank lines before a request, which some clients send after a body."""
+        if self.conn.their_state is self.conn.our_state is h11.IDLE:
+            unread, _ = self.conn.trailing_data
+            if unread.startswith((b"\r", b"\n")):
+                self.conn = h11.Connection(h11.SERVER, MAX_HEADER_BYTES)
+                if request := unread.lstrip(b"\r\n"):
+                    self.conn.receive_data(request)
+        super().handle_events()
 
     def data_received(self, data: bytes) -> None:
         self._received += len(data)
@@ -80,7 +97,9 @@ class HttpConnection(H11Protocol):
     def send_400_response(self, msg: str) -> None:
         """uvicorn calls this for whatever h11 cannot parse."""
         is_head = self.conn.our_state is h11.IDLE
-        if is_head and len(self.conn.trailing_data[0]) > MAX_HEADER_BYTES:
+        if is_head and self._wire and self._wire.get_write_buffer_size():
+            self.transport.close()  # The reply before this is still owed in full.
+        elif is_head and len(self.conn.trailing_data[0]) > MAX_HEADER_BYTES:
             message = f"the headers are over the limit of {MAX_HEADER_BYTES} bytes"
             self.drop("headers", HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, message)
         else:
@@ -88,9 +107,11 @@ class HttpConnection(H11Protocol):
 
     def check_reader(self) -> None:
         """Notes whether the reply has moved since this was last called."""
-        if self.transport is None:
+        if self._wire is None:
             return
-        unsent = self.transport.get_write_buffer_size()
+        unsent = self._wire.get_write_buffer_size()
+        if self._wire is not self.transport and not self.transport.is_closing():
+            unsent += self.transport.get_write_buffer_size()
         stalled = unsent == self._unsent and (unsent > 0 or self.transport.is_closing())
         self._unsent = unsent
         if stalled:
@@ -101,16 +122,17 @@ class HttpConnection(H11Protocol):
     def drop(self, reason: str, status: HTTPStatus, message: str) -> None:
         """Closes at once. A client that is owed the start of a reply is told why."""
         self._owner.closed(self, reason)
-        if self.transport is None:
+        if self._wire is None:
             assert self.opening is not None
             self.opening.cancel()
             return
         owed = self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE)
-        if owed and self.waiting is not Waiting.FOR_REUSE and not self.transport.is_closing():
+        idle = self.waiting is self._awaited() is Waiting.FOR_REUSE
+        if owed and not idle and not self.transport.is_closing():
             self.transport.write(bare_response(status, message))
         if self.cycle is not None:
             self.cycle.disconnected = True
-        self.transport.abort()
+        self._wire.abort()
 
     def _awaited(self) -> Waiting | None:
         state = self.conn.their_state

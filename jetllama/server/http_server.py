@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from functools import partial
 from http import HTTPStatus
 from itertools import count
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
@@ -26,6 +27,7 @@ GRACE_SECONDS = 2  # For the last frames to leave, once the drain is over.
 _KEEP_ALIVE_SECONDS = 75  # Longer than clients keep theirs, or a reuse races the close.
 _SWEEP_SECONDS = 0.25
 _ACCEPTS_IN_A_ROW = 16
+_A_DAY = 86400
 _FULL = "the server has no room for this connection; try again shortly"
 
 
@@ -67,7 +69,7 @@ class HttpServer:
         self._patience = {
             Waiting.FOR_REQUEST: client_timeout,
             Waiting.FOR_READER: limits.READ_PATIENCE * client_timeout,
-            Waiting.FOR_REUSE: float("inf"),  # uvicorn closes these itself.
+            Waiting.FOR_REUSE: _KEEP_ALIVE_SECONDS + 1,  # uvicorn closes most of these first.
         }
         self._open: set[HttpConnection] = set()
         self._waiting: OrderedDict[HttpConnection, None] = OrderedDict()  # Longest first.
@@ -127,8 +129,11 @@ class HttpServer:
         connection = HttpConnection(self._uvicorn, self)
         self._open.add(connection)
         self.changed(connection)
+        tls = self._uvicorn.config.ssl
+        # The sweep decides when a last reply has taken too long to leave.
+        options: Any = {"ssl": tls, "ssl_shutdown_timeout": _A_DAY} if tls else {}
         connection.opening = loop.create_task(
-            loop.connect_accepted_socket(lambda: connection, client, ssl=self._uvicorn.config.ssl)
+            loop.connect_accepted_socket(lambda: connection, client, **options)
         )
         connection.opening.add_done_callback(partial(self._opened, connection, client))
 

@@ -19,6 +19,9 @@ MAX_BUFFERED_BYTES = 256 << 20  # Of unfinished requests and unread replies, ove
 READ_PATIENCE = 10  # A reader may pause for this many times `--client_timeout`.
 GRAMMAR_THREADS = 2  # Apart from all others, so that slow schemas delay only each other.
 EXIT_SECONDS = 8  # After the drain. A process that is still there then is ended by force.
+# Past either of these, the engine is reported as unhealthy until it moves again.
+LONGEST_SILENCE_SECONDS = 20
+LONGEST_STEP_SECONDS = 600
 _OWN_FILES = 128  # Weights, logs, libraries' pipes, and sockets that are just closing.
 
 
@@ -27,19 +30,24 @@ def entries_per_token(alternatives: int | None) -> int:
     return 1 if alternatives is None else 2 + alternatives
 
 
-def _entries_of_an_answer(request: Request) -> int:
-    params = request.params
-    entries = request.max_tokens * entries_per_token(params.logprobs)
-    if params.prompt_logprobs is not None:  # Every answer repeats them.
-        entries += len(request.prompt) * entries_per_token(params.prompt_logprobs)
-    return entries
+def fit_reply(requests: Sequence[Request], *, echo: bool) -> None:
+    """Refuses a call whose reply could be too large. A single answer never is.
 
-
-def check_reply_size(requests: Sequence[Request]) -> None:
-    """Refuses a call whose reply could be too large. A single answer never is."""
-    answers = sum(request.params.n for request in requests)
-    entries = sum(request.params.n * _entries_of_an_answer(request) for request in requests)
-    if answers > 1 and entries > MAX_REPLY_ENTRIES:
+    If the call has set no `max_tokens`, its answers get what room there is instead.
+    """
+    params = requests[0].params
+    answers = params.n * len(requests)
+    if answers == 1:
+        return
+    prompts = sum(len(request.prompt) for request in requests) if echo else 0
+    echoed = params.n * prompts * entries_per_token(params.prompt_logprobs)
+    per_token = entries_per_token(params.logprobs)
+    room = (MAX_REPLY_ENTRIES - echoed) // (answers * per_token)
+    if params.max_tokens is None and room > 0:
+        for request in requests:
+            request.max_tokens = min(request.max_tokens, room)
+    entries = echoed + params.n * per_token * sum(request.max_tokens for request in requests)
+    if entries > MAX_REPLY_ENTRIES:
         raise RequestError(
             f"the reply could have {entries} tokens and logprobs, and the limit is "
             f"{MAX_REPLY_ENTRIES}; send fewer prompts, or lower `n`, `max_tokens` or `logprobs`"

@@ -59,7 +59,12 @@ def _grpc_api(service: Service, settings: Settings, connections: int) -> GrpcApi
 
 
 async def listen(
-    service: Service, settings: Settings, ports: network.Ports, stops: Stops, launched_at: float
+    service: Service,
+    settings: Settings,
+    ports: network.Ports,
+    stops: Stops,
+    launched_at: float,
+    stalled: Callable[[], bool] = lambda: False,
 ) -> int:
     """Serves until a signal comes or the driver dies, and returns the exit status."""
     config = settings.server
@@ -79,6 +84,10 @@ async def listen(
 
         while service.driver.live and not stops():
             await asyncio.sleep(_POLL_SECONDS)
+            if stalled() != service.stalled:
+                service.stalled = not service.stalled
+                logger.warning("The engine has %s", "stalled" if service.stalled else "resumed")
+                await api.report_health()
         service.draining = True
         await api.report_health()
         await _drain(service, config.drain_seconds, stops)

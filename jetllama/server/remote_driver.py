@@ -1,6 +1,7 @@
 """The frontend's end of the link: a `Driver` whose engine is in another process."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Sequence
 from itertools import count
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -10,6 +11,7 @@ from jetllama.runtime.driver import Stats
 from jetllama.runtime.intake import Intake
 from jetllama.scheduler.request import Delta, Request
 from jetllama.server import link
+from jetllama.server.limits import LONGEST_SILENCE_SECONDS, LONGEST_STEP_SECONDS
 
 
 class RemoteDriver:
@@ -20,6 +22,7 @@ class RemoteDriver:
         self.live = True
         self.stops = 0
         self._stats = ready.stats
+        self._heard_at = self._advanced_at = time.monotonic()
         self._engine = engine
         self._event_loop = asyncio.get_running_loop()
         self._new_keys = count()
@@ -29,6 +32,12 @@ class RemoteDriver:
 
     def stats(self) -> Stats:
         return self._stats
+
+    def stalled(self) -> bool:
+        """Whether the engine's process has gone quiet, or its device has stopped finishing steps."""
+        now = time.monotonic()
+        silent = now - self._heard_at > LONGEST_SILENCE_SECONDS
+        return silent or now - self._advanced_at > LONGEST_STEP_SECONDS
 
     def submit(self, requests: Sequence[Request]) -> Awaitable[None]:
         if not self.live:
@@ -56,6 +65,10 @@ class RemoteDriver:
     async def listen(self, engine: asyncio.StreamReader) -> None:
         """Returns when the engine's process has gone."""
         while (news := await link.read_async(engine)) is not None:
+            self._heard_at = time.monotonic()
+            steps = news.stats.counts["steps"]
+            if not news.stats.slots_used or steps != self._stats.counts["steps"]:
+                self._advanced_at = self._heard_at
             self._stats = news.stats
             self.stops = news.stops
             self.live = self.live and news.live

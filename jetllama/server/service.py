@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import TypeVar
 
 from jetllama.chat.answers import Answers
-from jetllama.errors import OverloadedError, UnavailableError
+from jetllama.errors import TooSlowError, UnavailableError
 from jetllama.runtime.driver import Driver
 from jetllama.scheduler.request import Request
 from jetllama.server import limits
@@ -33,6 +33,7 @@ class Service:
         self.metrics = metrics
         self.trials = GrammarTrials(driver.intake.tokenizer)
         self.draining = False
+        self.stalled = False
         self.open_streams: set[Stream] = set()
         self._api_key = api_key
         self._grammar_threads = ThreadPoolExecutor(limits.GRAMMAR_THREADS)
@@ -41,7 +42,7 @@ class Service:
 
     @property
     def live(self) -> bool:
-        return self.driver.live and not self.draining
+        return self.driver.live and not (self.draining or self.stalled)
 
     @cached_property
     def _pacer(self) -> Pacer:
@@ -66,7 +67,7 @@ class Service:
             requests = await asyncio.wrap_future(self._grammar_threads.submit(work))
         else:
             requests = await self.prepare(size, work)
-        limits.check_reply_size(requests)
+        limits.fit_reply(requests, echo=query.echo)
         return Answers(requests)
 
     @contextmanager
@@ -103,4 +104,6 @@ class Service:
         while sum(each.unread_entries for each in self.open_streams) > limits.MAX_UNREAD_ENTRIES:
             slowest = max(self.open_streams, key=lambda each: each.unread_entries)
             self._close(slowest)
-            slowest.abandon(OverloadedError("the reply was read too slowly for the server to keep"))
+            for request in list(slowest.unfinished):
+                request.sink = lambda _: None  # Or later tokens would follow a gap.
+            slowest.abandon(TooSlowError("the reply was read too slowly for the server to keep"))

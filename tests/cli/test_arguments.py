@@ -127,3 +127,10 @@ def test_a_bad_config_file_is_named_with_its_fault(tmp_path, text, words):
     with pytest.raises(ConfigError, match=f"flags.yaml: .*{words}") as caught:
         parse(f"--config={path}")
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("key", ["model", "checkpoint_path", "model_id"])
+@pytest.mark.parametrize("argument", ["org/b", "--model=org/b"])
+def test_the_command_lines_model_replaces_the_files(tmp_path, key, argument):
+    (path := tmp_path / "flags.yaml").write_text(f"{key}: org/a")
+    assert parse(argument, f"--config={path}")[0].checkpoint_path == "org/b"

@@ -1,5 +1,7 @@
 """gRPC calls through our own stub, which has the fields of JetStream's final version."""
 
+import subprocess
+
 import grpc
 import pytest
 
@@ -21,3 +23,12 @@ def code_of(replies):
     with pytest.raises(grpc.RpcError) as caught:
         list(replies)
     return caught.value.code().name
+
+
+def write_certificate(cert, key):
+    options = "-x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=localhost -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        ["openssl", "req", *options.split(), "-out", cert, "-keyout", key],
+        check=True,
+        capture_output=True,
+    )

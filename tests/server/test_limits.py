@@ -219,3 +219,12 @@ def test_grammars_work_after_their_worker_is_killed(server):
     worker.kill()
     eventually(lambda: worker.status() == psutil.STATUS_ZOMBIE)
     assert complete(server, {"prompt": [5], "regex": "new"}).json()["choices"][0]["text"] == "new"
+
+
+def test_a_stray_line_after_a_body_spoils_neither_that_reply_nor_the_next(server):
+    data = json.dumps({"prompt": [5], "max_tokens": 2}).encode()
+    request = POST + b"Content-Length: %d\r\n\r\n%b\r\n" % (len(data), data)
+    last = b"GET /health HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n"
+    with contextlib.ExitStack() as stack:
+        replies = until_closed(connect(stack, http_port(server), request * 2 + last))
+    assert replies.count(b"HTTP/1.1 200") == replies.count(b"HTTP/1.1 ") == 3

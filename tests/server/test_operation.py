@@ -3,6 +3,8 @@
 import json
 import signal
 import socket
+import ssl
+import time
 
 import grpc
 import httpx
@@ -14,7 +16,7 @@ from jetllama.server import protocol
 from tests import checkpoints as ck
 from tests.compiling import quick_environment
 from tests.processes import eventually, serving
-from tests.server.calls import call, tokens_of
+from tests.server.calls import call, tokens_of, write_certificate
 
 pytestmark = pytest.mark.slow
 KEY = {"authorization": "Bearer sesame"}
@@ -210,3 +212,43 @@ def test_a_signal_to_every_process_counts_once(endless):
             process.terminate()
         assert len(tokens_of([first, *replies])) == 1500
         assert server.process.wait(60) == 0
+
+
+def test_health_fails_while_the_engine_is_frozen(server):
+    def health():
+        time.sleep(0.2)
+        return httpx.get(f"{server.url}/health").status_code
+
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        eventually(lambda: health() == 503)
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    eventually(lambda: health() == 200)
+
+
+def test_tls_clients_that_read_slowly_or_close_oddly_do_no_harm(endless, tmp_path):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    write_certificate(cert, key)
+    flags = [f"--tls_cert={cert}", f"--tls_key={key}", "--client_timeout=0.5"]
+    body = json.dumps({"prompt": [5] * 1000, "n": 24, "echo": True, "logprobs": 20}).encode()
+    head = b" HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
+    context = ssl.create_default_context(cafile=cert)
+
+    def send(request):
+        plain = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=120)
+        secured = context.wrap_socket(plain, server_hostname="127.0.0.1")
+        secured.sendall(request)
+        return secured
+
+    with faulty_server(endless, *flags) as server:
+        with send(b"POST /v1/completions" + head % len(body) + body) as steady:
+            tail = b""
+            while part := steady.recv(1 << 14):  # In all, longer than a reader may pause.
+                tail = tail[-8:] + part
+                time.sleep(0.008)
+        assert tail.endswith(b"}\r\n0\r\n\r\n")
+        with send(b"GET /health" + head % 0) as lingering:
+            assert lingering.recv(12) == b"HTTP/1.1 200"
+            server.process.terminate()
+            assert server.process.wait(60) == 0 and "Traceback" not in server.log

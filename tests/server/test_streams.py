@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from jetllama import Delta, SamplingParams
-from jetllama.errors import OverloadedError
+from jetllama.errors import RequestError, TooSlowError
 from jetllama.scheduler.request import Request
 from jetllama.server import limits, streams
 from jetllama.server.metrics import Metrics
@@ -87,10 +87,22 @@ def test_when_too_much_is_unread_the_slowest_reader_is_ended(monkeypatch):
             send(slowest, *range(70))
             with service.stream([new_request()]):
                 assert service.driver.cancelled == [slowest]
-            with pytest.raises(OverloadedError, match="too slowly"):
-                await read_into([], shed)
+            send(slowest, 70)
+            with pytest.raises(TooSlowError, match="too slowly"):
+                await read_into(batches, shed)
             send(slow, 40, reason="length")
             await read_into(batches, kept)
         assert [token for batch in batches for token in batch] == list(range(41))
 
     asyncio.run(main())
+
+
+def test_a_reply_with_no_max_tokens_is_fitted_and_an_echo_counts():
+    params = SamplingParams(max_tokens=None, n=8, logprobs=14)
+    request = Request([5], params, max_tokens=131071)
+    limits.fit_reply([request], echo=False)
+    assert request.max_tokens == limits.MAX_REPLY_ENTRIES // (8 * 16)
+    long = [Request([5] * 40_000, SamplingParams(n=64), max_tokens=16)]
+    limits.fit_reply(long, echo=False)
+    with pytest.raises(RequestError, match="could have 2561024 tokens"):
+        limits.fit_reply(long, echo=True)

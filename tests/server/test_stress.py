@@ -4,7 +4,6 @@ import json
 import os
 import socket
 import ssl
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -20,7 +19,7 @@ from jetllama.server import protocol
 from tests import checkpoints as ck
 from tests.compiling import quick_environment
 from tests.processes import decode, eventually, serving
-from tests.server.calls import call, code_of, tokens_of
+from tests.server.calls import call, code_of, tokens_of, write_certificate
 
 pytestmark = pytest.mark.slow
 # The real server, but its steps are slow, and fail for the prompt [0, 13]. A regex that is a
@@ -222,12 +221,3 @@ def test_tls_and_the_api_key_guard_both_protocols(tiny, tmp_path):
                 client.models.list()
         assert http.get(f"{server.url}/health").status_code == 200
         assert code_of(call(server)) == "UNAVAILABLE" and "sesame" not in server.log
-
-
-def write_certificate(cert, key):
-    options = "-x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=localhost -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(
-        ["openssl", "req", *options.split(), "-out", cert, "-keyout", key],
-        check=True,
-        capture_output=True,
-    )

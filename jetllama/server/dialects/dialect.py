@@ -28,6 +28,7 @@ _HTTP_STATUSES = {
     errors.RequestError: 400,
     errors.AuthenticationError: 401,
     errors.UnknownModelError: 404,
+    errors.TooSlowError: 408,
     errors.BodyTooLargeError: 413,
     errors.OverloadedError: 429,
     errors.UnavailableError: 503,
@@ -54,6 +55,7 @@ class Query:
     params: SamplingParams
     model: str | None = None
     stream: bool = False
+    echo: bool = False  # Whether each answer repeats its prompt.
 
     def __post_init__(self) -> None:
         if self.stream and self.params.num_beams > 1:

@@ -58,7 +58,13 @@ class OpenAICompletions(OpenAIDialect):
                 f"`prompt` has {len(self._prompts)} prompts, and the limit is {MAX_PROMPTS}",
                 field="prompt",
             )
-        return Query(prompts=self._prompts, params=params, model=body.model, stream=body.stream)
+        return Query(
+            prompts=self._prompts,
+            params=params,
+            model=body.model,
+            stream=body.stream,
+            echo=body.echo,
+        )
 
     @property
     def has_logprobs(self) -> bool:
@@ -89,11 +95,11 @@ class OpenAICompletions(OpenAIDialect):
         """An answer's first text, with its prompt's text and logprobs put in front."""
         number = answers.request_number(event.answer)
         request = answers.requests[number]
-        prompt = self._prompts[number]
-        prompt_text = prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt)
+        if not isinstance(self._prompts[number], str):  # It is decoded once, for all its answers.
+            self._prompts[number] = self.tokenizer.decode(self._prompts[number])
         unscored = Logprob(token=request.prompt[0], logprob=0, top={})
         return event._replace(
-            text=prompt_text + event.text,
+            text=self._prompts[number] + event.text,
             logprobs=[unscored, *request.prompt_logprobs, *event.logprobs],
         )
 
