@@ -16,6 +16,7 @@ from pathlib import Path
 from jetllama import LLM, SamplingParams
 from jetllama.engine.layout import nbytes
 from jetllama.kernels.cpu.limits import thread_count
+from jetllama.models.experts import MixtureOfExperts
 
 _BUILD = tempfile.TemporaryDirectory()
 
@@ -33,8 +34,14 @@ def bandwidth() -> float:
 
 
 def bytes_per_token(llm: LLM) -> int:
-    """The weights that one decode step reads."""
-    return nbytes((llm.layout.abstract_weights.layers, llm.layout.abstract_weights.head))
+    """The weights that one decode step of one stream reads."""
+    weights = llm.layout.abstract_weights
+    unread = 0.0
+    if experts := llm.layout.model.experts:
+        mixtures = [layer.mlp for layer in weights.layers if isinstance(layer.mlp, MixtureOfExperts)]
+        held = nbytes([(each.gate_and_up, each.down) for each in mixtures])
+        unread = held * (1 - experts.chosen / experts.count)
+    return round(nbytes((weights.layers, weights.head)) - unread)
 
 
 def fresh_prompt(length: int) -> list[int]:

@@ -32,16 +32,17 @@ QUESTIONS = [
 ]
 _DOWNLOAD = """
 import sys
-from huggingface_hub import hf_hub_download
+from jetllama.files import HubFolder
+folder = HubFolder(sys.argv[1])
 for name in sys.argv[2:]:
-    print(hf_hub_download(sys.argv[1], name))
+    print(folder.find(name))
 """
 
 
-def download_smol(model=SMOL):
+def download(model=SMOL):
     """In a process of its own, which is the only one that may reach beyond loopback."""
     names = ("config", "generation_config", "tokenizer", "tokenizer_config", "special_tokens_map")
-    files = [*(f"{name}.json" for name in names), "model.safetensors"]
+    files = [f"{name}.json" for name in names] + ["chat_template.jinja", "model.safetensors"]
     paths = subprocess.check_output(
         [sys.executable, "-c", _DOWNLOAD, model, *files], env=download_environment(), text=True
     )

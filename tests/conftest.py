@@ -61,7 +61,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smol():
-    return checkpoints.download_smol()
+    return checkpoints.download()
 
 
 def pytest_collection_modifyitems(items):

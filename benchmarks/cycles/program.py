@@ -16,7 +16,7 @@ _TOP_LEVEL = "TLP"  # The dump of the code that calls all the rest.
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 _COLLECTIVES = {"all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute"}
 _LAYOUT_CHANGES = {"copy", "reshape", "transpose", "bitcast", "get-tuple-element"}
-_MATMUL_KERNELS = {"blockwise_matmul"}
+_MATMUL_KERNELS = {"blockwise_matmul", "grouped_matmul"}
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ The parts run one after another, so a step's floor is the sum of theirs. Within 
 multiplying overlap, so its floor is the longer of the two. Every figure is for one device.
 """
 
+import math
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
@@ -46,20 +47,33 @@ def cached_token_bytes(layout: Layout) -> int:
 
 
 def attention_work(layout: Layout, cached_tokens: int, scores: int) -> Work:
-    """`scores` counts the pairs of a query and a key, for one head."""
+    """`scores` counts the pairs of a query and a key, for one head.
+
+    A layer with a window is charged for at most a window of each sequence in the batch.
+    """
     model = layout.model
     heads = model.heads // layout.partition.devices
+    layers = sum(
+        min(1, layout.sequences * window / cached_tokens) if window else 1
+        for window in map(model.window, range(model.layers))
+    )
     return Work(
-        bytes_read=model.layers * cached_tokens * cached_token_bytes(layout),
-        flops=model.layers * scores * heads * 4 * model.head_dim,
+        bytes_read=layers * cached_tokens * cached_token_bytes(layout),
+        flops=layers * scores * heads * 4 * model.head_dim,
     )
 
 
 def matmul_work(layout: Layout, tokens: int) -> Work:
-    model, devices = layout.model, layout.partition.devices
-    heads = 2 * model.heads + 2 * layout.partition.kv_heads
-    weights = model.layers * model.embed * (heads * model.head_dim + 3 * model.mlp)
-    return Work(nbytes(layout.abstract_weights.layers) / devices, 2 * tokens * weights / devices)
+    """Experts are charged for as if tokens chose them evenly."""
+    model, partition = layout.model, layout.partition
+    matrices = [each for each in model.tensors.values() if each.in_layer and len(each.axes) == 2]
+    sizes = {each: math.prod(map(partition.local_size, each.axes)) for each in matrices}
+
+    def weights_used(by_tokens: int) -> float:
+        return sum(size * model.share_used(each, by_tokens) for each, size in sizes.items())
+
+    held = nbytes(layout.abstract_weights.layers) / partition.devices
+    return Work(held * weights_used(tokens) / sum(sizes.values()), 2 * tokens * weights_used(1))
 
 
 def sampling_work(layout: Layout, rows: int) -> Work:

@@ -42,10 +42,13 @@ def _compile(source: str) -> jinja2.Template:
 def render_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> str:
     """The prompt's text, up to where the assistant's answer starts."""
     if tokenizer.chat_template is None:
-        raise RequestError("this model has no chat template; send a raw prompt instead")
+        raise RequestError(
+            "this model has no chat template; send a raw prompt, or give --chat_template"
+        )
     conversation = Conversation.of(messages)
     try:
         return _compile(tokenizer.chat_template).render(
+            tokenizer.other_tokens,
             messages=list(conversation.messages),
             add_generation_prompt=True,
             bos_token=tokenizer.bos_token,

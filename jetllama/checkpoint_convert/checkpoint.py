@@ -25,7 +25,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def read(self, name: str, index: Index) -> Matrix:
-        """Part of a tensor. Query and key rows are in Hugging Face's order."""
+        """Part of a tensor. Query and key rows are in Hugging Face's order for Llama."""
 
     def whole(self, name: str) -> Index:
         return tuple(slice(0, size) for size in self.config.shape(name))
@@ -51,10 +51,14 @@ class Checkpoint(ABC):
     def check_shape(self, name: str, label: str, shape: Sequence[int] | None) -> None:
         if shape is None:
             raise ConfigError(f"the checkpoint has no tensor {label}; download it again")
-        if tuple(shape) != self.config.shape(name):
+        expected = self.config.shape(name)
+        if view := self.config.tensors[name].view:
+            experts = view.expert[1:] if view.expert else ()
+            expected = (*experts, view.stored_rows, *expected[1:])
+        if tuple(shape) != expected:
             raise ConfigError(
                 f"tensor {label} has shape {tuple(shape)}, but the model's config implies "
-                f"{self.config.shape(name)}; use the config that came with these weights"
+                f"{expected}; use the config that came with these weights"
             )
 
 
@@ -92,7 +96,7 @@ class RandomCheckpoint(Checkpoint):
     def read(self, name: str, index: Index) -> Matrix:
         shape = self.config.shape(name)
         if len(shape) == 1:
-            return np.ones(shape, np.float32)[index]
+            return np.full(shape, 0 if name.endswith("_bias") else 1, np.float32)[index]
         windows = np.lib.stride_tricks.sliding_window_view(self._noise, shape[1])
         rng = np.random.default_rng(self._seeds[name])
         starts = rng.choice(len(windows), shape[0], replace=False)

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from jetllama.checkpoint_convert.digests import digest
 from jetllama.errors import ConfigError
-from jetllama.models.config import ModelConfig
+from jetllama.models.config import Experts, ModelConfig
 from jetllama.models.families import find_family
 from jetllama.models.rope import Rope
 
@@ -31,6 +31,14 @@ class RopeEntry(_Entry):
     low: float
     high: float
     original_length: int
+    magnitude: float = 1.0
+    turned: int | None = None
+
+
+class ExpertsEntry(_Entry):
+    count: int
+    chosen: int
+    mlp: int
 
 
 class ModelEntry(_Entry):
@@ -46,17 +54,29 @@ class ModelEntry(_Entry):
     rope: RopeEntry
     norm_epsilon: float
     tied: bool
+    windows: tuple[int | None, ...] = ()
+    experts: ExpertsEntry | None = None
+    settings: dict[str, Any] = {}  # The family's own.
 
     @classmethod
     def of(cls, config: ModelConfig) -> "ModelEntry":
         values = {name: getattr(config, name) for name in cls.model_fields}
         values["family"] = config.family.name
+        values["settings"] = config.settings.model_dump(mode="json")
         return cls.model_validate(values, from_attributes=True)
 
     def config(self) -> ModelConfig:
         values = self.model_dump()
-        values["family"] = find_family(self.family)
+        family = values["family"] = find_family(self.family)
         values["rope"] = Rope(**values["rope"])
+        values["experts"] = self.experts and Experts(**values["experts"])
+        try:
+            values["settings"] = family.settings_type.model_validate(self.settings)
+        except ValidationError as error:
+            setting = error.errors()[0]["loc"][0]
+            raise ConfigError(
+                f"the model's `{setting}` is not understood; upgrade jetllama"
+            ) from error
         return ModelConfig(**values)
 
 

@@ -4,8 +4,10 @@ Each array of the result is the devices' packed parts end to end along axis 0, w
 means to the backend, so one partition spec serves them all.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import jax
@@ -82,12 +84,18 @@ class _Loader:
         return placed
 
     def matrix(self, *tensors: Tensor) -> PackedMatrix:
-        def pack(parts: list[Matrix]) -> PackedMatrix:
-            if not isinstance(parts[0], QuantizedArray):
-                parts = [np.asarray(part, self.backend.dtype) for part in parts]
-            return self.backend.pack(stack_rows(parts))
+        return self._place(tensors, lambda parts: self.backend.pack(self._stack(parts)))
 
-        return self._place(tensors, pack)
+    def experts(self, each: Sequence[Sequence[Tensor]]) -> PackedMatrix:
+        def pack(parts: list[Matrix]) -> PackedMatrix:
+            return self.backend.pack_experts(self._stack(parts), len(each))
+
+        return self._place(tuple(chain.from_iterable(each)), pack)
+
+    def _stack(self, parts: list[Matrix]) -> Matrix:
+        if not isinstance(parts[0], QuantizedArray):
+            parts = [np.asarray(part, self.backend.dtype) for part in parts]
+        return stack_rows(parts)
 
     def _place(self, tensors: tuple[Tensor, ...], combine: Callable[[list[Any]], Any]) -> Any:
         readers = []
@@ -131,12 +139,23 @@ class _Shapes:
         return self._spread(jax.ShapeDtypeStruct(self._stacked_shape(tensors), np.float32))
 
     def matrix(self, *tensors: Tensor) -> PackedMatrix:
-        shape, scheme = self._stacked_shape(tensors), tensors[0].scheme(self.scheme)
-        if (shape, scheme) not in self._packed:
+        return self._packed_shapes(tensors, experts=None)
+
+    def experts(self, each: Sequence[Sequence[Tensor]]) -> PackedMatrix:
+        return self._packed_shapes(tuple(each[0]), experts=len(each))
+
+    def _packed_shapes(self, tensors: tuple[Tensor, ...], experts: int | None) -> PackedMatrix:
+        rows, columns = self._stacked_shape(tensors)
+        shape, scheme = (rows * (experts or 1), columns), tensors[0].scheme(self.scheme)
+        key = (shape, scheme, experts)
+        if key not in self._packed:
             plain = jax.ShapeDtypeStruct(shape, self.backend.dtype)
             unpacked = abstract_quantized(shape, scheme) if scheme else plain
-            self._packed[shape, scheme] = jax.eval_shape(self.backend.pack, unpacked)
-        return jax.tree.map(self._spread, self._packed[shape, scheme])
+            pack = (
+                partial(self.backend.pack_experts, count=experts) if experts else self.backend.pack
+            )
+            self._packed[key] = jax.eval_shape(pack, unpacked)
+        return jax.tree.map(self._spread, self._packed[key])
 
 
 def load_model(

@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 
 from jetllama.files import Folder
-from jetllama.tokenization.json_model import JsonTokenizer
 from jetllama.tokenization.loading import load_tokenizer, locate_tokenizer, save_tokenizer
 from jetllama.tokenization.tokenizer import Tokenizer
 
@@ -28,8 +27,7 @@ def copy_side_files(
 ) -> None:
     """Each file comes from the first folder that has it, in the order that loading looks."""
     _, folders = locate_tokenizer(checkpoint, tokenizer_path)
-    kind = "tokenizer.json" if isinstance(tokenizer, JsonTokenizer) else "tokenizer.model"
-    shutil.copyfile(tokenizer.file, target / kind)
+    tokenizer.save_file(target)
     for folder in reversed(folders):
         for name in (*_SETTINGS, *_named_templates(folder)):
             if found := folder.find(name):
@@ -49,7 +47,10 @@ def _behaviour(tokenizer: Tokenizer) -> tuple[object, ...]:
         tokenizer.bos_token,
         tokenizer.eos_token,
         tokenizer.adds_bos,
+        tokenizer.adds_space,
         tokenizer.specials,
+        tokenizer.added,
+        tokenizer.other_tokens,
         tokenizer.stop_ids,
         tokenizer.chat_template,
     )

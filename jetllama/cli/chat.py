@@ -32,7 +32,9 @@ def run(engine: EngineConfig, chat: ChatFlags, sampling: SamplingFlags) -> None:
     running = min(engine.batch_size, prompts * chat.num_beams)
     with LLM(**asdict(replace(engine, batch_size=running))) as llm:
         if not chat.raw and llm.tokenizer.chat_template is None:
-            raise ConfigError("this model has no chat template; add --raw to continue plain text")
+            raise ConfigError(
+                "this model has no chat template; give --chat_template, or add --raw to continue plain text"
+            )
         if not chat.prompt:
             llm.warm_up()
             converse(llm, opening, params, raw=chat.raw)

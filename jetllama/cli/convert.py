@@ -21,6 +21,7 @@ class ConvertFlags:
     quantize_weights: bool | None = same_option(EngineConfig, "quantize_weights")
     quantize_type: str | None = same_option(EngineConfig, "quantize_type")
     revision: str | None = same_option(EngineConfig, "revision")
+    chat_template: str | None = same_option(EngineConfig, "chat_template")
 
     def __post_init__(self) -> None:
         check_options(self)

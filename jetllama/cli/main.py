@@ -21,6 +21,7 @@ COMMANDS = {
     "eval": "Measure what quantization costs on a text.",
     "plan": "Say whether a model fits a TPU slice, by compiling for it. Needs no TPU.",
     "bench": "Load a JetStream gRPC or OpenAI server, and report its throughput and latency.",
+    "list": "Name the families of models that can be served, and the presets.",
     "check": "Test this device's kernels and a small model against NumPy, and time them.",
 }
 _TAKE_A_MODEL = {"serve", "chat", "batch"}  # As a word of its own, in place of --checkpoint_path.

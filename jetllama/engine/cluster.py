@@ -33,7 +33,13 @@ _HEARTBEAT_SECONDS = 20
 _START_MS = 3600 * 1000  # The slowest host may be downloading or compiling.
 _KEPT = 256  # Steps. Collectives keep a follower within a few of the leader.
 _STOP = b"stop"
-_LOCAL_SETTINGS = ("checkpoint_path", "tokenizer_path", "compile_cache_dir", "profile_dir")
+_LOCAL_SETTINGS = (
+    "checkpoint_path",
+    "tokenizer_path",
+    "chat_template",
+    "compile_cache_dir",
+    "profile_dir",
+)
 
 
 class Membership(NamedTuple):

@@ -59,6 +59,9 @@ class EngineConfig:
     data_parallel: int = option(
         1, "Replicas of the model, each with its own devices and batch.", least=1, kw_only=True
     )
+    chat_template: str | None = option(
+        None, "A Jinja file, in place of the checkpoint's template.", kw_only=True
+    )
 
     def __post_init__(self) -> None:
         check_options(self)

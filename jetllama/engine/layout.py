@@ -177,7 +177,10 @@ class Layout:
     def working_bytes(self) -> int:
         """An estimate: a few float32 copies of a step's widest activations and of its logits."""
         n, model = self.partition.devices, self.model
-        activations = self.step_tokens * (4 * model.mlp // n + 6 * model.embed)
+        mlp = 4 * model.mlp // n
+        if model.experts:
+            mlp = max(mlp, model.experts.chosen * 4 * (model.experts.mlp // n + model.embed))
+        activations = self.step_tokens * (mlp + 6 * model.embed)
         logits = (self.sample_rows * (6 + n) + 2 * self.sequences) * self.partition.vocab // n
         return 4 * (activations + logits) + (64 << 20)
 

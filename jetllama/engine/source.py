@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, RandomCheckpoint
-from jetllama.checkpoint_convert.formats import open_checkpoint
+from jetllama.checkpoint_convert.formats import open_checkpoint, refuse_gguf
 from jetllama.checkpoint_convert.placement import load_model
 from jetllama.engine import memory
 from jetllama.engine.compile_cache import use_compile_cache
@@ -18,7 +18,7 @@ from jetllama.engine.runner import Runner
 from jetllama.errors import ConfigError
 from jetllama.files import open_folder
 from jetllama.models.presets import check_preset, find_preset
-from jetllama.tokenization.loading import load_tokenizer
+from jetllama.tokenization.loading import load_tokenizer, read_template
 from jetllama.tokenization.tokenizer import ByteTokenizer, Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -36,6 +36,7 @@ class Source:
         path = config.checkpoint_path
         if config.random_weights and path is None and (config.model or config.size):
             return cls(config, RandomCheckpoint(find_preset(config.model, config.size)))
+        refuse_gguf(path or "")
         folder = open_folder(DEFAULT_CHECKPOINT if path is None else path, config.revision)
         checkpoint = open_checkpoint(folder)
         check_preset(checkpoint.config, config.model, config.size)
@@ -44,12 +45,20 @@ class Source:
         return cls(config, checkpoint)
 
     def tokenizer(self) -> Tokenizer:
+        tokenizer = self._own_tokenizer()
+        if self.config.chat_template:
+            tokenizer.chat_template = read_template(self.config.chat_template)
+        return tokenizer
+
+    def _own_tokenizer(self) -> Tokenizer:
+        """A fine-tune may add tokens that the model has no row for. A prompt that uses one is refused."""
         vocab, folder = self.checkpoint.config.vocab, self.checkpoint.side_files
         if folder is None and not self.config.tokenizer_path:
             return ByteTokenizer(vocab)
         tokenizer = load_tokenizer(folder, self.config.tokenizer_path)
         foreign = len(tokenizer.pieces) < vocab // 2 and not self.config.random_weights
-        if foreign or len(tokenizer.pieces) > vocab:
+        added = {*tokenizer.added.values(), *tokenizer.specials.values()}
+        if foreign or not added.issuperset(range(vocab, len(tokenizer.pieces))):
             raise ConfigError(
                 f"the tokenizer has {len(tokenizer.pieces)} tokens but the model has {vocab}; "
                 "set --tokenizer_path to the one that came with the model"

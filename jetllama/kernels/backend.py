@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.quantization.array import Matrix
 
+NO_EXPERT = -1
 PackedMatrix: TypeAlias = Any  # A pytree that only the backend which packed it understands.
 
 
@@ -46,6 +47,17 @@ class Backend(ABC):
     @abstractmethod
     def matmul(self, x: jax.Array, weight: PackedMatrix, precise: bool = False) -> jax.Array:
         """x [T, in] times the weight's transpose. A `precise` result, for logits, is float32."""
+
+    @abstractmethod
+    def pack_experts(self, stacked: Matrix, count: int) -> PackedMatrix:
+        """Turns `count` matrices of one shape, stacked by rows, into what `grouped_matmul` takes."""
+
+    @abstractmethod
+    def grouped_matmul(self, x: jax.Array, weights: PackedMatrix, experts: jax.Array) -> jax.Array:
+        """As `matmul`, but row n meets only the matrix experts[n]. With NO_EXPERT, it gives zeros.
+
+        A matrix that no row has chosen is not read.
+        """
 
     @abstractmethod
     def lookup(self, weight: PackedMatrix, ids: jax.Array) -> jax.Array:

@@ -1,7 +1,8 @@
 """A model's shape, and the tensors that it is made of."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -25,8 +26,22 @@ class _Lister:
     def matrix(self, *tensors: Tensor) -> Any:
         self.tensors += tensors
 
+    def experts(self, each: Sequence[Sequence[Tensor]]) -> Any:
+        self.tensors += [tensor for tensors in each for tensor in tensors]
+
     def local_size(self, axis: Axis) -> int:
         return 0
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    chosen: int  # For each token.
+    mlp: int  # The width of each.
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.chosen <= self.count:
+            raise ConfigError(f"the model chooses {self.chosen} of its {self.count} experts")
 
 
 @dataclass(frozen=True)
@@ -42,9 +57,17 @@ class ModelConfig:
     rope: Rope
     norm_epsilon: float = 1e-5
     tied: bool = False  # Whether the head is the embedding again.
-    family: Family = field(kw_only=True)
+    _: KW_ONLY
+    family: Family
+    settings: Any = None  # Of the family's `settings_type`. None stands for its defaults.
+    windows: tuple[int | None, ...] = ()  # How far back each layer attends, if any has a limit.
+    experts: Experts | None = None
 
     def __post_init__(self) -> None:
+        if self.settings is None:
+            object.__setattr__(self, "settings", self.family.settings_type())
+        if not any(self.windows):
+            object.__setattr__(self, "windows", ())
         sizes = ("layers", "embed", "mlp", "heads", "kv_heads", "head_dim", "vocab", "max_length")
         for name in sizes:
             size = getattr(self, name)
@@ -55,6 +78,9 @@ class ModelConfig:
                 f"{self.heads} heads of size {self.head_dim} over {self.kv_heads} KV heads cannot "
                 "work: heads must be a multiple of KV heads, and their size even"
             )
+
+    def window(self, layer: int) -> int | None:
+        return self.windows[layer] if self.windows else None
 
     def build(self, supplier: Supplier) -> Decoder:
         return self.family.build(self, Weights(supplier))
@@ -73,6 +99,10 @@ class ModelConfig:
             Axis.KV_HEADS: self.kv_heads * self.head_dim,
             Axis.MLP: self.mlp,
             Axis.VOCAB: self.vocab,
+            Axis.HEAD_DIM: self.head_dim,
+            Axis.POSITIONS: self.max_length,
+            Axis.EXPERTS: self.experts.count if self.experts else 0,
+            Axis.EXPERT_MLP: self.experts.mlp if self.experts else 0,
         }[axis]
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -81,3 +111,9 @@ class ModelConfig:
     @property
     def parameters(self) -> int:
         return sum(math.prod(self.shape(name)) for name in self.tensors)
+
+    def share_used(self, tensor: Tensor, tokens: int = 1) -> float:
+        """The chance that some of this many tokens use a tensor, if experts are chosen evenly."""
+        if self.experts is None or Axis.EXPERT_MLP not in tensor.axes:
+            return 1.0
+        return 1 - (1 - self.experts.chosen / self.experts.count) ** tokens

@@ -1,9 +1,18 @@
 """The parts of reading a Hugging Face config.json that families share."""
 
+import math
 from typing import Any
 
 from jetllama.errors import ConfigError
 from jetllama.models.rope import Rope
+
+_ACTIVATIONS = {
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
 
 def size_of(
@@ -30,10 +39,41 @@ def refuse_unless(raw: dict[str, Any], **expected: object) -> None:
             )
 
 
+def parse_activation(raw: dict[str, Any], key: str, default: str) -> str:
+    """One of `layers.ACTIVATIONS`."""
+    name = raw.get(key) or default
+    if name not in _ACTIVATIONS:
+        raise ConfigError(
+            f"unsupported architecture: config.json has {key}={str(name)[:60]}; jetllama has "
+            f"{', '.join(_ACTIVATIONS)}"
+        )
+    return _ACTIVATIONS[name]
+
+
+def parse_windows(raw: dict[str, Any], sliding: list[bool]) -> tuple[int | None, ...]:
+    """Each layer's window. `sliding` says which have one, unless the config lists their types."""
+    if types := raw.get("layer_types"):
+        if len(types) != len(sliding) or set(types) - {"sliding_attention", "full_attention"}:
+            raise ConfigError(
+                "unsupported architecture: `layer_types` in config.json must be sliding_attention "
+                f"or full_attention for each of the {len(sliding)} layers"
+            )
+        sliding = [each == "sliding_attention" for each in types]
+    if not raw.get("sliding_window"):
+        return ()
+    return tuple(size_of(raw, "sliding_window") if each else None for each in sliding)
+
+
+def rope_settings(raw: dict[str, Any]) -> dict[str, Any]:
+    """Versions of `transformers` spell them in several ways."""
+    older = {key: raw[key] for key in ("rope_theta", "partial_rotary_factor") if raw.get(key)}
+    newer = {**(raw.get("rope_parameters") or {}), **(raw.get("rope_scaling") or {})}
+    return older | {key: value for key, value in newer.items() if value is not None}
+
+
 def parse_rope(raw: dict[str, Any]) -> Rope:
-    """Versions of `transformers` spell it in several ways."""
-    given = {**(raw.get("rope_parameters") or {}), **(raw.get("rope_scaling") or {})}
-    theta = float(given.get("rope_theta") or raw.get("rope_theta") or 10_000)
+    given = rope_settings(raw)
+    theta = float(given.get("rope_theta") or 10_000)
     kind = given.get("rope_type") or given.get("type") or "default"
     if kind == "linear":
         return Rope(theta, kind, factor=float(given["factor"]))
@@ -46,4 +86,37 @@ def parse_rope(raw: dict[str, Any]) -> Rope:
             high=float(given["high_freq_factor"]),
             original_length=int(given["original_max_position_embeddings"]),
         )
+    if kind == "yarn":
+        return _parse_yarn(theta, given, size_of(raw, "max_position_embeddings"))
     return Rope(theta, kind)
+
+
+def _parse_yarn(theta: float, given: dict[str, Any], positions: int) -> Rope:
+    refuse_unless(given, truncate=True)
+    original_length = size_of(given, "original_max_position_embeddings", default=positions)
+    factor = float(given.get("factor", positions / original_length))
+
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    implied = magnitude(1)
+    if given.get("mscale") and given.get("mscale_all_dim"):
+        implied = magnitude(given["mscale"]) / magnitude(given["mscale_all_dim"])
+    return Rope(
+        theta,
+        "yarn",
+        factor=factor,
+        low=float(given.get("beta_slow") or 1),
+        high=float(given.get("beta_fast") or 32),
+        original_length=original_length,
+        magnitude=float(given.get("attention_factor", implied)),
+    )
+
+
+def longest_sequence(positions: int, rope: Rope) -> int:
+    """A config that stretches RoPE often keeps the number of positions that it had before."""
+    if rope.kind == "linear":
+        return max(positions, int(positions * rope.factor))
+    if rope.kind == "yarn":
+        return max(positions, int(rope.original_length * rope.factor))
+    return positions

@@ -6,7 +6,7 @@ from typing import Protocol
 import jax
 from flax import struct
 
-from jetllama.kernels.backend import Backend
+from jetllama.kernels.backend import Backend, PackedMatrix
 from jetllama.kernels.batch import Batch, Pages, Pool
 from jetllama.models.layers import Embedding, Head
 from jetllama.models.rope import Rope
@@ -34,15 +34,23 @@ class Decoder(struct.PyTreeNode):
     head: Head  # It runs apart, on the rows that are sampled.
     rope: Rope = struct.field(pytree_node=False)
     head_dim: int = struct.field(pytree_node=False)
+    # Each layer's own, where they differ from `rope`.
+    layer_ropes: tuple[Rope, ...] = struct.field(pytree_node=False, default=())
+    positions: PackedMatrix | None = None  # A learned row for each, added to the embedding.
 
     def __call__(
         self, ops: Backend, tokens: jax.Array, pool: Pool, batch: Batch
     ) -> tuple[jax.Array, Pool]:
         """Hidden states [T, E], and the pool with the batch's keys and values in it."""
         x = self.embedding(ops, tokens, batch.live)
-        rotation = self.rope.rotation(batch.positions, self.head_dim)
+        if self.positions is not None:
+            x += ops.lookup(self.positions, batch.positions)
+        ropes = self.layer_ropes or (self.rope,) * len(self.layers)
+        rotations = {
+            rope: rope.rotation(batch.positions, self.head_dim) for rope in dict.fromkeys(ropes)
+        }
         written = []
-        for layer, pages in zip(self.layers, pool):
-            x, pages = _run_layer(layer, ops, x, rotation, pages, batch)
+        for layer, rope, pages in zip(self.layers, ropes, pool):
+            x, pages = _run_layer(layer, ops, x, rotations[rope], pages, batch)
             written.append(pages)
         return x, tuple(written)

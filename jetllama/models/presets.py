@@ -1,10 +1,12 @@
-"""The shapes of Meta's releases, by --model and --size."""
+"""The shapes of well-known models, by --model and --size."""
 
 import re
 from functools import partial
+from typing import Any
 
 from jetllama.errors import ConfigError
 from jetllama.models.config import ModelConfig
+from jetllama.models.families import FAMILIES
 from jetllama.models.families.llama import LLAMA
 from jetllama.models.rope import Rope
 
@@ -13,7 +15,32 @@ _LLAMA_31, _LLAMA_32 = Rope(500_000.0, "llama3", 8.0), Rope(500_000.0, "llama3",
 
 _llama = partial(ModelConfig, family=LLAMA)
 
-# layers, embed, mlp, heads, kv_heads, head_dim, vocab, max_length, rope
+
+def _parsed(
+    family: str, layers: int, embed: int, mlp: int, heads: int, kv_heads: int, **rest: Any
+) -> ModelConfig:
+    """From a config.json with these sizes, and with `rest` where it differs from the defaults."""
+    sizes = {
+        "num_hidden_layers": layers,
+        "hidden_size": embed,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+    }
+    return FAMILIES[family].parse_config(sizes | rest)
+
+
+_QWEN3 = {
+    "vocab_size": 151936,
+    "head_dim": 128,
+    "rope_theta": 1e6,
+    "max_position_embeddings": 40960,
+}
+_QWEN3_EXPERTS = {"num_experts": 128, "moe_intermediate_size": 768, "norm_topk_prob": True}
+_GEMMA_3 = {"sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+_GPT_J = {"n_layer": 28, "n_embd": 4096, "n_head": 16, "vocab_size": 50400}
+
+# A Llama's are layers, embed, mlp, heads, kv_heads, head_dim, vocab, max_length, rope
 PRESETS = {
     "llama-2": {
         "7b": _llama(32, 4096, 11008, 32, 32, 128, 32000, 4096, _LLAMA_2),
@@ -36,10 +63,27 @@ PRESETS = {
     "llama-3.3": {
         "70b": _llama(80, 8192, 28672, 64, 8, 128, 128256, 131072, _LLAMA_31),
     },
+    "gemma": {
+        "2b": _parsed("gemma", 18, 2048, 16384, 8, 1, vocab_size=256000),
+        "7b": _parsed("gemma", 28, 3072, 24576, 16, 16, vocab_size=256000),
+    },
+    "gemma-3": {"4b": _parsed("gemma3_text", 34, 2560, 10240, 8, 4, **_GEMMA_3)},
+    "mixtral": {
+        "8x7b": _parsed(
+            "mixtral", 32, 4096, 14336, 32, 8, vocab_size=32000, max_position_embeddings=32768
+        ),
+    },
+    "qwen3": {
+        "32b": _parsed("qwen3", 64, 5120, 25600, 64, 8, **_QWEN3),
+        "30b-a3b": _parsed("qwen3_moe", 48, 2048, 6144, 32, 4, **_QWEN3, **_QWEN3_EXPERTS),
+    },
+    "opt": {"6.7b": _parsed("opt", 32, 4096, 16384, 32, 32, ffn_dim=16384, vocab_size=50272)},
+    "gpt-j": {"6b": FAMILIES["gptj"].parse_config(_GPT_J)},
 }
 
 
 def _matching(model: str | None, size: str | None) -> dict[str, ModelConfig]:
+    """A size with no model is a size of Llama."""
     family = model and re.sub(r"^llama[-_ ]?", "llama-", model.strip().lower())
     if family and family not in PRESETS:
         raise ConfigError(f"--model={model} is not a preset; use one of {', '.join(PRESETS)}")
@@ -47,7 +91,7 @@ def _matching(model: str | None, size: str | None) -> dict[str, ModelConfig]:
         (name, label): config
         for name, sizes in PRESETS.items()
         for label, config in sizes.items()
-        if not family or name == family
+        if name == family or (not family and config.family is LLAMA)
     }
     found = {
         " ".join(key): known[key] for key in known if not size or key[1] == size.strip().lower()
@@ -70,7 +114,7 @@ def check_preset(config: ModelConfig, model: str | None, size: str | None) -> No
 
     def outline(of: ModelConfig) -> tuple[object, ...]:
         """It leaves out the KV heads, which Meta's 16-way 405B repeats."""
-        return of.family, of.layers, of.embed, of.mlp, of.heads, of.head_dim, of.vocab // 1000
+        return of.family.build, of.layers, of.embed, of.mlp, of.heads, of.head_dim, of.vocab // 1000
 
     found = _matching(model, size)
     if (model or size) and outline(config) not in map(outline, found.values()):

@@ -1,7 +1,7 @@
 """Tensor parallelism: which part of each tensor a device holds.
 
-Heads, the MLP's hidden axis and the vocabulary are split over the mesh's one axis, which costs two
-all-reduces a layer. Every other axis is whole on every device.
+Heads, the hidden axis of the MLP or of each expert, and the vocabulary are split over the mesh's one
+axis, which costs two all-reduces a layer. Every other axis is whole on every device.
 """
 
 from dataclasses import dataclass
@@ -32,13 +32,13 @@ class Partition:
 
     def local_size(self, axis: Axis) -> int:
         """How much of an axis each device holds."""
-        if axis == Axis.EMBED:
-            return self.config.embed
+        if not axis.is_split:
+            return self.config.size(axis)
         padded = {Axis.KV_HEADS: self.kv_heads * self.config.head_dim, Axis.VOCAB: self.vocab}
         return padded.get(axis, self.config.size(axis)) // self.devices
 
     def _start(self, axis: Axis, device: int) -> int:
-        if axis == Axis.EMBED:
+        if not axis.is_split:
             return 0
         if axis == Axis.KV_HEADS:
             return device * self.config.kv_heads // self.devices * self.config.head_dim
@@ -61,6 +61,7 @@ def device_counts(config: ModelConfig, available: int, scheme: Scheme | None) ->
         if config.heads % n == 0
         and (config.kv_heads % n == 0 or n % config.kv_heads == 0)
         and config.mlp % (n * unit) == 0
+        and config.size(Axis.EXPERT_MLP) % (n * unit) == 0
         and config.heads * config.head_dim % (n * unit) == 0
     ]
 

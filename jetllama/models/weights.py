@@ -1,13 +1,14 @@
 """How a family declares its tensors, and gets back blocks that hold them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import jax
 
 from jetllama.kernels.backend import PackedMatrix
-from jetllama.models.layers import Embedding, Linear, RMSNorm
-from jetllama.models.tensors import Axis, Tensor
+from jetllama.models.layers import Embedding, LayerNorm, Linear, RMSNorm
+from jetllama.models.tensors import Axis, Tensor, View
 
 
 class Supplier(Protocol):
@@ -19,6 +20,9 @@ class Supplier(Protocol):
     def matrix(self, *tensors: Tensor) -> PackedMatrix:
         """Stacked by rows on each device."""
 
+    def experts(self, each: Sequence[Sequence[Tensor]]) -> PackedMatrix:
+        """For `grouped_matmul`. Each expert's tensors are stacked by rows."""
+
     def local_size(self, axis: Axis) -> int:
         """How much of an axis each device holds."""
 
@@ -29,6 +33,7 @@ class Projection(NamedTuple):
     name: str
     label: str
     outputs: Axis
+    view: View | None = None
 
 
 @dataclass(frozen=True)
@@ -41,27 +46,47 @@ class Weights:
         """For the tensors of one layer. `label` is that of the module which lists the layers."""
         return replace(self, name_prefix=f"{index}.", label_prefix=f"{label}.{index}.")
 
-    def _tensor(self, name: str, label: str, *axes: Axis) -> Tensor:
-        return Tensor(self.name_prefix + name, self.label_prefix + label, axes)
+    def _tensor(self, name: str, label: str, *axes: Axis, view: View | None = None) -> Tensor:
+        return Tensor(self.name_prefix + name, self.label_prefix + label, axes, view)
+
+    def _matrices(self, projections: Sequence[Projection], inputs: Axis) -> list[Tensor]:
+        return [
+            self._tensor(p.name, f"{p.label}.weight", p.outputs, inputs, view=p.view)
+            for p in projections
+        ]
 
     def embedding(self, name: str, label: str) -> Embedding:
         table = self.supplier.matrix(self._tensor(name, f"{label}.weight", Axis.VOCAB, Axis.EMBED))
         return Embedding(table, local_rows=self.supplier.local_size(Axis.VOCAB))
 
-    def rms_norm(self, name: str, label: str, epsilon: float) -> RMSNorm:
+    def table(self, rows: Projection) -> PackedMatrix:
+        """For `lookup`."""
+        return self.supplier.matrix(*self._matrices([rows], Axis.EMBED))
+
+    def rms_norm(self, name: str, label: str, epsilon: float, over: Axis = Axis.EMBED) -> RMSNorm:
+        return RMSNorm(self.supplier.vector(self._tensor(name, f"{label}.weight", over)), epsilon)
+
+    def layer_norm(self, name: str, label: str, epsilon: float) -> LayerNorm:
         gain = self.supplier.vector(self._tensor(name, f"{label}.weight", Axis.EMBED))
-        return RMSNorm(gain, epsilon)
+        bias = self.supplier.vector(self._tensor(f"{name}_bias", f"{label}.bias", Axis.EMBED))
+        return LayerNorm(gain, bias, epsilon)
 
     def linear(
         self, *projections: Projection, inputs: Axis = Axis.EMBED, bias: bool = False
     ) -> Linear:
         """Several projections of one input become one matmul, with their results side by side."""
-        matrices = [
-            self._tensor(p.name, f"{p.label}.weight", p.outputs, inputs) for p in projections
+        biases = [
+            self._tensor(f"{p.name}_bias", f"{p.label}.bias", p.outputs, view=p.view)
+            for p in projections
         ]
-        biases = [self._tensor(f"{p.name}_bias", f"{p.label}.bias", p.outputs) for p in projections]
         return Linear(
-            weight=self.supplier.matrix(*matrices),
+            weight=self.supplier.matrix(*self._matrices(projections, inputs)),
             bias=self.supplier.vector(*biases) if bias else None,
-            has_split_inputs=inputs != Axis.EMBED,
+            has_split_inputs=inputs.is_split,
         )
+
+    def experts(
+        self, each: Sequence[Sequence[Projection]], inputs: Axis = Axis.EMBED
+    ) -> PackedMatrix:
+        """As `linear`, for each expert's projections."""
+        return self.supplier.experts([self._matrices(one, inputs) for one in each])

@@ -59,6 +59,8 @@ class Job:
         # A request for no tokens still runs its prompt; the token that follows is dropped.
         self.limit = len(request.prompt) + max(request.max_tokens, 1)
         self.stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.stop_ids)}
+        # A special token adds no text, so a stop string that names one can match only as its id.
+        self.stop_ids |= {tokenizer.specials[s] for s in params.stop if s in tokenizer.specials}
 
         self.constraint = request.new_constraint() if request.new_constraint else None
         constrained = self.constraint is not None

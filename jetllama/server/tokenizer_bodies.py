@@ -44,4 +44,4 @@ class DetokenizeBody(OpenAIBody):
         if len(self.tokens) > limit:
             raise RequestError(f"`tokens` has {len(self.tokens)} tokens, and the limit is {limit}")
         intake.check_ids("`tokens`", self.tokens)
-        return {"prompt": intake.tokenizer.decode(self.tokens)}
+        return {"prompt": intake.tokenizer.decode(self.tokens, specials=True)}

@@ -2,6 +2,9 @@
 
 import json
 import re
+import secrets
+import shutil
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,10 +28,17 @@ def _byte_level_alphabet() -> dict[int, int]:
 
 
 class JsonTokenizer(Tokenizer):
-    def __init__(self, path: Path) -> None:
-        self._source = read_text(path)
+    def __init__(self, path: Path, source: str | None = None) -> None:
+        """`source` is what a tokenizer.json would hold, if `path` is a file of another kind."""
+        self._is_built = source is not None
+        content = json.loads(read_text(path) if source is None else source)
+        for entry in content.get("added_tokens") or ():
+            # Normalized, as in early Llama 2 files, a name would match only after a space.
+            entry["normalized"] = bool(entry.get("normalized") and not entry.get("special"))
+        self._source = json.dumps(content)
         self._marked = self._build()
-        decoder = json.loads(self._source).get("decoder") or {"type": "none"}
+        self._stand_in = secrets.token_hex(16)  # For a special token, where none can be matched.
+        decoder = content.get("decoder") or {"type": "none"}
         steps = {step["type"]: step for step in decoder.get("decoders", [decoder])}
         if unknown := steps.keys() - _DECODERS:
             raise ValueError(f"its decoder ({', '.join(unknown)}) is not one that Llama uses")
@@ -37,6 +47,7 @@ class JsonTokenizer(Tokenizer):
         added = self._marked.get_added_tokens_decoder()
         alphabet = _byte_level_alphabet()
         self.pieces = [b""] * (max(vocabulary.values()) + 1)
+        byte_tokens = []
         for name, token in vocabulary.items():
             if token in added:
                 self.pieces[token] = b"" if added[token].special else name.encode()
@@ -44,9 +55,12 @@ class JsonTokenizer(Tokenizer):
                 self.pieces[token] = name.translate(alphabet).encode("latin-1")
             elif "ByteFallback" in steps and _BYTE_PIECE.fullmatch(name):
                 self.pieces[token] = byte_of_piece(name)
+                byte_tokens.append(token)
             else:
                 self.pieces[token] = name.replace("▁", " ").encode()
         self.specials = {entry.content: token for token, entry in added.items() if entry.special}
+        self.added = {entry.content: token for token, entry in added.items() if not entry.special}
+        self.byte_tokens = frozenset(byte_tokens)
         self.adds_space = bool(steps.get("Strip", {}).get("start")) or (
             "Metaspace" in steps and steps["Metaspace"].get("prepend_scheme") != "never"
         )
@@ -67,6 +81,7 @@ class JsonTokenizer(Tokenizer):
         """A second copy for plain text, since threads cannot share one and switch its mode."""
         tokenizer = self._build()
         tokenizer.encode_special_tokens = True  # That is, encode their names as text.
+        tokenizer.add_tokens([tokenizers.AddedToken(self._stand_in, normalized=False)])
         return tokenizer
 
     def __getstate__(self) -> dict[str, Any]:
@@ -79,3 +94,26 @@ class JsonTokenizer(Tokenizer):
 
     def encode_marked(self, text: str) -> list[int]:
         return list(self._marked.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def encode_after_special(self, text: str) -> list[int]:
+        return self.encode_plain(self._stand_in + text)[1:]
+
+    def encode_parts(self, parts: Sequence[str]) -> list[int]:
+        """A special token may take in the spaces beside it, so each text is encoded between its two."""
+        ids: list[int] = []
+        for place in range(0, len(parts), 2):
+            before = parts[place - 1 : place] if place else ()
+            after = parts[place + 1 : place + 2]
+            text = parts[place]
+            if self.special_pattern.search(text):
+                ids += self.encode_after_special(text) if before else self.encode_plain(text)
+                ids += [self.specials[name] for name in after]
+            else:
+                ids += self.encode_marked("".join([*before, text, *after]))[len(before) :]
+        return ids
+
+    def save_file(self, folder: Path) -> None:
+        if self._is_built:
+            (folder / "tokenizer.json").write_text(self._source)
+        else:
+            shutil.copyfile(self.file, folder / "tokenizer.json")

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,19 +10,23 @@ from typing import Any
 from jetllama.errors import ConfigError, first_line
 from jetllama.files import Folder, checked, open_folder, read_text
 from jetllama.tokenization.json_model import JsonTokenizer
+from jetllama.tokenization.merges_model import read_merges_tokenizer
+from jetllama.tokenization.model_file import ModelFileTokenizer
 from jetllama.tokenization.sentencepiece_model import SentencePieceTokenizer
+from jetllama.tokenization.settings import TokenizerSettings
 from jetllama.tokenization.tiktoken_model import TiktokenTokenizer
-from jetllama.tokenization.tokenizer import Tokenizer
+from jetllama.tokenization.tokenizer import Tokenizer, builtin_template
 
 # Meta's Llama 2 download keeps one tokenizer above its model folders.
-_NAMES = ("tokenizer.json", "tokenizer.model", "../tokenizer.model")
+_NAMES = ("tokenizer.json", "tokenizer.model", "vocab.json", "../tokenizer.model")
 # Files of text are told apart by how they start. Any other file is SentencePiece's.
 _KINDS = (
     (re.compile(r'\s*\{\s*"'), JsonTokenizer),
     (re.compile(r"[A-Za-z0-9+/=]+ \d+\s"), TiktokenTokenizer),
 )
 _END_OF_TURN = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
-_MAX_VOCABULARY = 1 << 20  # An added token's id sizes a table, so an absurd one is passed over.
+_LLAMA_2_SIZES = (32000, 32001)  # Of its vocabulary, to which many add a token for padding.
+_WITH_LLAMA_2_FORMAT = ("llama", "mistral", "mixtral")  # By `model_type`.
 
 
 def _kind(path: Path) -> Callable[[Path], Tokenizer]:
@@ -34,14 +37,19 @@ def _kind(path: Path) -> Callable[[Path], Tokenizer]:
     return next((kind for start, kind in _KINDS if start.match(text)), SentencePieceTokenizer)
 
 
-def read_tokenizer(path: Path) -> Tokenizer:
-    """Reads a tokenizer's file, of whatever kind, without the settings that lie beside it."""
+def read_tokenizer(path: Path, folders: list[Folder]) -> Tokenizer:
+    """Reads a tokenizer's file, of whatever kind. It is in one of `folders`."""
     kind = _kind(checked(path))
     try:
+        if path.name == "vocab.json":
+            home = next(folder for folder in folders if folder.find(path.name) == path.absolute())
+            return read_merges_tokenizer(path, home)
         return kind(path)
+    except ConfigError:
+        raise
     except Exception as error:  # `tokenizers` raises nothing narrower.
         raise ConfigError(
-            f"{path} is not a tokenizer.json, SentencePiece or tiktoken file: {first_line(error)}"
+            f"{path} is not a tokenizer.json, vocab.json, SentencePiece or tiktoken file: {first_line(error)}"
         ) from error
 
 
@@ -60,39 +68,35 @@ def locate_tokenizer(checkpoint: Folder | None, path: str | None) -> tuple[Path,
         if found := folders[0].find(name):
             return found, folders
     raise ConfigError(
-        f"there is no tokenizer.json or tokenizer.model in {folders[0].location}; "
+        f"there is no tokenizer.json, tokenizer.model or vocab.json in {folders[0].location}; "
         "give --tokenizer_path"
     )
 
 
-def _token_name(entry: Any) -> str:
-    """A token's name, which settings give as a string or as an object's `content`."""
-    return str((entry.get("content") if isinstance(entry, dict) else entry) or "")
+def _apply(settings: TokenizerSettings, tokenizer: Tokenizer) -> None:
+    named = settings.named_tokens()
+    tokenizer.bos_token = named.pop("bos_token", tokenizer.bos_token)
+    tokenizer.eos_token = named.pop("eos_token", tokenizer.eos_token)
+    tokenizer.other_tokens = {**tokenizer.other_tokens, **named}
+    tokenizer.chat_template = settings.chat_template() or tokenizer.chat_template
+    if isinstance(tokenizer, ModelFileTokenizer):  # A tokenizer.json says these things itself.
+        tokenizer.adds_bos = settings.values.get("add_bos_token", tokenizer.adds_bos) is not False
+        for added in settings.added_tokens():
+            tokenizer.add_token(*added)
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        if isinstance(spaced := settings.values.get("add_prefix_space"), bool):
+            tokenizer.adds_space = spaced
+        if isinstance(legacy := settings.values.get("legacy"), bool):
+            tokenizer.spaces_every_part = legacy
 
 
-def _chat_template(folder: Folder, settings: dict[str, Any]) -> str | None:
-    """The template in its own file, or else in the settings: the only one, or the default."""
-    if path := folder.find("chat_template.jinja"):
-        return read_text(path)
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        template = {entry.get("name"): entry.get("template") for entry in template}.get("default")
-    return template if isinstance(template, str) else None
-
-
-def _add_tokens(tokenizer: Tokenizer, folder: Folder, settings: dict[str, Any]) -> None:
-    """Adds a fine-tune's markers, past the end of a tokenizer.model or in its reserved places."""
-    added = {
-        _token_name(entry): key
-        for key, entry in (settings.get("added_tokens_decoder") or {}).items()
-    }
-    for name, key in (added or folder.json("added_tokens.json")).items():
-        if not name or not str(key).isdecimal():
-            continue
-        token = int(key)
-        if token < _MAX_VOCABULARY and not tokenizer.piece(token):
-            tokenizer.pieces += [b""] * (token + 1 - len(tokenizer.pieces))
-            tokenizer.specials[name] = token
+def _usual_template(tokenizer: Tokenizer, checkpoint: Folder | None) -> str | None:
+    """For a checkpoint that has none. Llama 2's vocabulary implies Llama 2's format."""
+    model_type = checkpoint.json("config.json").get("model_type") if checkpoint else None
+    if model_type not in (None, *_WITH_LLAMA_2_FORMAT):
+        return None
+    is_llama_2 = tokenizer.specials.get("</s>") == 2 and len(tokenizer.pieces) in _LLAMA_2_SIZES
+    return builtin_template("llama2") if is_llama_2 else tokenizer.chat_template
 
 
 def _eos_ids(folder: Folder) -> list[int]:
@@ -110,33 +114,41 @@ def _eos_ids(folder: Folder) -> list[int]:
 def load_tokenizer(checkpoint: Folder | None, path: str | None = None) -> Tokenizer:
     """The tokenizer at `path`, or else the checkpoint's, with its template and stop tokens."""
     file, folders = locate_tokenizer(checkpoint, path)
-    tokenizer = read_tokenizer(file)
+    tokenizer = read_tokenizer(file, folders)
     tokenizer.file = file
+    tokenizer.chat_template = _usual_template(tokenizer, checkpoint)
     for folder in reversed(folders):  # The best comes last, so that its settings win.
-        settings = folder.json("tokenizer_config.json")
-        tokenizer.bos_token = _token_name(settings.get("bos_token")) or tokenizer.bos_token
-        tokenizer.eos_token = _token_name(settings.get("eos_token")) or tokenizer.eos_token
-        if not isinstance(tokenizer, JsonTokenizer):  # That file says these things itself.
-            tokenizer.adds_bos = settings.get("add_bos_token", tokenizer.adds_bos) is not False
-            _add_tokens(tokenizer, folder, settings)
-        tokenizer.chat_template = _chat_template(folder, settings) or tokenizer.chat_template
+        _apply(TokenizerSettings(folder), tokenizer)
     names = [name for name in (tokenizer.eos_token, *_END_OF_TURN) if name in tokenizer.specials]
     from_model = _eos_ids(checkpoint) if checkpoint else []
     tokenizer.stop_ids = frozenset([tokenizer.specials[name] for name in names] + from_model)
     return tokenizer
 
 
+def read_template(location: str) -> str:
+    """The template that a user gives in place of the checkpoint's."""
+    template = read_text(Path(location).expanduser())
+    if "messages" not in template or re.match(r'\s*\{\s*"', template):
+        raise ConfigError(
+            f"{location} is not a Jinja chat template; give a file that loops over `messages`"
+        )
+    return template
+
+
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     """So that `load_tokenizer` on the folder gives the same, wherever the settings came from."""
-    shutil.copyfile(
-        tokenizer.file, folder / _NAMES[0 if isinstance(tokenizer, JsonTokenizer) else 1]
-    )
+    tokenizer.save_file(folder)
     settings = {
         name: getattr(tokenizer, name) for name in ("bos_token", "eos_token", "chat_template")
     }
+    settings |= tokenizer.other_tokens
     settings["added_tokens_decoder"] = {
-        i: {"content": name} for name, i in tokenizer.specials.items()
+        token: {"content": name, "special": name in tokenizer.specials}
+        for name, token in {**tokenizer.added, **tokenizer.specials}.items()
     }
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        settings["add_prefix_space"] = tokenizer.adds_space
+        settings["legacy"] = tokenizer.spaces_every_part
     for name, content in (
         ("tokenizer_config.json", {**settings, "add_bos_token": tokenizer.adds_bos}),
         ("generation_config.json", {"eos_token_id": sorted(tokenizer.stop_ids)}),

@@ -4,17 +4,22 @@ from pathlib import Path
 
 import sentencepiece
 
-from jetllama.tokenization.tokenizer import Tokenizer, builtin_template, byte_of_piece
+from jetllama.tokenization.model_file import ModelFileTokenizer
+from jetllama.tokenization.tokenizer import builtin_template, byte_of_piece
 
 
-class SentencePieceTokenizer(Tokenizer):
+class SentencePieceTokenizer(ModelFileTokenizer):
+    spaces_every_part = True  # Whether text after a special token gets a space in front too.
+
     def __init__(self, path: Path) -> None:
         model = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
         self._model = model
         ids = range(model.get_piece_size())
         self.pieces = [self._bytes(i) for i in ids]
         self.specials = {model.id_to_piece(i): i for i in ids if model.is_control(i)}
-        self.adds_space = self.pieces[self.encode_plain("a")[0]].startswith(b" ")
+        self.byte_tokens = frozenset(filter(model.is_byte, ids))
+        self._file_adds_space = self.pieces[model.encode("a")[0]].startswith(b" ")
+        self.adds_space = self._file_adds_space
         if model.bos_id() >= 0:
             self.bos_token = model.id_to_piece(model.bos_id())
         if model.eos_id() >= 0:
@@ -30,5 +35,23 @@ class SentencePieceTokenizer(Tokenizer):
             return byte_of_piece(name)
         return name.replace("▁", " ").encode()
 
-    def encode_plain(self, text: str) -> list[int]:
-        return list(self._model.encode(text))
+    def encode_own(self, text: str, at_start: bool) -> list[int]:
+        spaced = self.adds_space and (at_start or self.spaces_every_part)
+        if not text or spaced == self._file_adds_space:
+            ids = self._model.encode(text)
+        elif spaced:
+            ids = self._model.encode(text if text.startswith(" ") else f" {text}")
+        else:  # A line break takes the space, and is cut off.
+            ids = self._model.encode(f"\n{text}")[len(self._model.encode("\n")) :]
+        return [each for token in ids for each in self._as_text(token)]
+
+    def _as_text(self, token: int) -> list[int]:
+        """Spells out one of the file's pieces that the settings have made special."""
+        if self.pieces[token] or self._model.is_unknown(token):
+            return [token]
+        spelt = []
+        for character in self._model.id_to_piece(token):
+            own = self._model.piece_to_id(character)
+            as_bytes = [self._model.piece_to_id(f"<0x{byte:02X}>") for byte in character.encode()]
+            spelt += [own] if self.pieces[own] else as_bytes
+        return spelt

@@ -7,7 +7,8 @@ from pathlib import Path
 import tiktoken
 
 from jetllama.files import read_text
-from jetllama.tokenization.tokenizer import Tokenizer, builtin_template
+from jetllama.tokenization.model_file import ModelFileTokenizer
+from jetllama.tokenization.tokenizer import builtin_template
 
 # The file holds only the ranks. The split pattern and the special tokens are fixed by the model.
 _SPLIT = (
@@ -25,7 +26,7 @@ _LONGEST_RUN = 25_000
 _RUN = re.compile(r"\s+|\S+")
 
 
-class TiktokenTokenizer(Tokenizer):
+class TiktokenTokenizer(ModelFileTokenizer):
     bos_token = "<|begin_of_text|>"
     eos_token = "<|end_of_text|>"
 
@@ -41,7 +42,7 @@ class TiktokenTokenizer(Tokenizer):
         self.specials = {f"<|{name}|>": len(ranks) + i for i, name in enumerate(_SPECIALS)}
         self.chat_template = builtin_template("llama3")
 
-    def encode_plain(self, text: str) -> list[int]:
+    def encode_own(self, text: str, at_start: bool) -> list[int]:
         cuts = [0]
         if len(text) > _LONGEST_RUN:
             for run in _RUN.finditer(text):

@@ -1,8 +1,11 @@
 """The interface that every kind of tokenizer implements."""
 
 import re
+import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
@@ -18,14 +21,23 @@ def byte_of_piece(name: str) -> bytes:
     return bytes.fromhex(name.removeprefix("<0x").removesuffix(">"))
 
 
+def any_of(names: Iterable[str]) -> re.Pattern[str]:
+    """Matches any of the names, in a group so that `split` keeps them."""
+    choices = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    return re.compile(f"({choices or '(?!)'})")  # The latter never matches.
+
+
 class Tokenizer(ABC):
     """Text to ids and back. A subclass encodes plain text and fills in the tables below."""
 
     file: Path
     pieces: list[bytes]  # What each id adds to the output. Special tokens add nothing.
     specials: dict[str, int]  # The id of each special token, by its name.
+    added: Mapping[str, int] = {}  # Tokens that a fine-tune added, which are ordinary text.
+    byte_tokens: frozenset[int] = frozenset()  # Those that spell what no other token can.
     bos_token = ""
     eos_token = ""
+    other_tokens: Mapping[str, str] = {}  # Such as `pad_token`, for the template.
     adds_bos = True  # Whether a prompt starts with BOS.
     adds_space = False  # Whether encoding puts a space in front, for decoding to take off.
     stop_ids: frozenset[int] = frozenset()
@@ -41,10 +53,18 @@ class Tokenizer(ABC):
 
     def encode_parts(self, parts: Sequence[str]) -> list[int]:
         """Encodes parts that alternate between plain text and the name of a special token."""
-        ids: list[int] = []
-        for index, part in enumerate(parts):
-            ids += [self.specials[part]] if index % 2 else self.encode_plain(part)
+        ids = self.encode_plain(parts[0])
+        for name, text in zip(parts[1::2], parts[2::2]):
+            ids += [self.specials[name], *self.encode_after_special(text)]
         return ids
+
+    def encode_after_special(self, text: str) -> list[int]:
+        """As `encode_plain`, for text that is not at the start, and so may get no space in front."""
+        return self.encode_plain(text)
+
+    def save_file(self, folder: Path) -> None:
+        """Writes the tokenizer's own file, under the name by which it is looked for."""
+        shutil.copyfile(self.file, folder / "tokenizer.model")
 
     def encode(self, text: str) -> list[int]:
         """Encodes a raw prompt: special tokens by name, and a BOS if the model uses one."""
@@ -61,17 +81,29 @@ class Tokenizer(ABC):
         """What a token adds to the output. Ids that only pad the model's vocabulary add nothing."""
         return self.pieces[token] if token < len(self.pieces) else b""
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """The text of whole tokens, without the special ones. `TextStream` decodes as they come."""
-        text = b"".join(map(self.piece, ids)).decode(errors="replace")
+    def decode(self, ids: Iterable[int], *, specials: bool = False) -> str:
+        """The text of whole tokens, and with `specials` the names of special ones.
+
+        `TextStream` decodes tokens as they come.
+        """
+        names = self._special_names if specials else {}
+        pieces = (names[token].encode() if token in names else self.piece(token) for token in ids)
+        text = b"".join(pieces).decode(errors="replace")
         return text.removeprefix(" ") if self.adds_space else text
 
     def label(self, token: int) -> str:
-        """One token, for people: as `piece`, but a special token has its name."""
-        try:
-            return self._special_names.get(token) or self.piece(token).decode()
-        except UnicodeDecodeError:  # OpenAI's spelling.
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.piece(token))
+        """One token, for people: as `piece`, but a special token has its name. No two are alike."""
+        piece = self.piece(token)
+        if not piece:
+            return self._special_names.get(token, f"token_id:{token}")
+        if token not in self.byte_tokens or self._spellings[piece] == 1:
+            with suppress(UnicodeDecodeError):
+                return piece.decode()
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)  # OpenAI's spelling.
+
+    @cached_property
+    def _spellings(self) -> Counter[bytes]:
+        return Counter(piece for piece in self.pieces if len(piece) == 1)
 
     @cached_property
     def longest_token(self) -> int:
@@ -84,10 +116,7 @@ class Tokenizer(ABC):
 
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:
-        """Matches any special token's name, in a group so that `split` keeps the names."""
-        names = sorted(self.specials, key=len, reverse=True)
-        choices = "|".join(map(re.escape, names)) or "(?!)"  # The latter never matches.
-        return re.compile(f"({choices})")
+        return any_of(self.specials)
 
 
 class ByteTokenizer(Tokenizer):

@@ -59,7 +59,7 @@ def test_the_command_prints_json_or_one_clear_line(tiny, tmp_path):
 @pytest.mark.slow
 @pytest.mark.optimized
 def test_the_default_model_keeps_its_accuracy_in_int8(data):
-    folder = str(ck.download_smol(DEFAULT_CHECKPOINT))
+    folder = str(ck.download(DEFAULT_CHECKPOINT))
     config = EngineConfig(folder, quantize_weights=True, quantize_kv_cache=True, tensor_parallel=1)
     result = evaluate(config, (data / "wikitext2-test.txt").read_text(), 2048)
     assert result.mean_kl <= 0.010 and result.perplexity <= 1.01 * result.baseline_perplexity

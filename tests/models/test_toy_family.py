@@ -32,7 +32,7 @@ class ToyLayer(struct.PyTreeNode):
     def __call__(self, ops, x, rotation, pages, batch):
         attended, pages = self.attention(ops, self.attention_norm(ops, x), rotation, pages, batch)
         x += self.extra_norm(ops, attended)
-        return x + self.mlp(ops, self.mlp_norm(ops, x)), pages
+        return x + self.mlp(ops, self.mlp_norm(ops, x), batch.live), pages
 
 
 def build_layer(epsilon, weights):
@@ -70,7 +70,7 @@ def build(config, weights):
 
 
 def parse_config(raw):
-    return replace(LLAMA.parse_config(raw | {"attention_bias": False}), family=TOY)
+    return replace(LLAMA.parse_config(raw), family=TOY, settings=None)
 
 
 TOY = Family("toy", parse_config, build)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,8 @@ from jetllama.models.config import ModelConfig
 from jetllama.models.config_json import refuse_unless
 from jetllama.models.families import find_family
 from jetllama.models.families.llama import LLAMA
+from jetllama.models.family import Family
+from jetllama.models.tensors import View
 from jetllama.quantization.array import Matrix
 
 logger = logging.getLogger(__name__)
@@ -49,6 +51,16 @@ class _Stored(NamedTuple):
     dtype: str
     source: Any  # A safetensors path, or a memory-mapped torch tensor.
 
+    def read_view(self, view: View, index: Index) -> HostArray:
+        """Reads from the first of the view's rows to the last, and picks them out."""
+        rows = view.rows(index[0])
+        first = int(rows.min())
+        span = (slice(first, int(rows.max()) + 1), *index[1:])
+        if view.expert is None:
+            return self.read(span)[rows - first]
+        expert, _ = view.expert
+        return np.asarray(self.read((slice(expert, expert + 1), *span))[0][rows - first])
+
     def read(self, index: Index) -> HostArray:
         if not isinstance(self.source, Path):
             return torch_files.to_numpy(self.source[index])
@@ -69,6 +81,20 @@ def _scan(path: Path) -> list[_Stored]:
     except SafetensorError as error:
         message = f"{path} is truncated or damaged ({first_line(error)}); download it again"
         raise ConfigError(message) from error
+
+
+def _by_label(family: Family, stored: Iterable[_Stored]) -> dict[str, _Stored]:
+    """Under the labels that the family declares, and without what it does not need."""
+    found = {}
+    for each in stored:
+        label = each.label
+        if family.unneeded and re.fullmatch(family.unneeded, label):
+            continue
+        for other, declared in family.other_prefixes:
+            if each.label.startswith(other):
+                label = declared + each.label.removeprefix(other)
+        found[label] = each
+    return found
 
 
 def _are_equal(first: _Stored, second: _Stored) -> bool:
@@ -93,7 +119,8 @@ class HuggingFaceCheckpoint(Checkpoint):
     def open_weights(self) -> None:
         if self._stored:
             return
-        stored = {each.label: each for path in _weight_files(self._folder) for each in _scan(path)}
+        files = _weight_files(self._folder)
+        stored = _by_label(self.config.family, (each for path in files for each in _scan(path)))
         if self.config.tied:
             self._settle_tie(stored)
         tensors = self.config.tensors.values()
@@ -122,4 +149,6 @@ class HuggingFaceCheckpoint(Checkpoint):
 
     def read(self, name: str, index: Index) -> Matrix:
         self.open_weights()
-        return self._stored[self.config.tensors[name].label].read(index)
+        tensor = self.config.tensors[name]
+        stored = self._stored[tensor.label]
+        return stored.read(index) if tensor.view is None else stored.read_view(tensor.view, index)

@@ -42,6 +42,7 @@ _OTHER_ARCHITECTURES = (
     "sliding_window",
 )
 _ABSENT = -1  # How params.json sometimes says so.
+_LENGTHS = {10_000.0: 4096, 1_000_000.0: 16384}  # By theta: Llama 2, and Code Llama.
 _LLAMA_32_SHAPES = {(2048, 16), (3072, 28)}  # Width and layers of the 1B and the 3B.
 
 
@@ -60,7 +61,7 @@ def rope_and_length(raw: dict[str, Any]) -> tuple[Rope, int]:
     """params.json says only whether RoPE is scaled. The rest follows from the release."""
     theta = float(raw.get("rope_theta") or 10_000)
     if not raw.get("use_scaled_rope"):
-        return Rope(theta), raw.get("max_seq_len") or (4096 if theta == 10_000 else 8192)
+        return Rope(theta), raw.get("max_seq_len") or _LENGTHS.get(theta, 8192)
     factor = 32.0 if (raw["dim"], raw["n_layers"]) in _LLAMA_32_SHAPES else 8.0
     return Rope(theta, "llama3", float(raw.get("rope_scaling_factor") or factor)), 131072
 

@@ -59,6 +59,21 @@ class CpuBackend(Backend):
             terms=self._activation_terms(precise),
         )
 
+    def pack_experts(self, stacked: Matrix, count: int) -> packing.PackedWeight:
+        return packing.pack_experts(stacked, count)
+
+    def grouped_matmul(
+        self, x: jax.Array, weights: packing.PackedWeight, experts: jax.Array
+    ) -> jax.Array:
+        assert x.shape[1] == weights.shape[1], (x.shape, weights.shape)
+        return jax.ffi.ffi_call("jetllama_grouped_matmul", _floats(len(x), weights.shape[0]))(
+            x,
+            weights.words,
+            experts,
+            format=packing.FORMATS.index(weights.format),
+            terms=self._activation_terms(precise=False),
+        )
+
     def _activation_terms(self, precise: bool) -> int:
         """How many int8 terms stand for an activation against integer weights. With none, it is float."""
         if self.dtype == jnp.float32:

@@ -12,7 +12,10 @@ from jetllama.errors import ConfigError, first_line
 from jetllama.kernels.cpu import limits
 
 logger = logging.getLogger(__name__)
-_HANDLERS = [f"jetllama_{name}" for name in ("matmul", "attend", "rms_norm", "swiglu", "zeros")]
+_HANDLERS = [
+    f"jetllama_{name}"
+    for name in ("matmul", "grouped_matmul", "attend", "rms_norm", "swiglu", "zeros")
+]
 
 
 def _open(name: str) -> ctypes.CDLL:

@@ -4,6 +4,7 @@ import mmap
 import threading
 from contextlib import suppress
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -97,6 +98,17 @@ def pack(weight: Matrix) -> PackedWeight:
     return PackedWeight(
         jnp.concatenate(panels, 1) if traced else _ARENA.join(panels), kind, weight.shape
     )
+
+
+def pack_experts(stacked: Matrix, count: int) -> PackedWeight:
+    """Each expert starts on a panel of its own. The result's `shape` is one expert's."""
+    rows, columns = stacked.shape[0] // count, stacked.shape[1]
+
+    def in_whole_panels(leaf: Leaf) -> Leaf:
+        by_expert = pad_to(leaf.reshape(count, rows, -1), count, round_up(rows, PANEL))
+        return by_expert.reshape(-1, leaf.shape[1])
+
+    return pack(jax.tree.map(in_whole_panels, stacked)).replace(shape=(rows, columns))
 
 
 def unpack_rows(weight: PackedWeight, ids: Leaf) -> Leaf:

@@ -33,6 +33,12 @@ class PortableBackend(Backend):
     def matmul(self, x: jax.Array, weight: PackedMatrix, precise: bool = False) -> jax.Array:
         return operations.matmul(x, weight, precise, operations.precision_for(self.dtype))
 
+    def pack_experts(self, stacked: Matrix, count: int) -> PackedMatrix:
+        return operations.split_experts(stacked, count)
+
+    def grouped_matmul(self, x: jax.Array, weights: PackedMatrix, experts: jax.Array) -> jax.Array:
+        return operations.grouped_matmul(x, weights, experts, operations.precision_for(self.dtype))
+
     def lookup(self, weight: PackedMatrix, ids: jax.Array) -> jax.Array:
         return operations.lookup(weight, ids, self.activation_dtype)
 

@@ -32,6 +32,30 @@ def matmul(
     return (out * scales).astype(jnp.float32 if precise else x.dtype)
 
 
+def split_experts(stacked: Matrix, count: int) -> Matrix:
+    """Gives each leaf a first axis, of experts."""
+    return jax.tree.map(lambda leaf: leaf.reshape(count, -1, leaf.shape[1]), stacked)
+
+
+def grouped_matmul(
+    x: jax.Array, weights: Matrix, experts: jax.Array, precision: jax.lax.Precision | None
+) -> jax.Array:
+    """Multiplies every row by each expert that some row has chosen, and keeps the chosen products."""
+    count, channels, _ = jax.tree.leaves(weights)[0].shape
+
+    def add_expert(expert: jax.Array, out: jax.Array) -> Any:
+        mine = experts == expert
+
+        def with_its_rows() -> jax.Array:
+            weight = jax.tree.map(lambda leaf: jnp.asarray(leaf)[expert], weights)
+            return jnp.where(mine[:, None], matmul(x, weight, False, precision), out)
+
+        return jax.lax.cond(mine.any(), with_its_rows, lambda: out)
+
+    zeros = jnp.zeros((len(x), channels), x.dtype)
+    return jnp.asarray(jax.lax.fori_loop(0, count, add_expert, zeros))
+
+
 def lookup(weight: Matrix, ids: jax.Array, dtype: Any) -> jax.Array:
     rows = jax.tree.map(lambda leaf: leaf[ids], weight)
     return jnp.asarray(rows.dequantize() if isinstance(rows, QuantizedArray) else rows, dtype)

@@ -10,7 +10,7 @@ from jetllama.arrays import ceil_div
 from jetllama.kernels.backend import Backend, PackedMatrix, check_window_and_cap
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.portable import operations
-from jetllama.kernels.tpu import attention, blockwise_matmul
+from jetllama.kernels.tpu import attention, blockwise_matmul, grouped_matmul
 from jetllama.kernels.tpu.geometry import STRIP, SUBLANES, Geometry, padded_head
 from jetllama.kernels.tpu.launch import Launch
 from jetllama.quantization.array import Matrix, QuantizedArray
@@ -52,6 +52,19 @@ class TpuBackend(Backend):
             weight,
             jnp.float32 if precise else x.dtype,
             precision=precision,
+            interpret=self.interpret,
+            bounds_checks=self.bounds_checks,
+        )
+
+    def pack_experts(self, stacked: Matrix, count: int) -> PackedMatrix:
+        return grouped_matmul.pack(stacked, count)
+
+    def grouped_matmul(self, x: jax.Array, weights: PackedMatrix, experts: jax.Array) -> jax.Array:
+        return grouped_matmul.matmul(
+            x,
+            weights,
+            experts,
+            precision=operations.precision_for(self.dtype),
             interpret=self.interpret,
             bounds_checks=self.bounds_checks,
         )

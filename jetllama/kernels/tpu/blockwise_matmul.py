@@ -26,7 +26,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jetllama.arrays import Leaf, ceil_div, pad_to, round_up
-from jetllama.kernels.tpu.geometry import LANES, SUBLANES, Ref
+from jetllama.kernels.tpu.geometry import LANES, SUBLANES, Ref, Scalar
 from jetllama.quantization.array import QuantizedArray
 from jetllama.quantization.schemes import BLOCK
 
@@ -91,13 +91,13 @@ def _pack_nibbles(stored: Leaf) -> Leaf:
     return stored.__array_namespace__().stack(bytes_of_words, axis=-1).reshape(stored.shape)
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     rows: int
     depth: int  # Columns of x. It divides their number.
     channels: int  # The last tile may overhang. What it computes there is never written.
 
 
-def _choose_tile(x: jax.Array, weight: BlockwiseWeight, out_dtype: Any, cores: int) -> _Tile:
+def _choose_tile(x: jax.Array, weight: BlockwiseWeight, out_dtype: Any, cores: int) -> Tile:
     """As wide as the limits allow, with the same number for each core, and then as deep."""
     blocks, channels = weight.scales.shape
     columns = blocks * BLOCK
@@ -117,19 +117,28 @@ def _choose_tile(x: jax.Array, weight: BlockwiseWeight, out_dtype: Any, cores: i
     )
     depths = range(_SMALLEST_DEPTH, deepest + 1, _SMALLEST_DEPTH)
     depth = max((each for each in depths if columns % each == 0), default=_SMALLEST_DEPTH)
-    return _Tile(rows, depth, width)
+    return Tile(rows, depth, width)
 
 
 def _even_share(size: int, parts: int, multiple: int) -> int:
     return round_up(ceil_div(size, parts), multiple)
 
 
-class _Scratch(NamedTuple):
+class Scratch(NamedTuple):
     """All float32. A load can repeat a row of 32-bit values for free, but not one of bfloat16."""
 
     totals: Ref  # [rows, channels]
     scales: Ref  # [blocks, channels]
     offsets: Ref | None  # As scales, less what the levels' bias adds.
+
+
+def scratch_for(tile: Tile, weight: BlockwiseWeight) -> Scratch:
+    by_block = pltpu.VMEM((tile.depth // BLOCK, tile.channels), jnp.float32)
+    return Scratch(
+        totals=pltpu.VMEM((tile.rows, tile.channels), jnp.float32),
+        scales=by_block,
+        offsets=None if weight.offsets is None else by_block,
+    )
 
 
 def _load_levels(weight: BlockwiseWeight, first_channel: jax.Array) -> jax.Array:
@@ -167,7 +176,7 @@ def _add_strips(totals: Ref, product: Callable[[jax.Array], jax.Array]) -> None:
     lax.fori_loop(0, totals.shape[1] // _STRIP, add, None, unroll=True)
 
 
-def _scale_weights(x: Ref, weight: BlockwiseWeight, scratch: _Scratch, precision: Any) -> None:
+def _scale_weights(x: Ref, weight: BlockwiseWeight, scratch: Scratch, precision: Any) -> None:
     """Adds x @ (levels * scales + offsets) to the totals."""
 
     def product(first_channel: jax.Array) -> jax.Array:
@@ -182,7 +191,7 @@ def _scale_weights(x: Ref, weight: BlockwiseWeight, scratch: _Scratch, precision
     _add_strips(scratch.totals, product)
 
 
-def _scale_products(x: Ref, weight: BlockwiseWeight, scratch: _Scratch) -> None:
+def _scale_products(x: Ref, weight: BlockwiseWeight, scratch: Scratch) -> None:
     """Adds, for each block, (x @ levels) * scale + sum(x) * offset to the totals.
 
     The MXU sums over a span of four blocks. To keep their products apart, it is given four copies
@@ -220,9 +229,16 @@ def _block_diagonal(span: jax.Array) -> jax.Array:
     return jnp.concatenate([jnp.where(mask, span, 0) for mask in masks])
 
 
-def _step(x: Ref, weight: BlockwiseWeight, out: Ref, scratch: _Scratch, precision: Any) -> None:
+def multiply_tile(
+    x: Ref,
+    weight: BlockwiseWeight,
+    out: Ref,
+    scratch: Scratch,
+    precision: Any,
+    depth_step: Scalar,
+    depth_steps: Scalar,
+) -> None:
     """Multiplies one tile, which is in VMEM."""
-    depth_step, depth_steps = pl.program_id(2), pl.num_programs(2)
 
     @pl.when(depth_step == 0)
     def clear_totals() -> None:
@@ -255,9 +271,9 @@ def _kernel(
     x: Ref,
     weight: BlockwiseWeight,
     out: Ref,
-    scratch: _Scratch,
+    scratch: Scratch,
     *,
-    tile: _Tile,
+    tile: Tile,
     precision: Any,
     interpreted: bool,
 ) -> None:
@@ -270,8 +286,11 @@ def _kernel(
         shape = (array.shape[0] // depth_steps, tile.channels)
         return pl.BlockSpec(shape, lambda i, j, k: (k, j), pipeline_mode=ahead)
 
+    def step(x: Ref, weight: BlockwiseWeight, out: Ref) -> None:
+        multiply_tile(x, weight, out, scratch, precision, pl.program_id(2), pl.num_programs(2))
+
     pipeline = pltpu.emit_pipeline(
-        partial(_step, scratch=scratch, precision=precision),
+        step,
         grid=(rows // tile.rows, ceil_div(out.shape[1], tile.channels), depth_steps),
         in_specs=[
             pl.BlockSpec((tile.rows, tile.depth), lambda i, j, k: (i, k), pipeline_mode=ahead),
@@ -300,12 +319,6 @@ def matmul(
     cores = interpret.num_cores_per_device if interpret else pltpu.get_tpu_info().num_cores
     tile = _choose_tile(x, weight, out_dtype, cores)
     padded = pad_to(x, round_up(len(x), tile.rows), blocks * BLOCK)
-    by_block = pltpu.VMEM((tile.depth // BLOCK, tile.channels), jnp.float32)
-    scratch = _Scratch(
-        totals=pltpu.VMEM((tile.rows, tile.channels), jnp.float32),
-        scales=by_block,
-        offsets=None if weight.offsets is None else by_block,
-    )
     whole = pl.BlockSpec(memory_space=pl.ANY)
     out: jax.Array = pl.pallas_call(
         partial(_kernel, tile=tile, precision=precision, interpreted=bool(interpret)),
@@ -313,7 +326,7 @@ def matmul(
         grid=(cores,),
         in_specs=[whole, jax.tree.map(lambda _: whole, weight)],
         out_specs=whole,
-        scratch_shapes=[scratch],
+        scratch_shapes=[scratch_for(tile, weight)],
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel",), disable_bounds_checks=not bounds_checks
         ),

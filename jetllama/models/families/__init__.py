@@ -1,10 +1,45 @@
 """The architectures that can be served, by the `model_type` of their config.json."""
 
 from jetllama.errors import ConfigError
-from jetllama.models.families.llama import LLAMA
+from jetllama.models.families import (
+    gemma,
+    gemma2,
+    gemma3,
+    gpt_neox,
+    gptj,
+    granite,
+    llama,
+    mistral,
+    mixtral,
+    opt,
+    qwen2,
+    qwen3,
+    smollm3,
+)
 from jetllama.models.family import Family
 
-FAMILIES = {family.name: family for family in (LLAMA,)}
+FAMILIES = {
+    family.name: family
+    for family in (
+        llama.LLAMA,
+        mistral.MISTRAL,
+        mixtral.MIXTRAL,
+        qwen2.QWEN2,
+        qwen3.QWEN3,
+        qwen3.QWEN3_MOE,
+        smollm3.SMOLLM3,
+        gemma.GEMMA,
+        gemma2.GEMMA2,
+        gemma3.GEMMA3,
+        gemma3.GEMMA3_TEXT,
+        granite.GRANITE,
+        granite.GRANITE_MOE,
+        granite.GRANITE_4_0,
+        opt.OPT,
+        gptj.GPTJ,
+        gpt_neox.GPT_NEOX,
+    )
+}
 
 
 def find_family(name: str) -> Family:

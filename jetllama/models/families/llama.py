@@ -1,5 +1,6 @@
-"""Llama 2 and Llama 3."""
+"""Llama 2 and Llama 3. Its relatives are built from the parts that are here."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,53 +9,83 @@ from flax import struct
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.models.config import ModelConfig
-from jetllama.models.config_json import parse_rope, refuse_unless, size_of
-from jetllama.models.decoder import Decoder
-from jetllama.models.family import Family
-from jetllama.models.layers import Attention, FeedForward, Head, RMSNorm
+from jetllama.models.config_json import (
+    longest_sequence,
+    parse_rope,
+    refuse_unless,
+    rope_settings,
+    size_of,
+)
+from jetllama.models.decoder import Decoder, Layer
+from jetllama.models.family import Family, Settings
+from jetllama.models.layers import Attention, FeedForward, Head, Mlp, RMSNorm
 from jetllama.models.tensors import Axis
 from jetllama.models.weights import Projection, Weights
+
+
+class LlamaSettings(Settings):
+    attention_bias: bool = False
+    mlp_bias: bool = False
 
 
 class LlamaLayer(struct.PyTreeNode):
     attention_norm: RMSNorm
     attention: Attention
     mlp_norm: RMSNorm
-    mlp: FeedForward
+    mlp: Mlp
 
     def __call__(
         self, ops: Backend, x: jax.Array, rotation: jax.Array, pages: Pages, batch: Batch
     ) -> tuple[jax.Array, Pages]:
         attended, pages = self.attention(ops, self.attention_norm(ops, x), rotation, pages, batch)
         x += attended
-        return x + self.mlp(ops, self.mlp_norm(ops, x)), pages
+        return x + self.mlp(ops, self.mlp_norm(ops, x), batch.live), pages
 
 
-def _build_layer(config: ModelConfig, weights: Weights) -> LlamaLayer:
-    return LlamaLayer(
-        attention_norm=weights.rms_norm("attention_norm", "input_layernorm", config.norm_epsilon),
-        attention=Attention(
-            qkv=weights.linear(
-                Projection("query", "self_attn.q_proj", Axis.HEADS),
-                Projection("key", "self_attn.k_proj", Axis.KV_HEADS),
-                Projection("value", "self_attn.v_proj", Axis.KV_HEADS),
-            ),
-            output=weights.linear(
-                Projection("output", "self_attn.o_proj", Axis.EMBED), inputs=Axis.HEADS
-            ),
+def build_attention(weights: Weights, *, bias: bool, output_bias: bool) -> Attention:
+    return Attention(
+        qkv=weights.linear(
+            Projection("query", "self_attn.q_proj", Axis.HEADS),
+            Projection("key", "self_attn.k_proj", Axis.KV_HEADS),
+            Projection("value", "self_attn.v_proj", Axis.KV_HEADS),
+            bias=bias,
         ),
-        mlp_norm=weights.rms_norm("mlp_norm", "post_attention_layernorm", config.norm_epsilon),
-        mlp=FeedForward(
-            gate_and_up=weights.linear(
-                Projection("gate", "mlp.gate_proj", Axis.MLP),
-                Projection("up", "mlp.up_proj", Axis.MLP),
-            ),
-            down=weights.linear(Projection("down", "mlp.down_proj", Axis.EMBED), inputs=Axis.MLP),
+        output=weights.linear(
+            Projection("output", "self_attn.o_proj", Axis.EMBED),
+            inputs=Axis.HEADS,
+            bias=output_bias,
         ),
     )
 
 
-def _build(config: ModelConfig, weights: Weights) -> Decoder:
+def build_mlp(weights: Weights, *, bias: bool = False) -> FeedForward:
+    return FeedForward(
+        gate_and_up=weights.linear(
+            Projection("gate", "mlp.gate_proj", Axis.MLP),
+            Projection("up", "mlp.up_proj", Axis.MLP),
+            bias=bias,
+        ),
+        down=weights.linear(
+            Projection("down", "mlp.down_proj", Axis.EMBED), inputs=Axis.MLP, bias=bias
+        ),
+    )
+
+
+def build_layer(
+    config: ModelConfig, weights: Weights, attention: Attention, mlp: Mlp
+) -> LlamaLayer:
+    return LlamaLayer(
+        weights.rms_norm("attention_norm", "input_layernorm", config.norm_epsilon),
+        attention,
+        weights.rms_norm("mlp_norm", "post_attention_layernorm", config.norm_epsilon),
+        mlp,
+    )
+
+
+def build_decoder(
+    config: ModelConfig, weights: Weights, layer: Callable[[ModelConfig, Weights, int], Layer]
+) -> Decoder:
+    """`layer` builds the layer of the number that it is given."""
     embedding = weights.embedding("embedding", "model.embed_tokens")
     if config.tied:
         projection = embedding.transposed()
@@ -62,20 +93,29 @@ def _build(config: ModelConfig, weights: Weights) -> Decoder:
         projection = weights.linear(Projection("head", "lm_head", Axis.VOCAB))
     head = Head(weights.rms_norm("final_norm", "model.norm", config.norm_epsilon), projection)
     layers = tuple(
-        _build_layer(config, weights.of_layer(index, "model.layers"))
+        layer(config, weights.of_layer(index, "model.layers"), index)
         for index in range(config.layers)
     )
     return Decoder(embedding, layers, head, config.rope, config.head_dim)
 
 
-def _parse_config(raw: dict[str, Any]) -> ModelConfig:
-    refuse_unless(
-        raw, hidden_act="silu", attention_bias=False, mlp_bias=False, partial_rotary_factor=1
-    )
+def llama_layer(config: ModelConfig, weights: Weights, index: int) -> LlamaLayer:
+    settings: LlamaSettings = config.settings
+    bias = settings.attention_bias
+    attention = build_attention(weights, bias=bias, output_bias=bias)
+    mlp = build_mlp(weights, bias=settings.mlp_bias)
+    return build_layer(config, weights, attention.replace(window=config.window(index)), mlp)
+
+
+def parse_shape(raw: dict[str, Any], family: Family, settings: Settings) -> ModelConfig:
+    """The keys of config.json that Llama's relatives share with it."""
+    refuse_unless(rope_settings(raw), partial_rotary_factor=1)
     embed = size_of(raw, "hidden_size")
     heads = size_of(raw, "num_attention_heads")
+    rope = parse_rope(raw)
     return ModelConfig(
-        family=LLAMA,
+        family=family,
+        settings=settings,
         layers=size_of(raw, "num_hidden_layers"),
         embed=embed,
         mlp=size_of(raw, "intermediate_size"),
@@ -83,11 +123,20 @@ def _parse_config(raw: dict[str, Any]) -> ModelConfig:
         kv_heads=size_of(raw, "num_key_value_heads", default=heads),
         head_dim=size_of(raw, "head_dim", default=embed // heads),
         vocab=size_of(raw, "vocab_size"),
-        max_length=size_of(raw, "max_position_embeddings", default=2048),
-        rope=parse_rope(raw),
+        max_length=longest_sequence(size_of(raw, "max_position_embeddings", default=2048), rope),
+        rope=rope,
         norm_epsilon=float(raw.get("rms_norm_eps", 1e-6)),
         tied=bool(raw.get("tie_word_embeddings")),
     )
 
 
-LLAMA = Family("llama", _parse_config, _build)
+def _parse_config(raw: dict[str, Any]) -> ModelConfig:
+    refuse_unless(raw, hidden_act="silu")
+    return parse_shape(raw, LLAMA, LlamaSettings.among(raw))
+
+
+def _build(config: ModelConfig, weights: Weights) -> Decoder:
+    return build_decoder(config, weights, llama_layer)
+
+
+LLAMA = Family("llama", _parse_config, _build, LlamaSettings)

@@ -129,7 +129,8 @@ class OpenAICompletions(OpenAIDialect):
         for entry in event.logprobs:
             offsets.append(at)
             piece = tokenizer.piece(entry.token)
-            if echoes and at == 0 and tokenizer.adds_space:
+            # Encoding may put a space before the prompt, and after each special token in it.
+            if echoes and tokenizer.adds_space and not event.text.startswith(" ", at):
                 piece = piece.removeprefix(b" ")
             if echoes and not piece:  # A special token takes room if it was typed in the prompt.
                 name = tokenizer.label(entry.token)

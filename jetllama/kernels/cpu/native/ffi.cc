@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include "attention.h"
+#include "grouped_matmul.h"
 #include "matmul.h"
 #include "rowwise.h"
 #include "xla/ffi/api/ffi.h"
@@ -31,6 +32,16 @@ ffi::Error Multiply(F32 x, U32 words, ffi::Result<F32> out, int64_t format,
   return guarded([&] {
     matmul({x.typed_data(), words.typed_data(), out->typed_data(), x.dimensions()[0],
             x.dimensions()[1], out->dimensions()[1], Format(format), terms});
+  });
+}
+
+ffi::Error MultiplyGrouped(F32 x, U32 words, S32 experts, ffi::Result<F32> out, int64_t format,
+                           int64_t terms) {
+  return guarded([&] {
+    const int64_t channels = out->dimensions()[1];
+    grouped_matmul({x.typed_data(), words.typed_data(), out->typed_data(), x.dimensions()[0],
+                    x.dimensions()[1], channels, Format(format), terms},
+                   experts.typed_data(), words.dimensions()[0] / ceil_div(channels, kPanel));
   });
 }
 
@@ -91,6 +102,9 @@ extern "C" void jetllama_set_threads(int threads) { ThreadPool::requested_thread
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_matmul, Multiply,
                               ffi::Ffi::Bind().Arg<F32>().Arg<U32>().Ret<F32>()
+                                  .Attr<int64_t>("format").Attr<int64_t>("terms"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_grouped_matmul, MultiplyGrouped,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<U32>().Arg<S32>().Ret<F32>()
                                   .Attr<int64_t>("format").Attr<int64_t>("terms"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_rms_norm, Normalize,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Ret<F32>()

@@ -19,6 +19,9 @@ struct Matmul {
   int64_t rows, columns, channels;
   Format format;
   int64_t terms;  // Against integer weights, x becomes a sum of 1 or 2 int8 terms; 0 keeps floats.
+  const int32_t* chosen = nullptr;  // If set, only these `rows` rows of x and out are used.
+
+  int64_t row_at(int64_t place) const { return chosen ? chosen[place] : place; }
 };
 
 namespace matmul_detail {
@@ -167,48 +170,82 @@ __attribute__((noinline)) void tile(const Matmul& m, const Block* x, const uint3
     const int64_t at = channel + v * kLanes;
     if (at >= m.channels) break;
     UNROLL for (int r = 0; r < R; ++r) {
-      store_first(m.out + (row + r) * m.channels + at, sums[r][v] * load<Floats>(w + v * kLanes),
-                  m.channels - at);
+      store_first(m.out + m.row_at(row + r) * m.channels + at,
+                  sums[r][v] * load<Floats>(w + v * kLanes), m.channels - at);
     }
   }
 }
 
+// One matmul, cut into items that threads share: a band of rows by a run of panels.
 template <class W, class Block>
-void run(const Matmul& m) {
-  const int64_t blocks = ceil_div(m.columns, kBlock), groups = ceil_div(m.rows, kRows);
-  Block* x = scratch<Block>(groups * blocks * kRows);  // [group][block][row of the group]
-  parallel_rows(m.rows, [&](int64_t row) {
-    for (int64_t b = 0; b < blocks; ++b) {
-      x[(row / kRows * blocks + b) * kRows + row % kRows].fill(m.x + row * m.columns + b * kBlock,
-                                                               m.columns - b * kBlock);
-    }
-  });
+class Product {
+ public:
+  static int64_t blocks_of_x(const Matmul& m) {
+    return ceil_div(m.rows, kRows) * ceil_div(m.columns, kBlock) * kRows;
+  }
 
-  constexpr int kPasses = kPanel / (kVectors * kLanes);
-  const int64_t panels = ceil_div(m.channels, kPanel);
-  const int64_t panel_bytes = (blocks * kBlockWords<W> + kPanel) * 4;
-  const int64_t item_panels = ceil_div(kItemBytes, panel_bytes);
-  const int64_t items = ceil_div(panels, item_panels);
-  const int64_t bands =
-      std::min(groups, ceil_div(groups * blocks * kRows * sizeof(Block), kActivationBytes));
-  parallel_for(bands * items, [&](int64_t item) {
-    const int64_t band = item / items, first_panel = item % items * item_panels;
-    const int64_t first = groups * band / bands, last = groups * (band + 1) / bands;
+  static int64_t panel_words(const Matmul& m) {
+    return ceil_div(m.columns, kBlock) * kBlockWords<W> + kPanel;
+  }
+
+  // `x` has room for `blocks_of_x`, laid out as [group][block][row of the group].
+  Product(const Matmul& m, Block* x)
+      : m_(m),
+        x_(x),
+        blocks_(ceil_div(m.columns, kBlock)),
+        groups_(ceil_div(m.rows, kRows)),
+        panels_(ceil_div(m.channels, kPanel)),
+        panel_bytes_(panel_words(m) * 4),
+        item_panels_(ceil_div(kItemBytes, panel_bytes_)),
+        band_items_(ceil_div(panels_, item_panels_)),
+        bands_(std::min(groups_, ceil_div(blocks_of_x(m) * sizeof(Block), kActivationBytes))) {}
+
+  int64_t items() const { return bands_ * band_items_; }
+
+  void fill_row(int64_t row) const {
+    const float* in = m_.x + m_.row_at(row) * m_.columns;
+    for (int64_t b = 0; b < blocks_; ++b) {
+      x_[(row / kRows * blocks_ + b) * kRows + row % kRows].fill(in + b * kBlock,
+                                                                 m_.columns - b * kBlock);
+    }
+  }
+
+  void multiply(int64_t item) const {
+    constexpr int kPasses = kPanel / (kVectors * kLanes);
+    const int64_t band = item / band_items_, first_panel = item % band_items_ * item_panels_;
+    const int64_t first = groups_ * band / bands_, last = groups_ * (band + 1) / bands_;
     const int64_t sweeps = (last - first) * kPasses;
-    for (int64_t p = first_panel; p < std::min(panels, first_panel + item_panels); ++p) {
-      const uint32_t* w = m.words + p * panel_bytes / 4;
+    for (int64_t p = first_panel; p < std::min(panels_, first_panel + item_panels_); ++p) {
+      const uint32_t* w = m_.words + p * panel_bytes_ / 4;
       // One sweep fetches just ahead of itself; several share the fetching of the next panel.
-      Prefetcher ahead{reinterpret_cast<uintptr_t>(w) + (sweeps == 1 ? kLookAhead : panel_bytes),
+      Prefetcher ahead{reinterpret_cast<uintptr_t>(w) + (sweeps == 1 ? kLookAhead : panel_bytes_),
                        ceil_div(kBlockWords<W> * 4, sweeps), sweeps == 1 && streaming_hint_helps()};
       for (int64_t group = first; group < last; ++group) {
-        with_constant<kRows>(std::min<int64_t>(kRows, m.rows - group * kRows), [&](auto rows) {
+        with_constant<kRows>(std::min<int64_t>(kRows, m_.rows - group * kRows), [&](auto rows) {
           for (int lane = 0; lane < kPanel; lane += kVectors * kLanes) {
-            tile<W, Block, rows()>(m, x + group * blocks * kRows, w + lane, group * kRows,
+            tile<W, Block, rows()>(m_, x_ + group * blocks_ * kRows, w + lane, group * kRows,
                                    p * kPanel + lane, ahead);
           }
         });
       }
     }
+  }
+
+ private:
+  Matmul m_;
+  Block* x_;
+  int64_t blocks_, groups_, panels_, panel_bytes_, item_panels_, band_items_, bands_;
+};
+
+// Calls `body` with the types of the weights and of the blocks of x that meet them.
+template <class Body>
+void with_types(const Matmul& m, Body body) {
+  with_format(m.format, [&](auto format) {
+    if constexpr (decltype(format)::kInteger) {
+      if (m.terms == 1) return body(format, ByteBlock{});
+      if (m.terms == 2) return body(format, FineBlock{});
+    }
+    body(format, FloatBlock{});
   });
 }
 
@@ -226,13 +263,12 @@ inline void matmul(Matmul m) {
   while (m.rows > 0 && all_zero(m.x + (m.rows - 1) * m.columns, m.columns)) {
     std::fill_n(m.out + --m.rows * m.channels, m.channels, 0.0f);
   }
-  with_format(m.format, [&](auto format) {
-    using W = decltype(format);
-    if constexpr (W::kInteger) {
-      if (m.terms == 1) return run<W, ByteBlock>(m);
-      if (m.terms == 2) return run<W, FineBlock>(m);
-    }
-    run<W, FloatBlock>(m);
+  with_types(m, [&](auto format, auto block) {
+    using Block = decltype(block);
+    using Whole = Product<decltype(format), Block>;
+    const Whole product(m, scratch<Block>(Whole::blocks_of_x(m)));
+    parallel_rows(m.rows, [&](int64_t row) { product.fill_row(row); });
+    parallel_for(product.items(), [&](int64_t item) { product.multiply(item); });
   });
 }
 

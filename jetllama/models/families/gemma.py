@@ -1,0 +1,65 @@
+"""Gemma 1: Llama, with GELU, a scaled embedding, and norms whose gains are stored less one."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from jetllama.models.config import ModelConfig
+from jetllama.models.config_json import (
+    parse_activation,
+    refuse_unless,
+)
+from jetllama.models.decoder import Decoder, Layer
+from jetllama.models.families import llama
+from jetllama.models.family import Family, Settings
+from jetllama.models.layers import (
+    RMSNorm,
+)
+from jetllama.models.tensors import Axis
+from jetllama.models.weights import Weights
+
+DEFAULTS = {"head_dim": 256, "max_position_embeddings": 8192, "tie_word_embeddings": True}
+
+
+class GemmaSettings(Settings):
+    attention_bias: bool = False
+    activation: str = "gelu_tanh"
+
+
+def build_norm(
+    config: ModelConfig, weights: Weights, name: str, label: str, over: Axis = Axis.EMBED
+) -> RMSNorm:
+    return weights.rms_norm(name, label, config.norm_epsilon, over).replace(gain_is_less_one=True)
+
+
+def build_decoder(
+    config: ModelConfig, weights: Weights, layer: Callable[[ModelConfig, Weights, int], Layer]
+) -> Decoder:
+    decoder = llama.build_decoder(config, weights, layer)
+    return decoder.replace(
+        embedding=decoder.embedding.replace(scale=config.embed**0.5),
+        head=decoder.head.replace(norm=decoder.head.norm.replace(gain_is_less_one=True)),
+    )
+
+
+def _layer(config: ModelConfig, weights: Weights, _: int) -> Layer:
+    settings: GemmaSettings = config.settings
+    bias = settings.attention_bias
+    return llama.LlamaLayer(
+        build_norm(config, weights, "attention_norm", "input_layernorm"),
+        llama.build_attention(weights, bias=bias, output_bias=bias),
+        build_norm(config, weights, "mlp_norm", "post_attention_layernorm"),
+        llama.build_mlp(weights).replace(activation=settings.activation),
+    )
+
+
+def _parse_config(raw: dict[str, Any]) -> ModelConfig:
+    raw = DEFAULTS | {"num_key_value_heads": 16} | raw
+    refuse_unless(raw, use_bidirectional_attention=False)
+    activation = parse_activation(raw, "hidden_act", default="gelu")
+    if activation == "gelu":  # Google's configs say so, and mean its approximation.
+        activation = "gelu_tanh"
+    return llama.parse_shape(raw, GEMMA, GemmaSettings.among(raw, activation=activation))
+
+
+GEMMA = Family("gemma", _parse_config, partial(build_decoder, layer=_layer), GemmaSettings)

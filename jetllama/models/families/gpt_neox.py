@@ -1,0 +1,142 @@
+"""GPT-NeoX, which Pythia and Dolly are: attention and the MLP side by side, and RoPE on part of a head."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+from flax import struct
+
+from jetllama.kernels.backend import Backend
+from jetllama.kernels.batch import Batch, Pages
+from jetllama.models.config import ModelConfig
+from jetllama.models.config_json import (
+    longest_sequence,
+    parse_activation,
+    parse_rope,
+    rope_settings,
+    size_of,
+)
+from jetllama.models.decoder import Decoder
+from jetllama.models.family import Family, Settings
+from jetllama.models.layers import (
+    Attention,
+    Head,
+    LayerNorm,
+    UngatedFeedForward,
+)
+from jetllama.models.rope import head_order
+from jetllama.models.tensors import Axis, View
+from jetllama.models.weights import Projection, Weights
+
+
+class NeoXSettings(Settings):
+    activation: str = "gelu"
+    attention_bias: bool = True
+    use_parallel_residual: bool = True
+
+
+class NeoXLayer(struct.PyTreeNode):
+    attention_norm: LayerNorm
+    attention: Attention
+    mlp_norm: LayerNorm
+    mlp: UngatedFeedForward
+    parallel: bool = struct.field(pytree_node=False)
+
+    def __call__(
+        self, ops: Backend, x: jax.Array, rotation: jax.Array, pages: Pages, batch: Batch
+    ) -> tuple[jax.Array, Pages]:
+        attended, pages = self.attention(ops, self.attention_norm(ops, x), rotation, pages, batch)
+        mlp_input = x if self.parallel else x + attended
+        return x + attended + self.mlp(ops, self.mlp_norm(ops, mlp_input), batch.live), pages
+
+
+def _build_attention(config: ModelConfig, weights: Weights) -> Attention:
+    """One tensor has the first head's query, key and value, then the second head's, and so on."""
+    size = config.head_dim
+    bias = config.settings.attention_bias
+    paired = head_order(size, config.rope.turned or 0, interleaved=False)
+
+    def part(name: str, outputs: Axis, place: int, order: tuple[int, ...]) -> Projection:
+        view = View(3 * config.embed, first=place * size, order=order, stride=3 * size)
+        return Projection(name, "attention.query_key_value", outputs, view)
+
+    return Attention(
+        qkv=weights.linear(
+            part("query", Axis.HEADS, 0, paired),
+            part("key", Axis.KV_HEADS, 1, paired),
+            part("value", Axis.KV_HEADS, 2, tuple(range(size))),
+            bias=bias,
+        ),
+        output=weights.linear(
+            Projection("output", "attention.dense", Axis.EMBED), inputs=Axis.HEADS, bias=bias
+        ),
+    )
+
+
+def _build_layer(config: ModelConfig, weights: Weights) -> NeoXLayer:
+    settings: NeoXSettings = config.settings
+    return NeoXLayer(
+        weights.layer_norm("attention_norm", "input_layernorm", config.norm_epsilon),
+        _build_attention(config, weights),
+        weights.layer_norm("mlp_norm", "post_attention_layernorm", config.norm_epsilon),
+        UngatedFeedForward(
+            weights.linear(Projection("up", "mlp.dense_h_to_4h", Axis.MLP), bias=True),
+            weights.linear(
+                Projection("down", "mlp.dense_4h_to_h", Axis.EMBED), inputs=Axis.MLP, bias=True
+            ),
+            settings.activation,
+        ),
+        settings.use_parallel_residual,
+    )
+
+
+def _build(config: ModelConfig, weights: Weights) -> Decoder:
+    embedding = weights.embedding("embedding", "gpt_neox.embed_in")
+    if config.tied:
+        projection = embedding.transposed()
+    else:
+        projection = weights.linear(Projection("head", "embed_out", Axis.VOCAB))
+    norm = weights.layer_norm("final_norm", "gpt_neox.final_layer_norm", config.norm_epsilon)
+    layers = tuple(
+        _build_layer(config, weights.of_layer(index, "gpt_neox.layers"))
+        for index in range(config.layers)
+    )
+    return Decoder(embedding, layers, Head(norm, projection), config.rope, config.head_dim)
+
+
+def _parse_config(raw: dict[str, Any]) -> ModelConfig:
+    older = {
+        "rope_theta": raw.get("rotary_emb_base"),
+        "partial_rotary_factor": raw.get("rotary_pct", 0.25),
+    }
+    raw = older | raw
+    embed = size_of(raw, "hidden_size")
+    heads = size_of(raw, "num_attention_heads")
+    head_dim = embed // heads
+    turned = int(head_dim * rope_settings(raw)["partial_rotary_factor"])
+    rope = replace(parse_rope(raw), turned=turned)
+    return ModelConfig(
+        family=GPT_NEOX,
+        settings=NeoXSettings.among(raw, activation=parse_activation(raw, "hidden_act", "gelu")),
+        layers=size_of(raw, "num_hidden_layers"),
+        embed=embed,
+        mlp=size_of(raw, "intermediate_size"),
+        heads=heads,
+        kv_heads=heads,
+        head_dim=head_dim,
+        vocab=size_of(raw, "vocab_size"),
+        max_length=longest_sequence(size_of(raw, "max_position_embeddings", default=2048), rope),
+        rope=rope,
+        norm_epsilon=float(raw.get("layer_norm_eps", 1e-5)),
+        tied=bool(raw.get("tie_word_embeddings")),
+    )
+
+
+GPT_NEOX = Family(
+    "gpt_neox",
+    _parse_config,
+    _build,
+    NeoXSettings,
+    other_prefixes=(("lm_head.", "embed_out."),),
+    unneeded=r".*\.attention\.(masked_)?bias",  # The causal mask.
+)

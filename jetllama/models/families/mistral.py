@@ -1,0 +1,24 @@
+"""Mistral: Llama, with a sliding window in its first release."""
+
+from dataclasses import replace
+from typing import Any
+
+from jetllama.models.config import ModelConfig
+from jetllama.models.config_json import (
+    parse_windows,
+    refuse_unless,
+)
+from jetllama.models.families import llama
+from jetllama.models.family import Family
+
+_DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
+
+
+def _parse_config(raw: dict[str, Any]) -> ModelConfig:
+    raw = _DEFAULTS | raw
+    refuse_unless(raw, hidden_act="silu")
+    config = llama.parse_shape(raw, MISTRAL, llama.LlamaSettings())
+    return replace(config, windows=parse_windows(raw, [True] * config.layers))
+
+
+MISTRAL = Family("mistral", _parse_config, llama.LLAMA.build, llama.LlamaSettings)

@@ -1,0 +1,90 @@
+"""Qwen3: Llama, with a norm on each query and key. It comes dense, or with experts."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from jetllama.models.config import Experts, ModelConfig
+from jetllama.models.config_json import (
+    refuse_unless,
+    size_of,
+)
+from jetllama.models.decoder import Layer
+from jetllama.models.experts import MixtureOfExperts
+from jetllama.models.families import llama, qwen2
+from jetllama.models.family import Family, Settings
+from jetllama.models.layers import (
+    Mlp,
+)
+from jetllama.models.tensors import Axis
+from jetllama.models.weights import Projection, Weights
+
+
+class Qwen3Settings(Settings):
+    attention_bias: bool = False
+    norm_topk_prob: bool = False
+    layers_with_experts: tuple[int, ...] = ()
+
+
+def _build_experts(experts: Experts, weights: Weights, renormalized: bool) -> MixtureOfExperts:
+    def of(expert: int, name: str, outputs: Axis) -> Projection:
+        return Projection(f"{name}_{expert}", f"mlp.experts.{expert}.{name}_proj", outputs)
+
+    numbers = range(experts.count)
+    return MixtureOfExperts(
+        router=weights.linear(Projection("router", "mlp.gate", Axis.EXPERTS)),
+        gate_and_up=weights.experts(
+            [[of(n, "gate", Axis.EXPERT_MLP), of(n, "up", Axis.EXPERT_MLP)] for n in numbers]
+        ),
+        down=weights.experts(
+            [[of(n, "down", Axis.EMBED)] for n in numbers], inputs=Axis.EXPERT_MLP
+        ),
+        chosen=experts.chosen,
+        renormalized=renormalized,
+    )
+
+
+def _layer(config: ModelConfig, weights: Weights, index: int) -> Layer:
+    settings: Qwen3Settings = config.settings
+    bias = settings.attention_bias
+    norm = partial(weights.rms_norm, epsilon=config.norm_epsilon, over=Axis.HEAD_DIM)
+    attention = llama.build_attention(weights, bias=bias, output_bias=bias).replace(
+        head_norms=(norm("query_norm", "self_attn.q_norm"), norm("key_norm", "self_attn.k_norm")),
+        window=config.window(index),
+    )
+    mlp: Mlp
+    if config.experts and index in settings.layers_with_experts:
+        mlp = _build_experts(config.experts, weights, settings.norm_topk_prob)
+    else:
+        mlp = llama.build_mlp(weights)
+    return llama.build_layer(config, weights, attention, mlp)
+
+
+def _parse_dense(raw: dict[str, Any]) -> ModelConfig:
+    raw = qwen2.DEFAULTS | {"head_dim": 128} | raw
+    refuse_unless(raw, hidden_act="silu", dual_chunk_attention_config=None)
+    return qwen2.with_windows(llama.parse_shape(raw, QWEN3, Qwen3Settings.among(raw)), raw)
+
+
+def _parse_mixture(raw: dict[str, Any]) -> ModelConfig:
+    raw = qwen2.DEFAULTS | {"num_key_value_heads": 4} | raw
+    refuse_unless(raw, hidden_act="silu", dual_chunk_attention_config=None)
+    every = size_of(raw, "decoder_sparse_step", default=1)
+    with_experts = tuple(
+        index
+        for index in range(every - 1, size_of(raw, "num_hidden_layers"), every)
+        if index not in (raw.get("mlp_only_layers") or ())
+    )
+    experts = Experts(
+        count=size_of(raw, "num_experts" if "num_experts" in raw else "num_local_experts"),
+        chosen=size_of(raw, "num_experts_per_tok", default=8),
+        mlp=size_of(raw, "moe_intermediate_size"),
+    )
+    settings = Qwen3Settings.among(raw, layers_with_experts=with_experts)
+    config = replace(llama.parse_shape(raw, QWEN3_MOE, settings), experts=experts)
+    return qwen2.with_windows(config, raw | {"max_window_layers": 0})
+
+
+_build = partial(llama.build_decoder, layer=_layer)
+QWEN3 = Family("qwen3", _parse_dense, _build, Qwen3Settings)
+QWEN3_MOE = Family("qwen3_moe", _parse_mixture, _build, Qwen3Settings)

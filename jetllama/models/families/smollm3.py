@@ -1,0 +1,51 @@
+"""SmolLM3: Llama, with no RoPE in every fourth layer."""
+
+from dataclasses import replace
+from typing import Any
+
+from jetllama.errors import ConfigError
+from jetllama.models.config import ModelConfig
+from jetllama.models.config_json import (
+    parse_windows,
+    refuse_unless,
+    size_of,
+)
+from jetllama.models.decoder import Decoder
+from jetllama.models.families import llama
+from jetllama.models.family import Family
+from jetllama.models.rope import NO_ROPE
+from jetllama.models.weights import Weights
+
+_DEFAULTS = {
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 32768,
+    "rope_theta": 2e6,
+    "tie_word_embeddings": True,
+}
+
+
+class SmolLM3Settings(llama.LlamaSettings):
+    has_rope: tuple[bool, ...]  # For each layer.
+
+
+def _build(config: ModelConfig, weights: Weights) -> Decoder:
+    ropes = tuple(config.rope if each else NO_ROPE for each in config.settings.has_rope)
+    return llama.build_decoder(config, weights, llama.llama_layer).replace(layer_ropes=ropes)
+
+
+def _parse_config(raw: dict[str, Any]) -> ModelConfig:
+    raw = _DEFAULTS | raw
+    refuse_unless(raw, hidden_act="silu")
+    layers = size_of(raw, "num_hidden_layers")
+    every = size_of(raw, "no_rope_layer_interval", default=4)
+    # Despite its name, the list has a 1 for each layer that does have RoPE.
+    has_rope = raw.get("no_rope_layers") or [(index + 1) % every != 0 for index in range(layers)]
+    if len(has_rope) < layers:
+        raise ConfigError(f"`no_rope_layers` in config.json is shorter than the {layers} layers")
+    config = llama.parse_shape(raw, SMOLLM3, SmolLM3Settings.among(raw, has_rope=has_rope[:layers]))
+    if not raw.get("use_sliding_window"):
+        return config
+    return replace(config, windows=parse_windows(raw, [not each for each in has_rope[:layers]]))
+
+
+SMOLLM3 = Family("smollm3", _parse_config, _build, SmolLM3Settings)

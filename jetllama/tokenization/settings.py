@@ -1,0 +1,56 @@
+"""The settings that Hugging Face keeps beside a tokenizer."""
+
+from typing import Any, NamedTuple
+
+from jetllama.files import Folder, read_text
+
+_MAX_VOCABULARY = 1 << 20  # An added token's id sizes a table, so an absurd one is passed over.
+
+
+class AddedToken(NamedTuple):
+    name: str
+    token: int
+    special: bool | None  # None if the settings do not say.
+
+
+def _token_name(entry: Any) -> str:
+    """A token's name, which settings give as a string or as an object's `content`."""
+    name = entry.get("content") if isinstance(entry, dict) else entry
+    return name if isinstance(name, str) else ""
+
+
+class TokenizerSettings:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self.values = folder.json("tokenizer_config.json")
+
+    def named_tokens(self) -> dict[str, str]:
+        """By role, such as `eos_token`. Older checkpoints have some only in a file of their own."""
+        both = [*self._folder.json("special_tokens_map.json").items(), *self.values.items()]
+        return {
+            role: _token_name(entry)
+            for role, entry in both
+            if role.endswith("_token") and _token_name(entry)
+        }
+
+    def added_tokens(self) -> list[AddedToken]:
+        listed = [
+            (_token_name(entry), key, entry.get("special") if isinstance(entry, dict) else None)
+            for key, entry in (self.values.get("added_tokens_decoder") or {}).items()
+        ]
+        older = [(name, key, None) for name, key in self._folder.json("added_tokens.json").items()]
+        return [
+            AddedToken(name, int(key), special)
+            for name, key, special in listed or older
+            if name and str(key).isdecimal() and int(key) < _MAX_VOCABULARY
+        ]
+
+    def chat_template(self) -> str | None:
+        """In a file of its own, or else among the values: the only one, or the default."""
+        if path := self._folder.find("chat_template.jinja"):
+            return read_text(path)
+        template = self.values.get("chat_template")
+        template = template or self._folder.json("chat_template.json").get("chat_template")
+        if isinstance(template, list):
+            template = {each.get("name"): each.get("template") for each in template}.get("default")
+        return template if isinstance(template, str) else None
