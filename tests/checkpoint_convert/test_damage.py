@@ -70,10 +70,12 @@ def test_zeros_in_one_chunk_name_their_tensor_and_spoil_no_other_read(stored):
     checkpoint = Source.open(ck.small_config(stored)).checkpoint
     rows, columns = checkpoint.whole("1.up")
     values = checkpoint.read("1.up", (rows, columns)).values
-    path = largest_file(stored)
+    corner = values[-1, -16:].tobytes()
+    # Which file a chunk lands in depends on when the writer's threads reach it.
+    (path,) = (path for path in stored.rglob("*") if path.is_file() and corner in path.read_bytes())
     data = path.read_bytes()
-    assert data.count(values[-1, -16:].tobytes()) == 1
-    path.write_bytes(data.replace(values[-1, -16:].tobytes(), bytes(16)))
+    assert data.count(corner) == 1
+    path.write_bytes(data.replace(corner, bytes(16)))
     with pytest.raises(ConfigError, match=r"tensor 1\.up .* damaged \(its checksum differs\)"):
         ck.our_logits(stored, [1, 2, 3])
     np.testing.assert_array_equal(
