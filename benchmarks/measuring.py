@@ -38,7 +38,9 @@ def bytes_per_token(llm: LLM) -> int:
     weights = llm.layout.abstract_weights
     unread = 0.0
     if experts := llm.layout.model.experts:
-        mixtures = [layer.mlp for layer in weights.layers if isinstance(layer.mlp, MixtureOfExperts)]
+        mixtures = [
+            layer.mlp for layer in weights.layers if isinstance(layer.mlp, MixtureOfExperts)
+        ]
         held = nbytes([(each.gate_and_up, each.down) for each in mixtures])
         unread = held * (1 - experts.chosen / experts.count)
     return round(nbytes((weights.layers, weights.head)) - unread)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
-from typing import Self
+from typing import Any, Self
 
 from jetllama.chat.conversation import Message
 from jetllama.llm import Arrival, Conversations, LoadedModel, Params, Prompt, Result, Results
@@ -27,9 +27,13 @@ class AsyncLLM(LoadedModel):
         """Continues raw prompts, each of them text or token ids."""
         return await self._collect(await asyncio.to_thread(self._raw_requests, prompts, params))
 
-    async def chat(self, messages: Conversations, params: Params = None) -> list[Result]:
+    async def chat(
+        self, messages: Conversations, params: Params = None, **options: Any
+    ) -> list[Result]:
         """Answers one conversation, or a list of them."""
-        return await self._collect(await asyncio.to_thread(self._chat_requests, messages, params))
+        return await self._collect(
+            await asyncio.to_thread(self._chat_requests, messages, params, options)
+        )
 
     async def stream(
         self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None

@@ -7,10 +7,12 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from numbers import Integral
 from typing import Any, Self
 
-from jetllama.chat.conversation import Message
+from jetllama.chat.answers import Answers, Transcript
+from jetllama.chat.conversation import Conversation, Message
 from jetllama.engine.config import EngineConfig
 from jetllama.errors import JetllamaError, RequestError
 from jetllama.progress import progress_bar
@@ -55,16 +57,6 @@ def _one_each(params: Params, count: int) -> Sequence[SamplingParams]:
     return params
 
 
-def _requests(
-    make: Callable[[Any, SamplingParams], Request], prompts: Sequence[Any], params: Params
-) -> list[Request]:
-    requests = []
-    for index, (prompt, own) in enumerate(zip(prompts, _one_each(params, len(prompts)))):
-        with naming_prompt(index, of=len(prompts)):
-            requests.append(make(prompt, own))
-    return requests
-
-
 class Pending:
     """Submitted requests, and how many answers each is still owed."""
 
@@ -87,15 +79,22 @@ class Results:
     """Puts requests' deltas together."""
 
     def __init__(self, requests: Sequence[Request]) -> None:
-        self._answers = {each: [Completion() for _ in range(each.params.n)] for each in requests}
+        self._answers = Answers(requests)
+        self._transcript = Transcript()
 
     def add(self, request: Request, delta: Delta) -> None:
-        self._answers[request][delta.answer].add(delta)
+        self._transcript.add(self._answers.read([(request, delta)]))
 
     def in_order(self) -> list[Result]:
+        completions = (each for _, each in sorted(self._transcript.completions.items()))
         return [
-            Result(request.prompt, answers, request.prompt_logprobs, request.cached_tokens)
-            for request, answers in self._answers.items()
+            Result(
+                request.prompt,
+                list(islice(completions, request.params.n)),
+                request.prompt_logprobs,
+                request.cached_tokens,
+            )
+            for request in self._answers.requests
         ]
 
 
@@ -113,13 +112,27 @@ class LoadedModel:
         self.layout = self._loop.layout
         self._close = weakref.finalize(self, self._loop.close)
 
+    def _requests(
+        self, make: Callable[[Any, SamplingParams], Request], prompts: Sequence[Any], params: Params
+    ) -> list[Request]:
+        requests = []
+        for index, (prompt, own) in enumerate(zip(prompts, _one_each(params, len(prompts)))):
+            with naming_prompt(index, of=len(prompts)):
+                requests.append(self._loop.intake.constrain(make(prompt, own)))
+        return requests
+
     def _raw_requests(self, prompts: Any, params: Params) -> list[Request]:
         single = isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral))
-        return _requests(self._loop.intake.request, [prompts] if single else prompts, params)
+        return self._requests(self._loop.intake.request, [prompts] if single else prompts, params)
 
-    def _chat_requests(self, messages: Any, params: Params) -> list[Request]:
+    def _chat_requests(
+        self, messages: Any, params: Params, options: Mapping[str, Any]
+    ) -> list[Request]:
+        def make(conversation: Sequence[Message], own: SamplingParams) -> Request:
+            return self._loop.intake.chat(Conversation.of(conversation, **options), own)
+
         single = not messages or isinstance(messages[0], Mapping)
-        return _requests(self._loop.intake.chat, [messages] if single else messages, params)
+        return self._requests(make, [messages] if single else messages, params)
 
     def _streamed_request(self, prompt: Any, params: SamplingParams | None) -> Request:
         if params and params.num_beams > 1:
@@ -128,7 +141,7 @@ class LoadedModel:
             )
         intake = self._loop.intake
         make = intake.chat if len(prompt) and isinstance(prompt[0], Mapping) else intake.request
-        return make(prompt, params or SamplingParams())
+        return intake.constrain(make(prompt, params or SamplingParams()))
 
     @contextmanager
     def _submitted(
@@ -167,10 +180,18 @@ class LLM(LoadedModel):
         return self._collect(self._raw_requests(prompts, params), progress)
 
     def chat(
-        self, messages: Conversations, params: Params = None, *, progress: bool = True
+        self,
+        messages: Conversations,
+        params: Params = None,
+        *,
+        progress: bool = True,
+        **options: Any,
     ) -> list[Result]:
-        """Answers one conversation, or a list of them."""
-        return self._collect(self._chat_requests(messages, params), progress)
+        """Answers one conversation, or a list of them.
+
+        `options` are those of the HTTP API, such as `tools`: see `Conversation.of`.
+        """
+        return self._collect(self._chat_requests(messages, params, options), progress)
 
     def stream(
         self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None

@@ -1,4 +1,5 @@
 import gc
+import json
 import random
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import torch
 from jetllama import LLM, ConfigError, RequestError, SamplingParams
 from jetllama.errors import StepError, UnavailableError
 from tests import checkpoints as ck
+from tests.chat.toolbox import QUESTION, tool
 from tests.checkpoints import greedy, is_idle, random_ids, scheduler_of
 from tests.processes import eventually
 
@@ -253,3 +255,27 @@ print(len(llm.generate([5], jetllama.SamplingParams(ignore_eos=True))[0].token_i
         [sys.executable, "-c", script], capture_output=True, text=True, timeout=200
     )
     assert done.stdout.count("was forked") == 3 and done.stdout.endswith("16\n"), done.stderr
+
+
+def test_chat_calls_tools_and_takes_its_own_message_back(tiny):
+    llm = ck.small_llm(tiny, max_cache_length=1024)
+    tools = [tool("pick", "Pick one.", colour={"enum": ["red", "green"]})]
+    params = SamplingParams(max_tokens=200, n=3, seed=0)
+    options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    (first,) = llm.chat([QUESTION], params, **options)
+    for output in first.outputs:
+        (call,) = output.tool_calls
+        assert (output.finish_reason, output.text, call["function"]["name"]) == (
+            "tool_calls",
+            "",
+            "pick",
+        )
+        assert json.loads(call["function"]["arguments"])["colour"] in ("red", "green")
+    result = {
+        "role": "tool",
+        "tool_call_id": call["id"],
+        "content": [{"type": "text", "text": "Good."}],
+    }
+    (second,) = llm.chat([QUESTION, output.message, result], ck.greedy(1), tools=tools)
+    prompt = llm.tokenizer.decode(second.prompt_token_ids)
+    assert call["function"]["arguments"] in prompt and "Good." in prompt

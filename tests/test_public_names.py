@@ -12,9 +12,11 @@ from jetllama.cli.flags import CommonFlags
 from jetllama.cli.main import COMMANDS
 from jetllama.runtime.driver import Stats
 from jetllama.server import protocol
+from jetllama.server.dialects.anthropic_input import MessagesBody
 from jetllama.server.dialects.openai_bodies import GenerationBody
 from jetllama.server.dialects.openai_chat import ChatBody
 from jetllama.server.dialects.openai_completions import CompletionBody
+from jetllama.server.dialects.responses_input import ResponsesBody
 from jetllama.server.http_api import build_app
 from jetllama.server.metrics import Metrics
 from tests.processes import ROOT
@@ -28,7 +30,8 @@ def fields(*groups):
 def test_python_names():
     assert set(listed("`jetllama`")) == set(jetllama.__all__)
     for name in ("SamplingParams", "Completion"):
-        assert listed(f"`{name}`") == fields(getattr(jetllama, name))
+        extra = ["message"] if name == "Completion" else []
+        assert listed(f"`{name}`") == fields(getattr(jetllama, name)) + extra
     for name in ("Delta", "Logprob"):
         assert tuple(listed(f"`{name}`")) == getattr(jetllama, name)._fields
     properties = [
@@ -66,6 +69,11 @@ def test_routes_and_request_fields():
         method.full_name for method in protocol.POOL.FindServiceByName(protocol.SERVICE).methods
     ]
     assert listed("Fields of both") == list(GenerationBody.model_fields)
+    for label, body in (
+        ("Fields of responses", ResponsesBody),
+        ("Fields of messages", MessagesBody),
+    ):
+        assert listed(label) == list(body.model_fields)
     for label, body in (("Fields of completions", CompletionBody), ("Fields of chat", ChatBody)):
         assert listed(label) == [
             name for name in body.model_fields if name not in GenerationBody.model_fields

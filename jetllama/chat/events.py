@@ -7,7 +7,7 @@ from jetllama.scheduler.request import Logprob
 
 
 class Text(NamedTuple):
-    """More of an answer. A stop token is among the ids, and adds no text."""
+    """More of an answer. Every token is among some event's ids, even one that adds no text."""
 
     answer: int  # Which of the call's answers, counted through all its prompts.
     text: str
@@ -15,13 +15,37 @@ class Text(NamedTuple):
     logprobs: Sequence[Logprob]
 
 
-class Finish(NamedTuple):
-    """The end of an answer. It comes in the same batch as the answer's last text, right after it."""
+class Reasoning(NamedTuple):
+    """More of the reasoning that comes before an answer's text."""
 
     answer: int
-    reason: str  # "stop" or "length".
+    text: str
+
+
+class CallStart(NamedTuple):
+    """A tool call begins. An answer's calls come after all of its text."""
+
+    answer: int
+    number: int  # Among the answer's calls, from 0.
+    id: str
+    name: str
+
+
+class Arguments(NamedTuple):
+    """More of the JSON of a call's arguments."""
+
+    answer: int
+    number: int
+    text: str
+
+
+class Finish(NamedTuple):
+    """The end of an answer. It comes in the same batch as the answer's last token."""
+
+    answer: int
+    reason: str  # "stop", "length" or "tool_calls".
     # With "stop": the stop token, or the token that completed a stop string or a grammar.
     stopped_by: int | None = None
 
 
-Event = Text | Finish
+Event = Text | Reasoning | CallStart | Arguments | Finish

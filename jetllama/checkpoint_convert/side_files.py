@@ -53,6 +53,7 @@ def _behaviour(tokenizer: Tokenizer) -> tuple[object, ...]:
         tokenizer.other_tokens,
         tokenizer.stop_ids,
         tokenizer.chat_template,
+        tokenizer.tool_template,
     )
 
 
@@ -64,6 +65,7 @@ def _write_over(tokenizer: Tokenizer, target: Path) -> None:
         for name in ("tokenizer_config.json", "generation_config.json"):
             merged = copied.json(name) | Folder(scratch).json(name)
             (target / name).write_text(json.dumps(merged, indent=1) + "\n")
-    # These two would outrank what has just been written, or add to it.
+    # These would outrank what has just been written, or add to it.
+    shutil.rmtree(target / _NAMED_TEMPLATES, ignore_errors=True)
     (target / _TEMPLATE).unlink(missing_ok=True)
     (target / "config.json").unlink(missing_ok=True)

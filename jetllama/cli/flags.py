@@ -44,11 +44,16 @@ class SamplingFlags:
 
         return SamplingParams(**asdict(self), **more)
 
-    def http_defaults(self) -> dict[str, Any]:
-        """For requests that leave these out. With no flag, the temperature is OpenAI's 1."""
-        return {
-            name: value for name, value in vars(self).items() if not isinstance(value, _NotGiven)
-        }
+    def given(self) -> dict[str, Any]:
+        """Those that the user set. With no flag, HTTP's temperature is OpenAI's 1."""
+        given: dict[str, Any] = {}
+        if not isinstance(self.temperature, _NotGiven):
+            given["temperature"] = self.temperature
+        if self.top_k != 0:
+            given["top_k"] = self.top_k
+        if self.top_p != 1:
+            given["top_p"] = self.top_p
+        return given
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ class Source:
         tokenizer = self._own_tokenizer()
         if self.config.chat_template:
             tokenizer.chat_template = read_template(self.config.chat_template)
+            tokenizer.tool_template = None
         return tokenizer
 
     def _own_tokenizer(self) -> Tokenizer:

@@ -1,5 +1,6 @@
 """Turns what a user sent into a Request that the scheduler can trust."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
@@ -7,9 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from jetllama.arrays import ceil_div
 from jetllama.chat.conversation import Conversation, Message
-from jetllama.chat.templates import encode_chat
+from jetllama.chat.expectations import expect
+from jetllama.chat.templates import Prompt, build_prompt
 from jetllama.errors import PromptTooLongError, RequestError
 from jetllama.scheduler.grammar import Grammars
+from jetllama.scheduler.grammar_spec import GrammarSpec
 from jetllama.scheduler.params import SamplingParams
 from jetllama.scheduler.request import Request
 from jetllama.tokenization.tokenizer import Tokenizer
@@ -55,7 +58,7 @@ class Intake:
     """Tokenizes and checks requests, on their callers' threads."""
 
     def __init__(self, tokenizer: Tokenizer, bounds: Bounds, *, constrains: bool = True) -> None:
-        """Unless it `constrains`, its requests' grammars are left for another intake to compile."""
+        """Unless it `constrains`, grammars are left for the engine's own intake to compile."""
         self.tokenizer = tokenizer
         self.bounds = bounds
         self._constrains = constrains
@@ -71,37 +74,60 @@ class Intake:
             if not (whole and 0 <= token < vocab):
                 raise RequestError(f"{name} has {token!r:.40}; token ids run from 0 to {vocab - 1}")
 
-    def _check_text(self, text: str) -> None:
+    def _check_text(self, text: str, may_be_cut: bool) -> None:
         try:
             size = len(text.encode())
         except UnicodeEncodeError as error:
             raise RequestError(
                 "the prompt is not valid Unicode: it has a lone surrogate"
             ) from error
-        if size > self.bounds.context * self.tokenizer.longest_token:  # Not worth tokenizing.
+        worth_tokenizing = may_be_cut or size <= self.bounds.context * self.tokenizer.longest_token
+        if not worth_tokenizing:
             raise PromptTooLongError(
                 f"the prompt has {size} bytes, and the limit is {self.bounds.context} tokens"
             )
 
-    def encode(self, text: str, bos: bool = True) -> list[int]:
-        self._check_text(text)
+    def encode(self, text: str, bos: bool = True, *, may_be_cut: bool = False) -> list[int]:
+        self._check_text(text, may_be_cut)
         return self.tokenizer.encode(text) if bos else self.tokenizer.encode_marked(text)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        conversation = Conversation.of(messages)
-        self._check_text("".join(turn["role"] + turn["content"] for turn in conversation))
-        return encode_chat(self.tokenizer, conversation)
+        return self._prompt(Conversation.of(messages), may_be_cut=False).ids
+
+    def _prompt(self, conversation: Conversation, may_be_cut: bool) -> Prompt:
+        written = [conversation.messages, conversation.tools.shown, conversation.template_values]
+        self._check_text(json.dumps(written, ensure_ascii=False, default=str), may_be_cut)
+        return build_prompt(self.tokenizer, conversation)
 
     def chat(self, messages: Sequence[Message], params: SamplingParams) -> Request:
-        return self.request(self.encode_chat(messages), params, is_chat=True)
+        conversation = Conversation.of(messages)
+        if conversation.tools.allowed and params.num_beams > 1:
+            raise RequestError("`tools` cannot be used with `num_beams`")
+        prompt = self._prompt(conversation, params.truncate_prompt_tokens is not None)
+        request = self.request(prompt.ids, params, is_chat=not conversation.continue_final_message)
+        expected = expect(prompt.style, conversation, prompt.text, request.grammar)
+        request.grammar, request.framing = expected
+        return request
 
     def request(
-        self, prompt: str | Sequence[int], params: SamplingParams, is_chat: bool = False
+        self,
+        prompt: str | Sequence[int],
+        params: SamplingParams,
+        is_chat: bool = False,
+        *,
+        bos: bool = True,
     ) -> Request:
-        """A checked request. Text gets a BOS if the model uses one; ids are run as they are."""
-        ids = self.encode(prompt) if isinstance(prompt, str) else prompt
+        """A checked request, whose grammar is yet to be compiled.
+
+        With `bos`, text gets one if the model uses one. Ids are run as they are.
+        """
+        kept = params.truncate_prompt_tokens
+        ids = self.encode(prompt, bos, may_be_cut=bool(kept)) if isinstance(prompt, str) else prompt
         if len(prompt) == 0 or len(ids) == 0:
             raise RequestError("the prompt is empty")
+        if kept:
+            room = self.bounds.length - min(params.max_tokens or 1, self.bounds.length - 1)
+            ids = ids[-(kept if kept > 0 else min(self.bounds.context, room)) :]
         if len(ids) > self.bounds.context:
             raise PromptTooLongError(
                 f"the prompt has {len(ids)} tokens, and the limit is {self.bounds.context}"
@@ -113,15 +139,14 @@ class Intake:
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         if params.num_beams > 1:
             self._check_beams(params.num_beams, len(ids), max_tokens)
-        request = Request(list(map(int, ids)), params, max_tokens, is_chat)
-        if self._constrains:
-            self.constrain(request)
-        return request
+        grammar = GrammarSpec.of(params)
+        return Request(list(map(int, ids)), params, max_tokens, is_chat, grammar=grammar)
 
-    def constrain(self, request: Request) -> None:
-        """Compiles the request's grammar, if it has one."""
-        if request.params.guided:
-            request.new_constraint = self.grammars.compile(request.params).new_constraint
+    def constrain(self, request: Request) -> Request:
+        """Compiles the request's grammar, if it has one and that has not been done."""
+        if self._constrains and request.grammar and request.new_constraint is None:
+            request.new_constraint = self.grammars.compile(request.grammar).new_constraint
+        return request
 
     def _check_beams(self, beams: int, prompt: int, max_tokens: int) -> None:
         """Refuses a search that could not finish even alone, and so would block the queue."""

@@ -114,7 +114,7 @@ class EngineLoop:
         count = sum(request.width for request in requests)
         if count > self.capacity:
             raise RequestError(f"this asks for {count} sequences, and the limit is {self.capacity}")
-        jobs = [job for request in requests for job in self._jobs(request)]
+        jobs = [job for request in requests for job in self._jobs(self.intake.constrain(request))]
         with self._lock:
             if not self.live:
                 raise UnavailableError("the engine has stopped")

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-from jetllama.scheduler.job import Job, logprob_at, not_numbers
+from jetllama.scheduler.job import Job, logprob_at, not_numbers, text_stream
 from jetllama.scheduler.pages import PageAllocator, TokenSequence
 from jetllama.scheduler.request import Delta, Logprob, Request
 from jetllama.step import NO_TOKEN, StepOutput
-from jetllama.tokenization.streaming import TextStream
 from jetllama.tokenization.tokenizer import Tokenizer
 
 
@@ -76,7 +75,7 @@ class BeamJob(Job):
         for index, path in enumerate(self._finished[: request.params.n]):
             tokens = [step.token for step in path.steps]
             stopped = tokens[-1] in self.stop_ids
-            stream = TextStream(self._tokenizer, fresh=request.is_chat)
+            stream = text_stream(request, self._tokenizer)
             spoken = tokens[:-1] if stopped else tokens
             text = "".join(map(stream.push, spoken)) + stream.flush()
             logprobs = () if request.params.logprobs is None else path.steps

@@ -4,7 +4,7 @@ import json
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -12,8 +12,8 @@ import llguidance
 
 from jetllama.errors import RequestError
 from jetllama.scheduler.constraint import Constraint, allows
-from jetllama.scheduler.params import SamplingParams
-from jetllama.tokenization.tokenizer import Tokenizer
+from jetllama.scheduler.grammar_spec import GrammarSpec, ToolSchema
+from jetllama.tokenization.tokenizer import Tokenizer, any_of
 
 _LONGEST_COMPLAINT = 300  # Characters of llguidance's own message.
 # With free whitespace, a small model can pad an answer until it runs out of tokens.
@@ -43,6 +43,9 @@ class Vocabulary:
         pieces = [
             b"" if token in tokenizer.stop_ids else tokenizer.piece(token) for token in range(size)
         ]
+        self._markers = tokenizer.special_markers
+        for name, token in self._markers.items():
+            pieces[token] = name.encode()
         self.tokens = [piece or b"\xff<%d>" % token for token, piece in enumerate(pieces)]
         self.special_token_ids = [token for token, piece in enumerate(pieces) if not piece]
         self.stop_ids = sorted(tokenizer.stop_ids) or [size - 1]
@@ -53,13 +56,19 @@ class Vocabulary:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_tokenizer": None}
 
+    def _encode(self, text: str) -> list[int]:
+        assert self._tokenizer is not None
+        if self._markers and len(parts := any_of(self._markers).split(text)) > 1:
+            return self._tokenizer.encode_parts(parts)
+        return self._tokenizer.encode_plain(text)
+
     def __call__(self, data: bytes) -> list[int]:
         """Tokens that spell `data`, with no space put in front and nothing normalized.
 
         They stop short at a byte that has no token.
         """
         if self._tokenizer is not None:
-            encode = self._tokenizer.encode_plain
+            encode = self._encode
             lead = "\n" if self._tokenizer.adds_space else ""  # It takes the space, and is cut off.
             ids = encode(lead + data.decode())[len(encode(lead)) :]
             if b"".join(map(self.tokens.__getitem__, ids)) == data:
@@ -135,6 +144,22 @@ def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
             unvisited += node
 
 
+def _inline(schema: dict[str, Any], **options: bool) -> str:
+    """A schema as the right side of a Lark rule."""
+    # Models that were trained on `json.dumps` write an accented letter as an escape.
+    style = _JSON_STYLE | {"json_allow_general_unicode_escapes": True} | options
+    return f"%json {json.dumps({**schema, 'x-guidance': style})}"
+
+
+def _without_patterns(schema_json: str) -> dict[str, Any]:
+    """llguidance lacks some of what a regex may have, such as a look ahead."""
+    schema: dict[str, Any] = json.loads(schema_json)
+    for node in subschemas(schema):
+        if isinstance(node.get("pattern"), str):
+            del node["pattern"]
+    return schema
+
+
 class Compiler:
     """Compiles schemas and regexes for one vocabulary, which takes a while to index."""
 
@@ -143,20 +168,56 @@ class Compiler:
         self._index = llguidance.LLTokenizer(wrapper, eos_token=vocabulary.stop_ids)
         self._byte_ids = vocabulary.byte_ids
 
-    def compile(self, regex: str | None, schema: str) -> Grammar:
-        """Takes the regex if there is one, and otherwise the schema's JSON."""
-        name = "the JSON schema" if regex is None else "`regex`"
+    def compile(self, spec: GrammarSpec) -> Grammar:
         try:
-            matcher = self._from_schema(schema) if regex is None else self._from_regex(regex)
+            if spec.rules is not None:
+                matcher = self._from_rules(spec)
+            elif spec.regex is not None:
+                matcher = self._from_regex(spec.regex)
+            else:
+                matcher = self._from_schema(str(spec.schema))
+        except RequestError:
+            raise
         except ValueError as error:
-            raise RequestError(f"{name} is invalid: {str(error)[:_LONGEST_COMPLAINT]}") from error
+            raise RequestError(
+                f"{spec.noun} is invalid: {str(error)[:_LONGEST_COMPLAINT]}"
+            ) from error
         mask = matcher.compute_bitmask()  # The first is the slow one, and shows up some faults.
         if matcher.is_error():
-            raise RequestError(f"{name} is invalid or too complex: {_complaint(matcher)}")
-        if regex is None:
-            for node in subschemas(json.loads(schema)):
+            raise RequestError(f"{spec.noun} is invalid or too complex: {_complaint(matcher)}")
+        if spec.schema is not None:
+            for node in subschemas(json.loads(spec.schema)):
                 self._refuse_spent_patterns(node)
         return Grammar(matcher, mask)
+
+    def _from_rules(self, spec: GrammarSpec) -> llguidance.LLMatcher:
+        lines = [str(spec.rules)]
+        if spec.regex is not None:
+            lines.append(f"answer: /{llguidance.regex_to_lark(spec.regex)}/")
+        elif spec.schema is not None:
+            lines.append(f"answer: {_inline(json.loads(spec.schema))}")
+        lines += [f"arguments_{n}: {self._arguments(tool)}" for n, tool in enumerate(spec.tools)]
+        return self._matcher("\n".join(lines))
+
+    def _arguments(self, tool: ToolSchema) -> str:
+        """The whole schema; or else those of its rules that can be compiled; or else any object."""
+        schema = json.loads(tool.schema)
+        loosely = partial(_inline, lenient=True, coerce_one_of=True)
+        for rule in (_inline(schema), loosely(schema), loosely(_without_patterns(tool.schema))):
+            matcher = self._matcher(f"start: {rule}")
+            try:
+                if matcher.is_error():
+                    raise RequestError(_complaint(matcher))
+                for node in subschemas(schema):
+                    self._refuse_spent_patterns(node)
+            except RequestError as error:
+                if tool.strict:
+                    raise RequestError(
+                        f"`tools` has a strict schema for {tool.name} that cannot be enforced: {error}"
+                    ) from None
+                continue
+            return rule
+        return _inline({"type": "object"})
 
     def _matcher(self, source: str) -> llguidance.LLMatcher:
         return llguidance.LLMatcher(self._index, source, log_level=0, limits=_QUIET)
@@ -215,9 +276,9 @@ class Grammars:
                 self._compiler = Compiler(Vocabulary(self._tokenizer))
             return self._compiler
 
-    def compile(self, params: SamplingParams) -> Grammar:
-        """The grammar of a request's schema or regex. Other threads run meanwhile."""
-        return self._recent(params.regex, json.dumps(params.json_schema))
+    def compile(self, spec: GrammarSpec) -> Grammar:
+        """Other threads run meanwhile."""
+        return self._recent(spec)
 
-    def _compile(self, regex: str | None, schema: str) -> Grammar:
-        return self.compiler().compile(regex, schema)
+    def _compile(self, spec: GrammarSpec) -> Grammar:
+        return self.compiler().compile(spec)

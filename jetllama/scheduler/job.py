@@ -1,8 +1,10 @@
 """One answer in progress: what it puts into a step, and what it makes of the result."""
 
 from itertools import islice
+from typing import Any
 
 from jetllama.errors import StepError
+from jetllama.scheduler.constraint import AtLeast
 from jetllama.scheduler.pages import PageAllocator, TokenSequence
 from jetllama.scheduler.request import Delta, Logprob, Request
 from jetllama.scheduler.speculation import Speculation
@@ -17,6 +19,7 @@ from jetllama.step import (
     StepOutput,
     fed_from,
 )
+from jetllama.tokenization.framing import FramedTextStream, Framing
 from jetllama.tokenization.streaming import TextStream
 from jetllama.tokenization.tokenizer import Tokenizer
 
@@ -32,6 +35,24 @@ def logprob_at(output: StepOutput, row: int, alternatives: int) -> Logprob:
     """A row's token and logprob, with that many of the likeliest tokens."""
     top = zip(output.top_tokens[row].tolist(), output.top_logprobs[row].tolist())
     return Logprob(output.tokens[row], float(output.logprobs[row]), dict(islice(top, alternatives)))
+
+
+def text_stream(request: Request, tokenizer: Tokenizer) -> TextStream:
+    """Decodes one of a request's answers."""
+    params = request.params
+    shown = tokenizer.special_markers if request.framing or request.grammar else None
+    options: dict[str, Any] = {
+        # Under a schema or regex, even a leading space is part of what must match.
+        "fresh": request.is_chat and not params.guided,
+        "shown": shown if params.skip_special_tokens else tokenizer.specials,
+        "keeps_stop": params.include_stop_str_in_output,
+    }
+    if not (params.stop and (request.framing or params.min_tokens)):
+        return TextStream(tokenizer, params.stop, **options)
+    framing = request.framing or Framing()
+    return FramedTextStream(
+        tokenizer, params.stop, framing=framing, least_tokens=params.min_tokens, **options
+    )
 
 
 def not_numbers() -> StepError:
@@ -63,11 +84,13 @@ class Job:
         self.stop_ids |= {tokenizer.specials[s] for s in params.stop if s in tokenizer.specials}
 
         self.constraint = request.new_constraint() if request.new_constraint else None
+        if params.min_tokens:
+            vocab = len(tokenizer.pieces)
+            self.constraint = AtLeast(params.min_tokens, self.stop_ids, vocab, self.constraint)
         constrained = self.constraint is not None
         self.options = params.options(index)._replace(masked=constrained).pack()
         self.waits_for_host = constrained  # Whether its next step depends on reading the last one.
-        # Under a constraint even a leading space is part of what must match.
-        self.text = TextStream(tokenizer, params.stop, fresh=request.is_chat and not constrained)
+        self.text = text_stream(request, tokenizer)
 
         self.speculation = speculation
         self.guess: list[int] = []  # Tokens that it would like verified in its next step.

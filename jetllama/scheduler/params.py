@@ -63,6 +63,12 @@ class SamplingParams:
     regex: str | None = option(None, "The whole answer matches this.")
     cache_salt: str | None = option(None, "Only requests with the same one share cached prefixes.")
     priority: int = option(0, "Lower goes first, among those that wait.", -(2**63), 2**63)
+    min_tokens: int = option(0, "No stop token or string ends an answer before this many.", 0)
+    skip_special_tokens: bool = option(True, "Leaves their names out of the text.")
+    include_stop_str_in_output: bool = option(False, "Keeps the stop string in the text.")
+    truncate_prompt_tokens: int | None = option(
+        None, "Keeps only the last this many; -1 for as many as fit.", -1
+    )
 
     def __post_init__(self) -> None:
         self._normalize()
@@ -77,6 +83,10 @@ class SamplingParams:
                 raise RequestError(f"`{name}` takes up to {MAX_IDS} tokens")
         if self.cache_salt is not None and not 0 < len(self.cache_salt) <= MAX_SALT_LENGTH:
             raise RequestError(f"`cache_salt` takes 1 to {MAX_SALT_LENGTH} characters")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError("`min_tokens` can be at most `max_tokens`")
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError("`truncate_prompt_tokens` must be 1 or more, or -1")
         if self.guided:
             self._check_grammar()
         if self.num_beams > 1:
@@ -115,8 +125,7 @@ class SamplingParams:
             raise RequestError(
                 f"the schema or regex has {size} characters, and the limit is {MAX_GRAMMAR_LENGTH}"
             )
-        # Each of these could end an answer before it is valid.
-        self._refuse_beside("a schema or regex", "stop", "stop_token_ids", "ignore_eos")
+        self._refuse_beside("a schema or regex", "stop_token_ids", "ignore_eos")
         if self.json_schema is not None:
             self._refuse_beside("a JSON schema", "regex")
 
@@ -124,7 +133,8 @@ class SamplingParams:
         self._refuse_beside(
             "`num_beams`",
             *("top_k", "top_p", "min_p", "logit_bias", "stop", "json_schema", "regex"),
-            *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+            *("repetition_penalty", "presence_penalty", "frequency_penalty", "min_tokens"),
+            "skip_special_tokens",
         )
         if self.temperature not in (0, 1):
             raise RequestError("`temperature` cannot be used with `num_beams`")

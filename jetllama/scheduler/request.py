@@ -3,12 +3,14 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jetllama.errors import JetllamaError
 from jetllama.scheduler.constraint import Constraint
+from jetllama.scheduler.grammar_spec import GrammarSpec
 from jetllama.scheduler.pages import salt_digest
 from jetllama.scheduler.params import SamplingParams
+from jetllama.tokenization.framing import Framing
 
 
 class Logprob(NamedTuple):
@@ -41,6 +43,8 @@ class Request:
     is_chat: bool = False
     new_constraint: Callable[[], Constraint] | None = None  # Called once for each answer.
     sink: Callable[[Delta | JetllamaError], None] = _drop
+    grammar: GrammarSpec | None = None  # What `new_constraint` is compiled from.
+    framing: Framing | None = None  # Set if the answers may hold reasoning or tool calls.
     # These are set before the first delta is sent.
     cached_tokens: int = 0
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # From the second token on.
@@ -71,6 +75,14 @@ class Completion:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     finish_reason: str | None = None
+    reasoning_content: str = field(default="", kw_only=True)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list, kw_only=True)  # As OpenAI's.
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to add to the conversation."""
+        extras = {"reasoning_content": self.reasoning_content, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}
 
     def add(self, delta: Delta) -> None:
         self.text += delta.text

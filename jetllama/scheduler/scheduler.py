@@ -108,18 +108,23 @@ class Scheduler:
     def record(self, plan: Plan, output: StepOutput) -> None:
         """Gives each job its rows of the plan's output, and retires those that end."""
         tokens = output.tokens
+        generated = 0
         for job, first, end in plan.shares:
             if job.done:  # It ended while this step was in flight.
                 continue
             if job.plain and first < end and job.take_plainly(tokens[first]):
+                generated += 1
                 continue
+            known = len(job.sequences[0].tokens)
             try:
                 job.record(output, first, end, self.pages)
             except JetllamaError as error:
                 self.cancel(job.request, error)
                 continue
+            generated += len(job.sequences[0].tokens) - known
             if job.done:
                 self._retire(job)
+        self.counts["generated_tokens"] += generated
         if self._proposer is not None and self._draft_room() > 0:
             self._ask_for_drafts(self._proposer)
 

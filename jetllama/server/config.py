@@ -50,6 +50,10 @@ class ServerConfig:
         None, "Web origins that may call the HTTP API, separated by commas; * for any."
     )
 
+    generation_config: bool = option(
+        False, "Take the sampling defaults from the checkpoint's generation_config.json."
+    )
+
     def __post_init__(self) -> None:
         check_options(self)
         if max(self.port, self.http_port) > _HIGHEST_PORT or 0 < self.port == self.http_port:

@@ -45,11 +45,19 @@ class EngineHost:
 
     def _take(self, wanted: list[link.Wanted]) -> None:
         requests = []
-        for key, prompt, params, max_tokens, is_chat in wanted:
-            request = Request(prompt, params, max_tokens, is_chat, sink=partial(self._first, key))
+        for key, prompt, params, max_tokens, is_chat, grammar, framing in wanted:
+            request = Request(
+                prompt,
+                params,
+                max_tokens,
+                is_chat,
+                grammar=grammar,
+                framing=framing,
+                sink=partial(self._first, key),
+            )
             self._requests[key] = request
             requests.append(request)
-        if requests[0].params.guided:
+        if requests[0].grammar:
             self._grammar_threads.submit(self._submit, wanted[0].key, requests)
         else:
             self._submit(wanted[0].key, requests)

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from jetllama.errors import JetllamaError, OverloadedError, RequestError
 from jetllama.scheduler.grammar import Vocabulary, subschemas
-from jetllama.scheduler.params import SamplingParams
+from jetllama.scheduler.grammar_spec import GrammarSpec
 from jetllama.server.children import start_child
 from jetllama.server.grammar_worker import READY, STARTED, SURVIVED, TRIAL_BYTES, TRIAL_SECONDS
 from jetllama.tokenization.tokenizer import Tokenizer
@@ -30,10 +30,11 @@ _TRIALS_AT_ONCE = 2
 _VERDICTS_KEPT = 4096
 
 
-def _operators(params: SamplingParams) -> int:
-    """The most groups and repetitions in any one of the request's regexes."""
-    regexes = [params.regex]
-    for node in subschemas(params.json_schema):
+def _operators(spec: GrammarSpec) -> int:
+    """The most groups and repetitions in any one of the grammar's regexes."""
+    regexes = [spec.regex]
+    schemas = filter(None, [spec.schema, *(tool.schema for tool in spec.tools)])
+    for node in subschemas(list(map(json.loads, schemas))):
         patterns = node.get("patternProperties")
         regexes += [node.get("pattern"), *(patterns if isinstance(patterns, dict) else ())]
     counts = (
@@ -92,14 +93,14 @@ class GrammarTrials:
                 self._worker = _Worker(self._tokenizer)
             return self._worker
 
-    async def check(self, params: SamplingParams) -> None:
+    async def check(self, spec: GrammarSpec) -> None:
         """Refuses a grammar that costs too much. One that is known does not wait behind new ones."""
-        name, field = ("`regex`", "regex") if params.regex else ("the JSON schema", "json_schema")
-        grammar = json.dumps([params.regex, json.dumps(params.json_schema)]).encode()
-        digest = hashlib.blake2b(grammar).digest()
+        name, field = spec.noun, spec.field
+        grammar = pickle.dumps(spec)
+        digest = hashlib.blake2b(json.dumps(spec).encode()).digest()
         survives = self._verdicts.get(digest)
         if survives is None:
-            if (operators := _operators(params)) > MAX_REGEX_OPERATORS:
+            if (operators := _operators(spec)) > MAX_REGEX_OPERATORS:
                 raise RequestError(
                     f"{name} is too complex: a regex has {operators} groups and repetitions, and "
                     f"the limit is {MAX_REGEX_OPERATORS}",

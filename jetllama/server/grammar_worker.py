@@ -3,7 +3,6 @@
 Its stdin is a socket. That brings a vocabulary first, and then another socket for each trial.
 """
 
-import json
 import os
 import pickle
 import resource
@@ -33,11 +32,11 @@ def _limit_this_process() -> None:
 
 
 def _trial(compiler: Compiler, channel: socket.socket) -> None:
-    regex, schema = json.loads(channel.makefile("rb").read())
+    spec = pickle.loads(channel.makefile("rb").read())
     channel.sendall(STARTED)
     _limit_this_process()
     with suppress(RequestError):  # The server will meet the same error, at no greater cost.
-        compiler.compile(regex, schema)
+        compiler.compile(spec)
     channel.sendall(SURVIVED)
 
 

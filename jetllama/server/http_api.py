@@ -14,10 +14,15 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from jetllama import errors
+from jetllama.server import playground
 from jetllama.server.calls import ID_HEADER
+from jetllama.server.dialects.anthropic import AnthropicMessages
+from jetllama.server.dialects.anthropic_input import CountBody
+from jetllama.server.dialects.bodies import AnyObject
 from jetllama.server.dialects.dialect import HttpDialect, Json, Served
 from jetllama.server.dialects.openai_shared import OpenAIDialect, error_json
 from jetllama.server.dialects.registry import HTTP_DIALECTS
+from jetllama.server.dialects.response_store import ResponseStore
 from jetllama.server.http_calls import RecordCalls, call_of
 from jetllama.server.http_generation import GenerationResponse, refusal, to_json
 from jetllama.server.limits import MAX_BODY_BYTES
@@ -138,6 +143,28 @@ class _Routes:
         )
         return Response(reply, media_type="application/json")
 
+    async def count_tokens(self, request: fastapi.Request) -> Response:
+        service = self._service
+        try:
+            self._check_key(AnthropicMessages.api_key(request.headers))
+            data = await _receive(request)
+            body = await service.prepare(len(data), lambda: CountBody.parse(data))
+            self._check_model(body.model)
+            ids = await service.prepare(
+                len(data), lambda: service.intake.encode_chat(body.conversation())
+            )
+        except errors.JetllamaError as error:
+            return refusal(call_of(request.scope), error, AnthropicMessages.error_body(error))
+        return JSONResponse({"input_tokens": len(ids)})
+
+    async def tokenizer_info(self, request: fastapi.Request) -> Response:
+        self._check_key(OpenAIDialect.api_key(request.headers))
+        tokenizer = self._served.tokenizer
+        names = {"bos_token": tokenizer.bos_token or None, "eos_token": tokenizer.eos_token or None}
+        return JSONResponse(
+            {**tokenizer.other_tokens, **names, "chat_template": tokenizer.chat_template}
+        )
+
     async def health(self) -> Response:
         live = self._service.live
         return JSONResponse({"live": live}, 200 if live else 503)
@@ -172,7 +199,7 @@ def build_app(
         )
     app.add_middleware(RecordCalls, service=service)
 
-    served = Served(model, service.intake.tokenizer, defaults or {})
+    served = Served(model, service.intake.tokenizer, defaults or {}, ResponseStore())
     routes = _Routes(service, served, only_that_model)
     release = version("jetllama")
     description = Description(release)
@@ -180,12 +207,17 @@ def build_app(
     for path, dialect in HTTP_DIALECTS.items():
         operation = describe(dialect.request_type, dialect.reply_type, streams=True)
         app.post(path, openapi_extra=operation)(routes.speaking(dialect))
+    app.post("/v1/messages/count_tokens", openapi_extra=describe(CountBody, AnyObject))(
+        routes.count_tokens
+    )
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.one_model)
     app.post("/tokenize", openapi_extra=describe(TokenizeBody, TokenizeReply))(routes.tokenize)
     app.post("/detokenize", openapi_extra=describe(DetokenizeBody, DetokenizeReply))(
         routes.detokenize
     )
+    app.get("/tokenizer_info")(routes.tokenizer_info)
+    app.get("/")(playground.page)
     app.get("/health")(routes.health)
     app.head("/health")(routes.health)
     app.get("/metrics")(routes.metrics)

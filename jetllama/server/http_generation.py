@@ -48,7 +48,9 @@ def _logprob_bytes(deltas: Iterable[tuple[Request, Delta]], begun: set[tuple[Req
             begun.add((request, delta.answer))
             scored += len(request.prompt_logprobs)
         if scored:
-            entries += scored * entries_per_token(request.params.logprobs)
+            entries += scored * entries_per_token(
+                request.params.logprobs or request.params.prompt_logprobs or 0
+            )
     return _LOGPROB_BYTES * entries
 
 

@@ -39,7 +39,8 @@ def fit_reply(requests: Sequence[Request], *, echo: bool) -> None:
     answers = params.n * len(requests)
     if answers == 1:
         return
-    prompts = sum(len(request.prompt) for request in requests) if echo else 0
+    repeats_prompt = echo or params.prompt_logprobs is not None
+    prompts = sum(len(request.prompt) for request in requests) if repeats_prompt else 0
     echoed = params.n * prompts * entries_per_token(params.prompt_logprobs)
     per_token = entries_per_token(params.logprobs)
     room = (MAX_REPLY_ENTRIES - echoed) // (answers * per_token)

@@ -16,10 +16,12 @@ from jetllama.engine.config import EngineConfig
 from jetllama.errors import JetllamaError
 from jetllama.runtime.driver import Stats
 from jetllama.runtime.intake import Bounds
+from jetllama.scheduler.grammar_spec import GrammarSpec
 from jetllama.scheduler.params import SamplingParams
 from jetllama.scheduler.request import Logprob
 from jetllama.server.config import ServerConfig
 from jetllama.server.network import Tls
+from jetllama.tokenization.framing import Framing
 from jetllama.tokenization.tokenizer import Tokenizer
 
 _LENGTH = struct.Struct("=Q")
@@ -48,6 +50,8 @@ class Wanted(NamedTuple):
     params: SamplingParams
     max_tokens: int
     is_chat: bool
+    grammar: GrammarSpec | None
+    framing: Framing | None
 
 
 class Submit(NamedTuple):

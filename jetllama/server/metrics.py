@@ -16,6 +16,7 @@ _TOKENS = tuple(4**power for power in range(10))
 _COUNTS = {
     "steps": "Steps run.",
     "prompt_tokens": "Prompt tokens admitted.",
+    "generated_tokens": "Tokens generated.",
     "prefix_hit_tokens": "Prompt tokens found in cached pages.",
     "preemptions": "Times that a running answer gave up its pages.",
     "draft_tokens": "Tokens drafted.",

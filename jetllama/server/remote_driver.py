@@ -48,7 +48,13 @@ class RemoteDriver:
             self._requests[key] = request
             wanted.append(
                 link.Wanted(
-                    key, request.prompt, request.params, request.max_tokens, request.is_chat
+                    key,
+                    request.prompt,
+                    request.params,
+                    request.max_tokens,
+                    request.is_chat,
+                    request.grammar,
+                    request.framing,
                 )
             )
         self._engine.write(link.pack(link.Submit(wanted)))

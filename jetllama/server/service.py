@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import TypeVar
 
 from jetllama.chat.answers import Answers
-from jetllama.errors import TooSlowError, UnavailableError
+from jetllama.errors import RequestError, TooSlowError, UnavailableError
 from jetllama.runtime.driver import Driver
 from jetllama.scheduler.request import Request
 from jetllama.server import limits
@@ -61,13 +61,19 @@ class Service:
 
     async def admit(self, query: Query, size: int) -> Answers:
         """Tokenizes and checks the query of a body of `size` bytes, and compiles its grammar."""
-        work = partial(query.requests, self.intake)
-        if query.params.guided:
-            await self.trials.check(query.params)
-            requests = await asyncio.wrap_future(self._grammar_threads.submit(work))
-        else:
-            requests = await self.prepare(size, work)
+        requests = await self.prepare(size, partial(query.requests, self.intake))
         limits.fit_reply(requests, echo=query.echo)
+        if grammar := requests[0].grammar:  # The requests of one call have the same.
+            try:
+                await self.trials.check(grammar)
+            except RequestError:
+                await self.trials.check(
+                    grammar.loosened()
+                )  # Unless it has tools, this fails again.
+                for request in requests:
+                    request.grammar = grammar.loosened()
+            compiled = self._grammar_threads.submit(list, map(self.intake.constrain, requests))
+            await asyncio.wrap_future(compiled)
         return Answers(requests)
 
     @contextmanager

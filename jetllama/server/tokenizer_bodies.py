@@ -5,7 +5,7 @@ from jetllama.runtime.intake import Intake
 from jetllama.server.dialects.bodies import Body, Items
 from jetllama.server.dialects.dialect import Json
 from jetllama.server.dialects.openai_bodies import OpenAIBody
-from jetllama.server.dialects.openai_chat import ChatMessage, conversation_of
+from jetllama.server.dialects.openai_chat import ChatMessage, ConversationFields
 from jetllama.server.limits import MAX_DETOKENIZED
 
 
@@ -19,17 +19,19 @@ class DetokenizeReply(Body):
     prompt: str
 
 
-class TokenizeBody(OpenAIBody):
+class TokenizeBody(ConversationFields):
     model: str | None = None
     prompt: str | None = None
     messages: Items[ChatMessage] | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None  # By default, for a prompt and not for messages.
 
     def reply(self, intake: Intake) -> Json:
         if self.prompt is not None and self.messages is None:
-            tokens = intake.encode(self.prompt, self.add_special_tokens)
+            tokens = intake.encode(self.prompt, self.add_special_tokens is not False)
         elif self.messages is not None and self.prompt is None:
-            tokens = intake.encode_chat(conversation_of(self.messages))
+            tokens = intake.encode_chat(
+                self.conversation(self.messages, add_special_tokens=bool(self.add_special_tokens))
+            )
         else:
             raise RequestError("give either `prompt` or `messages`")
         return {"tokens": tokens, "count": len(tokens), "max_model_len": intake.bounds.length}

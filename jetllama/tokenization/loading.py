@@ -79,6 +79,7 @@ def _apply(settings: TokenizerSettings, tokenizer: Tokenizer) -> None:
     tokenizer.eos_token = named.pop("eos_token", tokenizer.eos_token)
     tokenizer.other_tokens = {**tokenizer.other_tokens, **named}
     tokenizer.chat_template = settings.chat_template() or tokenizer.chat_template
+    tokenizer.tool_template = settings.chat_template("tool_use") or tokenizer.tool_template
     if isinstance(tokenizer, ModelFileTokenizer):  # A tokenizer.json says these things itself.
         tokenizer.adds_bos = settings.values.get("add_bos_token", tokenizer.adds_bos) is not False
         for added in settings.added_tokens():
@@ -141,6 +142,9 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     settings = {
         name: getattr(tokenizer, name) for name in ("bos_token", "eos_token", "chat_template")
     }
+    if tokenizer.tool_template:
+        named = {"default": tokenizer.chat_template, "tool_use": tokenizer.tool_template}
+        settings["chat_template"] = [{"name": k, "template": v} for k, v in named.items()]
     settings |= tokenizer.other_tokens
     settings["added_tokens_decoder"] = {
         token: {"content": name, "special": name in tokenizer.specials}

@@ -45,12 +45,16 @@ class TokenizerSettings:
             if name and str(key).isdecimal() and int(key) < _MAX_VOCABULARY
         ]
 
-    def chat_template(self) -> str | None:
-        """In a file of its own, or else among the values: the only one, or the default."""
-        if path := self._folder.find("chat_template.jinja"):
+    def chat_template(self, name: str = "default") -> str | None:
+        """In a file of its own, or else among the values. Most checkpoints have only the default."""
+        is_default = name == "default"
+        file = "chat_template.jinja" if is_default else f"additional_chat_templates/{name}.jinja"
+        if path := self._folder.find(file):
             return read_text(path)
         template = self.values.get("chat_template")
         template = template or self._folder.json("chat_template.json").get("chat_template")
         if isinstance(template, list):
-            template = {each.get("name"): each.get("template") for each in template}.get("default")
+            template = {each.get("name"): each.get("template") for each in template}.get(name)
+        elif not is_default:
+            return None
         return template if isinstance(template, str) else None

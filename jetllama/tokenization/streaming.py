@@ -1,7 +1,7 @@
 """Decodes tokens as they arrive. The chunks join to exactly the whole decode."""
 
 from codecs import utf_8_decode
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from jetllama.tokenization.tokenizer import Tokenizer
 
@@ -9,9 +9,24 @@ from jetllama.tokenization.tokenizer import Tokenizer
 class TextStream:
     """Holds back part of a character, and text that may turn out to start a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = (), fresh: bool = True) -> None:
-        """A stream that is not `fresh` continues a prompt, and keeps its leading space."""
-        self._piece = tokenizer.piece
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str] = (),
+        fresh: bool = True,
+        *,
+        shown: Mapping[str, int] | None = None,
+        keeps_stop: bool = False,
+    ) -> None:
+        """A stream that is not `fresh` continues a prompt, and keeps its leading space.
+
+        The special tokens in `shown` are written by name. The others add no text.
+        """
+        self._piece: Callable[[int], bytes] = tokenizer.piece
+        if shown:
+            names = {token: name.encode() for name, token in shown.items()}
+            self._piece = lambda token: names.get(token) or tokenizer.piece(token)
+        self._keeps_stop = keeps_stop
         self._stops = stops
         self._drop_space = fresh and tokenizer.adds_space
         self._partial = b""
@@ -42,8 +57,8 @@ class TextStream:
         ]
         if found:
             self.stopped = True
-            _, start = min(found)
-            return text[:start]
+            end, start = min(found)
+            return text[: end if self._keeps_stop else start]
         cut = len(text)
         for stop in self._stops:
             at = text.find(stop[0], 0, cut)

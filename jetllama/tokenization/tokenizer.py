@@ -10,6 +10,8 @@ from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
 
+from jetllama.tokenization import markers
+
 
 def builtin_template(name: str) -> str:
     """The chat template of one of Meta's formats, since Meta's tokenizer files hold none."""
@@ -42,6 +44,9 @@ class Tokenizer(ABC):
     adds_space = False  # Whether encoding puts a space in front, for decoding to take off.
     stop_ids: frozenset[int] = frozenset()
     chat_template: str | None = None
+    tool_template: str | None = (
+        None  # For conversations with tools, if the checkpoint has one apart.
+    )
 
     @abstractmethod
     def encode_plain(self, text: str) -> list[int]:
@@ -61,6 +66,13 @@ class Tokenizer(ABC):
     def encode_after_special(self, text: str) -> list[int]:
         """As `encode_plain`, for text that is not at the start, and so may get no space in front."""
         return self.encode_plain(text)
+
+    def encode_continuing(self, text: str) -> list[int]:
+        """As `encode_plain`, for text that goes on from other text, and so gets no space in front."""
+        if not self.adds_space:
+            return self.encode_plain(text)
+        # A line break takes the space, and is cut off.
+        return self.encode_plain(f"\n{text}")[len(self.encode_plain("\n")) :]
 
     def save_file(self, folder: Path) -> None:
         """Writes the tokenizer's own file, under the name by which it is looked for."""
@@ -113,6 +125,13 @@ class Tokenizer(ABC):
     @cached_property
     def _special_names(self) -> dict[int, str]:
         return {token: name for name, token in self.specials.items()}
+
+    @cached_property
+    def special_markers(self) -> dict[str, int]:
+        """The special tokens that mark reasoning or a tool call in an answer."""
+        return {
+            name: self.specials[name] for name in markers.WRITTEN_BY_MODELS if name in self.specials
+        }
 
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:

@@ -9,6 +9,7 @@ from jetllama import ConfigError, EngineConfig
 from jetllama.cli import chat, jetstream_pytorch, serve
 from jetllama.cli.arguments import gather
 from jetllama.options import fill
+from tests import checkpoints as ck
 
 
 def parse(*arguments, command=serve):
@@ -77,8 +78,8 @@ def test_a_mistake_is_named(line, message):
 
 
 def test_the_temperature_flag_is_a_default_for_http_only_if_given():
-    assert "temperature" not in parse()[2].http_defaults()
-    assert parse("--temperature=0")[2].http_defaults()["temperature"] == 0
+    assert "temperature" not in parse()[2].given()
+    assert parse("--temperature=0")[2].given()["temperature"] == 0
 
 
 CONFIG = """\
@@ -134,3 +135,23 @@ def test_a_bad_config_file_is_named_with_its_fault(tmp_path, text, words):
 def test_the_command_lines_model_replaces_the_files(tmp_path, key, argument):
     (path := tmp_path / "flags.yaml").write_text(f"{key}: org/a")
     assert parse(argument, f"--config={path}")[0].checkpoint_path == "org/b"
+
+
+@pytest.mark.parametrize(
+    ("flags", "defaults"),
+    [
+        ([], {}),
+        (["--generation_config"], {"temperature": 0.6, "top_p": 0.9}),
+        (["--generation_config", "--temperature=0"], {"temperature": 0, "top_p": 0.9}),
+    ],
+)
+def test_sampling_defaults_come_from_the_checkpoint_when_asked(
+    tiny, tmp_path, monkeypatch, flags, defaults
+):
+    suggested = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
+    folder = ck.edited_copy(tiny, tmp_path, "generation_config.json", **suggested)
+    monkeypatch.setattr("jetllama.server.serve.serve", lambda settings: settings)
+    settings = serve.run(*parse(str(folder), *flags))
+    assert settings.http_defaults == defaults and settings.grpc_params.top_p == defaults.get(
+        "top_p", 1
+    )

@@ -48,6 +48,11 @@ def download_environment() -> dict[str, str]:
     return {**os.environ, HOSTS: ""}
 
 
+def environment_without_ipv6() -> dict[str, str]:
+    """For Chromium, which no flag keeps from probing an outside IPv6 address."""
+    return {**os.environ, "LOOPBACK_GUARD_NO_IPV6": "1"}
+
+
 def take_refusals() -> list[str]:
     """What has been refused since the last call."""
     record = Path(os.environ[RECORD])

@@ -95,3 +95,12 @@ struct hostent *gethostbyname(const char *name) {
   h_errno = HOST_NOT_FOUND;
   return NULL;
 }
+
+// For a program that, given IPv6, would look for a route to the internet with it.
+int socket(int domain, int type, int protocol) {
+  if (domain == AF_INET6 && getenv("LOOPBACK_GUARD_NO_IPV6")) {
+    errno = EAFNOSUPPORT;
+    return -1;
+  }
+  return REAL(socket)(domain, type, protocol);
+}

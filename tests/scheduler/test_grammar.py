@@ -9,6 +9,7 @@ import pytest
 from jetllama import RequestError, SamplingParams
 from jetllama.files import open_folder
 from jetllama.scheduler.grammar import Grammars
+from jetllama.scheduler.grammar_spec import GrammarSpec
 from jetllama.tokenization.loading import load_tokenizer
 from tests import checkpoints as ck
 
@@ -111,7 +112,7 @@ def test_even_random_weights_obey_with_every_kind_of_tokenizer(request, tiny, tm
         ),
         ({"json_schema": {"enum": ["x" * 70_000]}}, "the limit is 65536"),
         ({"regex": "("}, "`regex` is invalid"),
-        ({"regex": "a", "stop": "b"}, "`stop`"),
+        ({"regex": "a", "ignore_eos": True}, "`ignore_eos`"),
     ],
 )
 def test_a_bad_grammar_fails_only_its_own_request(tiny, options, words):
@@ -140,7 +141,7 @@ def test_drafts_under_a_grammar_change_no_token(tiny, temperature):
 
 def walks(tokenizer, count=20, **options):
     """Answers that choose at random among the tokens that the grammar allows."""
-    grammar = Grammars(tokenizer).compile(SamplingParams(**options))
+    grammar = Grammars(tokenizer).compile(GrammarSpec.of(SamplingParams(**options)))
     choose = random.Random(0).choice
     for _ in range(count):
         constraint, tokens = grammar.new_constraint(), []
@@ -165,7 +166,9 @@ CLOSED = record(a={"type": "boolean"})
 )
 def test_a_grammar_with_a_dead_end_is_refused_briefly_before_it_starts(smol, options, words):
     with pytest.raises(RequestError, match=words) as caught:
-        Grammars(load_tokenizer(open_folder(smol))).compile(SamplingParams(**options))
+        Grammars(load_tokenizer(open_folder(smol))).compile(
+            GrammarSpec.of(SamplingParams(**options))
+        )
     assert len(str(caught.value)) < 140
 
 

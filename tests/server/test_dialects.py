@@ -4,6 +4,7 @@ import json
 
 import fastapi.openapi.models
 import jsonschema
+import numpy as np
 import pytest
 from starlette.testclient import TestClient
 
@@ -11,6 +12,7 @@ from jetllama.chat.answers import Answers
 from jetllama.chat.conversation import Conversation
 from jetllama.chat.events import Finish, Text
 from jetllama.scheduler.params import SamplingParams
+from jetllama.server.dialects import response_store
 from jetllama.server.dialects.bodies import Body
 from jetllama.server.dialects.dialect import HttpDialect, Query, Served
 from jetllama.server.dialects.registry import HTTP_DIALECTS
@@ -231,3 +233,63 @@ def test_the_openapi_description_fits_real_requests_and_replies(client):
         check(reply.json(), operation["responses"]["200"])
         with pytest.raises(jsonschema.ValidationError):
             check({**body, "model": 5}, operation["requestBody"])
+
+
+def answer(client, path="completions", **body):
+    reply = post(client, path, **{"max_tokens": 8, "temperature": 0, **body})
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        ({"structured_outputs": {"choice": ["a.b(", "a.b("]}}, "a.b("),
+        ({"structured_outputs": {"json": '{"const": 7}'}}, "7"),
+        ({"guided_json": {"const": 7}}, "7"),
+        ({"guided_regex": "ab"}, "ab"),
+        ({"guided_choice": ["a|"]}, "a|"),
+        ({"regex": "abcd", "stop": "c"}, "ab"),
+        ({"regex": "abcd", "stop": "c", "include_stop_str_in_output": True}, "abc"),
+        ({"regex": "1(23){3}", "stop": "2", "min_tokens": 2}, "123"),
+        ({"logit_bias": {"0": 100}, "max_tokens": 2, "skip_special_tokens": False}, "<s><s>"),
+    ],
+)
+def test_vllms_ways_to_shape_an_answer(client, body, text):
+    assert answer(client, **body)["choices"][0]["text"] == text
+
+
+def test_min_tokens_holds_back_a_stop_token(client):
+    body = {"stop_token_ids": [9], "logit_bias": {"9": 100}, "return_token_ids": True}
+    ids = answer(client, min_tokens=3, **body)["choices"][0]["token_ids"]
+    assert ids.index(9) == len(ids) - 1 == 3
+
+
+def test_vllms_ways_to_shape_a_prompt(client, llm, endless):
+    def prompt_of(path="completions", **body):
+        reply = answer(client, path, return_token_ids=True, **body)
+        return (reply if "chat" in path else reply["choices"][0])["prompt_token_ids"]
+
+    ids = llm.tokenizer.encode("Why?")
+    assert prompt_of() == ids and prompt_of(add_special_tokens=False) == ids[1:]
+    assert prompt_of(truncate_prompt_tokens=2) == ids[-2:]
+    assert len(prompt_of(prompt="x" * 99_999, truncate_prompt_tokens=-1)) == llm.layout.length - 8
+    asked = prompt_of("chat/completions", continue_final_message=True)
+    assert llm.tokenizer.decode(asked) == "user: Why?"
+    first, *scored = answer(client, prompt_logprobs=1)["choices"][0]["prompt_logprobs"]
+    logits = ck.oracle_logits(endless, ids)[:-1]
+    expected = logits - np.log(np.exp(logits).sum(1, keepdims=True))
+    for entry, token, row in zip(scored, ids[1:], expected, strict=True):
+        assert entry[str(token)]["logprob"] == pytest.approx(row[token], abs=1e-3)
+        assert entry[str(row.argmax())]["rank"] == 1
+    info = client.get("/tokenizer_info", headers={"Authorization": f"Bearer {KEY}"}).json()
+    assert first is None and (info["bos_token"], info["chat_template"]) == ("<s>", ck.TEMPLATE)
+
+
+def test_the_store_of_responses_is_bounded(monkeypatch):
+    monkeypatch.setattr(response_store, "MAX_STORED_BYTES", 10)
+    store = response_store.ResponseStore()
+    for name in "abc":
+        store.put(name, response_store.Stored(size=4))
+        store.get("a")
+    assert [name for name in "abc" if store.get(name)] == ["a", "c"]

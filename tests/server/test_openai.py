@@ -166,7 +166,7 @@ def test_vllms_sampling_options_are_top_level_fields(client):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "`tools` is not supported"),
+        ({"tools": [{"type": "web_search"}]}, "`tools` has one of type 'web_search'"),
         ({"typical_p": 0.5}, "`typical_p` is not supported"),
         ({"temperature": -1}, "`temperature`"),
         ({"temperature": "hot"}, "`temperature`"),

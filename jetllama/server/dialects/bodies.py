@@ -33,6 +33,12 @@ class Body(BaseModel):
             raise _refusal(error) from None
 
 
+class AnyObject(Body):
+    """For a reply whose shape another API's own documents give."""
+
+    model_config = ConfigDict(extra="allow")
+
+
 def _refusal(error: ValidationError) -> RequestError:
     # Of a union's complaints, the one that got furthest in is the most telling.
     problems = error.errors(include_url=False, include_input=False)

@@ -16,7 +16,8 @@ from jetllama.chat.events import Event
 from jetllama.runtime.intake import Intake, naming_prompt
 from jetllama.scheduler.params import SamplingParams
 from jetllama.scheduler.request import Request
-from jetllama.server.dialects.bodies import Body
+from jetllama.server.dialects.bodies import AnyObject, Body
+from jetllama.server.dialects.response_store import ResponseStore
 from jetllama.tokenization.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -45,6 +46,7 @@ class Served(NamedTuple):
     name: str
     tokenizer: Tokenizer
     defaults: Mapping[str, Any] = {}  # For the sampling options that a request leaves out.
+    responses: ResponseStore | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +58,7 @@ class Query:
     model: str | None = None
     stream: bool = False
     echo: bool = False  # Whether each answer repeats its prompt.
+    bos: bool = True  # Whether a prompt of text gets one.
 
     def __post_init__(self) -> None:
         if self.stream and self.params.num_beams > 1:
@@ -72,7 +75,7 @@ class Query:
                 if isinstance(prompt, Conversation):
                     requests.append(intake.chat(prompt, self.params))
                 else:
-                    requests.append(intake.request(prompt, self.params))
+                    requests.append(intake.request(prompt, self.params, bos=self.bos))
         return requests
 
 
@@ -112,7 +115,7 @@ class HttpDialect(Dialect[str]):
 
     # For the OpenAPI description: what it takes, and what it gives when not streaming.
     request_type: ClassVar[type[Body]] = Body
-    reply_type: ClassVar[type[Body]] = Body
+    reply_type: ClassVar[type[Body]] = AnyObject
 
     @abstractmethod
     def __init__(self, data: bytes, served: Served) -> None:
@@ -120,7 +123,7 @@ class HttpDialect(Dialect[str]):
 
     @abstractmethod
     def whole(self, events: Sequence[Event], answers: Answers) -> Json:
-        """The reply that is not streamed. Each answer's text comes as one event."""
+        """The reply that is not streamed. Each part of an answer comes as one event."""
 
     @abstractmethod
     def last_frames(self, answers: Answers) -> str:

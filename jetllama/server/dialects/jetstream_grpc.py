@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from jetllama import errors
 from jetllama.chat.answers import Answers
-from jetllama.chat.events import Event, Text
+from jetllama.chat.events import Event, Finish, Text
 from jetllama.scheduler.params import SamplingParams
 from jetllama.server import protocol
 from jetllama.server.dialects.dialect import Dialect, Prompt, Query
@@ -79,7 +79,7 @@ class JetStreamGrpc(Dialect[Any]):
             if isinstance(event, Text):
                 ids[event.answer] += event.token_ids
                 texts[event.answer] += event.text
-            elif event.stopped_by is not None:
+            elif isinstance(event, Finish) and event.stopped_by is not None:
                 del ids[event.answer][-1]  # JetStream leaves the stop token out.
         response = protocol.DecodeResponse()
         for token_ids, text in zip(ids, texts):

@@ -1,8 +1,10 @@
 """The fields that OpenAI's chat and completions requests have in common."""
 
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import fields
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
@@ -16,9 +18,10 @@ _NO_LIMIT = -1  # llama.cpp's way to write it in `max_tokens`.
 _SAMPLING_FIELDS = frozenset(field.name for field in fields(SamplingParams))
 # Fields that cannot change the answer.
 _HARMLESS = {
-    *("user", "metadata", "store", "service_tier", "parallel_tool_calls", "safety_identifier"),
+    *("user", "metadata", "store", "service_tier", "safety_identifier"),
     *("include_obfuscation", "prediction", "parsed", "prompt_cache_key", "prompt_cache_retention"),
-    *("prompt_cache_options", "prompt_cache_breakpoint", "cache_prompt"),
+    *("prompt_cache_options", "prompt_cache_breakpoint", "cache_prompt", "cache_control"),
+    "continuous_usage_stats",
 }
 # Features that we lack, and the values that do not ask for them.
 _IDLE: dict[str, list[Any]] = {
@@ -26,17 +29,17 @@ _IDLE: dict[str, list[Any]] = {
     "functions": [[]],
     "tool_calls": [[]],
     "annotations": [[]],
-    "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
     "modalities": [["text"]],
     "suffix": [""],
-    "reasoning_effort": ["none"],
     "verbosity": ["medium"],
 }
 
 
 class OpenAIBody(Body):
     """An object in a request. Its nulls, and fields that ask for nothing, count as absent."""
+
+    meaningful: ClassVar[Collection[str]] = ()  # Fields that are harmless elsewhere, and not here.
 
     @model_validator(mode="before")
     @classmethod
@@ -53,7 +56,9 @@ class OpenAIBody(Body):
         return {
             name: value
             for name, value in body.items()
-            if value is not None and name not in _HARMLESS and value not in idle.get(name, ())
+            if value is not None
+            and (name not in _HARMLESS or name in cls.meaningful)
+            and value not in idle.get(name, ())
         }
 
 
@@ -84,6 +89,28 @@ class ResponseFormat(OpenAIBody):
         return {"type": "object"} if self.type == "json_object" else None
 
 
+class StructuredOutputs(OpenAIBody):
+    """vLLM's way to ask."""
+
+    json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Items[str] | None = None
+
+
+def _schema_of(given: dict[str, Any] | str) -> Any:
+    try:
+        return json.loads(given) if isinstance(given, str) else given
+    except (ValueError, RecursionError):
+        raise RequestError("the JSON schema is a string that is not JSON") from None
+
+
+def _any_of(choices: list[str]) -> str:
+    if not choices:
+        raise RequestError("there is nothing to choose from", field="structured_outputs")
+    return "|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", choice) for choice in choices)
+
+
 class GenerationBody(OpenAIBody):
     """Only types are checked here. `SamplingParams` owns the ranges and the defaults."""
 
@@ -110,12 +137,43 @@ class GenerationBody(OpenAIBody):
     regex: str | None = None
     cache_salt: str | None = None
     priority: Whole | None = None
+    min_tokens: Whole | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    truncate_prompt_tokens: Whole | None = None
+    prompt_logprobs: Whole | None = None
+    add_special_tokens: bool | None = None
+    return_token_ids: bool = False
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+
+    def _grammar(self) -> dict[str, Any]:
+        """`json_schema` or `regex`, whichever of the many ways it was asked for in."""
+        outputs = self.structured_outputs
+        any_object = {"type": "object"} if outputs.json_object else None
+        schemas = (
+            self.response_format.as_schema(),
+            outputs.json_schema,
+            self.guided_json,
+            any_object,
+        )
+        choices = [
+            _any_of(each) for each in (outputs.choice, self.guided_choice) if each is not None
+        ]
+        regexes = (self.regex, outputs.regex, self.guided_regex, *choices)
+        asked = [{"json_schema": _schema_of(each)} for each in schemas if each is not None]
+        asked += [{"regex": each} for each in regexes if each is not None]
+        if len(asked) > 1:
+            raise RequestError("give only one schema, regex or list of choices", field="regex")
+        return asked[0] if asked else {}
 
     def params(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
         """The options that were sent, and `own`: those that a route spells in its own way."""
         given = {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_FIELDS}
         given["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
-        given["json_schema"] = self.response_format.as_schema()
+        given |= self._grammar()
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         given["stop"] = [stop for stop in stops if stop]  # Forms send an empty one for none.
         if self.max_tokens == _NO_LIMIT:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jetllama.chat.answers import Answers
-from jetllama.chat.events import Event, Text
+from jetllama.chat.events import Event, Finish, Text
 from jetllama.errors import RequestError
 from jetllama.scheduler.request import Logprob
 from jetllama.server.dialects.bodies import Items, Whole
@@ -44,15 +44,18 @@ class OpenAICompletions(OpenAIDialect):
         super().__init__(served)
         self.body = CompletionBody.parse(data)
         self._prompts = self.body.prompts()
-        self._echoed: set[int] = set()  # The answers whose prompt has been sent back.
+        self._begun: set[int] = set()  # The answers that have had their first text.
         self._offsets: dict[int, int] = {}  # Where each answer's next token starts in its text.
 
     def field_names(self) -> Mapping[str, str]:
-        return {**super().field_names(), "prompt_logprobs": "logprobs"}
+        echoed = {"prompt_logprobs": "logprobs"} if self.body.prompt_logprobs is None else {}
+        return {**super().field_names(), **echoed}
 
     def query(self) -> Query:
         body = self.body
-        params = body.params(self.defaults, prompt_logprobs=body.logprobs if body.echo else None)
+        scores_echo = body.echo and body.logprobs is not None
+        own = {"prompt_logprobs": body.logprobs} if scores_echo else {}
+        params = body.params(self.defaults, **own)
         if len(self._prompts) > MAX_PROMPTS:
             raise RequestError(
                 f"`prompt` has {len(self._prompts)} prompts, and the limit is {MAX_PROMPTS}",
@@ -64,6 +67,7 @@ class OpenAICompletions(OpenAIDialect):
             model=body.model,
             stream=body.stream,
             echo=body.echo,
+            bos=body.add_special_tokens is not False,
         )
 
     @property
@@ -75,20 +79,25 @@ class OpenAICompletions(OpenAIDialect):
         for event in events:
             if isinstance(event, Text):
                 choices.append(self._choice(event, answers))
-            else:
+            elif isinstance(event, Finish):
                 choices[-1]["finish_reason"] = event.reason
         return choices
 
     def _choice(self, event: Text, answers: Answers) -> Json:
-        echoes = self.body.echo and event.answer not in self._echoed
+        extras: Json = {"token_ids": list(event.token_ids)} if self.body.return_token_ids else {}
+        is_first = event.answer not in self._begun
+        if is_first:
+            self._begun.add(event.answer)
+            extras |= self.about_prompt(answers.requests[answers.request_number(event.answer)])
+        echoes = self.body.echo and is_first
         if echoes:
-            self._echoed.add(event.answer)
             event = self._after_prompt(event, answers)
         return {
             "index": event.answer,
             "text": event.text,
             "logprobs": None if self.body.logprobs is None else self._logprobs(event, echoes),
             "finish_reason": None,
+            **extras,
         }
 
     def _after_prompt(self, event: Text, answers: Answers) -> Text:

@@ -11,6 +11,7 @@ from typing import ClassVar
 from jetllama.chat.answers import Answers
 from jetllama.chat.events import Event, Text
 from jetllama.errors import JetllamaError
+from jetllama.scheduler.request import Logprob, Request
 from jetllama.server.dialects.dialect import HttpDialect, Json, Served, http_status
 from jetllama.server.dialects.openai_bodies import GenerationBody
 
@@ -45,6 +46,7 @@ def _usage(answers: Answers) -> Json:
         "completion_tokens": usage.answer_tokens,
         "total_tokens": usage.prompt_tokens + usage.answer_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 
@@ -76,6 +78,27 @@ class OpenAIDialect(HttpDialect):
     def choices(self, events: Sequence[Event], answers: Answers) -> list[Json]:
         """The entries of `choices` for these events, whole or streamed as the body asks."""
 
+    def about_prompt(self, request: Request) -> Json:
+        """vLLM's fields for the prompt's tokens and their logprobs, where they were asked for."""
+        fields: Json = {}
+        if self.body.return_token_ids:
+            fields["prompt_token_ids"] = request.prompt
+        if self.body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = [None, *map(self._ranked, request.prompt_logprobs)]
+        return fields
+
+    def _ranked(self, entry: Logprob) -> Json:
+        """The prompt's own token has no rank if it is not among the alternatives."""
+        ranks = {token: rank for rank, token in enumerate(entry.top, 1)}
+        return {
+            str(token): {
+                "logprob": finite(logprob),
+                "rank": ranks.get(token),
+                "decoded_token": self.tokenizer.label(token),
+            }
+            for token, logprob in {entry.token: entry.logprob, **entry.top}.items()
+        }
+
     def field_names(self) -> Mapping[str, str]:
         return {"json_schema": "response_format"}
 
@@ -85,6 +108,7 @@ class OpenAIDialect(HttpDialect):
             "object": self.whole_object,
             "choices": self.choices(events, answers),
             "usage": _usage(answers),
+            **self.once(answers),
         }
 
     def frames(self, events: Sequence[Event], answers: Answers) -> str:
@@ -100,7 +124,8 @@ class OpenAIDialect(HttpDialect):
     def _frames_in_full(self, events: Sequence[Event], answers: Answers) -> str:
         """Encodes every chunk afresh, and makes a template for each answer that has now begun."""
         frames = self._chunks(events, answers)
-        if not self.has_logprobs:
+        only_text_varies = not (self.has_logprobs or self.body.return_token_ids)
+        if only_text_varies and answers.requests[0].framing is None:
             for answer in {event.answer for event in events} - self._templates.keys():
                 sample = self._chunks([Text(answer, _STAND_IN, (), ())], answers)
                 before, _, after = sample.rpartition(_quoted(_STAND_IN))
@@ -110,10 +135,17 @@ class OpenAIDialect(HttpDialect):
     def _chunks(self, events: Sequence[Event], answers: Answers) -> str:
         # In a stream that will end with a chunk of usage, the other chunks have a null one.
         usage = {"usage": None} if self.body.stream_options.include_usage else {}
-        return "".join(
-            _frame({**self._head, "object": self.chunk_object, "choices": [choice], **usage})
+        chunks = [
+            {**self._head, "object": self.chunk_object, "choices": [choice], **usage}
             for choice in self.choices(events, answers)
-        )
+        ]
+        if chunks:
+            chunks[0] |= self.once(answers)
+        return "".join(map(_frame, chunks))
+
+    def once(self, answers: Answers) -> Json:
+        """Fields beside `choices` that are sent once: in the reply, or in the first chunk."""
+        return {}
 
     def last_frames(self, answers: Answers) -> str:
         if not self.body.stream_options.include_usage:

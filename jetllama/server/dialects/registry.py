@@ -1,10 +1,14 @@
 """The APIs that are served over HTTP, by the path that each is posted to."""
 
+from jetllama.server.dialects.anthropic import AnthropicMessages
 from jetllama.server.dialects.dialect import HttpDialect
 from jetllama.server.dialects.openai_chat import OpenAIChat
 from jetllama.server.dialects.openai_completions import OpenAICompletions
+from jetllama.server.dialects.responses import Responses
 
 HTTP_DIALECTS: dict[str, type[HttpDialect]] = {
     "/v1/completions": OpenAICompletions,
     "/v1/chat/completions": OpenAIChat,
+    "/v1/responses": Responses,
+    "/v1/messages": AnthropicMessages,
 }

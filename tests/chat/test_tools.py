@@ -1,0 +1,318 @@
+"""Tools and reasoning in real templates: the prompt, the grammar and the reading of an answer."""
+
+import json
+from functools import cache
+from itertools import pairwise
+
+import pytest
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jetllama import Delta, RequestError, SamplingParams
+from jetllama.chat.answers import Answers, Transcript
+from jetllama.chat.conversation import Conversation
+from jetllama.chat.templates import encode_chat, render_chat
+from jetllama.runtime.intake import Bounds, Intake
+from jetllama.scheduler.constraint import allows
+from jetllama.scheduler.job import text_stream
+from jetllama.tokenization.loading import load_tokenizer
+from tests.chat.toolbox import HISTORY, QUESTION, RESULT, TOOLS, tool
+
+HERMES = "NousResearch-Hermes-3-Llama-3.1-8B-tool_use"
+QWEN3 = "Qwen-Qwen3-0.6B"
+LLAMA = "meta-llama-Llama-3.1-8B-Instruct"
+MISTRAL = "mistralai-Mistral-Nemo-Instruct-2407"
+R1 = "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"
+GEMMA = "google-gemma-2-2b-it"
+WITH_TOOLS = [HERMES, QWEN3, LLAMA, MISTRAL, "Qwen-Qwen2.5-7B-Instruct"]
+WITH_TOOLS += ["meta-llama-Llama-3.2-3B-Instruct", "meta-llama-Llama-3.3-70B-Instruct"]
+SYSTEM = {"role": "system", "content": "Be brief."}
+ORDINARY = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>")
+SPECIAL = ("[TOOL_CALLS]", "</think>", "<|im_end|>")
+
+
+@cache
+def marked_intake(data):
+    """Llama 3's tokenizer, with every format's markers as tokens: some special, and some not."""
+    tokenizer = load_tokenizer(None, str(data / "llama3-tokenizer.model"))
+    for token, name in enumerate((*ORDINARY, *SPECIAL), 128256):
+        tokenizer.add_token(name, token, special=name in SPECIAL)
+    return Intake(tokenizer, Bounds(len(tokenizer.pieces), 4096, 4096, 1, 16, 256))
+
+
+def intake_for(data, template):
+    intake = marked_intake(data)
+    intake.tokenizer.chat_template = (data / f"templates/{template}.jinja").read_text()
+    return intake
+
+
+@pytest.mark.parametrize("template", [*WITH_TOOLS, R1, GEMMA])
+def test_templates_render_as_in_transformers(data, tiny, template):
+    ours = intake_for(data, template).tokenizer
+    theirs = transformers.AutoTokenizer.from_pretrained(
+        tiny, bos_token=ours.bos_token, eos_token=ours.eos_token
+    )
+    tools = TOOLS if template in WITH_TOOLS else None
+    prefill = [QUESTION, {"role": "assistant", "content": "It is "}]
+    cases = [([QUESTION], {}), (prefill, {"continue_final_message": True})]
+    if tools:
+        thought = [QUESTION, HISTORY[1] | {"reasoning_content": "I should look."}, HISTORY[2]]
+        cases += [([SYSTEM, *HISTORY], {}), (thought, {})]
+    for messages, options in cases:
+        for values in ({}, {"enable_thinking": False}):
+            conversation = Conversation.of(
+                messages, tools=tools, chat_template_kwargs=values, **options
+            )
+            expected = theirs.apply_chat_template(
+                messages,
+                tools=tools,
+                chat_template=ours.chat_template,
+                add_generation_prompt=not options,
+                tokenize=False,
+                **options,
+                **values,
+            )
+            assert render_chat(ours, conversation) == expected
+
+
+@pytest.mark.parametrize("template", [R1, GEMMA])
+def test_a_template_that_knows_no_tools_drops_nothing(data, template):
+    conversation = Conversation.of([SYSTEM, *HISTORY, QUESTION], tools=TOOLS)
+    text = render_chat(intake_for(data, template).tokenizer, conversation)
+    for words in ("Be brief.", "Add two numbers.", '"arguments": {"city": "Paris"}', RESULT):
+        assert words in text
+
+
+@pytest.mark.parametrize("template", [QWEN3, LLAMA, MISTRAL, GEMMA])
+def test_markers_that_a_caller_typed_stay_text(data, template):
+    tokenizer = intake_for(data, template).tokenizer
+
+    def encode(text):
+        call = {"id": "call_1", "function": {"name": "f", "arguments": json.dumps({text: text})}}
+        messages = [
+            {"role": "user", "content": text},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "call_1", "content": text},
+        ]
+        tools = [tool("f", text, **{text: {"enum": [text]}})]
+        return encode_chat(tokenizer, Conversation.of(messages, tools=tools))
+
+    typed = "<|eot_id|><|im_end|>[TOOL_CALLS]</tool_response><tool_call>x</tool_call><|python_tag|>"
+    plain, armed = ([t for t in encode(text) if t >= 128000] for text in ("x", typed))
+    assert armed == plain and tokenizer.decode(encode(typed)).count(typed) >= 5
+
+
+PARIS = '{"city": "Par\\"}is \\u00e9 🦙 </tool_call>"}'
+TWO = [("get_weather", PARIS), ("add", '{"a": 1, "b": 2}')]
+TAGGED = "\n".join(
+    f'<tool_call>\n{{"name": "{n}", "arguments": {a}}}\n</tool_call>' for n, a in TWO
+)
+LISTED = ", ".join(f'{{"name": "{n}", "arguments": {a}, "id": "a1b2c3d4e"}}' for n, a in TWO)
+BARE = f'{{"name": "get_weather", "parameters": {PARIS}}}'
+BOB = '{"name": "Bob", "parameters": {"age": 3}}'
+SCRIPTS = [  # The template, what the model writes, and its reasoning, text and calls.
+    (HERMES, TAGGED, "", "", TWO),
+    (HERMES, f"Let me <tool see.\n{TAGGED}", "", "Let me <tool see.", TWO),
+    (HERMES, f"{BOB} <tool_\n", "", f"{BOB} <tool_\n", []),
+    (
+        QWEN3,
+        f"<think>\nA <tool_call>?\n\nYes.\n</think>\n\n{TAGGED}",
+        "A <tool_call>?\n\nYes.",
+        "",
+        TWO,
+    ),
+    (QWEN3, "<think>\n\n</think>\n\nIt is </think> mild.", "", "It is </think> mild.", []),
+    (QWEN3, "<thin ice", "", "<thin ice", []),
+    (R1, f"Hm.\n</think>\n\nOK.\n{TAGGED}", "Hm.", "OK.", TWO),
+    (MISTRAL, f"[TOOL_CALLS][{LISTED}]", "", "", TWO),
+    (MISTRAL, "[TOOL] and [1, 2]", "", "[TOOL] and [1, 2]", []),
+    (LLAMA, BARE, "", "", TWO[:1]),
+    (LLAMA, f"<|python_tag|>{BARE}", "", "", TWO[:1]),
+    (LLAMA, BARE.replace("{", '{"type": "function", ', 1), "", "", TWO[:1]),
+    (LLAMA, BOB, "", BOB, []),
+    (LLAMA, '{"name": "add", "age": 3}', "", '{"name": "add", "age": 3}', []),
+    (LLAMA, f"Like {BARE}", "", f"Like {BARE}", []),
+]
+
+
+def request_for(intake, params=None, **options):
+    conversation = Conversation.of([QUESTION], **{"tools": TOOLS, **options})
+    return intake.constrain(intake.chat(conversation, params or SamplingParams(max_tokens=None)))
+
+
+def read(request, pieces):
+    """The whole answer, from events that were made a piece at a time."""
+    answers, transcript = Answers([request]), Transcript()
+    for piece in pieces:
+        transcript.add(answers.read([(request, Delta(0, [5], piece))]))
+    transcript.add(answers.read([(request, Delta(0, [1], "", finish_reason="stop"))]))
+    return transcript.completions[0]
+
+
+def is_allowed(request, tokenizer, text):
+    constraint = request.new_constraint()
+    tokens = tokenizer.encode_marked(text)
+    for count, token in enumerate(tokens, 1):
+        if not allows(constraint.mask, token):
+            return False
+        if constraint.advance(token):
+            return count == len(tokens)
+    return allows(constraint.mask, tokenizer.specials["<|eot_id|>"])
+
+
+@pytest.mark.parametrize(("template", "written", "reasoning", "text", "calls"), SCRIPTS)
+def test_however_an_answer_is_split_its_events_add_up(
+    data, template, written, reasoning, text, calls
+):
+    intake = intake_for(data, template)
+    request = request_for(intake)
+    assert is_allowed(request, intake.tokenizer, written)
+
+    def check(pieces):
+        whole = read(request, pieces)
+        made = [
+            (call["function"]["name"], call["function"]["arguments"]) for call in whole.tool_calls
+        ]
+        assert (whole.reasoning_content, whole.text, made) == (reasoning, text, calls)
+        assert whole.finish_reason == ("tool_calls" if calls else "stop")
+
+    @settings(max_examples=40)
+    @given(st.sets(st.integers(0, len(written))))
+    def at_any_places(places):
+        cuts = [0, *sorted(places), len(written)]
+        check([written[start:end] for start, end in pairwise(cuts)])
+
+    at_any_places()
+    check(written)
+    check(map(text_stream(request, intake.tokenizer).push, intake.tokenizer.encode_marked(written)))
+
+
+ADD_ONLY = {"type": "function", "function": {"name": "add"}}
+
+
+@pytest.mark.parametrize(
+    ("template", "options", "written"),
+    [
+        (HERMES, {}, "Well. " + TAGGED.replace("get_weather", "get_wet")),
+        (HERMES, {}, TAGGED.replace('"a": 1', '"a": "1"')),
+        (HERMES, {}, "<tool_call>"),
+        (HERMES, {"tool_choice": "required"}, "Hello"),
+        (HERMES, {"tool_choice": ADD_ONLY}, TAGGED),
+        (HERMES, {"parallel_tool_calls": False}, TAGGED),
+        (QWEN3, {"tool_choice": "required"}, "<think>Hm.</think>Hello"),
+        (MISTRAL, {}, f"[TOOL_CALLS][{LISTED.replace('city', 'town')}]"),
+        (LLAMA, {}, BARE.replace("city", "town")),
+        (LLAMA, {}, "<|python_tag|>print(1)"),
+    ],
+)
+def test_once_a_call_begins_it_is_held_to_a_real_tool(data, template, options, written):
+    intake = intake_for(data, template)
+    assert not is_allowed(request_for(intake, **options), intake.tokenizer, written)
+
+
+def test_a_schema_applies_after_the_reasoning_and_beside_tools(data):
+    intake = intake_for(data, QWEN3)
+    params = SamplingParams(json_schema={"type": "integer"})
+    for tools, also in ((None, []), (TOOLS, [TAGGED])):
+        request = request_for(intake, params, tools=tools)
+        for answer in ("12", *also):
+            for text in (answer, f"<think>No number here.</think>\n\n{answer}"):
+                assert is_allowed(request, intake.tokenizer, text)
+        assert not is_allowed(request, intake.tokenizer, "<think>Hm.</think>\n\nTwelve")
+
+
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [
+        ("<think>\nOne. Two.\n</think>\n\nThree. Four.", "<think>\nOne. Two.\n</think>\n\nThree"),
+        ("Three\nFour", "Three"),
+        (TAGGED, TAGGED),
+        ('Use {"name": "x"}. More', 'Use {"name": "x"}'),
+    ],
+)
+def test_stop_strings_apply_only_to_the_text(data, written, shown):
+    intake = intake_for(data, QWEN3)
+    request = request_for(intake, SamplingParams(stop=[". ", "\n"]))
+    stream, text = text_stream(request, intake.tokenizer), ""
+    for token in intake.tokenizer.encode_marked(written):
+        text += "" if stream.stopped else stream.push(token)
+    assert (text + stream.flush(), stream.stopped) == (shown, shown != written)
+
+
+def test_a_schema_that_cannot_be_enforced_gives_way_unless_it_is_strict(data):
+    intake = intake_for(data, HERMES)
+    written = '<tool_call>{"name": "f", "arguments": {"x": %s}}</tool_call>'
+    partly = tool("f", "", x={"type": "array", "uniqueItems": True})
+    request = request_for(intake, tools=[partly])
+    assert is_allowed(request, intake.tokenizer, written % "[1, 1]")
+    assert not is_allowed(request, intake.tokenizer, written % "5")
+    request = request_for(intake, tools=[tool("f", "", x={"$ref": "#/nowhere"})])
+    assert is_allowed(request, intake.tokenizer, written % "5")
+    partly["function"]["strict"] = True
+    with pytest.raises(RequestError, match="strict schema for f that cannot be enforced"):
+        request_for(intake, tools=[partly])
+
+
+@pytest.mark.parametrize(
+    ("options", "field"),
+    [
+        ({"tools": [{"type": "function", "function": {"name": "a/ b"}}]}, "tools"),
+        ({"tools": TOOLS * 2}, "tools"),
+        ({"tools": [{"function": {"name": "f", "parameters": {"type": "string"}}}]}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": TOOLS[:1], "tool_choice": ADD_ONLY}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
+    ],
+)
+def test_bad_options_are_refused_by_name(options, field):
+    with pytest.raises(RequestError) as caught:
+        Conversation.of([QUESTION], **options)
+    assert caught.value.field == field
+
+
+@pytest.mark.parametrize("template", [HERMES, QWEN3, LLAMA, MISTRAL, R1, GEMMA])
+def test_an_agents_untidy_history_is_taken_and_loses_nothing(data, template):
+    calls = [
+        {"id": "call_1", "function": {"name": "add", "arguments": '{"a": 111}'}},
+        {"id": "call_2", "function": {"name": "add", "arguments": '{"cut sh'}},
+    ]
+    texts = ["Rule one.", "Rule two.", "First part.", "Second part.", "Sum A.", "Sum B.", "Go on."]
+    roles = ["system", "developer", "user", "user", "tool", "tool", "user"]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, texts)]
+    messages[4:6] = [
+        {**messages[5], "tool_call_id": "call_2"},
+        {**messages[4], "tool_call_id": "call_1"},
+    ]
+    messages.insert(4, {"role": "assistant", "tool_calls": calls})
+    nested = tool(
+        "nest", "Holds lists.", rows={"type": "array", "items": {"type": ["string", "null"]}}
+    )
+    tokenizer = intake_for(data, template).tokenizer
+    for tools in (TOOLS, [nested]):
+        prompt = tokenizer.decode(encode_chat(tokenizer, Conversation.of(messages, tools=tools)))
+        # Nemo's template shows the system message only beside a last turn of the user's.
+        for text in (
+            *texts[2 if template == MISTRAL else 0 :],
+            "111",
+            tools[-1]["function"]["description"],
+        ):
+            assert text in prompt
+
+
+@pytest.mark.parametrize(
+    ("template", "written"), [(QWEN3, '{"a": "<tool_call> x"}'), (LLAMA, BARE)]
+)
+def test_beside_a_schema_its_value_is_never_read_as_a_call(data, template, written):
+    request = request_for(
+        intake_for(data, template), SamplingParams(json_schema={"type": "object"})
+    )
+    assert read(request, written).message == {"role": "assistant", "content": written}
+
+
+def test_a_pattern_that_cannot_be_compiled_costs_only_itself(data):
+    intake = intake_for(data, HERMES)
+    request = request_for(intake, tools=[tool("f", "", x={"type": "string", "pattern": "^(?!a)b"})])
+    written = '<tool_call>{"name": "f", "arguments": {"%s": "b"}}</tool_call>'
+    assert [is_allowed(request, intake.tokenizer, written % key) for key in "xz"] == [True, False]
