@@ -63,13 +63,17 @@ def cluster(endless, home):
 
 
 def metrics(url):
-    """Each replica's, by its process id, from enough scrapes to reach them all."""
+    """Both replicas', by process id. Ray may shun one for seconds after it last saw it busy."""
     found = {}
-    for _ in range(30):
+
+    def scrape():
         lines = [line.split() for line in httpx.get(f"{url}/metrics", timeout=60).text.splitlines()]
         values = {line[0]: float(line[1]) for line in lines if len(line) == 2 and line[0] != "#"}
-        found[values.get("jetllama_process_id")] = values
-    found.pop(None, None)
+        if "jetllama_process_id" in values:
+            found[values["jetllama_process_id"]] = values
+        return len(found) == 2
+
+    eventually(scrape, 200)
     return found
 
 
@@ -128,7 +132,7 @@ def test_killing_a_replica_fails_only_its_requests_and_it_is_replaced(cluster):
         client.completions.create(model="m", prompt="Why?", max_tokens=3).usage.completion_tokens
         == 3
     )
-    eventually(lambda: len(now := metrics(url)) == 2 and now.keys() != before.keys(), 200)
+    eventually(lambda: metrics(url).keys() != before.keys(), 200)
 
 
 def test_the_example_config_is_valid():
