@@ -45,9 +45,8 @@ class Reader:
         self._splitter = ReasoningSplitter(thinking)
         self._trigger = regex.compile(call_trigger) if call_trigger else None
         self._has_reasoned = False
-        self._line_breaks = (
-            ""  # At the end of the reasoning so far. They count only if more follows.
-        )
+        # Those at the end of the reasoning so far. They count only if more follows.
+        self._line_breaks = ""
         self._unread = ""
         self._has_text = False
         self._calling = False
