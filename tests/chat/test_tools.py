@@ -316,3 +316,13 @@ def test_a_pattern_that_cannot_be_compiled_costs_only_itself(data):
     request = request_for(intake, tools=[tool("f", "", x={"type": "string", "pattern": "^(?!a)b"})])
     written = '<tool_call>{"name": "f", "arguments": {"%s": "b"}}</tool_call>'
     assert [is_allowed(request, intake.tokenizer, written % key) for key in "xz"] == [True, False]
+
+
+@pytest.mark.parametrize(("effort", "shown"), [("high", "high True"), ("none", "none False")])
+def test_reasoning_effort_reaches_the_template(data, effort, shown):
+    tokenizer = marked_intake(data).tokenizer
+    tokenizer.chat_template = (
+        "{{ messages[0].content }} {{ reasoning_effort }} {{ enable_thinking }}"
+    )
+    conversation = Conversation.of([{"role": "user", "content": "Why?"}], reasoning_effort=effort)
+    assert tokenizer.decode(encode_chat(tokenizer, conversation)) == f"Why? {shown}"

@@ -182,6 +182,7 @@ def test_streamed_completions_add_up_to_the_whole_reply(client):
         {"best_of": 2, "n": 2},
         {"priority": 0},
         {"cache_prompt": True},
+        {"stream_options": {"continuous_usage_stats": True}},
     ],
 )
 @pytest.mark.parametrize("path", ["completions", "chat/completions"])

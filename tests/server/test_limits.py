@@ -228,3 +228,22 @@ def test_a_stray_line_after_a_body_spoils_neither_that_reply_nor_the_next(server
     with contextlib.ExitStack() as stack:
         replies = until_closed(connect(stack, http_port(server), request * 2 + last))
     assert replies.count(b"HTTP/1.1 200") == replies.count(b"HTTP/1.1 ") == 3
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"stop": "", "max_tokens": 6.0, "priority": 0, "cache_prompt": True},
+        {"stop": [""], "best_of": 2, "n": 2},
+        {"guided_regex": "a\x04b"},
+        {"guided_json": {"oneOf": [{"type": "integer"}, {"type": "string"}]}},
+    ],
+)
+def test_odd_fields_disturb_nobody(server, extra):
+    reply = complete(server, {"prompt": [5], "max_tokens": 6} | extra)
+    assert reply.status_code == 200, reply.text
+
+
+def test_malformed_protobuf_disturbs_nobody(server):
+    decode = grpc.insecure_channel(server.address).unary_stream(f"/{protocol.SERVICE}/Decode")
+    assert code_of(decode(b"\xff\xff\xff")) == "INVALID_ARGUMENT"
