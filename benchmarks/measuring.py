@@ -55,17 +55,21 @@ def greedy(tokens: int) -> SamplingParams:
     return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
 
 
-def prefill_rate(llm: LLM, length: int) -> float:
+def prefill_rate(llm: LLM, length: int, lora: str | None = None) -> float:
     prompt, start = fresh_prompt(length), time.perf_counter()
-    llm.generate(prompt, greedy(1))
+    llm.generate(prompt, greedy(1), lora=lora)
     return length / (time.perf_counter() - start)
 
 
-def decode_rate(llm: LLM, streams: int, context: int, steps: int) -> float:
+def decode_rate(
+    llm: LLM, streams: int, context: int, steps: int, loras: Sequence[str | None] = (None,)
+) -> float:
     """Tokens a second, from when every stream has its first token until one has its last."""
 
-    def arrivals(_: int) -> list[float]:
-        return [time.perf_counter() for _ in llm.stream(fresh_prompt(context), greedy(steps + 1))]
+    def arrivals(stream: int) -> list[float]:
+        lora = loras[stream % len(loras)]
+        deltas = llm.stream(fresh_prompt(context), greedy(steps + 1), lora=lora)
+        return [time.perf_counter() for _ in deltas]
 
     with ThreadPoolExecutor(streams) as threads:
         times = list(threads.map(arrivals, range(streams)))

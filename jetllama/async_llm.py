@@ -1,12 +1,13 @@
 """The Python API, for asyncio."""
 
 import asyncio
+import os
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from typing import Any, Self
 
 from jetllama.chat.conversation import Message
-from jetllama.llm import Arrival, Conversations, LoadedModel, Params, Prompt, Result, Results
+from jetllama.llm import Arrival, Conversations, LoadedModel, Loras, Params, Prompt, Result, Results
 from jetllama.scheduler.params import SamplingParams
 from jetllama.scheduler.request import Delta, Request
 
@@ -22,27 +23,41 @@ class AsyncLLM(LoadedModel):
         await asyncio.to_thread(self._loop.warm_up)
 
     async def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: Params = None
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, lora: Loras = None
     ) -> list[Result]:
         """Continues raw prompts, each of them text or token ids."""
-        return await self._collect(await asyncio.to_thread(self._raw_requests, prompts, params))
+        return await self._collect(
+            await asyncio.to_thread(self._raw_requests, prompts, params, lora)
+        )
 
     async def chat(
-        self, messages: Conversations, params: Params = None, **options: Any
+        self, messages: Conversations, params: Params = None, *, lora: Loras = None, **options: Any
     ) -> list[Result]:
         """Answers one conversation, or a list of them."""
         return await self._collect(
-            await asyncio.to_thread(self._chat_requests, messages, params, options)
+            await asyncio.to_thread(self._chat_requests, messages, params, lora, options)
         )
 
     async def stream(
-        self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Sequence[Message],
+        params: SamplingParams | None = None,
+        *,
+        lora: str | None = None,
     ) -> AsyncGenerator[Delta, None]:
         """Streams the answer to a raw prompt or a conversation. Closing the generator cancels it."""
-        request = await asyncio.to_thread(self._streamed_request, prompt, params)
+        request = await asyncio.to_thread(self._streamed_request, prompt, params, lora)
         async with aclosing(self._run([request])) as deltas:
             async for _, delta in deltas:
                 yield delta
+
+    async def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Adds an adapter, from a folder, a gs:// path or the Hub."""
+        await asyncio.to_thread(self._loop.adapters.load, name, os.fspath(path))
+
+    async def unload_lora(self, name: str) -> None:
+        """Requests that already have the adapter go on with it."""
+        await asyncio.to_thread(self._loop.adapters.unload, name)
 
     async def close(self) -> None:
         """Stops the engine and frees its cache."""

@@ -23,6 +23,7 @@ from jetllama.scheduler.request import Completion, Delta, Logprob, Request
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Loras = str | Sequence[str | None] | None
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
 Arrival = tuple[Request, Delta | JetllamaError]
 
@@ -55,6 +56,17 @@ def _one_each(params: Params, count: int) -> Sequence[SamplingParams]:
     if len(params) != count:
         raise RequestError(f"there are {count} prompts but {len(params)} SamplingParams")
     return params
+
+
+def _choose_adapters(requests: list[Request], lora: Loras) -> list[Request]:
+    names = [lora] * len(requests) if lora is None or isinstance(lora, str) else lora
+    if not (isinstance(names, Sequence) and all(isinstance(name, str | None) for name in names)):
+        raise RequestError("`lora` must be an adapter's name, or a list with one for each prompt")
+    if len(names) != len(requests):
+        raise RequestError(f"`lora` has {len(names)} names, for {len(requests)} prompts")
+    for request, name in zip(requests, names):
+        request.lora = name
+    return requests
 
 
 class Pending:
@@ -113,35 +125,43 @@ class LoadedModel:
         self._close = weakref.finalize(self, self._loop.close)
 
     def _requests(
-        self, make: Callable[[Any, SamplingParams], Request], prompts: Sequence[Any], params: Params
+        self,
+        make: Callable[[Any, SamplingParams], Request],
+        prompts: Sequence[Any],
+        params: Params,
+        lora: Loras,
     ) -> list[Request]:
         requests = []
         for index, (prompt, own) in enumerate(zip(prompts, _one_each(params, len(prompts)))):
             with naming_prompt(index, of=len(prompts)):
                 requests.append(self._loop.intake.constrain(make(prompt, own)))
-        return requests
+        return _choose_adapters(requests, lora)
 
-    def _raw_requests(self, prompts: Any, params: Params) -> list[Request]:
+    def _raw_requests(self, prompts: Any, params: Params, lora: Loras) -> list[Request]:
         single = isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral))
-        return self._requests(self._loop.intake.request, [prompts] if single else prompts, params)
+        make = self._loop.intake.request
+        return self._requests(make, [prompts] if single else prompts, params, lora)
 
     def _chat_requests(
-        self, messages: Any, params: Params, options: Mapping[str, Any]
+        self, messages: Any, params: Params, lora: Loras, options: Mapping[str, Any]
     ) -> list[Request]:
         def make(conversation: Sequence[Message], own: SamplingParams) -> Request:
             return self._loop.intake.chat(Conversation.of(conversation, **options), own)
 
         single = not messages or isinstance(messages[0], Mapping)
-        return self._requests(make, [messages] if single else messages, params)
+        return self._requests(make, [messages] if single else messages, params, lora)
 
-    def _streamed_request(self, prompt: Any, params: SamplingParams | None) -> Request:
+    def _streamed_request(
+        self, prompt: Any, params: SamplingParams | None, lora: str | None
+    ) -> Request:
         if params and params.num_beams > 1:
             raise RequestError(
                 "beam search cannot be streamed, since its best answer is known only at the end"
             )
         intake = self._loop.intake
         make = intake.chat if len(prompt) and isinstance(prompt[0], Mapping) else intake.request
-        return intake.constrain(make(prompt, params or SamplingParams()))
+        (request,) = self._requests(make, [prompt], params, lora)
+        return request
 
     @contextmanager
     def _submitted(
@@ -171,13 +191,19 @@ class LLM(LoadedModel):
         self._loop.warm_up()
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, progress: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: Params = None,
+        *,
+        progress: bool = True,
+        lora: Loras = None,
     ) -> list[Result]:
         """Continues raw prompts, each of them text or token ids.
 
-        With `progress`, several prompts get a bar, if stderr is a terminal.
+        With `progress`, several prompts get a bar, if stderr is a terminal. `lora` is the name of
+        an adapter, or a list with a name or None for each prompt.
         """
-        return self._collect(self._raw_requests(prompts, params), progress)
+        return self._collect(self._raw_requests(prompts, params, lora), progress)
 
     def chat(
         self,
@@ -185,19 +211,32 @@ class LLM(LoadedModel):
         params: Params = None,
         *,
         progress: bool = True,
+        lora: Loras = None,
         **options: Any,
     ) -> list[Result]:
         """Answers one conversation, or a list of them.
 
         `options` are those of the HTTP API, such as `tools`: see `Conversation.of`.
         """
-        return self._collect(self._chat_requests(messages, params, options), progress)
+        return self._collect(self._chat_requests(messages, params, lora, options), progress)
 
     def stream(
-        self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None
+        self,
+        prompt: Prompt | Sequence[Message],
+        params: SamplingParams | None = None,
+        *,
+        lora: str | None = None,
     ) -> Generator[Delta, None, None]:
         """Streams the answer to a raw prompt or a conversation. Closing the generator cancels it."""
-        return (delta for _, delta in self._run([self._streamed_request(prompt, params)]))
+        return (delta for _, delta in self._run([self._streamed_request(prompt, params, lora)]))
+
+    def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Adds an adapter, from a folder, a gs:// path or the Hub."""
+        self._loop.adapters.load(name, os.fspath(path))
+
+    def unload_lora(self, name: str) -> None:
+        """Requests that already have the adapter go on with it."""
+        self._loop.adapters.unload(name)
 
     def close(self) -> None:
         """Stops the engine and frees its cache."""

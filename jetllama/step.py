@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 NO_TOKEN = -1  # What a row yields when none of its scores is a number.
 NO_SLOT = -1  # Of a job that is not running, and of a row whose token the device need not keep.
 NO_TARGET = -1  # Of a row whose token is to be chosen.
+NO_ADAPTER = -1  # Of a span that runs on the base model.
 NO_HIDDEN_STATE = -1  # Of a row that only pads a batch to its compiled size.
 TOP_CANDIDATES = 32  # How many of the likeliest tokens come with a row's logprob.
 _GREEDY_BELOW = 1e-5  # A temperature.
@@ -38,6 +39,7 @@ class Span(NamedTuple):
     tokens: Sequence[int]
     length: int
     pages: "array[int]"
+    adapter: int = NO_ADAPTER  # The place on the device that `LoadAdapter` has filled.
 
 
 class Options(NamedTuple):
@@ -120,6 +122,33 @@ class LoadSlot(NamedTuple):
     bias: Mapping[int, float]
 
 
+class Factors(NamedTuple):
+    """A low-rank change to a matrix [out, in], which becomes itself plus `b @ a`."""
+
+    a: NDArray[Any]  # [rank, in]
+    b: NDArray[Any]  # [out, rank], with the adapter's scale in it.
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """A LoRA adapter, in the host's memory."""
+
+    name: str
+    digest: bytes  # Of its factors. Cached pages are known by this, since a name can be reused.
+    factors: Mapping[str, Factors]  # By the name of the tensor that they change.
+
+    @property
+    def nbytes(self) -> int:
+        return sum(a.nbytes + b.nbytes for a, b in self.factors.values())
+
+
+class LoadAdapter(NamedTuple):
+    """Copies an adapter to one of the device's places for them, over whatever was there."""
+
+    place: int
+    adapter: Adapter
+
+
 class Forward(NamedTuple):
     """Runs the model, which writes the spans' pages and leaves a hidden state for each token."""
 
@@ -133,7 +162,7 @@ class Sample(NamedTuple):
     masks: Mapping[int, bytes]  # By index into `rows`: a bit for each token, set if it is allowed.
 
 
-Preparation = CopyPage | LoadSlot
+Preparation = CopyPage | LoadSlot | LoadAdapter
 Operation = Preparation | Forward | Sample
 
 

@@ -13,8 +13,10 @@ import numpy as np
 import tokenizers
 
 from jetllama import LLM, EngineConfig, SamplingParams
+from jetllama.checkpoint_convert.readers.peft import PeftAdapter
 from jetllama.engine.source import Source
-from jetllama.step import Span, Step
+from jetllama.files import open_folder
+from jetllama.step import NO_ADAPTER, LoadAdapter, Span, Step
 from tests.loopback import download_environment
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -159,15 +161,21 @@ def random_ids(count, seed=0, vocab=300):
     return np.random.default_rng(seed).integers(2, vocab, count).tolist()
 
 
-def our_logits(folder, ids, **flags):
+def our_logits(folder, ids, adapter=None, **flags):
     """In chunks, so that later tokens see earlier ones through the cache."""
+    if adapter:
+        flags |= {"lora": {"it": adapter}, "max_loras": 2}
     source = Source.open(small_config(folder, **flags))
     runner = source.load(source.layout())
     state, chunk, logits = runner.new_state(), runner.layout.step_tokens, []
+    place = 1 if adapter else NO_ADAPTER
+    if adapter:
+        loaded = PeftAdapter(open_folder(adapter)).read("it", runner.layout.model, "float32", None)
+        runner.run(state, Step(preparations=[LoadAdapter(place, loaded)]))
     pages = array("i", range(runner.layout.table_width))
     for start in range(0, len(ids), chunk):
         tokens = ids[start : start + chunk]
-        runner.run(state, Step([Span(tokens, start + len(tokens), pages)]))
+        runner.run(state, Step([Span(tokens, start + len(tokens), pages, place)]))
         logits.append(runner.logits(state, len(tokens)))
     return np.concatenate(logits)
 
@@ -181,7 +189,7 @@ def mean_kl(reference, logits):
     return (np.exp(p) * (p - q)).sum(-1).mean()
 
 
-def run_on(loop, prompts, params):
+def run_on(loop, prompts, params, lora=None):
     """Each prompt's tokens, from a loop that is then closed."""
     requests, queues = (
         [loop.intake.request(p, params) for p in prompts],
@@ -189,6 +197,7 @@ def run_on(loop, prompts, params):
     )
     for request, queue in zip(requests, queues):
         request.sink = queue.put
+        request.lora = lora
     try:
         loop.submit(requests)
         return [[q.get(timeout=300).token_ids[0] for _ in range(params.max_tokens)] for q in queues]

@@ -54,7 +54,7 @@ class Server:
         eventually(lambda: "Serving " in self.log or self.process.poll() is not None, 400)
         assert self.process.poll() is None, self.log
         self.address = re.search(r"gRPC on ([\w.:]+)", self.log)[1]
-        self.url = (re.search(r"API on (\S+)", self.log) or [None, None])[1]
+        self.url = (re.search(r"(?:API|metrics) on (\S+)", self.log) or [None, None])[1]
         return self
 
     def stub(self):

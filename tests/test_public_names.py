@@ -12,6 +12,7 @@ from jetllama.cli.flags import CommonFlags
 from jetllama.cli.main import COMMANDS
 from jetllama.runtime.driver import Stats
 from jetllama.server import protocol
+from jetllama.server.adapters import ServedAdapters
 from jetllama.server.dialects.anthropic_input import MessagesBody
 from jetllama.server.dialects.openai_bodies import GenerationBody
 from jetllama.server.dialects.openai_chat import ChatBody
@@ -63,11 +64,10 @@ def test_flags():
 
 def test_routes_and_request_fields():
     intake = SimpleNamespace(tokenizer=None, bounds=SimpleNamespace(length=1))
-    routes = build_app(SimpleNamespace(intake=intake), "m", False).routes
+    routes = build_app(SimpleNamespace(intake=intake, adapters=ServedAdapters()), "m", False).routes
     assert listed("HTTP") == [f"{min(route.methods)} {route.path_format}" for route in routes]
-    assert listed("gRPC") == [
-        method.full_name for method in protocol.POOL.FindServiceByName(protocol.SERVICE).methods
-    ]
+    services = map(protocol.POOL.FindServiceByName, (protocol.SERVICE, protocol.ADAPTER_SERVICE))
+    assert listed("gRPC") == [method.full_name for each in services for method in each.methods]
     assert listed("Fields of both") == list(GenerationBody.model_fields)
     for label, body in (
         ("Fields of responses", ResponsesBody),
@@ -85,7 +85,7 @@ def test_metrics():
     served = {
         family.name + "_total" * (family.type == "counter")
         for family in Metrics(loop).registry.collect()
-        if family.name.startswith("jet")
+        if not family.name.startswith("process_")
     }
     table = (ROOT / "docs/deployment.md").read_text().split("| Metric |")[1].split("\n\n")[0]
     names = re.findall(r"`(\w+)`", table)

@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from jetllama.errors import (
 )
 from jetllama.progress import progress_bar
 from jetllama.runtime.startup import start_loop
+from jetllama.server.adapters import LocalAdapters, ServedAdapters
 from jetllama.server.config import ServerConfig
 from jetllama.server.dialects.dialect import HttpDialect, Served, http_status
 from jetllama.server.dialects.registry import HTTP_DIALECTS
@@ -129,6 +130,7 @@ class _Answerer:
             query = dialect.query()
             if query.stream:
                 raise RequestError("`stream` cannot be used in a batch")
+            query = replace(query, lora=self._served.adapter(query.model))
             answers = await self._service.admit(query, len(data))
             with self._service.stream(answers.requests, streamed=False) as stream:
                 return await whole_reply(self._service, dialect, answers, stream)
@@ -148,8 +150,11 @@ def run_batch(engine: EngineConfig, source: Path, target: Path) -> Totals:
 
 def _answer_the_rest(engine: EngineConfig, source: Path, output: Output, survey: _Survey) -> None:
     with closing(start_loop(engine)) as driver:
-        served = Served(ServerConfig().model_name(engine), driver.intake.tokenizer)
-        answerer = _Answerer(Service(driver, Metrics(None), api_key=None), served, output, survey)
+        name = ServerConfig().model_name(engine)
+        adapters = ServedAdapters(LocalAdapters(driver), engine, name)
+        served = Served(name, driver.intake.tokenizer, has_adapters=adapters.on)
+        service = Service(driver, Metrics(None), api_key=None, adapters=adapters)
+        answerer = _Answerer(service, served, output, survey)
         lines = (line for line in read_lines(source) if line.id not in output.done)
         at_once = _LINES_PER_SLOT * engine.batch_size * engine.data_parallel
         with progress_bar("Answering", survey.lines, done=survey.earlier) as advance:

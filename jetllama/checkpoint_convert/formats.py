@@ -7,6 +7,7 @@ from jetllama.checkpoint_convert.checkpoint import Checkpoint
 from jetllama.checkpoint_convert.manifest import MANIFEST
 from jetllama.checkpoint_convert.readers.hugging_face import HuggingFaceCheckpoint
 from jetllama.checkpoint_convert.readers.meta import MetaCheckpoint
+from jetllama.checkpoint_convert.readers.peft import ADAPTER_CONFIG
 from jetllama.checkpoint_convert.readers.stored import open_stored
 from jetllama.errors import ConfigError
 from jetllama.files import Folder, HubFolder
@@ -26,16 +27,16 @@ def refuse_gguf(location: str) -> None:
         )
 
 
+def is_adapter(folder: Folder) -> bool:
+    return not any(map(folder.find, _READERS)) and folder.find(ADAPTER_CONFIG) is not None
+
+
 def open_checkpoint(folder: Folder) -> Checkpoint:
     for marker, reader in _READERS.items():
         if folder.find(marker):
             return reader(folder)
-    if adapter := folder.json("adapter_config.json"):
-        base = str(adapter.get("base_model_name_or_path") or "its base model")[:100]
-        raise ConfigError(
-            f"{folder.location} is an adapter for {base}, not a whole model; merge the two with "
-            "PEFT's `merge_and_unload`, and give the result"
-        )
+    if is_adapter(folder):
+        raise ConfigError(f"{folder.location} is an adapter, and a whole model is needed here")
     for path in Path(folder.location).glob("*.gguf"):
         refuse_gguf(str(path))
     if isinstance(folder, HubFolder):

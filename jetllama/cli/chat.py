@@ -22,11 +22,15 @@ GROUPS = (EngineConfig, ChatFlags, SamplingFlags)
 
 
 def run(engine: EngineConfig, chat: ChatFlags, sampling: SamplingFlags) -> None:
-    from jetllama.cli.conversation import converse
+    from jetllama.cli.conversation import Speaker, converse
     from jetllama.llm import LLM
 
     params = sampling.params(max_tokens=chat.max_tokens, seed=chat.seed, num_beams=chat.num_beams)
     opening = [{"role": "system", "content": chat.system}] if chat.system else []
+    adapters = engine.adapter_paths()
+    lora = next(iter(adapters), None)
+    if len(adapters) > 1 or engine.lora_dir:
+        raise ConfigError("chat answers with one adapter; give one --lora, and no --lora_dir")
     # The cache is sized for the sequences that can run at once, which may be only one.
     prompts = len(chat.prompt) if chat.prompt else 1
     running = min(engine.batch_size, prompts * chat.num_beams)
@@ -37,12 +41,12 @@ def run(engine: EngineConfig, chat: ChatFlags, sampling: SamplingFlags) -> None:
             )
         if not chat.prompt:
             llm.warm_up()
-            converse(llm, opening, params, raw=chat.raw)
+            converse(Speaker(llm, params, lora), opening, raw=chat.raw)
             return
         if chat.raw:
-            results = llm.generate(chat.prompt, params)
+            results = llm.generate(chat.prompt, params, lora=lora)
         else:
             conversations = [[*opening, {"role": "user", "content": text}] for text in chat.prompt]
-            results = llm.chat(conversations, params)
+            results = llm.chat(conversations, params, lora=lora)
         for result in results:
             print(result.text)

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from typing import NamedTuple
 
 from jetllama.chat.conversation import Message
 from jetllama.chat.templates import encode_chat
@@ -16,18 +17,27 @@ _TURNS_IN_EXCHANGE = 2  # A question and its answer.
 _HELP = "Ctrl-C stops an answer, /reset forgets the conversation, Ctrl-D or /exit leaves."
 
 
+class Speaker(NamedTuple):
+    """Who answers, and how."""
+
+    llm: LLM
+    params: SamplingParams
+    lora: str | None = None
+
+
 def _note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def _print_best(llm: LLM, prompt: str | list[Message], params: SamplingParams) -> str:
+def _print_best(speaker: Speaker, prompt: str | list[Message]) -> str:
     """Prints a beam search's best answer once it is known, and returns it."""
+    llm, params, lora = speaker
     start = time.perf_counter()
     try:
         if isinstance(prompt, str):
-            (result,) = llm.generate(prompt, params)
+            (result,) = llm.generate(prompt, params, lora=lora)
         else:
-            (result,) = llm.chat(prompt, params)
+            (result,) = llm.chat(prompt, params, lora=lora)
     except KeyboardInterrupt:
         _note("[interrupted]")
         return ""
@@ -36,15 +46,16 @@ def _print_best(llm: LLM, prompt: str | list[Message], params: SamplingParams) -
     return result.text
 
 
-def _print_answer(llm: LLM, prompt: str | list[Message], params: SamplingParams) -> str:
+def _print_answer(speaker: Speaker, prompt: str | list[Message]) -> str:
     """Streams an answer to stdout until it ends or Ctrl-C stops it, and returns its text."""
+    llm, params, lora = speaker
     if params.num_beams > 1:
-        return _print_best(llm, prompt, params)
+        return _print_best(speaker, prompt)
     text = ""
     tokens = 0
     ending = ""
     start = first = last = time.perf_counter()
-    with closing(llm.stream(prompt, params)) as deltas:
+    with closing(llm.stream(prompt, params, lora=lora)) as deltas:
         try:
             for delta in deltas:
                 last = time.perf_counter()
@@ -74,7 +85,7 @@ def _line_reader() -> Callable[[], str]:
     return session.prompt
 
 
-def converse(llm: LLM, opening: Sequence[Message], params: SamplingParams, *, raw: bool) -> None:
+def converse(speaker: Speaker, opening: Sequence[Message], *, raw: bool) -> None:
     """Answers each line until the input ends. `opening` starts every prompt, unless it is `raw`."""
     read_line = _line_reader()
     turns: list[Message] = []
@@ -94,23 +105,24 @@ def converse(llm: LLM, opening: Sequence[Message], params: SamplingParams, *, ra
         elif line.strip():
             try:
                 if raw:
-                    _print_answer(llm, line, params)
+                    _print_answer(speaker, line)
                 else:
-                    turns = _take_turn(llm, opening, turns, line, params)
+                    turns = _take_turn(speaker, opening, turns, line)
             except (RequestError, UnicodeError) as error:
                 _note(f"error: {error}")
 
 
 def _take_turn(
-    llm: LLM, opening: Sequence[Message], turns: list[Message], line: str, params: SamplingParams
+    speaker: Speaker, opening: Sequence[Message], turns: list[Message], line: str
 ) -> list[Message]:
     """Answers a line, and returns the turns to remember. The oldest go if they no longer fit."""
+    llm, params, _ = speaker
     asked = [*turns, {"role": "user", "content": line}]
     room = min(params.max_tokens or 0, llm.layout.length // _ANSWER_SHARE)
     longest = min(llm.layout.context, llm.layout.length - room)
     while len(asked) > 1 and len(encode_chat(llm.tokenizer, [*opening, *asked])) > longest:
         asked = asked[_TURNS_IN_EXCHANGE:]
-    answer = _print_answer(llm, [*opening, *asked], params)
+    answer = _print_answer(speaker, [*opening, *asked])
     if len(asked) <= len(turns):
         _note("[the earliest turns no longer fit, and were dropped]")
     return [*asked, {"role": "assistant", "content": answer}]

@@ -22,6 +22,7 @@ class ConvertFlags:
     quantize_type: str | None = same_option(EngineConfig, "quantize_type")
     revision: str | None = same_option(EngineConfig, "revision")
     chat_template: str | None = same_option(EngineConfig, "chat_template")
+    lora: str | None = option(None, "A LoRA adapter to merge into the weights.")
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -34,6 +35,8 @@ def run(flags: ConvertFlags) -> None:
     if not (flags.input_checkpoint_dir and flags.output_checkpoint_dir):
         raise ConfigError("give both --input_checkpoint_dir and --output_checkpoint_dir")
     from jetllama.checkpoint_convert.convert import convert
+    from jetllama.checkpoint_convert.merged import MergedCheckpoint
+    from jetllama.checkpoint_convert.readers.peft import PeftAdapter
     from jetllama.engine.devices import stay_on_cpu
     from jetllama.engine.memory import gib
     from jetllama.engine.source import Source
@@ -43,14 +46,20 @@ def run(flags: ConvertFlags) -> None:
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     sys.unraisablehook = lambda _: None
     shared = {name: value for name, value in vars(flags).items() if hasattr(EngineConfig, name)}
-    source = Source.open(EngineConfig(flags.input_checkpoint_dir, **shared))
+    del shared["lora"]  # The engine's flag of that name keeps adapters apart.
+    config = EngineConfig(flags.input_checkpoint_dir, **shared)
+    source = Source.open(config)
+    if flags.lora:
+        source = source.merging(PeftAdapter(open_folder(flags.lora)))
+    if isinstance(source.checkpoint, MergedCheckpoint) and not config.scheme(None):
+        source.checkpoint.keeps_types = True
     checkpoint, target = source.checkpoint, flags.output_checkpoint_dir
     scheme = source.config.scheme(checkpoint.scheme)
     origin = checkpoint.origin or open_folder(flags.input_checkpoint_dir).location
     sizes = convert(
         checkpoint,
         source.tokenizer(),
-        tokenizer_path=flags.tokenizer_path,
+        tokenizer_path=source.config.tokenizer_path,
         scheme=scheme,
         origin=origin,
         location=target,

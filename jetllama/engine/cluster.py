@@ -9,6 +9,7 @@ import logging
 import os
 import zlib
 from dataclasses import asdict
+from functools import cached_property
 from importlib.metadata import version
 from itertools import count
 from typing import Any, NamedTuple
@@ -32,6 +33,8 @@ _JOIN_SECONDS = 300
 _HEARTBEAT_SECONDS = 20
 _START_MS = 3600 * 1000  # The slowest host may be downloading or compiling.
 _KEPT = 256  # Steps. Collectives keep a follower within a few of the leader.
+_LARGE_BYTES = 1 << 20  # A step that brings an adapter is kept for less long:
+_LARGE_KEPT = 64
 _STOP = b"stop"
 _LOCAL_SETTINGS = (
     "checkpoint_path",
@@ -39,6 +42,8 @@ _LOCAL_SETTINGS = (
     "chat_template",
     "compile_cache_dir",
     "profile_dir",
+    "lora",  # Process 0 alone reads adapters.
+    "lora_dir",
 )
 
 
@@ -148,6 +153,7 @@ def _agree(source: Source, layout: Layout) -> None:
     mine |= {name: version(name) for name in ("jetllama", "jax")}
     mine["the number of devices"] = jax.local_device_count()
     mine["the number of cache pages that fit (see --cache_tokens)"] = layout.pages
+    mine["the room for adapters (see --max_loras)"] = layout.adapter_places
     mine["a checksum of the weights"] = _fingerprint(source.checkpoint)
     _store().key_value_set(f"jetllama/settings/{global_state.process_id}", json.dumps(mine))
     hosts = range(global_state.num_processes)
@@ -175,7 +181,9 @@ def load(source: Source) -> Runner:
         )
     runner = source.load(layout)
     if is_leader():
-        runner = Leader(layout, runner.model, runner.profiler)
+        leader = Leader(layout, runner.model, runner.profiler)
+        leader.load_seconds = runner.load_seconds
+        runner = leader
     warm_up([(runner, *program) for program in runner.step_programs()])
     _store().wait_at_barrier("jetllama/ready", _START_MS)
     return runner
@@ -209,9 +217,18 @@ class Leader(Runner):
 
     _sent = 0
 
+    @cached_property
+    def _large(self) -> set[int]:
+        return set()
+
     def _send(self, message: bytes) -> None:
         _store().key_value_set_bytes(_step_key(self._sent), message)
+        if len(message) > _LARGE_BYTES:
+            self._large.add(self._sent)
         self._sent += 1
+        if (old := self._sent - _LARGE_KEPT) in self._large:
+            self._large.remove(old)
+            _store().key_value_delete(_step_key(old))
         if self._sent % _KEPT == 0 and self._sent >= 2 * _KEPT:
             _store().key_value_delete(f"jetllama/steps/{self._sent // _KEPT - 2}/")
 

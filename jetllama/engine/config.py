@@ -1,6 +1,7 @@
 """Everything that a user can set about an engine. Each field is a flag, and a keyword of `LLM`."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jetllama.errors import ConfigError
@@ -8,6 +9,7 @@ from jetllama.options import check_options, option
 from jetllama.quantization.schemes import DEFAULT_SCHEME, SCHEMES
 
 DEFAULT_CHECKPOINT = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_DEFAULT_LORAS = 8
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,30 @@ class EngineConfig:
     chat_template: str | None = option(
         None, "A Jinja file, in place of the checkpoint's template.", kw_only=True
     )
+    lora: list[str] | None = option(
+        None,
+        "A LoRA adapter, as NAME=PATH. Repeat it for more.",
+        expected="NAME=PATH for each adapter",
+        kw_only=True,
+    )
+    lora_dir: str | None = option(
+        None, "Clients may load adapters from under this folder or gs:// path.", kw_only=True
+    )
+    max_loras: int | None = option(
+        None,
+        f"The most adapters in one step. Default: as many as are given, up to {_DEFAULT_LORAS}.",
+        least=1,
+        kw_only=True,
+    )
+    max_lora_rank: int = option(
+        16, "The highest rank that an adapter may have.", least=1, most=1024, kw_only=True
+    )
 
     def __post_init__(self) -> None:
+        if isinstance(self.lora, Mapping):
+            object.__setattr__(self, "lora", [f"{name}={path}" for name, path in self.lora.items()])
         check_options(self)
+        self.adapter_paths()
         if self._model_is_a_location():
             if self.checkpoint_path not in (None, self.model):
                 raise ConfigError("--model and --checkpoint_path name two checkpoints; drop one")
@@ -77,6 +100,24 @@ class EngineConfig:
             return False
         wants_preset = self.checkpoint_path or self.size or self.random_weights
         return "/" in self.model or (not wants_preset and os.path.exists(self.model))
+
+    def adapter_paths(self) -> dict[str, str]:
+        """Those of `lora`, by name."""
+        paths: dict[str, str] = {}
+        for entry in self.lora or ():
+            name, _, path = entry.partition("=")
+            if not (name and path):
+                raise ConfigError(f"--lora is {entry!r:.200}; write it as NAME=PATH")
+            if name in paths:
+                raise ConfigError(f"--lora names {name!r:.80} twice")
+            paths[name] = path
+        return paths
+
+    @property
+    def adapter_places(self) -> int:
+        """How many adapters the device has room for. With none, adapters are off."""
+        given = _DEFAULT_LORAS if self.lora_dir else min(len(self.lora or ()), _DEFAULT_LORAS)
+        return min(self.max_loras or given, self.batch_size)
 
     def refuse_replicas(self, because: str) -> None:
         if self.data_parallel > 1:

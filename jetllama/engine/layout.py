@@ -11,17 +11,19 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jetllama.arrays import ceil_div, round_up
-from jetllama.checkpoint_convert.placement import abstract_model
+from jetllama.checkpoint_convert.placement import WEIGHT_SPEC, abstract_model
 from jetllama.engine.config import EngineConfig
 from jetllama.engine.ring import ring_order
 from jetllama.errors import ConfigError
-from jetllama.kernels.backend import Backend
+from jetllama.kernels.backend import Backend, LowRank
 from jetllama.kernels.batch import Pool
 from jetllama.kernels.select import select_backend
+from jetllama.models.adapters import Bank, adaptable
 from jetllama.models.config import ModelConfig
 from jetllama.models.decoder import Decoder
 from jetllama.models.mesh import MESH_AXIS
 from jetllama.models.sharding import Partition, choose_partition
+from jetllama.models.tensors import Tensor
 from jetllama.quantization.schemes import scheme_named
 
 SPLIT = P(None, MESH_AXIS)  # Pages by KV head, and anything [rows, V] by vocabulary.
@@ -73,6 +75,8 @@ class Layout:
     pages: int
     fewest_tokens: int = 1  # Raised where no step decodes, to compile less.
     queued_prefixes: int = 0  # The most prompts that JetStream keeps on these devices, unslotted.
+    adapter_places: int = 0
+    adapter_rank: int = 0
 
     @classmethod
     def of(
@@ -119,6 +123,8 @@ class Layout:
             pages=min(
                 config.batch_size * each, ceil_div(config.cache_tokens or 1 << 60, page_size)
             ),
+            adapter_places=config.adapter_places,
+            adapter_rank=config.max_lora_rank,
         )
 
     @property
@@ -160,9 +166,27 @@ class Layout:
             for _ in range(self.model.layers)
         )
 
+    @cached_property
+    def abstract_adapters(self) -> Bank:
+        """As with the weights, each array is the devices' parts end to end."""
+        places = self.partition.devices * self.adapter_places
+        size = self.partition.local_size
+
+        def factors(projections: tuple[Tensor, ...]) -> LowRank:
+            widths = tuple(size(tensor.axes[0]) for tensor in projections)
+            a = (places, len(widths), self.adapter_rank, size(projections[0].axes[1]))
+            b = (places, self.adapter_rank, sum(widths))
+            dtype = self.backend.dtype
+            return LowRank(
+                self.array(a, dtype, WEIGHT_SPEC), self.array(b, dtype, WEIGHT_SPEC), widths
+            )
+
+        return tuple(map(factors, adaptable(self.model))) if places else ()
+
     @property
     def weight_bytes(self) -> int:
-        return nbytes(self.abstract_weights) // self.partition.devices
+        """With the room for adapters."""
+        return nbytes((self.abstract_weights, self.abstract_adapters)) // self.partition.devices
 
     @property
     def cache_bytes(self) -> int:

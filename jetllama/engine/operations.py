@@ -17,8 +17,20 @@ from jetllama.engine import programs
 from jetllama.engine.layout import Layout, bucket_for
 from jetllama.engine.sampling import IN_PROMPT, MASK_WORD_BITS, ONE_USE, SamplerState
 from jetllama.kernels.batch import Batch, Pool
+from jetllama.models.adapters import adaptable
 from jetllama.models.decoder import Decoder
-from jetllama.step import CopyPage, Forward, LoadSlot, Operation, Sample, pack_rows
+from jetllama.models.tensors import Tensor
+from jetllama.step import (
+    NO_ADAPTER,
+    CopyPage,
+    Factors,
+    Forward,
+    LoadAdapter,
+    LoadSlot,
+    Operation,
+    Sample,
+    pack_rows,
+)
 
 Lowering = Callable[[Layout, int], jax.stages.Lowered]
 ONLY_SIZE = 0  # Of a program that is compiled for one shape.
@@ -40,6 +52,7 @@ class State:
     pool: Pool
     hidden: jax.Array
     sampler: SamplerState
+    adapters: list[jax.Array]  # The leaves of their bank.
 
 
 class Launcher(ABC, Generic[OperationT]):
@@ -93,6 +106,58 @@ class _LoadSlotLauncher(Launcher[LoadSlot]):
         state.sampler = program(state.sampler, *call.arrays)
 
 
+class _LoadAdapterLauncher(Launcher[LoadAdapter]):
+    """A call has each tensor's two factors whole, and each host cuts out its own devices' parts."""
+
+    operation = LoadAdapter
+    lowering = staticmethod(programs.lower_load_adapter)
+
+    def __init__(self, layout: Layout, model: Decoder) -> None:
+        super().__init__(layout, model)
+        self._matmuls = adaptable(layout.model) if layout.adapter_places else []
+        self._tensors = [tensor for projections in self._matmuls for tensor in projections]
+
+    def sizes(self) -> list[int]:
+        return [ONLY_SIZE] if self.layout.adapter_places else []
+
+    def pack(self, operation: LoadAdapter) -> tuple[int, list[NDArray[Any]]]:
+        arrays = [np.array(operation.place, np.int32)]
+        for tensor in self._tensors:
+            outputs, inputs = self.layout.model.shape(tensor.name)
+            of_rank_0 = np.empty((0, inputs)), np.empty((outputs, 0))
+            for factor in operation.adapter.factors.get(tensor.name, of_rank_0):
+                arrays.append(
+                    np.ascontiguousarray(factor, self.layout.backend.dtype).view(np.uint8)
+                )
+        return ONLY_SIZE, arrays
+
+    def launch(self, program: Any, state: State, call: Call) -> None:
+        place, *sent = call.arrays
+        arrays = (array.view(self.layout.backend.dtype) for array in sent)
+        factors = {tensor: Factors(next(arrays), next(arrays)) for tensor in self._tensors}
+        shape = programs.abstract_adapter(self.layout)
+
+        def row(index: Any) -> NDArray[Any]:
+            return self._part(factors, device=index[0].start or 0)
+
+        adapter = jax.make_array_from_callback(shape.shape, shape.sharding, row)
+        state.adapters = program(state.adapters, place, adapter)
+
+    def _part(self, factors: dict[Tensor, Factors], device: int) -> NDArray[Any]:
+        """The device's row of `abstract_adapter`."""
+        pieces = []
+        for projections, bank in zip(self._matmuls, self.layout.abstract_adapters):
+            a, b = (np.zeros(leaf.shape[1:], leaf.dtype) for leaf in (bank.a, bank.b))
+            own_columns = np.split(b, np.cumsum(bank.widths)[:-1], axis=1)
+            for tensor, own_a, own_b in zip(projections, a, own_columns):
+                outputs, inputs = self.layout.partition.index(tensor, device)
+                rank = len(factors[tensor].a)
+                own_a[:rank] = factors[tensor].a[:, inputs]
+                own_b[:rank] = factors[tensor].b[outputs].T
+            pieces += [a.ravel(), b.ravel()]
+        return np.concatenate(pieces)[None]
+
+
 class _ForwardLauncher(Launcher[Forward]):
     operation = Forward
     lowering = staticmethod(programs.lower_forward)
@@ -109,13 +174,17 @@ class _ForwardLauncher(Launcher[Forward]):
         tokens = sum([len(span.tokens) for span in operation.spans])
         size = bucket_for(layout.token_buckets, tokens)
         batch = Batch.pack(operation.spans, size, min(size, layout.sequences), layout.table_width)
-        return size, [batch.buffer]
+        if not layout.adapter_places:
+            return size, [batch.buffer]
+        places = [span.adapter for span in operation.spans for _ in span.tokens]
+        return size, [batch.buffer, np.array(places + [NO_ADAPTER] * (size - tokens), np.int32)]
 
     def launch(self, program: Any, state: State, call: Call) -> None:
-        (buffer,) = call.arrays
+        buffer, *places = call.arrays
+        adapters = (state.adapters, *places) if places else ()
         batch = Batch(buffer, call.size, min(call.size, self.layout.sequences))
         state.pool, state.hidden = program(
-            self._weights, state.pool, state.hidden, state.sampler.last, batch
+            self._weights, state.pool, state.hidden, state.sampler.last, batch, *adapters
         )
 
 
@@ -168,4 +237,5 @@ LAUNCHERS: tuple[type[Launcher[Any]], ...] = (
     _SampleLauncher,
     _CopyPageLauncher,
     _LoadSlotLauncher,
+    _LoadAdapterLauncher,
 )

@@ -3,11 +3,13 @@
 They need no weights and no device, so `jetllama plan` compiles for a TPU what a server would run.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
@@ -16,6 +18,7 @@ from jetllama.engine import sampling
 from jetllama.engine.layout import SPLIT, Layout
 from jetllama.engine.sampling import SamplerState
 from jetllama.kernels.batch import Batch, Pool
+from jetllama.models.adapters import with_adapters
 from jetllama.models.layers import Head
 from jetllama.models.mesh import MESH_AXIS
 from jetllama.step import ROW_WORDS, fed_from
@@ -64,10 +67,7 @@ def _per_device(layout: Layout, function: Callable[..., Any], ins: Any, outs: An
     return jax.shard_map(function, mesh=layout.mesh, in_specs=ins, out_specs=outs, check_vma=False)
 
 
-def lower_state(layout: Layout, _: int) -> jax.stages.Lowered:
-    """() -> (pool, hidden, sampler state), all zero."""
-    shapes = layout.abstract_pool, abstract_hidden(layout), abstract_sampler(layout)
-
+def _lower_zeros(layout: Layout, shapes: Any) -> jax.stages.Lowered:
     def zeros() -> Any:
         return jax.tree.map(
             lambda a: layout.backend.zeros(a.sharding.shard_shape(a.shape), a.dtype), shapes
@@ -77,32 +77,54 @@ def lower_state(layout: Layout, _: int) -> jax.stages.Lowered:
     return _lower(_per_device(layout, zeros, (), specs), (), (), shapes)
 
 
+def lower_state(layout: Layout, _: int) -> jax.stages.Lowered:
+    """() -> (pool, hidden, sampler state), all zero."""
+    shapes = layout.abstract_pool, abstract_hidden(layout), abstract_sampler(layout)
+    return _lower_zeros(layout, shapes)
+
+
+def lower_empty_bank(layout: Layout, _: int) -> jax.stages.Lowered:
+    """() -> the leaves of the adapters' bank, all zero."""
+    return _lower_zeros(layout, jax.tree.leaves(layout.abstract_adapters))
+
+
 def lower_forward(layout: Layout, size: int) -> jax.stages.Lowered:
     """(model, pool, hidden, last, batch) -> (pool, hidden). Token `fed_from(s)` stands for last[s].
 
-    The model comes as its leaves, since flattening it at every step would cost host time.
+    With adapters there are two more arguments: the bank, and each token's place in it. The model and
+    the bank come as their leaves, since flattening them at every step would cost host time.
     """
     weights, structure = jax.tree.flatten(layout.abstract_weights)
+    factors, bank_structure = jax.tree.flatten(layout.abstract_adapters)
 
     def forward(
-        weights: list[jax.Array], pool: Pool, hidden: jax.Array, last: jax.Array, batch: Batch
+        weights: list[jax.Array],
+        pool: Pool,
+        hidden: jax.Array,
+        last: jax.Array,
+        batch: Batch,
+        factors: list[jax.Array] | None = None,
+        places: jax.Array | None = None,
     ) -> tuple[Pool, jax.Array]:
         slots = jnp.maximum(fed_from(batch.tokens), 0)
         tokens = jnp.where(batch.tokens < 0, last[slots], batch.tokens)
         model = jax.tree.unflatten(structure, weights)
+        if factors is not None and places is not None:
+            bank = jax.tree.unflatten(bank_structure, factors)
+            model = with_adapters(model, layout.model, bank, places)
         states, pool = model(layout.backend, tokens, pool, batch)
         return pool, lax.dynamic_update_slice(hidden, states, (0, 0))
 
     batch = Batch.pack([], size, min(size, layout.sequences), layout.table_width)
     batch = batch.replace(buffer=layout.array(batch.buffer.shape, jnp.int32))
     state = layout.abstract_pool, abstract_hidden(layout)
-    return _lower(
-        _per_device(layout, forward, (WEIGHT_SPEC, SPLIT, P(), P(), P()), (SPLIT, P())),
-        (weights, *state, abstract_sampler(layout).last, batch),
-        (1, 2),
-        state,
-        _alternating(layout),
-    )
+    arguments = [weights, *state, abstract_sampler(layout).last, batch]
+    specs = [WEIGHT_SPEC, SPLIT, P(), P(), P()]
+    if factors:
+        arguments += [factors, layout.array((size,), jnp.int32)]
+        specs += [WEIGHT_SPEC, P()]
+    function = _per_device(layout, forward, tuple(specs), (SPLIT, P()))
+    return _lower(function, tuple(arguments), (1, 2), state, _alternating(layout))
 
 
 def _logits(layout: Layout, head: Head, hidden: jax.Array) -> jax.Array:
@@ -147,6 +169,28 @@ def lower_load_slot(layout: Layout, _: int) -> jax.stages.Lowered:
     shape = (layout.partition.vocab,)
     rows = layout.array(shape, jnp.int32), layout.array(shape, jnp.float32)
     return _lower(load_slot, (state, layout.array((), jnp.int32), *rows), (0,), state)
+
+
+def abstract_adapter(layout: Layout) -> Any:
+    """One adapter as one array: for each device, its part of each of the bank's leaves in turn."""
+    values = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(layout.abstract_adapters))
+    return layout.array((layout.partition.devices, values), layout.backend.dtype, WEIGHT_SPEC)
+
+
+def lower_load_adapter(layout: Layout, _: int) -> jax.stages.Lowered:
+    """(the bank's leaves, place, adapter) -> the bank's leaves."""
+
+    def load_adapter(bank: list[jax.Array], place: jax.Array, adapter: jax.Array) -> Any:
+        ends = np.cumsum([math.prod(leaf.shape[1:]) for leaf in bank])
+        return [
+            lax.dynamic_update_index_in_dim(leaf, part.reshape(leaf.shape[1:]), place, 0)
+            for leaf, part in zip(bank, jnp.split(adapter[0], ends[:-1]))
+        ]
+
+    bank = jax.tree.leaves(layout.abstract_adapters)
+    function = _per_device(layout, load_adapter, (WEIGHT_SPEC, P(), WEIGHT_SPEC), WEIGHT_SPEC)
+    arguments = (bank, layout.array((), jnp.int32), abstract_adapter(layout))
+    return _lower(function, arguments, (0,), bank)
 
 
 def lower_copy_page(layout: Layout, _: int) -> jax.stages.Lowered:

@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 class Runner:
     """A model on its devices, and the programs that have been compiled for it."""
 
+    load_seconds = 0.0  # That reading the weights took.
+
     def __init__(self, layout: Layout, model: Decoder, profiler: Profiler | None = None) -> None:
         self.layout = layout
         self.model = model
@@ -45,7 +47,15 @@ class Runner:
 
     def new_state(self) -> State:
         """Allocates an empty cache, and all else that steps keep on the device."""
-        return State(*self.program(programs.lower_state)())
+        return self.state_around(self.new_bank())
+
+    def new_bank(self) -> list[jax.Array]:
+        return self.program(programs.lower_empty_bank)() if self.layout.adapter_places else []
+
+    def state_around(self, bank: list[jax.Array]) -> State:
+        """As `new_state`, with adapters that are already loaded."""
+        pool, hidden, sampler = self.program(programs.lower_state)()
+        return State(pool, hidden, sampler, bank)
 
     def run(self, state: State, step: Step) -> list[jax.Array]:
         """Launches a step. Returns its output on the way to the host, for `StepOutput.read`."""

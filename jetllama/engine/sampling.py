@@ -203,7 +203,7 @@ def _remember(
         return uses.add(ONE_USE, mode="drop", wrap_negative_indices=False)
 
     return state.replace(
-        last=state.last.at[slots].set(known, mode="drop"),
+        last=state.last.at[slots].set(tokens, mode="drop"),
         counts=lax.cond(options.adjusted.any(), count, lambda same: same, state.counts),
     )
 

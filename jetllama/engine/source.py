@@ -1,12 +1,15 @@
 """From a config to a model on its devices. Whatever can be refused is, before the weights are read."""
 
 import logging
+import time
 from dataclasses import dataclass, replace
 from typing import Any
 
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, RandomCheckpoint
-from jetllama.checkpoint_convert.formats import open_checkpoint, refuse_gguf
+from jetllama.checkpoint_convert.formats import is_adapter, open_checkpoint, refuse_gguf
+from jetllama.checkpoint_convert.merged import MergedCheckpoint
 from jetllama.checkpoint_convert.placement import load_model
+from jetllama.checkpoint_convert.readers.peft import PeftAdapter
 from jetllama.engine import memory
 from jetllama.engine.compile_cache import use_compile_cache
 from jetllama.engine.config import DEFAULT_CHECKPOINT, EngineConfig
@@ -18,10 +21,22 @@ from jetllama.engine.runner import Runner
 from jetllama.errors import ConfigError
 from jetllama.files import open_folder
 from jetllama.models.presets import check_preset, find_preset
-from jetllama.tokenization.loading import load_tokenizer, read_template
+from jetllama.tokenization.loading import has_tokenizer, load_tokenizer, read_template
 from jetllama.tokenization.tokenizer import ByteTokenizer, Tokenizer
 
 logger = logging.getLogger(__name__)
+
+
+def _base_of(adapter: PeftAdapter) -> Checkpoint:
+    settings = adapter.settings
+    try:
+        return open_checkpoint(open_folder(settings.base_model_name_or_path, settings.revision))
+    except ConfigError as error:
+        raise ConfigError(
+            f"{adapter.folder.location} is an adapter for {settings.base_model_name_or_path:.100}, "
+            f"which cannot be opened ({error}); give the base as the checkpoint, and the adapter "
+            "with --lora"
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -38,11 +53,22 @@ class Source:
             return cls(config, RandomCheckpoint(find_preset(config.model, config.size)))
         refuse_gguf(path or "")
         folder = open_folder(DEFAULT_CHECKPOINT if path is None else path, config.revision)
+        if is_adapter(folder):
+            adapter = PeftAdapter(folder)
+            return cls(config, _base_of(adapter)).merging(adapter)
         checkpoint = open_checkpoint(folder)
         check_preset(checkpoint.config, config.model, config.size)
         if config.random_weights:
             checkpoint = RandomCheckpoint(checkpoint.config, checkpoint.side_files)
         return cls(config, checkpoint)
+
+    def merging(self, adapter: PeftAdapter) -> "Source":
+        """With the adapter in its weights. One that was saved with a tokenizer brings that too."""
+        config = self.config
+        check_preset(self.checkpoint.config, config.model, config.size)
+        if not config.tokenizer_path and has_tokenizer(adapter.folder):
+            config = replace(config, tokenizer_path=adapter.folder.location)
+        return Source(config, MergedCheckpoint(self.checkpoint, adapter))
 
     def tokenizer(self) -> Tokenizer:
         tokenizer = self._own_tokenizer()
@@ -111,7 +137,10 @@ class Source:
                 layout.sequences,
                 layout.length,
             )
+        started_at = time.monotonic()
         model = load_model(
             self.checkpoint, layout.partition, layout.mesh, layout.backend, layout.scheme
         )
-        return Runner(layout, model, profiler)
+        runner = Runner(layout, model, profiler)
+        runner.load_seconds = time.monotonic() - started_at
+        return runner

@@ -9,6 +9,7 @@ from jetllama.errors import OverloadedError, RequestError
 from jetllama.jetstream.compat import import_jetstream
 from jetllama.jetstream.engine import JetStreamEngine
 from jetllama.jetstream.tokenizer import VERBATIM
+from jetllama.runtime.driver import Stats
 from jetllama.runtime.intake import Bounds, Intake
 from jetllama.scheduler.request import Delta, Request
 from jetllama.tokenization.streaming import TextStream
@@ -21,6 +22,7 @@ class JetStreamDriver:
         self.intake = Intake(generate.tokenizer, Bounds.of(generate.layout))
         self._capacity = generate.layout.sequences + max_queue
         self._longest = prefill.max_prefill_length - 2
+        self._runners = {prefill.runner, generate.runner}
         self._tasks: set[asyncio.Task[None]] = set()
         self._driver = orchestrator.Driver(
             prefill_engines=[prefill],
@@ -38,6 +40,25 @@ class JetStreamDriver:
     @property
     def live(self) -> bool:
         return bool(self._driver.live)
+
+    def stats(self) -> Stats:
+        """Its orchestrator has no public way to ask."""
+        driver = self._driver
+        slots = self.intake.bounds.sequences
+        # It holds a slot even while it waits for a request.
+        used = min(slots - driver._generate_slots[0].qsize(), len(self._tasks))
+        pages = self.intake.bounds.pages
+        return Stats(
+            live_replicas=int(self.live),
+            waiting=driver._prefill_backlog.qsize(),
+            transferring=driver._transfer_backlogs[0].qsize(),
+            prefilled=driver._generate_backlogs[0].qsize(),
+            load_seconds=sum(runner.load_seconds for runner in self._runners),
+            slots=slots,
+            slots_used=used,
+            pages=pages,
+            pages_used=pages * used // slots,
+        )
 
     def submit(self, requests: Sequence[Request]) -> None:
         answers = [(request, index) for request in requests for index in range(request.params.n)]

@@ -5,45 +5,38 @@ That API can neither refuse nor preempt, so each slot owns a fixed range of page
 
 import logging
 from array import array
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import wraps
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 
 from jetllama.arrays import ceil_div, round_up
-from jetllama.engine import programs
+from jetllama.engine import memory, programs
 from jetllama.engine.config import EngineConfig
 from jetllama.engine.devices import find_devices, refuse_other_hosts
-from jetllama.engine.layout import SPLIT, Layout, bucket_for, buckets
+from jetllama.engine.layout import SPLIT, bucket_for, buckets
 from jetllama.engine.operations import ONLY_SIZE, State
 from jetllama.engine.prefix_queues import Role
 from jetllama.engine.runner import Runner, warm_up
 from jetllama.engine.source import Source
 from jetllama.errors import ConfigError, RequestError
+from jetllama.jetstream.adapters import AdapterHandles
 from jetllama.jetstream.compat import import_jetstream
+from jetllama.jetstream.prefill import Earlier, Prefiller, Prefix, copy_to_slot
 from jetllama.jetstream.tokenizer import BOS_IF_NEEDED, VERBATIM, JetStreamTokenizer
-from jetllama.kernels.batch import Pool
 from jetllama.models.decoder import Decoder
+from jetllama.scheduler.adapters import AdapterPlaces
 from jetllama.scheduler.params import SamplingParams
-from jetllama.step import NO_TOKEN, Options, Row, Span, Step, StepOutput, fed_from
+from jetllama.step import NO_TOKEN, Adapter, Options, Row, Span, Step, fed_from
 from jetllama.tokenization.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 api = import_jetstream("engine.engine_api")
 _Base: Any = api.Engine
-_SHORTEST_PREFIX = 256  # Tokens. Each size of Prefix is compiled, and a small one saves little.
-
-
-class Prefix(struct.PyTreeNode):
-    """A prompt's own small pool. It shares nothing, so it can be deleted or moved to another mesh."""
-
-    pool: Pool
-    tokens: tuple[int, ...] = struct.field(pytree_node=False)  # The first of each sample.
-    length: int = struct.field(pytree_node=False)  # 0 if the prompt was refused.
-    options: tuple[bytes, ...] = struct.field(pytree_node=False)
+_LONGEST_PREFILL = 32768  # JetStream keeps only the end of a longer list of ids.
 
 
 @dataclass
@@ -51,27 +44,39 @@ class _Slot:
     prompt: int
     sent: int  # Tokens that the orchestrator has. At 0, the first is waiting in `sampler.last`.
     options: bytes
+    adapter_place: int
 
 
 @dataclass
 class DecodeState:
     device: State
-    slots: dict[int, _Slot]
+    adapters: AdapterPlaces
+    slots: dict[int, _Slot] = field(default_factory=dict)
+
+    def replace(self, *, lora_state: Any) -> "DecodeState":
+        """JetStream's record of adapters is not needed, and is wrong once a slot has gone back to the
+        base model. Each `Prefix` brings its own."""
+        return self
 
 
-def _result_tokens(data: jax.Array, samples: int = 1) -> Any:
+def _result_tokens(data: jax.Array, samples: int = 1, *, withheld: bool = False) -> Any:
+    width = 0 if withheld else 1
     return api.ResultTokens(
-        data=data, tokens_idx=(0, 1), valid_idx=(1, 2), length_idx=(2, 3), samples_per_slot=samples
+        data=data,
+        tokens_idx=(0, width),
+        valid_idx=(1, 1 + width),
+        length_idx=(2, 3),
+        samples_per_slot=samples,
     )
 
 
 @jax.jit
-def _report(
-    tokens: jax.Array, previous: jax.Array, counts: jax.Array, stops: jax.Array, filler: int
-) -> jax.Array:
-    """[slots, 3]: token, valid, length. Later JetStreams overlook a stop token that comes first."""
-    valid = (counts > 0) & ~((counts == 2) & (previous[:, None] == stops).any(1))
-    return jnp.stack([jnp.where(valid, tokens, filler), valid, counts], axis=1)
+def _report(tokens: jax.Array, counts: jax.Array, stops: jax.Array, filler: int) -> jax.Array:
+    """[slots, 3]: token, valid, length. JetStream's metrics divide by the length."""
+    stops_at_once = (counts == 1) & (tokens[:, None] == stops).any(1)
+    has_token = (counts > 0) & (tokens != NO_TOKEN)
+    valid = has_token & ~stops_at_once
+    return jnp.stack([jnp.where(has_token, tokens, filler), valid, jnp.maximum(counts, 1)], axis=1)
 
 
 class JetStreamEngine(_Base):  # type: ignore[misc]
@@ -79,7 +84,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
 
     samples_per_slot = 1
     colocated_cpus = None
-    use_chunked_prefill = False  # `prefill` does its own chunking.
+    use_chunked_prefill = True  # JetStream's prefix cache works only with this.
 
     def __init__(
         self, runner: Runner, tokenizer: Tokenizer, options: Options | None = None
@@ -92,12 +97,11 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         # Later JetStreams send the client even an invalid row's token, so it is a stop token.
         self._filler = min(tokenizer.stop_ids, default=0)
         self._random = np.random.default_rng()
-        layout = self.layout
-        longest = ceil_div(layout.context, layout.page_size)
-        self._prefillers = [
-            Runner(self._prefix_layout(pages), runner.model)
-            for pages in buckets(_SHORTEST_PREFIX // layout.page_size, longest)
-        ]
+        self._prefiller = Prefiller(self.layout, runner.model)
+        self._handles = AdapterHandles(self.layout)
+        self._applied: Adapter | None = None  # For the prefill that comes next.
+        # Every slot may have an adapter of its own, since no request can be made to wait.
+        self._with_adapters = replace(self.layout, adapter_places=self.layout.sequences)
 
     @classmethod
     def create(
@@ -115,6 +119,13 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         except RequestError as error:
             raise ConfigError(str(error)) from error
         config.refuse_replicas("here; create an engine for each group of devices")
+        if config.lora or config.lora_dir:
+            raise ConfigError(
+                "JetStream names the adapters here; give it `lora_input_adapters_path`, in place of "
+                "--lora and --lora_dir"
+            )
+        if config.max_loras:
+            config = replace(config, max_loras=config.batch_size)
         devices = devices or find_devices()
         refuse_other_hosts(devices)
         # An engine that has all the devices leaves none for another to prefill or generate on.
@@ -124,26 +135,9 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         runner = source.load(source.layout(devices, role))
         return cls(runner, tokenizer, Options.sampling(temperature, top_k, top_p))
 
-    def _prefix_layout(self, pages: int) -> Layout:
-        length = pages * self.layout.page_size
-        tokens = min(self.layout.step_tokens, length)
-        return replace(
-            self.layout,
-            sequences=1,
-            pages=pages,
-            length=length,
-            step_tokens=tokens,
-            sample_rows=1,
-            fewest_tokens=min(64, tokens),
-        )
-
     def warm_up(self, prefill: bool = True, generate: bool = True) -> None:
         """Compiles all that serving will run. JetStream's own warm-up steps no filled slot."""
-        work: list[Any] = []
-        for runner in self._prefillers if prefill else ():
-            work += [(runner, programs.lower_forward, n) for n in runner.layout.token_buckets]
-            work += [(runner, programs.lower_sample, runner.layout.row_buckets[0])]
-            work += [(runner, programs.lower_state, ONLY_SIZE)]
+        work = self._prefiller.programs(self.use_chunked_prefill) if prefill else []
         if generate:
             layout = self.layout
             runner = self.runner
@@ -153,7 +147,9 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
             ):
                 largest = bucket_for(sizes, layout.sequences)
                 work += [(runner, lowering, n) for n in sizes if n <= largest]
-            work += [(runner, programs.lower_insert, r.layout.pages) for r in self._prefillers]
+            work += [(runner, programs.lower_insert, pages) for pages in self._prefiller.sizes]
+            if layout.adapter_places:
+                work += [(runner, programs.lower_load_adapter, ONLY_SIZE)]
             self.generate(None, self.init_decode_state())
         warm_up(work)
 
@@ -164,7 +160,9 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
     @property
     def max_prefill_length(self) -> int:
         """JetStream takes only these powers of two. There must be room for the two marks."""
-        return bucket_for(buckets(16, 32768), min(self.layout.context + 2, 32768))
+        return bucket_for(
+            buckets(16, _LONGEST_PREFILL), min(self.layout.context + 2, _LONGEST_PREFILL)
+        )
 
     @property
     def prefill_chunk_size(self) -> int:
@@ -188,27 +186,43 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         return JetStreamTokenizer(self.tokenizer)
 
     def init_decode_state(self, *_: Any, **__: Any) -> DecodeState:
-        return DecodeState(self.runner.new_state(), {})
+        return DecodeState(self.runner.new_state(), AdapterPlaces(self.layout.sequences))
 
-    def _prompt(self, padded_tokens: jax.Array, true_length: int) -> list[int]:
+    def load_single_adapter(self, adapter_path: str) -> tuple[Any, dict[str, Any]]:
+        return self._handles.issue(adapter_path)
+
+    def apply_adapter(self, params: Any, adapter_config: Any, adapter_params: Any) -> None:
+        """Prefills use the adapter from now on. The weights stay as they are, for `generate`."""
+        adapter = self._handles.find(adapter_params)
+        if not self._prefiller.takes_adapters:
+            self._prefiller = Prefiller(self._with_adapters, self.runner.model)
+        self._applied = adapter
+
+    def unapply_adapter(self, params: Any, adapter_config: Any, adapter_params: Any) -> None:
+        self._applied = None
+
+    def print_stats(self, label: str) -> None:
+        logger.info(
+            "%r: weights and adapters take %s", label, memory.gib(self.runner.layout.weight_bytes)
+        )
+
+    def _prompt(self, ids: list[int], was_cut: bool) -> list[int]:
         """Empty if it cannot be run. An exception here would kill JetStream's process."""
-        ids: list[int] = np.asarray(padded_tokens)[:true_length].tolist()
-        cut = len(ids) < true_length
         if ids[:2] == [BOS_IF_NEEDED, VERBATIM]:
             ids = ids[2:]
         elif ids[:1] == [BOS_IF_NEEDED]:
             ids = self.tokenizer.with_bos(ids[1:])
-        fits = 0 < len(ids) <= min(self.layout.context, self.layout.length - 1) and not cut
+        fits = 0 < len(ids) <= min(self.layout.context, self.layout.length - 1) and not was_cut
         if fits and min(ids) >= 0 and max(ids) < self.layout.model.vocab:
             return ids
-        logger.warning("A prompt of %d tokens was empty, too long or out of range", true_length)
+        logger.warning("A prompt of %d tokens was empty, too long or out of range", len(ids))
         return []
 
     def prefill(
         self,
         *,
         params: Decoder | None = None,
-        existing_prefix: Prefix | None = None,
+        existing_prefix: Any = None,
         padded_tokens: jax.Array,
         true_length: int,
         sampler: Any = None,
@@ -216,31 +230,45 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         rng: Any = None,
         num_samples: int = 1,
     ) -> tuple[Prefix, Any]:
-        if existing_prefix is not None or sampler is not None:
-            raise NotImplementedError("`existing_prefix` and `sampler` are not supported")
-        prompt = self._prompt(padded_tokens, int(true_length))
-        runner = next(r for r in self._prefillers if r.layout.length >= len(prompt))
-        state = runner.new_state()
-        chunk = runner.layout.step_tokens
-        pages = array("i", range(runner.layout.pages))
-        for start in range(0, len(prompt), chunk):
-            tokens = prompt[start : start + chunk]
-            runner.run(state, Step([Span(tokens, start + len(tokens), pages)]))
+        """With an `existing_prefix`, the tokens go on from its `common_prefix_tokens`."""
+        if sampler is not None:
+            raise NotImplementedError("`sampler` is not supported")
+        new: list[int] = np.asarray(padded_tokens)[: int(true_length)].tolist()
+        earlier = None
+        if existing_prefix is None:
+            prompt = self._prompt(new, was_cut=len(new) < true_length)
+        else:
+            ids = np.asarray(existing_prefix.common_prefix_tokens).tolist() + new
+            prompt = self._prompt(ids, was_cut=len(ids) == _LONGEST_PREFILL or not new)
+            earlier = Earlier(existing_prefix.cache, length=len(prompt) - len(new))
         seeds = self._random.integers(1 << 32, size=num_samples)
         options = tuple(self._options._replace(seed_low=int(seed)).pack() for seed in seeds)
-        first = np.empty(num_samples, np.int32)
-        for sample, packed in enumerate(options):
-            row = Row(hidden=(len(prompt) - 1) % chunk, position=len(prompt), options=packed)
-            first[sample] = StepOutput.read(runner.run(state, Step(rows=[row]))).tokens[0]
-        valid = (first != NO_TOKEN) & bool(prompt)
+        prefix = self._prefiller.run(prompt, options, self._applied, earlier)
+        return prefix, self._first_tokens(prefix)
+
+    @wraps(prefill, assigned=())
+    def prefill_multisampling(self, **arguments: Any) -> tuple[Prefix, Any]:
+        """As `prefill`, and turns chunked prefill off.
+
+        JetStream calls this only in the two modes that cannot have chunks. One is multi-sampling. The
+        other is its warm-up, whose wrapper drops `existing_prefix`, so that each chunk would pass
+        for a whole prompt.
+        """
+        self.use_chunked_prefill = False
+        return self.prefill(**arguments)
+
+    def _ends_at_once(self, prefix: Prefix) -> bool:
+        """If so, `generate` gives the first token. JetStream would overlook an end from `prefill`."""
+        return any(token == NO_TOKEN or token in self._stops for token in prefix.tokens)
+
+    def _first_tokens(self, prefix: Prefix) -> Any:
+        first = np.array(prefix.tokens, np.int32)
+        valid = first != NO_TOKEN
         data = np.stack([np.where(valid, first, self._filler), valid, np.ones_like(first)], axis=1)
         # JetStream 0.2.2 gives this the prefix's sharding too, so its columns must split as heads do.
         columns = round_up(data.shape[1], self.layout.partition.kv_heads)
         data = np.pad(data, ((0, 0), (0, columns - data.shape[1])))
-        prefix = Prefix(state.pool, tuple(np.maximum(first, 0).tolist()), len(prompt), options)
-        return prefix, _result_tokens(jax.device_put(data), num_samples)
-
-    prefill_multisampling = prefill
+        return _result_tokens(jax.device_put(data), len(first), withheld=self._ends_at_once(prefix))
 
     def insert(
         self, prefix: Any, decode_state: DecodeState, slot: int, request_id: Any = None
@@ -250,19 +278,33 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
     def bulk_insert(self, prefix: Any, decode_state: DecodeState, slots: list[int]) -> DecodeState:
         # JetStream 0.2.2 hands over all that `prefill` returned, and waits for the first token
         # from `generate`. Later versions have sent it already.
-        prefix, sent = (prefix[0], 0) if isinstance(prefix, tuple) else (prefix, 1)
-        state = decode_state.device
-        pool = jax.device_put(prefix.pool, state.pool[0].values.sharding)
-        program = self.runner.program(programs.lower_insert, len(pool[0].values))
+        is_whole_result = isinstance(prefix, tuple)
+        if is_whole_result:
+            prefix, _ = prefix
+        sent = 0 if is_whole_result or self._ends_at_once(prefix) else 1
         for index, slot in enumerate(slots):
             if not 0 <= slot < self.layout.sequences:
                 raise IndexError(f"slot {slot} is not one of this engine's {self.layout.sequences}")
+            if slot in decode_state.slots:
+                decode_state.adapters.release(decode_state.slots[slot].adapter_place)
+            place = self._hold(prefix.adapter, decode_state)
             sample = index % len(prefix.options)
-            token = np.array([prefix.tokens[sample]], np.int32)
-            state.pool, last = program(state.pool, state.sampler.last, pool, token, np.int32(slot))
-            state.sampler = state.sampler.replace(last=last)
-            decode_state.slots[slot] = _Slot(prefix.length, sent, prefix.options[sample])
+            copy_to_slot(self.runner, decode_state.device, prefix.pool, slot, prefix.tokens[sample])
+            decode_state.slots[slot] = _Slot(prefix.length, sent, prefix.options[sample], place)
         return decode_state
+
+    def _hold(self, adapter: Adapter | None, decode_state: DecodeState) -> int:
+        """The adapter's place. Unless the config asked for them, the first adapter makes the places."""
+        state = decode_state.device
+        if adapter is not None and not self.runner.layout.adapter_places:
+            self.runner = Runner(self._with_adapters, self.runner.model, self.runner.profiler)
+        if self.runner.layout.adapter_places and not state.adapters:
+            state.adapters = self.runner.new_bank()
+        step = Step()
+        place = decode_state.adapters.hold(adapter, step.preparations)
+        if step.preparations:
+            self.runner.run(state, step)
+        return place
 
     def generate(
         self, params: Any, decode_state: DecodeState, sampler: Any = None
@@ -285,13 +327,12 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
                 )
                 used = ceil_div(length, self.layout.page_size)
                 pages = array("i", range(index * width, index * width + used))
-                spans.append(Span([fed_from(index)], length, pages))
+                spans.append(Span([fed_from(index)], length, pages, slot.adapter_place))
             slot.sent += 1
             counts[index] = slot.sent
-        previous = jnp.copy(state.sampler.last)
         if spans:
             self.runner.run(state, Step(spans, rows))
-        report = _report(state.sampler.last, previous, counts, self._stops, self._filler)
+        report = _report(state.sampler.last, counts, self._stops, self._filler)
         return decode_state, _result_tokens(report)
 
     def free_resource(self, slot: int) -> None:

@@ -22,6 +22,8 @@ def start_orchestrator(
     """Warmed up. JetStream's requests carry no sampling options, so `options` hold for all."""
     if config.speculative_tokens:
         raise ConfigError("--speculative_tokens needs --orchestrator=jetllama")
+    if config.adapter_places:
+        raise ConfigError("--lora, --lora_dir and --max_loras need --orchestrator=jetllama")
     config.refuse_replicas("with --orchestrator=jetstream")
     devices = find_devices()
     source = Source.open(config)
@@ -54,5 +56,6 @@ def start_orchestrator(
     generate = engines[0]
     prefill = engines[-1]
     for engine in engines:
+        engine.use_chunked_prefill = False  # With no prefix cache, it would only add copies.
         engine.warm_up(prefill=engine is prefill, generate=engine is generate)
     return JetStreamDriver(prefill, generate, max_queue)

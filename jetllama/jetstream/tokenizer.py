@@ -36,6 +36,7 @@ class JetStreamTokenizer(_Base):  # type: ignore[misc]
         """Padded ids and their count. Nothing is cut: the Engine refuses what is too long."""
         tokenizer = self._tokenizer
         ids = tokenizer.encode(s) if options.get("is_bos", True) else tokenizer.encode_marked(s)
+        ids = ids or [BOS_IF_NEEDED, VERBATIM]  # Still empty, but JetStream divides by the count.
         size = bucket_for(buckets(16, 1 << 24), len(ids))
         return np.pad(np.array(ids, np.int32), (0, size - len(ids))), len(ids)
 

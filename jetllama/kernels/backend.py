@@ -7,12 +7,25 @@ from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
+from jetllama.arrays import Leaf
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.quantization.array import Matrix
 
 NO_EXPERT = -1
 PackedMatrix: TypeAlias = Any  # A pytree that only the backend which packed it understands.
+
+
+class LowRank(struct.PyTreeNode):
+    """Every loaded adapter's factors for one matmul, whose result is several projections side by side.
+
+    A lower rank is padded with zeros, and so is a projection that an adapter leaves alone.
+    """
+
+    a: Leaf  # [places, projections, rank, in]
+    b: Leaf  # [places, rank, out]: each column meets its own projection's part of `a`.
+    widths: tuple[int, ...] = struct.field(pytree_node=False)  # Of the projections.
 
 
 @dataclass(frozen=True)
@@ -57,6 +70,15 @@ class Backend(ABC):
         """As `matmul`, but row n meets only the matrix experts[n]. With NO_EXPERT, it gives zeros.
 
         A matrix that no row has chosen is not read.
+        """
+
+    @abstractmethod
+    def add_low_rank(
+        self, y: jax.Array, x: jax.Array, factors: LowRank, places: jax.Array
+    ) -> jax.Array:
+        """y [T, out], with x [T, in] through the adapter in places[t] added to row t.
+
+        A row with NO_ADAPTER is unchanged.
         """
 
     @abstractmethod

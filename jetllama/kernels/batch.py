@@ -42,7 +42,7 @@ class Batch(struct.PyTreeNode):
         tokens: list[int] = []
         ends = []
         table = batch.table.reshape(-1).data
-        for row, (new, _, pages) in enumerate(spans):
+        for row, (new, _, pages, _) in enumerate(spans):
             tokens += new
             ends.append(len(tokens))
             table[row * table_width : row * table_width + len(pages)] = pages

@@ -16,7 +16,7 @@ from jetllama.models.weights import Supplier, Weights
 
 @dataclass
 class _Lister:
-    """The `Supplier` that only takes note of what is declared."""
+    """The `Supplier` that only takes note of what is declared. A matrix stands for its tensors."""
 
     tensors: list[Tensor] = field(default_factory=list)
 
@@ -25,6 +25,7 @@ class _Lister:
 
     def matrix(self, *tensors: Tensor) -> Any:
         self.tensors += tensors
+        return tensors
 
     def experts(self, each: Sequence[Sequence[Tensor]]) -> Any:
         self.tensors += [tensor for tensors in each for tensor in tensors]
@@ -91,6 +92,11 @@ class ModelConfig:
         lister = _Lister()
         self.build(lister)
         return {tensor.name: tensor for tensor in lister.tensors}
+
+    @cached_property
+    def outline(self) -> Decoder:
+        """The decoder with no weights: each `Linear` has the `Tensor`s that it is made of."""
+        return self.build(_Lister())
 
     def size(self, axis: Axis) -> int:
         return {

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jetllama.kernels.backend import Backend, PackedMatrix
+from jetllama.kernels.backend import Backend, LowRank, PackedMatrix
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.models.mesh import MESH_AXIS, sum_over_devices
 
@@ -31,9 +31,13 @@ class Linear(struct.PyTreeNode):
     bias: jax.Array | None = None
     # If so, each device has only a part of the sum, and the bias is added after the all-reduce.
     has_split_inputs: bool = struct.field(pytree_node=False, default=False)
+    # For one step: the adapters' factors, and which adapter each row has. See `adapters.py`.
+    adapters: tuple[LowRank, jax.Array] | None = None
 
     def __call__(self, ops: Backend, x: jax.Array, precise: bool = False) -> jax.Array:
         y = ops.matmul(x, self.weight, precise)
+        if self.adapters is not None:
+            y = ops.add_low_rank(y, x, *self.adapters)
         if self.has_split_inputs:
             y = sum_over_devices(y)
         return y if self.bias is None else (y + self.bias).astype(y.dtype)

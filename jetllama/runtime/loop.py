@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import jax
 
+from jetllama.engine.config import EngineConfig
 from jetllama.engine.devices import claim_jax
 from jetllama.engine.operations import State
 from jetllama.engine.runner import Runner, warm_up
@@ -21,6 +22,7 @@ from jetllama.errors import (
     StepError,
     UnavailableError,
 )
+from jetllama.runtime.adapters import AdapterLibrary
 from jetllama.runtime.driver import Stats
 from jetllama.runtime.intake import Bounds, Intake
 from jetllama.scheduler.beams import BeamJob
@@ -53,21 +55,24 @@ class EngineLoop:
         *,
         threaded: bool = True,
         intake: Intake | None = None,
+        adapters: AdapterLibrary | None = None,
     ) -> None:
         """Up to `max_queue` sequences may wait. Unless it is `threaded`, its owner calls `turn`.
 
-        Replicas share one `intake`, and so its compiled grammars.
+        Replicas share one `intake`, and so its compiled grammars, and one library of `adapters`.
         """
         layout = runner.layout
         self.layout = layout
         self.runner = runner
         self.intake = intake or Intake(tokenizer, Bounds.of(layout))
+        self.adapters = adapters or AdapterLibrary(EngineConfig(), layout.model)
         self.scheduler = Scheduler(
             PageAllocator(layout.pages, layout.page_size),
             batch_size=layout.sequences,
             token_budget=layout.step_tokens,
             proposer=PromptLookup() if layout.draft_tokens else None,
             draft_rows=layout.sample_rows,
+            adapter_places=layout.adapter_places,
         )
         self.live = True
         self.capacity = float("inf") if max_queue is None else layout.sequences + max_queue
@@ -95,9 +100,14 @@ class EngineLoop:
     def stats(self) -> Stats:
         """A loop that has stopped reports only its past."""
         scheduler = self.scheduler
-        past = Stats(programs=self.runner.compiled, counts=Counter(scheduler.counts))
+        past = Stats(
+            programs=self.runner.compiled,
+            load_seconds=self.runner.load_seconds,
+            counts=Counter(scheduler.counts),
+        )
         if not self.live:
             return past
+        loaded = scheduler.adapters.loaded
         return replace(
             past,
             live_replicas=1,
@@ -106,6 +116,8 @@ class EngineLoop:
             slots_used=scheduler.width,
             pages=scheduler.pages.count,
             pages_used=scheduler.pages.count - scheduler.pages.free,
+            adapter_places=len(loaded),
+            adapters=[each.name for each in loaded if each and self.adapters.holds(each)],
         )
 
     def submit(self, requests: Sequence[Request]) -> None:
@@ -114,6 +126,8 @@ class EngineLoop:
         count = sum(request.width for request in requests)
         if count > self.capacity:
             raise RequestError(f"this asks for {count} sequences, and the limit is {self.capacity}")
+        for request in requests:
+            self.adapters.resolve(request)
         jobs = [job for request in requests for job in self._jobs(self.intake.constrain(request))]
         with self._lock:
             if not self.live:

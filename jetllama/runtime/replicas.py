@@ -16,6 +16,7 @@ class Replicas:
     def __init__(self, loops: Sequence[EngineLoop]) -> None:
         self.loops = loops
         self.intake = loops[0].intake
+        self.adapters = loops[0].adapters
         self.layout = layout = loops[0].layout
         self._router = Router(layout.page_size, layout.pages * len(loops))
         self._lock = threading.Lock()  # Room that one caller has found is not given to another.
@@ -33,6 +34,8 @@ class Replicas:
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Takes all of the requests, or raises and takes none."""
+        for request in requests:
+            self.adapters.resolve(request)  # A prefix is cached for one adapter.
         with self._lock:
             shares = self._share_out(requests)
             try:

@@ -9,6 +9,7 @@ from jetllama.scheduler.pages import PageAllocator, TokenSequence
 from jetllama.scheduler.request import Delta, Logprob, Request
 from jetllama.scheduler.speculation import Speculation
 from jetllama.step import (
+    NO_ADAPTER,
     NO_SLOT,
     NO_TARGET,
     NO_TOKEN,
@@ -77,6 +78,7 @@ class Job:
         self.sequences = [TokenSequence(list(request.prompt), request.salt)]
         self.done = False
         self.move_to(NO_SLOT)
+        self.adapter_place = NO_ADAPTER  # While it runs.
         # A request for no tokens still runs its prompt; the token that follows is dropped.
         self.limit = len(request.prompt) + max(request.max_tokens, 1)
         self.stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.stop_ids)}
@@ -140,7 +142,7 @@ class Job:
             return False
         sequence.computed = end
         sequence.pending += 1
-        step.spans.append(_make(Span, (self._fed_token, end, sequence.pages)))
+        step.spans.append(_make(Span, (self._fed_token, end, sequence.pages, self.adapter_place)))
         step.rows.append(_make(Row, (offset, end, self.slot, NO_TARGET, self.options)))
         return True
 
@@ -154,7 +156,7 @@ class Job:
             self._add_draft(step, offset, self.guess[: count - 1])
             return
         tokens = sequence.tokens[start:end] if start < known else self._fed_token
-        step.spans.append(Span(tokens, end, sequence.pages))
+        step.spans.append(Span(tokens, end, sequence.pages, self.adapter_place))
         prompt = self.request.prompt
         while self.scored < min(len(prompt) - 1, end):
             hidden = offset + self.scored - start
@@ -177,7 +179,7 @@ class Job:
         self.waits_for_host = True
         sequence = self.sequences[0]
         tokens = [sequence.tokens[-1], *draft]
-        step.spans.append(Span(tokens, sequence.computed, sequence.pages))
+        step.spans.append(Span(tokens, sequence.computed, sequence.pages, self.adapter_place))
         if self.constraint is not None:
             masks = [self.constraint.mask, *self._guess_masks[: len(draft)]]
             step.masks.update(enumerate(masks, start=len(step.rows)))

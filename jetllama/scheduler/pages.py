@@ -11,12 +11,15 @@ from jetllama.step import CopyPage, Preparation
 _DIGEST_BYTES = 16
 
 
-def salt_digest(salt: str | None) -> bytes:
-    """What a sequence's first page follows. No salt can pass for the digest of a page."""
-    if salt is None:
+def salt_digest(salt: str | None, adapter: bytes = b"") -> bytes:
+    """What a sequence's first page follows, given its adapter's digest.
+
+    No salt can pass for the digest of a page, or for an adapter.
+    """
+    if salt is None and not adapter:
         return b""
-    data = salt.encode(errors="surrogatepass")
-    return blake2b(data, digest_size=_DIGEST_BYTES, person=b"salt").digest()
+    data = (salt or "").encode(errors="surrogatepass")
+    return blake2b(data, digest_size=_DIGEST_BYTES, key=adapter, person=b"salt").digest()
 
 
 def page_digest(before: bytes, tokens: list[int]) -> bytes:

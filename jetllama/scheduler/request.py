@@ -10,6 +10,7 @@ from jetllama.scheduler.constraint import Constraint
 from jetllama.scheduler.grammar_spec import GrammarSpec
 from jetllama.scheduler.pages import salt_digest
 from jetllama.scheduler.params import SamplingParams
+from jetllama.step import Adapter
 from jetllama.tokenization.framing import Framing
 
 
@@ -45,6 +46,8 @@ class Request:
     sink: Callable[[Delta | JetllamaError], None] = _drop
     grammar: GrammarSpec | None = None  # What `new_constraint` is compiled from.
     framing: Framing | None = None  # Set if the answers may hold reasoning or tool calls.
+    lora: str | None = None  # The name of its adapter.
+    adapter: Adapter | None = None  # What that name meant when it was submitted.
     # These are set before the first delta is sent.
     cached_tokens: int = 0
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # From the second token on.
@@ -54,7 +57,7 @@ class Request:
     @property
     def salt(self) -> bytes:
         """Requests share cached pages only if this is the same."""
-        return salt_digest(self.params.cache_salt)
+        return salt_digest(self.params.cache_salt, self.adapter.digest if self.adapter else b"")
 
     @property
     def searches(self) -> bool:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from jetllama.errors import JetllamaError
+from jetllama.scheduler.adapters import AdapterPlaces
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
 from jetllama.scheduler.request import Request
@@ -39,6 +40,7 @@ class Scheduler:
         *,
         proposer: Proposer | None = None,
         draft_rows: int = 0,
+        adapter_places: int = 0,
     ) -> None:
         """A step has up to `batch_size` sequences and `token_budget` tokens.
 
@@ -47,6 +49,7 @@ class Scheduler:
         """
         assert token_budget >= max(batch_size, draft_rows)
         self.pages = pages
+        self.adapters = AdapterPlaces(adapter_places)
         self.batch_size = batch_size
         self.token_budget = token_budget
         self.waiting = WaitingJobs()
@@ -78,6 +81,7 @@ class Scheduler:
         while self.running:
             self._preempt()
         self.pages.forget()
+        self.adapters.forget()
 
     @property
     def waits_for_host(self) -> bool:
@@ -179,6 +183,10 @@ class Scheduler:
         sequence = job.sequences[0]
         if sequence.pending or self.width + job.width > self.batch_size:
             return False
+        if not self.adapters.has_room_for(
+            request.adapter
+        ):  # Those behind it wait too, or it starves.
+            return False
         # A page is kept back for each running sequence, or the newcomer would soon be preempted.
         if not self.pages.admit(sequence, job.reusable, spare=self.width):
             return False
@@ -186,6 +194,7 @@ class Scheduler:
         self.running.append(job)
         self.width += job.width
         job.move_to(self._free_slots.pop())
+        job.adapter_place = self.adapters.hold(request.adapter, plan.step.preparations)
         if request.params.adjusts_logits:
             answer = sequence.tokens[len(request.prompt) :]
             plan.step.preparations.append(
@@ -212,6 +221,7 @@ class Scheduler:
         self.width -= job.width
         self._free_slots.append(job.slot)
         job.move_to(NO_SLOT)
+        self.adapters.release(job.adapter_place)
         job.release(self.pages)
 
     def _retire(self, job: Job) -> None:

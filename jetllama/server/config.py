@@ -20,7 +20,7 @@ class ServerConfig:
     )
     orchestrator: str = option(
         "jetllama",
-        "Whose scheduler runs. JetStream's serves gRPC only.",
+        "Whose scheduler runs. JetStream's serves gRPC, and over HTTP only metrics and health.",
         among=("jetllama", "jetstream"),
     )
     served_model_name: str | None = option(None, "If set, HTTP requests must name this model.")

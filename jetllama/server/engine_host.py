@@ -28,6 +28,7 @@ class EngineHost:
         self._requests: WeakValueDictionary[int, Request] = WeakValueDictionary()
         self._lock = threading.Lock()  # A cancel comes wholly before its submit, or after it.
         self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS)
+        self._adapter_thread = ThreadPoolExecutor(1)
         self._outbox: deque[link.Item] = deque()
         self._news_due = False
         self._wake_sender = threading.Event()
@@ -37,15 +38,34 @@ class EngineHost:
         threading.Thread(target=self._send_news, name="jetllama-news", daemon=True).start()
         with self._frontend.makefile("rb") as source:
             while (message := link.read(source)) is not None:
-                if isinstance(message, link.Cancel):
-                    self._cancel(message.key)
-                else:
-                    self._take(message.requests)
-        self._grammar_threads.shutdown(wait=False, cancel_futures=True)
+                match message:
+                    case link.Submit(wanted):
+                        self._take(wanted)
+                    case link.Cancel(key):
+                        self._cancel(key)
+                    case link.ListAdapters(key):
+                        on_device = self._driver.stats().adapters
+                        self._answer(key, partial(self._driver.adapters.describe, on_device))
+                    case link.ChangeAdapter(key, name, path):
+                        change = partial(self._driver.adapters.change, name, path)
+                        self._adapter_thread.submit(self._answer, key, change)
+        for threads in (self._grammar_threads, self._adapter_thread):
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _answer(self, key: int, work: Callable[[], object]) -> None:
+        """Sends the verdict on a message."""
+        try:
+            verdict = link.Verdict(key, None, work())
+        except JetllamaError as error:
+            verdict = link.Verdict(key, error.with_traceback(None))
+        except Exception:
+            logger.exception("A message from the frontend failed")
+            verdict = link.Verdict(key, JetllamaError("the server failed; see its log"))
+        self._post(verdict)
 
     def _take(self, wanted: list[link.Wanted]) -> None:
         requests = []
-        for key, prompt, params, max_tokens, is_chat, grammar, framing in wanted:
+        for key, prompt, params, max_tokens, is_chat, grammar, framing, lora in wanted:
             request = Request(
                 prompt,
                 params,
@@ -53,30 +73,25 @@ class EngineHost:
                 is_chat,
                 grammar=grammar,
                 framing=framing,
+                lora=lora,
                 sink=partial(self._first, key),
             )
             self._requests[key] = request
             requests.append(request)
+        key = wanted[0].key
+        submit = partial(self._submit, key, requests)
         if requests[0].grammar:
-            self._grammar_threads.submit(self._submit, wanted[0].key, requests)
+            self._grammar_threads.submit(self._answer, key, submit)
         else:
-            self._submit(wanted[0].key, requests)
+            self._answer(key, submit)
 
     def _submit(self, key: int, requests: list[Request]) -> None:
-        refusal = None
-        try:
-            for request in requests:
-                if key in self._requests:  # Otherwise the client has left already.
-                    self._driver.intake.constrain(request)
-            with self._lock:
-                if key in self._requests:
-                    self._driver.submit(requests)
-        except JetllamaError as error:
-            refusal = error.with_traceback(None)
-        except Exception:
-            logger.exception("A request could not be submitted")
-            refusal = JetllamaError("the server failed; see its log")
-        self._post(link.Verdict(key, refusal))
+        for request in requests:
+            if key in self._requests:  # Otherwise the client has left already.
+                self._driver.intake.constrain(request)
+        with self._lock:
+            if key in self._requests:
+                self._driver.submit(requests)
 
     def _cancel(self, key: int) -> None:
         with self._lock:

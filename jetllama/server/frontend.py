@@ -12,6 +12,7 @@ import psutil
 from jetllama import logs
 from jetllama.errors import ConfigError
 from jetllama.server import link
+from jetllama.server.adapters import ServedAdapters
 from jetllama.server.children import link_to_parent
 from jetllama.server.listening import listen
 from jetllama.server.metrics import Metrics
@@ -36,7 +37,9 @@ async def _run(sockets: list[socket.socket]) -> int:
     ports = Ports(ready.tls, grpc_port, http[0] if http else None)
     engine = psutil.Process(os.getppid())
     driver = RemoteDriver(ready, writer)
-    service = Service(driver, Metrics(driver, settings.model_name, engine.pid), settings.server.key)
+    metrics = Metrics(driver, settings.model_name, engine.pid)
+    adapters = ServedAdapters(driver, settings.engine, settings.model_name)
+    service = Service(driver, metrics, settings.server.key, adapters)
     if ports.http:
         service.trials.worker()
     gc.freeze()  # Or each full collection would walk every module, and stall every stream.

@@ -14,6 +14,7 @@ from jetllama.scheduler.params import SamplingParams
 from jetllama.server import limits, protocol
 from jetllama.server.calls import ID_HEADER, Call, call_id
 from jetllama.server.dialects.jetstream_grpc import JetStreamGrpc
+from jetllama.server.grpc_adapters import adapter_handler
 from jetllama.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -64,7 +65,10 @@ class GrpcApi:
             ),
         }
         self.server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(protocol.SERVICE, methods)]
+            [
+                grpc.method_handlers_generic_handler(protocol.SERVICE, methods),
+                adapter_handler(service),
+            ]
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         # Reflection describes what is in one pool, so the standard services join ours.
@@ -72,7 +76,12 @@ class GrpcApi:
             protocol.POOL.Add(
                 descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
             )
-        names = [protocol.SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        names = [
+            protocol.SERVICE,
+            protocol.ADAPTER_SERVICE,
+            health.SERVICE_NAME,
+            reflection.SERVICE_NAME,
+        ]
         reflection.enable_server_reflection(names, self.server, protocol.POOL)
 
     async def report_health(self) -> None:

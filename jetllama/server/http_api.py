@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
@@ -18,7 +19,7 @@ from jetllama.server import playground
 from jetllama.server.calls import ID_HEADER
 from jetllama.server.dialects.anthropic import AnthropicMessages
 from jetllama.server.dialects.anthropic_input import CountBody
-from jetllama.server.dialects.bodies import AnyObject
+from jetllama.server.dialects.bodies import AnyObject, Body
 from jetllama.server.dialects.dialect import HttpDialect, Json, Served
 from jetllama.server.dialects.openai_shared import OpenAIDialect, error_json
 from jetllama.server.dialects.registry import HTTP_DIALECTS
@@ -34,6 +35,16 @@ from jetllama.server.tokenizer_bodies import (
     TokenizeBody,
     TokenizeReply,
 )
+
+
+class LoadAdapterBody(Body):
+    lora_name: str
+    lora_path: str
+
+
+class UnloadAdapterBody(Body):
+    lora_name: str
+    lora_int_id: int | None = None  # vLLM takes this, and goes by the name.
 
 
 def _check_size(size: int) -> None:
@@ -70,13 +81,19 @@ class _Routes:
         self._service = service
         self._served = served
         self._only_that_model = only_that_model
-        self._card: Json = {
-            "id": served.name,
+        self._created = int(time.time())
+
+    async def _cards(self) -> list[Json]:
+        """The base model's, and then each adapter's."""
+        base: Json = {
+            "id": self._served.name,
             "object": "model",
-            "created": int(time.time()),
+            "created": self._created,
             "owned_by": "jetllama",
-            "max_model_len": service.intake.bounds.length,
+            "max_model_len": self._service.intake.bounds.length,
         }
+        adapters = await self._service.adapters.describe()
+        return [base, *(base | {"id": each.name, "parent": base["id"]} for each in adapters)]
 
     def _check_key(self, key: str) -> None:
         if not self._service.authorized(key):
@@ -84,14 +101,19 @@ class _Routes:
                 "the API key is missing or wrong; send `Authorization: Bearer KEY`"
             )
 
-    def _unknown_model(self, name: str) -> errors.UnknownModelError:
-        return errors.UnknownModelError(
-            f"`model` {name!r:.80} is not served here; use {self._served.name!r}", field="model"
-        )
+    async def _card(self, name: str) -> Json:
+        cards = {card["id"]: card for card in await self._cards()}
+        if name not in cards:
+            others = ", or an adapter from /v1/models" if self._served.has_adapters else ""
+            raise errors.UnknownModelError(
+                f"`model` {name!r:.80} is not served here; use {self._served.name!r}{others}"
+            )
+        return cards[name]
 
-    def _check_model(self, name: str | None) -> None:
-        if self._only_that_model and name is not None and name != self._served.name:
-            raise self._unknown_model(name)
+    async def _check_model(self, name: str | None) -> None:
+        is_strict = self._only_that_model or self._served.has_adapters
+        if is_strict and name is not None and name != self._served.name:
+            await self._card(name)
 
     def speaking(self, kind: type[HttpDialect]) -> Callable[[fastapi.Request], Awaitable[Response]]:
         """The route that generates in a dialect, and refuses in it too."""
@@ -111,18 +133,30 @@ class _Routes:
         dialect = await service.prepare(len(data), partial(kind, data, self._served))
         with dialect.spelling_fields():
             query = await service.prepare(len(data), dialect.query)
-            self._check_model(query.model)
+            query = replace(query, lora=self._served.adapter(query.model))
+            if query.lora is None:  # The engine checks an adapter's name.
+                await self._check_model(query.model)
         return GenerationResponse(service, dialect, query, len(data))
 
     async def models(self, request: fastapi.Request) -> Response:
         self._check_key(OpenAIDialect.api_key(request.headers))
-        return JSONResponse({"object": "list", "data": [self._card]})
+        return JSONResponse({"object": "list", "data": await self._cards()})
 
     async def one_model(self, request: fastapi.Request, name: str) -> Response:
         self._check_key(OpenAIDialect.api_key(request.headers))
-        if name != self._served.name:
-            raise self._unknown_model(name)
-        return JSONResponse(self._card)
+        return JSONResponse(await self._card(name))
+
+    async def load_adapter(self, request: fastapi.Request) -> Response:
+        self._check_key(OpenAIDialect.api_key(request.headers))
+        body = LoadAdapterBody.parse(await _receive(request))
+        await self._service.adapters.load(body.lora_name, body.lora_path)
+        return JSONResponse({"id": body.lora_name, "loaded": True})
+
+    async def unload_adapter(self, request: fastapi.Request) -> Response:
+        self._check_key(OpenAIDialect.api_key(request.headers))
+        body = UnloadAdapterBody.parse(await _receive(request))
+        await self._service.adapters.unload(body.lora_name)
+        return JSONResponse({"id": body.lora_name, "loaded": False})
 
     async def tokenize(self, request: fastapi.Request) -> Response:
         return await self._use_tokenizer(TokenizeBody, request)
@@ -137,7 +171,7 @@ class _Routes:
         self._check_key(OpenAIDialect.api_key(request.headers))
         data = await _receive(request)
         body = await service.prepare(len(data), lambda: kind.parse(data))
-        self._check_model(body.model)
+        await self._check_model(body.model)
         reply = await service.prepare(
             len(data), lambda: to_json(body.reply(service.intake), len(data))
         )
@@ -149,7 +183,7 @@ class _Routes:
             self._check_key(AnthropicMessages.api_key(request.headers))
             data = await _receive(request)
             body = await service.prepare(len(data), lambda: CountBody.parse(data))
-            self._check_model(body.model)
+            await self._check_model(body.model)
             ids = await service.prepare(
                 len(data), lambda: service.intake.encode_chat(body.conversation())
             )
@@ -165,13 +199,33 @@ class _Routes:
             {**tokenizer.other_tokens, **names, "chat_template": tokenizer.chat_template}
         )
 
-    async def health(self) -> Response:
-        live = self._service.live
+
+def _new_app() -> fastapi.FastAPI:
+    app = fastapi.FastAPI(openapi_url=None)
+    app.add_exception_handler(errors.JetllamaError, _refuse)
+    app.add_exception_handler(HTTPException, _refuse)
+    return app
+
+
+def _add_probes(app: fastapi.FastAPI, service: Service) -> None:
+    @app.head("/health")
+    @app.get("/health")
+    async def health() -> Response:
+        live = service.live
         return JSONResponse({"live": live}, 200 if live else 503)
 
-    async def metrics(self) -> Response:
-        text = prometheus_client.generate_latest(self._service.metrics.registry)
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = prometheus_client.generate_latest(service.metrics.registry)
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+def build_probes(service: Service) -> fastapi.FastAPI:
+    """The ASGI application of a server that has only health and metrics over HTTP."""
+    app = _new_app()
+    app.add_middleware(RecordCalls, service=service)
+    _add_probes(app, service)
+    return app
 
 
 def build_app(
@@ -186,9 +240,7 @@ def build_app(
 
     `defaults` are for sampling options, and `origins` are the web pages that may call it.
     """
-    app = fastapi.FastAPI(openapi_url=None)
-    app.add_exception_handler(errors.JetllamaError, _refuse)
-    app.add_exception_handler(HTTPException, _refuse)
+    app = _new_app()
     if origins:
         app.add_middleware(
             CORSMiddleware,
@@ -199,7 +251,9 @@ def build_app(
         )
     app.add_middleware(RecordCalls, service=service)
 
-    served = Served(model, service.intake.tokenizer, defaults or {}, ResponseStore())
+    served = Served(
+        model, service.intake.tokenizer, defaults or {}, ResponseStore(), service.adapters.on
+    )
     routes = _Routes(service, served, only_that_model)
     release = version("jetllama")
     description = Description(release)
@@ -212,15 +266,19 @@ def build_app(
     )
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.one_model)
+    app.post("/v1/load_lora_adapter", openapi_extra=describe(LoadAdapterBody, AnyObject))(
+        routes.load_adapter
+    )
+    app.post("/v1/unload_lora_adapter", openapi_extra=describe(UnloadAdapterBody, AnyObject))(
+        routes.unload_adapter
+    )
     app.post("/tokenize", openapi_extra=describe(TokenizeBody, TokenizeReply))(routes.tokenize)
     app.post("/detokenize", openapi_extra=describe(DetokenizeBody, DetokenizeReply))(
         routes.detokenize
     )
     app.get("/tokenizer_info")(routes.tokenizer_info)
     app.get("/")(playground.page)
-    app.get("/health")(routes.health)
-    app.head("/health")(routes.health)
-    app.get("/metrics")(routes.metrics)
+    _add_probes(app, service)
     document = cache(partial(description.document, app))
 
     @app.get("/version")

@@ -52,6 +52,7 @@ class Wanted(NamedTuple):
     is_chat: bool
     grammar: GrammarSpec | None
     framing: Framing | None
+    lora: str | None
 
 
 class Submit(NamedTuple):
@@ -60,6 +61,16 @@ class Submit(NamedTuple):
 
 class Cancel(NamedTuple):
     key: int
+
+
+class ListAdapters(NamedTuple):
+    key: int
+
+
+class ChangeAdapter(NamedTuple):
+    key: int
+    name: str
+    path: str | None  # None unloads it.
 
 
 # From the engine: one `Ready`, and then `News` for as long as it runs.
@@ -75,10 +86,11 @@ class Ready(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """The answer to a `Submit`."""
+    """The answer to a `Submit`, or to a message about adapters."""
 
-    key: int  # Of its first request.
+    key: int  # Of the message, or of its first request.
     refusal: JetllamaError | None
+    result: Any = None
 
 
 class Started(NamedTuple):
@@ -107,7 +119,7 @@ class News(NamedTuple):
     stats: Stats
 
 
-def pack(message: Submit | Cancel | Ready | News) -> bytes:
+def pack(message: Submit | Cancel | ListAdapters | ChangeAdapter | Ready | News) -> bytes:
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(data)) + data
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from jetllama import termination
 from jetllama.server import limits, network
 from jetllama.server.grpc_api import GrpcApi
-from jetllama.server.http_api import build_app
+from jetllama.server.http_api import build_app, build_probes
 from jetllama.server.http_server import GRACE_SECONDS, HttpServer
 from jetllama.server.link import Settings
 from jetllama.server.service import Service
@@ -35,13 +35,16 @@ def _http_server(
     service: Service, settings: Settings, tls: network.Tls | None, connections: int
 ) -> HttpServer:
     config = settings.server
-    app = build_app(
-        service,
-        settings.model_name,
-        only_that_model=config.served_model_name is not None,
-        defaults=settings.http_defaults,
-        origins=config.origins,
-    )
+    if config.orchestrator == "jetstream":
+        app = build_probes(service)
+    else:
+        app = build_app(
+            service,
+            settings.model_name,
+            only_that_model=config.served_model_name is not None,
+            defaults=settings.http_defaults,
+            origins=config.origins,
+        )
     return HttpServer(
         app, tls, service.metrics, connections=connections, client_timeout=config.client_timeout
     )
@@ -75,7 +78,8 @@ async def listen(
     async with asyncio.TaskGroup() as tasks:
         if ports.http:
             http = _http_server(service, settings, ports.tls, connections)
-            places += f", OpenAI API on {ports.listen_for_http()}"
+            offered = "metrics" if config.orchestrator == "jetstream" else "OpenAI API"
+            places += f", {offered} on {ports.listen_for_http()}"
             tasks.create_task(http.serve(ports.http))
         await api.report_health()
         await api.server.start()

@@ -12,6 +12,7 @@ from jetllama.runtime.driver import Reporter
 from jetllama.scheduler.request import Request
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
+_SHORT = tuple(seconds / 1000 for seconds in _SECONDS)
 _TOKENS = tuple(4**power for power in range(10))
 _COUNTS = {
     "steps": "Steps run.",
@@ -35,7 +36,18 @@ class _SchedulerCollector(Collector):
         counts = stats.counts
         batch_used = stats.slots_used / max(stats.slots, 1)
         accepted = counts["accepted_draft_tokens"] / max(counts["draft_tokens"], 1)
+        cache_used = 100 * stats.pages_used / max(stats.pages, 1)
+        not_decoding = stats.waiting + stats.transferring + stats.prefilled
         for name, text, value in (
+            ("num_requests_waiting", "Answers that have no slot yet.", not_decoding),
+            (
+                "kv_cache_utilization_perc",
+                "Share of the pages that are held, 0 to 100.",
+                cache_used,
+            ),
+            ("jetstream_model_load_time", "Seconds to read the weights.", stats.load_seconds),
+            ("jetstream_transfer_backlog_size", "Prompts waiting to move.", stats.transferring),
+            ("jetstream_generate_backlog_size", "Prompts waiting for a slot.", stats.prefilled),
             ("jetstream_prefill_backlog_size", "Answers waiting to run.", stats.waiting),
             ("jetstream_slots_used_percentage", "Share of the batch in use, 0 to 1.", batch_used),
             ("jetllama_pages", "Pages in the KV cache.", stats.pages),
@@ -47,10 +59,15 @@ class _SchedulerCollector(Collector):
             yield GaugeMetricFamily(name, text, value)
         for name, text in _COUNTS.items():
             yield CounterMetricFamily(f"jetllama_{name}", text, counts[name])
+        labels = ("max_lora", "running_lora_adapters")
+        adapters = GaugeMetricFamily("lora_request_info", "The time, in seconds.", labels=labels)
+        names = ",".join(sorted(set(stats.adapters)))
+        adapters.add_metric((str(stats.adapter_places), names), time.time())
+        yield adapters
 
 
 class Metrics:
-    """A server's registry. Under JetStream's orchestrator there is no loop of ours to report on."""
+    """A server's registry."""
 
     def __init__(
         self, loop: Reporter | None, model: str = "", engine_pid: int | None = None
@@ -88,6 +105,10 @@ class Metrics:
         self._first = histogram("time_to_first_token", "Seconds to the first token.", _SECONDS)
         self._each = histogram("time_per_output_token", "Seconds for each later token.", _SECONDS)
         self._whole = histogram("time_per_request", "Seconds for a whole request.", _SECONDS)
+        self._prefill = histogram(
+            "time_per_prefill_token", "Seconds for each prompt token.", _SHORT
+        )
+        self._waited = histogram("wait_time_per_request", "Seconds spent waiting.", _SECONDS)
 
     def count_call(self, route: str, outcome: str) -> None:
         self._calls.labels(self._model, route, outcome).inc()
@@ -100,7 +121,10 @@ class Metrics:
         now = time.monotonic()
         answer_length = tokens / request.params.n
         self._successes.inc()
-        self._queued((request.started_at or request.created_at) - request.created_at)
+        started_at = request.started_at or request.created_at
+        self._queued(started_at - request.created_at)
+        self._waited(started_at - request.created_at)
+        self._prefill((first_token_at - started_at) / len(request.prompt))
         self._input(len(request.prompt))
         self._output(tokens)
         self._first(first_token_at - request.created_at)

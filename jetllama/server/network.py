@@ -1,5 +1,6 @@
 """Ports and certificates. They are checked first, so that a mistake does not wait for the weights."""
 
+import logging
 import socket
 import ssl
 from contextlib import ExitStack
@@ -11,6 +12,8 @@ import grpc
 
 from jetllama.errors import ConfigError, first_line
 from jetllama.server.config import ServerConfig
+
+logger = logging.getLogger(__name__)
 
 
 class Tls(NamedTuple):
@@ -68,12 +71,17 @@ class Ports:
     http: socket.socket | None
 
     @classmethod
-    def reserve(cls, config: ServerConfig, stack: ExitStack, http: bool) -> "Ports":
-        """They are let go when `stack` closes."""
+    def reserve(cls, config: ServerConfig, stack: ExitStack, needs_http: bool = True) -> "Ports":
+        """They are let go when `stack` closes. Unless it `needs_http`, a server can do without."""
         tls = _tls_files(config)
         ports = cls(tls, stack.enter_context(_bind(config.host, config.port, "port")), http=None)
-        if http and config.http_port >= 0:
-            ports.http = stack.enter_context(_bind(config.host, config.http_port, "http_port"))
+        try:
+            if config.http_port >= 0:
+                ports.http = stack.enter_context(_bind(config.host, config.http_port, "http_port"))
+        except ConfigError as error:
+            if needs_http:
+                raise
+            logger.warning("Metrics will not be served: %s", error)
         return ports
 
     @property

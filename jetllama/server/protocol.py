@@ -9,23 +9,27 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 SERVICE = "jetstream_proto.Orchestrator"
+ADAPTER_SERVICE = "v1"
 POOL = descriptor_pool.DescriptorPool()
-POOL.Add(
-    text_format.Parse(
-        (files("jetllama.server") / "jetstream.textproto").read_text(),
-        descriptor_pb2.FileDescriptorProto(),
-    )
-)
+for _file in ("jetstream.textproto", "jetstream_adapters.textproto"):
+    _text = (files("jetllama.server") / _file).read_text()
+    POOL.Add(text_format.Parse(_text, descriptor_pb2.FileDescriptorProto()))
 
 
 def _message(name: str) -> Any:
-    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(f"jetstream_proto.{name}"))
+    return message_factory.GetMessageClass(POOL.FindMessageTypeByName(name))
 
 
-DecodeRequest = _message("DecodeRequest")
-DecodeResponse = _message("DecodeResponse")
-HealthCheckRequest = _message("HealthCheckRequest")
-HealthCheckResponse = _message("HealthCheckResponse")
+DecodeRequest = _message("jetstream_proto.DecodeRequest")
+DecodeResponse = _message("jetstream_proto.DecodeResponse")
+HealthCheckRequest = _message("jetstream_proto.HealthCheckRequest")
+HealthCheckResponse = _message("jetstream_proto.HealthCheckResponse")
+
+
+def adapter_call(method: str) -> tuple[Any, Any]:
+    """The request and response types of one of the adapter service's methods."""
+    found = POOL.FindServiceByName(ADAPTER_SERVICE).methods_by_name[method]
+    return _message(found.input_type.full_name), _message(found.output_type.full_name)
 
 
 class Stub:

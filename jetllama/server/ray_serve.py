@@ -7,8 +7,9 @@ from typing import Any
 from ray import serve
 
 from jetllama.engine.config import EngineConfig
-from jetllama.errors import UnavailableError
+from jetllama.errors import ConfigError, UnavailableError
 from jetllama.options import parse_flags
+from jetllama.server.adapters import LocalAdapters, ServedAdapters, check_adapter_flags
 from jetllama.server.config import ServerConfig
 
 
@@ -24,9 +25,9 @@ class Replica:
 
         logging.getLogger("jetllama").setLevel(logging.INFO)
         self._loop = start_loop(engine, config)
-        self._service = Service(
-            self._loop, Metrics(self._loop, config.model_name(engine)), config.key
-        )
+        name = config.model_name(engine)
+        adapters = ServedAdapters(LocalAdapters(self._loop), engine, name)
+        self._service = Service(self._loop, Metrics(self._loop, name), config.key, adapters)
         self._engine = engine
         self._config = config
         gc.freeze()  # Or each full collection would walk all of JAX, and stall every stream.
@@ -57,9 +58,17 @@ def build(args: dict[str, Any]) -> Any:
     """
     flags = dict(args)
     replicas = flags.pop("num_replicas", 1)
-    engine, config = parse_flags(
-        (EngineConfig, ServerConfig), [f"--{k}={v}" for k, v in flags.items()]
-    )
+    arguments = [
+        f"--{name}={each}"
+        for name, value in flags.items()
+        for each in (value if isinstance(value, list) else [value])
+    ]
+    engine, config = parse_flags((EngineConfig, ServerConfig), arguments)
+    if engine.lora_dir:
+        raise ConfigError(
+            "lora_dir cannot be used on Ray Serve, where a load would reach one replica"
+        )
+    check_adapter_flags(engine, config.model_name(engine))
     config.refuse_all_but(
         "served_model_name",
         "api_key",

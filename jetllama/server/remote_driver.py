@@ -1,13 +1,14 @@
-"""The frontend's end of the link: a `Driver` whose engine is in another process."""
+"""The frontend's end of the link: the `Driver` and `Adapters` of an engine in another process."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Sequence
 from itertools import count
+from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from jetllama.errors import UnavailableError
-from jetllama.runtime.driver import Stats
+from jetllama.runtime.driver import AdapterInfo, Stats
 from jetllama.runtime.intake import Intake
 from jetllama.scheduler.request import Delta, Request
 from jetllama.server import link
@@ -28,7 +29,7 @@ class RemoteDriver:
         self._new_keys = count()
         self._keys: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
         self._requests: WeakValueDictionary[int, Request] = WeakValueDictionary()
-        self._verdicts: dict[int, asyncio.Future[None]] = {}
+        self._verdicts: dict[int, asyncio.Future[Any]] = {}
 
     def stats(self) -> Stats:
         return self._stats
@@ -40,8 +41,6 @@ class RemoteDriver:
         return silent or now - self._advanced_at > LONGEST_STEP_SECONDS
 
     def submit(self, requests: Sequence[Request]) -> Awaitable[None]:
-        if not self.live:
-            raise UnavailableError("the engine has stopped")
         wanted = []
         for request in requests:
             key = self._keys[request] = next(self._new_keys)
@@ -55,10 +54,26 @@ class RemoteDriver:
                     request.is_chat,
                     request.grammar,
                     request.framing,
+                    request.lora,
                 )
             )
-        self._engine.write(link.pack(link.Submit(wanted)))
-        verdict = self._verdicts[wanted[0].key] = self._event_loop.create_future()
+        return self._ask(wanted[0].key, link.Submit(wanted))
+
+    async def describe(self) -> list[AdapterInfo]:
+        key = next(self._new_keys)
+        return list(await self._ask(key, link.ListAdapters(key)))
+
+    async def change(self, name: str, path: str | None) -> None:
+        key = next(self._new_keys)
+        await self._ask(key, link.ChangeAdapter(key, name, path))
+
+    def _ask(
+        self, key: int, message: link.Submit | link.ListAdapters | link.ChangeAdapter
+    ) -> Awaitable[Any]:
+        if not self.live:
+            raise UnavailableError("the engine has stopped")
+        self._engine.write(link.pack(message))
+        verdict = self._verdicts[key] = self._event_loop.create_future()
         return verdict
 
     def cancel(self, request: Request) -> None:
@@ -98,7 +113,7 @@ class RemoteDriver:
         if awaited is None or awaited.cancelled():
             return
         if verdict.refusal is None:
-            awaited.set_result(None)
+            awaited.set_result(verdict.result)
         else:
             awaited.set_exception(verdict.refusal)
 

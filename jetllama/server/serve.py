@@ -13,6 +13,7 @@ from jetllama.engine import cluster
 from jetllama.engine.source import Source
 from jetllama.runtime.loop import EngineLoop
 from jetllama.server import link
+from jetllama.server.adapters import check_adapter_flags
 from jetllama.server.children import start_child
 from jetllama.server.drivers import start_jetstream, start_loop
 from jetllama.server.engine_host import EngineHost
@@ -44,7 +45,7 @@ class _Stops:
 def _serve_with_frontend(settings: Settings, clustered: bool) -> int:
     """Runs our own scheduler here, and the ports in a second process."""
     with contextlib.ExitStack() as stack:
-        ports = Ports.reserve(settings.server, stack, http=True)
+        ports = Ports.reserve(settings.server, stack)
         # It starts now, so that it imports while the weights load.
         frontend, channel = start_child("jetllama.server.frontend", sockets=ports.sockets)
     with (
@@ -79,10 +80,10 @@ def _serve_jetstream(settings: Settings) -> int:
 
     config = settings.server
     with contextlib.ExitStack() as stack:
-        ports = Ports.reserve(config, stack, http=False)
+        ports = Ports.reserve(config, stack, needs_http=False)
         driver = start_jetstream(settings.engine, config, settings.grpc_params)
         stack.callback(driver.close)
-        service = Service(driver, Metrics(None, settings.model_name), config.key)
+        service = Service(driver, Metrics(driver, settings.model_name), config.key)
         gc.freeze()
         stops = _Stops(config.drain_seconds)
         stack.enter_context(logs.in_background())
@@ -92,6 +93,7 @@ def _serve_jetstream(settings: Settings) -> int:
 def serve(settings: Settings) -> int:
     """Runs this host's part of a server, and returns the exit status."""
     config = settings.server
+    check_adapter_flags(settings.engine, settings.model_name)
     if config.orchestrator == "jetstream":
         return _serve_jetstream(settings)
     clustered = cluster.join(config.coordinator_address, config.num_processes, config.process_id)

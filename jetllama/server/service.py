@@ -9,10 +9,11 @@ from functools import cached_property, partial
 from typing import TypeVar
 
 from jetllama.chat.answers import Answers
-from jetllama.errors import RequestError, TooSlowError, UnavailableError
+from jetllama.errors import RequestError, TooSlowError, UnavailableError, UnsupportedError
 from jetllama.runtime.driver import Driver
 from jetllama.scheduler.request import Request
 from jetllama.server import limits
+from jetllama.server.adapters import ServedAdapters
 from jetllama.server.calls import Call
 from jetllama.server.dialects.dialect import Query
 from jetllama.server.grammar_trials import GrammarTrials
@@ -27,7 +28,14 @@ LARGE_BYTES = 1 << 20
 class Service:
     """A driver, as asyncio code sees it."""
 
-    def __init__(self, driver: Driver, metrics: Metrics, api_key: str | None) -> None:
+    def __init__(
+        self,
+        driver: Driver,
+        metrics: Metrics,
+        api_key: str | None,
+        adapters: ServedAdapters | None = None,
+    ) -> None:
+        self.adapters = adapters or ServedAdapters()
         self.driver = driver
         self.intake = driver.intake
         self.metrics = metrics
@@ -61,6 +69,8 @@ class Service:
 
     async def admit(self, query: Query, size: int) -> Answers:
         """Tokenizes and checks the query of a body of `size` bytes, and compiles its grammar."""
+        if query.lora is not None and not self.adapters.on:
+            raise UnsupportedError("`lora` needs a server that has --lora or --lora_dir")
         requests = await self.prepare(size, partial(query.requests, self.intake))
         limits.fit_reply(requests, echo=query.echo)
         if grammar := requests[0].grammar:  # The requests of one call have the same.

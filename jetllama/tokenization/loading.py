@@ -53,6 +53,10 @@ def read_tokenizer(path: Path, folders: list[Folder]) -> Tokenizer:
         ) from error
 
 
+def has_tokenizer(folder: Folder) -> bool:
+    return any(folder.find(name) for name in _NAMES if not name.startswith(".."))
+
+
 def locate_tokenizer(checkpoint: Folder | None, path: str | None) -> tuple[Path, list[Folder]]:
     """The tokenizer's file, and the folders that may hold its settings, best first."""
     folders = [checkpoint] if checkpoint else []

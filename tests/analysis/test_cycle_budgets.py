@@ -50,3 +50,8 @@ def test_a_prompt_of_2048_tokens_on_v5e_8():
     # Four heads' two matmuls over the causal half, at 197 TFLOP/s and 1.5 GHz.
     floor = 4 * 2 * 2 * 128 * 2048**2 / 2 / 197e12 * 1.5e9
     assert floor < report["attention_cycles"] < 75_000
+
+
+def test_eight_adapters_add_at_most_a_quarter_to_the_step():
+    flags = f"{LLAMA_3_8B} --topology=v5e-8 --quantize_kv_cache --layers=4 --sampling=none"
+    assert count(f"{flags} --max_loras=8")["step_ms"] < 1.25 * count(flags)["step_ms"]

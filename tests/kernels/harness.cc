@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "attention.h"
+#include "low_rank.h"
 #include "matmul.h"
 #include "rowwise.h"
 
@@ -24,6 +25,10 @@ void run(std::vector<Bytes>& a) {
     rms_norm(x, as<float>(a[3]), out, n[1], n[2], 1e-5f);
   } else if (n[0] == 2) {
     swiglu(x, out, n[1], n[2]);
+  } else if (n[0] == 4) {
+    a[1] = a[3];
+    add_low_rank<uint16_t>({x, as<float>(a[1]), as<uint16_t>(a[4]), as<uint16_t>(a[5]),
+                            as<int32_t>(a[6]), n + 7, n[1], n[2], n[3], n[4], n[5], n[6]});
   }
   for (int step = 0; n[0] == 3 && step < 2; ++step) {
     Bytes* in = &a[3 + 5 * step];

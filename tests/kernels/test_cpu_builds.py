@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 
+from jetllama.kernels.backend import LowRank
 from jetllama.kernels.cpu import library, packing
 from jetllama.kernels.cpu.backend import NO_CAP, NO_WINDOW, CpuBackend
 from jetllama.kernels.portable.backend import PortableBackend
@@ -65,6 +66,15 @@ def work():
         x = np.random.default_rng(0).standard_normal((rows, 2 * width), np.float32)
         found.append(([1, *x.shape], [x, x[0]], PORTABLE.rms_norm(x, x[0], 1e-5), 1e-5))
         found.append(([2, rows, width], [x], PORTABLE.swiglu(x), 1e-5))
+    for rows, columns, widths, rank in ((1, 1, (1,), 1), (23, 37, (70, 5, 16), 3)):
+        random = np.random.default_rng(0)
+        x, y = (random.standard_normal((rows, n), np.float32) for n in (columns, sum(widths)))
+        shapes = (3, len(widths), rank, columns), (3, rank, sum(widths))
+        a, b = (random.standard_normal(shape).astype("bfloat16") for shape in shapes)
+        places = random.integers(-1, 3, rows, np.int32)
+        sizes = [4, rows, columns, sum(widths), 3, len(widths), rank, *widths]
+        expected = PORTABLE.add_low_rank(y, x, LowRank(a, b, widths), places)
+        found.append((sizes, [x, y, a, b, places], expected, 1e-5))
     return found
 
 

@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from jetllama import RequestError
 from jetllama.errors import StepError
-from tests.scheduler.toy import LONGEST, PAGE, REGEX, Toy, solo
+from tests.scheduler.toy import ADAPTERS, LONGEST, PAGE, REGEX, Toy, solo
 
 PROMPTS = st.builds(
     lambda shared, own: [7] * shared + own,
@@ -48,9 +48,12 @@ class Machine(RuleBasedStateMachine):
             [{}, {"regex": REGEX}, {"logit_bias": {9: 1}}, {"priority": 1}, {"cache_salt": "a"}]
         ),
         prompt_logprobs=st.sampled_from([None, None, 0]),
+        adapter=st.sampled_from([None, None, *ADAPTERS]),
     )
-    def submit(self, prompt, max_tokens, n, extra, prompt_logprobs):
-        request = self.toy.submit(prompt, max_tokens, n=n, prompt_logprobs=prompt_logprobs, **extra)
+    def submit(self, prompt, max_tokens, n, extra, prompt_logprobs, adapter):
+        request = self.toy.submit(
+            prompt, max_tokens, adapter, n=n, prompt_logprobs=prompt_logprobs, **extra
+        )
         self.expected[request] = [solo(request)] * n
 
     @rule(

@@ -13,11 +13,14 @@ from jetllama import JetllamaError, SamplingParams
 from jetllama.runtime.loop import EngineLoop
 from jetllama.scheduler.constraint import allows
 from jetllama.step import (
+    NO_ADAPTER,
     NO_TARGET,
     OPTIONS_DTYPE,
     TOP_CANDIDATES,
+    Adapter,
     CopyPage,
     Forward,
+    LoadAdapter,
     LoadSlot,
     Sample,
     fed_from,
@@ -35,6 +38,14 @@ _TURNS = ({1, 2}, {3, 4})
 _REGEX_LENGTH = 16
 
 
+# An adapter adds its one byte to each token that goes into the cache.
+ADAPTERS = {name: Adapter(name, bytes([shift]), {}) for shift, name in enumerate("abc", 1)}
+
+
+def cached(token, adapter):
+    return (token + adapter.digest[0]) % 256 if adapter else token
+
+
 def ranking(context):
     """Tokens, likeliest first. The first is often the token before last, so drafts are often right."""
     digest = zlib.crc32(bytes(context))
@@ -49,7 +60,8 @@ def solo(request):
     params = request.params
     answer = []
     while len(answer) < request.max_tokens and answer[-1:] != [STOP]:
-        candidates = [*params.logit_bias, *ranking(request.prompt + answer)]
+        context = [cached(token, request.adapter) for token in request.prompt + answer]
+        candidates = [*params.logit_bias, *ranking(context)]
         if params.regex:
             if len(answer) == _REGEX_LENGTH:
                 break
@@ -63,6 +75,7 @@ class _State:
     pool: dict = field(default_factory=dict)  # By page and place in the page.
     last: dict = field(default_factory=dict)  # By slot.
     bias: dict = field(default_factory=dict)  # By slot. Any bias makes its token the likeliest.
+    adapters: dict = field(default_factory=dict)  # By place.
 
 
 class _Unreadable:
@@ -71,6 +84,8 @@ class _Unreadable:
 
 
 class ToyRunner:
+    load_seconds = 0.0
+
     def __init__(self, layout):
         self.layout = layout
         self.steps = []
@@ -97,6 +112,8 @@ class ToyRunner:
                     state.pool |= {(target, i): state.pool.get((source, i)) for i in range(PAGE)}
                 case LoadSlot(slot=slot, bias=bias):
                     state.bias[slot] = bias
+                case LoadAdapter(place, adapter):
+                    state.adapters[place] = adapter
                 case Forward(spans):
                     ends = self._forward(state, spans)
                 case Sample(rows, masks):
@@ -109,10 +126,11 @@ class ToyRunner:
     def _forward(self, state, spans):
         """Writes the tokens. For each, returns the pages and the length of its context."""
         ends = []
-        for tokens, length, pages in spans:
+        for tokens, length, pages, place in spans:
+            adapter = None if place == NO_ADAPTER else state.adapters[place]
             for position, token in enumerate(tokens, length - len(tokens)):
                 written = state.last[fed_from(token)] if token < 0 else token
-                state.pool[pages[position // PAGE], position % PAGE] = written
+                state.pool[pages[position // PAGE], position % PAGE] = cached(written, adapter)
                 ends.append((pages, position + 1))
         assert len(spans) <= self.layout.sequences and len(ends) <= self.layout.step_tokens
         return ends
@@ -144,6 +162,7 @@ class Toy:
             step_tokens=budget,
             sample_rows=rows or budget,
             draft_tokens=drafts,
+            adapter_places=2,
         )
         self.runner = ToyRunner(layout)
         self.loop = EngineLoop(self.runner, TOKENIZER, threaded=False)
@@ -151,11 +170,12 @@ class Toy:
         self.deltas = {}
         self.errors = {}
 
-    def submit(self, prompt, max_tokens, **options):
+    def submit(self, prompt, max_tokens, adapter=None, **options):
         if "regex" not in options:
             options["stop_token_ids"] = [STOP]
         params = SamplingParams(max_tokens=max_tokens, **options)
         request = self.loop.intake.request(prompt, params)
+        request.adapter = ADAPTERS.get(adapter)
         self.deltas[request] = []
 
         def sink(event):

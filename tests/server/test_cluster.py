@@ -1,56 +1,21 @@
 """Several processes on loopback: one model on two hosts, and prefill apart from decode."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import httpx
 import pytest
 
 from tests import checkpoints as ck
 from tests.processes import (
-    ROOT,
-    SMALL,
     assert_refused,
     decode,
-    free_port,
     jetllama,
-    launched,
     serving,
 )
 from tests.server.calls import call, code_of
+from tests.server.hosts import two_hosts, with_devices
 
 pytestmark = pytest.mark.slow
-
-
-def with_devices(count):
-    return {
-        **os.environ,
-        "JAX_PLATFORMS": "cpu",
-        "JAX_NUM_CPU_DEVICES": str(count),
-    }
-
-
-@contextmanager
-def two_hosts(folder, *follower_flags, dump=None):
-    env = [with_devices(2) | ({"JAX_DUMP_IR_TO": f"{dump}/{i}"} if dump else {}) for i in (0, 1)]
-    command = [
-        ROOT / "run_server.py",
-        f"--checkpoint_path={folder}",
-        "--port=0",
-        "--http_port=0",
-        *SMALL,
-    ]
-    command += [
-        "--max_cache_length=8192",
-        f"--coordinator_address=127.0.0.1:{free_port()}",
-        "--num_processes=2",
-    ]
-    with (
-        launched(*command, "--process_id=0", env=env[0]) as leader,
-        launched(*command, "--process_id=1", *follower_flags, env=env[1]) as follower,
-    ):
-        yield leader, follower
 
 
 def assert_oracles_tokens(server, folder):

@@ -155,11 +155,11 @@ def test_a_gguf_file_or_an_adapter_is_named_as_such(tiny, tmp_path):
     (adapter := tmp_path / "adapter").mkdir()
     for folder in (beside, alone):
         (folder / "model.gguf").write_bytes(b"GGUF")
-    (adapter / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
+    (adapter / "adapter_config.json").write_text('{"base_model_name_or_path": "/no/base"}')
     for path, words in (
         (beside / "model.gguf", "is a GGUF file"),
         (alone, "is a GGUF file"),
-        (adapter, "is an adapter for org/base"),
+        (adapter, "is an adapter for /no/base"),
     ):
         with pytest.raises(ConfigError, match=words):
             Source.open(ck.small_config(path))

@@ -2,26 +2,21 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-from jetllama.arrays import HostArray
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index, check_float, interpreting
-from jetllama.checkpoint_convert.readers import torch_files
+from jetllama.checkpoint_convert.readers.tensor_files import Stored, by_label, scan
 from jetllama.checkpoint_convert.readers.unread import check_unread
-from jetllama.errors import ConfigError, first_line
+from jetllama.errors import ConfigError
 from jetllama.files import Folder
 from jetllama.models.config import ModelConfig
 from jetllama.models.config_json import refuse_unless
 from jetllama.models.families import find_family
 from jetllama.models.families.llama import LLAMA
-from jetllama.models.family import Family
-from jetllama.models.tensors import View
 from jetllama.quantization.array import Matrix
 
 logger = logging.getLogger(__name__)
@@ -45,59 +40,7 @@ def _weight_files(folder: Folder) -> list[Path]:
     raise ConfigError(f"{folder.location} has no model.safetensors or pytorch_model.bin")
 
 
-class _Stored(NamedTuple):
-    label: str
-    shape: Sequence[int]
-    dtype: str
-    source: Any  # A safetensors path, or a memory-mapped torch tensor.
-
-    def read_view(self, view: View, index: Index) -> HostArray:
-        """Reads from the first of the view's rows to the last, and picks them out."""
-        rows = view.rows(index[0])
-        first = int(rows.min())
-        span = (slice(first, int(rows.max()) + 1), *index[1:])
-        if view.expert is None:
-            return self.read(span)[rows - first]
-        expert, _ = view.expert
-        return np.asarray(self.read((slice(expert, expert + 1), *span))[0][rows - first])
-
-    def read(self, index: Index) -> HostArray:
-        if not isinstance(self.source, Path):
-            return torch_files.to_numpy(self.source[index])
-        with safe_open(self.source, "numpy") as file:  # Closing unmaps the pages that were read.
-            if index == tuple(slice(0, size) for size in self.shape):
-                return np.asarray(file.get_tensor(self.label))
-            return np.asarray(file.get_slice(self.label)[index])
-
-
-def _scan(path: Path) -> list[_Stored]:
-    if path.suffix != ".safetensors":
-        tensors = torch_files.load_tensors(path)
-        return [_Stored(label, t.shape, str(t.dtype), t) for label, t in tensors.items()]
-    try:
-        with safe_open(path, "numpy") as file:
-            headers = {label: file.get_slice(label) for label in file.keys()}  # noqa: SIM118
-            return [_Stored(key, h.get_shape(), h.get_dtype(), path) for key, h in headers.items()]
-    except SafetensorError as error:
-        message = f"{path} is truncated or damaged ({first_line(error)}); download it again"
-        raise ConfigError(message) from error
-
-
-def _by_label(family: Family, stored: Iterable[_Stored]) -> dict[str, _Stored]:
-    """Under the labels that the family declares, and without what it does not need."""
-    found = {}
-    for each in stored:
-        label = each.label
-        if family.unneeded and re.fullmatch(family.unneeded, label):
-            continue
-        for other, declared in family.other_prefixes:
-            if each.label.startswith(other):
-                label = declared + each.label.removeprefix(other)
-        found[label] = each
-    return found
-
-
-def _are_equal(first: _Stored, second: _Stored) -> bool:
+def _are_equal(first: Stored, second: Stored) -> bool:
     if tuple(first.shape) != tuple(second.shape):
         return False
     rows, columns = first.shape
@@ -114,13 +57,13 @@ class HuggingFaceCheckpoint(Checkpoint):
     def __init__(self, folder: Folder) -> None:
         self.config = parse_config(folder.json("config.json"))
         self._folder = self.side_files = folder
-        self._stored: dict[str, _Stored] = {}  # By label.
+        self._stored: dict[str, Stored] = {}  # By label.
 
     def open_weights(self) -> None:
         if self._stored:
             return
         files = _weight_files(self._folder)
-        stored = _by_label(self.config.family, (each for path in files for each in _scan(path)))
+        stored = by_label(self.config.family, (each for path in files for each in scan(path)))
         if self.config.tied:
             self._settle_tie(stored)
         tensors = self.config.tensors.values()
@@ -133,7 +76,7 @@ class HuggingFaceCheckpoint(Checkpoint):
         check_unread(stored, {tensor.label for tensor in tensors}, layer_prefix)
         self._stored = stored
 
-    def _settle_tie(self, stored: dict[str, _Stored]) -> None:
+    def _settle_tie(self, stored: dict[str, Stored]) -> None:
         """A tied model may store either matrix or both. If they differ, it is not tied after all."""
         untied = replace(self.config, tied=False)
         embedding, head = untied.tensors["embedding"].label, untied.tensors["head"].label

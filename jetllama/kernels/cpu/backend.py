@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jetllama.arrays import round_up
-from jetllama.kernels.backend import Backend, check_window_and_cap
+from jetllama.kernels.backend import Backend, LowRank, check_window_and_cap
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.cpu import packing
 from jetllama.quantization.array import Matrix
@@ -73,6 +73,12 @@ class CpuBackend(Backend):
             format=packing.FORMATS.index(weights.format),
             terms=self._activation_terms(precise=False),
         )
+
+    def add_low_rank(
+        self, y: jax.Array, x: jax.Array, factors: LowRank, places: jax.Array
+    ) -> jax.Array:
+        call = jax.ffi.ffi_call("jetllama_low_rank", _floats(*y.shape), input_output_aliases={0: 0})
+        return call(y, x, factors.a, factors.b, places, widths=np.array(factors.widths, np.int64))
 
     def _activation_terms(self, precise: bool) -> int:
         """How many int8 terms stand for an activation against integer weights. With none, it is float."""

@@ -14,7 +14,7 @@ from jetllama.kernels.cpu import limits
 logger = logging.getLogger(__name__)
 _HANDLERS = [
     f"jetllama_{name}"
-    for name in ("matmul", "grouped_matmul", "attend", "rms_norm", "swiglu", "zeros")
+    for name in ("matmul", "grouped_matmul", "low_rank", "attend", "rms_norm", "swiglu", "zeros")
 ]
 
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
-from jetllama.kernels.backend import Backend, PackedMatrix, check_window_and_cap
+from jetllama.kernels.backend import Backend, LowRank, PackedMatrix, check_window_and_cap
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.portable import attention, operations
 from jetllama.quantization.array import Matrix
@@ -38,6 +38,11 @@ class PortableBackend(Backend):
 
     def grouped_matmul(self, x: jax.Array, weights: PackedMatrix, experts: jax.Array) -> jax.Array:
         return operations.grouped_matmul(x, weights, experts, operations.precision_for(self.dtype))
+
+    def add_low_rank(
+        self, y: jax.Array, x: jax.Array, factors: LowRank, places: jax.Array
+    ) -> jax.Array:
+        return operations.add_low_rank(y, x, factors, places, operations.precision_for(self.dtype))
 
     def lookup(self, weight: PackedMatrix, ids: jax.Array) -> jax.Array:
         return operations.lookup(weight, ids, self.activation_dtype)

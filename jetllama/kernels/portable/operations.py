@@ -4,7 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jetllama.kernels.backend import LowRank
 from jetllama.quantization.array import Matrix, QuantizedArray
 
 
@@ -54,6 +56,31 @@ def grouped_matmul(
 
     zeros = jnp.zeros((len(x), channels), x.dtype)
     return jnp.asarray(jax.lax.fori_loop(0, count, add_expert, zeros))
+
+
+def add_low_rank(
+    y: jax.Array,
+    x: jax.Array,
+    factors: LowRank,
+    places: jax.Array,
+    precision: jax.lax.Precision | None,
+) -> jax.Array:
+    """Every row meets every adapter, and keeps its own. So there are two matmuls, and no gather."""
+    count, projections, rank, _ = factors.a.shape
+    hidden = matmul(x, factors.a.reshape(count * projections * rank, -1), False, precision)
+    mine = places[:, None] == jnp.arange(count)
+    hidden = jnp.where(mine[..., None, None], hidden.reshape(-1, count, projections, rank), 0)
+    columns = jnp.split(factors.b.reshape(count * rank, -1), np.cumsum(factors.widths)[:-1], axis=1)
+    changes = [
+        jnp.matmul(
+            hidden[:, :, projection].reshape(len(x), -1),
+            b.astype(x.dtype),
+            precision=precision,
+            preferred_element_type=jnp.float32,
+        )
+        for projection, b in enumerate(columns)
+    ]
+    return (y + jnp.concatenate(changes, axis=1)).astype(y.dtype)
 
 
 def lookup(weight: Matrix, ids: jax.Array, dtype: Any) -> jax.Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jetllama.arrays import ceil_div
-from jetllama.kernels.backend import Backend, PackedMatrix, check_window_and_cap
+from jetllama.kernels.backend import Backend, LowRank, PackedMatrix, check_window_and_cap
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.portable import operations
 from jetllama.kernels.tpu import attention, blockwise_matmul, grouped_matmul
@@ -68,6 +68,11 @@ class TpuBackend(Backend):
             interpret=self.interpret,
             bounds_checks=self.bounds_checks,
         )
+
+    def add_low_rank(
+        self, y: jax.Array, x: jax.Array, factors: LowRank, places: jax.Array
+    ) -> jax.Array:
+        return operations.add_low_rank(y, x, factors, places, operations.precision_for(self.dtype))
 
     def lookup(self, weight: PackedMatrix, ids: jax.Array) -> jax.Array:
         return operations.lookup(weight, ids, self.activation_dtype)

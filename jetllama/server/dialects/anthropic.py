@@ -120,7 +120,7 @@ class AnthropicMessages(BlockDialect):
             "id": self._id,
             "type": "message",
             "role": "assistant",
-            "model": self._served.name,
+            "model": self._served.name_in_reply(self.body.model),
             "content": list(map(_content, self.blocks)),
             "usage": _usage(answers),
             **self._ending(),

@@ -47,6 +47,14 @@ class Served(NamedTuple):
     tokenizer: Tokenizer
     defaults: Mapping[str, Any] = {}  # For the sampling options that a request leaves out.
     responses: ResponseStore | None = None
+    has_adapters: bool = False
+
+    def adapter(self, model: str | None) -> str | None:
+        """Once adapters are on, any name but the base model's is an adapter's, or is refused."""
+        return model if self.has_adapters and model != self.name else None
+
+    def name_in_reply(self, model: str | None) -> str:
+        return self.adapter(model) or self.name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +64,7 @@ class Query:
     prompts: Sequence[Prompt]
     params: SamplingParams
     model: str | None = None
+    lora: str | None = None  # The name of an adapter.
     stream: bool = False
     echo: bool = False  # Whether each answer repeats its prompt.
     bos: bool = True  # Whether a prompt of text gets one.
@@ -76,6 +85,7 @@ class Query:
                     requests.append(intake.chat(prompt, self.params))
                 else:
                     requests.append(intake.request(prompt, self.params, bos=self.bos))
+            requests[-1].lora = self.lora
         return requests
 
 
@@ -100,7 +110,7 @@ class Dialect(ABC, Generic[Frames]):
         try:
             yield
         except errors.RequestError as error:
-            error.rename_fields(self.field_names())
+            error.rename_fields({"lora": "model", **self.field_names()})
             raise
 
     @staticmethod

@@ -15,12 +15,12 @@ from jetllama.server import protocol
 from jetllama.server.dialects.dialect import Dialect, Prompt, Query
 from jetllama.tokenization.tokenizer import Tokenizer
 
-_UNSUPPORTED_FIELDS = ("session_cache", "lora_adapter_id")
 _SALT_KEY = "x-cache-salt"  # In the metadata, since the message has no field for it.
 _STATUSES = {
     errors.JetllamaError: grpc.StatusCode.INTERNAL,
     errors.RequestError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.UnsupportedError: grpc.StatusCode.UNIMPLEMENTED,
+    errors.UnknownModelError: grpc.StatusCode.NOT_FOUND,
     errors.TooSlowError: grpc.StatusCode.DEADLINE_EXCEEDED,
     errors.AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -48,20 +48,31 @@ class JetStreamGrpc(Dialect[Any]):
 
     def field_names(self) -> Mapping[str, str]:
         prompt = "text_content" if self._is_text else "token_content"
-        return {"n": "num_samples", "prompt": prompt, "cache_salt": _SALT_KEY}
+        return {
+            "n": "num_samples",
+            "prompt": prompt,
+            "cache_salt": _SALT_KEY,
+            "lora": "lora_adapter_id",
+        }
 
     def query(self) -> Query:
-        for name in _UNSUPPORTED_FIELDS:
-            if getattr(self._message, name):
-                raise errors.UnsupportedError(f"`{name}` is not supported", field=name)
+        message = self._message
+        if message.session_cache:
+            raise errors.UnsupportedError("`session_cache` is not supported")
         params = replace(
             self._params,
-            max_tokens=self._message.max_tokens,
+            max_tokens=message.max_tokens,
             n=self._samples,
-            priority=self._message.priority,
+            priority=message.priority,
             cache_salt=self._cache_salt,
         )
-        return Query(prompts=[self._prompt()], params=params, stream=True)
+        return Query(
+            prompts=[self._prompt()],
+            params=params,
+            lora=message.lora_adapter_id or None,
+            stream=True,
+            bos=not message.has_bos,
+        )
 
     def _prompt(self) -> Prompt:
         if self._is_text:

@@ -65,8 +65,8 @@ class OpenAIChat(OpenAIDialect):
     body: ChatBody
 
     def __init__(self, data: bytes, served: Served) -> None:
-        super().__init__(served)
         self.body = ChatBody.parse(data)
+        super().__init__(served, self.body.model)
         if self.body.top_logprobs and not self.body.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs` to be true", field="top_logprobs")
         self._begun: set[int] = set()  # The answers whose role has been sent.

@@ -41,8 +41,8 @@ class OpenAICompletions(OpenAIDialect):
     body: CompletionBody
 
     def __init__(self, data: bytes, served: Served) -> None:
-        super().__init__(served)
         self.body = CompletionBody.parse(data)
+        super().__init__(served, self.body.model)
         self._prompts = self.body.prompts()
         self._begun: set[int] = set()  # The answers that have had their first text.
         self._offsets: dict[int, int] = {}  # Where each answer's next token starts in its text.

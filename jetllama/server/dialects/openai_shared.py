@@ -58,7 +58,7 @@ class OpenAIDialect(HttpDialect):
     chunk_object: ClassVar[str]
     body: GenerationBody
 
-    def __init__(self, served: Served) -> None:
+    def __init__(self, served: Served, model: str | None) -> None:
         self.tokenizer = served.tokenizer
         self.defaults = served.defaults
         # An answer's later chunks differ only in their text. These are what goes around it.
@@ -66,7 +66,7 @@ class OpenAIDialect(HttpDialect):
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": served.name,
+            "model": served.name_in_reply(model),
         }
 
     @property

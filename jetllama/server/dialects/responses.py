@@ -115,7 +115,7 @@ class Responses(BlockDialect):
             "id": f"resp_{self._key}",
             "object": "response",
             "created_at": self._created_at,
-            "model": self._served.name,
+            "model": self._served.name_in_reply(self.body.model),
             "status": status,
             "output": list(map(self._item, self.blocks)),
             **dict.fromkeys(["error", "incomplete_details", "usage"]),

@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "grouped_matmul.h"
+#include "low_rank.h"
 #include "matmul.h"
 #include "rowwise.h"
 #include "xla/ffi/api/ffi.h"
@@ -43,6 +44,21 @@ ffi::Error MultiplyGrouped(F32 x, U32 words, S32 experts, ffi::Result<F32> out, 
                     x.dimensions()[1], channels, Format(format), terms},
                    experts.typed_data(), words.dimensions()[0] / ceil_div(channels, kPanel));
   });
+}
+
+// The result aliases the first argument, so only the result is used.
+ffi::Error AddLowRank(F32, F32 x, Any a, Any b, S32 places, ffi::Result<F32> y,
+                      ffi::Span<const int64_t> widths) {
+  auto run = [&](auto element) {
+    using T = decltype(element);
+    return guarded([&] {
+      add_low_rank<T>({x.typed_data(), y->typed_data(), static_cast<const T*>(a.untyped_data()),
+                       static_cast<const T*>(b.untyped_data()), places.typed_data(), widths.begin(),
+                       x.dimensions()[0], x.dimensions()[1], y->dimensions()[1], a.dimensions()[0],
+                       a.dimensions()[1], a.dimensions()[2]});
+    });
+  };
+  return a.element_type() == ffi::F32 ? run(float{}) : run(uint16_t{});
 }
 
 ffi::Error Normalize(F32 x, F32 gain, ffi::Result<F32> out, float epsilon) {
@@ -106,6 +122,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_matmul, Multiply,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_grouped_matmul, MultiplyGrouped,
                               ffi::Ffi::Bind().Arg<F32>().Arg<U32>().Arg<S32>().Ret<F32>()
                                   .Attr<int64_t>("format").Attr<int64_t>("terms"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_low_rank, AddLowRank,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<Any>().Arg<Any>()
+                                  .Arg<S32>().Ret<F32>().Attr<ffi::Span<const int64_t>>("widths"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_rms_norm, Normalize,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Ret<F32>()
                                   .Attr<float>("epsilon"));

@@ -1,0 +1,39 @@
+"""A checkpoint with a LoRA adapter added into its weights, as they are read."""
+
+import numpy as np
+
+from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index
+from jetllama.checkpoint_convert.readers.peft import PeftAdapter
+from jetllama.errors import ConfigError
+from jetllama.quantization.array import Matrix
+
+
+class MergedCheckpoint(Checkpoint):
+    keeps_types = (
+        False  # Whether each sum is rounded from float32 to the type that the base stores.
+    )
+
+    def __init__(self, base: Checkpoint, adapter: PeftAdapter) -> None:
+        if base.scheme:
+            raise ConfigError(
+                f"an adapter cannot be merged into weights that are stored as {base.scheme}; give "
+                "the unquantized base, or serve the two with --lora=NAME=PATH"
+            )
+        self.config = base.config
+        self.side_files = base.side_files
+        self._base = base
+        self._factors = adapter.read("", base.config, np.float32, max_rank=None).factors
+
+    def open_weights(self) -> None:
+        self._base.open_weights()
+        self.config = self._base.config
+
+    def read(self, name: str, index: Index) -> Matrix:
+        part = self._base.read(name, index)
+        if name not in self._factors:
+            return part
+        a, b = self._factors[name]
+        rows, columns = index
+        weight = np.asarray(part)
+        merged = weight.astype(np.float32) + b[rows] @ a[:, columns]
+        return merged.astype(weight.dtype) if self.keeps_types else merged

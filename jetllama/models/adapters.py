@@ -1,0 +1,47 @@
+"""Which of a model's matmuls LoRA adapters can change, and how they join it for a step.
+
+An adapter is split as the weight is. Where a matmul's outputs are split, every device has all of `a`
+and its own part of `b`. Where its inputs are, it is the other way round, and the change joins the
+partial sums before their all-reduce. So adapters add no traffic between devices.
+"""
+
+from typing import Any
+
+import jax
+
+from jetllama.kernels.backend import LowRank
+from jetllama.models.config import ModelConfig
+from jetllama.models.decoder import Decoder
+from jetllama.models.layers import Linear
+from jetllama.models.tensors import Axis, Tensor
+
+Bank = tuple[LowRank, ...]  # The loaded adapters, with an entry for each of `adaptable`.
+
+
+def _is_linear(node: Any) -> bool:
+    return isinstance(node, Linear)
+
+
+def _adaptable_by_position(config: ModelConfig) -> dict[int, tuple[Tensor, ...]]:
+    """By position among the layers' `Linear`s. Routers are left out, and experts are not among them."""
+    linears = filter(_is_linear, jax.tree.leaves(config.outline.layers, is_leaf=_is_linear))
+    return {
+        position: linear.weight
+        for position, linear in enumerate(linears)
+        if Axis.EXPERTS not in linear.weight[0].axes
+    }
+
+
+def adaptable(config: ModelConfig) -> list[tuple[Tensor, ...]]:
+    """The projections of each matmul that an adapter may change."""
+    return list(_adaptable_by_position(config).values())
+
+
+def with_adapters(model: Decoder, config: ModelConfig, bank: Bank, places: jax.Array) -> Decoder:
+    """The model in which token t goes through the adapter in places[t]."""
+    nodes, structure = jax.tree.flatten(model.layers, is_leaf=_is_linear)
+    linears = [index for index, node in enumerate(nodes) if _is_linear(node)]
+    for position, factors in zip(_adaptable_by_position(config), bank, strict=True):
+        index = linears[position]
+        nodes[index] = nodes[index].replace(adapters=(factors, places))
+    return model.replace(layers=jax.tree.unflatten(structure, nodes))

@@ -1,0 +1,41 @@
+"""Which adapter is in which of the device's places for them."""
+
+from collections import OrderedDict
+
+from jetllama.step import NO_ADAPTER, Adapter, LoadAdapter, Preparation
+
+
+class AdapterPlaces:
+    """An adapter that nobody holds stays where it is, until it is the least recently used."""
+
+    def __init__(self, count: int) -> None:
+        self.loaded: list[Adapter | None] = [None] * count
+        self._holders = [0] * count
+        self._idle = OrderedDict.fromkeys(range(count))  # Least recently used first.
+
+    def has_room_for(self, adapter: Adapter | None) -> bool:
+        return adapter is None or bool(self._idle) or adapter in self.loaded
+
+    def hold(self, adapter: Adapter | None, loads: list[Preparation]) -> int:
+        """The adapter's place. If it has to be copied there, that is added to `loads`."""
+        if adapter is None:
+            return NO_ADAPTER
+        if adapter in self.loaded:
+            place = self.loaded.index(adapter)
+        else:
+            place = next(iter(self._idle))
+            self.loaded[place] = adapter
+            loads.append(LoadAdapter(place, adapter))
+        self._idle.pop(place, None)
+        self._holders[place] += 1
+        return place
+
+    def release(self, place: int) -> None:
+        if place != NO_ADAPTER:
+            self._holders[place] -= 1
+            if not self._holders[place]:
+                self._idle[place] = None
+
+    def forget(self) -> None:
+        """For when the device's state is lost. Nobody may hold a place."""
+        self.loaded = [None] * len(self.loaded)
