@@ -180,6 +180,14 @@ def our_logits(folder, ids, adapter=None, **flags):
     return np.concatenate(logits)
 
 
+def our_hidden_states(source, ids):
+    """Before the final norm, from one step."""
+    runner = source.load(source.layout())
+    state = runner.new_state()
+    runner.run(state, Step([Span(ids, len(ids), array("i", range(runner.layout.table_width)))]))
+    return np.asarray(state.hidden[: len(ids)])
+
+
 def mean_kl(reference, logits):
     def log_softmax(x):
         x = x.astype(np.float64) - x.max(-1, keepdims=True)

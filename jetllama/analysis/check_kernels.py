@@ -21,7 +21,7 @@ from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.quantization.array import Matrix
 from jetllama.quantization.rounding import quantize
-from jetllama.quantization.schemes import SCHEMES
+from jetllama.quantization.schemes import STORED_SCHEMES
 from jetllama.step import Span
 
 BFLOAT16 = np.dtype("bfloat16")
@@ -80,7 +80,7 @@ def _noise(*shape: int) -> HostArray:
 
 @lru_cache(maxsize=1)  # Cases that share a weight are neighbours.
 def _weight(shape: tuple[int, int], scheme: str | None) -> Matrix:
-    return quantize(_noise(*shape), SCHEMES[scheme]) if scheme else _noise(*shape)
+    return quantize(_noise(*shape), STORED_SCHEMES[scheme]) if scheme else _noise(*shape)
 
 
 @dataclass(frozen=True)
@@ -270,7 +270,11 @@ KernelCase = MatmulCase | AttentionCase
 def kernel_cases(sizes: Sizes) -> list[KernelCase]:
     both = (False, True)
     return [
-        *(MatmulCase(sizes, scheme, rows) for scheme in (None, *SCHEMES) for rows in (8, 256)),
+        *(
+            MatmulCase(sizes, scheme, rows)
+            for scheme in (None, *STORED_SCHEMES)
+            for rows in (8, 256)
+        ),
         *(
             AttentionCase(sizes, head_dim, int8=int8, mixed=mixed)
             for head_dim, int8, mixed in product((64, 128, 256), both, both)

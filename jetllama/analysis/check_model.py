@@ -112,7 +112,7 @@ class ModelCase:
         page_size = backend.page_size(self._layout.sequences, _LONGEST)
         pages = self._layout.sequences * ceil_div(_LONGEST, page_size)
         layout = replace(self._layout, backend=backend, page_size=page_size, pages=pages)
-        model = load_model(self._checkpoint, layout.partition, layout.mesh, backend, layout.scheme)
+        model = load_model(self._checkpoint, layout.partition, layout.mesh, backend, layout.formats)
         return Runner(layout, model)
 
     def agreement(self, backend: Backend) -> Agreement:
@@ -123,7 +123,7 @@ class ModelCase:
         answers = _generate(self._runner(backend), prompts)
         tensors = {
             name: reference.dequantize(
-                checkpoint.read_as(name, checkpoint.whole(name), self._layout.scheme)
+                checkpoint.read_as(name, checkpoint.whole(name), self._layout.formats[name].scheme)
             )
             for name in config.tensors
         }

@@ -4,7 +4,7 @@ import gc
 import math
 import tempfile
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, NamedTuple
 
@@ -41,7 +41,7 @@ class Evaluation:
     answers: list[dict[str, str]]
 
 
-class _Scores(NamedTuple):
+class Scores(NamedTuple):
     """Each is a mean over the predicted tokens."""
 
     loss: float
@@ -54,7 +54,7 @@ def _all_pages(runner: Runner) -> "array[int]":
     return array("i", range(runner.layout.table_width))
 
 
-def _logprobs(
+def logprobs_of(
     runner: Runner, windows: list[list[int]], label: str
 ) -> Iterator[NDArray[np.float32]]:
     """The distribution [tokens, V] after all but the last token of each window, a chunk at a time."""
@@ -110,23 +110,25 @@ def _baseline(source: Source, path: str | None) -> Source:
     return baseline
 
 
-def _compare(runner: Runner, windows: list[list[int]], spill: IO[bytes]) -> _Scores:
-    """Scores the windows beside the baseline's logprobs, which `spill` holds chunk by chunk."""
+def compare(
+    logprobs: Iterable[NDArray[np.float32]], windows: list[list[int]], spill: IO[bytes]
+) -> Scores:
+    """Scores the windows beside the baseline's logprobs, which `spill` holds in the same chunks."""
     targets = np.array([token for each in windows for token in each[1:]])
-    totals = np.zeros(len(_Scores._fields))
+    totals = np.zeros(len(Scores._fields))
     done = 0
     spill.seek(0)
-    for ours in _logprobs(runner, windows, "Scoring"):
+    for ours in logprobs:
         theirs = np.load(spill)
         picks = (np.arange(len(ours)), targets[done : done + len(ours)])
         agreed = ours.argmax(1) == theirs.argmax(1)
         measures = -ours[picks], -theirs[picks], np.exp(theirs) * (theirs - ours), agreed
         totals += [each.sum(dtype=np.float64) for each in measures]
         done += len(ours)
-    return _Scores(*(totals / done).tolist())
+    return Scores(*(totals / done).tolist())
 
 
-def _for_scoring(config: EngineConfig, window: int) -> EngineConfig:
+def for_scoring(config: EngineConfig, window: int) -> EngineConfig:
     return replace(
         config, batch_size=1, max_batch_tokens=_CHUNK, max_cache_length=window, context_length=None
     )
@@ -139,7 +141,7 @@ def evaluate_each(
     first = Source.open(configs[0])
     asked = first.config.max_cache_length or first.config.context_length
     window = asked or min(_WINDOW, first.checkpoint.config.max_length)
-    sources = [replace(first, config=_for_scoring(config, window)) for config in configs]
+    sources = [replace(first, config=for_scoring(config, window)) for config in configs]
     baseline = _baseline(sources[0], baseline_path)
     tokenizer = first.tokenizer()
     ids = tokenizer.encode_plain(text[: max_tokens * tokenizer.longest_token])[:max_tokens]
@@ -153,14 +155,14 @@ def evaluate_each(
 
     with tempfile.TemporaryFile() as spill:
         runner = baseline.load(baseline.layout())
-        for logprobs in _logprobs(runner, windows, "Scoring the baseline"):
+        for logprobs in logprobs_of(runner, windows, "Scoring the baseline"):
             np.save(spill, logprobs)
         expected = [_greedy_answer(runner, tokenizer, question) for question in _QUESTIONS]
         for source in sources:
             del runner
             gc.collect()
             runner = source.load(source.layout())
-            scores = _compare(runner, windows, spill)
+            scores = compare(logprobs_of(runner, windows, "Scoring"), windows, spill)
             answers = [
                 {
                     "prompt": question,

@@ -87,14 +87,17 @@ def _entry(record: Any) -> Entry | None:
     return Entry(prompt, _first_text(record, _ANSWER_KEYS) or "", limit)
 
 
+def is_json(path: Path, text: str) -> bool:
+    return path.suffix.lower() in (".json", ".jsonl") or text.lstrip()[:1] in ("{", "[")
+
+
 def read_entries(path: Path, kind: str | None) -> list[Entry]:
     """Reads JSON records or a prompt to a line. With no `kind`, the file's look decides which."""
     text = read_text(path)
     if "\0" in text:
         raise ConfigError(f"{path} is not text; save it as UTF-8")
-    looks_like_json = path.suffix.lower() in (".json", ".jsonl") or text.lstrip()[:1] in ("{", "[")
     entries = []
-    plain = kind == "text" or (kind is None and not looks_like_json)
+    plain = kind == "text" or (kind is None and not is_json(path, text))
     records = [line for line in text.split("\n") if line.strip()] if plain else _records(text, path)
     for number, record in enumerate(records, 1):
         try:

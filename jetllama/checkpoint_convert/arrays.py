@@ -10,6 +10,7 @@ import tensorstore
 from jetllama.errors import ConfigError, first_line
 
 PARTS = ("values", "scales", "offsets")  # In the order of a QuantizedArray's leaves.
+ORDER = "order"  # One more part, of a tensor whose columns are stored in another order.
 _INDEX_CACHE = "cache_pool#index"
 _INDEX_CACHE_BYTES = 64 << 20
 

@@ -1,17 +1,19 @@
 """What every reader provides: a config, and any rectangle of any tensor, in one common layout."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 
+from jetllama.arrays import HostArray
 from jetllama.errors import ConfigError, JetllamaError, first_line
 from jetllama.files import Folder
 from jetllama.models.config import ModelConfig
-from jetllama.quantization.array import Matrix
+from jetllama.quantization.array import Matrix, QuantizedArray
 from jetllama.quantization.rounding import quantize
-from jetllama.quantization.schemes import Scheme, scheme_named
+from jetllama.quantization.schemes import DEFAULT_SCHEME, Formats, Scheme, scheme_named
 
 Index = tuple[slice, ...]
 _FLOAT_TYPES = ("f16", "bf16", "f32", "f64", "float16", "bfloat16", "float32", "float64")
@@ -19,7 +21,8 @@ _FLOAT_TYPES = ("f16", "bf16", "f32", "f64", "float16", "bfloat16", "float32", "
 
 class Checkpoint(ABC):
     config: ModelConfig
-    scheme: str | None = None  # If it is stored quantized.
+    scheme: str | None = None  # If it is stored quantized: that of most of its weights.
+    quantizing_seconds = 0.0  # That `read_as` has spent on that.
     side_files: Folder | None = None  # Where its tokenizer and their settings are.
     origin: str | None = None  # What it was converted from.
 
@@ -33,20 +36,33 @@ class Checkpoint(ABC):
     def open_weights(self) -> None:  # noqa: B027
         """Finds and checks the tensors, which may take a download. It may correct `config`."""
 
-    def _rounded_to(self, name: str, scheme: str | None) -> Scheme | None:
-        """The scheme that a tensor has yet to be quantized to, for a model in `scheme`."""
-        return None if self.scheme else self.config.tensors[name].scheme(scheme_named(scheme))
+    def stored_formats(self) -> Formats:
+        """`open_weights` may correct these too."""
+        return self.config.formats(scheme_named(self.scheme))
 
-    def needs_whole_rows(self, name: str, scheme: str | None) -> bool:
-        """Whether any part of a row depends on all of it, through the scale that they share."""
-        target = self._rounded_to(name, scheme)
-        return target is not None and target.block is None
+    def column_order(self, name: str) -> HostArray:
+        """For a tensor whose format has an `order`: the input that each column from `read` takes."""
+        raise KeyError(name)
 
-    def read_as(self, name: str, index: Index, scheme: str | None) -> Matrix:
-        """As `read`, but quantized for a model in `scheme`. See `needs_whole_rows` first."""
-        target = self._rounded_to(name, scheme)
+    def formats(self, scheme: str | None, quantize_all: bool = False) -> Formats:
+        """For a model in `scheme`. With `quantize_all`, what a quantized file left out becomes int8."""
+        if not self.scheme:
+            return self.config.formats(scheme_named(scheme))
+        rest = self.config.formats(DEFAULT_SCHEME if quantize_all else None)
+        return {
+            name: each if each.scheme else rest[name]
+            for name, each in self.stored_formats().items()
+        }
+
+    def read_as(self, name: str, index: Index, scheme: Scheme | None) -> Matrix:
+        """As `read`, but quantized if it is not yet. A scale for each row needs whole rows."""
         part = self.read(name, index)
-        return quantize(np.asarray(part), target) if target else part
+        if scheme is None or isinstance(part, QuantizedArray):
+            return part
+        started_at = time.monotonic()
+        quantized = quantize(np.asarray(part), scheme)
+        self.quantizing_seconds += time.monotonic() - started_at
+        return quantized
 
     def check_shape(self, name: str, label: str, shape: Sequence[int] | None) -> None:
         if shape is None:
@@ -66,7 +82,8 @@ def check_float(label: str, dtype: str) -> None:
     """`dtype` is as safetensors or PyTorch spells it."""
     if dtype.lower().removeprefix("torch.") not in _FLOAT_TYPES:
         raise ConfigError(
-            f"tensor {label} is {dtype}; give the unquantized checkpoint, with --quantize_weights"
+            f"tensor {label} is {dtype}, and the config does not say how it was quantized; give the "
+            "unquantized checkpoint, with --quantize_weights"
         )
 
 

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 import orbax.checkpoint as orbax
 
 from jetllama.arrays import HostArray
-from jetllama.checkpoint_convert.arrays import PARTS, Groups, array_name
+from jetllama.checkpoint_convert.arrays import ORDER, PARTS, Groups, array_name
 from jetllama.checkpoint_convert.checkpoint import Checkpoint
 from jetllama.checkpoint_convert.digests import chunk_digests, digest
 from jetllama.checkpoint_convert.manifest import ArrayEntry, Manifest, ModelEntry, TensorEntry
@@ -21,6 +22,7 @@ from jetllama.checkpoint_convert.side_files import copy_side_files
 from jetllama.errors import ConfigError, JetllamaError, first_line
 from jetllama.progress import track
 from jetllama.quantization.array import Matrix, QuantizedArray
+from jetllama.quantization.schemes import Format, Formats
 from jetllama.tokenization.tokenizer import Tokenizer
 
 _GROUP_VALUES = 1 << 26  # Tensors are saved about this many values at a time, which bounds memory.
@@ -32,15 +34,26 @@ class Sizes(NamedTuple):
     after: int
 
 
-def _parts_of(tensor: Matrix) -> dict[str, HostArray]:
-    return dict(zip(PARTS, jax.tree.leaves(tensor)))
+Weights = Iterable[tuple[str, Matrix]]  # Every tensor of a model, by name, in any order.
 
 
-def _save_group(folder: Path, group: str, tensors: dict[str, Matrix]) -> dict[str, TensorEntry]:
+def _parts_of(
+    checkpoint: Checkpoint, name: str, tensor: Matrix, held: Format
+) -> dict[str, HostArray]:
+    parts = dict(zip(PARTS, map(np.ascontiguousarray, jax.tree.leaves(tensor))))
+    if held.order:
+        parts[ORDER] = checkpoint.column_order(name).astype(np.int32)
+    return parts
+
+
+def _save_group(
+    folder: Path, group: str, checkpoint: Checkpoint, tensors: dict[str, Matrix], formats: Formats
+) -> dict[str, TensorEntry]:
+    parts = {
+        name: _parts_of(checkpoint, name, each, formats[name]) for name, each in tensors.items()
+    }
     arrays = {
-        array_name(name, part): array
-        for name, tensor in tensors.items()
-        for part, array in _parts_of(tensor).items()
+        array_name(name, part): array for name in parts for part, array in parts[name].items()
     }
     chunks = dict.fromkeys(arrays, orbax.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
     handler = orbax.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False, use_compression=False)
@@ -61,28 +74,32 @@ def _save_group(folder: Path, group: str, tensors: dict[str, Matrix]) -> dict[st
             scheme=tensor.scheme.name if isinstance(tensor, QuantizedArray) else None,
             group=group,
             arrays={
-                part: describe(array_name(name, part), array)
-                for part, array in _parts_of(tensor).items()
+                part: describe(array_name(name, part), array) for part, array in parts[name].items()
             },
+            order=formats[name].order,
         )
         for name, tensor in tensors.items()
     }
 
 
+def _as_read(checkpoint: Checkpoint, formats: Formats) -> Weights:
+    for name in track(checkpoint.config.tensors, "Converting"):
+        yield name, checkpoint.read_as(name, checkpoint.whole(name), formats[name].scheme)
+
+
 def _write_weights(
-    checkpoint: Checkpoint, scheme: str | None, output: Output
+    checkpoint: Checkpoint, weights: Weights, formats: Formats, output: Output
 ) -> dict[str, TensorEntry]:
-    names = list(checkpoint.config.tensors)
     entries: dict[str, TensorEntry] = {}
     held: dict[str, Matrix] = {}
     groups = 0
-    for name in track(names, "Converting"):
-        whole = checkpoint.whole(name)
-        held[name] = jax.tree.map(np.ascontiguousarray, checkpoint.read_as(name, whole, scheme))
+    for name, matrix in weights:
+        held[name] = matrix
+        del matrix  # Or it would outlive its group, while the next is read.
         values = sum(math.prod(tensor.shape) for tensor in held.values())
-        if values >= _GROUP_VALUES or name == names[-1]:
+        if values >= _GROUP_VALUES or len(entries) + len(held) == len(formats):
             with output.staged() as folder:
-                entries |= _save_group(folder, f"weights-{groups}", held)
+                entries |= _save_group(folder, f"weights-{groups}", checkpoint, held, formats)
             held.clear()
             groups += 1
     return entries
@@ -120,14 +137,16 @@ def convert(
     *,
     tokenizer_path: str | None,
     scheme: str | None,
+    formats: Formats,
+    weights: Weights | None,
     origin: str,
     location: str,
     overwrite: bool,
 ) -> Sizes:
+    """The checkpoint's weights have been opened. Give `weights` to store others in their place."""
     source = checkpoint.side_files
     if source and Path(source.location).resolve() == Path(location).expanduser().resolve():
         raise ConfigError("--output_checkpoint_dir is the input; give another folder")
-    checkpoint.open_weights()
     before = _size_before(checkpoint)
     try:
         with ExitStack() as stack:
@@ -145,7 +164,9 @@ def convert(
                 converted_from=origin,
                 data=output.data,
                 files=files,
-                tensors=_write_weights(checkpoint, scheme, output),
+                tensors=_write_weights(
+                    checkpoint, weights or _as_read(checkpoint, formats), formats, output
+                ),
             )
             output.commit(manifest.to_json())
     except JetllamaError:

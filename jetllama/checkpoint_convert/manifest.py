@@ -33,6 +33,7 @@ class RopeEntry(_Entry):
     original_length: int
     magnitude: float = 1.0
     turned: int | None = None
+    divisors: tuple[float, ...] = ()
 
 
 class ExpertsEntry(_Entry):
@@ -92,6 +93,7 @@ class TensorEntry(_Entry):
     scheme: str | None
     group: str
     arrays: dict[str, ArrayEntry]  # By part.
+    order: str | None = None  # As in `Format`.
 
 
 class Manifest(_Entry):

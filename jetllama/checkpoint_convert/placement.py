@@ -7,7 +7,7 @@ means to the backend, so one partition spec serves them all.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import jax
@@ -18,14 +18,16 @@ from jax.sharding import PartitionSpec as P
 from jetllama.arrays import HostArray, pad_to
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index
 from jetllama.kernels.backend import Backend, PackedMatrix
+from jetllama.models.config import ModelConfig
 from jetllama.models.decoder import Decoder
+from jetllama.models.layers import Piece, Pieces
 from jetllama.models.mesh import MESH_AXIS
 from jetllama.models.sharding import Partition
 from jetllama.models.tensors import Axis, Tensor
 from jetllama.progress import track
 from jetllama.quantization.array import Matrix, QuantizedArray, stack_rows
 from jetllama.quantization.rounding import abstract_quantized
-from jetllama.quantization.schemes import Scheme, scheme_named
+from jetllama.quantization.schemes import Formats, Scheme
 
 WEIGHT_SPEC = P(MESH_AXIS)
 
@@ -37,7 +39,8 @@ class _PartReader:
     checkpoint: Checkpoint
     partition: Partition
     tensor: Tensor
-    scheme: str | None
+    scheme: Scheme | None
+    needs_whole_rows: bool  # Whether it is being quantized, with one scale for each row.
     _last_index: Index | None = None
     _last: Matrix = None
 
@@ -54,12 +57,31 @@ class _PartReader:
         stop = min(rows.stop, whole_rows.stop)
         # A part that is all padding still needs its types: it reads one row, and keeps none.
         stored_rows = slice(min(rows.start, stop - 1), stop)
-        if self.checkpoint.needs_whole_rows(self.tensor.name, self.scheme):
+        if self.needs_whole_rows:
             part = self._read((stored_rows, *whole_columns))[:, columns[0]]
         else:
             part = self._read((stored_rows, *columns))
         kept = max(stop - rows.start, 0)
         return jax.tree.map(lambda leaf: pad_to(leaf[:kept], rows.stop - rows.start), part)
+
+
+def _in_pieces(
+    tensors: tuple[Tensor, ...],
+    formats: Formats,
+    matrix: Callable[[tuple[Tensor, ...]], PackedMatrix],
+    order: Callable[[Tensor], jax.Array],
+) -> PackedMatrix | Pieces:
+    """One matrix, unless the tensors differ in format or have their columns in another order."""
+    pieces = []
+    for shared, group in groupby(tensors, key=lambda tensor: formats[tensor.name]):
+        alike = tuple(group)
+        pieces.append(Piece(matrix(alike), order(alike[0]) if shared.order else None))
+    is_plain = len(pieces) == 1 and pieces[0].order is None
+    return pieces[0].weight if is_plain else Pieces(tuple(pieces))
+
+
+def _is_tied(config: ModelConfig, table: Tensor) -> bool:
+    return config.tied and Axis.VOCAB in table.axes
 
 
 @dataclass
@@ -70,8 +92,11 @@ class _Loader:
     partition: Partition
     sharding: NamedSharding
     backend: Backend
-    scheme: str | None
+    formats: Formats
     progress: Iterator[str]
+
+    def __post_init__(self) -> None:
+        self._stored = self.checkpoint.stored_formats()
 
     def local_size(self, axis: Axis) -> int:
         return self.partition.local_size(axis)
@@ -84,7 +109,21 @@ class _Loader:
         return placed
 
     def matrix(self, *tensors: Tensor) -> PackedMatrix:
-        return self._place(tensors, lambda parts: self.backend.pack(self._stack(parts)))
+        def matrix(alike: tuple[Tensor, ...]) -> PackedMatrix:
+            return self._place(alike, lambda parts: self.backend.pack(self._stack(parts)))
+
+        return _in_pieces(tensors, self.formats, matrix, self._order)
+
+    def _order(self, tensor: Tensor) -> jax.Array:
+        order = self.checkpoint.column_order(tensor.name).astype(np.int32)
+        placed: jax.Array = self._on_each(lambda n: order[self.partition.index(tensor, n)[1]])
+        return placed
+
+    def table(self, tensor: Tensor) -> PackedMatrix:
+        tied = _is_tied(self.partition.config, tensor)
+        return self._place(
+            (tensor,), lambda parts: self.backend.pack_table(self._stack(parts), tied)
+        )
 
     def experts(self, each: Sequence[Sequence[Tensor]]) -> PackedMatrix:
         def pack(parts: list[Matrix]) -> PackedMatrix:
@@ -100,13 +139,17 @@ class _Loader:
     def _place(self, tensors: tuple[Tensor, ...], combine: Callable[[list[Any]], Any]) -> Any:
         readers = []
         for tensor in tensors:
-            readers.append(_PartReader(self.checkpoint, self.partition, tensor, self.scheme))
+            scheme = self.formats[tensor.name].scheme
+            by_row = bool(scheme and not scheme.block and not self._stored[tensor.name].scheme)
+            readers.append(_PartReader(self.checkpoint, self.partition, tensor, scheme, by_row))
             next(self.progress)
+        return self._on_each(lambda number: combine([each.part_for(number) for each in readers]))
+
+    def _on_each(self, part_for: Callable[[int], Any]) -> Any:
         shards = []
         for number, device in enumerate(np.ravel(self.sharding.mesh.devices)):
             if device in self.sharding.addressable_devices:
-                on_host = combine([reader.part_for(number) for reader in readers])
-                shards.append(jax.device_put(on_host, device, may_alias=True))
+                shards.append(jax.device_put(part_for(number), device, may_alias=True))
         return jax.tree.map(self._join, *jax.block_until_ready(shards))
 
     def _join(self, *shards: jax.Array) -> jax.Array:
@@ -121,7 +164,7 @@ class _Shapes:
     partition: Partition
     sharding: NamedSharding
     backend: Backend
-    scheme: Scheme | None
+    formats: Formats
     _packed: dict[Any, PackedMatrix] = field(default_factory=dict)  # Layers repeat their shapes.
 
     def local_size(self, axis: Axis) -> int:
@@ -139,39 +182,40 @@ class _Shapes:
         return self._spread(jax.ShapeDtypeStruct(self._stacked_shape(tensors), np.float32))
 
     def matrix(self, *tensors: Tensor) -> PackedMatrix:
-        return self._packed_shapes(tensors, experts=None)
+        def order(tensor: Tensor) -> Any:
+            return self._spread(jax.ShapeDtypeStruct((self.local_size(tensor.axes[1]),), np.int32))
+
+        return _in_pieces(tensors, self.formats, partial(self._pack, self.backend.pack), order)
+
+    def table(self, tensor: Tensor) -> PackedMatrix:
+        tied = _is_tied(self.partition.config, tensor)
+        return self._pack(self.backend.pack_table, (tensor,), tied)
 
     def experts(self, each: Sequence[Sequence[Tensor]]) -> PackedMatrix:
-        return self._packed_shapes(tuple(each[0]), experts=len(each))
+        return self._pack(self.backend.pack_experts, tuple(chain.from_iterable(each)), len(each))
 
-    def _packed_shapes(self, tensors: tuple[Tensor, ...], experts: int | None) -> PackedMatrix:
-        rows, columns = self._stacked_shape(tensors)
-        shape, scheme = (rows * (experts or 1), columns), tensors[0].scheme(self.scheme)
-        key = (shape, scheme, experts)
+    def _pack(self, pack: Callable[..., Any], tensors: tuple[Tensor, ...], *options: Any) -> Any:
+        shape, scheme = self._stacked_shape(tensors), self.formats[tensors[0].name].scheme
+        key = (pack, shape, scheme, options)
         if key not in self._packed:
             plain = jax.ShapeDtypeStruct(shape, self.backend.dtype)
             unpacked = abstract_quantized(shape, scheme) if scheme else plain
-            pack = (
-                partial(self.backend.pack_experts, count=experts) if experts else self.backend.pack
-            )
-            self._packed[key] = jax.eval_shape(pack, unpacked)
+            self._packed[key] = jax.eval_shape(lambda weight: pack(weight, *options), unpacked)
         return jax.tree.map(self._spread, self._packed[key])
 
 
 def load_model(
-    checkpoint: Checkpoint, partition: Partition, mesh: Mesh, backend: Backend, scheme: str | None
+    checkpoint: Checkpoint, partition: Partition, mesh: Mesh, backend: Backend, formats: Formats
 ) -> Decoder:
     sharding = NamedSharding(mesh, WEIGHT_SPEC)
     progress = track(list(partition.config.tensors), "Loading weights")
     try:
-        loader = _Loader(checkpoint, partition, sharding, backend, scheme, progress)
+        loader = _Loader(checkpoint, partition, sharding, backend, formats, progress)
         return partition.config.build(loader)
     finally:
         progress.close()
 
 
-def abstract_model(
-    partition: Partition, mesh: Mesh, backend: Backend, scheme: str | None
-) -> Decoder:
+def abstract_model(partition: Partition, mesh: Mesh, backend: Backend, formats: Formats) -> Decoder:
     sharding = NamedSharding(mesh, WEIGHT_SPEC)
-    return partition.config.build(_Shapes(partition, sharding, backend, scheme_named(scheme)))
+    return partition.config.build(_Shapes(partition, sharding, backend, formats))

@@ -8,6 +8,7 @@ from jetllama.engine.config import EngineConfig
 from jetllama.errors import ConfigError
 from jetllama.files import open_folder
 from jetllama.options import check_options, option, same_option
+from jetllama.quantization.schemes import SCHEMES
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class ConvertFlags:
     revision: str | None = same_option(EngineConfig, "revision")
     chat_template: str | None = same_option(EngineConfig, "chat_template")
     lora: str | None = option(None, "A LoRA adapter to merge into the weights.")
+    calibration_text: str | None = option(
+        None, "Text or conversations by which to round int4 or int8 weights more accurately."
+    )
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -31,12 +35,22 @@ class ConvertFlags:
 GROUPS = (ConvertFlags,)
 
 
+def _check_calibration(scheme: str | None, stored: str | None) -> None:
+    if stored:
+        raise ConfigError(f"the checkpoint is already {stored}; calibrate the unquantized one")
+    integers = [name for name, each in SCHEMES.items() if "int" in each.element]
+    if scheme not in integers:
+        raise ConfigError(f"--calibration_text needs a --quantize_type of {', '.join(integers)}")
+
+
 def run(flags: ConvertFlags) -> None:
     if not (flags.input_checkpoint_dir and flags.output_checkpoint_dir):
         raise ConfigError("give both --input_checkpoint_dir and --output_checkpoint_dir")
+    from jetllama.checkpoint_convert.calibration import Calibration
     from jetllama.checkpoint_convert.convert import convert
     from jetllama.checkpoint_convert.merged import MergedCheckpoint
     from jetllama.checkpoint_convert.readers.peft import PeftAdapter
+    from jetllama.cli.calibration_text import calibration_windows
     from jetllama.engine.devices import stay_on_cpu
     from jetllama.engine.memory import gib
     from jetllama.engine.source import Source
@@ -56,9 +70,18 @@ def run(flags: ConvertFlags) -> None:
     checkpoint, target = source.checkpoint, flags.output_checkpoint_dir
     scheme = source.config.scheme(checkpoint.scheme)
     origin = checkpoint.origin or open_folder(flags.input_checkpoint_dir).location
+    tokenizer = source.tokenizer()
+    windows = None
+    if flags.calibration_text:
+        _check_calibration(scheme, checkpoint.scheme)
+        windows = calibration_windows(flags.calibration_text, tokenizer, checkpoint.config)
+    checkpoint.open_weights()
+    formats = source.formats()
     sizes = convert(
         checkpoint,
-        source.tokenizer(),
+        tokenizer,
+        formats=formats,
+        weights=Calibration(checkpoint, formats, windows).weights() if windows else None,
         tokenizer_path=source.config.tokenizer_path,
         scheme=scheme,
         origin=origin,

@@ -24,7 +24,7 @@ from jetllama.models.decoder import Decoder
 from jetllama.models.mesh import MESH_AXIS
 from jetllama.models.sharding import Partition, choose_partition
 from jetllama.models.tensors import Tensor
-from jetllama.quantization.schemes import scheme_named
+from jetllama.quantization.schemes import Formats, scheme_named
 
 SPLIT = P(None, MESH_AXIS)  # Pages by KV head, and anything [rows, V] by vocabulary.
 _DEFAULT_LENGTH = 4096
@@ -77,16 +77,22 @@ class Layout:
     queued_prefixes: int = 0  # The most prompts that JetStream keeps on these devices, unslotted.
     adapter_places: int = 0
     adapter_rank: int = 0
+    imported: Formats | None = None  # Set if they do not all follow from `scheme`.
 
     @classmethod
     def of(
-        cls, config: EngineConfig, model: ModelConfig, stored: str | None, devices: list[Any]
+        cls,
+        config: EngineConfig,
+        model: ModelConfig,
+        stored: str | None,
+        devices: list[Any],
+        imported: Formats | None = None,
     ) -> "Layout":
         """As asked for, whether or not it fits."""
         scheme = config.scheme(stored)
-        partition = choose_partition(
-            model, len(devices), config.tensor_parallel, scheme_named(scheme)
-        )
+        schemes = {each.scheme for each in (imported or {}).values()} or {scheme_named(scheme)}
+        in_blocks = next((each for each in schemes if each and each.block), None)
+        partition = choose_partition(model, len(devices), config.tensor_parallel, in_blocks)
         backend = select_backend(
             devices[0].platform, np.dtype(config.dtype), config.portable_kernels
         )
@@ -125,11 +131,16 @@ class Layout:
             ),
             adapter_places=config.adapter_places,
             adapter_rank=config.max_lora_rank,
+            imported=imported,
         )
 
     @property
     def model(self) -> ModelConfig:
         return self.partition.config
+
+    @cached_property
+    def formats(self) -> Formats:
+        return self.imported or self.model.formats(scheme_named(self.scheme))
 
     @property
     def table_width(self) -> int:
@@ -155,7 +166,7 @@ class Layout:
 
     @cached_property
     def abstract_weights(self) -> Decoder:
-        return abstract_model(self.partition, self.mesh, self.backend, self.scheme)
+        return abstract_model(self.partition, self.mesh, self.backend, self.formats)
 
     @cached_property
     def abstract_pool(self) -> Pool:

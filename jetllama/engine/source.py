@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, RandomCheckpoint
-from jetllama.checkpoint_convert.formats import is_adapter, open_checkpoint, refuse_gguf
+from jetllama.checkpoint_convert.formats import is_adapter, locate, open_checkpoint
 from jetllama.checkpoint_convert.merged import MergedCheckpoint
 from jetllama.checkpoint_convert.placement import load_model
 from jetllama.checkpoint_convert.readers.peft import PeftAdapter
@@ -19,8 +19,8 @@ from jetllama.engine.prefix_queues import Role
 from jetllama.engine.profiler import Profiler
 from jetllama.engine.runner import Runner
 from jetllama.errors import ConfigError
-from jetllama.files import open_folder
 from jetllama.models.presets import check_preset, find_preset
+from jetllama.quantization.schemes import Formats
 from jetllama.tokenization.loading import has_tokenizer, load_tokenizer, read_template
 from jetllama.tokenization.tokenizer import ByteTokenizer, Tokenizer
 
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 def _base_of(adapter: PeftAdapter) -> Checkpoint:
     settings = adapter.settings
     try:
-        return open_checkpoint(open_folder(settings.base_model_name_or_path, settings.revision))
+        return open_checkpoint(*locate(settings.base_model_name_or_path, settings.revision))
     except ConfigError as error:
         raise ConfigError(
             f"{adapter.folder.location} is an adapter for {settings.base_model_name_or_path:.100}, "
@@ -51,12 +51,11 @@ class Source:
         path = config.checkpoint_path
         if config.random_weights and path is None and (config.model or config.size):
             return cls(config, RandomCheckpoint(find_preset(config.model, config.size)))
-        refuse_gguf(path or "")
-        folder = open_folder(DEFAULT_CHECKPOINT if path is None else path, config.revision)
-        if is_adapter(folder):
+        folder, gguf_name = locate(DEFAULT_CHECKPOINT if path is None else path, config.revision)
+        if gguf_name is None and is_adapter(folder):
             adapter = PeftAdapter(folder)
             return cls(config, _base_of(adapter)).merging(adapter)
-        checkpoint = open_checkpoint(folder)
+        checkpoint = open_checkpoint(folder, gguf_name)
         check_preset(checkpoint.config, config.model, config.size)
         if config.random_weights:
             checkpoint = RandomCheckpoint(checkpoint.config, checkpoint.side_files)
@@ -92,9 +91,15 @@ class Source:
             )
         return tokenizer
 
+    def formats(self) -> Formats:
+        scheme = self.config.scheme(self.checkpoint.scheme)
+        return self.checkpoint.formats(scheme, quantize_all=bool(self.config.quantize_weights))
+
     def planner(self, devices: list[Any], role: Role | None = None) -> memory.Planner:
         def plan(config: EngineConfig) -> Layout:
-            layout = Layout.of(config, self.checkpoint.config, self.checkpoint.scheme, devices)
+            checkpoint = self.checkpoint
+            imported = replace(self, config=config).formats() if checkpoint.scheme else None
+            layout = Layout.of(config, checkpoint.config, checkpoint.scheme, devices, imported)
             if role is None:
                 return layout
             return replace(layout, queued_prefixes=role.queued_prefixes(layout.sequences))
@@ -113,7 +118,7 @@ class Source:
             )
         layout = memory.fit(self.config, plan, room, whole=role is not None)
         self.checkpoint.open_weights()  # Only now, so that a refusal costs no download.
-        if layout.model == self.checkpoint.config:
+        if layout.model == self.checkpoint.config and layout.formats == self.formats():
             return layout
         return memory.fit(self.config, plan, room, whole=role is not None)
 
@@ -138,9 +143,13 @@ class Source:
                 layout.length,
             )
         started_at = time.monotonic()
+        self.checkpoint.quantizing_seconds = 0.0
         model = load_model(
-            self.checkpoint, layout.partition, layout.mesh, layout.backend, layout.scheme
+            self.checkpoint, layout.partition, layout.mesh, layout.backend, layout.formats
         )
         runner = Runner(layout, model, profiler)
         runner.load_seconds = time.monotonic() - started_at
+        quantizing = self.checkpoint.quantizing_seconds
+        share = f", {quantizing:.1f} s of it quantizing" if quantizing else ""
+        logger.info("Loaded the weights in %.1f s%s", runner.load_seconds, share)
         return runner

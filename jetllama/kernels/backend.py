@@ -55,7 +55,11 @@ class Backend(ABC):
 
     @abstractmethod
     def pack(self, weight: Matrix) -> PackedMatrix:
-        """Turns a host matrix [out, in] into what `matmul` and `lookup` take."""
+        """Turns a host matrix [out, in] into what `matmul` takes."""
+
+    def pack_table(self, weight: Matrix, tied: bool) -> PackedMatrix:
+        """As `pack`, for `lookup`. If the table is `tied` to the head, `matmul` takes it too."""
+        return self.pack(weight)
 
     @abstractmethod
     def matmul(self, x: jax.Array, weight: PackedMatrix, precise: bool = False) -> jax.Array:
@@ -83,7 +87,7 @@ class Backend(ABC):
 
     @abstractmethod
     def lookup(self, weight: PackedMatrix, ids: jax.Array) -> jax.Array:
-        """Rows of a plain or per-channel weight."""
+        """Rows of a table."""
 
     @abstractmethod
     def rms_norm(self, x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:

@@ -26,9 +26,9 @@ def _adaptable_by_position(config: ModelConfig) -> dict[int, tuple[Tensor, ...]]
     """By position among the layers' `Linear`s. Routers are left out, and experts are not among them."""
     linears = filter(_is_linear, jax.tree.leaves(config.outline.layers, is_leaf=_is_linear))
     return {
-        position: linear.weight
+        position: linear.weight.tensors
         for position, linear in enumerate(linears)
-        if Axis.EXPERTS not in linear.weight[0].axes
+        if Axis.EXPERTS not in linear.weight.tensors[0].axes
     }
 
 

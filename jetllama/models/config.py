@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Any
+from itertools import chain
+from typing import Any, Literal
 
 from jetllama.errors import ConfigError
 from jetllama.models.decoder import Decoder
@@ -12,23 +13,38 @@ from jetllama.models.family import Family
 from jetllama.models.rope import Rope
 from jetllama.models.tensors import Axis, Tensor
 from jetllama.models.weights import Supplier, Weights
+from jetllama.quantization.schemes import Format, Formats, Scheme
+
+
+@dataclass(frozen=True)
+class Declared:
+    """Stands for an array in a model's `outline`."""
+
+    kind: Literal["vector", "matrix", "table", "experts"]  # The method of `Supplier` that gives it.
+    tensors: tuple[Tensor, ...]
 
 
 @dataclass
 class _Lister:
-    """The `Supplier` that only takes note of what is declared. A matrix stands for its tensors."""
+    """The `Supplier` that only takes note of what is declared."""
 
     tensors: list[Tensor] = field(default_factory=list)
 
+    def _note(self, declared: Declared) -> Any:
+        self.tensors += declared.tensors
+        return declared
+
     def vector(self, *tensors: Tensor) -> Any:
-        self.tensors += tensors
+        return self._note(Declared("vector", tensors))
 
     def matrix(self, *tensors: Tensor) -> Any:
-        self.tensors += tensors
-        return tensors
+        return self._note(Declared("matrix", tensors))
+
+    def table(self, tensor: Tensor) -> Any:
+        return self._note(Declared("table", (tensor,)))
 
     def experts(self, each: Sequence[Sequence[Tensor]]) -> Any:
-        self.tensors += [tensor for tensors in each for tensor in tensors]
+        return self._note(Declared("experts", tuple(chain.from_iterable(each))))
 
     def local_size(self, axis: Axis) -> int:
         return 0
@@ -95,8 +111,12 @@ class ModelConfig:
 
     @cached_property
     def outline(self) -> Decoder:
-        """The decoder with no weights: each `Linear` has the `Tensor`s that it is made of."""
+        """The decoder with a `Declared` in place of each array."""
         return self.build(_Lister())
+
+    def formats(self, scheme: Scheme | None) -> Formats:
+        """Those of the tensors, when we quantize the model ourselves."""
+        return {name: Format(tensor.scheme(scheme)) for name, tensor in self.tensors.items()}
 
     def size(self, axis: Axis) -> int:
         return {

@@ -24,10 +24,33 @@ def scaled(x: jax.Array, factor: float) -> jax.Array:
     return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
 
 
+class Piece(struct.PyTreeNode):
+    """Some rows of an imported matrix, whose projections are not all stored in the same way."""
+
+    weight: PackedMatrix
+    # If its columns are stored in another order: which input each of this device's takes.
+    order: jax.Array | None = None
+
+
+class Pieces(struct.PyTreeNode):
+    each: tuple[Piece, ...]
+
+    def multiply(self, ops: Backend, x: jax.Array, precise: bool, is_split: bool) -> jax.Array:
+        """Where x `is_split`, a reordered column may need its input from another device."""
+        results = []
+        for piece in self.each:
+            inputs = x
+            if piece.order is not None:
+                whole = jax.lax.all_gather(x, MESH_AXIS, axis=1, tiled=True) if is_split else x
+                inputs = whole.at[:, piece.order].get(mode="promise_in_bounds", unique_indices=True)
+            results.append(ops.matmul(inputs, piece.weight, precise))
+        return jnp.concatenate(results, axis=1)
+
+
 class Linear(struct.PyTreeNode):
     """Every matrix of a model, quantized or not."""
 
-    weight: PackedMatrix
+    weight: PackedMatrix | Pieces
     bias: jax.Array | None = None
     # If so, each device has only a part of the sum, and the bias is added after the all-reduce.
     has_split_inputs: bool = struct.field(pytree_node=False, default=False)
@@ -35,7 +58,10 @@ class Linear(struct.PyTreeNode):
     adapters: tuple[LowRank, jax.Array] | None = None
 
     def __call__(self, ops: Backend, x: jax.Array, precise: bool = False) -> jax.Array:
-        y = ops.matmul(x, self.weight, precise)
+        if isinstance(self.weight, Pieces):
+            y = self.weight.multiply(ops, x, precise, self.has_split_inputs)
+        else:
+            y = ops.matmul(x, self.weight, precise)
         if self.adapters is not None:
             y = ops.add_low_rank(y, x, *self.adapters)
         if self.has_split_inputs:

@@ -25,6 +25,7 @@ class Rope:
     original_length: int = 8192
     magnitude: float = 1.0  # Of the turned channels. Only yarn changes it.
     turned: int | None = None  # How many of a head's channels turn, if not all.
+    divisors: tuple[float, ...] = ()  # Of the frequencies. GGUF holds Llama 3's scaling as these.
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -51,6 +52,8 @@ class Rope:
 
     def _frequencies(self, channels: int) -> NDArray[np.float64]:
         frequencies = self.theta ** -(np.arange(0, channels, 2) / channels)
+        if self.divisors:
+            frequencies = frequencies / np.array(self.divisors)
         if self.kind == "default":
             return np.asarray(frequencies)
         if self.kind == "linear":

@@ -20,6 +20,9 @@ class Supplier(Protocol):
     def matrix(self, *tensors: Tensor) -> PackedMatrix:
         """Stacked by rows on each device."""
 
+    def table(self, tensor: Tensor) -> PackedMatrix:
+        """For `lookup`."""
+
     def experts(self, each: Sequence[Sequence[Tensor]]) -> PackedMatrix:
         """For `grouped_matmul`. Each expert's tensors are stacked by rows."""
 
@@ -56,12 +59,12 @@ class Weights:
         ]
 
     def embedding(self, name: str, label: str) -> Embedding:
-        table = self.supplier.matrix(self._tensor(name, f"{label}.weight", Axis.VOCAB, Axis.EMBED))
+        table = self.supplier.table(self._tensor(name, f"{label}.weight", Axis.VOCAB, Axis.EMBED))
         return Embedding(table, local_rows=self.supplier.local_size(Axis.VOCAB))
 
     def table(self, rows: Projection) -> PackedMatrix:
         """For `lookup`."""
-        return self.supplier.matrix(*self._matrices([rows], Axis.EMBED))
+        return self.supplier.table(*self._matrices([rows], Axis.EMBED))
 
     def rms_norm(self, name: str, label: str, epsilon: float, over: Axis = Axis.EMBED) -> RMSNorm:
         return RMSNorm(self.supplier.vector(self._tensor(name, f"{label}.weight", over)), epsilon)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jetllama.arrays import Leaf, ceil_div
+from jetllama.arrays import HostArray, Leaf, ceil_div
 from jetllama.quantization.schemes import BLOCK, Scheme
 
 
@@ -20,7 +20,7 @@ class QuantizedArray(struct.PyTreeNode):
     """
 
     values: Leaf  # [rows, columns]
-    scales: Leaf  # float32 [rows, 1], or bfloat16 [rows, blocks]
+    scales: Leaf  # float32 [rows, 1], or [rows, blocks] of the scheme's `scale_type`
     offsets: Leaf | None  # As scales; int4 only.
     scheme: Scheme = struct.field(pytree_node=False)
     columns: int = struct.field(pytree_node=False)
@@ -69,3 +69,12 @@ def stack_rows(parts: Sequence[Matrix]) -> Matrix:
     if len(parts) == 1:
         return parts[0]
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+
+
+def take_rows(matrix: Matrix, rows: Leaf) -> Matrix:
+    return jax.tree.map(lambda leaf: leaf[rows], matrix)
+
+
+def pack_nibbles(levels: HostArray) -> HostArray:
+    """uint8 [rows, columns], from 0 to 15, as the `values` of an int4 matrix."""
+    return np.asarray(levels[:, 0::2] | levels[:, 1::2] << 4)

@@ -1,9 +1,14 @@
 """Rounds float weights to a scheme."""
 
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from jetllama.arrays import HostArray, pad_to, round_up
@@ -14,7 +19,9 @@ _TINY = 1e-30
 _CHUNK_VALUES = 1 << 19  # Quantized at a time, which bounds memory and stays in cache.
 
 
-class _Parts(NamedTuple):
+class Parts(NamedTuple):
+    """The arrays of some rows of a QuantizedArray."""
+
     values: HostArray
     scales: HostArray
     offsets: HostArray | None = None
@@ -24,35 +31,42 @@ def _largest(element: np.dtype) -> float:
     return float((jnp.iinfo if element.kind == "i" else jnp.finfo)(element).max)
 
 
-def _per_channel(rows: HostArray, scheme: Scheme) -> _Parts:
+def _per_channel(rows: HostArray, scheme: Scheme) -> Parts:
     element = np.dtype(scheme.element)
     peaks = np.maximum(np.maximum(rows.max(1), -rows.min(1)), _TINY)
     scales = peaks[:, None] / _largest(element)
     scaled = rows / scales
     rounded = np.rint(scaled, out=scaled) if element.kind == "i" else scaled
-    return _Parts(rounded.astype(element), scales)
+    return Parts(rounded.astype(element), scales)
 
 
 def _blocks(rows: HostArray) -> HostArray:
     return pad_to(rows, len(rows), round_up(rows.shape[1], BLOCK)).reshape(len(rows), -1, BLOCK)
 
 
-def _symmetric_blocks(rows: HostArray, scheme: Scheme) -> _Parts:
+def _symmetric_blocks(rows: HostArray, scheme: Scheme) -> Parts:
     blocks, largest = _blocks(rows), _largest(np.dtype(scheme.element))
-    scales = (np.maximum(np.abs(blocks).max(-1), _TINY) / largest).astype(scheme.scale_type)
-    values = np.rint(blocks / scales[..., None].astype(np.float32)).clip(-largest, largest)
-    return _Parts(values.astype(scheme.element).reshape(len(rows), -1), scales)
+    least = max(_TINY, float(ml_dtypes.finfo(scheme.scale_type).smallest_subnormal))
+    scales = np.maximum(np.abs(blocks).max(-1) / largest, least).astype(scheme.scale_type)
+    values = (blocks / scales[..., None].astype(np.float32)).clip(-largest, largest)
+    if np.dtype(scheme.element).kind == "i":
+        np.rint(values, out=values)
+    return Parts(values.astype(scheme.element).reshape(len(rows), -1), scales)
 
 
-@jax.jit
-def _search_int4(blocks: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+@partial(jax.jit, static_argnames="scale_type")
+def search_int4(
+    blocks: jax.Array, scale_type: str, importance: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """For each column of [BLOCK, n], the grid of 16 levels with the least weighted error.
 
-    Each candidate rounds to a grid, then refits scale and offset by least squares. Large weights
-    count for more, because they move the output most.
+    Each candidate rounds to a grid, then refits scale and offset by least squares. Unless their
+    `importance` is known, large weights count for more, because they move the output most.
     """
     low, high = blocks.min(0), blocks.max(0)
-    weights = jnp.abs(blocks) + jnp.sqrt(jnp.mean(blocks**2, 0)) + 1e-15
+    if importance is None:
+        importance = jnp.abs(blocks) + jnp.sqrt(jnp.mean(blocks**2, 0))
+    weights = importance + 1e-15
     weights /= weights.sum(0)
     mean = (weights * blocks).sum(0)
 
@@ -60,7 +74,8 @@ def _search_int4(blocks: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         return jnp.clip(jnp.round((blocks - offset) / jnp.maximum(scale, _TINY)), 0, 15)
 
     def stored(x: jax.Array) -> jax.Array:
-        return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+        kind = ml_dtypes.finfo(scale_type)
+        return jax.lax.reduce_precision(x, kind.nexp, kind.nmant)
 
     def candidate(best: jax.Array, margins: jax.Array) -> tuple[jax.Array, None]:
         step = (high - low) / (15 + margins.sum())
@@ -78,19 +93,20 @@ def _search_int4(blocks: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     return levels(scale, offset).astype(jnp.uint8), scale, offset
 
 
-def _int4_blocks(rows: HostArray, scheme: Scheme) -> _Parts:
+def _int4_blocks(rows: HostArray, scheme: Scheme) -> Parts:
     blocks = _blocks(rows).reshape(-1, BLOCK)
     count = len(blocks)
     padded = pad_to(blocks, round_up(count, _CHUNK_VALUES // BLOCK))  # One shape, one compile.
-    levels, scales, offsets = (np.asarray(x)[..., :count] for x in _search_int4(padded.T))
+    found = search_int4(padded.T, scheme.scale_type)
+    levels, scales, offsets = (np.asarray(x)[..., :count] for x in found)
     packed = (levels[0::2] | levels[1::2] << 4).T.reshape(len(rows), -1)
     scales, offsets = (
         x.astype(scheme.scale_type).reshape(len(rows), -1) for x in (scales, offsets)
     )
-    return _Parts(packed, scales, offsets)
+    return Parts(packed, scales, offsets)
 
 
-def _round(rows: HostArray, scheme: Scheme) -> _Parts:
+def round_rows(rows: HostArray, scheme: Scheme) -> Parts:
     if scheme.block is None:
         return _per_channel(rows, scheme)
     return _int4_blocks(rows, scheme) if scheme.has_offsets else _symmetric_blocks(rows, scheme)
@@ -106,13 +122,26 @@ def abstract_quantized(shape: tuple[int, ...], scheme: Scheme) -> QuantizedArray
     return QuantizedArray(values, scales, scales if scheme.has_offsets else None, scheme, columns)
 
 
-def quantize(matrix: HostArray, scheme: Scheme) -> QuantizedArray:
-    rows, columns = matrix.shape
-    shapes = abstract_quantized(matrix.shape, scheme)
+def by_chunks(
+    shape: tuple[int, ...], scheme: Scheme, make: Callable[[slice], Parts]
+) -> QuantizedArray:
+    """A matrix whose rows come from `make`, a few at a time, on all cores."""
+    rows, columns = shape
+    shapes = abstract_quantized(shape, scheme)
     result: QuantizedArray = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes)
     step = max(1, _CHUNK_VALUES // round_up(columns, BLOCK))
-    for start in range(0, rows, step):
-        parts = _round(np.asarray(matrix[start : start + step], np.float32), scheme)
-        for target, part in zip(jax.tree.leaves(result), jax.tree.leaves(parts)):
-            target[start : start + step] = part
+
+    def fill(start: int) -> None:
+        chunk = slice(start, min(start + step, rows))
+        for target, part in zip(jax.tree.leaves(result), jax.tree.leaves(make(chunk))):
+            target[chunk] = part
+
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        list(threads.map(fill, range(0, rows, step)))
     return result
+
+
+def quantize(matrix: HostArray, scheme: Scheme) -> QuantizedArray:
+    return by_chunks(
+        matrix.shape, scheme, lambda rows: round_rows(np.asarray(matrix[rows], np.float32), scheme)
+    )

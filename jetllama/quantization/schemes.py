@@ -1,6 +1,8 @@
 """The formats in which weights can be quantized. This file imports no JAX, since flags list them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 BLOCK = 32
 
@@ -25,13 +27,32 @@ INT4_BLOCKWISE = Scheme(
 FP8_E4M3 = Scheme("fp8_e4m3", "float8_e4m3fn", bits=8)
 FP8_E5M2 = Scheme("fp8_e5m2", "float8_e5m2", bits=8)
 
+# These hold other tools' quantized weights as they are. Users do not choose them.
+INT8_BLOCKS_F16 = replace(INT8_BLOCKWISE, name="int8_blocks_f16", scale_type="float16")
+INT4_BLOCKS_F16 = replace(INT4_BLOCKWISE, name="int4_blocks_f16", scale_type="float16")
+FP8_BLOCKS = replace(FP8_E4M3, name="fp8_blocks_f32", block=BLOCK)
+
 DEFAULT_SCHEME = INT8_PER_CHANNEL
 SCHEMES = {
     scheme.name: scheme
     for scheme in (INT8_PER_CHANNEL, INT8_BLOCKWISE, INT4_BLOCKWISE, FP8_E4M3, FP8_E5M2)
 }
+STORED_SCHEMES = SCHEMES | {
+    scheme.name: scheme for scheme in (INT8_BLOCKS_F16, INT4_BLOCKS_F16, FP8_BLOCKS)
+}
 
 
 def scheme_named(name: str | None) -> Scheme | None:
     """None stands for unquantized weights."""
-    return None if name is None else SCHEMES[name]
+    return None if name is None else STORED_SCHEMES[name]
+
+
+class Format(NamedTuple):
+    """How one tensor is held. Matrices can share a matmul only if this is the same."""
+
+    scheme: Scheme | None = None
+    # Set if its columns are stored in another order, and the same for tensors with the same order.
+    order: str | None = None
+
+
+Formats = Mapping[str, Format]  # By the tensor's name.

@@ -350,3 +350,27 @@ def test_a_padded_vocabulary_is_never_sampled(tiny):
     (result,) = llm.generate([5], ck.greedy(100, temperature=1000, n=4))
     tokens = [token for output in result.outputs for token in output.token_ids]
     assert llm.layout.partition.vocab == 1024 and 250 < max(tokens) < 301
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_metas_fp8_release_is_read_with_each_ranks_scales(tmp_path, shards):
+    source = ck.write_tiny(tmp_path / "hf", vocab_size=304)
+    folder = write_meta(source, tmp_path / "meta", shards, 0)
+    meant = {"w1": [], "w2": [], "w3": []}
+    for rank in range(shards):
+        file = folder / f"consolidated.{rank:02}.pth"
+        tensors, scales = torch.load(file), {}
+        for key, parts in meant.items():
+            label = f"layers.1.feed_forward.{key}.weight"
+            scales[f"1_feed_forward.{key}_{rank}"] = scale = tensors[label].abs().amax(1) / 448
+            tensors[label] = (tensors[label] / scale[:, None]).to(torch.float8_e4m3fn)
+            parts.append(tensors[label].float() * scale[:, None])
+        torch.save(tensors, file)
+        torch.save(scales, folder / f"fp8_scales_{rank}.pt")
+    changed = {
+        f"model.layers.1.mlp.{name}_proj.weight": torch.cat(meant[key], axis)
+        for name, key, axis in (("gate", "w1", 0), ("down", "w2", 1), ("up", "w3", 0))
+    }
+    same = with_tensors(source, tmp_path / "same", lambda tensors: tensors.update(changed))
+    ours = ck.our_logits(folder, IDS, tensor_parallel=4)
+    assert np.abs(ours - ck.oracle_logits(same, IDS)).max() < 1e-3

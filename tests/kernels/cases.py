@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jetllama.kernels.batch import Batch
 from jetllama.models.rope import Rope
 from jetllama.quantization.rounding import quantize
-from jetllama.quantization.schemes import SCHEMES
+from jetllama.quantization.schemes import STORED_SCHEMES
 from jetllama.step import Span
 from tests.compiling import quick_jit
 
@@ -33,7 +33,7 @@ dtypes = st.sampled_from([np.dtype(jnp.float32), np.dtype(jnp.bfloat16)])
 
 
 @st.composite
-def matmuls(draw, schemes=(None, *SCHEMES)):
+def matmuls(draw, schemes=(None, *STORED_SCHEMES)):
     """dtype, x, weight. x may end in padding, and may have an outlier channel."""
     rng = np.random.default_rng(draw(st.integers(0, 99)))
     dtype, scheme = draw(dtypes), draw(st.sampled_from(schemes))
@@ -47,7 +47,7 @@ def matmuls(draw, schemes=(None, *SCHEMES)):
     return (
         dtype,
         x.astype(np.float32),
-        quantize(weight, SCHEMES[scheme]) if scheme else weight.astype(dtype),
+        quantize(weight, STORED_SCHEMES[scheme]) if scheme else weight.astype(dtype),
     )
 
 

@@ -21,7 +21,7 @@ from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.kernels.select import select_backend
 from jetllama.quantization.array import QuantizedArray
 from jetllama.quantization.rounding import quantize
-from jetllama.quantization.schemes import SCHEMES
+from jetllama.quantization.schemes import STORED_SCHEMES
 from jetllama.step import Span
 from tests.compiling import quick_jit
 from tests.kernels import cases
@@ -72,12 +72,14 @@ def test_every_finite_fp8_value_decodes_exactly(dtype):
     values = np.arange(256, dtype=np.uint8).view(dtype)
     values = values[np.isfinite(values.astype(np.float32))][:, None]
     scheme = "fp8_e5m2" if dtype == jnp.float8_e5m2 else "fp8_e4m3"
-    weight = QuantizedArray(values, np.ones((len(values), 1), np.float32), None, SCHEMES[scheme], 1)
+    weight = QuantizedArray(
+        values, np.ones((len(values), 1), np.float32), None, STORED_SCHEMES[scheme], 1
+    )
     out = CpuBackend(BF16).matmul(np.ones((1, 1), np.float32), CpuBackend(BF16).pack(weight))
     np.testing.assert_array_equal(out.T, values.astype(np.float32))
 
 
-@pytest.mark.parametrize("scheme", [None, *SCHEMES])
+@pytest.mark.parametrize("scheme", [None, *STORED_SCHEMES])
 def test_a_row_is_the_same_in_any_batch(scheme):
     """Wide enough that the rows are split into several bands."""
     rng, backend = np.random.default_rng(0), CpuBackend(BF16)
@@ -85,7 +87,7 @@ def test_a_row_is_the_same_in_any_batch(scheme):
         rng.standard_normal((101, 4096), np.float32),
         rng.standard_normal((70, 4096)).astype(BF16),
     )
-    packed = backend.pack(quantize(weight, SCHEMES[scheme]) if scheme else weight)
+    packed = backend.pack(quantize(weight, STORED_SCHEMES[scheme]) if scheme else weight)
     together = backend.matmul(x, packed)
     for row in (0, 7, 50, 100):
         np.testing.assert_array_equal(backend.matmul(x[row : row + 1], packed)[0], together[row])
@@ -95,7 +97,7 @@ def test_logits_lose_almost_nothing_to_an_outlier_channel():
     rng, backend = np.random.default_rng(0), CpuBackend(BF16)
     x, weight = (
         rng.standard_normal((9, 70), np.float32),
-        quantize(rng.standard_normal((40, 70)), SCHEMES["int8_per_channel"]),
+        quantize(rng.standard_normal((40, 70)), STORED_SCHEMES["int8_per_channel"]),
     )
     x[:, ::32] *= 30
     expected = PortableBackend(F32).matmul(x, weight)
@@ -107,13 +109,17 @@ def test_logits_lose_almost_nothing_to_an_outlier_channel():
 def test_nan_activations_are_not_rounded_away():
     backend, x = CpuBackend(BF16), np.ones((2, 64), np.float32)
     x[0, 3] = np.nan
-    out = backend.matmul(x, backend.pack(quantize(np.ones((8, 64)), SCHEMES["int8_per_channel"])))
+    out = backend.matmul(
+        x, backend.pack(quantize(np.ones((8, 64)), STORED_SCHEMES["int8_per_channel"]))
+    )
     assert np.isnan(out[0]).all() and np.allclose(out[1], 64)
 
 
 def test_two_threads_at_once_get_their_own_results():
     rng, backend = np.random.default_rng(0), CpuBackend(BF16)
-    weight = backend.pack(quantize(rng.standard_normal((900, 512)), SCHEMES["int8_per_channel"]))
+    weight = backend.pack(
+        quantize(rng.standard_normal((900, 512)), STORED_SCHEMES["int8_per_channel"])
+    )
     inputs = [rng.standard_normal((rows, 512), np.float32) for rows in (3, 29)]
     matmul = quick_jit(backend.matmul)
     expected = [np.asarray(matmul(x, weight)) for x in inputs]

@@ -11,7 +11,7 @@ from jetllama.kernels.backend import NO_EXPERT
 from jetllama.kernels.select import select_backend
 from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.quantization.rounding import quantize
-from jetllama.quantization.schemes import SCHEMES
+from jetllama.quantization.schemes import STORED_SCHEMES
 from tests.compiling import quick_jit
 from tests.kernels import cases
 
@@ -33,7 +33,7 @@ def operands(scheme, dtype, rows, columns, channels):
     experts = rng.choice([NO_EXPERT, 0, 1, 2, 4], rows, p=[0.1, 0.1, 0.6, 0.1, 0.1])
     stacked = rng.standard_normal((COUNT * channels, columns), F32).astype(dtype)
     if scheme:
-        stacked = quantize(stacked, SCHEMES[scheme])
+        stacked = quantize(stacked, STORED_SCHEMES[scheme])
     plain = np.asarray(stacked.dequantize() if scheme else stacked, F32).reshape(
         COUNT, channels, -1
     )
@@ -48,7 +48,7 @@ def run(backend, x, stacked, experts):
     return quick_jit(backend.grouped_matmul)(x.astype(backend.activation_dtype), packed, experts)
 
 
-@pytest.mark.parametrize("scheme", [None, *SCHEMES])
+@pytest.mark.parametrize("scheme", [None, *STORED_SCHEMES])
 @pytest.mark.parametrize("name", BACKENDS)
 def test_each_row_meets_its_own_expert(name, scheme):
     x, stacked, experts, expected = operands(scheme, F32, rows=70, columns=100, channels=45)
@@ -81,7 +81,7 @@ def test_on_cpu_a_row_has_the_very_result_of_a_plain_matmul():
     np.testing.assert_array_equal(grouped[experts == 1], alone[experts == 1])
 
 
-@pytest.mark.parametrize("scheme", [None, *SCHEMES])
+@pytest.mark.parametrize("scheme", [None, *STORED_SCHEMES])
 def test_the_tpu_kernel_lowers_to_mosaic(scheme):
     """That checks its blocks and operations. Only libtpu can go on to compile it."""
     x, stacked, experts, _ = operands(scheme, BF16, rows=64, columns=2048, channels=384)

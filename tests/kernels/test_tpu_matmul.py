@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.quantization.rounding import quantize
-from jetllama.quantization.schemes import SCHEMES
+from jetllama.quantization.schemes import STORED_SCHEMES
 from tests.compiling import quick_jit
 from tests.kernels import cases
 
@@ -36,7 +36,7 @@ def error_of(x, weight, dtype, *, precise=False, cores=1):
 def random_operands(scheme, rows, columns, channels):
     rng = np.random.default_rng(0)
     x = rng.standard_normal((rows, columns)).astype(BF16).astype(F32)
-    return x, quantize(rng.standard_normal((channels, columns), F32), SCHEMES[scheme])
+    return x, quantize(rng.standard_normal((channels, columns), F32), STORED_SCHEMES[scheme])
 
 
 @settings(max_examples=12)

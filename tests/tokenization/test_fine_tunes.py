@@ -1,7 +1,6 @@
 """Tokenizers and configs as real fine-tunes save them. The ids are those of `transformers`."""
 
 import json
-import shutil
 
 import pytest
 import tokenizers
@@ -149,20 +148,10 @@ def test_a_template_from_a_file_replaces_the_checkpoints_and_is_converted(tiny, 
         ).tokenizer()
 
 
-def test_a_gguf_file_or_an_adapter_is_named_as_such(tiny, tmp_path):
-    beside = shutil.copytree(tiny, tmp_path / "beside")
-    (alone := tmp_path / "alone").mkdir()
-    (adapter := tmp_path / "adapter").mkdir()
-    for folder in (beside, alone):
-        (folder / "model.gguf").write_bytes(b"GGUF")
-    (adapter / "adapter_config.json").write_text('{"base_model_name_or_path": "/no/base"}')
-    for path, words in (
-        (beside / "model.gguf", "is a GGUF file"),
-        (alone, "is a GGUF file"),
-        (adapter, "is an adapter for /no/base"),
-    ):
-        with pytest.raises(ConfigError, match=words):
-            Source.open(ck.small_config(path))
+def test_an_adapter_whose_base_is_missing_says_so(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "/no/base"}')
+    with pytest.raises(ConfigError, match="is an adapter for /no/base"):
+        Source.open(ck.small_config(tmp_path))
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])

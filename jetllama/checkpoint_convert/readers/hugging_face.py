@@ -6,18 +6,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
+from jetllama.arrays import HostArray
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index, check_float, interpreting
-from jetllama.checkpoint_convert.readers.tensor_files import Stored, by_label, scan
+from jetllama.checkpoint_convert.readers.quantized.methods import UNUSED_PARTS, Method, parse_method
+from jetllama.checkpoint_convert.readers.quantized.module import QuantizedModule
+from jetllama.checkpoint_convert.readers.tensor_files import (
+    Readable,
+    Stored,
+    by_label,
+    read_view,
+    scan,
+)
 from jetllama.checkpoint_convert.readers.unread import check_unread
 from jetllama.errors import ConfigError
 from jetllama.files import Folder
 from jetllama.models.config import ModelConfig
-from jetllama.models.config_json import refuse_unless
 from jetllama.models.families import find_family
 from jetllama.models.families.llama import LLAMA
 from jetllama.quantization.array import Matrix
+from jetllama.quantization.schemes import Format, Formats, scheme_named
 
 logger = logging.getLogger(__name__)
 _COMPARED_ROWS = 4096  # At a time, which bounds memory.
@@ -25,9 +35,16 @@ _COMPARED_ROWS = 4096  # At a time, which bounds memory.
 
 def parse_config(raw: dict[str, Any]) -> ModelConfig:
     family = find_family(str(raw.get("model_type") or LLAMA.name))
-    refuse_unless(raw, quantization_config=None)
     with interpreting("config.json"):
         return family.parse_config(raw)
+
+
+def _method(raw: dict[str, Any]) -> Method | None:
+    settings = raw.get("quantization_config") or raw.get("compression_config")
+    if not settings:
+        return None
+    with interpreting("`quantization_config` in config.json"):
+        return parse_method(settings)
 
 
 def _weight_files(folder: Folder) -> list[Path]:
@@ -55,9 +72,12 @@ class HuggingFaceCheckpoint(Checkpoint):
     """Its weights are opened only when needed, so that a plan or a refusal costs no download."""
 
     def __init__(self, folder: Folder) -> None:
-        self.config = parse_config(folder.json("config.json"))
+        raw = folder.json("config.json")
+        self.config = parse_config(raw)
         self._folder = self.side_files = folder
-        self._stored: dict[str, Stored] = {}  # By label.
+        self._method = _method(raw)
+        self.scheme = self._method.scheme.name if self._method else None
+        self._stored: dict[str, Readable] = {}  # By label.
 
     def open_weights(self) -> None:
         if self._stored:
@@ -66,15 +86,72 @@ class HuggingFaceCheckpoint(Checkpoint):
         stored = by_label(self.config.family, (each for path in files for each in scan(path)))
         if self.config.tied:
             self._settle_tie(stored)
+        found: dict[str, Readable] = (
+            dict(self._take_quantized(self._method, stored)) if self._method else {}
+        )
         tensors = self.config.tensors.values()
         for tensor in tensors:
-            entry = stored.get(tensor.label)
-            self.check_shape(tensor.name, tensor.label, entry.shape if entry else None)
-            check_float(tensor.label, stored[tensor.label].dtype)
+            if not isinstance(found.get(tensor.label), QuantizedModule):
+                entry = stored.get(tensor.label)
+                self.check_shape(tensor.name, tensor.label, entry.shape if entry else None)
+                check_float(tensor.label, stored[tensor.label].dtype)
+                found[tensor.label] = stored[tensor.label]
         in_a_layer = next(tensor.label for tensor in tensors if tensor.in_layer)
         layer_prefix = re.split(r"(?<=\.)\d+\.", in_a_layer)[0]
-        check_unread(stored, {tensor.label for tensor in tensors}, layer_prefix)
-        self._stored = stored
+        check_unread(stored, found, layer_prefix)
+        self._stored = found
+        self._check_experts()
+
+    def _take_quantized(
+        self, method: Method, stored: dict[str, Stored]
+    ) -> dict[str, QuantizedModule]:
+        """By label. Their tensors are taken out of `stored`, and so are those that serve no purpose."""
+        declared = {tensor.label for tensor in self.config.tensors.values()}
+        modules = {}
+        for name, tensor in self.config.tensors.items():
+            module = tensor.label.removesuffix(".weight")
+            if not any(f"{module}.{mark}" in stored for mark in method.marks):
+                continue
+            rows, columns = self.config.shape(name)
+            shape = (tensor.view.stored_rows if tensor.view else rows, columns)
+            modules[tensor.label] = method.open(module, shape, stored)
+            bias = f"{module}.bias"  # Older GPTQ tools save one of zeros where the model has none.
+            if bias in stored and bias not in declared and not stored[bias].read_all().any():
+                del stored[bias]
+        for label in [label for label in stored if label.endswith(UNUSED_PARTS)]:
+            del stored[label]
+        if not modules:
+            raise ConfigError(
+                "config.json has a `quantization_config`, but no tensor is quantized so"
+            )
+        return modules
+
+    def _check_experts(self) -> None:
+        """Those of a layer are multiplied together."""
+        formats = self.stored_formats()
+        for array in jax.tree.leaves(self.config.outline):
+            kinds = {formats[tensor.name] for tensor in array.tensors}
+            if array.kind == "experts" and (len(kinds) > 1 or kinds.pop().order):
+                raise ConfigError(
+                    f"the experts of {array.tensors[0].label} are quantized with act-order, or not "
+                    "all in the same way, which cannot be read"
+                )
+
+    def stored_formats(self) -> Formats:
+        """Until the files are open, this takes it that the tool quantized the layers alone."""
+        formats = {}
+        for name, tensor in self.config.tensors.items():
+            stored = self._stored.get(tensor.label)
+            if stored is None and tensor.in_layer:
+                formats[name] = Format(tensor.scheme(scheme_named(self.scheme)))
+            else:
+                formats[name] = stored.format if isinstance(stored, QuantizedModule) else Format()
+        return formats
+
+    def column_order(self, name: str) -> HostArray:
+        module = self._stored[self.config.tensors[name].label]
+        assert isinstance(module, QuantizedModule) and module.order is not None
+        return module.order
 
     def _settle_tie(self, stored: dict[str, Stored]) -> None:
         """A tied model may store either matrix or both. If they differ, it is not tied after all."""
@@ -93,5 +170,4 @@ class HuggingFaceCheckpoint(Checkpoint):
     def read(self, name: str, index: Index) -> Matrix:
         self.open_weights()
         tensor = self.config.tensors[name]
-        stored = self._stored[tensor.label]
-        return stored.read(index) if tensor.view is None else stored.read_view(tensor.view, index)
+        return read_view(self._stored[tensor.label], tensor.view, index)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jetllama.arrays import ceil_div
+from jetllama.arrays import HostArray, ceil_div
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index, check_float, interpreting
 from jetllama.checkpoint_convert.readers import torch_files
 from jetllama.checkpoint_convert.readers.unread import check_unread
@@ -17,7 +17,8 @@ from jetllama.models.config_json import size_of
 from jetllama.models.families.llama import LLAMA
 from jetllama.models.rope import Rope
 from jetllama.models.tensors import Axis
-from jetllama.quantization.array import Matrix
+from jetllama.quantization.array import Matrix, QuantizedArray
+from jetllama.quantization.schemes import BLOCK, FP8_BLOCKS, FP8_E4M3, Format, Formats, Scheme
 
 _LABELS = {
     "embedding": "tok_embeddings",
@@ -84,6 +85,19 @@ def _shard_files(folder: Folder) -> list[Path]:
     return paths
 
 
+def _fp8_scales(folder: Folder, ranks: int) -> dict[str, Any]:
+    """An FP8 release has a file of them for each rank, for the MLPs of all but two layers."""
+    if not folder.find("fp8_scales_0.pt"):
+        return {}
+    files = [torch_files.load_tensors(folder.require(f"fp8_scales_{n}.pt")) for n in range(ranks)]
+    return {key: scales for file in files for key, scales in file.items()}
+
+
+def _scales_key(name: str, rank: int) -> str:
+    layer, _, kind = name.rpartition(".")
+    return f"{layer}_{_LABELS[kind]}_{rank}"
+
+
 class MetaCheckpoint(Checkpoint):
     def __init__(self, folder: Folder) -> None:
         self.side_files = folder
@@ -94,6 +108,9 @@ class MetaCheckpoint(Checkpoint):
             self.config = self._parse_config(raw)
         if self._rows("0.query") < self.config.size(Axis.HEADS):
             raise ConfigError(f"{_shard_name(len(self._shards))} is missing from {folder.location}")
+        self._scales = _fp8_scales(folder, len(self._shards))
+        self._formats = {name: Format(self._scheme_of(name)) for name in self.config.tensors}
+        self.scheme = FP8_E4M3.name if self._scales else None
         check_unread(self._shards[0], set(map(_label_of, self.config.tensors)), "layers.")
         for name in self.config.tensors:
             self._check_tensor(name)
@@ -120,10 +137,25 @@ class MetaCheckpoint(Checkpoint):
     def _rows(self, name: str) -> int:
         return sum(len(part) for part in self._all_parts(name))
 
+    def _scheme_of(self, name: str) -> Scheme | None:
+        """Each rank scaled its own part of a row, so a row that is split has several scales."""
+        if _scales_key(name, 0) not in self._scales:
+            return None
+        parts, axis = self._parts(name)
+        for rank, part in enumerate(parts):
+            scales = self._scales.get(_scales_key(name, rank))
+            if scales is None or scales.numel() != len(part) or (axis and part.shape[1] % BLOCK):
+                raise ConfigError(f"fp8_scales_{rank}.pt does not fit {_label_of(name)}")
+        return FP8_BLOCKS if axis else FP8_E4M3
+
+    def stored_formats(self) -> Formats:
+        return self._formats
+
     def _check_tensor(self, name: str) -> None:
         parts, axis = self._parts(name)
         for part in parts:
-            check_float(_label_of(name), str(part.dtype))
+            if not self._formats[name].scheme:
+                check_float(_label_of(name), str(part.dtype))
             joined = list(part.shape)
             joined[axis] *= len(parts)
             self.check_shape(name, _label_of(name), joined)
@@ -144,6 +176,21 @@ class MetaCheckpoint(Checkpoint):
         return (parts, split[0]) if split else (parts[:1], 0)
 
     def read(self, name: str, index: Index) -> Matrix:
+        scheme = self._formats[name].scheme
+        if scheme is None:
+            return self._join(name, index)
+        rows, columns = index
+        parts, axis = self._parts(name)
+        keys = (_scales_key(name, rank) for rank in range(len(parts)))
+        by_rank = [torch_files.to_numpy(self._scales[key].float()).reshape(-1, 1) for key in keys]
+        scales = np.concatenate(by_rank, axis)[rows]
+        if scheme.block:
+            scales = np.repeat(scales, parts[0].shape[1] // BLOCK, axis=1)
+        _, all_columns = self.whole(name)
+        values = self._join(name, (rows, all_columns)).astype(scheme.element)
+        return QuantizedArray(values, scales, None, scheme, values.shape[1])[:, columns]
+
+    def _join(self, name: str, index: Index) -> HostArray:
         parts, axis = self._parts(name)
         size = parts[0].shape[axis]
         start, stop = index[axis].start, index[axis].stop

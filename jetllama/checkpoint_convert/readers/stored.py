@@ -1,6 +1,7 @@
 """Our own checkpoints. docs/checkpoints.md describes the format, and convert.py writes it."""
 
-from jetllama.checkpoint_convert.arrays import Groups, array_name
+from jetllama.arrays import HostArray
+from jetllama.checkpoint_convert.arrays import ORDER, Groups, array_name
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index, interpreting
 from jetllama.checkpoint_convert.digests import VerifiedArray, digest
 from jetllama.checkpoint_convert.manifest import FORMAT_VERSION, MANIFEST, Manifest
@@ -8,7 +9,7 @@ from jetllama.checkpoint_convert.readers.stored_version_1 import Version1Checkpo
 from jetllama.errors import ConfigError
 from jetllama.files import Folder
 from jetllama.quantization.array import Matrix, QuantizedArray
-from jetllama.quantization.schemes import SCHEMES, scheme_named
+from jetllama.quantization.schemes import STORED_SCHEMES, Format, Formats, scheme_named
 
 
 def open_stored(folder: Folder) -> Checkpoint:
@@ -27,7 +28,7 @@ def open_stored(folder: Folder) -> Checkpoint:
 
 class StoredCheckpoint(Checkpoint):
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
-        if manifest.scheme not in (None, *SCHEMES):
+        if manifest.scheme not in (None, *STORED_SCHEMES):
             raise ConfigError(f"{folder.location} is stored as {manifest.scheme}; upgrade jetllama")
         self.config = manifest.model.config()
         self.scheme = manifest.scheme
@@ -44,18 +45,27 @@ class StoredCheckpoint(Checkpoint):
                 )
 
     def _check_tensors(self) -> None:
-        """They must be just those that this release's family declares, in the schemes it expects."""
-        stored = {name: (entry.shape, entry.scheme) for name, entry in self._tensors.items()}
-        expected = {}
-        for name, tensor in self.config.tensors.items():
-            scheme = tensor.scheme(scheme_named(self.scheme))
-            expected[name] = self.config.shape(name), scheme.name if scheme else None
+        """They must be just those that this release's family declares, in schemes that it knows."""
+        stored = {name: entry.shape for name, entry in self._tensors.items()}
+        expected = {name: self.config.shape(name) for name in self.config.tensors}
         for name in sorted({*stored, *expected}):
             if stored.get(name) != expected.get(name):
                 raise ConfigError(
                     f"tensor {name} is stored as {stored.get(name)}, and this release expects "
                     f"{expected.get(name)}; upgrade jetllama"
                 )
+            if (scheme := self._tensors[name].scheme) not in (None, *STORED_SCHEMES):
+                raise ConfigError(f"tensor {name} is stored as {scheme}; upgrade jetllama")
+
+    def stored_formats(self) -> Formats:
+        return {
+            name: Format(scheme_named(entry.scheme), entry.order)
+            for name, entry in self._tensors.items()
+        }
+
+    def column_order(self, name: str) -> HostArray:
+        with self._groups.reading(name):
+            return self._open(name, ORDER)[(slice(None),)]
 
     def _open(self, name: str, part: str) -> VerifiedArray:
         tensor = self._tensors[name]
@@ -71,7 +81,7 @@ class StoredCheckpoint(Checkpoint):
             values = self._open(name, "values")
             if entry.scheme is None:
                 return values[index]
-            scheme = SCHEMES[entry.scheme]
+            scheme = STORED_SCHEMES[entry.scheme]
             offsets = self._open(name, "offsets") if scheme.has_offsets else None
             whole = QuantizedArray(
                 values, self._open(name, "scales"), offsets, scheme, entry.shape[1]

@@ -30,8 +30,11 @@ def load_tensors(path: Path) -> dict[str, Any]:
 def to_numpy(tensor: Any) -> HostArray:
     import torch
 
-    is_bfloat16 = tensor.dtype == torch.bfloat16  # NumPy lacks it, so it crosses as its bits.
-    array: HostArray = (
-        tensor.detach().view(torch.int16) if is_bfloat16 else tensor.detach()
-    ).numpy()
-    return array.view(ml_dtypes.bfloat16) if is_bfloat16 else array
+    # NumPy lacks these types, so they cross as their bits.
+    crossings = {
+        torch.bfloat16: (torch.int16, ml_dtypes.bfloat16),
+        torch.float8_e4m3fn: (torch.int8, ml_dtypes.float8_e4m3fn),
+    }
+    bits, dtype = crossings.get(tensor.dtype, (tensor.dtype, None))
+    array: HostArray = tensor.detach().view(bits).numpy()
+    return array.view(dtype) if dtype else array

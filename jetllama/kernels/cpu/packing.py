@@ -24,6 +24,8 @@ FORMATS: tuple[str | Scheme, ...] = (
     schemes.INT4_BLOCKWISE,
     schemes.FP8_E4M3,
     schemes.FP8_E5M2,
+    schemes.INT4_BLOCKS_F16,
+    schemes.FP8_BLOCKS,
 )
 
 
@@ -78,16 +80,22 @@ def _lines(weight: Matrix) -> Leaf:
     words = values.ravel().view(np.uint32).reshape(rows, ceil_div(columns, BLOCK), -1)
     if not blockwise:
         return words
-    pairs = weight.scales.view(np.uint16).astype(np.uint32)
-    if weight.offsets is not None:
+    if weight.offsets is None:
+        last = weight.scales.astype(np.float32).view(np.uint32)
+    else:
         words = _spread_nibbles(words)
-        pairs |= weight.offsets.view(np.uint16).astype(np.uint32) << 16
-    return words.__array_namespace__().concatenate([words, pairs[..., None]], axis=-1)
+        scales, offsets = (
+            x.view(np.uint16).astype(np.uint32) for x in (weight.scales, weight.offsets)
+        )
+        last = scales | offsets << 16
+    return words.__array_namespace__().concatenate([words, last[..., None]], axis=-1)
 
 
 def pack(weight: Matrix) -> PackedWeight:
     rows = weight.shape[0]
     kind = weight.scheme if isinstance(weight, QuantizedArray) else weight.dtype.name
+    if kind == schemes.INT8_BLOCKS_F16:  # Once their scales are float32, the two are one.
+        kind = schemes.INT8_BLOCKWISE
     per_channel = isinstance(weight, QuantizedArray) and not weight.blockwise
     scales = weight.scales if per_channel else np.ones((rows, 1), np.float32)
     panels = [
@@ -111,9 +119,23 @@ def pack_experts(stacked: Matrix, count: int) -> PackedWeight:
     return pack(jax.tree.map(in_whole_panels, stacked)).replace(shape=(rows, columns))
 
 
+def _unpack_blocks(lines: Leaf, scheme: Scheme) -> Leaf:
+    """The float32 values [rows, blocks, BLOCK] of words [rows, blocks, lines]."""
+    words, last = lines[..., :-1], lines[..., -1:]
+    if not scheme.has_offsets:
+        return words.view(scheme.element).astype(jnp.float32) * last.view(jnp.float32)
+    shifts = np.array([0, 8, 16, 24, 4, 12, 20, 28], np.uint32)  # See `_spread_nibbles`.
+    levels = (words[..., None] >> shifts & 15).reshape(*lines.shape[:2], BLOCK)
+    scales, offsets = jnp.split(last.view(scheme.scale_type).astype(jnp.float32), 2, axis=-1)
+    return levels.astype(jnp.float32) * scales + offsets
+
+
 def unpack_rows(weight: PackedWeight, ids: Leaf) -> Leaf:
-    """float32 rows of an unquantized or int8 per-channel weight."""
-    dtype = jnp.dtype(weight.format.element if isinstance(weight.format, Scheme) else weight.format)
+    """float32 rows of a weight."""
+    kind, columns = weight.format, weight.shape[1]
     words = weight.words[ids // PANEL, :, ids % PANEL]
-    values = words.view(dtype)[:, : weight.shape[1]]
+    if isinstance(kind, Scheme) and kind.block:
+        lines = words[:, :-1].reshape(len(ids), ceil_div(columns, BLOCK), -1)
+        return _unpack_blocks(lines, kind).reshape(len(ids), -1)[:, :columns]
+    values = words.view(kind.element if isinstance(kind, Scheme) else kind)[:, :columns]
     return values.astype(jnp.float32) * words[:, -1:].view(jnp.float32)

@@ -1,7 +1,7 @@
 """The TPU backend. Plain and per-channel matmuls stay with XLA, which fuses their conversion."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,13 @@ from jetllama.kernels.tpu.launch import Launch
 from jetllama.quantization.array import Matrix, QuantizedArray
 
 _TABLE_ENTRIES = 1 << 16  # The page table is in scalar memory, which is small.
+
+
+class _TiedTable(NamedTuple):
+    """A blockwise table, twice: the matmul's layout has each of its rows scattered over memory."""
+
+    rows: QuantizedArray
+    matrix: blockwise_matmul.BlockwiseWeight
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,14 @@ class TpuBackend(Backend):
         blockwise = isinstance(weight, QuantizedArray) and weight.blockwise
         return blockwise_matmul.pack(weight) if blockwise else weight
 
+    def pack_table(self, weight: Matrix, tied: bool) -> PackedMatrix:
+        if tied and isinstance(weight, QuantizedArray) and weight.blockwise:
+            return _TiedTable(weight, blockwise_matmul.pack(weight))
+        return weight
+
     def matmul(self, x: jax.Array, weight: PackedMatrix, precise: bool = False) -> jax.Array:
+        if isinstance(weight, _TiedTable):
+            weight = weight.matrix
         precision = operations.precision_for(self.dtype)
         if not isinstance(weight, blockwise_matmul.BlockwiseWeight):
             return operations.matmul(x, weight, precise, precision)
@@ -75,7 +89,8 @@ class TpuBackend(Backend):
         return operations.add_low_rank(y, x, factors, places, operations.precision_for(self.dtype))
 
     def lookup(self, weight: PackedMatrix, ids: jax.Array) -> jax.Array:
-        return operations.lookup(weight, ids, self.activation_dtype)
+        rows = weight.rows if isinstance(weight, _TiedTable) else weight
+        return operations.lookup(rows, ids, self.activation_dtype)
 
     def rms_norm(self, x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
         return operations.rms_norm(x, gain, epsilon)

@@ -54,8 +54,8 @@ _SHIFTS = (0, 4, 8, 12)
 class BlockwiseWeight(struct.PyTreeNode):
     """A QuantizedArray, transposed and padded with zeros. In the kernel, the refs of one tile."""
 
-    levels: jax.Array  # int8 [in, out], or for int4 uint8 [in / 2, out] in `_pack_nibbles`'s order
-    scales: jax.Array  # bfloat16 [in / BLOCK, out]
+    levels: jax.Array  # 8-bit [in, out], or for int4 uint8 [in / 2, out] in `_pack_nibbles`'s order
+    scales: jax.Array  # [in / BLOCK, out]. Float16, which the chip lacks, is here as int16 bits.
     offsets: jax.Array | None  # As scales; int4 only.
     channels: int = struct.field(pytree_node=False)  # `out`, before padding.
 
@@ -68,10 +68,13 @@ def pack(weight: QuantizedArray) -> BlockwiseWeight:
     def pad(array: jax.Array) -> jax.Array:
         return pad_to(array, round_up(channels, _STRIP), array.shape[1] // blocks * padded_blocks)
 
-    values, scales = pad(weight.values), pad(weight.scales)
+    def by_block(array: jax.Array) -> jax.Array:
+        return pad(array.view(jnp.int16) if array.dtype == jnp.float16 else array).T
+
+    values, scales = pad(weight.values), by_block(weight.scales)
     if weight.offsets is None:
-        return BlockwiseWeight(values.T, scales.T, None, channels)
-    return BlockwiseWeight(_pack_nibbles(values).T, scales.T, pad(weight.offsets).T, channels)
+        return BlockwiseWeight(values.T, scales, None, channels)
+    return BlockwiseWeight(_pack_nibbles(values).T, scales, by_block(weight.offsets), channels)
 
 
 def _pack_nibbles(stored: Leaf) -> Leaf:
@@ -142,7 +145,7 @@ def scratch_for(tile: Tile, weight: BlockwiseWeight) -> Scratch:
 
 
 def _load_levels(weight: BlockwiseWeight, first_channel: jax.Array) -> jax.Array:
-    """A strip, [depth, _STRIP]: int8 as it is, or int4 as bfloat16 with _BIAS added."""
+    """A strip, [depth, _STRIP]: 8 bits as they are, or int4 as bfloat16 with _BIAS added."""
     stored: jax.Array = weight.levels[:, pl.ds(first_channel, _STRIP)]
     if weight.offsets is None:
         return stored
@@ -150,6 +153,18 @@ def _load_levels(weight: BlockwiseWeight, first_channel: jax.Array) -> jax.Array
     registers = [(words >> shift) & _LEVEL_PAIR | _BIAS_PAIR for shift in _SHIFTS]
     pairs = jnp.concatenate(registers, axis=1).reshape(-1, _STRIP)
     return jnp.asarray(pltpu.bitcast(pairs, jnp.bfloat16))
+
+
+def _load_floats(ref: Ref) -> jax.Array:
+    """Scales or offsets, as float32. Float16's subnormals would be lost by only shifting the bits."""
+    stored: jax.Array = ref[...]
+    if stored.dtype != jnp.int16:
+        return stored.astype(jnp.float32)
+    bits = stored.astype(jnp.int32)
+    exponent = bits >> 10 & 31
+    whole = (bits & 1023) + jnp.where(exponent > 0, 1024, 0)
+    unit = pltpu.bitcast(jnp.maximum(exponent, 1) + (127 - 25) << 23, jnp.float32)
+    return jnp.asarray(jnp.where(bits < 0, -whole, whole).astype(jnp.float32) * unit)
 
 
 def _load_repeated(ref: Ref, first_channel: jax.Array, times: int) -> jax.Array:
@@ -244,10 +259,10 @@ def multiply_tile(
     def clear_totals() -> None:
         scratch.totals[...] = jnp.zeros(scratch.totals.shape, jnp.float32)
 
-    scales = weight.scales[...].astype(jnp.float32)
+    scales = _load_floats(weight.scales)
     scratch.scales[...] = scales
     if weight.offsets is not None and scratch.offsets is not None:
-        scratch.offsets[...] = weight.offsets[...].astype(jnp.float32) - _BIAS * scales
+        scratch.offsets[...] = _load_floats(weight.offsets) - _BIAS * scales
 
     # Taking the bias out of a sum costs 5 of float32's 24 bits, which only bfloat16 can spare.
     if x.shape[0] <= _FEW_ROWS and x.dtype == jnp.bfloat16:

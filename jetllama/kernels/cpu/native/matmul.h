@@ -1,7 +1,7 @@
 // out = x @ weight.T. A row's result never depends on the other rows or on the thread count.
 //
 // Weights are words [panel][block][line][kPanel channels]. A block covers kBlock columns, and in
-// a blockwise format ends with one more line: each channel's bfloat16 scale and offset. A panel
+// a blockwise format ends with one more line: each channel's scale, and any offset. A panel
 // ends with a line of float32 scales.
 #pragma once
 
@@ -52,7 +52,7 @@ struct FloatBlock {
           Floats weight = W::value(load<Words>(w + line * kPanel + v * kLanes), i);
           if constexpr (W::kBlockwise) {
             Words pair = load<Words>(w + kLines * kPanel + v * kLanes);
-            weight = weight * BFloat16::value(pair, 0) + BFloat16::value(pair, 1);
+            weight = weight * W::scale(pair) + W::offset(pair);
           }
           UNROLL for (int r = 0; r < R; ++r) {
             sums[r][v] += weight * x[r].values[line * W::kPerWord + i];
@@ -112,8 +112,8 @@ struct ByteBlock {
         Floats dot = to_floats(dots[r][v]);
         if constexpr (W::kBlockwise) {
           Words pair = load<Words>(w + kBlock / W::kPerWord * kPanel + v * kLanes);
-          dot *= BFloat16::value(pair, 0);
-          if constexpr (kNibbles) sums[r][v] += BFloat16::value(pair, 1) * x[r * Stride].total;
+          dot *= W::scale(pair);
+          if constexpr (kNibbles) sums[r][v] += W::offset(pair) * x[r * Stride].total;
         }
         sums[r][v] += dot * x[r * Stride].scale;
       }

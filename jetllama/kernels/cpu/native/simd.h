@@ -46,6 +46,7 @@ INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
 // dot_bytes adds to each lane the products of its four signed bytes of w and x, plus kDotBias
 // times the sum of x's bytes. dot_nibbles is the same for w in 0..15, with no bias.
+// halves_to_floats reads the float16 in the low half of each word.
 #if defined(__AVX512VNNI__)
 constexpr int kDotBias = 128;
 INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) {
@@ -56,6 +57,7 @@ INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) {
 INLINE Ints dot_bytes(Ints sum, Words w, Ints x) { return dot_nibbles(sum, w ^ 0x80808080u, x); }
 INLINE Ints widen(const int8_t* p) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(p)); }
 INLINE Words widen(const uint16_t* p) { return (Words)_mm512_cvtepu16_epi32(load<__m256i>(p)); }
+INLINE Floats halves_to_floats(Words w) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)w)); }
 INLINE void narrow(int8_t* p, Ints x) { store(p, _mm512_cvtepi32_epi8((__m512i)x)); }
 INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
@@ -79,6 +81,10 @@ INLINE Ints widen(const int8_t* p) {
   return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)));
 }
 INLINE Words widen(const uint16_t* p) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(p)); }
+INLINE Floats halves_to_floats(Words w) {
+  const __m256i low = (__m256i)(w & 0xffffu);
+  return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
 INLINE void narrow(int8_t* p, Ints x) {
   __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x),
                                    _mm256_extracti128_si256((__m256i)x, 1));
@@ -107,6 +113,9 @@ INLINE Ints widen(const int8_t* p) {
   return (Ints)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(load<int32_t>(p)))));
 }
 INLINE Words widen(const uint16_t* p) { return (Words)vmovl_u16(vld1_u16(p)); }
+INLINE Floats halves_to_floats(Words w) {
+  return (Floats)vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32((uint32x4_t)w)));
+}
 INLINE void narrow(int8_t* p, Ints x) {
   int16x4_t halves = vmovn_s32((int32x4_t)x);
   store(p, vget_lane_s32((int32x2_t)vmovn_s16(vcombine_s16(halves, halves)), 0));

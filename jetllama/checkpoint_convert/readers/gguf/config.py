@@ -1,0 +1,130 @@
+"""Turns GGUF's metadata into the config.json that the same model would have, for its family to read."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from jetllama.checkpoint_convert.readers.gguf.header import Header
+from jetllama.errors import ConfigError
+
+Json = dict[str, Any]
+_KEYS = {  # After the architecture's name.
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_epsilon": "layer_norm_eps",
+    "attention.sliding_window": "sliding_window",
+    "attention.scale": "attention_multiplier",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "use_parallel_residual": "use_parallel_residual",
+    "rope.freq_base": "rope_theta",
+    "rope.freq_base_swa": "rope_local_base_freq",
+}
+_SCALING_KEYS = {
+    "rope.scaling.type": "rope_type",
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+}
+
+
+def _nothing(config: Json, given: Json) -> Json:
+    return {}
+
+
+def _gemma_27b_has(layers: int) -> Callable[[Json, Json], Json]:
+    """GGUF does not say what scores are divided by. It is the head's size, but for the 27B."""
+
+    def rest(config: Json, given: Json) -> Json:
+        by_width = config["hidden_size"] // config["num_attention_heads"]
+        is_27b = config["num_hidden_layers"] == layers
+        window = config.get("sliding_window")
+        return {
+            "query_pre_attn_scalar": by_width if is_27b else config["head_dim"],
+            "sliding_window": window,
+        }
+
+    return rest
+
+
+def _granite(config: Json, given: Json) -> Json:
+    if given.get("rope.scaling.finetuned") is False:
+        raise ConfigError("this Granite has no RoPE, which cannot be read from GGUF")
+    return {"attention_multiplier": config.get("attention_multiplier", config["head_dim"] ** -0.5)}
+
+
+def _neox(config: Json, given: Json) -> Json:
+    turned = given["rope.dimension_count"] + 0.5  # The family rounds the product down.
+    return {"partial_rotary_factor": turned / config["head_dim"], "attention_bias": True}
+
+
+class Architecture(NamedTuple):
+    family: str
+    interleaved: bool = False  # Whether a head's channel 2i turns with 2i + 1.
+    gains_have_one: bool = False  # Whether the norms' gains have had 1 added, unlike the family's.
+    rest: Callable[[Json, Json], Json] = _nothing  # What only this one's config needs.
+
+
+ARCHITECTURES = {
+    "llama": Architecture("llama", interleaved=True),
+    "smollm3": Architecture("smollm3", interleaved=True),
+    "granite": Architecture("granite", interleaved=True, rest=_granite),
+    "qwen2": Architecture("qwen2"),
+    "qwen3": Architecture("qwen3"),
+    "gemma": Architecture("gemma", gains_have_one=True),
+    "gemma2": Architecture("gemma2", gains_have_one=True, rest=_gemma_27b_has(layers=46)),
+    "gemma3": Architecture("gemma3_text", gains_have_one=True, rest=_gemma_27b_has(layers=62)),
+    "gptneox": Architecture("gpt_neox", rest=_neox),
+}
+
+
+def _renamed(given: Json, names: dict[str, str]) -> Json:
+    """A number may be given for each layer, which will do if they are all the same."""
+    renamed = {}
+    for key in given.keys() & names.keys():
+        value = given[key]
+        each = set(value.tolist()) if hasattr(value, "tolist") else {value}
+        if len(each) != 1:
+            raise ConfigError(f"unsupported architecture: its layers differ in {key}")
+        renamed[names[key]] = each.pop()
+    return renamed
+
+
+def translate(header: Header) -> tuple[Architecture, Json]:
+    name = str(header.metadata.get("general.architecture"))
+    given = {key.removeprefix(f"{name}."): value for key, value in header.metadata.items()}
+    if header.metadata.get("general.type") == "adapter":
+        raise ConfigError("this GGUF file is an adapter; --lora takes adapters as PEFT saves them")
+    if name not in ARCHITECTURES or given.get("expert_count"):
+        experts = " with experts" if name in ARCHITECTURES else ""
+        raise ConfigError(
+            f"unsupported architecture: {name:.60}{experts} in GGUF; jetllama reads "
+            f"{', '.join(ARCHITECTURES)}, without experts"
+        )
+    architecture = ARCHITECTURES[name]
+    config = _renamed(given, _KEYS)
+    config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    scaling = _renamed(given, _SCALING_KEYS)
+    if factor := given.get("rope.scale_linear"):
+        scaling = {"rope_type": "linear", "factor": factor}
+    config |= {
+        "model_type": architecture.family,
+        "vocab_size": header.tensors["token_embd.weight"].shape[0],
+        "tie_word_embeddings": "output.weight" not in header.tensors,
+        "attention_bias": "blk.0.attn_q.bias" in header.tensors,
+        "mlp_bias": "blk.0.ffn_up.bias" in header.tensors,
+        "partial_rotary_factor": given.get("rope.dimension_count", config["head_dim"])
+        / config["head_dim"],
+        "rope_scaling": scaling if scaling.get("rope_type", "none") != "none" else None,
+    }
+    return architecture, config | architecture.rest(config, given)

@@ -1,0 +1,184 @@
+"""The tokenizer inside a GGUF file, written out as the files that Hugging Face would have."""
+
+import json
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tokenizers
+from gguf import TokenType
+from sentencepiece import sentencepiece_model_pb2
+from tokenizers import pre_tokenizers
+
+from jetllama.checkpoint_convert.checkpoint import interpreting
+from jetllama.errors import ConfigError
+from jetllama.files import Folder
+
+Json = dict[str, Any]
+_PREFIX = "tokenizer.ggml."
+_FILES = {"gpt2": "tokenizer.json", "llama": "tokenizer.model"}  # By GGUF's name for the kind.
+_ADVICE = "give the original model's as --tokenizer_path"
+_END_OF_TURN = ("<|im_end|>", "<end_of_turn>")  # llama.cpp stops at these, whatever the file says.
+
+
+def _words(digits: str) -> str:
+    """The pattern by which Llama 3 and its like cut text, before merging."""
+    return (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+        rf"{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+class _Splitting(NamedTuple):
+    """GGUF holds only a name for all this."""
+
+    pattern: str | None = None  # In place of GPT-2's.
+    lone_digits: bool = False
+    composes: bool = False  # Whether text is put in Unicode's form NFC.
+    whole_words: bool = False  # Whether a word that is a token skips the merges.
+    adds_bos: bool = False  # Unless the file says.
+
+
+_THREE_DIGITS = _words(r"\p{N}{1,3}")
+_SPLITTINGS = {
+    **dict.fromkeys(
+        ("llama-bpe", "llama3", "llama-v3"),
+        _Splitting(_THREE_DIGITS, whole_words=True, adds_bos=True),
+    ),
+    "smaug-bpe": _Splitting(_THREE_DIGITS, whole_words=True),
+    "dbrx": _Splitting(_THREE_DIGITS),
+    "tekken": _Splitting(_TEKKEN, whole_words=True, adds_bos=True),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting(_words(r"\p{N}"), composes=True)),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting(lone_digits=True)),
+    **dict.fromkeys(("olmo", "mpt"), _Splitting(composes=True)),
+    "gpt-2": _Splitting(),
+}
+
+
+class Vocabulary(Folder):
+    """A temporary folder. The tokenizer's own file is written only if it is asked for."""
+
+    def __init__(self, metadata: Json, family: str) -> None:
+        super().__init__(tempfile.mkdtemp(prefix="jetllama-gguf-"))
+        weakref.finalize(self, shutil.rmtree, self.location, ignore_errors=True)
+        self._metadata = metadata
+        self._given = {key.removeprefix(_PREFIX): value for key, value in metadata.items()}
+        self._tokens: list[str] = list(self._given.get("tokens", ()))
+        self._write("config.json", {"model_type": family, "eos_token_id": self._stop_ids()})
+        self._write("tokenizer_config.json", self._settings())
+
+    def _write(self, name: str, content: Json) -> None:
+        Path(self.location, name).write_text(json.dumps(content, indent=1))
+
+    def _token(self, role: str) -> str | None:
+        token = self._given.get(f"{role}_token_id")
+        return (
+            self._tokens[token] if type(token) is int and 0 <= token < len(self._tokens) else None
+        )
+
+    def _stop_ids(self) -> list[int]:
+        names = {*map(self._token, ("eos", "eot", "eom")), *_END_OF_TURN}
+        return [token for token, name in enumerate(self._tokens) if name in names]
+
+    def _settings(self) -> Json:
+        templates = {
+            "default": self._metadata.get("tokenizer.chat_template"),
+            "tool_use": self._metadata.get("tokenizer.chat_template.tool_use"),
+        }
+        return {
+            "bos_token": self._token("bos"),
+            "eos_token": self._token("eos"),
+            "pad_token": self._token("padding"),
+            "unk_token": self._token("unknown"),
+            "add_bos_token": bool(self._given.get("add_bos_token", True)),
+            "chat_template": [
+                {"name": name, "template": text}
+                for name, text in templates.items()
+                if isinstance(text, str)
+            ],
+        }
+
+    def _fetch(self, name: str) -> Path | None:
+        path = Path(self.location, name)
+        if name in _FILES.values() and not path.exists():
+            kind = str(self._given.get("model"))
+            if kind not in _FILES:
+                raise ConfigError(
+                    f"this GGUF file's tokenizer, {kind:.60}, cannot be read; {_ADVICE}"
+                )
+            if name == _FILES[kind]:
+                with interpreting("this GGUF file's tokenizer"):
+                    path.write_bytes(
+                        self._byte_level() if kind == "gpt2" else self._sentencepiece()
+                    )
+        return None if name.startswith("..") else super()._fetch(name)
+
+    def _kinds(self) -> list[int]:
+        kinds = self._given.get("token_type", [TokenType.NORMAL] * len(self._tokens))
+        return [int(kind) for kind, _ in zip(kinds, self._tokens, strict=True)]
+
+    def _byte_level(self) -> bytes:
+        name = str(self._given.get("pre"))
+        if name not in _SPLITTINGS:
+            raise ConfigError(
+                f"this GGUF file's pre-tokenizer, {name:.60}, is not known; {_ADVICE}"
+            )
+        splitting = _SPLITTINGS[name]
+        ids = {token: number for number, token in enumerate(self._tokens)}
+        merges = [merge.partition(" ")[::2] for merge in self._given["merges"]]
+        if not all(left in ids and right in ids and left + right in ids for left, right in merges):
+            raise ValueError("it merges tokens that it does not have")
+        model = tokenizers.models.BPE(ids, merges, ignore_merges=splitting.whole_words)
+        tokenizer = tokenizers.Tokenizer(model)
+        steps: list[Any] = []
+        if splitting.lone_digits:
+            steps.append(pre_tokenizers.Digits(individual_digits=True))
+        if splitting.pattern:
+            steps.append(pre_tokenizers.Split(tokenizers.Regex(splitting.pattern), "isolated"))
+        steps.append(
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.pattern)
+        )
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        if splitting.composes:
+            tokenizer.normalizer = tokenizers.normalizers.NFC()
+        tokenizer.decoder = tokenizers.decoders.ByteLevel()
+        tokenizer.add_tokens(
+            [
+                tokenizers.AddedToken(token, special=kind == TokenType.CONTROL, normalized=False)
+                for token, kind in zip(self._tokens, self._kinds())
+                if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
+            ]
+        )
+        if self._given.get("add_bos_token", splitting.adds_bos) and (bos := self._token("bos")):
+            tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+                single=[bos, "$A"], special_tokens=[(bos, ids[bos])]
+            )
+        return str(tokenizer.to_str()).encode()
+
+    def _sentencepiece(self) -> bytes:
+        """GGUF numbers the kinds of token as SentencePiece does."""
+        kinds = self._kinds()
+        # There must be just one unknown token. Converters mark none so, or their padding too.
+        unknown = self._tokens.index(self._token("unknown") or "<unk>")
+        kinds = [TokenType.UNUSED if kind == TokenType.UNKNOWN else kind for kind in kinds]
+        kinds[unknown] = TokenType.UNKNOWN
+        scores = self._given["scores"].tolist()
+        if len(set(scores)) == 1:  # They were lost, and the tokens are in order of merging.
+            scores = [-float(token) for token in range(len(scores))]
+        model = sentencepiece_model_pb2.ModelProto()
+        for token, score, kind in zip(self._tokens, scores, kinds, strict=True):
+            model.pieces.add(piece=token.replace(" ", "▁"), score=score, type=kind)
+        model.trainer_spec.model_type = model.trainer_spec.BPE
+        model.trainer_spec.byte_fallback = TokenType.BYTE in kinds
+        model.normalizer_spec.add_dummy_prefix = bool(self._given.get("add_space_prefix", True))
+        model.normalizer_spec.remove_extra_whitespaces = False
+        return bytes(model.SerializeToString())

@@ -1,0 +1,135 @@
+"""Reads `quantization_config`: which tool's layout the modules have, and with what settings."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from jetllama.checkpoint_convert.readers.quantized import layouts
+from jetllama.checkpoint_convert.readers.quantized.module import QuantizedModule
+from jetllama.checkpoint_convert.readers.tensor_files import Stored
+from jetllama.errors import ConfigError
+from jetllama.quantization.schemes import BLOCK, FP8_BLOCKS, FP8_E4M3, Scheme
+
+# Activations and the cache are not quantized as the tool planned, so their scales are of no use.
+UNUSED_PARTS = (
+    *(".input_scale", ".input_zero_point", ".input_scale_ub", ".output_scale", ".weight_shape"),
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point"),
+)
+
+
+class Method(NamedTuple):
+    scheme: Scheme
+    marks: tuple[str, ...]  # A module is quantized if it has one of these tensors.
+    open: Callable[[str, tuple[int, int], dict[str, Stored]], QuantizedModule]
+
+
+def _require(settings: dict[str, Any], key: str, *allowed: object) -> Any:
+    """A setting's value. The first that is allowed is its default."""
+    value = settings.get(key)
+    value = allowed[0] if value is None else value.lower() if isinstance(value, str) else value
+    if value not in allowed:
+        raise ConfigError(
+            f"`quantization_config` has {key}={value!s:.60}, which cannot be read; jetllama reads "
+            f"{', '.join(map(str, allowed))}"
+        )
+    return value
+
+
+def _group_size(size: int | None) -> int | None:
+    """None if each row is one group."""
+    if size is None or size == -1:
+        return None
+    if type(size) is not int or size < 1 or size % BLOCK:
+        raise ConfigError(
+            f"`quantization_config` has group_size={size!s:.60}; it must be a multiple of {BLOCK}"
+        )
+    return size
+
+
+def _tile(sizes: list[int] | None) -> tuple[int, int] | None:
+    if not sizes:
+        return None
+    rows, columns = sizes
+    if type(rows) is not int or rows < 1:
+        raise ValueError(f"its tiles have {rows!s:.60} rows")
+    return rows, _group_size(max(columns, 0)) or 0
+
+
+def _integers(layout: Any, marks: tuple[str, ...], bits: int, size: int | None) -> Method:
+    size = _group_size(size)
+    scheme = layouts.integer_scheme(bits, grouped=bool(size))
+    return Method(scheme, marks, partial(layout, bits=bits, group_size=size))
+
+
+def _scaled(scheme: Scheme, tile: tuple[int, int] | None) -> Method:
+    return Method(scheme, ("weight_scale", "weight_scale_inv"), partial(layouts.Scaled, tile=tile))
+
+
+def _awq(settings: dict[str, Any]) -> Method:
+    for key in ("version", "format"):
+        _require(settings, key, "gemm")
+    _require(settings, "zero_point", True)
+    bits = _require(settings, "bits", 4)
+    return _integers(layouts.Awq, ("qweight",), bits, settings.get("group_size", 128))
+
+
+def _gptq(settings: dict[str, Any]) -> Method:
+    _require(settings, "is_marlin_format", False)
+    _require(settings, "pack_dtype", "int32")
+    formats = {
+        _require(settings, key, "gptq", "gptq_v2") for key in ("checkpoint_format", "format")
+    }
+    layout = layouts.Gptq2 if "gptq_v2" in formats else layouts.Gptq
+    bits = _require(settings, "bits", 4, 8)
+    if bits == 8:
+        _require(settings, "sym", True)
+    return _integers(layout, ("qweight",), bits, settings.get("group_size", 128))
+
+
+def _fp8(settings: dict[str, Any]) -> Method:
+    _require(settings, "fmt", "e4m3")
+    tile = _tile(settings.get("weight_block_size"))
+    return _scaled(FP8_BLOCKS if tile else FP8_E4M3, tile)
+
+
+def _compressed_tensors(settings: dict[str, Any]) -> Method:
+    unpacked = ("int-quantized", "float-quantized", "naive-quantized")
+    layout = _require(settings, "format", "pack-quantized", *unpacked)
+    _require(settings.get("sparsity_config") or {}, "format", "dense")
+    if settings.get("transform_config"):
+        raise ConfigError("`quantization_config` has a transform_config, which cannot be read")
+    weights, *others = (group["weights"] for group in settings["config_groups"].values())
+    if any(other != weights for other in others):
+        raise ConfigError(
+            "`quantization_config` has config_groups that differ, which cannot be read"
+        )
+    if layout == "pack-quantized":
+        _require(weights, "type", "int")
+        strategy = _require(weights, "strategy", "group", "channel")
+        size = weights["group_size"] if strategy == "group" else None
+        bits = _require(weights, "num_bits", 4, 8)
+        if bits == 8:
+            _require(weights, "symmetric", True)
+        return _integers(layouts.Packed, ("weight_packed",), bits, size)
+    _require(weights, "num_bits", 8)
+    _require(weights, "symmetric", True)
+    strategy = _require(weights, "strategy", "tensor", "channel", "group", "block")
+    tiles = {"group": [1, weights.get("group_size")], "block": weights.get("block_structure")}
+    tile = _tile(tiles.get(strategy))
+    if _require(weights, "type", "int", "float") == "int":
+        return _scaled(layouts.integer_scheme(8, grouped=bool(tile)), tile)
+    return _scaled(FP8_BLOCKS if tile else FP8_E4M3, tile)
+
+
+_METHODS = {
+    "awq": _awq,
+    "gptq": _gptq,
+    "compressed-tensors": _compressed_tensors,
+    "fbgemm_fp8": _fp8,
+    "fp8": _fp8,
+}
+
+
+def parse_method(settings: dict[str, Any]) -> Method:
+    named = {"quant_method": settings.get("quant_method") or "unnamed"}
+    return _METHODS[_require(named, "quant_method", *_METHODS)](settings)

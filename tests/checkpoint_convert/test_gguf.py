@@ -1,0 +1,268 @@
+"""GGUF files, against what the `gguf` package dequantizes and `transformers` makes of that."""
+
+import logging
+import struct
+from contextlib import nullcontext
+from dataclasses import replace
+
+import gguf
+import jax
+import numpy as np
+import pytest
+import sentencepiece
+import tokenizers
+from gguf import GGMLQuantizationType as Kind
+from jax._src.pallas.mosaic import tpu_info
+from jax.experimental.pallas import tpu as pltpu
+from safetensors.numpy import save_file
+
+from jetllama import ConfigError, files
+from jetllama.analysis.check_reference import dequantize
+from jetllama.chat.templates import encode_chat
+from jetllama.checkpoint_convert.formats import locate
+from jetllama.checkpoint_convert.readers.gguf.header import read_header
+from jetllama.checkpoint_convert.readers.gguf.vocabulary import Vocabulary
+from jetllama.engine.source import Source
+from jetllama.kernels.tpu import blockwise_matmul
+from jetllama.kernels.tpu.backend import TpuBackend
+from jetllama.runtime.loop import EngineLoop
+from jetllama.tokenization.loading import load_tokenizer
+from tests import checkpoints as ck
+from tests.checkpoint_convert import gguf_files
+from tests.converting import convert
+from tests.models import families
+
+IDS = ck.random_ids(45)
+MIXED = {"token_embd": Kind.Q4_K, "attn_q": Kind.Q4_0, "attn_v": Kind.Q6_K, "ffn_up": Kind.F16}
+TEXTS = [*ck.QUESTIONS, " two  spaces\n\n\ttab 1234567 it's I'M café", "  x = [1]  \r\n"]
+
+
+def mixed(name):
+    return MIXED.get(name.split(".")[-2], Kind.Q8_0)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Its rows hold whole blocks of 256."""
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "tie_word_embeddings": True}
+    return ck.write_tiny(tmp_path_factory.mktemp("wide"), num_attention_heads=4, **sizes)
+
+
+@pytest.fixture(scope="module")
+def model(wide, tmp_path_factory):
+    """A file of mixed types, and a Hugging Face folder of the weights that it stands for."""
+    root = tmp_path_factory.mktemp("gguf")
+    meant = gguf_files.write(wide, root / "model.gguf", kind_of=mixed)
+    same = ck.edited_copy(wide, root / "same")
+    save_file(meant, same / "model.safetensors")
+    return root / "model.gguf", same
+
+
+def opened(path, **flags):
+    return Source.open(ck.small_config(path, **flags))
+
+
+@pytest.mark.parametrize(
+    ("kind", "bits", "error"),
+    [
+        *((kind, None, 0) for kind in (Kind.F32, Kind.F16, Kind.BF16)),
+        *((kind, 8, 0) for kind in (Kind.Q8_0, Kind.Q5_0)),
+        *((kind, 4, 0) for kind in (Kind.Q4_0, Kind.Q4_1)),
+        (Kind.Q4_K, 4, 2**-10),  # A scale and an offset are each rounded to float16.
+        *((kind, 8, 1 / 250) for kind in (Kind.Q5_1, Kind.Q5_K, Kind.Q6_K, Kind.IQ4_NL)),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_each_type_reads_as_its_makers_dequantize_it(wide, tmp_path, caplog, kind, bits, error):
+    meant = gguf_files.write(wide, tmp_path / "m.gguf", kind_of=lambda _: kind)
+    with caplog.at_level(logging.INFO, "jetllama"):
+        checkpoint = opened(tmp_path).checkpoint
+    assert (f"of {kind.name}" in caplog.text) == (bits == 8 and kind != Kind.Q8_0)
+    for name in ("embedding", "1.query", "1.key", "0.down"):
+        expected = meant[checkpoint.config.tensors[name].label]
+        for index in (checkpoint.whole(name), (slice(64, 128), slice(96, 224))):
+            ours = checkpoint.read(name, index)
+            assert (ours.scheme.bits if bits else None) == bits
+            assert (
+                np.abs(dequantize(ours) - expected[index]).max() <= error * np.abs(expected).max()
+            )
+
+
+def test_mixed_types_run_shard_and_convert(model, tmp_path):
+    path, same = model
+    expected = ck.oracle_logits(same, IDS)
+    direct = ck.our_logits(path, IDS)
+    assert ck.mean_kl(expected, direct) < 1e-3  # Q6_K has been rounded again.
+    for source, flags in (
+        (path, {"tensor_parallel": 4, "portable_kernels": True}),
+        (convert(path, tmp_path), {"tensor_parallel": 2}),
+    ):
+        assert np.abs(ck.our_logits(source, IDS, **flags) - direct).max() < 1e-3
+    assert ck.mean_kl(expected, ck.our_logits(path, IDS, dtype="bfloat16")) < 0.01
+
+
+@pytest.mark.slow
+def test_the_tpu_kernels_generate_the_same_tokens(model, monkeypatch):
+    # Inside a `shard_map` the mesh cannot be made to name a chip, so Pallas is told of one here.
+    monkeypatch.setattr(blockwise_matmul, "_as_on_a_chip", nullcontext)
+    chip = tpu_info.get_tpu_info_for_chip(tpu_info.ChipVersion.TPU_V4, 1)
+    monkeypatch.setitem(tpu_info.registry, "cpu", lambda: chip)
+    path, same = model
+    source = opened(path, batch_size=1)
+    backend = TpuBackend(np.dtype("float32"), pltpu.InterpretParams(uninitialized_memory="nan"))
+    layout = source.layout(jax.devices()[:1])
+    layout = replace(layout, backend=backend, page_size=128, pages=2, fewest_tokens=32)
+    (tokens,) = ck.run_on(
+        EngineLoop(source.load(layout), source.tokenizer()), [IDS[:9]], ck.greedy(2)
+    )
+    assert tokens == ck.oracle_choices(same, IDS[:9], tokens)
+
+
+GEMMA_3 = {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 20}
+
+
+@pytest.mark.parametrize(
+    ("case", "architecture", "changes"),
+    [
+        ("llama", "llama", {}),
+        ("qwen2", "qwen2", {"use_sliding_window": False}),
+        ("qwen3", "qwen3", {"use_sliding_window": False}),
+        (
+            "smollm3",
+            "smollm3",
+            {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "use_sliding_window": False},
+        ),
+        ("granite", "granite", {}),
+        ("gemma", "gemma", {}),
+        ("gemma2", "gemma2", {"query_pre_attn_scalar": 20}),
+        ("gemma3_text", "gemma3", GEMMA_3),
+        ("gpt_neox", "gptneox", {}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_family_matches_transformers(tmp_path, case, architecture, changes):
+    folder = families.write(tmp_path / "hf", case, **changes)
+    gguf_files.write(folder, tmp_path / "m.gguf", architecture)
+    ours = ck.our_logits(tmp_path / "m.gguf", IDS, tensor_parallel=2)
+    assert np.abs(ours - families.oracle_logits(folder, IDS)).max() < 1e-3
+
+
+def test_llama_3s_stored_rope_factors_are_used_and_kept(tmp_path):
+    rope = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
+    rope |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+    folder = ck.write_tiny(tmp_path / "hf", rope_parameters=rope)
+    factors = 500 ** -(np.arange(8) / 8) / ck.oracle(folder).model.rotary_emb.inv_freq.numpy()
+
+    def add_factors(writer):
+        writer.add_tensor("rope_freqs.weight", factors.astype(np.float32))
+
+    gguf_files.write(folder, tmp_path / "m.gguf", edit=add_factors)
+    for source in (tmp_path / "m.gguf", convert(tmp_path / "m.gguf", tmp_path / "out")):
+        assert np.abs(ck.our_logits(source, IDS) - ck.oracle_logits(folder, IDS)).max() < 1e-3
+
+
+def test_split_files_open_by_any_one_of_them_or_by_their_folder(tiny, tmp_path):
+    gguf_files.write(tiny, tmp_path / "m.gguf", split_max_tensors=8)
+    first, second, third = sorted(tmp_path.iterdir())
+    for path in (second, tmp_path):
+        assert np.abs(ck.our_logits(path, IDS) - ck.oracle_logits(tiny, IDS)).max() < 1e-3
+    third.unlink()
+    with pytest.raises(ConfigError, match=f"{third.name} is missing"):
+        opened(first)
+    first.rename(tmp_path / "renamed.gguf")
+    with pytest.raises(ConfigError, match="is one of 3 files"):
+        opened(tmp_path / "renamed.gguf")
+    with pytest.raises(ConfigError, match="give one of those files"):
+        opened(tmp_path)
+
+
+def test_a_file_in_a_hub_repository_or_a_bucket_is_found_there():
+    for location, kind, folder, name in (
+        ("org/repo/sub/m.gguf", files.HubFolder, "org/repo", "sub/m.gguf"),
+        ("org/repo:m.gguf", files.HubFolder, "org/repo", "m.gguf"),
+        ("gs://bucket/models/m.gguf", files.BucketFolder, "gs://bucket/models", "m.gguf"),
+    ):
+        found, found_name = locate(location)
+        assert (type(found), found.location, found_name) == (kind, folder, name)
+    for missing in ("m.gguf", "models/m.gguf"):
+        with pytest.raises(ConfigError, match="does not exist"):
+            locate(missing)
+
+
+def vocabulary_of(path, add):
+    writer = gguf.GGUFWriter(path, "llama")
+    add(writer)
+    gguf_files.finish(writer)
+    return load_tokenizer(Vocabulary(read_header(path).metadata, "llama"))
+
+
+def test_a_byte_level_tokenizer_and_its_template_come_out_as_they_went_in(smol, tmp_path):
+    ours = vocabulary_of(tmp_path / "v.gguf", lambda w: gguf_files.add_tokenizer(w, smol, "smollm"))
+    original = tokenizers.Tokenizer.from_file(str(smol / "tokenizer.json"))
+    for text in TEXTS:
+        assert ours.encode(text) == original.encode(text).ids
+    from_folder = load_tokenizer(files.open_folder(smol))
+    messages = [{"role": "user", "content": "Hi"}]
+    assert encode_chat(ours, messages) == encode_chat(from_folder, messages)
+    assert (ours.stop_ids, ours.pieces) == (from_folder.stop_ids, from_folder.pieces)
+
+
+def test_llama_2s_tokenizer_comes_out_as_it_went_in(data, tmp_path):
+    original = sentencepiece.SentencePieceProcessor(str(data / "llama2-tokenizer.model"))
+    ids = range(original.get_piece_size())
+    kinds = {original.is_unknown: 2, original.is_control: 3, original.is_byte: 6}
+
+    def add(writer):
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list([original.id_to_piece(token) for token in ids])
+        writer.add_token_scores([original.get_score(token) for token in ids])
+        writer.add_token_types([next((n for f, n in kinds.items() if f(t)), 1) for t in ids])
+
+    ours = vocabulary_of(tmp_path / "v.gguf", add)
+    for text in TEXTS:
+        assert ours.encode(text) == original.encode(text, add_bos=True)
+
+
+def test_what_cannot_be_read_is_named(tiny, tmp_path):
+    path = tmp_path / "m.gguf"
+    for edit, words in (
+        (lambda w: w.add_string("general.architecture", "mamba"), "mamba in GGUF"),
+        (lambda w: w.add_expert_count(8), "llama with experts"),
+        (lambda w: w.add_feed_forward_length(999), r"ffn_gate.weight of shape \(999, 128\)"),
+        (lambda w: w.add_feed_forward_length([256, 512]), "layers differ"),
+        (lambda w: w.add_block_count(2**31), "too few tensors"),
+        (lambda w: w.add_tensor("blk.0.odd", np.ones(4, np.float32)), "blk.0.odd"),
+        (lambda w: w.add_tokenizer_pre("novel"), "novel.*--tokenizer_path"),
+    ):
+        gguf_files.write(tiny, path, edit=edit)
+        with pytest.raises(ConfigError, match=words):
+            opened(path).tokenizer()
+    assert opened(path, tokenizer_path=str(tiny)).tokenizer().encode("Why")
+
+
+def test_a_cut_or_lying_header_is_refused_or_changes_nothing_that_matters(tiny, tmp_path):
+    path = tmp_path / "m.gguf"
+    gguf_files.write(tiny, path, kind_of=lambda _: Kind.Q4_0)
+    whole = path.read_bytes()
+    end = min(tensor.offset for tensor in read_header(path).tensors.values())
+    for size in (0, 3, 20, end // 2, end, len(whole) - 1):
+        path.write_bytes(whole[:size])
+        with pytest.raises(ConfigError, match="truncated or damaged"):
+            opened(path)
+    tokens, kinds = (
+        whole.index(f"ggml.{key}".encode()) + len(key) + 13 for key in ("tokens", "token_type")
+    )
+    for count_at in (8, 16, 24, tokens, kinds):
+        path.write_bytes(whole[:count_at] + struct.pack("<Q", 2**40) + whole[count_at + 8 :])
+        with pytest.raises(ConfigError, match="truncated or damaged"):
+            opened(path)
+    random, refused = np.random.default_rng(0), 0
+    for _ in range(300):
+        damaged = bytearray(whole)
+        damaged[random.choice([random.integers(700), random.integers(end)])] = random.integers(256)
+        path.write_bytes(damaged)
+        try:
+            opened(path).tokenizer()
+        except ConfigError:
+            refused += 1
+    assert refused > 150
