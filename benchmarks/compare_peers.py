@@ -1,10 +1,11 @@
-"""jetllama beside llama.cpp and CTranslate2: same weights and threads, rounds interleaved.
+"""jetllama beside llama.cpp, ik_llama.cpp and CTranslate2: same weights and threads, rounds interleaved.
 
 The peers are not dependencies. See peers.py for what --peer_python needs.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ from pathlib import Path
 from statistics import median
 
 from measuring import bandwidth, bytes_per_token, decode_rate, prefill_rate
+from peers import TEMPERATURE, TOP_K, TOP_P
 
 from jetllama import LLM
 from jetllama.engine.config import DEFAULT_CHECKPOINT
@@ -22,34 +24,47 @@ from jetllama.kernels.cpu.limits import thread_count
 from jetllama.quantization.schemes import INT4_BLOCKWISE
 from jetllama.tables import markdown_table
 
-MEASURES = {  # streams, context, steps
-    "prefill": (1, 256, 0),
-    "decode_1": (1, 32, 48),
-    "decode_16": (16, 32, 32),
-    "decode_long": (1, 2048, 32),
+MEASURES = {  # streams, context, steps, sampled
+    "prefill": (1, 256, 0, False),
+    "prefill_2048": (1, 2048, 0, False),
+    "decode_1": (1, 32, 32, False),
+    "decode_16": (16, 8, 24, False),
+    "sampled_16": (16, 8, 24, True),
+    "decode_long": (1, 2048, 32, False),
 }
 # Our flags, the peers that they are held against, and the measures.
 SUITES = {
     "int8": (
         {"quantize_weights": True, "quantize_kv_cache": True},
-        ["llama.cpp Q8_0", "llama.cpp Q8_0 flash", "CTranslate2 int8"],
+        [
+            "llama.cpp Q8_0",
+            "llama.cpp Q8_0 flash",
+            "CTranslate2 int8",
+            "ik_llama.cpp Q8_0 f16",
+            "ik_llama.cpp Q8_0 q8_0",
+        ],
         [*MEASURES],
     ),
     "int4": (
         {"quantize_type": INT4_BLOCKWISE.name, "quantize_kv_cache": True},
-        ["llama.cpp Q4_0", "llama.cpp Q4_0 flash"],
+        ["llama.cpp Q4_0", "llama.cpp Q4_0 flash", "ik_llama.cpp Q4_0 f16"],
         ["decode_1"],
     ),
     "bf16": ({}, ["llama.cpp F16", "llama.cpp F16 flash"], ["decode_1"]),
 }
-Engine = Callable[[int, int, int], float]
+Engine = Callable[[int, int, int, bool], float]
 
 
 def ours(llm: LLM) -> Engine:
     llm.warm_up()
-    return lambda streams, length, steps: (
-        decode_rate(llm, streams, length, steps) if steps else prefill_rate(llm, length)
-    )
+    sampling = {"temperature": TEMPERATURE, "top_k": TOP_K, "top_p": TOP_P}
+
+    def rate(streams: int, length: int, steps: int, sampled: bool) -> float:
+        if not steps:
+            return prefill_rate(llm, length)
+        return decode_rate(llm, streams, length, steps, **(sampling if sampled else {}))
+
+    return rate
 
 
 def peer(name: str, options: argparse.Namespace) -> Engine:
@@ -69,6 +84,7 @@ def peer(name: str, options: argparse.Namespace) -> Engine:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
+        env=os.environ | {"IK_LLAMA_BUILD": options.ik_llama or ""},
     )
 
     def rate(*measure: int) -> float:
@@ -82,12 +98,14 @@ def peer(name: str, options: argparse.Namespace) -> Engine:
 def run_suite(suite: str, options: argparse.Namespace) -> tuple[dict, list[float]]:
     """Each engine's rates by measure, and one stream's memory-bandwidth limit."""
     flags, peers, measures = SUITES[suite]
+    measures = [measure for measure in measures if measure not in options.skip]
     rates, limits = defaultdict(lambda: defaultdict(list)), []
     with LLM(options.checkpoint_path, max_cache_length=2304, cache_tokens=4096, **flags) as llm:
         engines = {f"jetllama {suite}": ours(llm)}
         for name in peers:
-            engines[name] = peer(name, options)
-            engines[name](1, 32, 2)
+            if (options.ik_llama or not name.startswith("ik_")) and name not in options.skip:
+                engines[name] = peer(name, options)
+                engines[name](1, 32, 2, False)
         for _ in range(options.rounds):
             for measure in measures:
                 if measure == "decode_1":  # The bandwidth drifts, so it is taken just before ours.
@@ -99,6 +117,11 @@ def run_suite(suite: str, options: argparse.Namespace) -> tuple[dict, list[float
     return rates, limits
 
 
+def over_the_fastest(mine: list[float], others: list[list[float]]) -> float:
+    """The median of the rounds' ratios, since the machine's speed drifts from round to round."""
+    return median(rate / theirs for rate, theirs in zip(mine, max(others, key=median)))
+
+
 def spread(rates: list[float] | None) -> str:
     return f"{median(rates):.1f} ({min(rates):.0f}-{max(rates):.0f})" if rates else ""
 
@@ -107,8 +130,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checkpoint_path", default=DEFAULT_CHECKPOINT)
     parser.add_argument("--peer_python", default=sys.executable)
+    parser.add_argument("--ik_llama", help="the build folder of ik_llama.cpp")
+    parser.add_argument("--skip", nargs="+", default=[], help="peers or measures to leave out")
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=[*SUITES])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     report = {"ratios": {}, "rates": {}, "limits": {}}
@@ -116,16 +141,18 @@ def main() -> None:
     for suite in options.suites:
         rates, limits = run_suite(suite, options)
         mine, *others = rates.values()
-        ratios = {m: median(mine[m]) / max(median(other[m]) for other in others) for m in mine}
+        ratios = {m: over_the_fastest(mine[m], [other[m] for other in others]) for m in mine}
         report["ratios"] |= {m if suite == "int8" else f"{suite}_{m}": r for m, r in ratios.items()}
         report["rates"] |= rates
-        report["limits"][suite] = median(limits)
+        report["limits"][suite] = median(limits) if limits else None
         for name, measured in {**rates, "bandwidth limit": {"decode_1": limits}}.items():
             rows.append([name, *(spread(measured.get(m)) for m in MEASURES)])
-        share = median(rate / limit for rate, limit in zip(mine["decode_1"], limits))
+        share = over_the_fastest(mine["decode_1"], [limits]) if limits else 0
         cells = (f"**{ratios[m]:.2f}x**" if m in ratios else "" for m in MEASURES)
         rows.append(["ours over the fastest peer", *cells])
-        rows.append(["ours over the limit", "", f"{share:.0%}", "", ""])
+        rows.append(
+            ["ours over the limit", *(f"{share:.0%}" * (m == "decode_1") for m in MEASURES)]
+        )
     print(json.dumps(report) if options.json else markdown_table(rows))
 
 

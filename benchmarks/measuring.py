@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -62,13 +63,20 @@ def prefill_rate(llm: LLM, length: int, lora: str | None = None) -> float:
 
 
 def decode_rate(
-    llm: LLM, streams: int, context: int, steps: int, loras: Sequence[str | None] = (None,)
+    llm: LLM,
+    streams: int,
+    context: int,
+    steps: int,
+    loras: Sequence[str | None] = (None,),
+    **sampling: float,
 ) -> float:
     """Tokens a second, from when every stream has its first token until one has its last."""
 
     def arrivals(stream: int) -> list[float]:
         lora = loras[stream % len(loras)]
-        deltas = llm.stream(fresh_prompt(context), greedy(steps + 1), lora=lora)
+        deltas = llm.stream(
+            fresh_prompt(context), replace(greedy(steps + 1), **sampling), lora=lora
+        )
         return [time.perf_counter() for _ in deltas]
 
     with ThreadPoolExecutor(streams) as threads:

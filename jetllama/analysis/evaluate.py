@@ -90,9 +90,8 @@ def _greedy_answer(runner: Runner, tokenizer: Tokenizer, question: str) -> str:
 
 
 def _baseline(source: Source, path: str | None) -> Source:
-    path = path or (
-        source.checkpoint.origin if source.checkpoint.scheme else source.config.checkpoint_path
-    )
+    origin = source.checkpoint.origin if source.checkpoint.scheme else None
+    path = path or origin or source.config.checkpoint_path
     plain = replace(
         source.config, quantize_weights=None, quantize_type=None, quantize_kv_cache=False
     )

@@ -114,6 +114,10 @@ def plan(config: EngineConfig, topology: str) -> SlicePlan:
         if tokens < layout.token_buckets[-1]:
             prefill = compile_and_inspect(layout, programs.lower_forward, layout.token_buckets[-1])
         sampling = compile_and_inspect(layout, programs.lower_sample, rows)
+        if config.draft_checkpoint_path:
+            _, draft = source.draft(layout)
+            compile_and_inspect(draft, programs.lower_forward, draft.token_buckets[0])
+            compile_and_inspect(draft, programs.lower_sample, draft.row_buckets[0])
     except jax.errors.JaxRuntimeError as error:
         if "memory space hbm" not in str(error).lower():
             raise

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -36,17 +37,32 @@ class _Setting:
 
 
 _setting = _Setting()
+_thread = threading.local()
 _read_entry = compilation_cache.get_executable_and_time
 
 
 def _read_or_drop_entry(key: str, *arguments: Any) -> Any:
     """JAX never writes over an entry, so one that was cut short would be a miss for ever."""
+    if getattr(_thread, "afresh", False):
+        return None, None
     try:
-        return _read_entry(key, *arguments)
+        executable, seconds = _read_entry(key, *arguments)
+        _thread.was_found = executable is not None
+        return executable, seconds
     except Exception as error:  # From the decompressor, or from XLA.
         logger.warning("Replacing a damaged entry of the compile cache (%s)", first_line(error))
         path.Path(jax.config.values[_FOLDER_SETTING], f"{key}-cache").unlink(missing_ok=True)
         return None, None
+
+
+def compile_program(lowered: jax.stages.Lowered, afresh: bool) -> tuple[Any, bool]:
+    """The program, and whether it was found in the cache. With `afresh` it is not looked for."""
+    _thread.afresh = afresh
+    _thread.was_found = False
+    try:
+        return lowered.compile(), _thread.was_found
+    finally:
+        _thread.afresh = False
 
 
 def _created(folder: str) -> str | None:

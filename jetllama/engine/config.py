@@ -10,6 +10,7 @@ from jetllama.quantization.schemes import DEFAULT_SCHEME, SCHEMES
 
 DEFAULT_CHECKPOINT = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _DEFAULT_LORAS = 8
+_DRAFT_MODEL_TOKENS = 5
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,10 @@ class EngineConfig:
     )
     portable_kernels: bool = option(False, "Use plain XLA in place of the CPU or TPU kernels.")
     speculative_tokens: int = option(
-        0, "Draft up to this many tokens a step from the request's own text.", least=0
+        0,
+        "Draft up to this many tokens a step, from the request's own text or by a draft "
+        f"model. With such a model the default is {_DRAFT_MODEL_TOKENS}.",
+        least=0,
     )
     compile_cache_dir: str | None = option(
         None, "Where compiled programs are kept; empty for nowhere. Default: ~/.cache/jetllama/xla."
@@ -81,6 +85,9 @@ class EngineConfig:
     )
     max_lora_rank: int = option(
         16, "The highest rank that an adapter may have.", least=1, most=1024, kw_only=True
+    )
+    draft_checkpoint_path: str | None = option(
+        None, "A small model with the same tokenizer, to draft tokens with.", kw_only=True
     )
 
     def __post_init__(self) -> None:
@@ -118,6 +125,10 @@ class EngineConfig:
         """How many adapters the device has room for. With none, adapters are off."""
         given = _DEFAULT_LORAS if self.lora_dir else min(len(self.lora or ()), _DEFAULT_LORAS)
         return min(self.max_loras or given, self.batch_size)
+
+    @property
+    def draft_tokens(self) -> int:
+        return self.speculative_tokens or (_DRAFT_MODEL_TOKENS if self.draft_checkpoint_path else 0)
 
     def refuse_replicas(self, because: str) -> None:
         if self.data_parallel > 1:

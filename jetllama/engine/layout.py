@@ -77,6 +77,7 @@ class Layout:
     queued_prefixes: int = 0  # The most prompts that JetStream keeps on these devices, unslotted.
     adapter_places: int = 0
     adapter_rank: int = 0
+    draft_bytes: int = 0  # That a draft model takes of each device.
     imported: Formats | None = None  # Set if they do not all follow from `scheme`.
 
     @classmethod
@@ -111,7 +112,7 @@ class Layout:
         each = ceil_div(length, page_size)
         if (config.cache_tokens or length) < length:
             raise ConfigError(f"--cache_tokens cannot hold one sequence; use {length} or more")
-        rows = max(config.batch_size, 1 + config.speculative_tokens)
+        rows = max(config.batch_size, 1 + config.draft_tokens)
         tokens = max(config.max_batch_tokens, rows)
         return cls(
             mesh=Mesh(np.array(ring_order(devices[: partition.devices])), (MESH_AXIS,)),
@@ -124,7 +125,7 @@ class Layout:
             context=config.context_length or length,
             step_tokens=tokens,
             sample_rows=max(rows, min(tokens, 16)),  # Prompt logprobs take a row for each token.
-            draft_tokens=config.speculative_tokens,
+            draft_tokens=config.draft_tokens,
             page_size=page_size,
             pages=min(
                 config.batch_size * each, ceil_div(config.cache_tokens or 1 << 60, page_size)
@@ -210,14 +211,17 @@ class Layout:
 
     @property
     def working_bytes(self) -> int:
-        """An estimate: a few float32 copies of a step's widest activations and of its logits."""
+        """An estimate: a few float32 copies of a step's widest activations and of its logits.
+
+        All that a draft model takes is counted here too.
+        """
         n, model = self.partition.devices, self.model
         mlp = 4 * model.mlp // n
         if model.experts:
             mlp = max(mlp, model.experts.chosen * 4 * (model.experts.mlp // n + model.embed))
         activations = self.step_tokens * (mlp + 6 * model.embed)
         logits = (self.sample_rows * (6 + n) + 2 * self.sequences) * self.partition.vocab // n
-        return 4 * (activations + logits) + (64 << 20)
+        return 4 * (activations + logits) + (64 << 20) + self.draft_bytes
 
     @property
     def total_bytes(self) -> int:

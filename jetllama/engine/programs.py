@@ -18,6 +18,7 @@ from jetllama.engine import sampling
 from jetllama.engine.layout import SPLIT, Layout
 from jetllama.engine.sampling import SamplerState
 from jetllama.kernels.batch import Batch, Pool
+from jetllama.kernels.cpu.backend import CpuBackend
 from jetllama.models.adapters import with_adapters
 from jetllama.models.layers import Head
 from jetllama.models.mesh import MESH_AXIS
@@ -139,6 +140,8 @@ def lower_sample(layout: Layout, size: int) -> jax.stages.Lowered:
         head: Head, hidden: jax.Array, rows: jax.Array, masks: jax.Array, state: SamplerState
     ) -> tuple[jax.Array, SamplerState]:
         logits = head(layout.backend, jnp.where(rows[:, :1] >= 0, hidden[rows[:, 0]], 0))
+        if isinstance(layout.backend, CpuBackend) and layout.partition.devices == 1:
+            return sampling.sample_natively(logits, rows, masks, state, layout.model.vocab)
         return sampling.sample(logits, rows, masks, state, layout.model.vocab, MESH_AXIS)
 
     rows = layout.array((size, ROW_WORDS), jnp.int32)

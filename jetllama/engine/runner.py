@@ -12,6 +12,7 @@ from jetllama.engine import programs
 from jetllama.engine.layout import Layout
 from jetllama.engine.operations import LAUNCHERS, ONLY_SIZE, Call, Lowering, State
 from jetllama.engine.profiler import Profiler
+from jetllama.engine.program_cache import load_or_compile
 from jetllama.models.decoder import Decoder
 from jetllama.progress import track
 from jetllama.step import Operation, Step
@@ -31,10 +32,10 @@ class Runner:
         self._launchers = {kind.operation.__name__: kind(layout, model) for kind in LAUNCHERS}
         self._programs: dict[tuple[Lowering, int], Any] = {}
 
-    def program(self, lowering: Lowering, size: int = ONLY_SIZE) -> Any:
+    def program(self, lowering: Lowering, size: int = ONLY_SIZE, *, must_keep: bool = False) -> Any:
         """The compiled program. Given another shape it fails, and never compiles in silence."""
         if (lowering, size) not in self._programs:
-            self._programs[lowering, size] = lowering(self.layout, size).compile()
+            self._programs[lowering, size] = load_or_compile(self.layout, lowering, size, must_keep)
         return self._programs[lowering, size]
 
     def has(self, lowering: Lowering, size: int) -> bool:
@@ -107,7 +108,7 @@ def warm_up(work: Sequence[tuple[Runner, Lowering, int]]) -> None:
     jax.monitoring.register_event_listener(count)
     try:
         for runner, lowering, size in track(missing, "Compiling"):
-            runner.program(lowering, size)
+            runner.program(lowering, size, must_keep=True)
     finally:
         jax.monitoring.unregister_event_listener(count)
     logger.info("%d programs ready, %d of them from the compile cache", len(missing), hits)

@@ -233,3 +233,16 @@ def sample(
         lambda: jnp.zeros((len(rows), 2 * TOP_CANDIDATES + 1), jnp.int32),
     )
     return jnp.column_stack([tokens, report]), _remember(shard, state, tokens, options, slots)
+
+
+def sample_natively(
+    logits: jax.Array, rows: jax.Array, masks: jax.Array, state: SamplerState, vocab: int
+) -> tuple[jax.Array, SamplerState]:
+    """As `sample`, in one of the CPU's kernels. The vocabulary must be whole on one device."""
+    packed = jax.ShapeDtypeStruct((len(rows), 2 * (1 + TOP_CANDIDATES)), jnp.int32)
+    call = jax.ffi.ffi_call(
+        "jetllama_sample", (packed, state.last, state.counts), input_output_aliases={4: 1, 5: 2}
+    )
+    inputs = (logits, rows, masks, state.bias, state.last, state.counts)
+    output, last, counts = call(*inputs, vocab=np.int64(vocab))
+    return output, state.replace(last=last, counts=counts)

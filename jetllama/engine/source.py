@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, RandomCheckpoint
@@ -14,6 +15,7 @@ from jetllama.engine import memory
 from jetllama.engine.compile_cache import use_compile_cache
 from jetllama.engine.config import DEFAULT_CHECKPOINT, EngineConfig
 from jetllama.engine.devices import find_devices, memory_per_device
+from jetllama.engine.draft import check_same_vocabulary, draft_config
 from jetllama.engine.layout import Layout
 from jetllama.engine.prefix_queues import Role
 from jetllama.engine.profiler import Profiler
@@ -95,11 +97,31 @@ class Source:
         scheme = self.config.scheme(self.checkpoint.scheme)
         return self.checkpoint.formats(scheme, quantize_all=bool(self.config.quantize_weights))
 
+    @cached_property
+    def _draft_checkpoint(self) -> Checkpoint:
+        checkpoint = Source.open(EngineConfig(self.config.draft_checkpoint_path)).checkpoint
+        if not self.config.random_weights:
+            draft = Source(EngineConfig(), checkpoint)
+            check_same_vocabulary(self.tokenizer(), draft.tokenizer())
+            checkpoint.open_weights()
+            return checkpoint
+        return RandomCheckpoint(checkpoint.config)
+
+    def draft(self, large: Layout) -> tuple["Source", Layout]:
+        """The draft model, on as many of the large one's devices as it can use."""
+        checkpoint = self._draft_checkpoint
+        length = min(large.length, checkpoint.config.max_length)
+        config = replace(self.config, batch_size=large.sequences)
+        source = Source(draft_config(config, length, bool(checkpoint.scheme)), checkpoint)
+        return source, source.planner(list(large.mesh.devices.flat))(source.config)
+
     def planner(self, devices: list[Any], role: Role | None = None) -> memory.Planner:
         def plan(config: EngineConfig) -> Layout:
             checkpoint = self.checkpoint
             imported = replace(self, config=config).formats() if checkpoint.scheme else None
             layout = Layout.of(config, checkpoint.config, checkpoint.scheme, devices, imported)
+            if config.draft_checkpoint_path:
+                layout = replace(layout, draft_bytes=self.draft(layout)[1].total_bytes)
             if role is None:
                 return layout
             return replace(layout, queued_prefixes=role.queued_prefixes(layout.sequences))

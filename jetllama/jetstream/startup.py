@@ -20,8 +20,10 @@ def start_orchestrator(
     generate_devices: int | None = None,
 ) -> Driver:
     """Warmed up. JetStream's requests carry no sampling options, so `options` hold for all."""
-    if config.speculative_tokens:
-        raise ConfigError("--speculative_tokens needs --orchestrator=jetllama")
+    if config.draft_tokens:
+        raise ConfigError(
+            "--speculative_tokens and --draft_checkpoint_path need --orchestrator=jetllama"
+        )
     if config.adapter_places:
         raise ConfigError("--lora, --lora_dir and --max_loras need --orchestrator=jetllama")
     config.refuse_replicas("with --orchestrator=jetstream")

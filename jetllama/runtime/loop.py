@@ -23,6 +23,7 @@ from jetllama.errors import (
     UnavailableError,
 )
 from jetllama.runtime.adapters import AdapterLibrary
+from jetllama.runtime.draft_model import DraftModel
 from jetllama.runtime.driver import Stats
 from jetllama.runtime.intake import Bounds, Intake
 from jetllama.scheduler.beams import BeamJob
@@ -56,6 +57,7 @@ class EngineLoop:
         threaded: bool = True,
         intake: Intake | None = None,
         adapters: AdapterLibrary | None = None,
+        draft: DraftModel | None = None,
     ) -> None:
         """Up to `max_queue` sequences may wait. Unless it is `threaded`, its owner calls `turn`.
 
@@ -64,13 +66,14 @@ class EngineLoop:
         layout = runner.layout
         self.layout = layout
         self.runner = runner
+        self._runners = [runner, draft.runner] if draft else [runner]
         self.intake = intake or Intake(tokenizer, Bounds.of(layout))
         self.adapters = adapters or AdapterLibrary(EngineConfig(), layout.model)
         self.scheduler = Scheduler(
             PageAllocator(layout.pages, layout.page_size),
             batch_size=layout.sequences,
             token_budget=layout.step_tokens,
-            proposer=PromptLookup() if layout.draft_tokens else None,
+            proposer=draft or (PromptLookup() if layout.draft_tokens else None),
             draft_rows=layout.sample_rows,
             adapter_places=layout.adapter_places,
         )
@@ -89,7 +92,7 @@ class EngineLoop:
     def warm_up(self) -> None:
         """Does now whatever would otherwise hold up the first request that needs it."""
         claim_jax()
-        warm_up([(self.runner, *program) for program in self.runner.step_programs()])
+        warm_up([(each, *program) for each in self._runners for program in each.step_programs()])
         self.intake.grammars.compiler()
 
     @property
@@ -101,7 +104,7 @@ class EngineLoop:
         """A loop that has stopped reports only its past."""
         scheduler = self.scheduler
         past = Stats(
-            programs=self.runner.compiled,
+            programs=sum(each.compiled for each in self._runners),
             load_seconds=self.runner.load_seconds,
             counts=Counter(scheduler.counts),
         )

@@ -7,7 +7,9 @@ from jetllama.engine import cluster, devices
 from jetllama.engine.config import EngineConfig
 from jetllama.engine.layout import Layout
 from jetllama.engine.source import Source
+from jetllama.errors import ConfigError
 from jetllama.runtime.adapters import AdapterLibrary
+from jetllama.runtime.draft_model import DraftModel
 from jetllama.runtime.intake import Bounds, Intake
 from jetllama.runtime.loop import EngineLoop
 from jetllama.runtime.replicas import Replicas
@@ -39,14 +41,21 @@ def start_loop(
     source = Source.open(config)
     tokenizer = source.tokenizer()  # First, since a bad one is found faster than weights are read.
     adapters = AdapterLibrary(config, source.checkpoint.config)
+    if clustered and config.draft_checkpoint_path:
+        raise ConfigError("--draft_checkpoint_path cannot be used on several hosts")
     if clustered:
         return EngineLoop(cluster.load(source), tokenizer, max_queue, adapters=adapters)
     first, *others = _layouts(source)
     unprofiled = replace(source, config=replace(config, profile_dir=None))  # JAX has one profiler.
     runners = [source.load(first), *map(unprofiled.load, others)]
     intake = Intake(tokenizer, Bounds.of(first))
-    loops = [
-        EngineLoop(runner, tokenizer, max_queue, intake=intake, adapters=adapters)
-        for runner in runners
-    ]
+    loops = []
+    for runner in runners:
+        draft = None
+        if config.draft_checkpoint_path:
+            small, layout = source.draft(runner.layout)
+            draft = DraftModel(small.load(layout), runner.layout)
+        loops.append(
+            EngineLoop(runner, tokenizer, max_queue, intake=intake, adapters=adapters, draft=draft)
+        )
     return Replicas(loops) if others else loops[0]

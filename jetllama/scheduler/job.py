@@ -90,7 +90,9 @@ class Job:
             vocab = len(tokenizer.pieces)
             self.constraint = AtLeast(params.min_tokens, self.stop_ids, vocab, self.constraint)
         constrained = self.constraint is not None
-        self.options = params.options(index)._replace(masked=constrained).pack()
+        options = params.options(index)
+        self.options = options._replace(masked=constrained).pack()
+        self.draft_options = options._replace(logprobs=False).pack() if speculation else b""
         self.waits_for_host = constrained  # Whether its next step depends on reading the last one.
         self.text = text_stream(request, tokenizer)
 

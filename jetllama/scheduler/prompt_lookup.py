@@ -16,7 +16,7 @@ class PromptLookup:
         self._histories: WeakKeyDictionary[TokenSequence, str] = WeakKeyDictionary()
 
     def propose(self, wanted: Sequence[DraftWanted]) -> list[list[int]]:
-        return [_continuation(self._history(sequence), most) for sequence, most in wanted]
+        return [_continuation(self._history(sequence), most) for sequence, most, _ in wanted]
 
     def _history(self, sequence: TokenSequence) -> str:
         history = self._histories.get(sequence, "")

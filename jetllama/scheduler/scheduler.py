@@ -143,7 +143,7 @@ class Scheduler:
 
     def _ask_for_drafts(self, proposer: Proposer) -> None:
         wanted = {
-            job: DraftWanted(job.sequences[0], most)
+            job: DraftWanted(job.sequences[0], most, job.draft_options)
             for job in self.running
             if (most := job.longest_draft()) > 0
         }

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from jetllama.scheduler.pages import TokenSequence
+from jetllama.step import Options
 
 _FREE_MISSES = 2  # At this many wrong drafts in a row, a job starts to rest between drafts.
 _LONGEST_REST = 16  # Tokens.
@@ -17,6 +18,7 @@ _LONGEST_REST = 16  # Tokens.
 class DraftWanted(NamedTuple):
     sequence: TokenSequence
     most: int  # Tokens; at least 1.
+    options: bytes = Options().pack()  # By which the answer's tokens are drawn.
 
 
 class Proposer(Protocol):

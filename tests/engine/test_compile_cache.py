@@ -3,7 +3,9 @@ import logging
 import jax
 import pytest
 
+from jetllama.engine import programs
 from jetllama.engine.compile_cache import use_compile_cache
+from tests import checkpoints as ck
 
 
 @pytest.fixture(autouse=True)
@@ -38,3 +40,26 @@ def test_a_damaged_entry_is_replaced(tmp_path, caplog):
         compile_afresh()
     assert caplog.text.count("damaged entry") == 1
     assert entry.stat().st_size > 100
+
+
+def test_a_warm_start_lowers_nothing_and_a_change_or_damage_is_noticed(tiny, tmp_path, monkeypatch):
+    lowered = []
+    lower = programs._lower
+    monkeypatch.setattr(programs, "_lower", lambda *a: lowered.append(a) or lower(*a))
+
+    def start(folder=tiny):
+        lowered.clear()
+        flags = {"batch_size": 1, "max_batch_tokens": 1, "compile_cache_dir": str(tmp_path / "xla")}
+        with ck.small_llm(folder, **flags) as llm:
+            llm.warm_up()
+            tokens = llm.generate([5, 6, 7], ck.greedy(4))[0].token_ids
+        assert tokens == ck.oracle_greedy(folder, [5, 6, 7], 4)
+        return len(lowered)
+
+    cold = start()
+    assert cold > 0 and start() == 0
+    for entry in (tmp_path / "xla/programs").iterdir():
+        entry.write_bytes(entry.read_bytes()[:-1])
+    assert start() == cold
+    assert start() <= 1  # The first program runs before the warm-up, and JAX's cache had it.
+    assert start(ck.edited_copy(tiny, tmp_path / "other", rms_norm_eps=0.5)) == cold

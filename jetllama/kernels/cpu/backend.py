@@ -14,7 +14,7 @@ from jetllama.quantization.array import Matrix
 
 _PAGE_SIZE = 16
 _SCALE_BYTES = 4
-_HEAD_MULTIPLE = 64  # kHeadMultiple in native/attention.h
+_HEAD_MULTIPLE = 64  # kHeadMultiple in native/attention_tile.h
 NO_WINDOW = 0  # kNoWindow
 NO_CAP = 0.0  # kNoCap
 

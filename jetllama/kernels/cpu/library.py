@@ -14,7 +14,16 @@ from jetllama.kernels.cpu import limits
 logger = logging.getLogger(__name__)
 _HANDLERS = [
     f"jetllama_{name}"
-    for name in ("matmul", "grouped_matmul", "low_rank", "attend", "rms_norm", "swiglu", "zeros")
+    for name in (
+        "matmul",
+        "grouped_matmul",
+        "low_rank",
+        "attend",
+        "rms_norm",
+        "swiglu",
+        "sample",
+        "zeros",
+    )
 ]
 
 
@@ -29,6 +38,8 @@ def _register(library: ctypes.CDLL) -> None:
     try:
         for name in _HANDLERS:
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[name]), platform="cpu")
+    except AttributeError as error:
+        raise OSError("they were built from older sources; reinstall jetllama") from error
     except jax.errors.JaxRuntimeError as error:  # XLA drops old versions of its FFI in time.
         raise OSError(f"this JAX refuses them ({first_line(error)}); upgrade jetllama") from error
 

@@ -6,6 +6,7 @@
 #include "low_rank.h"
 #include "matmul.h"
 #include "rowwise.h"
+#include "sampling.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jetllama {
@@ -74,6 +75,20 @@ ffi::Error Gate(F32 x, ffi::Result<F32> out) {
   });
 }
 
+// The results for `last` and `counts` alias their arguments, so only the results are used.
+ffi::Error Sample(F32 logits, S32 rows, U32 masks, F32 bias, S32, S32, ffi::Result<S32> out,
+                  ffi::Result<S32> last, ffi::Result<S32> counts, int64_t vocab) {
+  if (rows.dimensions()[1] * 4 != sizeof(SampleRow) || out->dimensions()[1] * 4 != sizeof(SampleOutput)) {
+    return ffi::Error::InvalidArgument("the kernels are out of date; reinstall jetllama");
+  }
+  return guarded([&] {
+    sample({logits.typed_data(), static_cast<const SampleRow*>(rows.untyped_data()),
+            masks.typed_data(), bias.typed_data(), counts->typed_data(), last->typed_data(),
+            static_cast<SampleOutput*>(out->untyped_data()), logits.dimensions()[0],
+            last->dimensions()[0], logits.dimensions()[1], vocab});
+  });
+}
+
 // The pool goes on huge pages, where it is quicker both to fault in and to read at random.
 ffi::Error Zeros(ffi::Result<Any> out) {
   constexpr size_t kHugePage = 2 << 20;
@@ -129,6 +144,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_rms_norm, Normalize,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Ret<F32>()
                                   .Attr<float>("epsilon"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_swiglu, Gate, ffi::Ffi::Bind().Arg<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_sample, Sample,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<S32>().Arg<U32>().Arg<F32>().Arg<S32>()
+                                  .Arg<S32>().Ret<S32>().Ret<S32>().Ret<S32>().Attr<int64_t>("vocab"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_zeros, Zeros, ffi::Ffi::Bind().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_attend, Attend,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>()

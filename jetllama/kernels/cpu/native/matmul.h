@@ -145,12 +145,10 @@ struct FineBlock {
 struct Prefetcher {
   uintptr_t next;
   int64_t stride;
-  bool once;  // Lines that are read once need not push the host's code and data out of the caches.
 
   INLINE void step() {
     for (int64_t i = 0; i < stride; i += kCacheLine) {
-      const void* line = reinterpret_cast<const void*>(next + i);
-      once ? __builtin_prefetch(line, 0, 0) : __builtin_prefetch(line, 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(next + i), 0, 2);
     }
     next += stride;
   }
@@ -219,7 +217,7 @@ class Product {
       const uint32_t* w = m_.words + p * panel_bytes_ / 4;
       // One sweep fetches just ahead of itself; several share the fetching of the next panel.
       Prefetcher ahead{reinterpret_cast<uintptr_t>(w) + (sweeps == 1 ? kLookAhead : panel_bytes_),
-                       ceil_div(kBlockWords<W> * 4, sweeps), sweeps == 1 && streaming_hint_helps()};
+                       ceil_div(kBlockWords<W> * 4, sweeps)};
       for (int64_t group = first; group < last; ++group) {
         with_constant<kRows>(std::min<int64_t>(kRows, m_.rows - group * kRows), [&](auto rows) {
           for (int lane = 0; lane < kPanel; lane += kVectors * kLanes) {

@@ -29,7 +29,6 @@ INLINE void store_first(float* to, Floats x, int64_t count) {
 
 INLINE Floats load_floats(const float* p) { return load<Floats>(p); }
 INLINE Floats load_floats(const uint16_t* bfloat16) { return (Floats)(widen(bfloat16) << 16); }
-INLINE Floats load_floats(const int8_t* p) { return to_floats(widen(p)); }
 
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffffu); }
 
@@ -45,6 +44,26 @@ INLINE Floats exponential(Floats x) {
   for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
   return series * (Floats)(((Words)n + 127) << 23);
 }
+
+// ln(x) for a normal x > 0, as n ln(2) + ln(m), where m is within a factor of sqrt(2) of 1.
+INLINE Floats logarithm(Floats x) {
+  const Ints n = ((Ints)x - 0x3f3504f3) >> 23;
+  const Floats m = (Floats)((Words)x - ((Words)n << 23));
+  const Floats z = (m - 1.0f) / (m + 1.0f);
+  Floats series = splat(2.0f / 9);
+  for (float term : {2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f}) series = series * (z * z) + term;
+  return series * z + to_floats(n) * 0.693147181f;
+}
+
+// 0, 1, 2 and so on.
+INLINE Ints lane_numbers() {
+  Ints numbers;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// Whether a comparison holds in any lane.
+INLINE bool any(Ints holds) { return max_lane(holds ? splat(1.0f) : Floats{}) > 0; }
 
 // tanh(x). Near zero 1 - 2 / (e^2x + 1) cancels to a few bits, so the series is used there.
 INLINE Floats hyperbolic_tangent(Floats x) {

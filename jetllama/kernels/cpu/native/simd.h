@@ -46,6 +46,7 @@ INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
 // dot_bytes adds to each lane the products of its four signed bytes of w and x, plus kDotBias
 // times the sum of x's bytes. dot_nibbles is the same for w in 0..15, with no bias.
+// dot_pairs does the same for two signed 16-bit numbers in each lane, which widen_pairs makes of bytes.
 // halves_to_floats reads the float16 in the low half of each word.
 #if defined(__AVX512VNNI__)
 constexpr int kDotBias = 128;
@@ -55,7 +56,12 @@ INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) {
   return sum;
 }
 INLINE Ints dot_bytes(Ints sum, Words w, Ints x) { return dot_nibbles(sum, w ^ 0x80808080u, x); }
-INLINE Ints widen(const int8_t* p) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(p)); }
+INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+INLINE Ints widen_pairs(const int8_t* p) { return (Ints)_mm512_cvtepi8_epi16(load<__m256i>(p)); }
+INLINE void narrow(int16_t* p, Ints x) { store(p, _mm512_cvtepi32_epi16((__m512i)x)); }
 INLINE Words widen(const uint16_t* p) { return (Words)_mm512_cvtepu16_epi32(load<__m256i>(p)); }
 INLINE Floats halves_to_floats(Words w) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)w)); }
 INLINE void narrow(int8_t* p, Ints x) { store(p, _mm512_cvtepi32_epi8((__m512i)x)); }
@@ -77,8 +83,12 @@ INLINE Ints dot_bytes(Ints sum, Words w, Ints x) {
   return dot_nibbles(sum, (Words)_mm256_abs_epi8((__m256i)w),
                      (Ints)_mm256_sign_epi8((__m256i)x, (__m256i)w));
 }
-INLINE Ints widen(const int8_t* p) {
-  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p)));
+INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+INLINE Ints widen_pairs(const int8_t* p) { return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(p)); }
+INLINE void narrow(int16_t* p, Ints x) {
+  store(p, _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1)));
 }
 INLINE Words widen(const uint16_t* p) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(p)); }
 INLINE Floats halves_to_floats(Words w) {
@@ -109,9 +119,13 @@ INLINE Ints dot_bytes(Ints sum, Words w, Ints x) {
   return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x);
 }
 INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) { return dot_bytes(sum, w, x); }
-INLINE Ints widen(const int8_t* p) {
-  return (Ints)vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(load<int32_t>(p)))));
+INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  const int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
+  const int32x4_t low = vmull_s16(vget_low_s16(left), vget_low_s16(right));
+  return sum + (Ints)vpaddq_s32(low, vmull_high_s16(left, right));
 }
+INLINE Ints widen_pairs(const int8_t* p) { return (Ints)vmovl_s8(vld1_s8(p)); }
+INLINE void narrow(int16_t* p, Ints x) { vst1_s16(p, vmovn_s32((int32x4_t)x)); }
 INLINE Words widen(const uint16_t* p) { return (Words)vmovl_u16(vld1_u16(p)); }
 INLINE Floats halves_to_floats(Words w) {
   return (Floats)vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32((uint32x4_t)w)));
@@ -125,13 +139,6 @@ INLINE Floats min(Floats a, Floats b) { return (Floats)vminq_f32((float32x4_t)a,
 INLINE float max_lane(Floats x) { return vmaxvq_f32((float32x4_t)x); }
 INLINE float sum_lanes(Floats x) { return vaddvq_f32((float32x4_t)x); }
 INLINE void relax() { asm volatile("yield"); }
-#endif
-
-// Whether non-temporal prefetching has been measured to help on this kind of CPU.
-#if defined(__AVX512VNNI__)
-INLINE bool streaming_hint_helps() { return __builtin_cpu_is("amd"); }
-#else
-INLINE bool streaming_hint_helps() { return false; }
 #endif
 
 }  // namespace jetllama

@@ -1,0 +1,106 @@
+"""Keeps whole programs on disk, so that a warm start need not even trace them.
+
+JAX's own cache is keyed on the lowered program, and lowering takes longer than loading the result.
+Ours is keyed on all that lowering depends on.
+"""
+
+import logging
+import pickle
+import tempfile
+from dataclasses import replace
+from functools import cache
+from hashlib import blake2b
+from importlib.metadata import version
+from os import environ
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import serialize_executable
+
+from jetllama.engine.compile_cache import compile_program
+from jetllama.engine.layout import Layout
+from jetllama.engine.operations import Lowering
+from jetllama.errors import first_line
+
+logger = logging.getLogger(__name__)
+_PACKAGE = Path(__file__).parents[1]
+_COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
+
+
+@cache
+def _our_code() -> bytes:
+    digest = blake2b()
+    for path in sorted(_PACKAGE.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.digest() + " ".join(map(version, ("jax", "jaxlib", "flax"))).encode()
+
+
+def _is_ours(layout: Layout) -> bool:
+    """A family or backend from elsewhere can change with no sign of it here."""
+    build = getattr(layout.model.family.build, "func", layout.model.family.build)
+    return all(each.__module__.startswith("jetllama.") for each in (build, type(layout.backend)))
+
+
+def _entry(layout: Layout, lowering: Lowering, size: int) -> Path | None:
+    """None if this program is not to be kept. On several hosts, each must make it the same way."""
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    if not folder or "://" in folder or jax.process_count() > 1 or not _is_ours(layout):
+        return None
+    devices = list(layout.mesh.devices.flat)
+    described = (
+        (lowering.__name__, size, replace(layout, draft_bytes=0)),
+        [(device.id, device.device_kind) for device in devices],
+        devices[0].client.platform_version,
+        np.show_config(mode="dicts")["SIMD Extensions"],  # XLA compiles for this very CPU.
+        [environ.get(name) for name in _COMPILER_VARIABLES],
+        {name: value for name, value in jax.config.values.items() if value != folder},
+    )
+    key = blake2b(_our_code() + repr(described).encode(), digest_size=20).hexdigest()
+    return Path(folder, "programs", key)
+
+
+def _load(entry: Path, layout: Layout) -> Any:
+    """None unless it is there and whole. Like JAX's cache, this trusts whoever can write there."""
+    try:
+        data = entry.read_bytes()
+        checksum, pickled = data[: blake2b.MAX_DIGEST_SIZE], data[blake2b.MAX_DIGEST_SIZE :]
+        if checksum != blake2b(pickled).digest():
+            raise ValueError("its checksum differs")
+        devices = list(layout.mesh.devices.flat)
+        program, takes, gives = pickle.loads(pickled)
+        return serialize_executable.deserialize_and_load(
+            program, takes, gives, backend=devices[0].client, execution_devices=devices
+        )
+    except FileNotFoundError:
+        return None
+    except Exception as error:  # From the file, from pickle or from XLA.
+        logger.warning("Replacing a damaged entry of the compile cache (%s)", first_line(error))
+        return None
+
+
+def _store(entry: Path, program: Any) -> None:
+    try:
+        pickled = pickle.dumps(serialize_executable.serialize(program))
+        entry.parent.mkdir(exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=entry.parent, delete=False) as file:
+            file.write(blake2b(pickled).digest() + pickled)
+        Path(file.name).replace(entry)
+    except Exception as error:  # A full disk, or a program that cannot be written out.
+        logger.debug("A program was not kept: %s", first_line(error))
+
+
+def load_or_compile(layout: Layout, lowering: Lowering, size: int, must_keep: bool) -> Any:
+    """On CPU, a program that came from JAX's cache loses its code when it is written out again.
+
+    So it is kept here only if it has just been compiled, which `must_keep` makes sure of.
+    """
+    entry = _entry(layout, lowering, size)
+    if entry and (program := _load(entry, layout)):
+        jax.monitoring.record_event("/jax/compilation_cache/cache_hits")
+        return program
+    program, was_found = compile_program(lowering(layout, size), afresh=bool(entry) and must_keep)
+    if entry and not was_found:
+        _store(entry, program)
+    return program

@@ -1,0 +1,87 @@
+// Attention over pages of float32 or bfloat16.
+#pragma once
+
+#include "attention_tile.h"
+
+namespace jetllama::attention_detail {
+
+INLINE void encode(float x, float* to) { *to = x; }
+
+INLINE void encode(float x, uint16_t* bfloat16) {
+  const uint32_t bits = load<uint32_t>(&x);
+  *bfloat16 = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+template <class T>
+struct FloatPages {
+  static void write(const Attention& a, int64_t half, int64_t slot, const float* key,
+                    const float* value) {
+    const int64_t width = a.width();
+    T *keys = a.page<T>(half), *values = a.page<T>(half + 1);
+    for (int64_t d = 0; d < width; ++d) encode(key[d], keys + d * kPage + slot);
+    for (int64_t d = 0; d < width; ++d) encode(value[d], values + slot * width + d);
+  }
+
+  // sums[r][v] += the sum over i of left[r][i] * right[v][i], where right[v][i] is a vector.
+  template <int R>
+  static INLINE void accumulate(Floats (&sums)[R][kVectors], const float* left, int64_t left_stride,
+                                const T* const (&right)[kVectors], int64_t right_stride, int64_t count,
+                                const T* const (&upcoming)[kVectors]) {
+    for (int64_t i = 0; i < count; ++i) {
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Floats column = load_floats(right[v] + i * right_stride);
+        UNROLL for (int r = 0; r < R; ++r) sums[r][v] += column * left[r * left_stride + i];
+      }
+      __builtin_prefetch(upcoming[i % kVectors] + i * right_stride);
+    }
+  }
+
+  template <int R>
+  static void attend(const Tile& tile) {
+    const Attention& a = tile.a;
+    const int64_t width = a.width(), length = tile.length, stride = tile.stride();
+    float* queries = scratch<float>(R * (width + stride));
+    float* scores = queries + R * width;
+    auto keys_at = [&](int64_t slot) { return a.page<const T>(tile.half(slot)); };
+    auto values_at = [&](int64_t slot) { return a.page<const T>(tile.half(slot) + 1); };
+
+    for (int r = 0; r < R; ++r) tile.load_query(r, queries + r * width);
+    for (int64_t at = 0; at < length; at += kSpan) {
+      const T *keys[kVectors], *upcoming[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        keys[v] = keys_at(at + v * kLanes) + (at + v * kLanes) % kPage;
+        const int64_t next = at + kSpan + v * kLanes;
+        upcoming[v] = next < length ? keys_at(next) : values_at(v * kLanes);
+      }
+      Floats sums[R][kVectors] = {};
+      accumulate<R>(sums, queries, width, keys, kPage, a.head_dim, upcoming);
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        UNROLL for (int r = 0; r < R; ++r) store(scores + r * stride + at + v * kLanes, sums[r][v]);
+      }
+    }
+
+    float totals[R];
+    for (int r = 0; r < R; ++r) totals[r] = soften(tile, r, scores + r * stride);
+
+    for (int64_t channel = 0; channel < a.head_dim; channel += kSpan) {
+      Floats sums[R][kVectors] = {};
+      // Slots before the window or past the end may hold NaN, so they are never read.
+      for (int64_t at = 0, slot = tile.skipped(0); at < length; at += kPage, slot = 0) {
+        const T *values[kVectors], *upcoming[kVectors];
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          values[v] = values_at(at) + slot * width + channel + v * kLanes;
+          upcoming[v] = values_at(at + 4 * kPage) + channel;
+        }
+        const int64_t count = std::min<int64_t>(kPage, length - at) - slot;
+        accumulate<R>(sums, scores + at + slot, stride, values, width, count, upcoming);
+      }
+      UNROLL for (int r = 0; r < R; ++r) {
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          tile.store_result(r, channel + v * kLanes, sums[r][v] / totals[r]);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace jetllama::attention_detail

@@ -1,0 +1,158 @@
+// What attention's two kinds of arithmetic share: the call, a tile of queries, and the softmax.
+//
+// For each KV head a page holds keys [width][kPage], so that one vector spans tokens, and then
+// values [kPage][width], so that one vector spans channels. `width` is head_dim padded with zeros.
+// In int8 pages, each two rows of those are interleaved, and each is followed by kPage scales.
+#pragma once
+
+#include <cmath>
+#include <limits>
+
+#include "thread_pool.h"
+
+namespace jetllama {
+
+constexpr int kPage = 16, kHeadMultiple = 64;
+constexpr int64_t kNoWindow = 0;
+constexpr float kNoCap = 0;
+
+struct Attention {
+  const float* qkv;       // [tokens, heads + 2 * kv_heads, head_dim]
+  const float* rotation;  // [tokens, head_dim]: cosines, then sines
+  const int32_t *starts, *lengths, *table;
+  void* values;  // [pages, kv_heads, 2, ...]
+  float* out;    // [tokens, heads, head_dim]
+  int64_t tokens, sequences, table_width, pages, heads, kv_heads, head_dim;
+  int64_t window;  // How many positions a token sees, its own among them, or kNoWindow.
+  float softcap;   // Scores become softcap * tanh(score / softcap), unless this is kNoCap.
+
+  // The earliest position that the token at `position` sees.
+  int64_t oldest(int64_t position) const {
+    return window == kNoWindow ? 0 : std::max<int64_t>(0, position - window + 1);
+  }
+
+  int64_t width() const { return ceil_div(head_dim, kHeadMultiple) * kHeadMultiple; }
+
+  const int32_t* page_ids(int64_t sequence) const { return table + sequence * table_width; }
+
+  // The index of the keys that hold slot `at` of the pages `ids`; its values come next.
+  int64_t half(const int32_t* ids, int64_t head, uint64_t at) const {
+    return (ids[at / kPage] * kv_heads + head) * 2;
+  }
+
+  template <class T>
+  T* page(int64_t half) const {
+    return static_cast<T*>(values) + half * kPage * (width() + (sizeof(T) == 1) * sizeof(float));
+  }
+
+  float* scales(int64_t half) const {
+    return reinterpret_cast<float*>(page<int8_t>(half) + kPage * width());
+  }
+
+  const float* input(int64_t token, int64_t head) const {
+    return qkv + (token * (heads + 2 * kv_heads) + head) * head_dim;
+  }
+
+  void rotate(int64_t token, int64_t head, float scale, float* __restrict to) const {
+    const int64_t pairs = head_dim / 2;
+    const float *x = input(token, head), *cos = rotation + token * head_dim, *sin = cos + pairs;
+    for (int64_t i = 0; i < pairs; ++i) {
+      to[i] = (x[i] * cos[i] - x[pairs + i] * sin[i]) * scale;
+      to[pairs + i] = (x[pairs + i] * cos[i] + x[i] * sin[i]) * scale;
+    }
+    std::fill(to + head_dim, to + width(), 0.0f);
+  }
+
+  // Whether every page that will be touched is in the pool. Those before a window are not touched.
+  bool in_bounds() const {
+    if (starts[0] != 0 || window < 0) return false;
+    for (int64_t s = 0; s < sequences; ++s) {
+      const int64_t count = int64_t{starts[s + 1]} - starts[s];
+      if (count < 0 || starts[s + 1] > tokens) return false;
+      if (count == 0) continue;
+      if (lengths[s] < count || lengths[s] > table_width * kPage) return false;
+      const int32_t* row = page_ids(s);
+      const int64_t first_page = oldest(lengths[s] - count) / kPage;
+      auto [low, high] = std::minmax_element(row + first_page, row + ceil_div(lengths[s], kPage));
+      if (*low < 0 || *high >= pages) return false;
+    }
+    return true;
+  }
+};
+
+namespace attention_detail {
+
+constexpr int kVectors = kAttentionVectors, kSpan = kVectors * kLanes;
+
+// `rows` queries of one KV head, from the `first` of its sequence's (token, query head) pairs.
+//
+// Slots are counted from `origin`, the start of the first page that any of the queries sees.
+struct Tile {
+  const Attention& a;
+  int64_t head, first, group, start, before, origin, length, padded;
+  const int32_t* ids;
+
+  Tile(const Attention& a, int64_t sequence, int64_t head, int64_t first, int rows)
+      : a(a),
+        head(head),
+        first(first),
+        group(a.heads / a.kv_heads),
+        start(a.starts[sequence]),
+        before(a.lengths[sequence] - (a.starts[sequence + 1] - start)),
+        origin(a.oldest(position(0)) / kPage * kPage),
+        length(seen(rows - 1)),
+        padded(ceil_div(length, kSpan) * kSpan),
+        ids(a.page_ids(sequence) + origin / kPage) {}
+
+  int64_t position(int r) const { return before + (first + r) / group; }
+  int64_t skipped(int r) const { return a.oldest(position(r)) - origin; }
+  int64_t seen(int r) const { return position(r) + 1 - origin; }
+  int64_t token(int r) const { return start + (first + r) / group; }
+  int64_t query_head(int r) const { return head * group + (first + r) % group; }
+  int64_t half(int64_t slot) const { return a.half(ids, head, std::min(slot, length - 1)); }
+  int64_t stride() const { return padded + kPage; }  // Between rows of scores.
+
+  void load_query(int r, float* to) const {
+    a.rotate(token(r), query_head(r), 1 / std::sqrt(float(a.head_dim)), to);
+  }
+
+  void store_result(int r, int64_t channel, Floats result) const {
+    float* out = a.out + (token(r) * a.heads + query_head(r)) * a.head_dim;
+    if (channel < a.head_dim) store_first(out + channel, result, a.head_dim - channel);
+  }
+};
+
+// Squeezes the first `count` scores, and the rest of their last vector, into (-softcap, softcap).
+inline void cap(float* scores, int64_t count, float softcap) {
+  const float inverse = 1 / softcap;
+  for (int64_t i = 0; i < count; i += kLanes) {
+    store(scores + i, softcap * hyperbolic_tangent(load<Floats>(scores + i) * inverse));
+  }
+}
+
+// Turns scores[skipped:seen] into unnormalised weights, zeroes the rest of the `count`, and
+// returns the weights' sum.
+inline float soften(float* scores, int64_t skipped, int64_t seen, int64_t count) {
+  const int64_t end = ceil_div(seen, kLanes) * kLanes;
+  std::fill(scores, scores + skipped, -INFINITY);
+  std::fill(scores + seen, scores + end, -INFINITY);
+  Floats peaks = splat(-INFINITY), sums{};
+  for (int64_t i = 0; i < end; i += kLanes) peaks = max(peaks, load<Floats>(scores + i));
+  const float peak = max_lane(peaks);
+  for (int64_t i = 0; i < end; i += kLanes) {
+    const Floats gap = load<Floats>(scores + i) - peak;
+    const Floats weights = gap < -60.0f ? Floats{} : exponential(gap);  // No slow subnormals.
+    store(scores + i, weights);
+    sums += weights;
+  }
+  std::fill(scores + end, scores + count, 0.0f);
+  return sum_lanes(sums);
+}
+
+inline float soften(const Tile& tile, int r, float* scores) {
+  if (tile.a.softcap != kNoCap) cap(scores, tile.seen(r), tile.a.softcap);
+  return soften(scores, tile.skipped(r), tile.seen(r), tile.padded);
+}
+
+}  // namespace attention_detail
+}  // namespace jetllama

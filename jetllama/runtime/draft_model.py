@@ -1,0 +1,149 @@
+"""A proposer that guesses with a small model of the same vocabulary.
+
+It has a cache of its own, and runs only when it is asked: it first catches up on whatever tokens it
+has missed. So while a full batch leaves no room for drafts, it costs nothing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from weakref import WeakKeyDictionary
+
+from jetllama.engine.layout import Layout
+from jetllama.engine.operations import State
+from jetllama.engine.runner import Runner
+from jetllama.scheduler.pages import PageAllocator, TokenSequence
+from jetllama.scheduler.speculation import DraftWanted
+from jetllama.step import Row, Span, Step, StepOutput, fed_from
+
+_MEMORY = 0.95  # What is left of the evidence on acceptance, after each later draft.
+_COST_OF_A_ROW = 0.04  # In steps of the large model: to launch a guess, and to verify it.
+
+
+@dataclass
+class _Record:
+    """How a sequence's drafts have fared. It starts as if three guesses in four had been right."""
+
+    right: float = 3.0
+    judged: float = 4.0
+    guess: list[int] = field(default_factory=list)
+    guessed_at: int = 0
+
+    def judge(self, tokens: list[int]) -> None:
+        """The guesses after a wrong one say nothing."""
+        pairs = list(zip(self.guess, tokens[self.guessed_at :]))
+        right = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        self.right = _MEMORY * self.right + right
+        self.judged = _MEMORY * self.judged + min(right + 1, len(pairs))
+        self.guess = []
+
+    def best_length(self, most: int, cost: float) -> int:
+        """That which gives the most tokens for the time, if a guess takes `cost` of a step."""
+        chance = self.right / self.judged
+
+        def rate(length: int) -> float:
+            return sum(chance**right for right in range(length + 1)) / (1 + cost * length)
+
+        return max(range(1, most + 1), key=rate)
+
+
+class DraftModel:
+    def __init__(self, runner: Runner, target: Layout) -> None:
+        self.runner = runner
+        self._target = target
+        self._cost = runner.layout.weight_bytes / target.weight_bytes + _COST_OF_A_ROW
+        self._records: WeakKeyDictionary[TokenSequence, _Record] = WeakKeyDictionary()
+        self._reset()
+        self._state: State | None = runner.new_state()
+
+    def _reset(self) -> None:
+        layout = self.runner.layout
+        self._state = None
+        self._pages = PageAllocator(layout.pages, layout.page_size)
+        self._shadows: dict[TokenSequence, TokenSequence] = {}  # Each sequence, in our own pages.
+
+    def propose(self, wanted: Sequence[DraftWanted]) -> list[list[int]]:
+        layout = self.runner.layout
+        if len(wanted) > layout.sequences:
+            return [[] for _ in wanted]
+        if any(each.sequence.pending for each in wanted):
+            # A step is in flight, so any guess will be out of date. One makes the next step wait.
+            return [each.sequence.tokens[-1:] for each in wanted]
+        share = self._target.sample_rows // len(wanted) - 1
+        lengths = []
+        for sequence, most, _ in wanted:
+            record = self._records.setdefault(sequence, _Record())
+            record.judge(sequence.tokens)
+            most = min(most, share, layout.length - len(sequence.tokens))
+            lengths.append(record.best_length(most, self._cost) if most > 0 else 0)
+        try:
+            guesses = self._guess(wanted, lengths)
+        except Exception:
+            self._reset()  # The state was given to the step that failed.
+            raise
+        for (sequence, _, _), guess in zip(wanted, guesses):
+            self._records[sequence].guess = guess
+            self._records[sequence].guessed_at = len(sequence.tokens)
+        return guesses
+
+    def _guess(self, wanted: Sequence[DraftWanted], lengths: list[int]) -> list[list[int]]:
+        """Launches all the steps before it reads any, each fed on the device by the one before."""
+        state = self._state = self._state or self.runner.new_state()
+        drafting = {each.sequence: length for each, length in zip(wanted, lengths) if length}
+        for sequence in self._shadows.keys() - drafting.keys():
+            self._pages.release(self._shadows.pop(sequence))
+        shadows = {each: self._catch_up(state, each, length) for each, length in drafting.items()}
+        launched = []
+        for turn in range(max(lengths)):
+            step, tokens = Step(), 0
+            slots = [slot for slot, length in enumerate(lengths) if turn < length]
+            for slot in slots:
+                sequence, _, options = wanted[slot]
+                shadow = shadows[sequence]
+                end = len(shadow.tokens) + turn
+                new = [fed_from(slot)] if turn else shadow.tokens[shadow.computed :]
+                tokens += len(new)
+                step.spans.append(Span(new, end, shadow.pages))
+                # With the answer's own options and so its noise, a sampled guess is often right too.
+                step.rows.append(Row(tokens - 1, position=end, slot=slot, options=options))
+            launched.append((slots, self.runner.run(state, step)))
+        guesses: list[list[int]] = [[] for _ in wanted]
+        for slots, outputs in launched:
+            for slot, token in zip(slots, StepOutput.read(outputs).tokens):
+                guesses[slot].append(token)
+        vocab = range(self._target.model.vocab)
+        guesses = [list(takewhile(vocab.__contains__, guess)) for guess in guesses]
+        for each, guess in zip(wanted, guesses):
+            if each.sequence in shadows:
+                self._note_written(shadows[each.sequence], guess[:-1])
+        return guesses
+
+    def _note_written(self, shadow: TokenSequence, guessed: list[int]) -> None:
+        """Only pages of real tokens are offered for reuse."""
+        shadow.computed = len(shadow.tokens)
+        self._pages.publish(shadow)
+        shadow.tokens += guessed
+        shadow.computed = len(shadow.tokens)
+
+    def _catch_up(self, state: State, sequence: TokenSequence, ahead: int) -> TokenSequence:
+        """The sequence's shadow, with pages for a draft, and all but its last few tokens computed."""
+        layout, pages = self.runner.layout, self._pages
+        tokens = sequence.tokens
+        shadow = self._shadows.get(sequence)
+        if shadow is None:
+            shadow = self._shadows[sequence] = TokenSequence(list(tokens), sequence.salt)
+            pages.admit(shadow, reusable=len(tokens) - 1, spare=0)  # There are pages for them all.
+        agreed = shadow.published * pages.size
+        while (
+            agreed < min(shadow.computed, len(tokens) - 1)
+            and shadow.tokens[agreed] == tokens[agreed]
+        ):
+            agreed += 1
+        shadow.tokens[agreed:] = tokens[agreed:]
+        shadow.computed = agreed
+        pages.prepare(shadow, len(tokens) + ahead, [])
+        while len(tokens) - shadow.computed > layout.step_tokens // layout.sequences:
+            end = min(shadow.computed + layout.step_tokens, len(tokens) - 1)
+            self.runner.run(state, Step([Span(tokens[shadow.computed : end], end, shadow.pages)]))
+            shadow.computed = end
+        return shadow
