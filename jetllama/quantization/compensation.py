@@ -68,10 +68,15 @@ def _grids(weight: jax.Array, variances: jax.Array, scheme: Scheme) -> tuple[jax
         scales = jnp.maximum(jnp.abs(blocks).max(1) / 127, _TINY)
         kind = ml_dtypes.finfo(scheme.scale_type)
         return lax.reduce_precision(scales, kind.nexp, kind.nmant), jnp.zeros_like(scales)
-    importance = jnp.broadcast_to(variances.reshape(-1, BLOCK, 1), blocks.shape)
-    each, weights = (x.swapaxes(0, 1).reshape(BLOCK, -1) for x in (blocks, importance))
-    _, scales, offsets = search_int4(each, scheme.scale_type, weights)
-    return scales.reshape(-1, rows), offsets.reshape(-1, rows)
+
+    def search(block: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        """One block of every row at a time, which stays in the processor's cache."""
+        weights, importance = block
+        _, scales, offsets = search_int4(weights, scheme.scale_type, importance)
+        return scales, offsets
+
+    scales, offsets = lax.map(search, (blocks, variances.reshape(-1, BLOCK, 1)))
+    return scales, offsets
 
 
 @partial(jax.jit, static_argnames="scheme")
@@ -87,17 +92,16 @@ def _round(rows: jax.Array, inputs: Inputs, scheme: Scheme) -> tuple[jax.Array, 
         """The errors of earlier runs come in one matmul, and those of this run one by one."""
         feedback = lax.dynamic_slice_in_dim(inputs.feedback, first, BLOCK)
         own_feedback = lax.dynamic_slice_in_dim(feedback, first, BLOCK, axis=1)
-        from_earlier = feedback @ errors
 
-        def round_column(own_errors: jax.Array, j: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def round_column(owed: jax.Array, j: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
             column, grid = weight[first + j], grid_of[first + j]
-            wanted = column + from_earlier[j] + own_feedback[j] @ own_errors
-            steps = (wanted - offsets[grid]) / jnp.maximum(scales[grid], _TINY)
+            steps = (column + owed[j] - offsets[grid]) / jnp.maximum(scales[grid], _TINY)
             level = jnp.clip(jnp.round(steps), lowest, highest)
-            error = column - (level * scales[grid] + offsets[grid])
-            return own_errors.at[j].set(error), level.astype(jnp.int8)
+            # Without the barrier, XLA works the error out again for each column that it reaches.
+            error = lax.optimization_barrier(column - (level * scales[grid] + offsets[grid]))
+            return owed + own_feedback[:, j, None] * error, (level.astype(jnp.int8), error)
 
-        own_errors, levels = lax.scan(round_column, jnp.zeros_like(from_earlier), jnp.arange(BLOCK))
+        _, (levels, own_errors) = lax.scan(round_column, feedback @ errors, jnp.arange(BLOCK))
         return lax.dynamic_update_slice_in_dim(errors, own_errors, first, 0), levels
 
     _, levels = lax.scan(round_run, jnp.zeros_like(weight), jnp.arange(0, len(weight), BLOCK))

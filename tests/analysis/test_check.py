@@ -50,7 +50,7 @@ def test_this_machine_passes():
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)
     assert (report["device"], report["passed"]) == ("cpu kernels on cpu", True)
-    assert len({row["kernel"] for row in report["kernels"]}) == 28
+    assert len({row["kernel"] for row in report["kernels"]}) == 34
     for row in report["kernels"]:
         assert row["error"] < 1e-2 and row["seconds"] > 0 and row["portable_seconds"] > 0
         assert row["floor_seconds"] is None

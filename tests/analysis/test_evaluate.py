@@ -8,6 +8,7 @@ from jetllama.analysis.evaluate import evaluate
 from jetllama.engine.config import DEFAULT_CHECKPOINT
 from jetllama.engine.source import Source
 from tests import checkpoints as ck
+from tests.checkpoint_convert import quantized_files
 from tests.converting import convert
 from tests.processes import assert_refused, jetllama
 
@@ -68,3 +69,10 @@ def test_the_default_model_keeps_its_accuracy_in_int8(data):
 def test_context_length_sets_the_window(tiny):
     config = ck.small_config(tiny, max_cache_length=None, context_length=2048)
     assert evaluate(config, TEXT, 20).window == 2048
+
+
+def test_a_checkpoint_that_came_quantized_needs_to_be_told_its_baseline(tiny, tmp_path):
+    settings = {"quant_method": "awq", "group_size": 64}
+    quantized, _ = quantized_files.write(tiny, tmp_path, quantized_files.awq, settings)
+    with pytest.raises(ConfigError, match="set --baseline_path"):
+        evaluate(ck.small_config(quantized), "Why is the sky blue?", 8)
