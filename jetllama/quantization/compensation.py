@@ -93,7 +93,9 @@ def _round(rows: jax.Array, inputs: Inputs, scheme: Scheme) -> tuple[jax.Array, 
         feedback = lax.dynamic_slice_in_dim(inputs.feedback, first, BLOCK)
         own_feedback = lax.dynamic_slice_in_dim(feedback, first, BLOCK, axis=1)
 
-        def round_column(owed: jax.Array, j: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        def round_column(
+            owed: jax.Array, j: jax.Array
+        ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
             column, grid = weight[first + j], grid_of[first + j]
             steps = (column + owed[j] - offsets[grid]) / jnp.maximum(scales[grid], _TINY)
             level = jnp.clip(jnp.round(steps), lowest, highest)
