@@ -103,7 +103,8 @@ def _round(rows: jax.Array, inputs: Inputs, scheme: Scheme) -> tuple[jax.Array, 
             error = lax.optimization_barrier(column - (level * scales[grid] + offsets[grid]))
             return owed + own_feedback[:, j, None] * error, (level.astype(jnp.int8), error)
 
-        _, (levels, own_errors) = lax.scan(round_column, feedback @ errors, jnp.arange(BLOCK))
+        _, rounded = lax.scan(round_column, feedback @ errors, jnp.arange(BLOCK))
+        levels, own_errors = rounded
         return lax.dynamic_update_slice_in_dim(errors, own_errors, first, 0), levels
 
     _, levels = lax.scan(round_run, jnp.zeros_like(weight), jnp.arange(0, len(weight), BLOCK))
