@@ -63,7 +63,8 @@ class LlamaCpp:
         """Holds a prompt for each stream, and nothing after it."""
         if (streams, length) not in self.contexts:
             options = self.api.llama_context_default_params()
-            options.n_ctx, options.n_seq_max = streams * (length + 256), streams
+            options.n_ctx = streams * (length + 256) if length else LONGEST
+            options.n_seq_max = streams
             options.n_batch, options.flash_attn_type = LONGEST, self.flash
             options.n_threads = options.n_threads_batch = self.threads
             self.contexts[streams, length] = self.api.llama_init_from_model(self.model, options)
