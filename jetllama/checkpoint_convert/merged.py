@@ -9,9 +9,8 @@ from jetllama.quantization.array import Matrix
 
 
 class MergedCheckpoint(Checkpoint):
-    keeps_types = (
-        False  # Whether each sum is rounded from float32 to the type that the base stores.
-    )
+    # Whether each sum is rounded from float32 to the type that the base stores.
+    keeps_types = False
 
     def __init__(self, base: Checkpoint, adapter: PeftAdapter) -> None:
         if base.scheme:

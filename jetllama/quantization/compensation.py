@@ -33,9 +33,8 @@ class Inputs(NamedTuple):
 
     variances: jax.Array  # [columns]
     order: jax.Array  # [columns]: in which they are rounded.
-    feedback: (
-        jax.Array
-    )  # [k, j]: how much of the j-th rounded column's error the k-th makes up for.
+    # [k, j]: how much of the j-th rounded column's error the k-th makes up for.
+    feedback: jax.Array
 
     @classmethod
     def of(cls, second_moments: jax.Array) -> "Inputs":
