@@ -106,6 +106,17 @@ def test_logits_lose_almost_nothing_to_an_outlier_channel():
     )
 
 
+@pytest.mark.parametrize("scheme", ["int8_per_channel", "int8_blockwise", "int4_blockwise"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_products_do_not_overflow_a_sum(scheme, sign):
+    backend, x = CpuBackend(BF16), np.full((7, 2080), sign, np.float32)
+    rows = np.ones((8, 2080))
+    rows[:, ::32] = 0  # So that int4's other weights take its highest level.
+    weight = quantize(rows, STORED_SCHEMES[scheme])
+    expected = PortableBackend(F32).matmul(x, weight)
+    assert cases.relative_error(backend.matmul(x, backend.pack(weight)), expected) < 1e-4
+
+
 def test_nan_activations_are_not_rounded_away():
     backend, x = CpuBackend(BF16), np.ones((2, 64), np.float32)
     x[0, 3] = np.nan

@@ -81,7 +81,7 @@ class CpuBackend(Backend):
         return call(y, x, factors.a, factors.b, places, widths=np.array(factors.widths, np.int64))
 
     def _activation_terms(self, precise: bool) -> int:
-        """How many int8 terms stand for an activation against integer weights. With none, it is float."""
+        """The bytes that an activation keeps, at least, against integer weights. With 0 it is float."""
         if self.dtype == jnp.float32:
             return 0
         return 2 if precise else 1

@@ -7,20 +7,27 @@
 namespace jetllama::attention_detail {
 
 // Rounds `count` floats, a multiple of kLanes, to an integer type. Returns the scale that restores them.
+// The largest of their magnitudes is among `peaks`.
 template <class T>
-INLINE float round_to(const float* x, int64_t count, T* to) {
+INLINE float round_to(const float* x, int64_t count, Floats peaks, T* to) {
   constexpr float kLargest = std::numeric_limits<T>::max();
-  Floats peaks = splat(1e-30f);
-  for (int64_t i = 0; i < count; i += kLanes) peaks = max(peaks, magnitude(load<Floats>(x + i)));
-  const float peak = max_lane(peaks), inverse = kLargest / peak;
+  const float peak = max_lane(max(splat(1e-30f), peaks)), inverse = kLargest / peak;
   for (int64_t i = 0; i < count; i += kLanes) narrow(to + i, nearest(load<Floats>(x + i) * inverse));
   return peak / kLargest;
+}
+
+template <class T>
+INLINE float round_to(const float* x, int64_t count, T* to) {
+  Floats peaks{};
+  for (int64_t i = 0; i < count; i += kLanes) peaks = max(peaks, magnitude(load<Floats>(x + i)));
+  return round_to(x, count, peaks, to);
 }
 
 struct IntegerPages {
   // Weights share a scale over a run of this many positions. Their sum then fits 32 bits, and one
   // token that takes nearly all the attention leaves the other runs their precision.
   static constexpr int kRun = 256;
+  static constexpr int kSpanPages = kSpan / kPage;
 
   static void write(const Attention& a, int64_t half, int64_t slot, const float* key,
                     const float* value) {
@@ -33,75 +40,100 @@ struct IntegerPages {
     for (int64_t d = 0; d < width; ++d) values[slot / 2 * 2 * width + 2 * d + slot % 2] = row[d];
   }
 
+  // A page's keys or values, and their scales.
+  struct Half {
+    const int8_t* bytes;
+    const float* scales;
+  };
+  struct Page {
+    Half keys, values;
+  };
+  static constexpr int kPagesAhead = 4;
+
+  // The tile's pages. The last is repeated for as far as the loops read or prefetch past the end.
+  static const Page* find_pages(const Tile& tile) {
+    const int64_t count = ceil_div(tile.padded, kPage) + kPagesAhead;
+    Page* pages = scratch<Page>(count);
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t half = tile.half(i * kPage);
+      pages[i] = {{tile.a.page<int8_t>(half), tile.a.scales(half)},
+                  {tile.a.page<int8_t>(half + 1), tile.a.scales(half + 1)}};
+    }
+    return pages;
+  }
+
   // sums[r][v] += the sum over i of left[r][i] * right[v][i], where right[v][i] is a vector. The
-  // vectors for an even i and the next are interleaved.
+  // vectors for an even i and the next are interleaved. As many bytes are fetched from `upcoming`.
   template <int R>
   static INLINE void accumulate(Ints (&sums)[R][kVectors], const int16_t* left, int64_t left_stride,
                                 const int8_t* const (&right)[kVectors], int64_t right_stride,
-                                int64_t count, const int8_t* const (&upcoming)[kVectors]) {
-    for (int64_t i = 0; i < count; i += 2) {
+                                int64_t count, const int8_t* const (&upcoming)[kSpanPages]) {
+    _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; i += 2) {
       Ints columns[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = widen_pairs(right[v] + i * right_stride);
       UNROLL for (int r = 0; r < R; ++r) {
         const Ints pair = splat(load<int32_t>(left + r * left_stride + i));
         UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = dot_pairs(sums[r][v], columns[v], pair);
       }
-      __builtin_prefetch(upcoming[i % kVectors] + i * right_stride);
-      __builtin_prefetch(upcoming[(i + 1) % kVectors] + (i + 1) * right_stride);
+      UNROLL for (const int8_t* bytes : upcoming) __builtin_prefetch(bytes + i * kPage);
     }
   }
 
   template <int R>
-  static INLINE void score(const Tile& tile, const int16_t* queries, const float* query_scales,
-                           float* scores) {
-    const Attention& a = tile.a;
-    for (int64_t at = 0; at < tile.length; at += kSpan) {
-      const int8_t *keys[kVectors], *upcoming[kVectors];
+  static INLINE void score(const Tile& tile, const Page* pages, const int16_t* queries,
+                           const float* query_scales, float* scores) {
+    const int64_t width = tile.a.width(), head_dim = tile.a.head_dim, stride = tile.stride();
+    for (int64_t at = 0, end = tile.length; at < end; at += kSpan, pages += kSpanPages) {
+      const int8_t *keys[kVectors], *upcoming[kSpanPages];
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        const int64_t slot = at + v * kLanes, next = slot + kSpan;
-        keys[v] = a.page<int8_t>(tile.half(slot)) + slot % kPage * 2;
-        upcoming[v] = a.page<int8_t>(next < tile.length ? tile.half(next) : tile.half(v * kLanes) + 1);
-        __builtin_prefetch(a.scales(tile.half(next)));
-        __builtin_prefetch(a.scales(tile.half(next) + 1));
+        keys[v] = pages[v * kLanes / kPage].keys.bytes + v * kLanes % kPage * 2;
+      }
+      UNROLL for (int p = 0; p < kSpanPages; ++p) {
+        upcoming[p] = pages[kPagesAhead + p].keys.bytes;
+        __builtin_prefetch(pages[kPagesAhead + p].keys.scales);
+        __builtin_prefetch(pages[p].values.scales);
       }
       Ints sums[R][kVectors] = {};
-      accumulate<R>(sums, queries, a.width(), keys, kPage, a.head_dim, upcoming);
+      accumulate<R>(sums, queries, width, keys, kPage, head_dim, upcoming);
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        const int64_t slot = at + v * kLanes;
-        const Floats scale = load<Floats>(a.scales(tile.half(slot)) + slot % kPage);
+        const Floats scale = load<Floats>(pages[v * kLanes / kPage].keys.scales + v * kLanes % kPage);
         UNROLL for (int r = 0; r < R; ++r) {
-          store(scores + r * tile.stride() + slot, to_floats(sums[r][v]) * scale * query_scales[r]);
+          store(scores + r * stride + at + v * kLanes, to_floats(sums[r][v]) * scale * query_scales[r]);
         }
       }
     }
   }
 
-  // Adds the values of slots `from` up to `to`, which are whole pages, to results [R][width].
+  // Adds the values of `count` slots, which are whole pages, to results [R][width].
   template <int R>
-  static INLINE void mix(const Tile& tile, const float* weights, int64_t from, int64_t to,
+  static INLINE void mix(const Tile& tile, const Page* pages, const float* weights, int64_t count,
                          float* results) {
-    const Attention& a = tile.a;
-    const int64_t width = a.width();
+    const int64_t width = tile.a.width(), head_dim = tile.a.head_dim, stride = tile.stride();
     alignas(kCacheLine) float scaled[R][kRun];
     alignas(kCacheLine) int16_t levels[R][kRun];
-    for (int64_t at = from; at < to; at += kLanes) {
-      const Floats scale = load<Floats>(a.scales(tile.half(at) + 1) + at % kPage);
+    Floats peaks[R] = {};
+    for (uint64_t at = 0; at < uint64_t(count); at += kLanes) {
+      const Floats scale = load<Floats>(pages[at / kPage].values.scales + at % kPage);
       UNROLL for (int r = 0; r < R; ++r) {
-        const Floats weight = load<Floats>(weights + r * tile.stride() + at);
-        store(scaled[r] + at - from, weight > 0 ? weight * scale : Floats{});  // A stale scale may be NaN.
+        const Floats weight = load<Floats>(weights + r * stride + at);
+        const Floats product = weight > 0 ? weight * scale : Floats{};  // A stale scale may be NaN.
+        store(scaled[r] + at, product);
+        peaks[r] = max(peaks[r], product);
       }
     }
     float scales[R];
-    for (int r = 0; r < R; ++r) scales[r] = round_to(scaled[r], to - from, levels[r]);
-    for (int64_t channel = 0; channel < a.head_dim; channel += kSpan) {
+    for (int r = 0; r < R; ++r) scales[r] = round_to(scaled[r], count, peaks[r], levels[r]);
+    for (int64_t channel = 0; channel < head_dim; channel += kSpan) {
       Ints sums[R][kVectors] = {};
-      for (int64_t at = from; at < to; at += kPage) {
-        const int8_t *values[kVectors], *upcoming[kVectors];
+      for (int64_t page = 0; page < count / kPage; ++page) {
+        const int8_t *values[kVectors], *upcoming[kSpanPages];
         UNROLL for (int v = 0; v < kVectors; ++v) {
-          values[v] = a.page<int8_t>(tile.half(at) + 1) + 2 * (channel + v * kLanes);
-          upcoming[v] = a.page<int8_t>(tile.half(at + 4 * kPage) + 1) + channel;
+          values[v] = pages[page].values.bytes + 2 * (channel + v * kLanes);
         }
-        accumulate<R>(sums, levels[0] + at - from, kRun, values, width, kPage, upcoming);
+        UNROLL for (int p = 0; p < kSpanPages; ++p) {
+          upcoming[p] = pages[page + kPagesAhead].values.bytes + (channel + p * kPage) * kPage;
+        }
+        accumulate<R>(sums, levels[0] + page * kPage, kRun, values, width, kPage, upcoming);
       }
       UNROLL for (int r = 0; r < R; ++r) {
         UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -123,14 +155,20 @@ struct IntegerPages {
       tile.load_query(r, results);
       query_scales[r] = round_to(results, width, queries + r * width);
     }
-    score<R>(tile, queries, query_scales, scores);
+    const Page* pages = find_pages(tile);
+    score<R>(tile, pages, queries, query_scales, scores);
+    for (int page = 0; page < kPagesAhead; ++page) {
+      for (int64_t at = 0; at < kPage * width; at += kCacheLine) {
+        __builtin_prefetch(pages[page].values.bytes + at);
+      }
+    }
     for (int r = 0; r < R; ++r) totals[r] = soften(tile, r, scores + r * stride);
 
     std::fill_n(results, R * width, 0.0f);
     const int64_t end = ceil_div(tile.length, kPage) * kPage;
     for (int64_t from = 0, to; from < end; from = to) {
       to = std::min(end, from + kRun - (tile.origin + from) % kRun);
-      mix<R>(tile, scores, from, to, results);
+      mix<R>(tile, pages + from / kPage, scores + from, to - from, results);
     }
     for (int r = 0; r < R; ++r) {
       for (int64_t channel = 0; channel < width; channel += kLanes) {

@@ -137,11 +137,12 @@ inline float soften(float* scores, int64_t skipped, int64_t seen, int64_t count)
   std::fill(scores, scores + skipped, -INFINITY);
   std::fill(scores + seen, scores + end, -INFINITY);
   Floats peaks = splat(-INFINITY), sums{};
-  for (int64_t i = 0; i < end; i += kLanes) peaks = max(peaks, load<Floats>(scores + i));
+  for (int64_t i = 0; i < end; i += 2 * kLanes) {  // From both ends, so that fewer steps wait on the last.
+    peaks = max(peaks, max(load<Floats>(scores + i / 2), load<Floats>(scores + end - kLanes - i / 2)));
+  }
   const float peak = max_lane(peaks);
   for (int64_t i = 0; i < end; i += kLanes) {
-    const Floats gap = load<Floats>(scores + i) - peak;
-    const Floats weights = gap < -60.0f ? Floats{} : exponential(gap);  // No slow subnormals.
+    const Floats weights = softmax_weight(load<Floats>(scores + i) - peak);
     store(scores + i, weights);
     sums += weights;
   }

@@ -45,6 +45,17 @@ INLINE Floats exponential(Floats x) {
   return series * (Floats)(((Words)n + 127) << 23);
 }
 
+// e^x for x <= 0, to a part in a million, in fewer steps. Below -60 it is 0, and so never a slow subnormal.
+INLINE Floats softmax_weight(Floats x) {
+  constexpr float kLog2E = 1.44269504f, kBiased = 12582912.0f + 127;  // See `nearest`.
+  const Floats whole = x * kLog2E + kBiased, fraction = x * kLog2E - (whole - kBiased);
+  Floats power = splat(0.00132186773f);  // A least-squares fit of 2^fraction.
+  for (float term : {0.00967170722f, 0.0555089306f, 0.240222379f, 0.693146856f, 1.0f}) {
+    power = power * fraction + term;
+  }
+  return x < -60.0f ? Floats{} : power * (Floats)((Words)whole << 23);
+}
+
 // ln(x) for a normal x > 0, as n ln(2) + ln(m), where m is within a factor of sqrt(2) of 1.
 INLINE Floats logarithm(Floats x) {
   const Ints n = ((Ints)x - 0x3f3504f3) >> 23;

@@ -21,7 +21,7 @@ namespace jetllama {
 #if defined(__AVX512VNNI__)
 constexpr int kLanes = 16, kRows = 6, kMatmulVectors = 2, kAttentionVectors = 4;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kRows = 4, kMatmulVectors = 2, kAttentionVectors = 2;
+constexpr int kLanes = 8, kRows = 6, kMatmulVectors = 2, kAttentionVectors = 2;
 #else
 constexpr int kLanes = 4, kRows = 4, kMatmulVectors = 4, kAttentionVectors = 4;
 #endif
@@ -29,6 +29,7 @@ constexpr int kLanes = 4, kRows = 4, kMatmulVectors = 4, kAttentionVectors = 4;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 
 template <class T>
 INLINE T load(const void* from) {
@@ -45,16 +46,19 @@ INLINE Ints splat(int32_t x) { return x - Ints{}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
 // dot_bytes adds to each lane the products of its four signed bytes of w and x, plus kDotBias
-// times the sum of x's bytes. dot_nibbles is the same for w in 0..15, with no bias.
+// times the sum of x's bytes. It exists only where kDotsBytes.
+// dot_nibbles is the same for w in 0..15, with no bias. After at most eight, finish_nibbles gives the sum.
 // dot_pairs does the same for two signed 16-bit numbers in each lane, which widen_pairs makes of bytes.
 // halves_to_floats reads the float16 in the low half of each word.
 #if defined(__AVX512VNNI__)
+constexpr bool kDotsBytes = true;
 constexpr int kDotBias = 128;
 INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) {
   // GCC 12 wraps the intrinsic in two register moves.
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
   return sum;
 }
+INLINE Ints finish_nibbles(Ints sum) { return sum; }
 INLINE Ints dot_bytes(Ints sum, Words w, Ints x) { return dot_nibbles(sum, w ^ 0x80808080u, x); }
 INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -71,20 +75,19 @@ INLINE float max_lane(Floats x) { return _mm512_reduce_max_ps(x); }
 INLINE float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
 INLINE void relax() { _mm_pause(); }
 #elif defined(__AVX2__)
+constexpr bool kDotsBytes = false;  // It would take as many instructions as two of dot_pairs.
 constexpr int kDotBias = 0;
+// Each half of a lane sums its own products in 16 bits.
 INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) {
-  __m256i pairs = _mm256_maddubs_epi16((__m256i)w, (__m256i)x);
-  sum += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  sum = (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)w, (__m256i)x));
   asm("" : "+x"(sum));  // Or the compiler reorders a block's sums and spills every product.
   return sum;
 }
-INLINE Ints dot_bytes(Ints sum, Words w, Ints x) {
-  // Moving w's sign to x keeps each pair of products inside 16 bits.
-  return dot_nibbles(sum, (Words)_mm256_abs_epi8((__m256i)w),
-                     (Ints)_mm256_sign_epi8((__m256i)x, (__m256i)w));
-}
+INLINE Ints finish_nibbles(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
-  return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  sum += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  asm("" : "+x"(sum));  // As in dot_nibbles.
+  return sum;
 }
 INLINE Ints widen_pairs(const int8_t* p) { return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(p)); }
 INLINE void narrow(int16_t* p, Ints x) {
@@ -114,11 +117,13 @@ INLINE float sum_lanes(Floats x) {
 }
 INLINE void relax() { _mm_pause(); }
 #else
+constexpr bool kDotsBytes = true;
 constexpr int kDotBias = 0;
 INLINE Ints dot_bytes(Ints sum, Words w, Ints x) {
   return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x);
 }
 INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) { return dot_bytes(sum, w, x); }
+INLINE Ints finish_nibbles(Ints sum) { return sum; }
 INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
   const int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
   const int32x4_t low = vmull_s16(vget_low_s16(left), vget_low_s16(right));

@@ -1,0 +1,229 @@
+// The forms in which rows of x meet weights. A row is held as blocks, each kRows from the last.
+//
+// `fill_row` converts a row. `multiply_rows` adds to a register tile the products of R rows with
+// V vectors of channels, whose weights have the format W.
+#pragma once
+
+#include "formats.h"
+
+namespace jetllama {
+
+constexpr int kPanel = 32, kBlock = 32;
+
+namespace matmul_detail {
+
+template <class W>
+constexpr int kBlockWords = (kBlock / W::kPerWord + W::kBlockwise) * kPanel;
+
+// Walks ahead of the arithmetic, a little for each block, so that memory is never idle.
+struct Prefetcher {
+  uintptr_t next;
+  int64_t stride;
+
+  INLINE void step() {
+    for (int64_t i = 0; i < stride; i += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next + i), 0, 2);
+    }
+    next += stride;
+  }
+};
+
+// The base of a form whose blocks are independent. Its `fill` takes `count` floats, and then zeros.
+template <class Block>
+struct BlockByBlock {
+  static INLINE void fill_row(const float* x, int64_t columns, Block* to) {
+    for (int64_t at = 0; at < columns; at += kBlock, to += kRows) to->fill(x + at, columns - at);
+  }
+
+  template <class W, int R, int V>
+  static INLINE void multiply_rows(const Block* x, const uint32_t* w, int64_t blocks,
+                                   Floats (&sums)[R][V], Prefetcher& ahead) {
+    for (; blocks; --blocks, x += kRows, w += kBlockWords<W>) {
+      ahead.step();
+      Block::template multiply<W, R, V>(x, w, sums);
+    }
+  }
+};
+
+struct FloatBlock : BlockByBlock<FloatBlock> {
+  float values[kBlock];
+
+  INLINE void fill(const float* x, int64_t count) {
+    UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+      store(values + i, load_first(x + std::min<int64_t>(i, count), count - i));
+    }
+  }
+
+  template <class W, int R, int V>
+  static INLINE void multiply(const FloatBlock* x, const uint32_t* w, Floats (&sums)[R][V]) {
+    constexpr int kLines = kBlock / W::kPerWord;
+    _Pragma("GCC unroll 2") for (int line = 0; line < kLines; ++line) {
+      UNROLL for (int i = 0; i < W::kPerWord; ++i) {
+        UNROLL for (int v = 0; v < V; ++v) {
+          Floats weight = W::value(load<Words>(w + line * kPanel + v * kLanes), i);
+          if constexpr (W::kBlockwise) {
+            Words pair = load<Words>(w + kLines * kPanel + v * kLanes);
+            weight = weight * W::scale(pair) + W::offset(pair);
+          }
+          UNROLL for (int r = 0; r < R; ++r) {
+            sums[r][v] += weight * x[r].values[line * W::kPerWord + i];
+          }
+        }
+      }
+    }
+  }
+};
+
+// Llama's activations have outlier channels, so each block of a row has its own scale.
+struct ByteBlock : BlockByBlock<ByteBlock> {
+  int8_t values[kBlock];
+  float scale;
+  float total;       // Of the rounded values, times scale: what a weight's offset multiplies.
+  int32_t unbiased;  // The starting sum that cancels kDotBias.
+
+  INLINE void fill(const float* x, int64_t count) {
+    Floats parts[kBlock / kLanes], peaks{};
+    UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+      parts[i / kLanes] = load_first(x + std::min<int64_t>(i, count), count - i);
+      peaks = max(peaks, magnitude(parts[i / kLanes]));
+    }
+    scale = max_lane(peaks) * (1.0f / 127);
+    const float inverse = scale > 1e-30f ? 1 / scale : 0;
+    Floats sums{};
+    UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+      Ints rounded = nearest(parts[i / kLanes] * inverse);
+      narrow(values + i, rounded);
+      sums += to_floats(rounded);
+    }
+    const float sum = sum_lanes(sums);
+    total = sum * scale;
+    unbiased = std::abs(sum) <= 127 * kBlock ? -kDotBias * int32_t(sum) : 0;
+    if (std::abs(sum) > 127 * kBlock) scale = total = __builtin_nanf("");  // x held a NaN.
+  }
+
+  template <class W, int R, int V, int Stride = 1>
+  static INLINE void multiply(const ByteBlock* x, const uint32_t* w, Floats (&sums)[R][V]) {
+    constexpr bool kNibbles = W::kPerWord == 8;
+    Ints dots[R][V];
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int v = 0; v < V; ++v) dots[r][v] = splat(kNibbles ? 0 : x[r * Stride].unbiased);
+    }
+    UNROLL for (int quad = 0; quad < kBlock / 4; ++quad) {
+      UNROLL for (int r = 0; r < R; ++r) {
+        const Ints four = splat(load<int32_t>(x[r * Stride].values + 4 * quad));
+        UNROLL for (int v = 0; v < V; ++v) {
+          Words bytes = load<Words>(w + (kNibbles ? quad / 2 : quad) * kPanel + v * kLanes);
+          if constexpr (kNibbles) {
+            dots[r][v] = dot_nibbles(dots[r][v], bytes >> quad % 2 * 4 & 0x0f0f0f0fu, four);
+          } else {
+            dots[r][v] = dot_bytes(dots[r][v], bytes, four);
+          }
+        }
+      }
+    }
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int v = 0; v < V; ++v) {
+        Floats dot = to_floats(kNibbles ? finish_nibbles(dots[r][v]) : dots[r][v]);
+        if constexpr (W::kBlockwise) {
+          Words pair = load<Words>(w + kBlock / W::kPerWord * kPanel + v * kLanes);
+          dot *= W::scale(pair);
+          if constexpr (kNibbles) sums[r][v] += W::offset(pair) * x[r * Stride].total;
+        }
+        sums[r][v] += dot * x[r * Stride].scale;
+      }
+    }
+  }
+};
+
+// A ByteBlock, and another for what its rounding lost.
+struct FineBlock : BlockByBlock<FineBlock> {
+  ByteBlock terms[2];
+
+  INLINE void fill(const float* x, int64_t count) {
+    float lost[kBlock];
+    terms[0].fill(x, count);
+    count = std::min<int64_t>(count, kBlock);
+    for (int i = 0; i < count; ++i) lost[i] = x[i] - terms[0].values[i] * terms[0].scale;
+    terms[1].fill(lost, count);
+  }
+
+  template <class W, int R, int V>
+  static INLINE void multiply(const FineBlock* x, const uint32_t* w, Floats (&sums)[R][V]) {
+    _Pragma("GCC unroll 1") for (int term = 0; term < 2; ++term) {
+      ByteBlock::multiply<W, R, V, 2>(reinterpret_cast<const ByteBlock*>(x) + term, w, sums);
+    }
+  }
+};
+
+// For int8 weights on a CPU that multiplies 16-bit numbers as fast as bytes. That is precision
+// enough for a whole row to share a scale, so sums can stay integers from one block to the next.
+struct ShortBlock {
+  int16_t values[kBlock];  // Each four in the order 0, 2, 1, 3: a word's even bytes, then its odd ones.
+  float scale;
+
+  static constexpr int64_t kRun = 16;  // Blocks whose products are sure to fit 32 bits.
+
+  static INLINE void fill_row(const float* x, int64_t columns, ShortBlock* to) {
+    Floats peaks{}, flaws{};
+    for (int64_t at = 0; at < columns; at += kLanes) {
+      const Floats part = load_first(x + at, columns - at);
+      peaks = max(peaks, magnitude(part));
+      flaws = (Floats)((Words)flaws | (Words)(part - part));  // Zero, unless x holds a NaN.
+    }
+    const float scale = max_lane(peaks) * (1.0f / 32767) + sum_lanes(flaws);
+    const float inverse = scale > 1e-30f ? 1 / scale : 0;
+    for (int64_t first = 0; first < columns; first += kBlock, to += kRows) {
+      to->scale = scale;
+      UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+        const Floats part = load_first(x + std::min(first + i, columns), columns - first - i);
+        Floats reordered;
+        UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+          reordered[lane] = part[lane / 4 * 4 + lane % 2 * 2 + lane / 2 % 2];
+        }
+        narrow(to->values + i, nearest(reordered * inverse));
+      }
+    }
+  }
+
+  template <class W, int R, int V>
+  static INLINE void multiply_rows(const ShortBlock* x, const uint32_t* w, int64_t blocks,
+                                   Floats (&sums)[R][V], Prefetcher& ahead) {
+    for (int64_t run; blocks; blocks -= run) {
+      run = W::kBlockwise ? 1 : std::min(kRun, blocks);
+      const ShortBlock* const first = x;
+      Ints dots[R][V] = {};
+      for (; x < first + run * kRows; x += kRows, w += kBlockWords<W>) {
+        ahead.step();
+        add_block(x, w, dots);
+      }
+      UNROLL for (int v = 0; v < V; ++v) {
+        Floats scale = splat(1.0f);
+        if constexpr (W::kBlockwise) scale = W::scale(load<Words>(w - kPanel + v * kLanes));
+        UNROLL for (int r = 0; r < R; ++r) sums[r][v] += to_floats(dots[r][v]) * scale * first[r].scale;
+      }
+    }
+  }
+
+ private:
+  template <int R, int V>
+  static INLINE void add_block(const ShortBlock* x, const uint32_t* w, Ints (&dots)[R][V]) {
+    // Unrolled, this loop is slower.
+    _Pragma("GCC unroll 1") for (int64_t quad = 0; quad < kBlock / 4; ++quad) {
+      UNROLL for (int odd = 0; odd < 2; ++odd) {
+        Ints weights[V];
+        UNROLL for (int v = 0; v < V; ++v) {
+          const Shorts bytes = (Shorts)load<Words>(w + quad * kPanel + v * kLanes);
+          weights[v] = (Ints)((odd ? bytes : bytes << 8) >> 8);
+        }
+        UNROLL for (int r = 0; r < R; ++r) {
+          const Ints two = splat(load<int32_t>(x[r].values + 4 * quad + 2 * odd));
+          UNROLL for (int v = 0; v < V; ++v) dots[r][v] = dot_pairs(dots[r][v], weights[v], two);
+        }
+        asm volatile("" ::: "memory");  // The weights are loaded again, for want of registers.
+      }
+    }
+  }
+};
+
+}  // namespace matmul_detail
+}  // namespace jetllama
