@@ -110,7 +110,8 @@ class IkLlamaCpp:
     """Its own benchmark program, which chooses no tokens, and so is not charged for sampling."""
 
     def __init__(self, folder: Path, work: Path, threads: int, kind: str, cache: str) -> None:
-        program = Path(os.environ["IK_LLAMA_BUILD"], "bin", "llama-batched-bench")
+        program = Path(os.environ["IK_LLAMA_BUILD"], "bin", "llama-batched-bench").absolute()
+        self.work = work
         self.command = [program, "-m", gguf_file(folder, work, kind), "-t", threads, "-tb", threads]
         self.command += ["-rtr", "-fa", "on", "-ctk", cache, "-ctv", cache]
 
@@ -126,7 +127,11 @@ class IkLlamaCpp:
             streams,
         ]
         done = subprocess.run(
-            list(map(str, self.command + sizes)), capture_output=True, text=True, check=True
+            list(map(str, self.command + sizes)),
+            cwd=self.work,  # It leaves a log there.
+            capture_output=True,
+            text=True,
+            check=True,
         )
         *_, row = re.findall(r"^\|\s*\d.*", done.stdout + done.stderr, re.MULTILINE)
         _, _, _, _, _, _, prefill, _, decode, *_ = row.split("|")

@@ -1,5 +1,7 @@
 """A checkpoint with a LoRA adapter added into its weights, as they are read."""
 
+from copy import copy
+
 import numpy as np
 
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index
@@ -9,9 +11,6 @@ from jetllama.quantization.array import Matrix
 
 
 class MergedCheckpoint(Checkpoint):
-    # Whether each sum is rounded from float32 to the type that the base stores.
-    keeps_types = False
-
     def __init__(self, base: Checkpoint, adapter: PeftAdapter) -> None:
         if base.scheme:
             raise ConfigError(
@@ -22,6 +21,13 @@ class MergedCheckpoint(Checkpoint):
         self.side_files = base.side_files
         self._base = base
         self._factors = adapter.read("", base.config, np.float32, max_rank=None).factors
+        self._keeps_types = False
+
+    def in_stored_types(self) -> "MergedCheckpoint":
+        """One whose sums are rounded from float32 to the types that the base stores."""
+        rounded = copy(self)
+        rounded._keeps_types = True
+        return rounded
 
     def open_weights(self) -> None:
         self._base.open_weights()
@@ -35,4 +41,4 @@ class MergedCheckpoint(Checkpoint):
         rows, columns = index
         weight = np.asarray(part)
         merged = weight.astype(np.float32) + b[rows] @ a[:, columns]
-        return merged.astype(weight.dtype) if self.keeps_types else merged
+        return merged.astype(weight.dtype) if self._keeps_types else merged

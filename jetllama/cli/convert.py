@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jetllama.engine.config import EngineConfig
 from jetllama.errors import ConfigError
@@ -38,7 +38,7 @@ GROUPS = (ConvertFlags,)
 def _check_calibration(scheme: str | None, stored: str | None) -> None:
     if stored:
         raise ConfigError(f"the checkpoint is already {stored}; calibrate the unquantized one")
-    integers = [name for name, each in SCHEMES.items() if "int" in each.element]
+    integers = [name for name, each in SCHEMES.items() if each.is_integer]
     if scheme not in integers:
         raise ConfigError(f"--calibration_text needs a --quantize_type of {', '.join(integers)}")
 
@@ -66,8 +66,9 @@ def run(flags: ConvertFlags) -> None:
     if flags.lora:
         source = source.merging(PeftAdapter(open_folder(flags.lora)))
     if isinstance(source.checkpoint, MergedCheckpoint) and not config.scheme(None):
-        source.checkpoint.keeps_types = True
-    checkpoint, target = source.checkpoint, flags.output_checkpoint_dir
+        source = replace(source, checkpoint=source.checkpoint.in_stored_types())
+    checkpoint = source.checkpoint
+    target = flags.output_checkpoint_dir
     scheme = source.config.scheme(checkpoint.scheme)
     origin = checkpoint.origin or open_folder(flags.input_checkpoint_dir).location
     tokenizer = source.tokenizer()

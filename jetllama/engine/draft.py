@@ -1,24 +1,24 @@
 """The draft model of `--draft_checkpoint_path`: its flags, and whether it suits the large one."""
 
+from jetllama.checkpoint_convert.checkpoint import Checkpoint
 from jetllama.engine.config import EngineConfig
+from jetllama.engine.layout import Layout
 from jetllama.errors import ConfigError
 from jetllama.tokenization.tokenizer import Tokenizer
 
 _ROWS_PER_SEQUENCE = 4  # With fewer for each, in the large model's step, drafting does not pay.
-_LEAST_ROWS = 16
 
 
-def draft_config(config: EngineConfig, length: int, is_quantized: bool) -> EngineConfig:
+def draft_config(config: EngineConfig, large: Layout, draft: Checkpoint) -> EngineConfig:
     """It is quantized as the large model is asked to be, unless it is stored so already."""
-    rows = max(config.batch_size, _LEAST_ROWS)
     return EngineConfig(
         config.draft_checkpoint_path,
         dtype=config.dtype,
         quantize_weights=config.quantize_weights or None,
-        quantize_type=None if is_quantized else config.quantize_type,
+        quantize_type=None if draft.scheme else config.quantize_type,
         quantize_kv_cache=config.quantize_kv_cache,
-        batch_size=min(config.batch_size, rows // _ROWS_PER_SEQUENCE),
-        max_cache_length=length,
+        batch_size=max(1, min(large.sequences, large.sample_rows // _ROWS_PER_SEQUENCE)),
+        max_cache_length=min(large.length, draft.config.max_length),
         max_batch_tokens=config.max_batch_tokens,
         portable_kernels=config.portable_kernels,
         compile_cache_dir=config.compile_cache_dir,

@@ -72,6 +72,10 @@ class Source:
         return Source(config, MergedCheckpoint(self.checkpoint, adapter))
 
     def tokenizer(self) -> Tokenizer:
+        return self._tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
         tokenizer = self._own_tokenizer()
         if self.config.chat_template:
             tokenizer.chat_template = read_template(self.config.chat_template)
@@ -99,20 +103,17 @@ class Source:
 
     @cached_property
     def _draft_checkpoint(self) -> Checkpoint:
-        checkpoint = Source.open(EngineConfig(self.config.draft_checkpoint_path)).checkpoint
-        if not self.config.random_weights:
-            draft = Source(EngineConfig(), checkpoint)
-            check_same_vocabulary(self.tokenizer(), draft.tokenizer())
-            checkpoint.open_weights()
-            return checkpoint
-        return RandomCheckpoint(checkpoint.config)
+        draft = Source.open(EngineConfig(self.config.draft_checkpoint_path))
+        if self.config.random_weights:
+            return RandomCheckpoint(draft.checkpoint.config)
+        check_same_vocabulary(self.tokenizer(), draft.tokenizer())
+        draft.checkpoint.open_weights()
+        return draft.checkpoint
 
     def draft(self, large: Layout) -> tuple["Source", Layout]:
         """The draft model, on as many of the large one's devices as it can use."""
         checkpoint = self._draft_checkpoint
-        length = min(large.length, checkpoint.config.max_length)
-        config = replace(self.config, batch_size=large.sequences)
-        source = Source(draft_config(config, length, bool(checkpoint.scheme)), checkpoint)
+        source = Source(draft_config(self.config, large, checkpoint), checkpoint)
         return source, source.planner(list(large.mesh.devices.flat))(source.config)
 
     def planner(self, devices: list[Any], role: Role | None = None) -> memory.Planner:

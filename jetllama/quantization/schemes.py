@@ -18,6 +18,10 @@ class Scheme:
     has_offsets: bool = False
     scale_type: str = "float32"  # Of offsets too.
 
+    @property
+    def is_integer(self) -> bool:
+        return self.element in ("int8", "uint4")
+
 
 INT8_PER_CHANNEL = Scheme("int8_per_channel", "int8", bits=8)
 INT8_BLOCKWISE = Scheme("int8_blockwise", "int8", bits=8, block=BLOCK, scale_type="bfloat16")

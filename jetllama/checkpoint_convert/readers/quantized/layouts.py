@@ -1,5 +1,7 @@
 """How each tool lays a quantized matrix out in its tensors."""
 
+from abc import abstractmethod
+
 import numpy as np
 
 from jetllama.arrays import HostArray, ceil_div
@@ -12,7 +14,7 @@ from jetllama.checkpoint_convert.readers.quantized.module import (
 )
 from jetllama.checkpoint_convert.readers.tensor_files import Stored
 from jetllama.quantization import schemes
-from jetllama.quantization.schemes import BLOCK, Scheme
+from jetllama.quantization.schemes import Scheme
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # Where in a word each of 8 rows in turn is.
 _ALL = slice(None)
@@ -25,13 +27,19 @@ def integer_scheme(bits: int, grouped: bool) -> Scheme:
     return schemes.INT8_BLOCKS_F16 if grouped else schemes.INT8_PER_CHANNEL
 
 
+def byte_scheme(is_integer: bool, grouped: bool) -> Scheme:
+    """For weights that are stored one to a byte, as int8 or as FP8."""
+    if is_integer:
+        return integer_scheme(8, grouped)
+    return schemes.FP8_BLOCKS if grouped else schemes.FP8_E4M3
+
+
 def _words_over(rows: slice, bits: int) -> tuple[slice, slice]:
     """The words that hold some rows, and where those rows are once the words are split."""
     per_word = 32 // bits
-    first, skipped = divmod(rows.start, per_word)
-    return slice(first, ceil_div(rows.stop, per_word)), slice(
-        skipped, skipped + rows.stop - rows.start
-    )
+    words = slice(rows.start // per_word, ceil_div(rows.stop, per_word))
+    first_row = words.start * per_word
+    return words, slice(rows.start - first_row, rows.stop - first_row)
 
 
 class _Integers(QuantizedModule):
@@ -46,8 +54,9 @@ class _Integers(QuantizedModule):
         self.scheme = integer_scheme(bits, grouped=bool(group_size))
         self.take_tensors(*shape)
 
+    @abstractmethod
     def take_tensors(self, outputs: int, inputs: int) -> None:
-        raise NotImplementedError
+        """Takes this layout's tensors, for a matrix [outputs, inputs]."""
 
     def words(self, count: int) -> int:
         return ceil_div(count * self.bits, 32)
@@ -75,9 +84,8 @@ class Awq(_Integers):
 
         def unpack(tensor: Stored) -> HostArray:
             split = split_words(tensor.read((_ALL, words)), self.bits)
-            return (
-                split.reshape(len(split), -1, 8)[..., _AWQ_PLACES].reshape(split.shape)[:, wanted].T
-            )
+            in_order = split.reshape(len(split), -1, 8)[..., _AWQ_PLACES].reshape(split.shape)
+            return in_order[:, wanted].T
 
         return Grouped(unpack(self._levels), self._scales.read((_ALL, rows)).T, unpack(self._zeros))
 
@@ -137,28 +145,22 @@ class Scaled(QuantizedModule):
         super().__init__(name, shape, stored)
         self._levels = self.take("weight", ("I8", "F8_E4M3"), shape)
         self._tile_rows, self.group_size = tile or (1, shape[1])
-        grid = (ceil_div(shape[0], self._tile_rows), self.groups)
+        self._grid = (ceil_div(shape[0], self._tile_rows), self.groups)
+        untiled_shapes = () if tile else (shape[:1], (1,), (1, 1), ())
         part = "weight_scale_inv" if self.has("weight_scale_inv") else "weight_scale"
-        self._scales = self.take(
-            part, FLOATS, grid, *(() if tile else (grid[:1], (1,), (1, 1), ()))
-        )
-        self._grid = grid
+        self._scales = self.take(part, FLOATS, self._grid, *untiled_shapes)
         if self.has("weight_zero_point"):
             zeros = self.take("weight_zero_point", (self._levels.dtype,), tuple(self._scales.shape))
             if zeros.read_all().any():
                 raise self.refusal(
                     "has zero points, which cannot be read; 8 bits must be symmetric"
                 )
-        if self._levels.dtype == "I8":
-            self.scheme = integer_scheme(8, grouped=bool(tile))
-        else:
-            self.scheme = schemes.FP8_BLOCKS if tile else schemes.FP8_E4M3
-        if tile and self.group_size % BLOCK:
-            raise self.refusal(
-                f"has groups of {self.group_size}; they must be a multiple of {BLOCK}"
-            )
+        self.scheme = byte_scheme(is_integer=self._levels.dtype == "I8", grouped=bool(tile))
 
     def rows(self, rows: slice) -> Grouped:
-        scales = np.broadcast_to(self._scales.read_all().reshape(-1, self.groups), self._grid)
-        own_scales = scales[np.arange(rows.start, rows.stop) // self._tile_rows]
-        return Grouped(self._levels.read((rows, _ALL)), own_scales)
+        tiles = np.arange(rows.start, rows.stop) // self._tile_rows
+        if tuple(self._scales.shape) == self._grid:
+            scales = self._scales.read((slice(tiles[0], tiles[-1] + 1), _ALL))[tiles - tiles[0]]
+        else:  # A vector, or one number.
+            scales = np.broadcast_to(self._scales.read_all().reshape(-1, 1), self._grid)[tiles]
+        return Grouped(self._levels.read((rows, _ALL)), scales)

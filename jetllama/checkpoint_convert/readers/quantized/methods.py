@@ -8,7 +8,7 @@ from jetllama.checkpoint_convert.readers.quantized import layouts
 from jetllama.checkpoint_convert.readers.quantized.module import QuantizedModule
 from jetllama.checkpoint_convert.readers.tensor_files import Stored
 from jetllama.errors import ConfigError
-from jetllama.quantization.schemes import BLOCK, FP8_BLOCKS, FP8_E4M3, Scheme
+from jetllama.quantization.schemes import BLOCK, Scheme
 
 # Activations and the cache are not quantized as the tool planned, so their scales are of no use.
 UNUSED_PARTS = (
@@ -26,7 +26,10 @@ class Method(NamedTuple):
 def _require(settings: dict[str, Any], key: str, *allowed: object) -> Any:
     """A setting's value. The first that is allowed is its default."""
     value = settings.get(key)
-    value = allowed[0] if value is None else value.lower() if isinstance(value, str) else value
+    if value is None:
+        return allowed[0]
+    if isinstance(value, str):
+        value = value.lower()
     if value not in allowed:
         raise ConfigError(
             f"`quantization_config` has {key}={value!s:.60}, which cannot be read; jetllama reads "
@@ -35,10 +38,8 @@ def _require(settings: dict[str, Any], key: str, *allowed: object) -> Any:
     return value
 
 
-def _group_size(size: int | None) -> int | None:
-    """None if each row is one group."""
-    if size is None or size == -1:
-        return None
+def _whole_blocks(size: object) -> int:
+    """Columns that share a scale must be whole blocks of ours."""
     if type(size) is not int or size < 1 or size % BLOCK:
         raise ConfigError(
             f"`quantization_config` has group_size={size!s:.60}; it must be a multiple of {BLOCK}"
@@ -46,22 +47,24 @@ def _group_size(size: int | None) -> int | None:
     return size
 
 
-def _tile(sizes: list[int] | None) -> tuple[int, int] | None:
+def _tile(sizes: list[int] | None) -> layouts.Shape | None:
+    """The rows and columns that share a scale. None if whole rows do."""
     if not sizes:
         return None
     rows, columns = sizes
     if type(rows) is not int or rows < 1:
         raise ValueError(f"its tiles have {rows!s:.60} rows")
-    return rows, _group_size(max(columns, 0)) or 0
+    return rows, _whole_blocks(columns)
 
 
 def _integers(layout: Any, marks: tuple[str, ...], bits: int, size: int | None) -> Method:
-    size = _group_size(size)
+    size = None if size in (None, -1) else _whole_blocks(size)  # With None, a row is one group.
     scheme = layouts.integer_scheme(bits, grouped=bool(size))
     return Method(scheme, marks, partial(layout, bits=bits, group_size=size))
 
 
-def _scaled(scheme: Scheme, tile: tuple[int, int] | None) -> Method:
+def _scaled(is_integer: bool, tile: layouts.Shape | None) -> Method:
+    scheme = layouts.byte_scheme(is_integer, grouped=bool(tile))
     return Method(scheme, ("weight_scale", "weight_scale_inv"), partial(layouts.Scaled, tile=tile))
 
 
@@ -88,8 +91,7 @@ def _gptq(settings: dict[str, Any]) -> Method:
 
 def _fp8(settings: dict[str, Any]) -> Method:
     _require(settings, "fmt", "e4m3")
-    tile = _tile(settings.get("weight_block_size"))
-    return _scaled(FP8_BLOCKS if tile else FP8_E4M3, tile)
+    return _scaled(is_integer=False, tile=_tile(settings.get("weight_block_size")))
 
 
 def _compressed_tensors(settings: dict[str, Any]) -> Method:
@@ -115,10 +117,8 @@ def _compressed_tensors(settings: dict[str, Any]) -> Method:
     _require(weights, "symmetric", True)
     strategy = _require(weights, "strategy", "tensor", "channel", "group", "block")
     tiles = {"group": [1, weights.get("group_size")], "block": weights.get("block_structure")}
-    tile = _tile(tiles.get(strategy))
-    if _require(weights, "type", "int", "float") == "int":
-        return _scaled(layouts.integer_scheme(8, grouped=bool(tile)), tile)
-    return _scaled(FP8_BLOCKS if tile else FP8_E4M3, tile)
+    is_integer = _require(weights, "type", "int", "float") == "int"
+    return _scaled(is_integer, _tile(tiles.get(strategy)))
 
 
 _METHODS = {
