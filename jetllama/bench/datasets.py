@@ -51,7 +51,7 @@ def _records(text: str, path: Path) -> list[Any]:
             record, at = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             raise ConfigError(
-                f"{path} is not valid JSON: {error}; for plain text add --dataset=text"
+                f"{path} is not valid JSON: {error}; if it is plain text, end its name with .txt"
             ) from error
         records.append(record)
 
@@ -88,7 +88,8 @@ def _entry(record: Any) -> Entry | None:
 
 
 def is_json(path: Path, text: str) -> bool:
-    return path.suffix.lower() in (".json", ".jsonl") or text.lstrip()[:1] in ("{", "[")
+    suffix = path.suffix.lower()
+    return suffix in (".json", ".jsonl") or (suffix != ".txt" and text.lstrip()[:1] in ("{", "["))
 
 
 def read_entries(path: Path, kind: str | None) -> list[Entry]:

@@ -22,7 +22,7 @@ def _passages(path: Path, tokenizer: Tokenizer) -> Iterator[list[int]]:
     text = read_text(path)
     if "\0" in text:
         raise ConfigError(f"{path} is not text; save it as UTF-8")
-    if path.suffix.lower() == ".txt" or not is_json(path, text):
+    if not is_json(path, text):
         for start in range(0, len(text), _PASSAGE):
             yield tokenizer.encode_plain(text[start : start + _PASSAGE])
         return

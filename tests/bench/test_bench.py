@@ -180,6 +180,14 @@ def test_an_unreadable_file_is_refused_with_the_cause(tmp_path, content, cause):
         read_entries(tmp_path / "data", None)
 
 
+def test_text_that_looks_like_json_is_read_under_the_name_that_the_refusal_advises(tmp_path):
+    (tmp_path / "notes").write_text("[1] A footnote")
+    with pytest.raises(ConfigError, match=r"end its name with \.txt"):
+        read_entries(tmp_path / "notes", None)
+    renamed = (tmp_path / "notes").rename(tmp_path / "notes.txt")
+    assert read_entries(renamed, None) == [Entry("[1] A footnote")]
+
+
 def test_records_with_no_prompt_are_counted_in_a_warning(tmp_path, caplog):
     (tmp_path / "data").write_text(json.dumps([CONVERSATION, {"conversations": []}, {"text": ""}]))
     assert len(read_entries(tmp_path / "data", None)) == 1
