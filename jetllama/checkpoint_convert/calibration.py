@@ -13,6 +13,7 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.linalg import blas
 
 from jetllama.arrays import HostArray, ceil_div, pad_to, round_up
 from jetllama.checkpoint_convert.checkpoint import Checkpoint
@@ -52,23 +53,38 @@ def _times(x: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _add_moments(moments: jax.Array, x: jax.Array) -> jax.Array:
-    return moments + x.T @ x
+def _mirrored(triangle: jax.Array) -> jax.Array:
+    return triangle + triangle.T - jnp.diag(jnp.diagonal(triangle))
+
+
+class _Moments:
+    """The sum of x.T @ x over inputs x. BLAS adds to one triangle in place, four times as fast as XLA."""
+
+    def __init__(self, width: int) -> None:
+        self._triangle = np.zeros((width, width), np.float32, order="F")
+
+    def add(self, x: jax.Array) -> None:
+        self._triangle = blas.ssyrk(1, np.asarray(x).T, beta=1, c=self._triangle, overwrite_c=True)
+
+    def finish(self) -> Inputs:
+        whole = _mirrored(self._triangle.T).block_until_ready()
+        del self._triangle  # The analysis needs the room.
+        return Inputs.of(whole)
 
 
 @dataclass(eq=False)
 class _Watched:
-    """Tensors that share their inputs, stacked by rows, and the sum of x.T @ x over those inputs."""
+    """Tensors that share their inputs, stacked by rows, and the moments of those inputs."""
 
     tensors: Sequence[Tensor]
     weight: jax.Array
-    moments: jax.Array = field(init=False)
+    moments: _Moments = field(init=False)
 
     def __post_init__(self) -> None:
-        self.moments = jnp.zeros((self.weight.shape[1],) * 2)
+        self.moments = _Moments(self.weight.shape[1])
 
     def multiply(self, x: jax.Array) -> jax.Array:
-        self.moments = _add_moments(self.moments, x)
+        self.moments.add(x)
         return jnp.asarray(_times(x, self.weight))
 
 
@@ -182,13 +198,13 @@ class Calibration:
 
     def _head_inputs(self, states: list[jax.Array]) -> Inputs:
         norm = self._load(self._config.outline.head.norm, [])
-        moments = jnp.zeros((self._config.embed,) * 2)
+        moments = _Moments(self._config.embed)
         for state in states:
-            moments = _add_moments(moments, norm(self._backend, state))
-        return Inputs.of(moments)
+            moments.add(norm(self._backend, state))
+        return moments.finish()
 
     def _quantize(self, watched: _Watched) -> Iterator[tuple[str, Matrix]]:
-        tensors, inputs = watched.tensors, Inputs.of(watched.moments)
+        tensors, inputs = watched.tensors, watched.moments.finish()
         del watched
         for tensor in tensors:
             yield tensor.name, self._round(tensor, inputs)
