@@ -96,7 +96,7 @@ def interpreting(what: str) -> Iterator[None]:
         raise
     except KeyError as error:
         raise ConfigError(f"{what} has no {error}") from error
-    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise ConfigError(f"{what} is malformed: {first_line(error)}") from error
 
 

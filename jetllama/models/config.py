@@ -90,6 +90,10 @@ class ModelConfig:
             size = getattr(self, name)
             if type(size) is not int or size < 1:
                 raise ConfigError(f"the model's `{name}` is {size!r}, not a positive integer")
+        if not 0 <= self.norm_epsilon < 1:
+            raise ConfigError(
+                f"the epsilon of the model's norms is {self.norm_epsilon}, not from 0 to 1"
+            )
         if self.heads % self.kv_heads or self.head_dim % 2:
             raise ConfigError(
                 f"{self.heads} heads of size {self.head_dim} over {self.kv_heads} KV heads cannot "

@@ -32,8 +32,10 @@ class Rope:
             raise ConfigError(
                 f"RoPE scaling {self.kind!r} is not supported; only {', '.join(KINDS)}"
             )
-        if not (self.theta > 0 and self.factor > 0 and self.high > self.low):
-            raise ConfigError(f"the model's RoPE settings are invalid: {self}")
+        numbers = (self.theta, self.factor, self.low, self.high, self.magnitude, *self.divisors)
+        is_usable = all(0 < number < math.inf for number in (*numbers, self.original_length))
+        if not (is_usable and self.theta > 1 and self.high > self.low):
+            raise ConfigError(f"the model's RoPE settings are invalid: {self!s:.200}")
 
     def rotation(self, positions: jax.Array, head_dim: int) -> jax.Array:
         """[T, D]: cosines, then sines. Always float32: bfloat16 cannot count past 256.

@@ -266,3 +266,26 @@ def test_a_cut_or_lying_header_is_refused_or_changes_nothing_that_matters(tiny, 
         except ConfigError:
             refused += 1
     assert refused > 150
+
+
+@pytest.mark.parametrize(
+    ("numbers", "cause"),
+    [
+        ({"rope.scale_linear": np.inf}, "RoPE settings"),
+        ({"rope.freq_base": 1.0}, "RoPE settings"),
+        ({"rope.scaling.factor": 1e308}, "malformed"),
+        ({"rope.scaling.yarn_beta_fast": np.inf}, "RoPE settings"),
+        ({"rope.scaling.yarn_beta_slow": -1.0}, "RoPE settings"),
+        ({"rope.scaling.yarn_attn_factor": np.inf}, "RoPE settings"),
+        ({"attention.layer_norm_rms_epsilon": np.nan}, "epsilon"),
+    ],
+)
+def test_a_number_that_no_model_could_have_is_refused(tiny, tmp_path, numbers, cause):
+    def edit(writer):
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        for key, number in numbers.items():
+            writer.add_float64(f"llama.{key}", number)
+
+    gguf_files.write(tiny, tmp_path / "m.gguf", edit=edit)
+    with pytest.raises(ConfigError, match=cause):
+        opened(tmp_path / "m.gguf")
