@@ -3,6 +3,7 @@
 Those modules import JAX only inside `run`, so that help and flag errors are instant.
 """
 
+import gc
 import io
 import os
 import sys
@@ -26,6 +27,8 @@ COMMANDS = {
 }
 _TAKE_A_MODEL = {"serve", "chat", "batch"}  # As a word of its own, in place of --checkpoint_path.
 _HELP = {"-h", "--help", "--helpfull", "--helpshort"}
+# New objects between collections. At the default of 700, imports crawl and every step is collected.
+_GC_THRESHOLD = 20_000
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
@@ -63,6 +66,7 @@ def _run(name: str, rest: Sequence[str]) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     termination.take_over()
+    gc.set_threshold(_GC_THRESHOLD)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes more than some locales can.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -35,6 +35,7 @@ class EngineHost:
 
     def run(self) -> None:
         """Returns when the frontend has gone."""
+        self._wake()  # The first news tells the frontend to open its ports.
         threading.Thread(target=self._send_news, name="jetllama-news", daemon=True).start()
         with self._frontend.makefile("rb") as source:
             while (message := link.read(source)) is not None:

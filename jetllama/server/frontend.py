@@ -28,20 +28,22 @@ async def _follow(driver: RemoteDriver, engine: asyncio.StreamReader) -> None:
 
 async def _run(sockets: list[socket.socket]) -> int:
     reader, writer = await asyncio.open_connection(sock=link_to_parent())
-    ready: link.Ready | None = await link.read_async(reader)
-    if ready is None:  # The model did not load.
+    loaded: link.Loaded | None = await link.read_async(reader)
+    if loaded is None:  # The model did not load.
         return 0
-    logs.configure(*ready.logs)
-    settings = ready.settings
+    logs.configure(*loaded.logs)
+    settings = loaded.settings
     grpc_port, *http = sockets
-    ports = Ports(ready.tls, grpc_port, http[0] if http else None)
+    ports = Ports(loaded.tls, grpc_port, http[0] if http else None)
     engine = psutil.Process(os.getppid())
-    driver = RemoteDriver(ready, writer)
+    driver = RemoteDriver(loaded, writer)
     metrics = Metrics(driver, settings.model_name, engine.pid)
     adapters = ServedAdapters(driver, settings.engine, settings.model_name)
     service = Service(driver, metrics, settings.server.key, adapters)
     if ports.http:
         service.trials.worker()
+    if not await driver.wait_until_warm(reader):
+        return 0
     gc.freeze()  # Or each full collection would walk every module, and stall every stream.
     with logs.in_background():
         async with asyncio.TaskGroup() as tasks:

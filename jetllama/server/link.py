@@ -73,10 +73,10 @@ class ChangeAdapter(NamedTuple):
     path: str | None  # None unloads it.
 
 
-# From the engine: one `Ready`, and then `News` for as long as it runs.
+# From the engine: one `Loaded`, and once it has warmed up, `News` for as long as it runs.
 
 
-class Ready(NamedTuple):
+class Loaded(NamedTuple):
     settings: Settings
     tls: Tls | None
     logs: tuple[str, str]
@@ -119,7 +119,7 @@ class News(NamedTuple):
     stats: Stats
 
 
-def pack(message: Submit | Cancel | ListAdapters | ChangeAdapter | Ready | News) -> bytes:
+def pack(message: Submit | Cancel | ListAdapters | ChangeAdapter | Loaded | News) -> bytes:
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(data)) + data
 

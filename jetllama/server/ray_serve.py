@@ -19,12 +19,13 @@ class Replica:
 
     def __init__(self, engine: EngineConfig, config: ServerConfig) -> None:
         # Only replicas import JAX, so that nothing else claims their accelerators.
-        from jetllama.server.drivers import start_loop
+        from jetllama.runtime.startup import start_loop
         from jetllama.server.metrics import Metrics
         from jetllama.server.service import Service
 
         logging.getLogger("jetllama").setLevel(logging.INFO)
-        self._loop = start_loop(engine, config)
+        self._loop = start_loop(engine, max_queue=config.max_queue)
+        self._loop.warm_up()
         name = config.model_name(engine)
         adapters = ServedAdapters(LocalAdapters(self._loop), engine, name)
         self._service = Service(self._loop, Metrics(self._loop, name), config.key, adapters)

@@ -18,11 +18,11 @@ from jetllama.server.limits import LONGEST_SILENCE_SECONDS, LONGEST_STEP_SECONDS
 class RemoteDriver:
     """All but `close` are for the event loop's thread. A request is forgotten when its call is."""
 
-    def __init__(self, ready: link.Ready, engine: asyncio.StreamWriter) -> None:
-        self.intake = Intake(ready.tokenizer, ready.bounds, constrains=False)
+    def __init__(self, loaded: link.Loaded, engine: asyncio.StreamWriter) -> None:
+        self.intake = Intake(loaded.tokenizer, loaded.bounds, constrains=False)
         self.live = True
         self.stops = 0
-        self._stats = ready.stats
+        self._stats = loaded.stats
         self._heard_at = self._advanced_at = time.monotonic()
         self._engine = engine
         self._event_loop = asyncio.get_running_loop()
@@ -83,18 +83,28 @@ class RemoteDriver:
         """Fails what is open. The engine itself stops when this process has gone."""
         self._event_loop.call_soon_threadsafe(self._fail_all)
 
+    async def wait_until_warm(self, engine: asyncio.StreamReader) -> bool:
+        """Returns False if the engine's process went before its first news."""
+        news = await link.read_async(engine)
+        if news is not None:
+            self._take(news)
+        return news is not None
+
     async def listen(self, engine: asyncio.StreamReader) -> None:
         """Returns when the engine's process has gone."""
         while (news := await link.read_async(engine)) is not None:
-            self._heard_at = time.monotonic()
-            steps = news.stats.counts["steps"]
-            if not news.stats.slots_used or steps != self._stats.counts["steps"]:
-                self._advanced_at = self._heard_at
-            self._stats = news.stats
-            self.stops = news.stops
-            self.live = self.live and news.live
-            for item in news.items:
-                self._deliver(item)
+            self._take(news)
+
+    def _take(self, news: link.News) -> None:
+        self._heard_at = time.monotonic()
+        steps = news.stats.counts["steps"]
+        if not news.stats.slots_used or steps != self._stats.counts["steps"]:
+            self._advanced_at = self._heard_at
+        self._stats = news.stats
+        self.stops = news.stops
+        self.live = self.live and news.live
+        for item in news.items:
+            self._deliver(item)
 
     def _deliver(self, item: link.Item) -> None:
         request = self._requests.get(item[0])

@@ -12,17 +12,16 @@ from jetllama import logs, termination
 from jetllama.engine import cluster
 from jetllama.engine.source import Source
 from jetllama.runtime.loop import EngineLoop
+from jetllama.runtime.startup import start_loop
 from jetllama.server import link
 from jetllama.server.adapters import check_adapter_flags
 from jetllama.server.children import start_child
-from jetllama.server.drivers import start_jetstream, start_loop
 from jetllama.server.engine_host import EngineHost
 from jetllama.server.limits import EXIT_SECONDS
 from jetllama.server.link import Settings
 from jetllama.server.network import Ports
 
 logger = logging.getLogger(__name__)
-_GC_THRESHOLD = 20_000  # New objects. At the default of 700, every step would be collected.
 
 
 class _Stops:
@@ -48,20 +47,24 @@ def _serve_with_frontend(settings: Settings, clustered: bool) -> int:
         ports = Ports.reserve(settings.server, stack)
         # It starts now, so that it imports while the weights load.
         frontend, channel = start_child("jetllama.server.frontend", sockets=ports.sockets)
+    max_queue = settings.server.max_queue
     with (
         channel,
-        contextlib.closing(start_loop(settings.engine, settings.server, clustered)) as loop,
+        contextlib.closing(
+            start_loop(settings.engine, max_queue=max_queue, clustered=clustered)
+        ) as loop,
     ):
-        gc.freeze()  # Or each full collection would walk all of JAX, and stall every stream.
-        gc.set_threshold(_GC_THRESHOLD)
-        stops = _Stops(settings.server.drain_seconds)
         intake = loop.intake
-        ready = link.Ready(
+        loaded = link.Loaded(
             settings, ports.tls, logs.current(), intake.tokenizer, intake.bounds, loop.stats()
         )
-        with contextlib.suppress(ConnectionError):  # The frontend has died; its status says how.
-            channel.sendall(link.pack(ready))
-            EngineHost(loop, channel, stops).run()
+        # If the frontend has died, its status says how.
+        with contextlib.suppress(ConnectionError):
+            channel.sendall(link.pack(loaded))  # It makes ready while the programs compile.
+        loop.warm_up()
+        gc.freeze()  # Or each full collection would walk all of JAX, and stall every stream.
+        with contextlib.suppress(ConnectionError):
+            EngineHost(loop, channel, _Stops(settings.server.drain_seconds)).run()
         termination.exit_within(EXIT_SECONDS)
         status = frontend.wait()
     if status < 0:
@@ -74,6 +77,7 @@ def _serve_with_frontend(settings: Settings, clustered: bool) -> int:
 
 def _serve_jetstream(settings: Settings) -> int:
     """JetStream's orchestrator lives on an event loop, so gRPC is served in its process."""
+    from jetllama.jetstream.startup import start_orchestrator
     from jetllama.server.listening import listen
     from jetllama.server.metrics import Metrics
     from jetllama.server.service import Service
@@ -81,7 +85,13 @@ def _serve_jetstream(settings: Settings) -> int:
     config = settings.server
     with contextlib.ExitStack() as stack:
         ports = Ports.reserve(config, stack, needs_http=False)
-        driver = start_jetstream(settings.engine, config, settings.grpc_params)
+        driver = start_orchestrator(
+            settings.engine,
+            settings.grpc_params.options(),
+            max_queue=config.max_queue,
+            prefill_devices=config.prefill_devices,
+            generate_devices=config.generate_devices,
+        )
         stack.callback(driver.close)
         service = Service(driver, Metrics(driver, settings.model_name), config.key)
         gc.freeze()
