@@ -85,9 +85,8 @@ def _with_short_ids(message: Message) -> Message:
     def short(call_id: str) -> str:
         if len(call_id) == _MISTRAL_ID_LENGTH and call_id.isalnum():
             return call_id
-        return hashlib.sha256(_json(call_id).encode(errors="replace")).hexdigest()[
-            :_MISTRAL_ID_LENGTH
-        ]
+        digest = hashlib.sha256(_json(call_id).encode(errors="replace")).hexdigest()
+        return digest[:_MISTRAL_ID_LENGTH]
 
     if message["role"] == "tool":
         return {**message, "tool_call_id": short(message.get("tool_call_id", ""))}

@@ -62,9 +62,8 @@ def _save_group(
     saved = Groups(str(folder))
 
     def describe(name: str, array: HostArray) -> ArrayEntry:
-        chunk = saved.open(
-            group, name, array.shape
-        ).chunk_layout.read_chunk.shape  # Orbax chose it.
+        stored = saved.open(group, name, array.shape)
+        chunk = stored.chunk_layout.read_chunk.shape  # Orbax chose it.
         digests = chunk_digests(array, chunk)
         return ArrayEntry(shape=array.shape, dtype=array.dtype.name, chunk=chunk, digests=digests)
 

@@ -25,9 +25,8 @@ class AdapterLibrary:
         """Reads those that the config names."""
         self._config = config
         self._model = model
-        self._adapters: dict[
-            str, Adapter
-        ] = {}  # Replaced and never changed, so reads need no lock.
+        # This is replaced and never changed, so reading it needs no lock.
+        self._adapters: dict[str, Adapter] = {}
         self._used_at: dict[str, float] = {}
         self._lock = threading.Lock()
         for name, path in config.adapter_paths().items():
@@ -70,7 +69,7 @@ class AdapterLibrary:
         adapters = self._adapters
         if name not in adapters:
             known = ", ".join(list(adapters)[:_NAMES_IN_A_MESSAGE]) or "none"
-            more = ", and more" * (len(adapters) > _NAMES_IN_A_MESSAGE)
+            more = ", and more" if len(adapters) > _NAMES_IN_A_MESSAGE else ""
             raise UnknownModelError(
                 f"`lora` {name!r:.80} is not served here; the adapters are: {known}{more}"
             )

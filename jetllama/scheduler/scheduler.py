@@ -183,10 +183,8 @@ class Scheduler:
         sequence = job.sequences[0]
         if sequence.pending or self.width + job.width > self.batch_size:
             return False
-        if not self.adapters.has_room_for(
-            request.adapter
-        ):  # Those behind it wait too, or it starves.
-            return False
+        if not self.adapters.has_room_for(request.adapter):
+            return False  # Those behind it wait too, or it would starve.
         # A page is kept back for each running sequence, or the newcomer would soon be preempted.
         if not self.pages.admit(sequence, job.reusable, spare=self.width):
             return False

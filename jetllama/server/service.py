@@ -77,11 +77,10 @@ class Service:
             try:
                 await self.trials.check(grammar)
             except RequestError:
-                await self.trials.check(
-                    grammar.loosened()
-                )  # Unless it has tools, this fails again.
+                loosened = grammar.loosened()
+                await self.trials.check(loosened)  # Unless it has tools, this fails again.
                 for request in requests:
-                    request.grammar = grammar.loosened()
+                    request.grammar = loosened
             compiled = self._grammar_threads.submit(list, map(self.intake.constrain, requests))
             await asyncio.wrap_future(compiled)
         return Answers(requests)

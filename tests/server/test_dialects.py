@@ -192,6 +192,28 @@ def test_what_other_servers_clients_send_changes_nothing(client, path, extra):
     assert reply.json()["choices"][0] == post(client, path, **plain).json()["choices"][0]
 
 
+@pytest.mark.parametrize(
+    ("path", "extra"),
+    [
+        ("responses", {"max_tool_calls": 1, "reasoning": {"generate_summary": "auto"}}),
+        ("messages", {"speed": "standard", "thinking": {"type": "between_tools"}}),
+    ],
+)
+def test_what_the_official_clients_can_send_changes_nothing(client, path, extra):
+    def answer(**fields):
+        reply = client.post(f"/v1/{path}", json={"temperature": 0, **fields}, headers=headers)
+        assert reply.status_code == 200, reply.text
+        return (
+            reply.json()["output"][0]["content"] if path == "responses" else reply.json()["content"]
+        )
+
+    headers = {"authorization": f"Bearer {KEY}"}
+    plain = {"input": "Why?", "max_output_tokens": 6}
+    if path == "messages":
+        plain = {"messages": MESSAGES, "max_tokens": 6}
+    assert answer(**plain, **extra) == answer(**plain)
+
+
 @pytest.mark.parametrize("path", ["completions", "chat/completions"])
 def test_max_tokens_of_minus_one_is_no_limit(client, llm, path):
     assert post(client, path, max_tokens=-1).json()["usage"]["total_tokens"] == llm.layout.length

@@ -27,7 +27,7 @@ class ToolChoice(OpenAIBody):
 
 
 class ThinkingOptions(OpenAIBody):
-    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     budget_tokens: Whole | None = None  # A target, and no limit. Only `max_tokens` is one.
     display: str | None = None
 
@@ -80,9 +80,9 @@ def _as_messages(turn: Turn) -> Iterator[Json]:
                 message.setdefault("tool_calls", []).append(call)
             case "user", {"type": "tool_result", "tool_use_id": call_id}:
                 has_results = True
-                text = ("Error: " if block.get("is_error") else "") + _text_of(
-                    block.get("content") or ""
-                )
+                text = _text_of(block.get("content") or "")
+                if block.get("is_error"):
+                    text = f"Error: {text}"
                 yield {"role": "tool", "tool_call_id": call_id, "content": text}
             case _:
                 texts.append(block)

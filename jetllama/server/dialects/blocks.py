@@ -11,9 +11,12 @@ from jetllama.chat.events import Arguments, CallStart, Event, Finish, Reasoning
 from jetllama.server.dialects.dialect import HttpDialect, Json
 
 
+Kind = Literal["reasoning", "text", "call"]
+
+
 @dataclass
 class Block:
-    kind: Literal["reasoning", "text", "call"]
+    kind: Kind
     index: int
     text: str = ""  # For a call, its arguments.
     call_id: str = ""
@@ -70,9 +73,7 @@ class BlockDialect(HttpDialect):
             )
         elif event.text:
             if not isinstance(event, Arguments):
-                kind: Literal["reasoning", "text"] = (
-                    "reasoning" if isinstance(event, Reasoning) else "text"
-                )
+                kind: Kind = "reasoning" if isinstance(event, Reasoning) else "text"
                 if not self.blocks or self.blocks[-1].kind != kind:
                     yield from self._open(Block(kind, len(self.blocks)))
             self.blocks[-1].text += event.text

@@ -21,7 +21,8 @@ _HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier"),
     *("include_obfuscation", "prediction", "parsed", "prompt_cache_key", "prompt_cache_retention"),
     *("prompt_cache_options", "prompt_cache_breakpoint", "cache_prompt", "cache_control"),
-    "continuous_usage_stats",
+    *("continuous_usage_stats", "generate_summary"),
+    "max_tool_calls",  # It counts only calls of hosted tools.
 }
 # Features that we lack, and the values that do not ask for them.
 _IDLE: dict[str, list[Any]] = {
@@ -33,6 +34,7 @@ _IDLE: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "suffix": [""],
     "verbosity": ["medium"],
+    "speed": ["standard"],
 }
 
 
