@@ -5,9 +5,11 @@
 #include <cstdlib>
 
 #include "attention.h"
+#include "grouped_matmul.h"
 #include "low_rank.h"
 #include "matmul.h"
 #include "rowwise.h"
+#include "sampling.h"
 
 using namespace jetllama;
 using Bytes = std::vector<char>;
@@ -15,22 +17,12 @@ using Bytes = std::vector<char>;
 template <class T>
 T* as(Bytes& bytes) { return reinterpret_cast<T*>(bytes.data()); }
 
-// a[0] holds the operation and its sizes, and a[1] receives the result. Attention's cap comes last.
-void run(std::vector<Bytes>& a) {
-  const int64_t* n = as<int64_t>(a[0]);
-  float *out = as<float>(a[1]), *x = as<float>(a[2]);
-  if (n[0] == 0) {
-    matmul({x, as<uint32_t>(a[3]), out, n[1], n[2], n[3], Format(n[4]), n[5]});
-  } else if (n[0] == 1) {
-    rms_norm(x, as<float>(a[3]), out, n[1], n[2], 1e-5f);
-  } else if (n[0] == 2) {
-    swiglu(x, out, n[1], n[2]);
-  } else if (n[0] == 4) {
-    a[1] = a[3];
-    add_low_rank<uint16_t>({x, as<float>(a[1]), as<uint16_t>(a[4]), as<uint16_t>(a[5]),
-                            as<int32_t>(a[6]), n + 7, n[1], n[2], n[3], n[4], n[5], n[6]});
-  }
-  for (int step = 0; n[0] == 3 && step < 2; ++step) {
+// In the order of test_cpu_builds.py's `Kernel`.
+enum Kernel { kMatmul, kRmsNorm, kSwiglu, kAttention, kLowRank, kGroupedMatmul, kSample };
+
+// Two steps, of five arrays each, over the pages in a[2]. The cap on scores comes last.
+void run_attention(const int64_t* n, std::vector<Bytes>& a) {
+  for (int step = 0; step < 2; ++step) {
     Bytes* in = &a[3 + 5 * step];
     Attention call{as<float>(in[0]), as<float>(in[1]), as<int32_t>(in[2]), as<int32_t>(in[3]),
                    as<int32_t>(in[4]), a[2].data(), nullptr,
@@ -39,6 +31,43 @@ void run(std::vector<Bytes>& a) {
     call.out = as<float>(a[1]);
     if (!call.in_bounds()) std::abort();
     (n[9] == 4 ? attention<float> : n[9] == 2 ? attention<uint16_t> : attention<int8_t>)(call);
+  }
+}
+
+// The result is each row's token and its logprob.
+void run_sample(const int64_t* n, std::vector<Bytes>& a) {
+  std::vector<SampleOutput> chosen(n[1]);
+  sample({as<float>(a[2]), as<SampleRow>(a[3]), as<uint32_t>(a[4]), as<float>(a[5]),
+          as<int32_t>(a[6]), as<int32_t>(a[7]), chosen.data(), n[1], n[1], n[2], n[3]});
+  float* out = as<float>(a[1]);
+  for (const SampleOutput& row : chosen) {
+    *out++ = row.token;
+    *out++ = row.logprob;
+  }
+}
+
+// a[0] holds the kernel and its sizes, and a[1] receives the result.
+void run(std::vector<Bytes>& a) {
+  const int64_t* n = as<int64_t>(a[0]);
+  float *out = as<float>(a[1]), *x = as<float>(a[2]);
+  switch (Kernel(n[0])) {
+    case kMatmul:
+      return matmul({x, as<uint32_t>(a[3]), out, n[1], n[2], n[3], Format(n[4]), n[5]});
+    case kGroupedMatmul:
+      return grouped_matmul({x, as<uint32_t>(a[3]), out, n[1], n[2], n[3], Format(n[4]), n[5]},
+                            as<int32_t>(a[4]), n[6]);
+    case kRmsNorm:
+      return rms_norm(x, as<float>(a[3]), out, n[1], n[2], 1e-5f);
+    case kSwiglu:
+      return swiglu(x, out, n[1], n[2]);
+    case kLowRank:
+      a[1] = a[3];
+      return add_low_rank<uint16_t>({x, as<float>(a[1]), as<uint16_t>(a[4]), as<uint16_t>(a[5]),
+                                     as<int32_t>(a[6]), n + 7, n[1], n[2], n[3], n[4], n[5], n[6]});
+    case kAttention:
+      return run_attention(n, a);
+    case kSample:
+      return run_sample(n, a);
   }
 }
 

@@ -4,29 +4,69 @@ import json
 import platform
 import shutil
 import subprocess
+from enum import IntEnum
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 
+from jetllama.engine.sampling import SamplerState, sample
 from jetllama.kernels.backend import LowRank
 from jetllama.kernels.cpu import library, packing
 from jetllama.kernels.cpu.backend import NO_CAP, NO_WINDOW, CpuBackend
 from jetllama.kernels.portable.backend import PortableBackend
+from jetllama.step import Options, Row, StepOutput, pack_rows
 from tests.compiling import quick_jit
-from tests.kernels import cases
+from tests.kernels import cases, test_grouped_matmul
 
 pytestmark = pytest.mark.slow
 NATIVE = Path(library.__file__).parent / "native"
 FLAGS = json.loads((NATIVE / "flags.json").read_text())
 PORTABLE = PortableBackend(np.dtype("float32"))
+Kernel = IntEnum(
+    "Kernel", "MATMUL RMS_NORM SWIGLU ATTENTION LOW_RANK GROUPED_MATMUL SAMPLE", start=0
+)
+
+
+def grouped_matmul_case(scheme):
+    dtype, count = np.dtype("bfloat16"), test_grouped_matmul.COUNT
+    x, stacked, experts, expected = test_grouped_matmul.operands(scheme, dtype, 20, 100, 45)
+    packed = packing.pack_experts(stacked, count)
+    form = packing.FORMATS.index(packed.format)
+    sizes = [Kernel.GROUPED_MATMUL, *x.shape, expected.shape[1], form, 1, count]
+    return sizes, [x, packed.words, experts], expected, cases.tolerance(dtype)
+
+
+def sampling_case():
+    width, vocab = 128, 101
+    choices = [
+        Options(),
+        Options(temperature=1),
+        Options(temperature=2, top_k=5),
+        Options(temperature=2, top_p=0.6),
+        Options(temperature=2, min_p=0.3),
+        Options(temperature=1, masked=True),
+        Options(adjusted=True, repetition_penalty=3, presence_penalty=1, frequency_penalty=1),
+    ] * 3
+    count, random = len(choices), np.random.default_rng(0)
+    options = [each._replace(seed_low=i, logprobs=True).pack() for i, each in enumerate(choices)]
+    rows = pack_rows([Row(i, slot=i, options=each) for i, each in enumerate(options)], count)
+    logits, bias = random.standard_normal((2, count, width), np.float32)
+    masks = random.integers(0, 2**32, (count, width // 32), np.uint32)
+    counts = random.integers(0, 6, (count, width), np.int32)
+    state = SamplerState(np.zeros(count, np.int32), counts, bias)
+    packed, _ = quick_jit(lambda *arrays: sample(*arrays, vocab))(logits, rows, masks, state)
+    output = StepOutput.unpack(packed)
+    expected = np.column_stack([output.tokens, output.logprobs])
+    arrays = [logits, rows, masks, bias, counts, state.last]
+    return [Kernel.SAMPLE, count, width, vocab], arrays, expected, 1e-6
 
 
 @pytest.fixture(scope="module")
 def work():
     """(sizes, arrays, expected, tolerance) for each case."""
-    found = []
+    found = [sampling_case(), *map(grouped_matmul_case, ["int8_per_channel", "int4_blockwise"])]
 
     @settings(max_examples=80)
     @given(cases.matmuls())
@@ -34,7 +74,7 @@ def work():
         dtype, x, weight = case
         packed = packing.pack(weight)
         sizes = [
-            0,
+            Kernel.MATMUL,
             *x.shape,
             weight.shape[0],
             packing.FORMATS.index(packed.format),
@@ -52,8 +92,14 @@ def work():
         arrays = [pages.values]
         for qkv, rotation, batch in steps:
             arrays += [qkv, rotation, batch.starts, batch.lengths, batch.table]
-        sizes = [3, steps[0][2].size, batch.size, *batch.table.shape, len(pages.values)]
-        sizes += [case.heads, case.kv_heads, case.head_dim, pages.values.itemsize]
+        sizes = [Kernel.ATTENTION, steps[0][2].size, batch.size, *batch.table.shape]
+        sizes += [
+            len(pages.values),
+            case.heads,
+            case.kv_heads,
+            case.head_dim,
+            pages.values.itemsize,
+        ]
         sizes.append(case.window or NO_WINDOW)
         arrays.append(np.float32(case.softcap or NO_CAP))
         expected = case.run(PortableBackend(case.dtype))
@@ -64,15 +110,16 @@ def work():
     add_attention()
     for rows, width in ((1, 1), (13, 37), (7, 64)):
         x = np.random.default_rng(0).standard_normal((rows, 2 * width), np.float32)
-        found.append(([1, *x.shape], [x, x[0]], PORTABLE.rms_norm(x, x[0], 1e-5), 1e-5))
-        found.append(([2, rows, width], [x], PORTABLE.swiglu(x), 1e-5))
+        normalized = PORTABLE.rms_norm(x, x[0], 1e-5)
+        found.append(([Kernel.RMS_NORM, *x.shape], [x, x[0]], normalized, 1e-5))
+        found.append(([Kernel.SWIGLU, rows, width], [x], PORTABLE.swiglu(x), 1e-5))
     for rows, columns, widths, rank in ((1, 1, (1,), 1), (23, 37, (70, 5, 16), 3)):
         random = np.random.default_rng(0)
         x, y = (random.standard_normal((rows, n), np.float32) for n in (columns, sum(widths)))
         shapes = (3, len(widths), rank, columns), (3, rank, sum(widths))
         a, b = (random.standard_normal(shape).astype("bfloat16") for shape in shapes)
         places = random.integers(-1, 3, rows, np.int32)
-        sizes = [4, rows, columns, sum(widths), 3, len(widths), rank, *widths]
+        sizes = [Kernel.LOW_RANK, rows, columns, sum(widths), 3, len(widths), rank, *widths]
         expected = PORTABLE.add_low_rank(y, x, LowRank(a, b, widths), places)
         found.append((sizes, [x, y, a, b, places], expected, 1e-5))
     return found

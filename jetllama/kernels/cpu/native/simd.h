@@ -9,7 +9,7 @@
 #elif defined(__ARM_FEATURE_DOTPROD)
 #include <arm_neon.h>
 #else
-#error "build for AVX2, AVX-512 with VNNI, or NEON with dot product"
+#error "build for AVX2, AVX-512, or NEON with dot product"
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -18,7 +18,7 @@
 namespace jetllama {
 
 // A register tile is kRows rows by kMatmulVectors or kAttentionVectors vectors of kLanes lanes.
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512BW__)
 constexpr int kLanes = 16, kRows = 6, kMatmulVectors = 2, kAttentionVectors = 4;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kRows = 6, kMatmulVectors = 2, kAttentionVectors = 2;
@@ -48,8 +48,7 @@ INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 // dot_bytes adds to each lane the products of its four signed bytes of w and x, plus kDotBias
 // times the sum of x's bytes. It exists only where kDotsBytes.
 // dot_nibbles is the same for w in 0..15, with no bias. After at most eight, finish_nibbles gives the sum.
-// dot_pairs does the same for two signed 16-bit numbers in each lane, which widen_pairs makes of bytes.
-// halves_to_floats reads the float16 in the low half of each word.
+// dot_pairs does the same for two signed 16-bit numbers in each lane.
 #if defined(__AVX512VNNI__)
 constexpr bool kDotsBytes = true;
 constexpr int kDotBias = 128;
@@ -64,6 +63,47 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
+#elif defined(__AVX2__)
+// Each of these multiplies its arguments' elements, and adds neighbouring products.
+#if defined(__AVX512BW__)
+INLINE Shorts multiply_bytes(Words a, Ints b) { return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
+INLINE Ints multiply_shorts(Ints a, Ints b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+#else
+INLINE Shorts multiply_bytes(Words a, Ints b) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+INLINE Ints multiply_shorts(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+#endif
+constexpr bool kDotsBytes = false;  // It would take as many instructions as two of dot_pairs.
+constexpr int kDotBias = 0;
+// Each half of a lane sums its own products in 16 bits.
+INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) {
+  sum = (Ints)((Shorts)sum + multiply_bytes(w, x));
+  asm("" : "+v"(sum));  // Or the compiler reorders a block's sums and spills every product.
+  return sum;
+}
+INLINE Ints finish_nibbles(Ints sum) { return multiply_shorts(sum, splat(0x00010001)); }
+INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  sum += multiply_shorts(a, b);
+  asm("" : "+v"(sum));  // As in dot_nibbles.
+  return sum;
+}
+#else
+constexpr bool kDotsBytes = true;
+constexpr int kDotBias = 0;
+INLINE Ints dot_bytes(Ints sum, Words w, Ints x) {
+  return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x);
+}
+INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) { return dot_bytes(sum, w, x); }
+INLINE Ints finish_nibbles(Ints sum) { return sum; }
+INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
+  const int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
+  const int32x4_t low = vmull_s16(vget_low_s16(left), vget_low_s16(right));
+  return sum + (Ints)vpaddq_s32(low, vmull_high_s16(left, right));
+}
+#endif
+
+// widen_pairs makes dot_pairs' numbers of bytes.
+// halves_to_floats reads the float16 in the low half of each word.
+#if defined(__AVX512BW__)
 INLINE Ints widen_pairs(const int8_t* p) { return (Ints)_mm512_cvtepi8_epi16(load<__m256i>(p)); }
 INLINE void narrow(int16_t* p, Ints x) { store(p, _mm512_cvtepi32_epi16((__m512i)x)); }
 INLINE Words widen(const uint16_t* p) { return (Words)_mm512_cvtepu16_epi32(load<__m256i>(p)); }
@@ -75,20 +115,6 @@ INLINE float max_lane(Floats x) { return _mm512_reduce_max_ps(x); }
 INLINE float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
 INLINE void relax() { _mm_pause(); }
 #elif defined(__AVX2__)
-constexpr bool kDotsBytes = false;  // It would take as many instructions as two of dot_pairs.
-constexpr int kDotBias = 0;
-// Each half of a lane sums its own products in 16 bits.
-INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) {
-  sum = (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)w, (__m256i)x));
-  asm("" : "+x"(sum));  // Or the compiler reorders a block's sums and spills every product.
-  return sum;
-}
-INLINE Ints finish_nibbles(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
-INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
-  sum += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-  asm("" : "+x"(sum));  // As in dot_nibbles.
-  return sum;
-}
 INLINE Ints widen_pairs(const int8_t* p) { return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(p)); }
 INLINE void narrow(int16_t* p, Ints x) {
   store(p, _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1)));
@@ -117,18 +143,6 @@ INLINE float sum_lanes(Floats x) {
 }
 INLINE void relax() { _mm_pause(); }
 #else
-constexpr bool kDotsBytes = true;
-constexpr int kDotBias = 0;
-INLINE Ints dot_bytes(Ints sum, Words w, Ints x) {
-  return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x);
-}
-INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) { return dot_bytes(sum, w, x); }
-INLINE Ints finish_nibbles(Ints sum) { return sum; }
-INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
-  const int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
-  const int32x4_t low = vmull_s16(vget_low_s16(left), vget_low_s16(right));
-  return sum + (Ints)vpaddq_s32(low, vmull_high_s16(left, right));
-}
 INLINE Ints widen_pairs(const int8_t* p) { return (Ints)vmovl_s8(vld1_s8(p)); }
 INLINE void narrow(int16_t* p, Ints x) { vst1_s16(p, vmovn_s32((int32x4_t)x)); }
 INLINE Words widen(const uint16_t* p) { return (Words)vmovl_u16(vld1_u16(p)); }
