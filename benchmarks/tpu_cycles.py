@@ -3,7 +3,7 @@
     python benchmarks/tpu_cycles.py --model=llama-3 --size=8b --topology=v5e-8 \\
         --batch_size=256 --max_cache_length=2048 --quantize_weights --quantize_kv_cache
 
-The figures are counts and not measurements; docs/tpu.md says what they leave out.
+The figures are counts and not measurements; docs/tpu-speed.md says what they leave out.
 """
 
 import sys

@@ -4,7 +4,7 @@
 
 It prints one JSON object. The default shape is Llama-3-8B's gate and up on one chip of eight. The
 count has all that XLA adds around the kernel, with x and the result in HBM. It is a count and not a
-measurement; docs/tpu.md says what it leaves out.
+measurement; docs/tpu-speed.md says what it leaves out.
 """
 
 import json

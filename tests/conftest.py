@@ -49,7 +49,7 @@ def quick_compiles(request):
 @pytest.fixture(scope="session")
 def data():
     if "JETLLAMA_TEST_DATA" not in os.environ:
-        pytest.skip("JETLLAMA_TEST_DATA is not set; see docs/architecture.md for its files")
+        pytest.skip("JETLLAMA_TEST_DATA is not set; see docs/testing.md for its files")
     return Path(os.environ["JETLLAMA_TEST_DATA"])
 
 

@@ -87,7 +87,7 @@ def test_metrics():
         for family in Metrics(loop).registry.collect()
         if not family.name.startswith("process_")
     }
-    table = (ROOT / "docs/deployment.md").read_text().split("| Metric |")[1].split("\n\n")[0]
+    table = (ROOT / "docs/monitoring.md").read_text().split("| Metric |")[1].split("\n\n")[0]
     names = re.findall(r"`(\w+)`", table)
     assert served == {"jetstream" * name.startswith("_") + name for name in names}
 

@@ -1,4 +1,4 @@
-"""Counts a TPU program's cycles without a TPU. docs/tpu.md describes the method.
+"""Counts a TPU program's cycles without a TPU. docs/tpu-speed.md describes the method.
 
 `hlo` reads the compiled program, and `schedule` the bundles that the compiler dumps for each of its
 operations. `machine` runs those bundles, on the integers that `operands` works out from a real

@@ -1,4 +1,4 @@
-"""The schema of jetllama.json, format version 2. docs/checkpoints.md describes it.
+"""The schema of jetllama.json, format version 2. docs/checkpoint-format.md describes it.
 
 It spells out each field, apart from the classes in `models`, so that those can change and stored
 checkpoints still open.

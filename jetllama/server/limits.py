@@ -1,4 +1,4 @@
-"""How much of the server one client may use. docs/serving.md states each of these."""
+"""How much of the server one client may use. docs/limits.md states each of these."""
 
 import logging
 import resource

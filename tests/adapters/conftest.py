@@ -15,6 +15,6 @@ def adapters(tiny, tmp_path_factory):
 def last_jetstream():
     """The environment of a process that imports JetStream's last version."""
     if "JETLLAMA_TEST_JETSTREAM" not in os.environ:
-        pytest.skip("JETLLAMA_TEST_JETSTREAM is not set; see docs/architecture.md")
+        pytest.skip("JETLLAMA_TEST_JETSTREAM is not set; see docs/testing.md")
     paths = [os.environ["JETLLAMA_TEST_JETSTREAM"], os.environ.get("PYTHONPATH")]
     return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}

@@ -16,7 +16,8 @@ _ELSEWHERE = {
     "jetllama.server.ray_serve": "build",
 }
 _SCRIPTS = ("run_interactive.py", "run_server.py", "benchmarks/benchmark_serving.py")
-_LISTED_ROWS = ("gRPC", "HTTP", "Fields of both", "Fields of completions", "Fields of chat")
+_BODIES = ("both", "completions", "chat", "responses", "messages")
+_LISTED_ROWS = ("gRPC", "HTTP", "Every command", *(f"Fields of {body}" for body in _BODIES))
 
 
 def _parameters(function):
@@ -66,7 +67,7 @@ def _listed(root):
     """From the manual, which tests/test_public_names.py holds to the code."""
     reference = (root / "docs/reference.md").read_text()
     rows = dict(re.findall(r"^\| (.+?) \| (.+) \|$", reference, re.MULTILINE))
-    metrics = (root / "docs/deployment.md").read_text().split("| Metric |")[1].split("\n\n")[0]
+    metrics = (root / "docs/monitoring.md").read_text().split("| Metric |")[1].split("\n\n")[0]
     return {
         **{label: re.findall(r"`([^`]+)`", rows[label]) for label in _LISTED_ROWS},
         "Metrics": re.findall(r"`(\w+)`", metrics),

@@ -1,4 +1,4 @@
-"""Our own checkpoints. docs/checkpoints.md describes the format, and convert.py writes it."""
+"""Our own checkpoints. docs/checkpoint-format.md describes them, and convert.py writes them."""
 
 from jetllama.arrays import HostArray
 from jetllama.checkpoint_convert.arrays import ORDER, Groups, array_name

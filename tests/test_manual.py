@@ -1,0 +1,93 @@
+"""The manual's Python examples run as they are written, and its links and flags lead somewhere."""
+
+import dataclasses
+import json
+import re
+import subprocess
+import sys
+from importlib import import_module
+
+import pytest
+
+from jetllama.cli import jetstream_pytorch
+from jetllama.cli.flags import CommonFlags
+from jetllama.cli.main import COMMANDS
+from tests import checkpoints as ck
+from tests.adapters import making
+from tests.compiling import quick_environment
+from tests.processes import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+# One process runs them all, each with its own names. It prints what each example printed.
+RUNNER = """
+import contextlib, io, json, sys, jax
+printed = {}
+for name, source in json.load(sys.stdin).items():
+    names = {}
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        exec(compile(source, name, "exec"), names)
+        if "create_engine" in names:
+            print(names["create_engine"](jax.devices()).max_concurrent_decodes)
+    printed[name] = output.getvalue()
+json.dump(printed, sys.stdout)
+"""
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.slow
+def test_the_python_examples_run(smol, tmp_path):
+    examples = {
+        f"{page.name} {number}": source
+        for page in PAGES
+        for number, source in enumerate(blocks(page, "python"), 1)
+    }
+    for model in set(re.findall(r'"([\w-]+/[\w.-]+)"', "".join(examples.values()))):
+        ck.download(model)
+    making.write(smol, tmp_path / "sql-adapter", "qv", spread=0.01)
+    done = subprocess.run(
+        [sys.executable, "-c", RUNNER],
+        input=json.dumps(examples),
+        cwd=tmp_path,
+        env=quick_environment() | {"HF_HUB_OFFLINE": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    printed = json.loads(done.stdout)
+    assert all(text.strip() for text in printed.values())
+    assert "Paris" in printed["README.md 1"] and "17" in printed["tools.md 1"]
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https://)([^)]+)\)", page.read_text()):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.is_file() and (not anchor or anchor in anchors(target)), link
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+@each_page
+def test_commands_use_flags_that_they_have(page):
+    script = "".join(blocks(page, "sh")).replace("\\\n", "")
+    for command, rest in re.findall(r"\bjetllama (\w+)(.*)", script):
+        assert command in COMMANDS
+        groups = (*import_module(f"jetllama.cli.{command}").GROUPS, jetstream_pytorch.Flags)
+        known = {
+            field.name for group in (*groups, CommonFlags) for field in dataclasses.fields(group)
+        }
+        assert {flag.replace("-", "_") for flag in re.findall(r" --([\w-]+)", rest)} <= known
