@@ -34,8 +34,8 @@ def refuse_unless(raw: dict[str, Any], **expected: object) -> None:
     for key, value in expected.items():
         if raw.get(key) not in (None, value):
             raise ConfigError(
-                f"unsupported architecture: config.json has {key}={str(raw[key])[:60]}, and "
-                f"jetllama runs this model only with {key}={value}"
+                f"unsupported architecture: config.json has {key}={raw[key]!r:.60}, and "
+                f"jetllama runs this model only with {key}={value!r}"
             )
 
 
@@ -44,7 +44,7 @@ def parse_activation(raw: dict[str, Any], key: str, default: str) -> str:
     name = raw.get(key) or default
     if name not in _ACTIVATIONS:
         raise ConfigError(
-            f"unsupported architecture: config.json has {key}={str(name)[:60]}; jetllama has "
+            f"unsupported architecture: config.json has {key}={name!r:.60}; jetllama has "
             f"{', '.join(_ACTIVATIONS)}"
         )
     return _ACTIVATIONS[name]

@@ -19,7 +19,7 @@ from jetllama.tokenization.tokenizer import Tokenizer, builtin_template
 
 # Meta's Llama 2 download keeps one tokenizer above its model folders.
 _NAMES = ("tokenizer.json", "tokenizer.model", "vocab.json", "../tokenizer.model")
-# Files of text are told apart by how they start. Any other file is SentencePiece's.
+# Files of text are told apart by how they start. Any other is SentencePiece's, unless it is named .json.
 _KINDS = (
     (re.compile(r'\s*\{\s*"'), JsonTokenizer),
     (re.compile(r"[A-Za-z0-9+/=]+ \d+\s"), TiktokenTokenizer),
@@ -30,11 +30,12 @@ _WITH_LLAMA_2_FORMAT = ("llama", "mistral", "mixtral")  # By `model_type`.
 
 
 def _kind(path: Path) -> Callable[[Path], Tokenizer]:
+    otherwise = JsonTokenizer if path.suffix == ".json" else SentencePieceTokenizer
     try:
         text = read_text(path)
     except ConfigError:  # It is not text.
-        return SentencePieceTokenizer
-    return next((kind for start, kind in _KINDS if start.match(text)), SentencePieceTokenizer)
+        return otherwise
+    return next((kind for start, kind in _KINDS if start.match(text)), otherwise)
 
 
 def read_tokenizer(path: Path, folders: list[Folder]) -> Tokenizer:

@@ -136,7 +136,7 @@ def test_a_config_that_leaves_out_its_defaults_means_what_transformers_says(olde
         ("granitemoehybrid", {"num_local_experts": 4}, "num_local_experts=4"),
         ("granite", {"logits_scaling": 0}, "`logits_scaling`"),
         ("opt", {"word_embed_proj_dim": 8}, "word_embed_proj_dim=8"),
-        ("gpt_neox", {"hidden_act": "mish"}, "hidden_act=mish"),
+        ("gpt_neox", {"hidden_act": "mish"}, "hidden_act='mish'"),
         ("gemma2", {"layer_types": ["chunked_attention"] * 2}, "`layer_types`"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
         ("mixtral", {"num_experts_per_tok": 6}, "6 of its 5 experts"),

@@ -158,6 +158,13 @@ def test_a_file_that_is_no_tokenizer_is_refused(tmp_path, content):
         load_tokenizer(open_folder(tmp_path))
 
 
+@pytest.mark.parametrize("content", ["", '```json\n{"version": "1.0"}\n```'])
+def test_a_tokenizer_json_that_is_not_json_is_refused_as_json(tmp_path, content):
+    (tmp_path / "tokenizer.json").write_text(content)
+    with pytest.raises(ConfigError, match=r"tokenizer\.json is not a.*line 1 column 1"):
+        load_tokenizer(open_folder(tmp_path))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_tokenizer_json_is_read_as_windows_saves_it(tiny, byte_level, tmp_path, encoding):
     for name in ("tokenizer.json", "tokenizer_config.json"):
