@@ -10,7 +10,6 @@ from jetllama.chat.answers import Answers
 from jetllama.chat.events import Arguments, CallStart, Event, Finish, Reasoning
 from jetllama.server.dialects.dialect import HttpDialect, Json
 
-
 Kind = Literal["reasoning", "text", "call"]
 
 
