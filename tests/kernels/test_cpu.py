@@ -80,13 +80,13 @@ def test_every_finite_fp8_value_decodes_exactly(dtype):
 
 
 @pytest.mark.parametrize("scheme", [None, *STORED_SCHEMES])
-def test_a_row_is_the_same_in_any_batch(scheme):
-    """Wide enough that the rows are split into several bands."""
+@pytest.mark.parametrize(
+    "channels, columns", [(70, 4096), (1270, 600)], ids=["rows in bands", "panels abreast"]
+)
+def test_a_row_is_the_same_in_any_batch(scheme, channels, columns):
     rng, backend = np.random.default_rng(0), CpuBackend(BF16)
-    x, weight = (
-        rng.standard_normal((101, 4096), np.float32),
-        rng.standard_normal((70, 4096)).astype(BF16),
-    )
+    x = rng.standard_normal((101, columns), np.float32)
+    weight = rng.standard_normal((channels, columns)).astype(BF16)
     packed = backend.pack(quantize(weight, STORED_SCHEMES[scheme]) if scheme else weight)
     together = backend.matmul(x, packed)
     for row in (0, 7, 50, 100):

@@ -16,6 +16,8 @@ from jetllama.kernels.backend import LowRank
 from jetllama.kernels.cpu import library, packing
 from jetllama.kernels.cpu.backend import NO_CAP, NO_WINDOW, CpuBackend
 from jetllama.kernels.portable.backend import PortableBackend
+from jetllama.quantization.rounding import quantize
+from jetllama.quantization.schemes import STORED_SCHEMES
 from jetllama.step import Options, Row, StepOutput, pack_rows
 from tests.compiling import quick_jit
 from tests.kernels import cases, test_grouped_matmul
@@ -27,6 +29,22 @@ PORTABLE = PortableBackend(np.dtype("float32"))
 Kernel = IntEnum(
     "Kernel", "MATMUL RMS_NORM SWIGLU ATTENTION LOW_RANK GROUPED_MATMUL SAMPLE", start=0
 )
+
+
+def matmul_case(dtype, x, weight):
+    packed = packing.pack(weight)
+    form, terms = packing.FORMATS.index(packed.format), (dtype != "float32") * (1 + len(x) % 2)
+    sizes = [Kernel.MATMUL, *x.shape, weight.shape[0], form, terms]
+    expected = quick_jit(PORTABLE.matmul)(x, weight)
+    return sizes, [x, packed.words], expected, cases.tolerance(dtype)
+
+
+def abreast_case(scheme, channels):
+    """One row, with enough panels that each of the harness's threads reads several at once."""
+    random, dtype = np.random.default_rng(0), np.dtype("bfloat16")
+    x = random.standard_normal((1, 70)).astype(dtype).astype(np.float32)
+    weight = random.standard_normal((channels, 70)).astype(dtype)
+    return matmul_case(dtype, x, quantize(weight, STORED_SCHEMES[scheme]) if scheme else weight)
 
 
 def grouped_matmul_case(scheme):
@@ -67,21 +85,13 @@ def sampling_case():
 def work():
     """(sizes, arrays, expected, tolerance) for each case."""
     found = [sampling_case(), *map(grouped_matmul_case, ["int8_per_channel", "int4_blockwise"])]
+    for scheme in (None, "int8_per_channel", "int8_blockwise", "int4_blockwise"):
+        found += [abreast_case(scheme, channels) for channels in (1201, 1270)]
 
     @settings(max_examples=80)
     @given(cases.matmuls())
     def add_matmul(case):
-        dtype, x, weight = case
-        packed = packing.pack(weight)
-        sizes = [
-            Kernel.MATMUL,
-            *x.shape,
-            weight.shape[0],
-            packing.FORMATS.index(packed.format),
-            (dtype != "float32") * (1 + len(x) % 2),
-        ]
-        expected = quick_jit(PORTABLE.matmul)(x, weight)
-        found.append((sizes, [x, packed.words], expected, cases.tolerance(dtype)))
+        found.append(matmul_case(*case))
 
     @settings(max_examples=16)
     @given(cases.ragged())

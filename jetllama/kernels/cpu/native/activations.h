@@ -15,14 +15,30 @@ namespace matmul_detail {
 template <class W>
 constexpr int kBlockWords = (kBlock / W::kPerWord + W::kBlockwise) * kPanel;
 
+constexpr int kPanelVectors = kPanel / kLanes;
+
+// A tile's place in the weights. One with more vectors than a panel has spans adjacent panels.
+struct Lines {
+  const uint32_t* first;
+  int64_t panel_words;
+
+  INLINE Words at(int64_t line, int vector) const {
+    const uint32_t* panel = first + vector / kPanelVectors * panel_words;
+    return load<Words>(panel + line * kPanel + vector % kPanelVectors * kLanes);
+  }
+};
+
 // Walks ahead of the arithmetic, a little for each block, so that memory is never idle.
 struct Prefetcher {
   uintptr_t next;
   int64_t stride;
 
-  INLINE void step() {
+  template <int V>
+  INLINE void step(Lines w) {
     for (int64_t i = 0; i < stride; i += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next + i), 0, 2);
+      UNROLL for (int panel = 0; panel * kPanelVectors < V; ++panel) {
+        __builtin_prefetch(reinterpret_cast<const void*>(next + panel * w.panel_words * 4 + i), 0, 2);
+      }
     }
     next += stride;
   }
@@ -36,10 +52,10 @@ struct BlockByBlock {
   }
 
   template <class W, int R, int V>
-  static INLINE void multiply_rows(const Block* x, const uint32_t* w, int64_t blocks,
+  static INLINE void multiply_rows(const Block* x, Lines w, int64_t blocks,
                                    Floats (&sums)[R][V], Prefetcher& ahead) {
-    for (; blocks; --blocks, x += kRows, w += kBlockWords<W>) {
-      ahead.step();
+    for (; blocks; --blocks, x += kRows, w.first += kBlockWords<W>) {
+      ahead.step<V>(w);
       Block::template multiply<W, R, V>(x, w, sums);
     }
   }
@@ -55,14 +71,14 @@ struct FloatBlock : BlockByBlock<FloatBlock> {
   }
 
   template <class W, int R, int V>
-  static INLINE void multiply(const FloatBlock* x, const uint32_t* w, Floats (&sums)[R][V]) {
+  static INLINE void multiply(const FloatBlock* x, Lines w, Floats (&sums)[R][V]) {
     constexpr int kLines = kBlock / W::kPerWord;
     _Pragma("GCC unroll 2") for (int line = 0; line < kLines; ++line) {
       UNROLL for (int i = 0; i < W::kPerWord; ++i) {
         UNROLL for (int v = 0; v < V; ++v) {
-          Floats weight = W::value(load<Words>(w + line * kPanel + v * kLanes), i);
+          Floats weight = W::value(w.at(line, v), i);
           if constexpr (W::kBlockwise) {
-            Words pair = load<Words>(w + kLines * kPanel + v * kLanes);
+            Words pair = w.at(kLines, v);
             weight = weight * W::scale(pair) + W::offset(pair);
           }
           UNROLL for (int r = 0; r < R; ++r) {
@@ -102,7 +118,7 @@ struct ByteBlock : BlockByBlock<ByteBlock> {
   }
 
   template <class W, int R, int V, int Stride = 1>
-  static INLINE void multiply(const ByteBlock* x, const uint32_t* w, Floats (&sums)[R][V]) {
+  static INLINE void multiply(const ByteBlock* x, Lines w, Floats (&sums)[R][V]) {
     constexpr bool kNibbles = W::kPerWord == 8;
     Ints dots[R][V];
     UNROLL for (int r = 0; r < R; ++r) {
@@ -112,7 +128,7 @@ struct ByteBlock : BlockByBlock<ByteBlock> {
       UNROLL for (int r = 0; r < R; ++r) {
         const Ints four = splat(load<int32_t>(x[r * Stride].values + 4 * quad));
         UNROLL for (int v = 0; v < V; ++v) {
-          Words bytes = load<Words>(w + (kNibbles ? quad / 2 : quad) * kPanel + v * kLanes);
+          Words bytes = w.at(kNibbles ? quad / 2 : quad, v);
           if constexpr (kNibbles) {
             dots[r][v] = dot_nibbles(dots[r][v], bytes >> quad % 2 * 4 & 0x0f0f0f0fu, four);
           } else {
@@ -125,7 +141,7 @@ struct ByteBlock : BlockByBlock<ByteBlock> {
       UNROLL for (int v = 0; v < V; ++v) {
         Floats dot = to_floats(kNibbles ? finish_nibbles(dots[r][v]) : dots[r][v]);
         if constexpr (W::kBlockwise) {
-          Words pair = load<Words>(w + kBlock / W::kPerWord * kPanel + v * kLanes);
+          Words pair = w.at(kBlock / W::kPerWord, v);
           dot *= W::scale(pair);
           if constexpr (kNibbles) sums[r][v] += W::offset(pair) * x[r * Stride].total;
         }
@@ -148,7 +164,7 @@ struct FineBlock : BlockByBlock<FineBlock> {
   }
 
   template <class W, int R, int V>
-  static INLINE void multiply(const FineBlock* x, const uint32_t* w, Floats (&sums)[R][V]) {
+  static INLINE void multiply(const FineBlock* x, Lines w, Floats (&sums)[R][V]) {
     _Pragma("GCC unroll 1") for (int term = 0; term < 2; ++term) {
       ByteBlock::multiply<W, R, V, 2>(reinterpret_cast<const ByteBlock*>(x) + term, w, sums);
     }
@@ -186,19 +202,19 @@ struct ShortBlock {
   }
 
   template <class W, int R, int V>
-  static INLINE void multiply_rows(const ShortBlock* x, const uint32_t* w, int64_t blocks,
+  static INLINE void multiply_rows(const ShortBlock* x, Lines w, int64_t blocks,
                                    Floats (&sums)[R][V], Prefetcher& ahead) {
     for (int64_t run; blocks; blocks -= run) {
       run = W::kBlockwise ? 1 : std::min(kRun, blocks);
       const ShortBlock* const first = x;
       Ints dots[R][V] = {};
-      for (; x < first + run * kRows; x += kRows, w += kBlockWords<W>) {
-        ahead.step();
+      for (; x < first + run * kRows; x += kRows, w.first += kBlockWords<W>) {
+        ahead.step<V>(w);
         add_block(x, w, dots);
       }
       UNROLL for (int v = 0; v < V; ++v) {
         Floats scale = splat(1.0f);
-        if constexpr (W::kBlockwise) scale = W::scale(load<Words>(w - kPanel + v * kLanes));
+        if constexpr (W::kBlockwise) scale = W::scale(w.at(-1, v));
         UNROLL for (int r = 0; r < R; ++r) sums[r][v] += to_floats(dots[r][v]) * scale * first[r].scale;
       }
     }
@@ -206,13 +222,13 @@ struct ShortBlock {
 
  private:
   template <int R, int V>
-  static INLINE void add_block(const ShortBlock* x, const uint32_t* w, Ints (&dots)[R][V]) {
+  static INLINE void add_block(const ShortBlock* x, Lines w, Ints (&dots)[R][V]) {
     // Unrolled, this loop is slower.
     _Pragma("GCC unroll 1") for (int64_t quad = 0; quad < kBlock / 4; ++quad) {
       UNROLL for (int odd = 0; odd < 2; ++odd) {
         Ints weights[V];
         UNROLL for (int v = 0; v < V; ++v) {
-          const Shorts bytes = (Shorts)load<Words>(w + quad * kPanel + v * kLanes);
+          const Shorts bytes = (Shorts)w.at(quad, v);
           weights[v] = (Ints)((odd ? bytes : bytes << 8) >> 8);
         }
         UNROLL for (int r = 0; r < R; ++r) {

@@ -5,6 +5,8 @@
 // ends with a line of float32 scales.
 #pragma once
 
+#include <type_traits>
+
 #include "activations.h"
 #include "thread_pool.h"
 
@@ -26,26 +28,27 @@ namespace matmul_detail {
 
 constexpr int64_t kActivationBytes = 384 << 10;  // Of x, kept in L2 while the panels stream by.
 constexpr int64_t kItemBytes = 16 << 10;         // Of weights, at least, for one hand-off.
-constexpr int64_t kLookAhead = 4 << 10;
+constexpr int64_t kLookAhead = 4 << 10;          // In bytes, over all the panels that a tile spans.
+constexpr int64_t kItemsPerThread = 3;           // At least, if panels are to be read abreast.
 
 // A tile of few rows has the registers to span more channels, and so reads its panel in order.
-constexpr int tile_vectors(int64_t rows) { return rows <= 2 ? std::min(4, kPanel / kLanes) : kMatmulVectors; }
+constexpr int tile_vectors(int64_t rows) { return rows <= 2 ? std::min(4, kPanelVectors) : kMatmulVectors; }
 
 template <class W, class Block, int R, int V>
-__attribute__((noinline)) void tile(const Matmul& m, const Block* x, const uint32_t* w, int64_t row,
+__attribute__((noinline)) void tile(const Matmul& m, const Block* x, Lines w, int64_t row,
                                     int64_t channel, Prefetcher& shared) {
   Floats sums[R][V] = {};
   Prefetcher ahead = shared;
   const int64_t blocks = ceil_div(m.columns, kBlock);
   Block::template multiply_rows<W, R, V>(x, w, blocks, sums, ahead);
   shared = ahead;
-  const uint32_t* scales = w + blocks * kBlockWords<W>;
+  w.first += blocks * kBlockWords<W>;
   UNROLL for (int v = 0; v < V; ++v) {
     const int64_t at = channel + v * kLanes;
     if (at >= m.channels) break;
+    const Floats scales = (Floats)w.at(0, v);
     UNROLL for (int r = 0; r < R; ++r) {
-      store_first(m.out + m.row_at(row + r) * m.channels + at,
-                  sums[r][v] * load<Floats>(scales + v * kLanes), m.channels - at);
+      store_first(m.out + m.row_at(row + r) * m.channels + at, sums[r][v] * scales, m.channels - at);
     }
   }
 }
@@ -70,7 +73,9 @@ class Product {
         groups_(ceil_div(m.rows, kRows)),
         panels_(ceil_div(m.channels, kPanel)),
         panel_bytes_(panel_words(m) * 4),
-        item_panels_(ceil_div(kItemBytes, panel_bytes_)),
+        abreast_(kGainsAbreast && m.rows == 1 &&
+                 panels_ >= kPanelsAbreast * kItemsPerThread * ThreadPool::requested_threads),
+        item_panels_(abreast_ ? kPanelsAbreast : ceil_div(kItemBytes, panel_bytes_)),
         band_items_(ceil_div(panels_, item_panels_)),
         bands_(std::min(groups_, ceil_div(blocks_of_x(m) * sizeof(Block), kActivationBytes))) {}
 
@@ -82,30 +87,54 @@ class Product {
   }
 
   void multiply(int64_t item) const {
-    const int64_t band = item / band_items_, first_panel = item % band_items_ * item_panels_;
-    const int64_t first = groups_ * band / bands_, last = groups_ * (band + 1) / bands_;
-    const int64_t sweeps = (last - first) * kPanel / (tile_vectors(m_.rows) * kLanes);
-    for (int64_t p = first_panel; p < std::min(panels_, first_panel + item_panels_); ++p) {
-      const uint32_t* w = m_.words + p * panel_bytes_ / 4;
-      // One sweep fetches just ahead of itself; several share the fetching of the next panel.
-      Prefetcher ahead{reinterpret_cast<uintptr_t>(w) + (sweeps == 1 ? kLookAhead : panel_bytes_),
-                       ceil_div(kBlockWords<W> * 4, sweeps)};
-      for (int64_t group = first; group < last; ++group) {
-        with_constant<kRows>(std::min<int64_t>(kRows, m_.rows - group * kRows), [&](auto rows) {
-          constexpr int kVectors = tile_vectors(rows());
-          for (int lane = 0; lane < kPanel; lane += kVectors * kLanes) {
-            tile<W, Block, rows(), kVectors>(m_, x_ + group * blocks_ * kRows, w + lane,
-                                             group * kRows, p * kPanel + lane, ahead);
-          }
-        });
-      }
+    const int64_t band = item / band_items_, first = item % band_items_ * item_panels_;
+    const int64_t end = std::min(panels_, first + item_panels_);
+    if constexpr (kGainsAbreast) {
+      if (abreast_ && end - first == kPanelsAbreast) return multiply_abreast(first);
     }
+    for (int64_t panel = first; panel < end; ++panel) multiply_band(band, panel);
   }
 
  private:
+  // One row waits on memory, which is faster when it is read in several places at once. The exception
+  // is narrow weights that are widened to floats, where it waits on the arithmetic.
+  static constexpr bool kGainsAbreast =
+      kPanelsAbreast > 1 && !(W::kPerWord > 2 && std::is_same_v<Block, FloatBlock>);
+
+  Lines lines(int64_t panel, int lane) const {
+    return {m_.words + panel * panel_bytes_ / 4 + lane, panel_bytes_ / 4};
+  }
+
+  void multiply_abreast(int64_t panel) const {
+    const Lines w = lines(panel, 0);
+    Prefetcher ahead{reinterpret_cast<uintptr_t>(w.first) + kLookAhead / kPanelsAbreast,
+                     follows_streams_unaided() ? 0 : kBlockWords<W> * 4};
+    tile<W, Block, 1, kPanelsAbreast * kPanelVectors>(m_, x_, w, 0, panel * kPanel, ahead);
+  }
+
+  void multiply_band(int64_t band, int64_t panel) const {
+    const int64_t first = groups_ * band / bands_, last = groups_ * (band + 1) / bands_;
+    const int64_t sweeps = (last - first) * kPanelVectors / tile_vectors(m_.rows);
+    // One sweep fetches just ahead of itself; several share the fetching of the next panel.
+    const uintptr_t start = reinterpret_cast<uintptr_t>(lines(panel, 0).first);
+    Prefetcher ahead{start + (sweeps == 1 ? kLookAhead : panel_bytes_),
+                     ceil_div(kBlockWords<W> * 4, sweeps)};
+    for (int64_t group = first; group < last; ++group) {
+      with_constant<kRows>(std::min<int64_t>(kRows, m_.rows - group * kRows), [&](auto rows) {
+        constexpr int kVectors = tile_vectors(rows());
+        for (int lane = 0; lane < kPanel; lane += kVectors * kLanes) {
+          tile<W, Block, rows(), kVectors>(m_, x_ + group * blocks_ * kRows, lines(panel, lane),
+                                           group * kRows, panel * kPanel + lane, ahead);
+        }
+      });
+    }
+  }
+
   Matmul m_;
   Block* x_;
-  int64_t blocks_, groups_, panels_, panel_bytes_, item_panels_, band_items_, bands_;
+  int64_t blocks_, groups_, panels_, panel_bytes_;
+  bool abreast_;
+  int64_t item_panels_, band_items_, bands_;
 };
 
 // Calls `body` with the types of the weights and of the blocks of x that meet them.

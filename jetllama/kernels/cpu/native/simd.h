@@ -26,6 +26,16 @@ constexpr int kLanes = 8, kRows = 6, kMatmulVectors = 2, kAttentionVectors = 2;
 constexpr int kLanes = 4, kRows = 4, kMatmulVectors = 4, kAttentionVectors = 4;
 #endif
 
+// A tile of one row reads kPanelsAbreast panels of weights at once. AMD's processors follow those
+// streams fastest on their own, and Intel's when they are told what comes next.
+#if defined(__AVX2__)
+constexpr int kPanelsAbreast = 4;
+INLINE bool follows_streams_unaided() { return __builtin_cpu_is("amd"); }
+#else
+constexpr int kPanelsAbreast = 1;
+INLINE bool follows_streams_unaided() { return false; }
+#endif
+
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
