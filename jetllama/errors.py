@@ -9,6 +9,7 @@ from typing import ClassVar, TypeVar
 
 T = TypeVar("T")
 _LEADING_FIELD = re.compile(r"`([^`]+)`")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _LONGEST_QUOTE = 300  # Characters of another library's message.
 
 
@@ -17,6 +18,10 @@ class JetllamaError(Exception):
 
     code: ClassVar[str | None] = None  # A stable name, for programs to match instead of the text.
     field: str | None = None  # The field of the request that is at fault, if one is.
+
+    def __str__(self) -> str:
+        """What it quotes from a file or a request cannot start a line or steer a terminal."""
+        return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], super().__str__())
 
 
 class ConfigError(JetllamaError, ValueError):

@@ -269,6 +269,17 @@ def test_a_cut_or_lying_header_is_refused_or_changes_nothing_that_matters(tiny, 
 
 
 @pytest.mark.parametrize(
+    "key", ["general.architecture", "tokenizer.ggml.model", "tokenizer.ggml.pre", "split.count"]
+)
+def test_a_refusal_quotes_the_files_text_without_its_control_characters(tiny, tmp_path, key):
+    path = tmp_path / "m.gguf"
+    gguf_files.write(tiny, path, edit=lambda writer: writer.add_string(key, "é\n\x1b[2J\x9b"))
+    with pytest.raises(ConfigError) as refusal:
+        opened(path).tokenizer()
+    assert r"é\n\x1b[2J\x9b" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
     ("numbers", "cause"),
     [
         ({"rope.scale_linear": np.inf}, "RoPE settings"),
