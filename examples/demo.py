@@ -34,7 +34,9 @@ def wait_until_live(stub: Stub, server: "subprocess.Popen[bytes]") -> None:
 def main() -> None:
     port = free_port()
     flags = [f"--port={port}", "--http_port=-1", "--batch_size=1"]
+    flags.append("--log_level=warning")  # Or the request's log line lands inside the answer.
     options = [("grpc.max_reconnect_backoff_ms", 500), ("grpc.enable_http_proxy", 0)]
+    print(f"Starting a server for {DEFAULT_CHECKPOINT}. The first run downloads it.", flush=True)
     with subprocess.Popen([sys.executable, "-m", "jetllama", "serve", *flags]) as server:
         try:
             stub = Stub(grpc.insecure_channel(f"127.0.0.1:{port}", options))
