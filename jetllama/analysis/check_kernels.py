@@ -13,7 +13,7 @@ import numpy as np
 
 from jetllama.analysis import check_reference as reference
 from jetllama.analysis.check_reference import Floats
-from jetllama.analysis.check_timing import Call
+from jetllama.analysis.check_timing import KernelCall
 from jetllama.analysis.floors import Work
 from jetllama.arrays import HostArray, ceil_div, pad_to
 from jetllama.engine.layout import nbytes
@@ -22,13 +22,13 @@ from jetllama.kernels.batch import Batch, Pages
 from jetllama.quantization.array import Matrix
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import STORED_SCHEMES
+from jetllama.quantization.vectors import SCALE_BYTES
 from jetllama.step import Span
 
 BFLOAT16 = np.dtype("bfloat16")
 _HEADS = 8
 _KV_HEADS = 2
 _SOFTCAP = 2.0  # Scores are about 1 in size, so a cap of 50 would change too little to be seen.
-_SCALE_BYTES = 4  # An int8 key or value has one float32 scale.
 
 
 @dataclass(frozen=True)
@@ -111,14 +111,14 @@ class MatmulCase:
         x: Floats = self._activations().astype(np.float32)
         return [x @ reference.dequantize(self.weight).T]
 
-    def call(self, backend: Backend, only_to_time: bool = False) -> Call:
+    def call(self, backend: Backend, only_to_time: bool = False) -> KernelCall:
         """`only_to_time` saves nothing here, since a matmul needs no earlier steps."""
 
         def kernel(inputs: tuple[jax.Array, Any], state: None, _: None) -> tuple[jax.Array, None]:
             return backend.matmul(*inputs), state
 
         x = self._activations().astype(backend.activation_dtype)
-        return Call(kernel, inputs=(x, backend.pack(self.weight)))
+        return KernelCall(kernel, inputs=(x, backend.pack(self.weight)))
 
 
 class _Run(NamedTuple):
@@ -175,7 +175,7 @@ class AttentionCase:
         window = self.window or self._longest
         tokens_read = sum(run.stop - max(0, run.start + 1 - window) for run in self._runs)
         pairs = sum(min(at + 1, window) for run in self._runs for at in range(run.start, run.stop))
-        vector = self.head_dim + _SCALE_BYTES if self.int8 else self.head_dim * BFLOAT16.itemsize
+        vector = self.head_dim + SCALE_BYTES if self.int8 else self.head_dim * BFLOAT16.itemsize
         return Work(
             bytes_read=tokens_read * _KV_HEADS * 2 * vector,
             flops=pairs * _HEADS * 4 * self.head_dim,
@@ -213,7 +213,7 @@ class AttentionCase:
             results.append(attention(queries, keys, values))
         return np.asarray(pad_to(np.concatenate(results), self._step_tokens))
 
-    def call(self, backend: Backend, only_to_time: bool = False) -> Call:
+    def call(self, backend: Backend, only_to_time: bool = False) -> KernelCall:
         """The backend owns the layout of a page, so it fills the cache itself, unless `only_to_time`."""
         sequences = len(self._runs)
         page_size = backend.page_size(sequences, self._longest)
@@ -230,7 +230,7 @@ class AttentionCase:
                 qkv, rotation, pages, batch, window=self.window, softcap=self.softcap
             )
 
-        def step(runs: list[_Run], size: int, pages: Pages) -> Call:
+        def step(runs: list[_Run], size: int, pages: Pages) -> KernelCall:
             spans = [
                 Span([0] * (run.stop - run.start), run.stop, array("i", table[run.sequence]))
                 for run in runs
@@ -239,7 +239,9 @@ class AttentionCase:
             qkv = np.concatenate([self._qkv(run) for run in runs]).astype(backend.activation_dtype)
             positions = np.concatenate([np.arange(run.start, run.stop) for run in runs])
             rotation = reference.rotation(pad_to(positions, size), self.head_dim)
-            return Call(kernel, inputs=pad_to(qkv, size), state=pages, shared=(rotation, batch))
+            return KernelCall(
+                kernel, inputs=pad_to(qkv, size), state=pages, shared=(rotation, batch)
+            )
 
         shapes = backend.page_shapes(page_count, _KV_HEADS, page_size, self.head_dim, self.int8)
         pages = jax.tree.map(_all_bits_set, shapes)

@@ -14,7 +14,7 @@ from jetllama.analysis.check_reference import Floats
 _SAMPLES = 5
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """A kernel and its arguments: `kernel(inputs, state, shared)` gives (result, new state).
 
     Calling it again on the new state must give the same result.
@@ -33,7 +33,7 @@ class Program:
     so the compiler can neither merge the calls nor keep a weight in fast memory between them.
     """
 
-    def __init__(self, call: Call, layers: int = 1) -> None:
+    def __init__(self, call: KernelCall, layers: int = 1) -> None:
         kernel = jax.jit(call.kernel)  # Traced once for all layers.
 
         def step(inputs: list[Any], states: list[Any], shared: Any) -> tuple[Any, list[Any]]:

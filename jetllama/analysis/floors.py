@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from jetllama.analysis.chips import Chip
 from jetllama.engine.layout import Layout, nbytes
+from jetllama.quantization.vectors import SCALE_BYTES
 
 HOP_SECONDS = 0.5e-6
 _RING_LINKS = 2  # Half of the data goes each way round the ring.
-_SCALE_BYTES = 4  # An int8 key or value has one float32 scale.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def cached_token_bytes(layout: Layout) -> int:
     """One token's keys and values in one layer, without any padding."""
     head_dim = layout.model.head_dim
     plain = head_dim * layout.backend.dtype.itemsize
-    vector = head_dim + _SCALE_BYTES if layout.int8_cache else plain
+    vector = head_dim + SCALE_BYTES if layout.int8_cache else plain
     return int(2 * vector * layout.partition.kv_heads // layout.partition.devices)
 
 

@@ -87,6 +87,14 @@ def _entry(record: Any) -> Entry | None:
     return Entry(prompt, _first_text(record, _ANSWER_KEYS) or "", limit)
 
 
+def read_dataset_text(path: Path) -> str:
+    """Any line passes for a prompt, so a binary file has to be caught here."""
+    text = read_text(path)
+    if "\0" in text:
+        raise ConfigError(f"{path} is not text; save it as UTF-8")
+    return text
+
+
 def is_json(path: Path, text: str) -> bool:
     suffix = path.suffix.lower()
     return suffix in (".json", ".jsonl") or (suffix != ".txt" and text.lstrip()[:1] in ("{", "["))
@@ -94,9 +102,7 @@ def is_json(path: Path, text: str) -> bool:
 
 def read_entries(path: Path, kind: str | None) -> list[Entry]:
     """Reads JSON records or a prompt to a line. With no `kind`, the file's look decides which."""
-    text = read_text(path)
-    if "\0" in text:
-        raise ConfigError(f"{path} is not text; save it as UTF-8")
+    text = read_dataset_text(path)
     entries = []
     plain = kind == "text" or (kind is None and not is_json(path, text))
     records = [line for line in text.split("\n") if line.strip()] if plain else _records(text, path)

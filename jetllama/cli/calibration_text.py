@@ -5,11 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from jetllama.bench.datasets import is_json, read_entries
+from jetllama.bench.datasets import is_json, read_dataset_text, read_entries
 from jetllama.chat.templates import encode_chat
 from jetllama.checkpoint_convert.calibration import token_range, window_length
 from jetllama.errors import ConfigError
-from jetllama.files import read_text
 from jetllama.models.config import ModelConfig
 from jetllama.tokenization.tokenizer import Tokenizer
 
@@ -19,9 +18,7 @@ _READ_PER_USED = 8  # Windows are spread over this many times as much text, if t
 
 def _passages(path: Path, tokenizer: Tokenizer) -> Iterator[list[int]]:
     """Conversations are put through the model's chat template, if it has one."""
-    text = read_text(path)
-    if "\0" in text:
-        raise ConfigError(f"{path} is not text; save it as UTF-8")
+    text = read_dataset_text(path)
     if not is_json(path, text):
         for start in range(0, len(text), _PASSAGE):
             yield tokenizer.encode_plain(text[start : start + _PASSAGE])

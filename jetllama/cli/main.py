@@ -16,7 +16,7 @@ from jetllama.errors import ConfigError, JetllamaError, RequestError
 
 COMMANDS = {
     "chat": "Talk to a model, or complete --prompt.",
-    "serve": "Serve JetStream gRPC and the OpenAI API.",
+    "serve": "Serve JetStream's gRPC API, and OpenAI's and Anthropic's HTTP APIs.",
     "batch": "Answer a file of requests, in the JSON Lines of OpenAI's Batch API.",
     "convert": "Write a checkpoint in Orbax format, quantized or not.",
     "eval": "Measure what quantization costs on a text.",

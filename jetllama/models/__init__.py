@@ -1,1 +1,1 @@
-"""The Llama architecture, its shapes and how it is split over devices."""
+"""One decoder, the families that configure it, and how it is split over devices."""

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+SCALE_BYTES = 4
 _TINY = 1e-30
 
 

@@ -74,9 +74,8 @@ class Replicas:
     def _refuse_what_never_fits(self, requests: Sequence[Request], capacity: float) -> None:
         """A request's answers share pages, so they all run on one replica."""
         widest = max((request.width for request in requests), default=1)
-        if len(requests) * widest > capacity and len(requests) > capacity // widest * len(
-            self.loops
-        ):
+        fit_on_one = len(requests) * widest <= capacity
+        if not fit_on_one and len(requests) > capacity // widest * len(self.loops):
             raise RequestError(
                 f"this asks for {sum(request.width for request in requests)} sequences, and the "
                 f"limit is {capacity} on each of {len(self.loops)} replicas"

@@ -1,1 +1,1 @@
-"""JetStream gRPC, OpenAI HTTP and metrics."""
+"""The server: JetStream's gRPC, OpenAI's and Anthropic's HTTP, metrics and the playground."""

@@ -41,7 +41,7 @@ class JsonTokenizer(Tokenizer):
         decoder = content.get("decoder") or {"type": "none"}
         steps = {step["type"]: step for step in decoder.get("decoders", [decoder])}
         if unknown := steps.keys() - _DECODERS:
-            raise ValueError(f"its decoder ({', '.join(unknown)}) is not one that Llama uses")
+            raise ValueError(f"its decoder ({', '.join(unknown)}) is not supported")
 
         vocabulary = self._marked.get_vocab(with_added_tokens=True)
         added = self._marked.get_added_tokens_decoder()

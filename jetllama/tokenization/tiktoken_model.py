@@ -11,7 +11,7 @@ from jetllama.tokenization.model_file import ModelFileTokenizer
 from jetllama.tokenization.tokenizer import builtin_template
 
 # The file holds only the ranks. The split pattern and the special tokens are fixed by the model.
-_SPLIT = (
+LLAMA_3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -36,7 +36,7 @@ class TiktokenTokenizer(ModelFileTokenizer):
         if sorted(ranks.values()) != list(range(len(ranks))) or len(ranks) < _BYTE_VALUES:
             raise ValueError("its ranks have gaps")
         self._encoding = tiktoken.Encoding(
-            path.name, pat_str=_SPLIT, mergeable_ranks=ranks, special_tokens={}
+            path.name, pat_str=LLAMA_3_SPLIT, mergeable_ranks=ranks, special_tokens={}
         )
         self.pieces = sorted(ranks, key=ranks.__getitem__) + [b""] * len(_SPECIALS)
         self.specials = {f"<|{name}|>": len(ranks) + i for i, name in enumerate(_SPECIALS)}

@@ -15,7 +15,7 @@ from jetllama.analysis.check_kernels import (
     kernel_cases,
 )
 from jetllama.analysis.check_model import ModelCase
-from jetllama.analysis.check_timing import Call, Program
+from jetllama.analysis.check_timing import KernelCall, Program
 from jetllama.analysis.chips import CHIPS
 from jetllama.cli import check as command
 from jetllama.cli.flags import OutputFlags
@@ -136,7 +136,7 @@ def test_a_kernel_is_checked_with_bounds_checks_and_only_then_as_served(
 
 
 def test_a_timed_program_really_makes_its_call_once_for_each_layer():
-    program = Program(Call(lambda x, state, _: (x @ x, state), jnp.ones((8, 8))), layers=3)
+    program = Program(KernelCall(lambda x, state, _: (x @ x, state), jnp.ones((8, 8))), layers=3)
     assert program._step.as_text().count(" dot(") == 3
 
 

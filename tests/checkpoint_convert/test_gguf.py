@@ -21,7 +21,7 @@ from jetllama.analysis.check_reference import dequantize
 from jetllama.chat.templates import encode_chat
 from jetllama.checkpoint_convert.formats import locate
 from jetllama.checkpoint_convert.readers.gguf.header import read_header
-from jetllama.checkpoint_convert.readers.gguf.vocabulary import Vocabulary
+from jetllama.checkpoint_convert.readers.gguf.vocabulary import TokenizerFolder
 from jetllama.engine.source import Source
 from jetllama.kernels.tpu import blockwise_matmul
 from jetllama.kernels.tpu.backend import TpuBackend
@@ -193,7 +193,7 @@ def vocabulary_of(path, add):
     writer = gguf.GGUFWriter(path, "llama")
     add(writer)
     gguf_files.finish(writer)
-    return load_tokenizer(Vocabulary(read_header(path).metadata, "llama"))
+    return load_tokenizer(TokenizerFolder(read_header(path).metadata, "llama"))
 
 
 def test_a_byte_level_tokenizer_and_its_template_come_out_as_they_went_in(smol, tmp_path):

@@ -313,6 +313,6 @@ def test_the_store_of_responses_is_bounded(monkeypatch):
     monkeypatch.setattr(response_store, "MAX_STORED_BYTES", 10)
     store = response_store.ResponseStore()
     for name in "abc":
-        store.put(name, response_store.Stored(size=4))
+        store.put(name, response_store.History(size=4))
         store.get("a")
     assert [name for name in "abc" if store.get(name)] == ["a", "c"]

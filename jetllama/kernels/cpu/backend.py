@@ -11,9 +11,9 @@ from jetllama.kernels.backend import Backend, LowRank, check_window_and_cap
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.cpu import packing
 from jetllama.quantization.array import Matrix
+from jetllama.quantization.vectors import SCALE_BYTES
 
 _PAGE_SIZE = 16
-_SCALE_BYTES = 4
 _HEAD_MULTIPLE = 64  # kHeadMultiple in native/attention_tile.h
 NO_WINDOW = 0  # kNoWindow
 NO_CAP = 0.0  # kNoCap
@@ -38,7 +38,7 @@ class CpuBackend(Backend):
         bits = jnp.uint16 if self.dtype == jnp.bfloat16 else self.dtype
         dtype = jnp.int8 if int8 else bits
         # Scales go inside the pages, because each array costs host time in every step.
-        width = round_up(head_dim, _HEAD_MULTIPLE) + (_SCALE_BYTES if int8 else 0)
+        width = round_up(head_dim, _HEAD_MULTIPLE) + (SCALE_BYTES if int8 else 0)
         return Pages(jax.ShapeDtypeStruct((pages, kv_heads, 2, size * width), dtype), None)
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:

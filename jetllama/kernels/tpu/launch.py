@@ -18,9 +18,8 @@ _SMALLEST_VMEM = 16 << 20  # v4's. The interpreter is given as little.
 _INTERPRETED_BANDWIDTH = 200 * 10**9  # It makes loops short, so that small tests go round them.
 _MOST_RESULT_BYTES = 1 << 20
 _MOST_VMEM = 64 << 20  # XLA keeps the rest, to fetch the next matmul's weights into.
-_TILE_UNIT = (
-    64  # Tokens. Above this they are padded to a multiple, so that a fair tile divides them.
-)
+# More tokens than this are padded to a multiple of it, so that a fair tile divides them.
+_TILE_UNIT = 64
 
 
 def padded_tokens(tokens: int) -> int:

@@ -13,7 +13,6 @@ from jetllama.server.dialects.anthropic_input import MessagesBody
 from jetllama.server.dialects.blocks import Block, BlockDialect, named_frames
 from jetllama.server.dialects.dialect import Json, Query, Served, http_status
 
-_SAMPLING = {"max_tokens", "temperature", "top_p", "top_k", "seed", "cache_salt", "priority"}
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -79,7 +78,8 @@ class AnthropicMessages(BlockDialect):
         body = self.body
         output_format = body.output_config.format
         params = SamplingParams(
-            **{**self._served.defaults, **body.model_dump(include=_SAMPLING, exclude_none=True)},
+            **body.sampling_over(self._served.defaults),
+            max_tokens=body.max_tokens,
             stop=body.stop_sequences,
             json_schema=output_format.content if output_format else None,
         )

@@ -9,7 +9,7 @@ from jetllama.chat.conversation import Conversation
 from jetllama.errors import RequestError, UnsupportedError
 from jetllama.server.dialects.bodies import Items, Whole
 from jetllama.server.dialects.dialect import Json
-from jetllama.server.dialects.openai_bodies import OpenAIBody
+from jetllama.server.dialects.openai_bodies import BasicSampling, OpenAIBody
 
 Content = str | Items[dict[str, Any]]
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
@@ -127,13 +127,7 @@ class CountBody(OpenAIBody):
         )
 
 
-class MessagesBody(CountBody):
+class MessagesBody(BasicSampling, CountBody):
     max_tokens: Whole
     stream: bool = False
     stop_sequences: Items[str] = Field(default_factory=list)
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: Whole | None = None
-    seed: Whole | None = None
-    cache_salt: str | None = None
-    priority: Whole | None = None

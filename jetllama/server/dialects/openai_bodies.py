@@ -64,6 +64,22 @@ class OpenAIBody(Body):
         }
 
 
+class BasicSampling(OpenAIBody):
+    """The few sampling fields that Responses and Messages take."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Whole | None = None
+    seed: Whole | None = None
+    cache_salt: str | None = None
+    priority: Whole | None = None
+
+    def sampling_over(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """Arguments for `SamplingParams`: the fields that were given, and otherwise `defaults`."""
+        given = self.model_dump(include=set(BasicSampling.model_fields), exclude_none=True)
+        return {**defaults, **given}
+
+
 class StreamOptions(OpenAIBody):
     include_usage: bool = False
 

@@ -14,10 +14,9 @@ from jetllama.scheduler.params import SamplingParams
 from jetllama.server.dialects.blocks import Block, BlockDialect, named_frames
 from jetllama.server.dialects.dialect import Json, Query, Served
 from jetllama.server.dialects.openai_shared import OpenAIDialect
-from jetllama.server.dialects.response_store import Stored
+from jetllama.server.dialects.response_store import History
 from jetllama.server.dialects.responses_input import ResponsesBody, as_chat_tool, as_messages
 
-_SAMPLING = {"temperature", "top_p", "top_k", "seed", "cache_salt", "priority"}
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 # What a block's text is called in the names of events.
 _STREAMED_AS = {
@@ -54,10 +53,10 @@ class Responses(BlockDialect):
         self._history: tuple[Message, ...] = (*earlier.messages, *as_messages(items))
         self._history_size = earlier.size + len(data)
 
-    def _earlier(self) -> Stored:
+    def _earlier(self) -> History:
         wanted = self.body.previous_response_id
         if wanted is None:
-            return Stored()
+            return History()
         if stored := self._served.responses and self._served.responses.get(wanted):
             return stored
         raise UnknownResponseError(
@@ -80,7 +79,7 @@ class Responses(BlockDialect):
             reasoning_effort=body.reasoning.effort,
         )
         params = SamplingParams(
-            **{**self._served.defaults, **body.model_dump(include=_SAMPLING, exclude_none=True)},
+            **body.sampling_over(self._served.defaults),
             max_tokens=body.max_output_tokens,
             json_schema=body.text.format.as_schema(),
         )
@@ -175,7 +174,7 @@ class Responses(BlockDialect):
                 self._item(each) for each in self.blocks if each.is_whole or each.kind != "call"
             ]
             size = self._history_size + len(json.dumps(kept))
-            stored = Stored((*self._history, *as_messages(kept)), size)
+            stored = History((*self._history, *as_messages(kept)), size)
             self._served.responses.put(f"resp_{self._key}", stored)
         if self.finish and self.finish.reason == "length":
             details = {"reason": "max_output_tokens"}

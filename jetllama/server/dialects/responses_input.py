@@ -8,7 +8,7 @@ from pydantic import Field
 from jetllama.errors import RequestError, UnsupportedError
 from jetllama.server.dialects.bodies import Items, Whole
 from jetllama.server.dialects.dialect import Json
-from jetllama.server.dialects.openai_bodies import OpenAIBody
+from jetllama.server.dialects.openai_bodies import BasicSampling, OpenAIBody
 
 
 class TextFormat(OpenAIBody):
@@ -32,7 +32,7 @@ class ReasoningOptions(OpenAIBody):
     summary: str | None = None  # The reasoning itself is given instead.
 
 
-class ResponsesBody(OpenAIBody):
+class ResponsesBody(BasicSampling):
     meaningful = ("store", "metadata")
 
     model: str | None = None
@@ -49,12 +49,6 @@ class ResponsesBody(OpenAIBody):
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
     max_output_tokens: Whole | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: Whole | None = None
-    seed: Whole | None = None
-    cache_salt: str | None = None
-    priority: Whole | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     include: Items[Literal["reasoning.encrypted_content"]] | None = None  # Ours is not encrypted.
     truncation: Literal["disabled", "auto"] = "disabled"  # Either way, too much input is refused.

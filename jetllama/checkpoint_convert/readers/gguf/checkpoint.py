@@ -15,7 +15,7 @@ from jetllama.checkpoint_convert.readers.gguf.header import (
     parts_of,
     read_header,
 )
-from jetllama.checkpoint_convert.readers.gguf.vocabulary import Vocabulary
+from jetllama.checkpoint_convert.readers.gguf.vocabulary import TokenizerFolder
 from jetllama.checkpoint_convert.readers.gguf.weights import GgufWeight
 from jetllama.checkpoint_convert.readers.hugging_face import parse_config
 from jetllama.checkpoint_convert.readers.tensor_files import read_view
@@ -74,7 +74,7 @@ class GgufCheckpoint(Checkpoint):
                 raise ConfigError(f"{name} has heads of {raw['head_dim']}; download it again")
             self.config = parse_config(raw)
             self._take_rope_divisors(header.tensors.pop(_ROPE_DIVISORS, None))
-            self.side_files = Vocabulary(header.metadata, self.config.family.name)
+            self.side_files = TokenizerFolder(header.metadata, self.config.family.name)
         self._weights: dict[str, tuple[GgufWeight, View | None]] = {}
         labels = {self._find(tensor, header) for tensor in self.config.tensors.values()}
         check_unread(header.tensors, labels, "blk.")

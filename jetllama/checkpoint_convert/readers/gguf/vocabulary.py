@@ -15,22 +15,13 @@ from tokenizers import pre_tokenizers
 from jetllama.checkpoint_convert.checkpoint import interpreting
 from jetllama.errors import ConfigError
 from jetllama.files import Folder
+from jetllama.tokenization.tiktoken_model import LLAMA_3_SPLIT
 
 Json = dict[str, Any]
 _PREFIX = "tokenizer.ggml."
 _FILES = {"gpt2": "tokenizer.json", "llama": "tokenizer.model"}  # By GGUF's name for the kind.
 _ADVICE = "give the original model's as --tokenizer_path"
 _END_OF_TURN = ("<|im_end|>", "<end_of_turn>")  # llama.cpp stops at these, whatever the file says.
-
-
-def _words(digits: str) -> str:
-    """The pattern by which Llama 3 and its like cut text, before merging."""
-    return (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-        rf"{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-
-
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _TEKKEN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
@@ -48,23 +39,23 @@ class _Splitting(NamedTuple):
     adds_bos: bool = False  # Unless the file says.
 
 
-_THREE_DIGITS = _words(r"\p{N}{1,3}")
+_QWEN_SPLIT = LLAMA_3_SPLIT.replace(r"\p{N}{1,3}", r"\p{N}")  # A digit at a time, not up to three.
 _SPLITTINGS = {
     **dict.fromkeys(
         ("llama-bpe", "llama3", "llama-v3"),
-        _Splitting(_THREE_DIGITS, whole_words=True, adds_bos=True),
+        _Splitting(LLAMA_3_SPLIT, whole_words=True, adds_bos=True),
     ),
-    "smaug-bpe": _Splitting(_THREE_DIGITS, whole_words=True),
-    "dbrx": _Splitting(_THREE_DIGITS),
+    "smaug-bpe": _Splitting(LLAMA_3_SPLIT, whole_words=True),
+    "dbrx": _Splitting(LLAMA_3_SPLIT),
     "tekken": _Splitting(_TEKKEN, whole_words=True, adds_bos=True),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting(_words(r"\p{N}"), composes=True)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting(_QWEN_SPLIT, composes=True)),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _Splitting(lone_digits=True)),
     **dict.fromkeys(("olmo", "mpt"), _Splitting(composes=True)),
     "gpt-2": _Splitting(),
 }
 
 
-class Vocabulary(Folder):
+class TokenizerFolder(Folder):
     """A temporary folder. The tokenizer's own file is written only if it is asked for."""
 
     def __init__(self, metadata: Json, family: str) -> None:
