@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from array import array
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
@@ -161,12 +162,17 @@ def random_ids(count, seed=0, vocab=300):
     return np.random.default_rng(seed).integers(2, vocab, count).tolist()
 
 
+def with_one_size_of_step(layout):
+    """Every step is padded to the largest, so that there is one program to compile."""
+    return replace(layout, fewest_tokens=layout.step_tokens)
+
+
 def our_logits(folder, ids, adapter=None, **flags):
     """In chunks, so that later tokens see earlier ones through the cache."""
     if adapter:
         flags |= {"lora": {"it": adapter}, "max_loras": 2}
     source = Source.open(small_config(folder, **flags))
-    runner = source.load(source.layout())
+    runner = source.load(with_one_size_of_step(source.layout()))
     state, chunk, logits = runner.new_state(), runner.layout.step_tokens, []
     place = 1 if adapter else NO_ADAPTER
     if adapter:

@@ -7,6 +7,7 @@ import os
 from functools import cache
 
 import jax
+from jax._src import compiler
 
 _WANTED = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
 
@@ -24,17 +25,19 @@ def quick_options():
     return known
 
 
-def quick_jit(function):
-    return jax.jit(function, compiler_options=quick_options())
-
-
 def quick_environment():
     flags = " ".join(f"--{name}={value}".lower() for name, value in quick_options().items())
     return {**os.environ, "XLA_FLAGS": flags}
 
 
 def compile_quickly(monkeypatch):
-    """An engine's programs, here and in the processes that are started."""
-    compile, options = jax.stages.Lowered.compile, quick_options()
-    monkeypatch.setattr(jax.stages.Lowered, "compile", lambda self: compile(self, options))
+    """Every program, here and in the processes that are started."""
+    usual, quick = compiler.get_compile_options, quick_options()
+
+    def options(*arguments, env_options_overrides=None, **more):
+        return usual(
+            *arguments, env_options_overrides=quick | (env_options_overrides or {}), **more
+        )
+
+    monkeypatch.setattr(compiler, "get_compile_options", options)
     monkeypatch.setenv("XLA_FLAGS", quick_environment()["XLA_FLAGS"])

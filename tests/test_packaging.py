@@ -19,10 +19,12 @@ cli.main(["serve", *sys.argv[1:]])
 
 
 @pytest.mark.slow
-@pytest.mark.optimized
 def test_a_wheel_built_from_the_sdist_serves_on_the_native_kernels(tiny, tmp_path):
     litter = shutil.ignore_patterns(".*", "*.so", "build", "dist", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, tmp_path / "source", ignore=litter)
+    # Optimizing the kernels takes minutes, and every other test runs the optimized ones.
+    flags = tmp_path / "source/jetllama/kernels/cpu/native/flags.json"
+    flags.write_text(flags.read_text().replace("-O3", "-O0"))
     # Built against the jaxlib that is installed, so that nothing is downloaded.
     command = [sys.executable, "-m", "build", "--no-isolation", "--skip-dependency-check"]
     command += ["--outdir", tmp_path, tmp_path / "source"]

@@ -14,7 +14,6 @@ from jetllama.models.rope import Rope
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import STORED_SCHEMES
 from jetllama.step import Span
-from tests.compiling import quick_jit
 
 NO_SUCH_PAGE = 1 << 24  # Far outside any pool.
 
@@ -108,7 +107,7 @@ class Ragged:
             qkv[: sum(counts)] = np.concatenate(
                 [x[at : at + n] for x, at, n in zip(inputs, starts, counts)]
             )
-            rotation = quick_jit(lambda b: Rope().rotation(b.positions, self.head_dim))(batch)
+            rotation = jax.jit(lambda b: Rope().rotation(b.positions, self.head_dim))(batch)
             steps.append((qkv, np.asarray(rotation), batch))
         for table, expired in zip(batch.table, self.expired):
             table[: expired // size] = NO_SUCH_PAGE
@@ -116,7 +115,7 @@ class Ragged:
 
     def run(self, backend):
         pages, steps = self.steps(backend)
-        attend = quick_jit(partial(backend.attend, window=self.window, softcap=self.softcap))
+        attend = jax.jit(partial(backend.attend, window=self.window, softcap=self.softcap))
         for qkv, rotation, batch in steps:
             out, pages = attend(qkv, rotation, pages, batch)
         out = np.asarray(out, np.float32)

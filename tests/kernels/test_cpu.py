@@ -23,7 +23,6 @@ from jetllama.quantization.array import QuantizedArray
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import STORED_SCHEMES
 from jetllama.step import Span
-from tests.compiling import quick_jit
 from tests.kernels import cases
 
 F32, BF16 = np.dtype("float32"), np.dtype("bfloat16")
@@ -38,8 +37,8 @@ def native():
 @given(cases.matmuls())
 def test_matmul_matches_portable(case):
     dtype, x, weight = case
-    expected = quick_jit(PortableBackend(F32).matmul)(x, weight)
-    actual = quick_jit(CpuBackend(dtype).matmul)(x, CpuBackend(dtype).pack(weight))
+    expected = jax.jit(PortableBackend(F32).matmul)(x, weight)
+    actual = jax.jit(CpuBackend(dtype).matmul)(x, CpuBackend(dtype).pack(weight))
     assert cases.relative_error(actual, expected) < cases.tolerance(dtype)
 
 
@@ -132,7 +131,7 @@ def test_two_threads_at_once_get_their_own_results():
         quantize(rng.standard_normal((900, 512)), STORED_SCHEMES["int8_per_channel"])
     )
     inputs = [rng.standard_normal((rows, 512), np.float32) for rows in (3, 29)]
-    matmul = quick_jit(backend.matmul)
+    matmul = jax.jit(backend.matmul)
     expected = [np.asarray(matmul(x, weight)) for x in inputs]
 
     def repeat(which):

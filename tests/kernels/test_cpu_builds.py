@@ -7,6 +7,7 @@ import subprocess
 from enum import IntEnum
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
@@ -19,7 +20,6 @@ from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import STORED_SCHEMES
 from jetllama.step import Options, Row, StepOutput, pack_rows
-from tests.compiling import quick_jit
 from tests.kernels import cases, test_grouped_matmul
 
 pytestmark = pytest.mark.slow
@@ -35,7 +35,7 @@ def matmul_case(dtype, x, weight):
     packed = packing.pack(weight)
     form, terms = packing.FORMATS.index(packed.format), (dtype != "float32") * (1 + len(x) % 2)
     sizes = [Kernel.MATMUL, *x.shape, weight.shape[0], form, terms]
-    expected = quick_jit(PORTABLE.matmul)(x, weight)
+    expected = jax.jit(PORTABLE.matmul)(x, weight)
     return sizes, [x, packed.words], expected, cases.tolerance(dtype)
 
 
@@ -74,7 +74,7 @@ def sampling_case():
     masks = random.integers(0, 2**32, (count, width // 32), np.uint32)
     counts = random.integers(0, 6, (count, width), np.int32)
     state = SamplerState(np.zeros(count, np.int32), counts, bias)
-    packed, _ = quick_jit(lambda *arrays: sample(*arrays, vocab))(logits, rows, masks, state)
+    packed, _ = jax.jit(lambda *arrays: sample(*arrays, vocab))(logits, rows, masks, state)
     output = StepOutput.unpack(packed)
     expected = np.column_stack([output.tokens, output.logprobs])
     arrays = [logits, rows, masks, bias, counts, state.last]

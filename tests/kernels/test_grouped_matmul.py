@@ -12,7 +12,6 @@ from jetllama.kernels.select import select_backend
 from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import STORED_SCHEMES
-from tests.compiling import quick_jit
 from tests.kernels import cases
 
 F32, BF16 = np.dtype("float32"), np.dtype("bfloat16")
@@ -45,7 +44,7 @@ def operands(scheme, dtype, rows, columns, channels):
 
 def run(backend, x, stacked, experts):
     packed = backend.pack_experts(stacked, COUNT)
-    return quick_jit(backend.grouped_matmul)(x.astype(backend.activation_dtype), packed, experts)
+    return jax.jit(backend.grouped_matmul)(x.astype(backend.activation_dtype), packed, experts)
 
 
 @pytest.mark.parametrize("scheme", [None, *STORED_SCHEMES])

@@ -12,7 +12,6 @@ from transformers.models.gemma2.modeling_gemma2 import apply_rotary_pos_emb, eag
 
 from jetllama.kernels.portable import attention as portable_attention
 from jetllama.kernels.portable.backend import PortableBackend
-from tests.compiling import quick_jit
 from tests.kernels import cases
 
 F32 = np.dtype("float32")
@@ -77,7 +76,7 @@ def test_pages_before_the_window_are_not_read_and_cost_no_work(monkeypatch):
     backend = PortableBackend(F32)
     case = cases.Ragged([1000, 300, 700], [1, 1, 9], 1, 1, 2, F32, False, 0, window=40)
     pages, (_, (qkv, rotation, batch)) = case.steps(backend)
-    quick_jit(partial(backend.attend, window=case.window))(qkv, rotation, pages, batch)
+    jax.jit(partial(backend.attend, window=case.window))(qkv, rotation, pages, batch)
     jax.effects_barrier()
     assert cases.NO_SUCH_PAGE in batch.table
     assert not any(cases.NO_SUCH_PAGE in np.asarray(ids) for ids in blocks)

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -11,7 +12,6 @@ from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import STORED_SCHEMES
-from tests.compiling import quick_jit
 from tests.kernels import cases
 
 pytestmark = pytest.mark.slow
@@ -26,11 +26,9 @@ def error_of(x, weight, dtype, *, precise=False, cores=1):
         uninitialized_memory="nan", dma_execution_mode="on_wait", num_cores_or_threads=cores
     )
     backend = TpuBackend(dtype, strict)
-    ours = quick_jit(partial(backend.matmul, precise=precise))(
-        x.astype(dtype), backend.pack(weight)
-    )
+    ours = jax.jit(partial(backend.matmul, precise=precise))(x.astype(dtype), backend.pack(weight))
     assert ours.dtype == (F32 if precise else dtype)
-    return cases.relative_error(ours, quick_jit(PortableBackend(F32).matmul)(x, weight))
+    return cases.relative_error(ours, jax.jit(PortableBackend(F32).matmul)(x, weight))
 
 
 def random_operands(scheme, rows, columns, channels):

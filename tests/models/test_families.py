@@ -49,9 +49,8 @@ def test_logits_match_on_one_device_and_two_and_after_conversion(folder, tmp_pat
 def test_the_tpu_kernels_generate_the_same_tokens(folder):
     source = Source.open(ck.small_config(folder, batch_size=1))
     backend = TpuBackend(np.dtype("float32"), pltpu.InterpretParams(uninitialized_memory="nan"))
-    layout = source.layout(jax.devices()[:1])
-    # With one size of step, there is one program to compile.
-    layout = replace(layout, backend=backend, page_size=128, pages=2, fewest_tokens=32)
+    layout = ck.with_one_size_of_step(source.layout(jax.devices()[:1]))
+    layout = replace(layout, backend=backend, page_size=128, pages=2)
     loop = EngineLoop(source.load(layout), source.tokenizer())
     prompt = IDS[:14]
     (tokens,) = ck.run_on(loop, [prompt], ck.greedy(3))
