@@ -44,7 +44,7 @@ class Tokenizer(ABC):
     adds_space = False  # Whether encoding puts a space in front, for decoding to take off.
     stop_ids: frozenset[int] = frozenset()
     chat_template: str | None = None
-    tool_template: str | None = None  # For conversations with tools, where that is another.
+    tool_template: str | None = None  # Replaces `chat_template` when a request has tools.
 
     @abstractmethod
     def encode_plain(self, text: str) -> list[int]:

@@ -132,7 +132,7 @@ def test_the_tpu_backend_generates_the_same_tokens(tiny, adapters):
     source = Source.open(config)
     backend = TpuBackend(np.dtype("float32"), pltpu.InterpretParams(uninitialized_memory="nan"))
     layout = source.layout(jax.devices()[:1])
-    layout = replace(layout, backend=backend, page_size=128, pages=2, fewest_tokens=32)
+    layout = replace(ck.with_one_size_of_step(layout), backend=backend, page_size=128, pages=2)
     library = AdapterLibrary(config, layout.model)
     loop = EngineLoop(source.load(layout), source.tokenizer(), adapters=library)
     (tokens,) = ck.run_on(loop, [PROMPT[:14]], ck.greedy(3), lora="all")

@@ -111,7 +111,7 @@ def test_the_tpu_kernels_generate_the_same_tokens(model, monkeypatch):
     source = opened(path, batch_size=1)
     backend = TpuBackend(np.dtype("float32"), pltpu.InterpretParams(uninitialized_memory="nan"))
     layout = source.layout(jax.devices()[:1])
-    layout = replace(layout, backend=backend, page_size=128, pages=2, fewest_tokens=32)
+    layout = replace(ck.with_one_size_of_step(layout), backend=backend, page_size=128, pages=2)
     (tokens,) = ck.run_on(
         EngineLoop(source.load(layout), source.tokenizer()), [IDS[:9]], ck.greedy(2)
     )
