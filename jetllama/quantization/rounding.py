@@ -17,6 +17,7 @@ from jetllama.quantization.schemes import BLOCK, Scheme
 
 _TINY = 1e-30
 _CHUNK_VALUES = 1 << 19  # Quantized at a time, which bounds memory and stays in cache.
+_FEW_BLOCKS = 1 << 11
 
 
 class Parts(NamedTuple):
@@ -96,8 +97,9 @@ def search_int4(
 def _int4_blocks(rows: HostArray, scheme: Scheme) -> Parts:
     blocks = _blocks(rows).reshape(-1, BLOCK)
     count = len(blocks)
-    padded = pad_to(blocks, round_up(count, _CHUNK_VALUES // BLOCK))  # One shape, one compile.
-    found = search_int4(padded.T, scheme.scale_type)
+    # Two shapes make two compiles. The smaller spares a small matrix the search of a whole chunk.
+    size = _FEW_BLOCKS if count <= _FEW_BLOCKS else round_up(count, _CHUNK_VALUES // BLOCK)
+    found = search_int4(pad_to(blocks, size).T, scheme.scale_type)
     levels, scales, offsets = (np.asarray(x)[..., :count] for x in found)
     packed = (levels[0::2] | levels[1::2] << 4).T.reshape(len(rows), -1)
     scales, offsets = (
