@@ -5,8 +5,8 @@ means to the backend, so one partition spec serves them all.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from itertools import chain, groupby
 from typing import Any
 
@@ -157,6 +157,16 @@ class _Loader:
         return jax.make_array_from_single_device_arrays(shape, self.sharding, list(shards))
 
 
+@lru_cache(maxsize=1024)  # Layers repeat their shapes, and so do the plans that are compared.
+def _packed_shapes(
+    backend: Backend, method: str, shape: tuple[int, ...], scheme: Scheme | None, *options: Any
+) -> PackedMatrix:
+    """What one of the backend's methods of packing makes of such a matrix."""
+    plain = jax.ShapeDtypeStruct(shape, backend.dtype)
+    unpacked = abstract_quantized(shape, scheme) if scheme else plain
+    return jax.eval_shape(lambda weight: getattr(backend, method)(weight, *options), unpacked)
+
+
 @dataclass
 class _Shapes:
     """The `Supplier` that gives what `_Loader` would, as shapes alone."""
@@ -165,7 +175,6 @@ class _Shapes:
     sharding: NamedSharding
     backend: Backend
     formats: Formats
-    _packed: dict[Any, PackedMatrix] = field(default_factory=dict)  # Layers repeat their shapes.
 
     def local_size(self, axis: Axis) -> int:
         return self.partition.local_size(axis)
@@ -185,23 +194,19 @@ class _Shapes:
         def order(tensor: Tensor) -> Any:
             return self._spread(jax.ShapeDtypeStruct((self.local_size(tensor.axes[1]),), np.int32))
 
-        return _in_pieces(tensors, self.formats, partial(self._pack, self.backend.pack), order)
+        return _in_pieces(tensors, self.formats, partial(self._pack, "pack"), order)
 
     def table(self, tensor: Tensor) -> PackedMatrix:
         tied = _is_tied(self.partition.config, tensor)
-        return self._pack(self.backend.pack_table, (tensor,), tied)
+        return self._pack("pack_table", (tensor,), tied)
 
     def experts(self, each: Sequence[Sequence[Tensor]]) -> PackedMatrix:
-        return self._pack(self.backend.pack_experts, tuple(chain.from_iterable(each)), len(each))
+        return self._pack("pack_experts", tuple(chain.from_iterable(each)), len(each))
 
-    def _pack(self, pack: Callable[..., Any], tensors: tuple[Tensor, ...], *options: Any) -> Any:
+    def _pack(self, method: str, tensors: tuple[Tensor, ...], *options: Any) -> Any:
         shape, scheme = self._stacked_shape(tensors), self.formats[tensors[0].name].scheme
-        key = (pack, shape, scheme, options)
-        if key not in self._packed:
-            plain = jax.ShapeDtypeStruct(shape, self.backend.dtype)
-            unpacked = abstract_quantized(shape, scheme) if scheme else plain
-            self._packed[key] = jax.eval_shape(lambda weight: pack(weight, *options), unpacked)
-        return jax.tree.map(self._spread, self._packed[key])
+        packed = _packed_shapes(self.backend, method, shape, scheme, *options)
+        return jax.tree.map(self._spread, packed)
 
 
 def load_model(
