@@ -1,15 +1,35 @@
-"""Most tests on toy sizes spend their time in LLVM, so they compile without its optimizations.
+"""Most tests on toy sizes spend their time compiling, so they go without its optimizations.
 
-Tests on real weights, of the model's logits, of sampling and of memory compile as users do.
+Those marked `optimized` compile as users do. They check logits, sampling, memory and a real server.
 """
 
-import os
 from functools import cache
 
 import jax
+import numpy as np
 from jax._src import compiler
 
-_WANTED = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+from jetllama.engine import layout
+from jetllama.quantization.rounding import quantize
+from jetllama.quantization.schemes import INT4_BLOCKWISE
+
+_PASSES_FOR_SPEED = (
+    "constant_folding",
+    "cpu-parallel-task-assigner",
+    "simplify-conditional",
+    "simplify-while-loops",
+    "while-loop-constant-sinking",
+    "while-loop-invariant-code-motion",
+)
+_WANTED = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_disable_hlo_passes": ",".join(_PASSES_FOR_SPEED),
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_llvm_enable_alias_scope_metadata": False,
+    "xla_llvm_enable_noalias_metadata": False,
+}
 
 
 @cache
@@ -25,13 +45,16 @@ def quick_options():
     return known
 
 
-def quick_environment():
-    flags = " ".join(f"--{name}={value}".lower() for name, value in quick_options().items())
-    return {**os.environ, "XLA_FLAGS": flags}
+@cache
+def _compile_the_int4_search():
+    """In both its sizes. It runs for far longer than it compiles, so it gains from optimizing."""
+    for rows in (1, 128):
+        quantize(np.ones((rows, 1024)), INT4_BLOCKWISE)
 
 
 def compile_quickly(monkeypatch):
-    """Every program, here and in the processes that are started."""
+    """Every other program, here and in the processes that are started."""
+    _compile_the_int4_search()
     usual, quick = compiler.get_compile_options, quick_options()
 
     def options(*arguments, env_options_overrides=None, **more):
@@ -40,4 +63,10 @@ def compile_quickly(monkeypatch):
         )
 
     monkeypatch.setattr(compiler, "get_compile_options", options)
-    monkeypatch.setenv("XLA_FLAGS", quick_environment()["XLA_FLAGS"])
+    flags = " ".join(f"--{name}={value}".lower() for name, value in quick.items())
+    monkeypatch.setenv("XLA_FLAGS", flags)
+
+
+def use_one_size_of_step(monkeypatch):
+    """In this process every step is padded to the largest, so there is one of each program."""
+    monkeypatch.setattr(layout, "buckets", lambda smallest, largest: [largest])

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from jetllama.engine.devices import keep_libtpu_local
 
+gc.set_threshold(50_000)  # Importing and tracing make millions of objects, and few cycles.
 keep_libtpu_local()
 # Spinning threads would take the other worker's core. Tests of threading ask for their own.
 os.environ.setdefault("JETLLAMA_NUM_THREADS", "1")
@@ -33,17 +34,25 @@ def pytest_configure(config):
 @pytest.fixture(scope="session", autouse=True)
 def private_compile_cache(tmp_path_factory):
     """Shared by this run's tests and the processes that they start, and by nothing else."""
-    folder = str(tmp_path_factory.mktemp("xla"))
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
-    jax.config.update("jax_compilation_cache_dir", folder)
+    folder = tmp_path_factory.mktemp("xla")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        # Workers share our whole programs alone, since JAX's entries can be read half written.
+        shared = tmp_path_factory.getbasetemp().parent / "programs"
+        shared.mkdir(exist_ok=True)
+        (folder / "programs").symlink_to(shared)
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+    jax.config.update("jax_compilation_cache_dir", str(folder))
 
 
-@pytest.fixture(autouse=True)
-def quick_compiles(request):
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A hook, since a fixture would come too late for the servers that a whole file shares."""
     with pytest.MonkeyPatch.context() as monkeypatch:
-        if "smol" not in request.fixturenames and not request.node.get_closest_marker("optimized"):
+        if not item.get_closest_marker("optimized"):
             compiling.compile_quickly(monkeypatch)
-        yield
+        if item.get_closest_marker("one_size_of_step"):
+            compiling.use_one_size_of_step(monkeypatch)
+        return (yield)
 
 
 @pytest.fixture(scope="session")

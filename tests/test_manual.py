@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import re
 import subprocess
 import sys
@@ -14,7 +15,6 @@ from jetllama.cli.flags import CommonFlags
 from jetllama.cli.main import COMMANDS
 from tests import checkpoints as ck
 from tests.adapters import making
-from tests.compiling import quick_environment
 from tests.processes import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -58,7 +58,7 @@ def test_the_python_examples_run(smol, tmp_path):
         [sys.executable, "-c", RUNNER],
         input=json.dumps(examples),
         cwd=tmp_path,
-        env=quick_environment() | {"HF_HUB_OFFLINE": "1"},
+        env=os.environ | {"HF_HUB_OFFLINE": "1"},
         capture_output=True,
         text=True,
     )

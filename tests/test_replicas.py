@@ -11,6 +11,7 @@ from jetllama.runtime.routing import USES_PER_COPY
 from tests import checkpoints as ck
 from tests.scheduler.toy import PAGE, Toy
 
+pytestmark = pytest.mark.one_size_of_step
 PREFIXES = [ck.random_ids(70, seed) for seed in range(6)]
 
 

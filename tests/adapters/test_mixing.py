@@ -1,21 +1,17 @@
 """Many adapters in one engine."""
 
-from dataclasses import replace
-
-import jax
 import numpy as np
 import pytest
-from jax.experimental.pallas import tpu as pltpu
 
 from jetllama import ConfigError, RequestError
 from jetllama.engine.source import Source
-from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.runtime.adapters import AdapterLibrary
 from jetllama.runtime.loop import EngineLoop
 from jetllama.scheduler.adapters import AdapterPlaces
 from jetllama.step import Adapter
 from tests import checkpoints as ck
 from tests.adapters import making
+from tests.kernels import interpreting
 
 PROMPT = ck.random_ids(40)
 
@@ -130,10 +126,7 @@ def test_adapters_are_loaded_again_after_a_failed_step(tiny, adapters, monkeypat
 def test_the_tpu_backend_generates_the_same_tokens(tiny, adapters):
     config = ck.small_config(tiny, batch_size=1, lora=adapters)
     source = Source.open(config)
-    backend = TpuBackend(np.dtype("float32"), pltpu.InterpretParams(uninitialized_memory="nan"))
-    layout = source.layout(jax.devices()[:1])
-    layout = replace(ck.with_one_size_of_step(layout), backend=backend, page_size=128, pages=2)
-    library = AdapterLibrary(config, layout.model)
-    loop = EngineLoop(source.load(layout), source.tokenizer(), adapters=library)
+    library = AdapterLibrary(config, source.checkpoint.config)
+    loop = EngineLoop(interpreting.load(source), source.tokenizer(), adapters=library)
     (tokens,) = ck.run_on(loop, [PROMPT[:14]], ck.greedy(3), lora="all")
     assert tokens == making.choices(tiny, adapters["all"], PROMPT[:14], tokens)

@@ -19,6 +19,7 @@ from tests import checkpoints as ck
 from tests.converting import convert
 from tests.processes import assert_refused, jetllama
 
+pytestmark = pytest.mark.one_size_of_step
 IDS = ck.random_ids(32)
 MESSAGES = [{"role": "user", "content": "Why?"}]
 VERSION_1 = Path(__file__).parent / "version_1"

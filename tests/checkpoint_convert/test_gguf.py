@@ -3,17 +3,14 @@
 import logging
 import struct
 from contextlib import nullcontext
-from dataclasses import replace
 
 import gguf
-import jax
 import numpy as np
 import pytest
 import sentencepiece
 import tokenizers
 from gguf import GGMLQuantizationType as Kind
 from jax._src.pallas.mosaic import tpu_info
-from jax.experimental.pallas import tpu as pltpu
 from safetensors.numpy import save_file
 
 from jetllama import ConfigError, files
@@ -24,12 +21,12 @@ from jetllama.checkpoint_convert.readers.gguf.header import read_header
 from jetllama.checkpoint_convert.readers.gguf.vocabulary import TokenizerFolder
 from jetllama.engine.source import Source
 from jetllama.kernels.tpu import blockwise_matmul
-from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.runtime.loop import EngineLoop
 from jetllama.tokenization.loading import load_tokenizer
 from tests import checkpoints as ck
 from tests.checkpoint_convert import gguf_files
 from tests.converting import convert
+from tests.kernels import interpreting
 from tests.models import families
 
 IDS = ck.random_ids(45)
@@ -109,12 +106,8 @@ def test_the_tpu_kernels_generate_the_same_tokens(model, monkeypatch):
     monkeypatch.setitem(tpu_info.registry, "cpu", lambda: chip)
     path, same = model
     source = opened(path, batch_size=1)
-    backend = TpuBackend(np.dtype("float32"), pltpu.InterpretParams(uninitialized_memory="nan"))
-    layout = source.layout(jax.devices()[:1])
-    layout = replace(ck.with_one_size_of_step(layout), backend=backend, page_size=128, pages=2)
-    (tokens,) = ck.run_on(
-        EngineLoop(source.load(layout), source.tokenizer()), [IDS[:9]], ck.greedy(2)
-    )
+    loop = EngineLoop(interpreting.load(source), source.tokenizer())
+    (tokens,) = ck.run_on(loop, [IDS[:9]], ck.greedy(2))
     assert tokens == ck.oracle_choices(same, IDS[:9], tokens)
 
 

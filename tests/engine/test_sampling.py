@@ -23,13 +23,15 @@ LOGITS[VOCAB:] = 100  # Padding, which must never win.
 
 
 def run(options, logits=LOGITS):
-    rows = pack_rows([Row(0, i, options=o.pack()) for i, o in enumerate(options)], len(options))
+    """Padded to one size, which is compiled once."""
+    rows = pack_rows([Row(0, i, options=o.pack()) for i, o in enumerate(options)], DRAWS)
     state = SamplerState(
         np.zeros(1, np.int32), np.zeros((1, PADDED), np.int32), np.zeros((1, PADDED), "f")
     )
     masks = np.zeros((len(rows), PADDED // 32), np.uint32)
     sample = jax.jit(sampling.sample, static_argnums=4)
-    return StepOutput.unpack(sample(np.tile(logits, (len(rows), 1)), rows, masks, state, VOCAB)[0])
+    packed, _ = sample(np.tile(logits, (len(rows), 1)), rows, masks, state, VOCAB)
+    return StepOutput.unpack(np.asarray(packed)[: len(options)])
 
 
 @pytest.mark.parametrize(
@@ -145,9 +147,14 @@ def sample_wide(request):
     return sample
 
 
+@jax.jit
+def gumbel_at(words, position):
+    key = jax.random.fold_in(jax.random.wrap_key_data(words), position)
+    return jax.random.gumbel(key, (WIDE_VOCAB,))
+
+
 def jax_noise(o, position):
-    key = jax.random.wrap_key_data(np.array([o.seed_high, o.seed_low], np.uint32))
-    return np.asarray(jax.random.gumbel(jax.random.fold_in(key, position), (WIDE_VOCAB,)))
+    return np.asarray(gumbel_at(np.array([o.seed_high, o.seed_low], np.uint32), position))
 
 
 def token_by_sorting(logits, o, position):

@@ -50,6 +50,11 @@ def matmuls(draw, schemes=(None, *STORED_SCHEMES)):
     )
 
 
+@partial(jax.jit, static_argnames="head_dim")
+def rotation_of(batch, head_dim):
+    return Rope().rotation(batch.positions, head_dim)
+
+
 @dataclass
 class Ragged:
     """Sequences that hold `before` tokens, and add `added` more in one batch."""
@@ -107,8 +112,7 @@ class Ragged:
             qkv[: sum(counts)] = np.concatenate(
                 [x[at : at + n] for x, at, n in zip(inputs, starts, counts)]
             )
-            rotation = jax.jit(lambda b: Rope().rotation(b.positions, self.head_dim))(batch)
-            steps.append((qkv, np.asarray(rotation), batch))
+            steps.append((qkv, np.asarray(rotation_of(batch, self.head_dim)), batch))
         for table, expired in zip(batch.table, self.expired):
             table[: expired // size] = NO_SUCH_PAGE
         return pages, steps

@@ -59,11 +59,12 @@ def test_attention_matches_portable(case):
 def test_norm_and_swiglu_match_portable(rows, width, size):
     x = np.random.default_rng(width).standard_normal((rows, 2 * width), np.float32) * size
     x[0, 0] = abs(x[0, 0])
-    ours, portable = CpuBackend(F32), PortableBackend(F32)
-    assert cases.relative_error(ours.swiglu(x), portable.swiglu(x)) < 1e-5
-    assert (
-        cases.relative_error(ours.rms_norm(x, x[0], 1e-5), portable.rms_norm(x, x[0], 1e-5)) < 1e-5
-    )
+
+    def both(backend):
+        return jax.jit(lambda x: (backend.swiglu(x), backend.rms_norm(x, x[0], 1e-5)))(x)
+
+    for ours, portable in zip(both(CpuBackend(F32)), both(PortableBackend(F32))):
+        assert cases.relative_error(ours, portable) < 1e-5
 
 
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2])

@@ -1,6 +1,6 @@
 """Each backend's grouped matmul, against NumPy."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import numpy as np
@@ -25,6 +25,7 @@ BACKENDS = {
 }
 
 
+@cache
 def operands(scheme, dtype, rows, columns, channels):
     """One expert has most of the rows, one has none and holds NaN, and some rows are padding."""
     rng = np.random.default_rng(0)

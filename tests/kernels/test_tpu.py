@@ -1,7 +1,5 @@
 """The Pallas kernels' numbers, in Pallas's TPU interpreter. Their legality is in tests/analysis."""
 
-from dataclasses import replace
-
 import jax
 import numpy as np
 import pytest
@@ -16,7 +14,7 @@ from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.runtime.loop import EngineLoop
 from tests import checkpoints as ck
-from tests.kernels import cases
+from tests.kernels import cases, interpreting
 
 pytestmark = pytest.mark.slow
 F32, BF16 = np.dtype("float32"), np.dtype("bfloat16")
@@ -109,28 +107,28 @@ def test_pages_grow_until_the_table_fits_in_scalar_memory():
     assert (backend.page_size(256, 2048), backend.page_size(256, 131072)) == (128, 512)
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def source(tiny):
     return Source.open(ck.small_config(tiny, max_batch_tokens=64, max_cache_length=256))
 
 
-def load_on_tpu_kernels(source):
-    layout = source.layout(jax.devices()[:1])
-    backend = TpuBackend(F32, pltpu.InterpretParams(uninitialized_memory="nan"))
-    return source.load(replace(layout, backend=backend, page_size=128, pages=2 * layout.sequences))
+@pytest.fixture(scope="module")
+def runner(source):
+    """With the backend as it is served, so that a step is one program."""
+    return interpreting.load(source, TpuBackend)
 
 
-def test_a_whole_model_generates_the_same_tokens(tiny, source):
-    loop = EngineLoop(load_on_tpu_kernels(source), source.tokenizer())
+def test_a_whole_model_generates_the_same_tokens(tiny, source, runner):
+    loop = EngineLoop(runner, source.tokenizer())
     prompts = [ck.random_ids(5), ck.random_ids(125)]
     for prompt, tokens in zip(prompts, ck.run_on(loop, prompts, ck.greedy(6))):
         assert tokens == ck.oracle_greedy(tiny, prompt, 6)
 
 
-def test_the_jetstream_engine_generates_the_same_tokens(tiny, source):
+def test_the_jetstream_engine_generates_the_same_tokens(tiny, source, runner):
     from jetllama.engine.jetstream_engine import JetStreamEngine
 
-    engine = JetStreamEngine(load_on_tpu_kernels(source), source.tokenizer())
+    engine = JetStreamEngine(runner, source.tokenizer())
     params, prompt = engine.load_params(), ck.random_ids(126)
     prefix = engine.prefill(params=params, padded_tokens=np.array(prompt), true_length=len(prompt))
     state, tokens = engine.insert(prefix, engine.init_decode_state(), 1), []

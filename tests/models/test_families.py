@@ -1,24 +1,21 @@
 """Every family in the registry, against `transformers`."""
 
 import json
-from dataclasses import replace
 
-import jax
 import numpy as np
 import pytest
-from jax.experimental.pallas import tpu as pltpu
 from safetensors.numpy import load_file, save_file
 
 from jetllama import ConfigError
 from jetllama.checkpoint_convert.readers.hugging_face import parse_config
 from jetllama.engine.source import Source
-from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.models.families import FAMILIES
 from jetllama.models.presets import find_preset
 from jetllama.quantization.schemes import SCHEMES
 from jetllama.runtime.loop import EngineLoop
 from tests import checkpoints as ck
 from tests.converting import convert
+from tests.kernels import interpreting
 from tests.models import families
 from tests.processes import jetllama
 
@@ -48,10 +45,7 @@ def test_logits_match_on_one_device_and_two_and_after_conversion(folder, tmp_pat
 @pytest.mark.slow
 def test_the_tpu_kernels_generate_the_same_tokens(folder):
     source = Source.open(ck.small_config(folder, batch_size=1))
-    backend = TpuBackend(np.dtype("float32"), pltpu.InterpretParams(uninitialized_memory="nan"))
-    layout = ck.with_one_size_of_step(source.layout(jax.devices()[:1]))
-    layout = replace(layout, backend=backend, page_size=128, pages=2)
-    loop = EngineLoop(source.load(layout), source.tokenizer())
+    loop = EngineLoop(interpreting.load(source), source.tokenizer())
     prompt = IDS[:14]
     (tokens,) = ck.run_on(loop, [prompt], ck.greedy(3))
     choices = families.oracle_logits(folder, prompt + tokens)[len(prompt) - 1 : -1].argmax(1)

@@ -10,6 +10,7 @@ import pytest
 
 from tests import checkpoints as ck
 
+pytestmark = pytest.mark.one_size_of_step
 STORED_AS = {
     "version_1": [
         "unquantized",

@@ -8,6 +8,7 @@ from jetllama import ConfigError, SamplingParams
 from jetllama.runtime.draft_model import _Record
 from tests import checkpoints as ck
 
+pytestmark = pytest.mark.one_size_of_step
 PROMPTS = [ck.random_ids(5 + 23 * seed, seed) for seed in range(4)]
 
 

@@ -45,7 +45,7 @@ def test_seeded_samples_and_their_logprobs_are_those_without_drafts(tiny, portab
 
 def test_the_sampled_distribution_is_the_models(smol):
     """Once " red" is sampled, the draft is " apples.": neither token may become likelier for it."""
-    llm, draws = ck.small_llm(smol, speculative_tokens=3, batch_size=1), 150
+    llm, draws = ck.small_llm(smol, speculative_tokens=3, batch_size=1, dtype="bfloat16"), 150
     prompt = llm.tokenizer.encode(
         "I like red apples. I like red cars. I like red cars. I like red apples. I like"
     )

@@ -68,9 +68,8 @@ def finished_and_valid(llm, n):
 
 
 def test_a_hundred_sampled_answers_validate(smol):
-    assert (
-        finished_and_valid(ck.small_llm(smol, batch_size=16), 10) > 50
-    )  # The rest were cut, inside a number or a recursion.
+    llm = ck.small_llm(smol, batch_size=16, dtype="bfloat16", quantize_weights=True)
+    assert finished_and_valid(llm, 10) > 50  # The rest were cut, inside a number or a recursion.
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """The `openai` and `anthropic` packages use tools through a real server, on a model that was trained to."""
 
 import json
-import os
 
 import anthropic
 import httpx
@@ -15,7 +14,7 @@ from tests import checkpoints as ck
 from tests.chat.toolbox import QUESTION, RESULT, TOOLS, WEATHER
 from tests.processes import serving
 
-pytestmark = [pytest.mark.slow, pytest.mark.optimized]
+pytestmark = pytest.mark.slow
 KEY = "sesame"
 FLAT_TOOLS = [{"type": "function", "strict": True, **tool["function"]} for tool in TOOLS]
 ANTHROPIC_TOOLS = [
@@ -29,7 +28,7 @@ streamed_or_not = pytest.mark.parametrize("stream", [False, True])
 def server():
     flags = ["--dtype=bfloat16", "--quantize_weights", "--max_cache_length=1024", "--temperature=0"]
     folder = ck.download("ibm-granite/granite-4.0-350m")
-    with serving(folder, *flags, f"--api_key={KEY}", env=dict(os.environ)) as running:
+    with serving(folder, *flags, f"--api_key={KEY}") as running:
         yield running
 
 

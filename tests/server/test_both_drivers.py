@@ -13,6 +13,8 @@ from tests import checkpoints as ck
 from tests.processes import decode, serving
 from tests.server.calls import call, code_of
 
+pytestmark = pytest.mark.optimized
+
 
 @pytest.fixture(scope="module", params=["jetllama", "jetstream"])
 def server(request, smol):
@@ -55,8 +57,9 @@ def test_more_requests_than_slots_each_get_the_oracles_tokens(server, smol, toke
     with ThreadPoolExecutor(len(prompts)) as threads:
         answers = list(threads.map(lambda prompt: decode(server.stub(), prompt, 10)[0], prompts))
     for prompt, answer in zip(prompts, answers):
-        expected = ck.oracle_greedy(smol, tokenizer(prompt).input_ids, 10, eos_token_id=2)
-        assert answer == [token for token in expected if token != 2]
+        whole = answer if len(answer) == 10 else [*answer, 2]  # The token that ends it is not sent.
+        assert 2 not in answer
+        assert whole == ck.oracle_choices(smol, tokenizer(prompt).input_ids, whole)
 
 
 @pytest.mark.parametrize(

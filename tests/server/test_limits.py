@@ -14,7 +14,6 @@ import pytest
 
 from jetllama.server import protocol
 from tests import checkpoints as ck
-from tests.compiling import quick_environment
 from tests.processes import eventually, serving
 from tests.server.calls import call, code_of, tokens_of
 
@@ -35,7 +34,7 @@ def server(endless):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 4096), most))  # For our own sockets.
     flags = ["--max_cache_length=8192", f"--client_timeout={TIMEOUT}"]
-    with serving(endless, *flags, script=("-c", CAPPED), env=quick_environment()) as running:
+    with serving(endless, *flags, script=("-c", CAPPED)) as running:
         yield running
 
 

@@ -14,7 +14,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from jetllama.server import protocol
 from tests import checkpoints as ck
-from tests.compiling import quick_environment
 from tests.processes import eventually, serving
 from tests.server.calls import call, tokens_of, write_certificate
 
@@ -42,7 +41,7 @@ main(["serve", *sys.argv[1:]])
 
 def faulty_server(folder, *flags):
     flags = ["--max_cache_length=8192", *flags]
-    return serving(folder, *flags, script=("-c", FAULTY), env=quick_environment())
+    return serving(folder, *flags, script=("-c", FAULTY))
 
 
 @pytest.fixture(scope="module")

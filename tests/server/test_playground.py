@@ -8,7 +8,6 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests import checkpoints as ck
-from tests.compiling import quick_environment
 from tests.loopback import environment_without_ipv6
 from tests.processes import eventually, serving
 
@@ -28,7 +27,7 @@ def server(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reasoner")
     ck.edited_copy(tiny, folder, "tokenizer_config.json", chat_template=template)
     flags = ["--api_key=sesame", "--served_model_name=<b>toy</b>", "--max_cache_length=8192"]
-    with serving(folder, *flags, env=quick_environment()) as running:
+    with serving(folder, *flags) as running:
         yield running
 
 

@@ -1,6 +1,7 @@
 """Two replicas on a Ray cluster of this test's own."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,7 +13,6 @@ import psutil
 import pytest
 
 from tests import checkpoints as ck
-from tests.compiling import quick_environment
 from tests.processes import ROOT, eventually, free_port, launched
 
 pytestmark = pytest.mark.slow
@@ -46,7 +46,7 @@ def home(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster(endless, home):
     port = free_port()
-    env = quick_environment() | QUIET | {"HOME": str(home)}
+    env = os.environ | QUIET | {"HOME": str(home)}
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
         launched("-c", CLUSTER, endless, port, scratch, env=env) as head,

@@ -17,7 +17,6 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from jetllama.server import protocol
 from tests import checkpoints as ck
-from tests.compiling import quick_environment
 from tests.processes import decode, eventually, serving
 from tests.server.calls import call, code_of, tokens_of, write_certificate
 
@@ -51,7 +50,7 @@ ENDLESS = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True}
 
 def fragile_server(folder):
     flags = ["--max_cache_length=8192", "--max_queue=2"]
-    return serving(folder, *flags, script=("-c", FRAGILE), env=quick_environment())
+    return serving(folder, *flags, script=("-c", FRAGILE))
 
 
 @pytest.fixture(scope="module")

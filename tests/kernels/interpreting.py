@@ -1,0 +1,40 @@
+"""Whole models on the TPU's kernels, in Pallas's interpreter."""
+
+from dataclasses import replace
+from functools import cache, partial
+
+import jax
+import numpy as np
+from jax.experimental import io_callback
+from jax.experimental.pallas import tpu as pltpu
+
+from jetllama.kernels.tpu.backend import TpuBackend
+from tests import checkpoints as ck
+
+SETTINGS = np.dtype("float32"), pltpu.InterpretParams(uninitialized_memory="nan")
+
+
+@cache
+def _attention(window, softcap):
+    return jax.jit(partial(TpuBackend(*SETTINGS).attend, window=window, softcap=softcap))
+
+
+class SharingAttention(TpuBackend):
+    """Calls attention as a program of its own, which layers and models of one shape then share.
+
+    Compiling it for the interpreter takes several times as long as all the rest of a step.
+    """
+
+    def attend(self, qkv, rotation, pages, batch, *, window=None, softcap=None):
+        count, _, head_dim = qkv.shape
+        heads = qkv.shape[1] - 2 * pages.values.shape[1]
+        results = jax.ShapeDtypeStruct((count, heads, head_dim), qkv.dtype), pages
+        # In order, since the interpreter runs one kernel at a time.
+        attend = _attention(window, softcap)
+        return io_callback(attend, results, qkv, rotation, pages, batch, ordered=True)
+
+
+def load(source, kind=SharingAttention):
+    layout = ck.with_one_size_of_step(source.layout(jax.devices()[:1]))
+    pages = 2 * layout.sequences
+    return source.load(replace(layout, backend=kind(*SETTINGS), page_size=128, pages=pages))
