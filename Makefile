@@ -9,6 +9,8 @@ unexport PYTHONDONTWRITEBYTECODE
 # A file's tests share servers, so each file stays with one worker. The oracles get one thread each,
 # because OpenMP threads spin while another worker has their core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+# Files with only slow tests need not be imported for the fast ones.
+SLOW_FILES = $(shell grep -rl --include='test_*.py' '^pytestmark = .*mark.slow' tests)
 # libtpu is built for x86-64 Linux alone, and not every package index offers it.
 NO_LIBTPU := warning: libtpu could not be installed, so the tests that compile for TPU will be skipped
 INPUTS := pyproject.toml setup.py constraints.txt $(wildcard jetllama/kernels/cpu/native/*)
@@ -30,7 +32,7 @@ test: lint
 	$(PYTEST)
 
 test-fast: setup
-	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow"
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow" $(addprefix --ignore=,$(SLOW_FILES))
 
 $(VENV)/.pip:
 	$(PYTHON) -m venv $(VENV)

@@ -8,6 +8,7 @@ from functools import cache
 import jax
 import numpy as np
 from jax._src import compiler
+from jax._src.interpreters import mlir
 
 from jetllama.engine import layout
 from jetllama.quantization.rounding import quantize
@@ -30,6 +31,8 @@ _WANTED = {
     "xla_llvm_enable_alias_scope_metadata": False,
     "xla_llvm_enable_noalias_metadata": False,
 }
+# JAX loads every dialect anew for each program, which takes as long as lowering a small one.
+_one_ir_context = cache(mlir.make_ir_context)
 
 
 @cache
@@ -63,6 +66,7 @@ def compile_quickly(monkeypatch):
         )
 
     monkeypatch.setattr(compiler, "get_compile_options", options)
+    monkeypatch.setattr(mlir, "make_ir_context", _one_ir_context)
     flags = " ".join(f"--{name}={value}".lower() for name, value in quick.items())
     monkeypatch.setenv("XLA_FLAGS", flags)
 
