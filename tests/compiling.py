@@ -3,6 +3,7 @@
 Those marked `optimized` compile as users do. They check logits, sampling, memory and a real server.
 """
 
+import threading
 from functools import cache
 
 import jax
@@ -31,8 +32,18 @@ _WANTED = {
     "xla_llvm_enable_alias_scope_metadata": False,
     "xla_llvm_enable_noalias_metadata": False,
 }
-# JAX loads every dialect anew for each program, which takes as long as lowering a small one.
-_one_ir_context = cache(mlir.make_ir_context)
+_make_ir_context = mlir.make_ir_context
+_thread = threading.local()
+
+
+def _threads_ir_context():
+    """JAX makes a context for each program, which takes as long as lowering a small one.
+
+    Threads cannot share one, because loading a dialect into it is not thread safe.
+    """
+    if not hasattr(_thread, "ir_context"):
+        _thread.ir_context = _make_ir_context()
+    return _thread.ir_context
 
 
 @cache
@@ -66,7 +77,7 @@ def compile_quickly(monkeypatch):
         )
 
     monkeypatch.setattr(compiler, "get_compile_options", options)
-    monkeypatch.setattr(mlir, "make_ir_context", _one_ir_context)
+    monkeypatch.setattr(mlir, "make_ir_context", _threads_ir_context)
     flags = " ".join(f"--{name}={value}".lower() for name, value in quick.items())
     monkeypatch.setenv("XLA_FLAGS", flags)
 
