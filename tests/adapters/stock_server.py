@@ -1,6 +1,8 @@
-"""Runs our Engine under the `server_lib.run` of JetStream's last version, and prints its answers.
+"""Runs our Engine under the `server_lib.run` of JetStream's last version, and saves its answers.
 
-usage: stock_server.py CHECKPOINT ADAPTERS_FOLDER OPTION REQUESTS_AS_JSON
+usage: stock_server.py CHECKPOINT ADAPTERS_FOLDER OPTION REQUESTS_AS_JSON ANSWERS_FILE
+
+The answers go to a file, because JetStream's threads log to stdout, even in the middle of a line.
 """
 
 import json
@@ -8,6 +10,7 @@ import os
 import sys
 import traceback
 from functools import partial
+from pathlib import Path
 
 import grpc
 import jax
@@ -17,7 +20,7 @@ from tests import checkpoints as ck
 from tests.processes import free_port
 
 
-def main(checkpoint, adapters, option, requests):
+def main(checkpoint, adapters, option, requests, answers_file):
     from jetstream.core import config_lib, server_lib
     from jetstream.core.proto import jetstream_pb2, jetstream_pb2_grpc
 
@@ -40,10 +43,12 @@ def main(checkpoint, adapters, option, requests):
     port = free_port()
     server = server_lib.run(port, engines, jax.devices(), **chosen)
     stub = jetstream_pb2_grpc.OrchestratorStub(grpc.insecure_channel(f"127.0.0.1:{port}"))
+    answers = []
     for fields in json.loads(requests):
         replies = stub.Decode(jetstream_pb2.DecodeRequest(**fields), wait_for_ready=True)
         ids = [token for reply in replies for token in reply.stream_content.samples[0].token_ids]
-        print("ANSWER", json.dumps(ids), flush=True)
+        answers.append(ids)
+    Path(answers_file).write_text(json.dumps(answers))
     return server  # It would stop if it were collected sooner.
 
 

@@ -156,7 +156,8 @@ def test_the_last_version_gives_the_schedulers_tokens(
         for name, ids in asked
     ]
     requests.insert(0, {"text_content": {"text": ""}, "has_bos": True, "max_tokens": 8})
-    arguments = [base, adapters["all"].parent, option, json.dumps(requests)]
+    answers = tmp_path / "answers.json"
+    arguments = [base, adapters["all"].parent, option, json.dumps(requests), answers]
     done = subprocess.run(
         [sys.executable, "-m", "tests.adapters.stock_server", *arguments],
         capture_output=True,
@@ -165,8 +166,5 @@ def test_the_last_version_gives_the_schedulers_tokens(
         cwd=ROOT,
         env=last_jetstream,
     )
-    lines = [
-        line.split(maxsplit=1) for line in done.stdout.splitlines() if line.startswith("ANSWER")
-    ]
-    answers = [json.loads(ids) for _, ids in lines]
-    assert answers == [[STOP], *expected], done.stdout[-2000:] + done.stderr[-2000:]
+    assert answers.exists(), done.stdout[-2000:] + done.stderr[-2000:]
+    assert json.loads(answers.read_text()) == [[STOP], *expected]

@@ -1,4 +1,5 @@
 import inspect
+import json
 import subprocess
 import sys
 
@@ -122,7 +123,7 @@ def test_one_prefill_can_fill_several_slots(tiny, engine):
 
 
 STOCK_SERVER = """
-import os, socket, sys, grpc, jax
+import json, os, pathlib, socket, sys, grpc, jax
 from jetllama import EngineConfig
 from jetllama.engine.jetstream_engine import JetStreamEngine
 from jetstream.core import config_lib, server_lib
@@ -138,28 +139,30 @@ with socket.create_server(("127.0.0.1", 0)) as probe:
 # It binds every interface, so it is given credentials that admit local callers only.
 server = server_lib.run(port, engines, jax.devices(), credentials=grpc.local_server_credentials())
 stub = rpc.OrchestratorStub(grpc.secure_channel(f"127.0.0.1:{port}", grpc.local_channel_credentials()))
+answers = []
 for content in ({"text_content": {"text": sys.argv[2]}}, {"token_content": {"token_ids": [504, 3575]}}):
     replies = stub.Decode(pb.DecodeRequest(max_tokens=12, **content), wait_for_ready=True)
     samples = [reply.stream_content.samples[0] for reply in replies]
-    print("RESULT", ([t for s in samples for t in s.token_ids], "".join(s.text for s in samples)), flush=True)
+    answers.append([[t for s in samples for t in s.token_ids], "".join(s.text for s in samples)])
+# Not to stdout, where JetStream's threads log even in the middle of a line.
+pathlib.Path(sys.argv[3]).write_text(json.dumps(answers))
 os._exit(0)
 """
 
 
-def test_it_runs_under_jetstreams_unmodified_server(smol):
-    import ast
-
+def test_it_runs_under_jetstreams_unmodified_server(smol, tmp_path):
     import transformers
 
     tokenizer, prompt = transformers.AutoTokenizer.from_pretrained(smol), "The capital of France is"
+    answers = tmp_path / "answers.json"
     done = subprocess.run(
-        [sys.executable, "-c", STOCK_SERVER, smol, prompt],
+        [sys.executable, "-c", STOCK_SERVER, smol, prompt, answers],
         capture_output=True,
         text=True,
         timeout=300,
     )
-    lines = [line[7:] for line in done.stdout.splitlines() if line.startswith("RESULT ")]
-    assert len(lines) == 2, done.stderr[-2000:]
+    assert answers.exists(), done.stdout[-2000:] + done.stderr[-2000:]
+    to_text, to_tokens = json.loads(answers.read_text())
     expected = ck.oracle_greedy(smol, tokenizer(prompt).input_ids, 12)
-    assert ast.literal_eval(lines[0]) == (expected, tokenizer.decode(expected))
-    assert ast.literal_eval(lines[1]) == (ck.oracle_greedy(smol, [504, 3575], 12), "")
+    assert to_text == [expected, tokenizer.decode(expected)]
+    assert to_tokens == [ck.oracle_greedy(smol, [504, 3575], 12), ""]

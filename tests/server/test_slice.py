@@ -18,7 +18,7 @@ TWO_HOSTS = "w-0:1:127.0.0.1,w-1:2:127.0.0.1"
 WIRED_IN_REVERSE = """
 make_client = xla_bridge.xla_client.make_cpu_client
 def make_reversed_client(node_id, **options):
-    print("process_index", 1 - node_id, flush=True)
+    print(f"process_index {1 - node_id}", flush=True)
     return make_client(node_id=1 - node_id, **options)
 xla_bridge.xla_client.make_cpu_client = make_reversed_client
 """
