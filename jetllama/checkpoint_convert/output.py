@@ -14,6 +14,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from time import sleep
 from typing import Any
 
 import fsspec
@@ -22,6 +23,7 @@ from jetllama.checkpoint_convert.manifest import MANIFEST
 from jetllama.errors import ConfigError
 
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{12}")
+_QUIET_SECONDS = 0.5
 
 
 class Output:
@@ -63,7 +65,11 @@ class Output:
         """What is written to this folder is safely in the data folder afterwards."""
         self._staging.mkdir(exist_ok=True)
         before = set(self._staging.rglob("*"))
-        yield self._staging
+        try:
+            yield self._staging
+        except BaseException:
+            _wait_until_quiet(self._staging)
+            raise
         for path in set(self._staging.rglob("*")) - before:
             if not self.remote:
                 _sync(path)
@@ -93,6 +99,17 @@ class Output:
             if _DATA_FOLDER.fullmatch(name) and name != current:
                 with suppress(OSError):  # What is left is harmless, and is tried again next time.
                     self._files.rm(f"{self._root}/{name}", recursive=True)
+
+
+def _wait_until_quiet(folder: Path) -> None:
+    """When a save fails, TensorStore's other writes go on, and Orbax has no way to wait for them.
+
+    They would put files back into a folder that is being removed.
+    """
+    before = None
+    while (now := list(os.walk(folder))) != before:
+        before = now
+        sleep(_QUIET_SECONDS)
 
 
 def _sync(path: Path) -> None:
