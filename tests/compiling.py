@@ -1,6 +1,6 @@
 """Most tests on toy sizes spend their time compiling, so they go without its optimizations.
 
-Those marked `optimized` compile as users do. They check logits, sampling, memory and a real server.
+Those marked `optimized` compile as users do; docs/testing.md says which they are.
 """
 
 import threading
@@ -67,7 +67,7 @@ def _compile_the_int4_search():
 
 
 def compile_quickly(monkeypatch):
-    """Every other program, here and in the processes that are started."""
+    """Every program but the int4 search, and all those of the processes that are started."""
     _compile_the_int4_search()
     usual, quick = compiler.get_compile_options, quick_options()
 

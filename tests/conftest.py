@@ -36,7 +36,7 @@ def private_compile_cache(tmp_path_factory):
     """Shared by this run's tests and the processes that they start, and by nothing else."""
     folder = tmp_path_factory.mktemp("xla")
     if "PYTEST_XDIST_WORKER" in os.environ:
-        # Workers share our whole programs alone, since JAX's entries can be read half written.
+        # Workers share only jetllama's own programs, since JAX's entries can be read half written.
         shared = tmp_path_factory.getbasetemp().parent / "programs"
         shared.mkdir(exist_ok=True)
         (folder / "programs").symlink_to(shared)

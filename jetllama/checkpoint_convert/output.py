@@ -23,7 +23,7 @@ from jetllama.checkpoint_convert.manifest import MANIFEST
 from jetllama.errors import ConfigError
 
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{12}")
-_QUIET_SECONDS = 0.5
+_QUIET_SECONDS = 0.5  # Writes are taken to have ended once no file has come or gone for this long.
 
 
 class Output:

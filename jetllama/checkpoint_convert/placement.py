@@ -161,7 +161,10 @@ class _Loader:
 def _packed_shapes(
     backend: Backend, method: str, shape: tuple[int, ...], scheme: Scheme | None, *options: Any
 ) -> PackedMatrix:
-    """What one of the backend's methods of packing makes of such a matrix."""
+    """What the backend's `method` makes of such a matrix.
+
+    The method is given by name, since equal backends have unequal bound methods and would miss the cache.
+    """
     plain = jax.ShapeDtypeStruct(shape, backend.dtype)
     unpacked = abstract_quantized(shape, scheme) if scheme else plain
     return jax.eval_shape(lambda weight: getattr(backend, method)(weight, *options), unpacked)

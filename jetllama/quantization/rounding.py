@@ -17,7 +17,7 @@ from jetllama.quantization.schemes import BLOCK, Scheme
 
 _TINY = 1e-30
 _CHUNK_VALUES = 1 << 19  # Quantized at a time, which bounds memory and stays in cache.
-_FEW_BLOCKS = 1 << 11
+_FEW_BLOCKS = 1 << 11  # The smaller of the two sizes that the int4 search is compiled for.
 
 
 class Parts(NamedTuple):
@@ -97,7 +97,7 @@ def search_int4(
 def _int4_blocks(rows: HostArray, scheme: Scheme) -> Parts:
     blocks = _blocks(rows).reshape(-1, BLOCK)
     count = len(blocks)
-    # Two shapes make two compiles. The smaller spares a small matrix the search of a whole chunk.
+    # Padding to fixed sizes saves compiles, and a small matrix need not search a whole chunk.
     size = _FEW_BLOCKS if count <= _FEW_BLOCKS else round_up(count, _CHUNK_VALUES // BLOCK)
     found = search_int4(pad_to(blocks, size).T, scheme.scale_type)
     levels, scales, offsets = (np.asarray(x)[..., :count] for x in found)

@@ -6,8 +6,6 @@ from jetllama.errors import ConfigError
 from jetllama.models.presets import PRESETS, check_preset, find_preset
 from tests import checkpoints as ck
 
-optimized = pytest.mark.optimized
-
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 VARIANTS = {
@@ -28,7 +26,10 @@ VARIANTS = {
 @pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize(
     "variant",
-    [pytest.param(name, marks=[optimized] * (name == "head-size-64")) for name in VARIANTS],
+    [
+        pytest.param(name, marks=pytest.mark.optimized) if name == "head-size-64" else name
+        for name in VARIANTS
+    ],
 )
 def test_logits_match_transformers(tmp_path, variant, portable):
     folder, ids = ck.write_tiny(tmp_path, **VARIANTS[variant]), ck.random_ids(96)
@@ -36,13 +37,13 @@ def test_logits_match_transformers(tmp_path, variant, portable):
     assert np.abs(ours - ck.oracle_logits(folder, ids)).max() < 1e-3
 
 
-@optimized
+@pytest.mark.optimized
 def test_real_logits_match_transformers(smol):
     ids = ck.small_llm(smol).tokenizer.encode(" ".join(ck.QUESTIONS))
     assert np.abs(ck.our_logits(smol, ids) - ck.oracle_logits(smol, ids)).max() < 1e-3
 
 
-@optimized
+@pytest.mark.optimized
 def test_real_greedy_tokens_match_transformers(smol):
     llm = ck.small_llm(smol)
     prompts = [encode_chat(llm.tokenizer, [{"role": "user", "content": q}]) for q in ck.QUESTIONS]
@@ -59,7 +60,7 @@ def test_each_int8_switch_works_alone(tiny, flag, portable):
     assert 1e-6 < ck.mean_kl(ck.oracle_logits(tiny, ids), ours) < 2e-3
 
 
-@optimized
+@pytest.mark.optimized
 def test_bfloat16_keeps_its_place_at_position_8191(tiny):
     ids = ck.random_ids(8192)
     ours = ck.our_logits(tiny, ids, dtype="bfloat16", max_cache_length=8192, max_batch_tokens=512)

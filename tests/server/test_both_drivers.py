@@ -14,6 +14,7 @@ from tests.processes import decode, serving
 from tests.server.calls import call, code_of
 
 pytestmark = pytest.mark.optimized
+STOP = 2  # The token that ends an answer, which is not sent.
 
 
 @pytest.fixture(scope="module", params=["jetllama", "jetstream"])
@@ -57,8 +58,8 @@ def test_more_requests_than_slots_each_get_the_oracles_tokens(server, smol, toke
     with ThreadPoolExecutor(len(prompts)) as threads:
         answers = list(threads.map(lambda prompt: decode(server.stub(), prompt, 10)[0], prompts))
     for prompt, answer in zip(prompts, answers):
-        whole = answer if len(answer) == 10 else [*answer, 2]  # The token that ends it is not sent.
-        assert 2 not in answer
+        whole = answer if len(answer) == 10 else [*answer, STOP]
+        assert STOP not in answer
         assert whole == ck.oracle_choices(smol, tokenizer(prompt).input_ids, whole)
 
 
