@@ -18,7 +18,7 @@ from jetllama.analysis import floors
 from jetllama.analysis.chips import CHIPS, Chip, find_topology
 from jetllama.engine import programs
 from jetllama.engine.config import EngineConfig
-from jetllama.engine.layout import SPLIT, Layout, bucket_for
+from jetllama.engine.layout import SPLIT, Layout, bucket_for, with_even_shares
 from jetllama.engine.memory import fits_whole
 from jetllama.engine.truncation import TOP_K_PASSES
 from jetllama.errors import ConfigError
@@ -85,7 +85,7 @@ class Step:
         chip, devices = find_topology(topology)
         if chip not in HERTZ:
             raise ConfigError(f"--topology={topology} cannot be counted; use a v5e or v6e slice")
-        layout = Layout.of(config, model, stored_scheme, devices)
+        layout = Layout.of(with_even_shares(config, model), model, stored_scheme, devices)
         if not fits_whole(layout, chip.memory):
             raise ConfigError(f"this does not fit on {topology}; `jetllama plan` says what would")
         return cls(topology, chip, layout, Workload.of(layout, context, prompt), dump_folder)

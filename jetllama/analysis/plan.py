@@ -10,7 +10,7 @@ from jetllama.analysis.compiled import Findings, inspect
 from jetllama.engine import memory, programs
 from jetllama.engine.config import EngineConfig
 from jetllama.engine.devices import idle_devices_advice, replica_devices
-from jetllama.engine.layout import Layout, bucket_for
+from jetllama.engine.layout import Layout, bucket_for, with_even_shares
 from jetllama.engine.operations import Lowering
 from jetllama.engine.source import Source
 
@@ -83,6 +83,7 @@ def compile_and_inspect(layout: Layout, lowering: Lowering, size: int) -> Findin
 def plan(config: EngineConfig, topology: str) -> SlicePlan:
     chip, devices = find_topology(topology)
     source = Source.open(replace(config, random_weights=config.checkpoint_path is None))
+    config = with_even_shares(config, source.checkpoint.config)
     replicas = config.data_parallel
     planner = source.planner(replica_devices(devices, replicas, config.tensor_parallel)[0])
     layout = planner(replace(config, cache_tokens=None))

@@ -36,7 +36,9 @@ class EngineConfig:
     )
     batch_size: int = option(16, "The most sequences that run at once.", least=1)
     max_cache_length: int | None = option(
-        None, "The longest prompt plus answer. Default: the model's limit, up to 4096.", least=2
+        None,
+        "The longest prompt plus answer. Default: the model's limit, or what the cache holds.",
+        least=2,
     )
     context_length: int | None = option(
         None, "The longest prompt. Default: all that --max_cache_length allows.", least=1
@@ -45,7 +47,10 @@ class EngineConfig:
         512, "The most tokens in a step. Fewer keeps streams smooth beside long prompts.", least=1
     )
     cache_tokens: int | None = option(
-        None, "Caps the KV cache. Default: batch size times length, or what fits.", least=1
+        None,
+        "Caps the KV cache. Default: 4096 for each of the batch, and 65536 at least; or "
+        "the batch size times --max_cache_length.",
+        least=1,
     )
     tensor_parallel: int | None = option(
         None, "Devices to split the model over. Default: as many as it can use.", least=1

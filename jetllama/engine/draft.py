@@ -11,14 +11,18 @@ _ROWS_PER_SEQUENCE = 4  # With fewer for each, in the large model's step, drafti
 
 def draft_config(config: EngineConfig, large: Layout, draft: Checkpoint) -> EngineConfig:
     """It is quantized as the large model is asked to be, unless it is stored so already."""
+    sequences = max(1, min(large.sequences, large.sample_rows // _ROWS_PER_SEQUENCE))
+    length = min(large.length, draft.config.max_length)
+    share = large.pages * large.page_size * sequences // large.sequences
     return EngineConfig(
         config.draft_checkpoint_path,
         dtype=config.dtype,
         quantize_weights=config.quantize_weights or None,
         quantize_type=None if draft.scheme else config.quantize_type,
         quantize_kv_cache=config.quantize_kv_cache,
-        batch_size=max(1, min(large.sequences, large.sample_rows // _ROWS_PER_SEQUENCE)),
-        max_cache_length=min(large.length, draft.config.max_length),
+        batch_size=sequences,
+        max_cache_length=length,
+        cache_tokens=max(length, share),
         max_batch_tokens=config.max_batch_tokens,
         portable_kernels=config.portable_kernels,
         compile_cache_dir=config.compile_cache_dir,

@@ -1,7 +1,7 @@
 """Every shape that is compiled, and the memory that those shapes take on a device."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -27,7 +27,11 @@ from jetllama.models.tensors import Tensor
 from jetllama.quantization.schemes import Formats, scheme_named
 
 SPLIT = P(None, MESH_AXIS)  # Pages by KV head, and anything [rows, V] by vocabulary.
-_DEFAULT_LENGTH = 4096
+# By default the cache has this many tokens for each place in the batch, and one sequence may use
+# all of it. A small batch gets as much as the default one, so that long prompts still fit.
+_TOKENS_PER_SEQUENCE = 4096
+_FEWEST_CACHE_TOKENS = EngineConfig.batch_size * _TOKENS_PER_SEQUENCE
+_ROOM_FOR_AN_ANSWER = 1024  # After the longest prompt.
 _BUCKETS_PER_OCTAVE = 4
 _CLOSEST_BUCKETS = 64
 
@@ -56,6 +60,39 @@ def nbytes(tree: Any) -> int:
     """Over all devices. An array that appears twice, as a tied embedding does, counts once."""
     leaves = {id(leaf): leaf for leaf in jax.tree.leaves(tree)}.values()
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+
+
+def _even_share(config: EngineConfig, model: ModelConfig) -> int:
+    share = max(_TOKENS_PER_SEQUENCE, (config.context_length or 0) + _ROOM_FOR_AN_ANSWER)
+    return min(share, model.max_length)
+
+
+def with_even_shares(config: EngineConfig, model: ModelConfig) -> EngineConfig:
+    """With a length that every sequence can reach at once in the default cache, if none is set."""
+    return replace(config, max_cache_length=config.max_cache_length or _even_share(config, model))
+
+
+def _length_and_cache_tokens(config: EngineConfig, model: ModelConfig) -> tuple[int, int]:
+    """The longest sequence, and the most tokens that the cache may hold."""
+    length = config.max_cache_length
+    if length is None:
+        shares = config.batch_size * _even_share(config, model)
+        cache_tokens = config.cache_tokens or max(shares, _FEWEST_CACHE_TOKENS)
+        length = max(min(model.max_length, cache_tokens), 2)
+    else:
+        cache_tokens = config.cache_tokens or 1 << 60
+    if length > model.max_length:
+        raise ConfigError(
+            f"--max_cache_length={length} is past the model's limit; use {model.max_length} or less"
+        )
+    if (config.context_length or 0) > length:
+        raise ConfigError(
+            f"--context_length={config.context_length} is more than --max_cache_length={length}; "
+            "lower the first or raise the second"
+        )
+    if cache_tokens < length:
+        raise ConfigError(f"--cache_tokens cannot hold one sequence; use {length} or more")
+    return length, cache_tokens
 
 
 @dataclass(frozen=True)
@@ -97,21 +134,9 @@ class Layout:
         backend = select_backend(
             devices[0].platform, np.dtype(config.dtype), config.portable_kernels
         )
-        wanted = max(_DEFAULT_LENGTH, (config.context_length or 0) + 1024)
-        length = config.max_cache_length or min(model.max_length, wanted)
-        if length > model.max_length:
-            raise ConfigError(
-                f"--max_cache_length={length} is past the model's limit; use {model.max_length} or less"
-            )
-        if (config.context_length or 0) > length:
-            raise ConfigError(
-                f"--context_length={config.context_length} is more than --max_cache_length={length}; "
-                "lower the first or raise the second"
-            )
+        length, cache_tokens = _length_and_cache_tokens(config, model)
         page_size = backend.page_size(config.batch_size, length)
         each = ceil_div(length, page_size)
-        if (config.cache_tokens or length) < length:
-            raise ConfigError(f"--cache_tokens cannot hold one sequence; use {length} or more")
         rows = max(config.batch_size, 1 + config.draft_tokens)
         tokens = max(config.max_batch_tokens, rows)
         return cls(
@@ -127,9 +152,7 @@ class Layout:
             sample_rows=max(rows, min(tokens, 16)),  # Prompt logprobs take a row for each token.
             draft_tokens=config.draft_tokens,
             page_size=page_size,
-            pages=min(
-                config.batch_size * each, ceil_div(config.cache_tokens or 1 << 60, page_size)
-            ),
+            pages=min(config.batch_size * each, ceil_div(cache_tokens, page_size)),
             adapter_places=config.adapter_places,
             adapter_rank=config.max_lora_rank,
             imported=imported,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from jetllama.engine.config import EngineConfig
-from jetllama.engine.layout import Layout
+from jetllama.engine.layout import Layout, with_even_shares
 from jetllama.errors import ConfigError
 from jetllama.quantization.schemes import INT4_BLOCKWISE
 
@@ -18,6 +18,7 @@ _QUANTIZATION_LEVELS: tuple[Changes, ...] = (
     {"quantize_weights": True, "quantize_kv_cache": True},
     {"quantize_weights": True, "quantize_type": INT4_BLOCKWISE.name, "quantize_kv_cache": True},
 )
+_SHORTEST_DEFAULT = 1024  # A length is never cut below this unasked.
 _USABLE_ON_CPU = 0.8
 _USABLE_ON_ACCELERATOR = 0.96
 
@@ -99,9 +100,36 @@ def remedies(config: EngineConfig, plan: Planner, memory: int) -> list[str]:
     return [_as_flags(changes) for changes in found] or ["more devices, or a smaller model"]
 
 
+def _cut_to_fit(config: EngineConfig, plan: Planner, memory: int) -> Layout:
+    """The longest sequence that fits, with a pool for that one alone."""
+
+    def alone(length: int) -> EngineConfig:
+        return replace(config, max_cache_length=length, cache_tokens=length)
+
+    def too_long(length: int) -> bool:
+        layout = plan(alone(length))
+        return pages_that_fit(layout, memory) < layout.table_width
+
+    longest = plan(config)
+    shortest = max(min(_SHORTEST_DEFAULT, longest.length), config.context_length or 0)
+    lengths = range(shortest, longest.length + 1, longest.page_size)
+    if fitting := bisect_right(lengths, False, key=too_long):
+        return plan(alone(lengths[fitting - 1]))
+    shared = with_even_shares(replace(config, cache_tokens=None), longest.model)
+    return fit(shared, plan, memory, whole=False)  # This refuses, and says what would fit.
+
+
 def fit(config: EngineConfig, plan: Planner, memory: int | None, whole: bool) -> Layout:
-    """Caps the pool at what fits, unless it must be `whole`; refuses what cannot run."""
+    """Caps the pool at what fits, unless it must be `whole`; refuses what cannot run.
+
+    A length that was left to us is cut to the pool.
+    """
     layout = plan(config)
+    if config.max_cache_length is None:
+        if whole:
+            return fit(with_even_shares(config, layout.model), plan, memory, whole=True)
+        if memory is not None and pages_that_fit(layout, memory) < layout.table_width:
+            return _cut_to_fit(config, plan, memory)
     if whole and not layout.whole_pool:
         raise ConfigError("JetStream's orchestrator needs the whole cache; drop --cache_tokens")
     if memory is None:

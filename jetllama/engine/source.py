@@ -141,9 +141,28 @@ class Source:
             )
         layout = memory.fit(self.config, plan, room, whole=role is not None)
         self.checkpoint.open_weights()  # Only now, so that a refusal costs no download.
-        if layout.model == self.checkpoint.config and layout.formats == self.formats():
-            return layout
-        return memory.fit(self.config, plan, room, whole=role is not None)
+        if layout.model != self.checkpoint.config or layout.formats != self.formats():
+            layout = memory.fit(self.config, plan, room, whole=role is not None)
+        self._log_cuts(layout, wanted=plan(self.config))
+        return layout
+
+    def _log_cuts(self, layout: Layout, wanted: Layout) -> None:
+        """One line, if sequences are shorter than the model's or the cache is smaller than asked."""
+        tokens = layout.pages * layout.page_size
+        if self.config.max_cache_length is None and layout.length < layout.model.max_length:
+            logger.warning(
+                "Sequences are cut to %d tokens, from the model's %d, by the size of the cache; "
+                "--max_cache_length sets their length",
+                layout.length,
+                layout.model.max_length,
+            )
+        elif layout.pages < wanted.pages:
+            logger.warning(
+                "Memory allows a cache of %d tokens, short of %d; when it fills, the newest "
+                "requests wait and are recomputed",
+                tokens,
+                wanted.pages * wanted.page_size,
+            )
 
     def load(self, layout: Layout) -> Runner:
         use_compile_cache(self.config.compile_cache_dir)
@@ -157,14 +176,6 @@ class Source:
             memory.gib(layout.cache_bytes),
             memory.gib(layout.working_bytes + layout.prefix_bytes),
         )
-        if not layout.whole_pool:
-            logger.warning(
-                "The cache holds %d tokens, short of %d sequences of %d; when it fills, the newest "
-                "requests wait and are recomputed",
-                layout.pages * layout.page_size,
-                layout.sequences,
-                layout.length,
-            )
         started_at = time.monotonic()
         self.checkpoint.quantizing_seconds = 0.0
         model = load_model(

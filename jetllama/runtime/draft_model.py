@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from weakref import WeakKeyDictionary
 
+from jetllama.arrays import ceil_div
 from jetllama.engine.layout import Layout
 from jetllama.engine.operations import State
 from jetllama.engine.runner import Runner
@@ -71,11 +72,16 @@ class DraftModel:
             return [each.sequence.tokens[-1:] for each in wanted]
         share = self._target.sample_rows // len(wanted) - 1
         lengths = []
+        free_pages = layout.pages
         for sequence, most, _ in wanted:
             record = self._records.setdefault(sequence, _Record())
             record.judge(sequence.tokens)
             most = min(most, share, layout.length - len(sequence.tokens))
-            lengths.append(record.best_length(most, self._cost) if most > 0 else 0)
+            longest = min(len(sequence.tokens) + self._target.draft_tokens, layout.length)
+            pages = ceil_div(longest, layout.page_size)
+            drafts = most > 0 and pages <= free_pages
+            free_pages -= pages if drafts else 0
+            lengths.append(record.best_length(most, self._cost) if drafts else 0)
         try:
             guesses = self._guess(wanted, lengths)
         except Exception:

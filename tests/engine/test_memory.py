@@ -84,3 +84,42 @@ def test_advice_to_shorten_sequences_shortens_the_prompt_limit_too(gib):
     advised = replace(config, max_cache_length=length, context_length=min(length, 1024))
     assert memory.fits_whole(PLAN(advised), gib << 30)
     assert not memory.fits_whole(PLAN(replace(advised, max_cache_length=length + 16)), gib << 30)
+
+
+def default_layout(size, gib, *, whole=False, **flags):
+    config = EngineConfig(model=size[0], size=size[1], random_weights=True, **flags)
+    plan = Source.open(config).planner(jax.devices("cpu")[:1])
+    return memory.fit(config, plan, int(gib * 2**30), whole=whole)
+
+
+@pytest.mark.parametrize(
+    ("size", "flags", "length", "tokens"),
+    [
+        (("llama-3", "8b"), {}, 8192, 16 * 4096),
+        (("llama-3.1", "8b"), {}, 16 * 4096, 16 * 4096),
+        (("llama-3.1", "8b"), {"batch_size": 1}, 16 * 4096, 16 * 4096),
+        (("llama-3.1", "8b"), {"batch_size": 64}, 131072, 64 * 4096),
+        (("llama-3.1", "8b"), {"cache_tokens": 2048}, 2048, 2048),
+        (("llama-3.1", "8b"), {"max_cache_length": 512}, 512, 16 * 512),
+        (("llama-3.1", "8b"), {"whole": True}, 4096, 16 * 4096),
+    ],
+)
+def test_the_default_length_is_the_model_s_as_far_as_the_cache_goes(size, flags, length, tokens):
+    layout = default_layout(size, 128, **flags)
+    assert (layout.length, layout.pages * layout.page_size) == (length, tokens)
+
+
+def test_the_default_length_is_cut_to_what_memory_allows():
+    layout = default_layout(("llama-3.1", "8b"), 22)
+    assert 4096 < layout.length == layout.pages * layout.page_size < 16 * 4096
+    assert 0.799 * 22 < layout.total_bytes / 2**30 <= 0.8 * 22
+    with pytest.raises(ConfigError, match="it would fit with --quantize_weights"):
+        default_layout(("llama-3.1", "8b"), 16)
+
+
+@pytest.mark.parametrize(("cache_tokens", "lines"), [(None, 0), (1024, 1)])
+def test_one_line_says_when_the_default_length_is_cut(tiny, caplog, cache_tokens, lines):
+    Source.open(EngineConfig(str(tiny), cache_tokens=cache_tokens)).layout()
+    expected = "Sequences are cut to 1024 tokens, from the model's 16384"
+    warnings = [each.message for each in caplog.records if each.levelname == "WARNING"]
+    assert [each[: len(expected)] for each in warnings] == [expected] * lines

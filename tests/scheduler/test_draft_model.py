@@ -63,6 +63,13 @@ def test_a_model_that_drafts_for_itself_is_always_right(tiny, temperature):
         assert acceptance(llm) == 1 and llm._loop.stats().programs == compiled
 
 
+def test_only_the_sequences_that_fit_the_draft_s_cache_are_drafted_for(tiny, near, plain):
+    flags = {"batch_size": 16, "max_cache_length": 160, "cache_tokens": 640, "max_batch_tokens": 64}
+    with ck.small_llm(tiny, draft_checkpoint_path=near, **flags) as llm:
+        assert answers(llm, ck.greedy(70)) == answers(plain, ck.greedy(70))
+        assert acceptance(llm) > 0.2 and ck.is_idle(llm)
+
+
 def test_under_load_the_draft_model_does_not_run(tiny, near, monkeypatch):
     with ck.small_llm(tiny, draft_checkpoint_path=near, batch_size=16, max_batch_tokens=64) as llm:
         steps = []
