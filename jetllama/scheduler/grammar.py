@@ -3,34 +3,29 @@
 import json
 import re
 import threading
+import time
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 import llguidance
+from cachetools import LRUCache, cached
 
 from jetllama.errors import RequestError
+from jetllama.grammar.lark import Rules, complaint, new_matcher
+from jetllama.grammar.schema_rules import schema_rule
+from jetllama.grammar.schemas import SchemaError
+from jetllama.grammar.syntax import ARGUMENT_SYNTAXES, ONE_LINE_JSON, Json
 from jetllama.scheduler.constraint import Constraint, allows
 from jetllama.scheduler.grammar_spec import GrammarSpec, ToolSchema
 from jetllama.tokenization.tokenizer import Tokenizer, any_of
 
 _LONGEST_COMPLAINT = 300  # Characters of llguidance's own message.
-# With free whitespace, a small model can pad an answer until it runs out of tokens.
-_JSON_STYLE: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-}
-_QUIET = llguidance.LLParserLimits(verbose_errors=False)  # Or an error dumps the parser's state.
 _MAY_NAME_A_CONTROL = re.compile(r"\\[xuUafv]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
-# How llguidance's messages begin, and what to say where they would mislead.
-_REWORDED = {
-    "oneOf constraints": "`oneOf` works only where its branches cannot overlap; use `anyOf`",
-    "NoExtension": "no token of this model can continue it",
-    "lexer error": "it has too many ways to match",
-    "panic": "it cannot be compiled",
-}
+# A compiled grammar's memory cannot be asked for, but it grows with the time that compiling took.
+_KEPT_GRAMMARS = 256
+_KEPT_SECONDS = 16.0
 
 
 class Vocabulary:
@@ -104,7 +99,7 @@ class _GrammarConstraint:
             self.mask = matcher.compute_bitmask()
         if matcher.is_error():
             raise RequestError(
-                f"the schema or regex cannot be followed further: {_complaint(matcher)}"
+                f"the schema or regex cannot be followed further: {complaint(matcher)}"
             )
         return matcher.is_stopped()
 
@@ -125,13 +120,6 @@ class _GrammarConstraint:
         return masks
 
 
-def _complaint(matcher: llguidance.LLMatcher) -> str:
-    """The matcher's error, on one short line."""
-    error = " ".join(matcher.get_error().split())
-    reworded = (ours for theirs, ours in _REWORDED.items() if error.startswith(theirs))
-    return next(reworded, error[:_LONGEST_COMPLAINT])
-
-
 def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
     """Every object in a schema, at any depth."""
     unvisited = [schema]
@@ -144,20 +132,17 @@ def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
             unvisited += node
 
 
-def _inline(schema: dict[str, Any], **options: bool) -> str:
-    """A schema as the right side of a Lark rule."""
-    # Models that were trained on `json.dumps` write an accented letter as an escape.
-    style = _JSON_STYLE | {"json_allow_general_unicode_escapes": True} | options
-    return f"%json {json.dumps({**schema, 'x-guidance': style})}"
-
-
-def _without_patterns(schema_json: str) -> dict[str, Any]:
-    """llguidance lacks some of what a regex may have, such as a look ahead."""
-    schema: dict[str, Any] = json.loads(schema_json)
-    for node in subschemas(schema):
-        if isinstance(node.get("pattern"), str):
-            del node["pattern"]
-    return schema
+def _arguments_rule(rules: Rules, tool: ToolSchema, syntax: Json) -> str:
+    """The whole schema; or else those of its parts that can be enforced; or else any object."""
+    if tool.enforced:
+        try:
+            return schema_rule(rules, json.loads(tool.schema), syntax, strict=tool.strict)
+        except SchemaError as error:
+            if tool.strict:
+                raise RequestError(
+                    f"`tools` has a strict schema for {tool.name} that cannot be enforced: {error}"
+                ) from None
+    return schema_rule(rules, {"type": "object"}, syntax, strict=False)
 
 
 class Compiler:
@@ -170,12 +155,7 @@ class Compiler:
 
     def compile(self, spec: GrammarSpec) -> Grammar:
         try:
-            if spec.rules is not None:
-                matcher = self._from_rules(spec)
-            elif spec.regex is not None:
-                matcher = self._from_regex(spec.regex)
-            else:
-                matcher = self._from_schema(str(spec.schema))
+            matcher = new_matcher(self._index, self._lark(spec), len(spec.tools))
         except RequestError:
             raise
         except ValueError as error:
@@ -183,81 +163,39 @@ class Compiler:
                 f"{spec.noun} is invalid: {str(error)[:_LONGEST_COMPLAINT]}"
             ) from error
         mask = matcher.compute_bitmask()  # The first is the slow one, and shows up some faults.
-        if matcher.is_error():
-            raise RequestError(f"{spec.noun} is invalid or too complex: {_complaint(matcher)}")
-        if spec.schema is not None:
-            for node in subschemas(json.loads(spec.schema)):
-                self._refuse_spent_patterns(node)
-        return Grammar(matcher, mask)
+        if not matcher.is_error():
+            return Grammar(matcher, mask)
+        if spec.loosened() != spec:
+            return self.compile(spec.loosened())
+        raise RequestError(f"{spec.noun} is invalid or too complex: {complaint(matcher)}")
 
-    def _from_rules(self, spec: GrammarSpec) -> llguidance.LLMatcher:
-        lines = [str(spec.rules)]
+    def _lark(self, spec: GrammarSpec) -> str:
+        rules = Rules()
         if spec.regex is not None:
-            lines.append(f"answer: /{llguidance.regex_to_lark(spec.regex)}/")
+            rules.define("answer", rules.terminal(self._regex(spec.regex)))
         elif spec.schema is not None:
-            lines.append(f"answer: {_inline(json.loads(spec.schema))}")
-        lines += [f"arguments_{n}: {self._arguments(tool)}" for n, tool in enumerate(spec.tools)]
-        return self._matcher("\n".join(lines))
+            schema = json.loads(spec.schema)
+            rules.define("answer", schema_rule(rules, schema, ONE_LINE_JSON, strict=True))
+        for number, tool in enumerate(spec.tools):
+            arguments = _arguments_rule(rules, tool, ARGUMENT_SYNTAXES[spec.argument_syntax])
+            rules.define(f"arguments_{number}", arguments)
+        return "\n".join([spec.rules or "start: answer", *rules.lines])
 
-    def _arguments(self, tool: ToolSchema) -> str:
-        """The whole schema; or else those of its rules that can be compiled; or else any object."""
-        schema = json.loads(tool.schema)
-        loosely = partial(_inline, lenient=True, coerce_one_of=True)
-        for rule in (_inline(schema), loosely(schema), loosely(_without_patterns(tool.schema))):
-            matcher = self._matcher(f"start: {rule}")
-            try:
-                if matcher.is_error():
-                    raise RequestError(_complaint(matcher))
-                for node in subschemas(schema):
-                    self._refuse_spent_patterns(node)
-            except RequestError as error:
-                if tool.strict:
-                    raise RequestError(
-                        f"`tools` has a strict schema for {tool.name} that cannot be enforced: {error}"
-                    ) from None
-                continue
-            return rule
-        return _inline({"type": "object"})
-
-    def _matcher(self, source: str) -> llguidance.LLMatcher:
-        return llguidance.LLMatcher(self._index, source, log_level=0, limits=_QUIET)
-
-    def _from_schema(self, schema: str) -> llguidance.LLMatcher:
-        return self._matcher(
-            llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_STYLE)
-        )
-
-    def _from_regex(self, regex: str) -> llguidance.LLMatcher:
+    def _regex(self, regex: str) -> str:
         """Some tokenizers have no token for a few control characters. No answer may lead to one."""
+        wanted = f"/{llguidance.regex_to_lark(regex)}/" if regex else '""'
         missing = "".join(f"\\x{byte:02x}" for byte in range(128) if byte not in self._byte_ids)
-        if not (missing and _MAY_NAME_A_CONTROL.search(regex)):
-            return self._matcher(llguidance.LLMatcher.grammar_from_regex(regex))
-        wanted = llguidance.regex_to_lark(regex)
-        return self._matcher(f"start: TEXT\nTEXT: /{wanted}/ & /[^{missing}]*/")
+        if missing and _MAY_NAME_A_CONTROL.search(regex):
+            return f"{wanted} & /[^{missing}]*/"
+        return wanted
 
-    def _refuse_spent_patterns(self, node: dict[str, Any]) -> None:
-        """Refuses a closed object whose patterns match only names that it lists.
 
-        llguidance would allow a comma after the last property, and then find no name to follow it.
-        """
-        patterns, names = node.get("patternProperties"), node.get("properties")
-        if not (isinstance(patterns, dict) and isinstance(names, dict) and patterns and names):
-            return
-        if node.get("additionalProperties") is not False:
-            return
-        only_by_pattern = {
-            "type": "object",
-            "properties": dict.fromkeys(names, False),
-            "patternProperties": dict.fromkeys(patterns, True),
-            "additionalProperties": False,
-        }
-        probe = self._from_schema(json.dumps(only_by_pattern))
-        opening = [self._byte_ids[byte] for byte in b'{"' if byte in self._byte_ids]
-        if not probe.is_error() and probe.validate_tokens(opening) < len(opening):
-            raise RequestError(
-                "the JSON schema is invalid: its `patternProperties` match only names that are in "
-                "`properties`; move their rules there"
-            )
+class _Compiled(NamedTuple):
+    grammar: Grammar
+    seconds: float  # Of processor time.
+
+    def cost(self) -> float:
+        return max(self.seconds, _KEPT_SECONDS / _KEPT_GRAMMARS)
 
 
 class Grammars:
@@ -267,7 +205,8 @@ class Grammars:
         self._tokenizer = tokenizer
         self._lock = threading.Lock()
         self._compiler: Compiler | None = None
-        self._recent = lru_cache(maxsize=16)(self._compile)
+        recent: LRUCache[Any, _Compiled] = LRUCache(_KEPT_SECONDS, getsizeof=_Compiled.cost)
+        self._recent = cached(recent, lock=threading.Lock())(self._compile)
 
     def compiler(self) -> Compiler:
         """Built at first need, or at warm-up."""
@@ -278,7 +217,10 @@ class Grammars:
 
     def compile(self, spec: GrammarSpec) -> Grammar:
         """Other threads run meanwhile."""
-        return self._recent(spec)
+        return self._recent(spec).grammar
 
-    def _compile(self, spec: GrammarSpec) -> Grammar:
-        return self.compiler().compile(spec)
+    def _compile(self, spec: GrammarSpec) -> _Compiled:
+        compiler = self.compiler()
+        started_at = time.thread_time()
+        grammar = compiler.compile(spec)
+        return _Compiled(grammar, time.thread_time() - started_at)

@@ -10,6 +10,7 @@ class ToolSchema(NamedTuple):
     name: str
     schema: str  # As JSON.
     strict: bool  # If not, a schema that cannot be compiled gives way to a looser one.
+    enforced: bool = True  # If not, the arguments may be any object.
 
 
 class GrammarSpec(NamedTuple):
@@ -22,6 +23,7 @@ class GrammarSpec(NamedTuple):
     schema: str | None = None  # As JSON.
     rules: str | None = None
     tools: tuple[ToolSchema, ...] = ()
+    argument_syntax: str = "json"  # One of `ARGUMENT_SYNTAXES`.
 
     @classmethod
     def of(cls, params: SamplingParams) -> "GrammarSpec | None":
@@ -31,8 +33,7 @@ class GrammarSpec(NamedTuple):
 
     def loosened(self) -> "GrammarSpec":
         """With any object allowed as the arguments of each tool that is not strict."""
-        anything = json.dumps({"type": "object"})
-        tools = (tool if tool.strict else tool._replace(schema=anything) for tool in self.tools)
+        tools = (tool._replace(enforced=tool.strict) for tool in self.tools)
         return self._replace(tools=tuple(tools))
 
     @property

@@ -33,7 +33,7 @@ _VERDICTS_KEPT = 4096
 def _operators(spec: GrammarSpec) -> int:
     """The most groups and repetitions in any one of the grammar's regexes."""
     regexes = [spec.regex]
-    schemas = filter(None, [spec.schema, *(tool.schema for tool in spec.tools)])
+    schemas = filter(None, [spec.schema, *(tool.schema for tool in spec.tools if tool.enforced)])
     for node in subschemas(list(map(json.loads, schemas))):
         patterns = node.get("patternProperties")
         regexes += [node.get("pattern"), *(patterns if isinstance(patterns, dict) else ())]

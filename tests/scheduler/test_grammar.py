@@ -158,8 +158,6 @@ CLOSED = record(a={"type": "boolean"})
     [
         ({"regex": r"a\x04b"}, "no token of this model"),
         ({"regex": "[ab]{3}(\x04|\x06)"}, "no token of this model"),
-        ({"json_schema": CLOSED | {"patternProperties": {"^a$": {}}}}, "move their rules"),
-        ({"json_schema": {"items": CLOSED | {"patternProperties": {"^(a)$": {}}}}}, "move their"),
         ({"json_schema": {"oneOf": [{"type": "object"}, CLOSED]}}, "use `anyOf`"),
     ],
 )
@@ -174,6 +172,8 @@ def test_a_grammar_with_a_dead_end_is_refused_briefly_before_it_starts(smol, opt
 def test_near_misses_of_those_are_answered(smol):
     tokenizer = load_tokenizer(open_folder(smol))
     assert set(walks(tokenizer, regex=r"(a\x04|b/\x41)c")) == {"b/Ac"}
+    spent = CLOSED | {"patternProperties": {"^(a)$": {}}}
+    assert {tuple(json.loads(text)) for text in walks(tokenizer, json_schema=spent)} == {("a",)}
     schema = CLOSED | {"patternProperties": {"^[ab]$": {"type": "boolean"}}}
     answers = [json.loads(text) for text in walks(tokenizer, json_schema=schema)]
-    assert {tuple(answer) for answer in answers} == {("a",), ("a", "b")}
+    assert {tuple(answer) for answer in answers} == {("a",), ("a", "b"), ("b", "a")}

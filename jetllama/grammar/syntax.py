@@ -1,0 +1,179 @@
+"""How values are spelt: as JSON, as Python's arguments, or in `<parameter=...>` tags.
+
+Each method gives the body of a Lark terminal or rule. llguidance's lexer is greedy and never goes
+back, so a space always belongs to the punctuation beside it, and a key to what follows it.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from jetllama.grammar import lark
+from jetllama.grammar.lark import ANYTHING, Rules
+
+# Bounded, since with free whitespace a small model can pad an answer until it runs out of tokens.
+SPACE = r"(?: |\n[ \t]{0,40})?"
+END_PARAMETER = "</parameter>\n"
+PLAIN_KEYWORD = r"[A-Za-z0-9_.$@-]+"
+_HEX = "[0-9a-fA-F]"
+# Half of a surrogate pair is not text, so only whole pairs are allowed.
+_UNICODE_ESCAPE = (
+    rf"\\u(?:[0-9a-ce-fA-CE-F]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}"
+    rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})"
+)
+_UNESCAPED = r'[^"\\\x00-\x1f]'
+_JSON_CHARACTER = rf'(?:{_UNESCAPED}|\\["\\/bfnrt]|{_UNICODE_ESCAPE})'
+
+
+def json_rule(schema: dict[str, Any]) -> str:
+    """llguidance's own rule for a number or a string."""
+    return f"%json {json.dumps({**schema, 'x-guidance': {'whitespace_flexible': False}})}"
+
+
+class Json:
+    """With `space` as the pattern of what may come inside brackets and after a comma."""
+
+    key_characters = f"{_JSON_CHARACTER}*"
+    unescaped_key_characters = f"{_UNESCAPED}*"
+    # Whether llguidance's own strings, which know formats, are written as this syntax writes them.
+    has_json_strings = True
+
+    def __init__(self, space: str) -> None:
+        self.open_object = lark.regex(rf"\{{{space}")
+        self.close_object = lark.regex(rf"{space}\}}")
+        self.open_array = lark.regex(rf"\[{space}")
+        self.close_array = lark.regex(rf"{space}\]")
+        self.comma = lark.regex(f",{space}")
+        self.inner: Json = self  # The syntax of an object's or an array's members.
+
+    def spellings(self, value: Any) -> list[str]:
+        """Of a scalar. Models that learnt from `json.dumps` write an accented letter as an escape."""
+        numbers = [int(value), float(value)] if _is_small_whole_number(value) else [value]
+        return [json.dumps(each, ensure_ascii=only) for each in numbers for only in (False, True)]
+
+    def constant(self, value: Any) -> str:
+        return lark.any_literal(self.spellings(value))
+
+    def string(self, least: int, most: int | None, patterns: Sequence[str] = ()) -> str:
+        """`patterns` are given only to a syntax without JSON's strings."""
+        return lark.regex(f'"{_JSON_CHARACTER}{lark.repeats(least, most)}"')
+
+    def key(self, name: str) -> str:
+        return f"{self.constant(name)} /: ?/"
+
+    def key_spellings(self, name: str) -> list[str]:
+        """As `key_characters` would match it."""
+        return [json.dumps(name, ensure_ascii=only)[1:-1] for only in (False, True)]
+
+    def key_matching(self, characters: str) -> str:
+        return rf'"\"" ({characters}) /": ?/'
+
+    def ended(self, rules: Rules, value: str) -> str:
+        """A number, an array or an object, with whatever must follow it."""
+        return value
+
+
+def _is_small_whole_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 2**53 and value == int(value)
+
+
+class PythonLiteral(Json):
+    """Takes JSON's spellings too, since models mix the two.
+
+    A string with a pattern or a format must have double quotes.
+    """
+
+    def spellings(self, value: Any) -> list[str]:
+        is_plain = not isinstance(value, str) or value.isprintable()
+        return [*super().spellings(value), *([repr(value)] if is_plain else [])]
+
+    def string(self, least: int, most: int | None, patterns: Sequence[str] = ()) -> str:
+        # Python keeps an escape that it does not know, which then counts as two characters.
+        letters = r"[^xuUN0-7av\n]" if most is None else r"""["'\\bfnrt]"""
+        escape = rf"\\{letters}|\\x{_HEX}{{2}}|{_UNICODE_ESCAPE}"
+        count = lark.repeats(least, most)
+        return lark.regex("|".join(rf"{q}(?:[^{q}\\]|{escape}){count}{q}" for q in "\"'"))
+
+    def key_matching(self, characters: str) -> str:
+        single_quoted = f""""'" (({characters}) & /[^']*/) /': ?/"""
+        return f"{super().key_matching(characters)} | {single_quoted}"
+
+
+class PythonArguments(Json):
+    """`a=1, b="x")`, after a call's opening bracket."""
+
+    key_characters = unescaped_key_characters = PLAIN_KEYWORD
+
+    def __init__(self) -> None:
+        super().__init__(SPACE)
+        self.open_object = lark.regex(SPACE) + "?"
+        self.close_object = lark.regex(rf"{SPACE}\)")
+        self.inner = PythonLiteral(SPACE)
+
+    def key(self, name: str) -> str:
+        return f"{lark.literal(python_keyword(name))} / ?= ?/"
+
+    def key_matching(self, characters: str) -> str:
+        return f"({characters}) / ?= ?/"
+
+
+def python_keyword(name: str) -> str:
+    """A name that could not be told from the syntax around it is quoted."""
+    return name if re.fullmatch(PLAIN_KEYWORD, name) else json.dumps(name, ensure_ascii=False)
+
+
+class ParameterValue(Json):
+    """What is inside a tag, up to its end: a string as it is, and anything else as JSON."""
+
+    has_json_strings = False
+    _END = lark.regex(rf"\n?{END_PARAMETER}")
+
+    def __init__(self) -> None:
+        super().__init__(SPACE)
+        self.inner = Json(SPACE)
+
+    def constant(self, value: Any) -> str:
+        """Templates print a scalar as Python does."""
+        texts = [value] if isinstance(value, str) else [*self.spellings(value), repr(value)]
+        return f"{lark.any_literal(texts)} {self._END}"
+
+    def key(self, name: str) -> str:
+        return self.inner.key(name)
+
+    def string(self, least: int, most: int | None, patterns: Sequence[str] = ()) -> str:
+        text = lark.regex(ANYTHING)
+        if least or most is not None or patterns:
+            length = lark.regex(f"(?s:.){lark.repeats(least, most)}")
+            text = rf'({" & ".join([length, *map(lark.containing, patterns)])}) "\n"'
+        overrun = lark.regex(f"{ANYTHING}{END_PARAMETER}(?s:.+)")
+        return f"({text} {lark.literal(END_PARAMETER)}) & ~{overrun}"
+
+    def ended(self, rules: Rules, value: str) -> str:
+        return rules.rule(f"{value} {self._END}")
+
+
+class Parameters(Json):
+    """`<parameter=a>`, a value and `</parameter>` for each argument, and then `</function>`."""
+
+    key_characters = unescaped_key_characters = r"[^>\n]+"
+
+    def __init__(self) -> None:
+        super().__init__(SPACE)
+        self.open_object = self.comma = '""'
+        self.close_object = lark.regex(r"\n?</function>")
+        self.inner = ParameterValue()
+
+    def key(self, name: str) -> str:
+        return self.key_matching(lark.literal(name))
+
+    def key_spellings(self, name: str) -> list[str]:
+        return [name]
+
+    def key_matching(self, characters: str) -> str:
+        return rf'/\n?<parameter=/ ({characters}) ">\n"'
+
+
+ONE_LINE_JSON = Json(" ?")
+# By the names that a `GrammarSpec` has for them.
+ARGUMENT_SYNTAXES = {"json": Json(SPACE), "python": PythonArguments(), "tags": Parameters()}
