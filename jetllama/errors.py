@@ -5,7 +5,7 @@ A protocol picks its status by an error's class, so a new subclass is answered a
 
 import re
 from collections.abc import Mapping
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 T = TypeVar("T")
 _LEADING_FIELD = re.compile(r"`([^`]+)`")
@@ -51,6 +51,15 @@ class PromptTooLongError(RequestError):
     """The prompt has more tokens than the engine takes."""
 
     code = "context_length_exceeded"
+    tokens: int  # Or fewer than it has, if it was too long to be worth counting.
+    limit: int
+    remedy: str
+
+    @classmethod
+    def of(cls, size: str, *, tokens: int, limit: int, remedy: str) -> Self:
+        error = cls(f"the prompt has {size}, and the limit is {limit} tokens; {remedy}")
+        error.tokens, error.limit, error.remedy = tokens, limit, remedy
+        return error
 
 
 class UnsupportedError(RequestError):
@@ -59,7 +68,11 @@ class UnsupportedError(RequestError):
     code = "unsupported_parameter"
 
 
-class UnknownModelError(RequestError):
+class NotFoundError(RequestError):
+    """A request names something that the server does not have."""
+
+
+class UnknownModelError(NotFoundError):
     """A request names a model that is not served."""
 
     code = "model_not_found"

@@ -57,7 +57,8 @@ class Answers:
     def _parse(self, answer: int, request: Request, delta: Delta) -> list[Event]:
         assert request.framing is not None
         if answer not in self._readers:
-            self._readers[answer] = Reader(answer, *request.framing)
+            tools = request.grammar.tools if request.grammar else ()
+            self._readers[answer] = Reader(answer, request.framing, tools)
         reader = self._readers[answer]
         was_reasoning = reader.is_reasoning
         parts = list(reader.read(delta.text, last=delta.finish_reason is not None))

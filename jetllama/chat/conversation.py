@@ -1,14 +1,18 @@
 """What has been said so far, in the one form that every protocol and template shares."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from jetllama.chat.tools import TOOL_NAME, Toolbox
+from jetllama.chat.tools import Toolbox
 from jetllama.errors import RequestError, UnsupportedError
 
 Message = Mapping[str, Any]  # In OpenAI's shape.
+# Claude Code begins its system prompt with a line for Anthropic's accounts. It changes with each
+# request, so nothing after it would ever be found in the prefix cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n?")
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Conversation(Sequence[Message]):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False  # Whether to put a BOS in front, if the template does not.
+    answer_schema: Mapping[str, Any] | None = None  # To show to the model.
 
     @classmethod
     def of(
@@ -45,6 +50,10 @@ class Conversation(Sequence[Message]):
         checked = tuple(map(_checked, messages))
         if not checked:
             raise RequestError("`messages` is empty")
+        if checked[0]["role"] == "system":
+            system = {**checked[0], "content": _BILLING_LINE.sub("", checked[0]["content"])}
+            was_only_that = checked[0]["content"] and not system["content"] and checked[1:]
+            checked = checked[1:] if was_only_that else (system, *checked[1:])
         if continue_final_message and add_generation_prompt:
             raise RequestError(
                 "`continue_final_message` cannot be used with `add_generation_prompt`"
@@ -62,6 +71,14 @@ class Conversation(Sequence[Message]):
             add_special_tokens,
         )
 
+    def answered_in(self, schema: Mapping[str, Any] | None) -> Self:
+        """A grammar alone does not tell the model which keys there are, or what they mean."""
+        says_nothing = schema in (None, {}, {"type": "object"})
+        return self if says_nothing else replace(self, answer_schema=schema)
+
+    def deferring(self, tool_names: Collection[str]) -> Self:
+        return replace(self, tools=self.tools.deferring(tool_names))
+
     def __getitem__(self, index: Any) -> Any:
         return self.messages[index]
 
@@ -73,11 +90,22 @@ def _malformed(what: str) -> RequestError:
     return RequestError(f"each {what}", field="messages")
 
 
-def _text_of(part: object) -> str:
+def left_out_note(kind: str) -> str:
+    """Stands for a part of a tool's result that is not text.
+
+    An agent cannot take a result back, so a refusal would end its conversation for good.
+    """
+    what = "An image" if "image" in kind else f"A part of type {kind[:60]}"
+    return f"[{what} was left out here, since this model reads only text.]"
+
+
+def _text_of(part: object, role: str) -> str:
     match part:
-        case {"type": "text", "text": str(text)}:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": str(kind)} if kind != "text":
+            if role == "tool":
+                return left_out_note(kind)
             raise UnsupportedError(
                 f"`messages` has a part of type {kind[:60]}; only text is supported"
             )
@@ -85,22 +113,22 @@ def _text_of(part: object) -> str:
 
 
 def _checked_call(call: object) -> dict[str, Any]:
+    """Arguments that were cut short, or are no object, count as none. The result will say why."""
     match call:
-        case {"function": {"name": str(name)} as function, **rest} if TOOL_NAME.fullmatch(name):
-            arguments = function.get("arguments") or {}
+        case {"function": {"name": str(name)} as function, **rest}:
+            arguments = function.get("arguments")
         case _:
-            raise _malformed(
-                "tool call needs a `function.name`, of up to 128 letters, digits or _.:-"
-            )
+            raise _malformed("tool call needs a `function.name`")
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
         except (ValueError, RecursionError):
-            arguments = {}  # The call was cut short, and its result will say so.
-    if not isinstance(arguments, Mapping):
-        raise _malformed("tool call's `arguments` must be a JSON object")
-    function = {"name": name, "arguments": dict(arguments)}
-    return {"id": str(rest.get("id", "")), "type": "function", "function": function}
+            arguments = None
+    function = {
+        "name": name,
+        "arguments": dict(arguments) if isinstance(arguments, Mapping) else {},
+    }
+    return {"id": str(rest.get("id") or ""), "type": "function", "function": function}
 
 
 def _checked(message: object) -> Message:
@@ -108,8 +136,8 @@ def _checked(message: object) -> Message:
         raise _malformed("message needs a `role` and a `content`, both strings")
     content = message.get("content")
     if isinstance(content, list | tuple):
-        content = "\n".join(map(_text_of, content))
-    elif content is None and role == "assistant":
+        content = "\n".join(_text_of(part, role) for part in content)
+    elif content is None and role in ("assistant", "tool"):
         content = ""
     if not isinstance(content, str):
         raise _malformed("message needs a `role` and a `content`, both strings")

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from jetllama.chat.conversation import Conversation
-from jetllama.chat.style import Style
-from jetllama.chat.tool_formats import ANYTHING
+from jetllama.chat.profile import TemplateProfile
+from jetllama.grammar.lark import ANYTHING
 from jetllama.scheduler.grammar_spec import GrammarSpec
 from jetllama.tokenization.framing import Framing, Thinking
 from jetllama.tokenization.markers import END_THINK, THINK
@@ -19,8 +19,8 @@ class Expectations(NamedTuple):
     framing: Framing | None = None
 
 
-def _thinking(style: Style, conversation: Conversation, prompt: str) -> Thinking:
-    if not style.reasons:
+def _thinking(profile: TemplateProfile, conversation: Conversation, prompt: str) -> Thinking:
+    if not profile.reasons:
         return Thinking.OVER
     if conversation.continue_final_message:
         begun = conversation[-1]["content"].rpartition(END_THINK)[2]
@@ -46,10 +46,10 @@ def _reasoning_rules(thinking: Thinking) -> list[str]:
 
 
 def expect(
-    style: Style, conversation: Conversation, prompt: str, answer: GrammarSpec | None
+    profile: TemplateProfile, conversation: Conversation, prompt: str, answer: GrammarSpec | None
 ) -> Expectations:
     """`prompt` is the rendered conversation, and `answer` is the request's own schema or regex."""
-    thinking = _thinking(style, conversation, prompt)
+    thinking = _thinking(profile, conversation, prompt)
     tools = conversation.tools
     if not tools.allowed:
         if thinking is Thinking.OVER:
@@ -57,7 +57,7 @@ def expect(
         rules = "\n".join([*_reasoning_rules(thinking), "body: answer"])
         return Expectations(answer and answer._replace(rules=rules), Framing(thinking))
 
-    form = style.tool_format
+    form = profile.tool_format
     if tools.required:
         body = "only_calls"
         answer = None
@@ -65,6 +65,8 @@ def expect(
         body = "answer | only_calls" if answer else "text_or_calls"
     calls = form.rules(tools, beside_schema=answer is not None)
     rules = "\n".join([*_reasoning_rules(thinking), f"body: {body}", *calls])
-    grammar = (answer or GrammarSpec())._replace(rules=rules, tools=tools.allowed)
+    grammar = (answer or GrammarSpec())._replace(
+        rules=rules, tools=tools.allowed, argument_syntax=form.argument_syntax
+    )
     trigger = form.trigger(tools, beside_schema=answer is not None)
-    return Expectations(grammar, Framing(thinking, trigger))
+    return Expectations(grammar, Framing(thinking, trigger, form.name))

@@ -4,54 +4,66 @@ The grammar has seen to it that calls are well formed, so this only finds their 
 """
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import regex
 
+from jetllama.chat.arguments import ARGUMENT_READERS, ArgumentReader
 from jetllama.chat.events import Arguments, CallStart, Event, Reasoning, Text
-from jetllama.chat.tool_formats import head
-from jetllama.tokenization.framing import ReasoningSplitter, Thinking
+from jetllama.chat.tool_formats import TOOL_FORMATS, ToolFormat
+from jetllama.scheduler.grammar_spec import ToolSchema
+from jetllama.tokenization.framing import Framing, ReasoningSplitter, Thinking
 
-_HEAD = regex.compile(head('([^"]+)', "(?:arguments|parameters)") + r"(?=\{)")
 
+class _CallReader:
+    """Reads the rest of an answer, from where its calls begin."""
 
-class _ObjectEnd:
-    """Finds where a JSON object ends, in text that comes a piece at a time."""
+    def __init__(self, answer: int, form: ToolFormat, tools: Sequence[ToolSchema]) -> None:
+        self._answer = answer
+        self._form = form
+        self._schemas = {tool.name: tool.schema for tool in tools}
+        self._unread = ""
+        self._arguments: ArgumentReader | None = None  # Set while some are being read.
+        self._calls = 0
 
-    def __init__(self) -> None:
-        self._depth = 0
-        self._in_string = False
-        self._escaped = False
+    @property
+    def made_calls(self) -> bool:
+        return self._calls > 0 and self._arguments is None
 
-    def find(self, text: str) -> int | None:
-        for place, character in enumerate(text):
-            if self._escaped:
-                self._escaped = False
-            elif self._in_string:
-                self._escaped = character == "\\"
-                self._in_string = character != '"'
-            elif character == '"':
-                self._in_string = True
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if self._depth == 0:
-                    return place + 1
-        return None
+    def read(self, text: str) -> Iterator[Event]:
+        self._unread += text
+        while self._unread:
+            if self._arguments is None:
+                head = regex.match(self._form.up_to_arguments(first=not self._calls), self._unread)
+                if not head:
+                    return
+                name = head["name"]
+                yield CallStart(self._answer, self._calls, f"call_{secrets.token_hex(12)}", name)
+                self._calls += 1
+                reader = ARGUMENT_READERS[self._form.argument_syntax]
+                self._arguments = reader(self._schemas.get(name, "{}"))
+                self._unread = self._unread[head.end() :]
+            arguments, self._unread = self._arguments.read(self._unread)
+            if arguments:
+                yield Arguments(self._answer, self._calls - 1, arguments)
+            if not self._arguments.has_ended:
+                return
+            self._arguments = None
 
 
 class Reader:
-    def __init__(self, answer: int, thinking: Thinking, call_trigger: str | None) -> None:
+    def __init__(self, answer: int, framing: Framing, tools: Sequence[ToolSchema] = ()) -> None:
         self._answer = answer
-        self._splitter = ReasoningSplitter(thinking)
-        self._trigger = regex.compile(call_trigger) if call_trigger else None
+        self._framing = framing
+        self._tools = tools
+        self._splitter = ReasoningSplitter(framing.thinking)
+        self._trigger = regex.compile(framing.call_trigger) if framing.call_trigger else None
         self._has_reasoned = False
         # Those at the end of the reasoning so far. They count only if more follows.
         self._line_breaks = ""
         self._unread = ""
         self._has_text = False
-        self._calling = False
-        self._arguments: _ObjectEnd | None = None  # Set while some are being read.
-        self._calls = 0
+        self._calls: _CallReader | None = None  # Set once they have begun.
 
     @property
     def is_reasoning(self) -> bool:
@@ -59,7 +71,7 @@ class Reader:
 
     @property
     def made_calls(self) -> bool:
-        return self._calls > 0 and self._arguments is None
+        return self._calls is not None and self._calls.made_calls
 
     def read(self, text: str, *, last: bool) -> Iterator[Event]:
         """Its `Text` events have no token ids."""
@@ -71,11 +83,12 @@ class Reader:
         if reasoning := self._trimmed(reasoning):
             yield Reasoning(self._answer, reasoning)
         self._unread += answer
-        if not self._calling and (text := self._take_text(last)):
+        if self._calls is None and (text := self._take_text(last)):
             self._has_text = True
             yield Text(self._answer, text, (), ())
-        if self._calling:
-            yield from self._take_calls()
+        if self._calls is not None:
+            calls, self._unread = self._unread, ""
+            yield from self._calls.read(calls)
 
     def _trimmed(self, reasoning: str) -> str:
         """Without the line breaks that templates put inside the markers."""
@@ -94,23 +107,8 @@ class Reader:
             match = self._trigger.search(before + self._unread, pos=len(before), partial=not last)
             if match:
                 end = match.start() - len(before)
-                self._calling = not match.partial
+                if not match.partial:
+                    form = TOOL_FORMATS[str(self._framing.tool_format)]
+                    self._calls = _CallReader(self._answer, form, self._tools)
         text, self._unread = self._unread[:end], self._unread[end:]
         return text
-
-    def _take_calls(self) -> Iterator[Event]:
-        while self._unread:
-            if self._arguments is None:
-                if not (match := _HEAD.search(self._unread)):
-                    return
-                yield CallStart(
-                    self._answer, self._calls, f"call_{secrets.token_hex(12)}", match[1]
-                )
-                self._calls += 1
-                self._arguments = _ObjectEnd()
-                self._unread = self._unread[match.end() :]
-            end = self._arguments.find(self._unread)
-            yield Arguments(self._answer, self._calls - 1, self._unread[:end])
-            self._unread = "" if end is None else self._unread[end:]
-            if end is not None:
-                self._arguments = None

@@ -1,101 +1,61 @@
-"""Turns a conversation into a prompt. Templates come from checkpoints, so they run in a sandbox."""
+"""Turns a conversation into a prompt."""
 
-import json
-import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime
-from functools import lru_cache, partial
-from typing import Any, NamedTuple, NoReturn
-
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from functools import partial
+from typing import Any, NamedTuple
 
 from jetllama.chat.conversation import Conversation, Message
-from jetllama.chat.style import Style, style_of
-from jetllama.errors import RequestError, first_line
+from jetllama.chat.jinja import ChatTemplate, TemplateError
+from jetllama.chat.probing import probe
+from jetllama.chat.profile import TemplateProfile
+from jetllama.chat.reshaping import reshape
+from jetllama.errors import RequestError
 from jetllama.tokenization import markers
 from jetllama.tokenization.tokenizer import Tokenizer
 
-_GENERATION_TAG = re.compile(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})")
 
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, **options: Any) -> str:
-    return json.dumps(value, **{"ensure_ascii": False, **options})
-
-
-@lru_cache(maxsize=8)
-def _compile(source: str) -> jinja2.Template:
-    """Compiles a template with the settings and helpers that `transformers` gives it."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    # `generation` blocks mark the answers for training. Like an empty `with`, they change no text.
-    return environment.from_string(_GENERATION_TAG.sub(r"\1with\2", source))
-
-
-def _render(template: str, tokenizer: Tokenizer, values: Mapping[str, Any], **ours: Any) -> str:
-    tokens = {"bos_token": tokenizer.bos_token, "eos_token": tokenizer.eos_token}
-    try:
-        return _compile(template).render(
-            {"documents": None, **values, **tokenizer.other_tokens, **tokens, **ours}
-        )
-    except Exception as error:  # A template can raise anything.
-        raise RequestError(f"the chat template failed: {first_line(error)}") from error
-
-
-@lru_cache(maxsize=8)
-def _takes_system(template: str) -> bool:
-    probe = secrets.token_hex(8)
-    messages = [{"role": "system", "content": probe}, {"role": "user", "content": "Hi"}]
-    try:
-        return probe in _compile(template).render(messages=messages, bos_token="", eos_token="")
-    except Exception:
-        return False
-
-
-def _template_for(tokenizer: Tokenizer, conversation: Conversation) -> str:
-    template = (conversation.tools.shown and tokenizer.tool_template) or tokenizer.chat_template
-    if template is None:
+def profile_of(tokenizer: Tokenizer, *, with_tools: bool) -> TemplateProfile:
+    """A checkpoint may have a second template for tools. It serves if we know its format."""
+    if with_tools and tokenizer.tool_template:
+        profile = probe(ChatTemplate.of(tokenizer.tool_template, tokenizer))
+        if profile.has_own_format or tokenizer.chat_template is None:
+            return profile
+    if tokenizer.chat_template is None:
         raise RequestError(
             "this model has no chat template; send a raw prompt, or give --chat_template"
         )
-    return template
+    return probe(ChatTemplate.of(tokenizer.chat_template, tokenizer))
 
 
-def style_for(tokenizer: Tokenizer, conversation: Conversation) -> Style:
-    template = _template_for(tokenizer, conversation)
-    return style_of(template, takes_system=_takes_system(template))
-
-
-def render_chat(
-    tokenizer: Tokenizer, messages: Sequence[Message], style: Style | None = None
-) -> str:
-    """The prompt's text, up to where the assistant's answer starts or goes on."""
-    conversation = Conversation.of(messages)
-    style = style or style_for(tokenizer, conversation)
-    tools = conversation.tools.shown
-    adapted = style.adapt(conversation.messages, tools)
-    end = secrets.token_hex(16)
-    if conversation.continue_final_message:  # The space shows whether the template trims.
-        adapted[-1] = {**adapted[-1], "content": f"{adapted[-1]['content']}{end} "}
-    template = _template_for(tokenizer, conversation)
-    text = _render(
-        template if style.shows_tools else tokenizer.chat_template or template,
-        tokenizer,
+def _render(profile: TemplateProfile, conversation: Conversation, *, shows_tools: bool) -> str:
+    messages = reshape(profile, conversation, shows_tools=shows_tools)
+    return profile.render(
+        messages,
+        conversation.tools.shown if shows_tools else (),
         conversation.template_values,
-        messages=adapted,
-        tools=list(tools) if tools and style.shows_tools else None,
         add_generation_prompt=conversation.add_generation_prompt,
     )
+
+
+def render_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> str:
+    """The prompt's text, up to where the assistant's answer starts or goes on."""
+    conversation = Conversation.of(messages)
+    profile = profile_of(tokenizer, with_tools=bool(conversation.tools.shown))
+    end = secrets.token_hex(16)
+    if conversation.continue_final_message:  # The space shows whether the template trims.
+        *earlier, last = conversation.messages
+        marked = (*earlier, {**last, "content": f"{last['content']}{end} "})
+        conversation = replace(conversation, messages=marked)
+    try:
+        text = _render(profile, conversation, shows_tools=profile.shows_tools)
+    except TemplateError:
+        if not (conversation.tools.shown and profile.shows_tools):
+            raise
+        # A template that describes each parameter itself may fail on a schema that it did not
+        # foresee. Then we describe the tools, and still ask for calls in the model's own format.
+        text = _render(profile, conversation, shows_tools=False)
     if not conversation.continue_final_message:
         return text
     text, found, rest = text.rpartition(end)
@@ -119,7 +79,7 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
 class Prompt(NamedTuple):
     ids: list[int]
     text: str  # In which the names that the caller typed are still broken up.
-    style: Style
+    profile: TemplateProfile
 
 
 def _disarmed(
@@ -146,18 +106,8 @@ def _disarmed(
         messages=tuple(map(disarm_message, conversation.messages)),
         tools=replace(conversation.tools, shown=_map_strings(conversation.tools.shown, disarm)),
         template_values=_map_strings(conversation.template_values, disarm),
+        answer_schema=_map_strings(conversation.answer_schema, disarm),
     )
-
-
-def _render_somehow(tokenizer: Tokenizer, conversation: Conversation) -> tuple[str, Style]:
-    """A template that describes each parameter itself may fail on a schema that it did not foresee."""
-    style = style_for(tokenizer, conversation)
-    try:
-        return render_chat(tokenizer, conversation, style), style
-    except RequestError:
-        if not (conversation.tools.shown and style.shows_tools):
-            raise
-    return render_chat(tokenizer, conversation, style.generic()), style.generic()
 
 
 def build_prompt(tokenizer: Tokenizer, conversation: Conversation) -> Prompt:
@@ -170,7 +120,7 @@ def build_prompt(tokenizer: Tokenizer, conversation: Conversation) -> Prompt:
     mark = secrets.token_hex(16)
     cut = secrets.token_hex(16)
     try:
-        text, style = _render_somehow(tokenizer, _disarmed(tokenizer, conversation, mark, cut))
+        text = render_chat(tokenizer, _disarmed(tokenizer, conversation, mark, cut))
     except RecursionError:
         raise RequestError("`messages` or `tools` are nested too deeply") from None
     ids: list[int] = []
@@ -182,7 +132,10 @@ def build_prompt(tokenizer: Tokenizer, conversation: Conversation) -> Prompt:
             ids += (
                 tokenizer.encode_parts(parts) if mark in piece else tokenizer.encode_marked(piece)
             )
-    return Prompt(tokenizer.with_bos(ids) if conversation.add_special_tokens else ids, text, style)
+    profile = profile_of(tokenizer, with_tools=bool(conversation.tools.shown))
+    return Prompt(
+        tokenizer.with_bos(ids) if conversation.add_special_tokens else ids, text, profile
+    )
 
 
 def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from jetllama.errors import RequestError, UnsupportedError
@@ -89,3 +89,21 @@ class Toolbox:
             required=mode == "required",
             parallel=parallel and not is_one_function,
         )
+
+    def deferring(self, names: Collection[str]) -> Self:
+        """These stay out of the list that the model is shown, until a search's result describes them.
+
+        So loading one leaves the prompt's prefix as it was. A call that is forced needs its tool.
+        """
+        forced = {tool.name for tool in self.allowed} if self.required else set()
+        hidden = set(names) - (forced if len(forced) < len(self.shown) else set())
+        shown = tuple(tool for tool in self.shown if tool["function"]["name"] not in hidden)
+        return replace(self, shown=shown or self.shown)
+
+
+def describe_loaded(tools: Sequence[Any]) -> str:
+    """The result of a search for tools, which are in OpenAI's shape."""
+    functions = [
+        json.dumps(_checked_tool(tool)[0]["function"], ensure_ascii=False) for tool in tools
+    ]
+    return "\n".join(["You can now call:", *functions]) if tools else "No tools were found."

@@ -30,6 +30,7 @@ class Bounds(NamedTuple):
     sequences: int
     page_size: int
     pages: int
+    model_length: int  # The most that `length` could be.
 
     @classmethod
     def of(cls, layout: "Layout") -> "Bounds":
@@ -40,7 +41,18 @@ class Bounds(NamedTuple):
             sequences=layout.sequences,
             page_size=layout.page_size,
             pages=layout.pages,
+            model_length=layout.model.max_length,
         )
+
+    def too_long(self, size: str, tokens: int) -> PromptTooLongError:
+        """The refusal of a prompt, whose `size` is in words."""
+        if self.context < self.length:
+            remedy = "shorten it, or raise --context_length"
+        elif self.length < self.model_length:
+            remedy = f"shorten it, or raise --max_cache_length, up to {self.model_length}"
+        else:
+            remedy = "shorten it, since --max_cache_length is at the model's own limit"
+        return PromptTooLongError.of(size, tokens=tokens, limit=self.context, remedy=remedy)
 
 
 @contextmanager
@@ -81,11 +93,9 @@ class Intake:
             raise RequestError(
                 "the prompt is not valid Unicode: it has a lone surrogate"
             ) from error
-        worth_tokenizing = may_be_cut or size <= self.bounds.context * self.tokenizer.longest_token
-        if not worth_tokenizing:
-            raise PromptTooLongError(
-                f"the prompt has {size} bytes, and the limit is {self.bounds.context} tokens"
-            )
+        fewest_tokens = ceil_div(size, self.tokenizer.longest_token)
+        if fewest_tokens > self.bounds.context and not may_be_cut:
+            raise self.bounds.too_long(f"{size} bytes", fewest_tokens)
 
     def encode(self, text: str, bos: bool = True, *, may_be_cut: bool = False) -> list[int]:
         self._check_text(text, may_be_cut)
@@ -96,16 +106,19 @@ class Intake:
 
     def _prompt(self, conversation: Conversation, may_be_cut: bool) -> Prompt:
         written = [conversation.messages, conversation.tools.shown, conversation.template_values]
-        self._check_text(json.dumps(written, ensure_ascii=False, default=str), may_be_cut)
+        self._check_text(
+            json.dumps([written, conversation.answer_schema], ensure_ascii=False, default=str),
+            may_be_cut,
+        )
         return build_prompt(self.tokenizer, conversation)
 
     def chat(self, messages: Sequence[Message], params: SamplingParams) -> Request:
-        conversation = Conversation.of(messages)
+        conversation = Conversation.of(messages).answered_in(params.json_schema)
         if conversation.tools.allowed and params.num_beams > 1:
             raise RequestError("`tools` cannot be used with `num_beams`")
         prompt = self._prompt(conversation, params.truncate_prompt_tokens is not None)
         request = self.request(prompt.ids, params, is_chat=not conversation.continue_final_message)
-        expected = expect(prompt.style, conversation, prompt.text, request.grammar)
+        expected = expect(prompt.profile, conversation, prompt.text, request.grammar)
         request.grammar, request.framing = expected
         return request
 
@@ -129,16 +142,20 @@ class Intake:
             room = self.bounds.length - min(params.max_tokens or 1, self.bounds.length - 1)
             ids = ids[-(kept if kept > 0 else min(self.bounds.context, room)) :]
         if len(ids) > self.bounds.context:
-            raise PromptTooLongError(
-                f"the prompt has {len(ids)} tokens, and the limit is {self.bounds.context}"
-            )
+            raise self.bounds.too_long(f"{len(ids)} tokens", len(ids))
         self.check_ids("the prompt", ids)
         self.check_ids("`logit_bias`", params.logit_bias)
         self.check_ids("`stop_token_ids`", params.stop_token_ids)
         room = self.bounds.length - len(ids)
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         if params.num_beams > 1:
-            self._check_beams(params.num_beams, len(ids), max_tokens)
+            fitting = self._room_for_beams(params.num_beams, len(ids))
+            if max_tokens > fitting and (max_tokens < room or fitting < 1):
+                raise RequestError(
+                    f"{params.num_beams} beams of {max_tokens} tokens do not fit the cache; "
+                    "lower `max_tokens`"
+                )
+            max_tokens = min(max_tokens, fitting)
         grammar = GrammarSpec.of(params)
         return Request(list(map(int, ids)), params, max_tokens, is_chat, grammar=grammar)
 
@@ -148,16 +165,13 @@ class Intake:
             request.new_constraint = self.grammars.compile(request.grammar).new_constraint
         return request
 
-    def _check_beams(self, beams: int, prompt: int, max_tokens: int) -> None:
-        """Refuses a search that could not finish even alone, and so would block the queue."""
+    def _room_for_beams(self, beams: int, prompt: int) -> int:
+        """The longest answer that a search could finish alone. A longer would block the queue."""
         bounds = self.bounds
         if beams > bounds.sequences:
             raise RequestError(
                 f"`num_beams` is {beams}, and this engine's batch size is {bounds.sequences}"
             )
         shared_pages = prompt // bounds.page_size
-        own_pages = ceil_div(prompt + max_tokens, bounds.page_size) - shared_pages
-        if shared_pages + beams * own_pages > bounds.pages:
-            raise RequestError(
-                f"{beams} beams of {max_tokens} tokens do not fit the cache; lower `max_tokens`"
-            )
+        own_pages = (bounds.pages - shared_pages) // beams
+        return (shared_pages + own_pages) * bounds.page_size - prompt

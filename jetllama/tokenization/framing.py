@@ -23,6 +23,7 @@ class Framing(NamedTuple):
 
     thinking: Thinking = Thinking.OVER  # As the prompt leaves it.
     call_trigger: str | None = None  # A pattern for where tool calls begin, if there may be any.
+    tool_format: str | None = None  # The name of the format that they are written in.
 
 
 class ReasoningSplitter:

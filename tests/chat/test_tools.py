@@ -9,14 +9,13 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jetllama import Delta, RequestError, SamplingParams
-from jetllama.chat.answers import Answers, Transcript
+from jetllama import RequestError, SamplingParams
 from jetllama.chat.conversation import Conversation
 from jetllama.chat.templates import encode_chat, render_chat
 from jetllama.runtime.intake import Bounds, Intake
-from jetllama.scheduler.constraint import allows
 from jetllama.scheduler.job import text_stream
 from jetllama.tokenization.loading import load_tokenizer
+from tests.chat.answering import is_allowed, read
 from tests.chat.toolbox import HISTORY, QUESTION, RESULT, TOOLS, tool
 
 HERMES = "NousResearch-Hermes-3-Llama-3.1-8B-tool_use"
@@ -38,7 +37,7 @@ def marked_intake(data):
     tokenizer = load_tokenizer(None, str(data / "llama3-tokenizer.model"))
     for token, name in enumerate((*ORDINARY, *SPECIAL), 128256):
         tokenizer.add_token(name, token, special=name in SPECIAL)
-    return Intake(tokenizer, Bounds(len(tokenizer.pieces), 4096, 4096, 1, 16, 256))
+    return Intake(tokenizer, Bounds(len(tokenizer.pieces), 4096, 4096, 1, 16, 256, 4096))
 
 
 def intake_for(data, template):
@@ -58,7 +57,7 @@ def test_templates_render_as_in_transformers(data, tiny, template):
     cases = [([QUESTION], {}), (prefill, {"continue_final_message": True})]
     if tools:
         thought = [QUESTION, HISTORY[1] | {"reasoning_content": "I should look."}, HISTORY[2]]
-        cases += [([SYSTEM, *HISTORY], {}), (thought, {})]
+        cases += [(HISTORY, {}), ([SYSTEM, QUESTION], {}), (thought, {})]
     for messages, options in cases:
         for values in ({}, {"enable_thinking": False}):
             conversation = Conversation.of(
@@ -80,7 +79,7 @@ def test_templates_render_as_in_transformers(data, tiny, template):
 def test_a_template_that_knows_no_tools_drops_nothing(data, template):
     conversation = Conversation.of([SYSTEM, *HISTORY, QUESTION], tools=TOOLS)
     text = render_chat(intake_for(data, template).tokenizer, conversation)
-    for words in ("Be brief.", "Add two numbers.", '"arguments": {"city": "Paris"}', RESULT):
+    for words in ("Be brief.", "Add two numbers.", '{"city": "Paris"}', RESULT):
         assert words in text
 
 
@@ -109,6 +108,10 @@ TAGGED = "\n".join(
     f'<tool_call>\n{{"name": "{n}", "arguments": {a}}}\n</tool_call>' for n, a in TWO
 )
 LISTED = ", ".join(f'{{"name": "{n}", "arguments": {a}, "id": "a1b2c3d4e"}}' for n, a in TWO)
+FENCED = "\n".join(
+    f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>{n}\n```json\n{a}\n```<｜tool▁call▁end｜>"
+    for n, a in TWO
+)
 BARE = f'{{"name": "get_weather", "parameters": {PARIS}}}'
 BOB = '{"name": "Bob", "parameters": {"age": 3}}'
 SCRIPTS = [  # The template, what the model writes, and its reasoning, text and calls.
@@ -124,7 +127,14 @@ SCRIPTS = [  # The template, what the model writes, and its reasoning, text and 
     ),
     (QWEN3, "<think>\n\n</think>\n\nIt is </think> mild.", "", "It is </think> mild.", []),
     (QWEN3, "<thin ice", "", "<thin ice", []),
-    (R1, f"Hm.\n</think>\n\nOK.\n{TAGGED}", "Hm.", "OK.", TWO),
+    (
+        R1,
+        f"Hm.\n</think>\n\nOK.\n<｜tool▁calls▁begin｜>{FENCED}<｜tool▁calls▁end｜>",
+        "Hm.",
+        "OK.",
+        TWO,
+    ),
+    (GEMMA, f"OK.\n{TAGGED}", "", "OK.", TWO),
     (MISTRAL, f"[TOOL_CALLS][{LISTED}]", "", "", TWO),
     (MISTRAL, "[TOOL] and [1, 2]", "", "[TOOL] and [1, 2]", []),
     (LLAMA, BARE, "", "", TWO[:1]),
@@ -139,26 +149,6 @@ SCRIPTS = [  # The template, what the model writes, and its reasoning, text and 
 def request_for(intake, params=None, **options):
     conversation = Conversation.of([QUESTION], **{"tools": TOOLS, **options})
     return intake.constrain(intake.chat(conversation, params or SamplingParams(max_tokens=None)))
-
-
-def read(request, pieces):
-    """The whole answer, from events that were made a piece at a time."""
-    answers, transcript = Answers([request]), Transcript()
-    for piece in pieces:
-        transcript.add(answers.read([(request, Delta(0, [5], piece))]))
-    transcript.add(answers.read([(request, Delta(0, [1], "", finish_reason="stop"))]))
-    return transcript.completions[0]
-
-
-def is_allowed(request, tokenizer, text):
-    constraint = request.new_constraint()
-    tokens = tokenizer.encode_marked(text)
-    for count, token in enumerate(tokens, 1):
-        if not allows(constraint.mask, token):
-            return False
-        if constraint.advance(token):
-            return count == len(tokens)
-    return allows(constraint.mask, tokenizer.specials["<|eot_id|>"])
 
 
 @pytest.mark.parametrize(("template", "written", "reasoning", "text", "calls"), SCRIPTS)
@@ -292,12 +282,7 @@ def test_an_agents_untidy_history_is_taken_and_loses_nothing(data, template):
     tokenizer = intake_for(data, template).tokenizer
     for tools in (TOOLS, [nested]):
         prompt = tokenizer.decode(encode_chat(tokenizer, Conversation.of(messages, tools=tools)))
-        # Nemo's template shows the system message only beside a last turn of the user's.
-        for text in (
-            *texts[2 if template == MISTRAL else 0 :],
-            "111",
-            tools[-1]["function"]["description"],
-        ):
+        for text in (*texts, "111", tools[-1]["function"]["description"]):
             assert text in prompt
 
 

@@ -60,6 +60,14 @@ def test_beams_share_the_prompts_pages(tiny, monkeypatch):
     eventually(lambda: is_idle(llm))
 
 
+def test_a_search_with_no_limit_gets_what_the_cache_has_room_for(tiny):
+    llm = ck.small_llm(tiny, cache_tokens=256)
+    (result,) = llm.generate(ck.random_ids(40), ck.greedy(None, num_beams=4))
+    assert len(result.token_ids) == (2 + 3) * 16 - 40  # Two pages shared, and three for each.
+    with pytest.raises(RequestError, match="4 beams of 41 tokens do not fit"):
+        llm.generate(ck.random_ids(40), ck.greedy(41, num_beams=4))
+
+
 @pytest.mark.parametrize(
     "options", [{"top_p": 0.5}, {"stop": "x"}, {"n": 3}, {"temperature": 0.5}, {"regex": "a"}]
 )

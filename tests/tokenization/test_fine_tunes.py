@@ -125,7 +125,7 @@ def test_no_two_tokens_share_a_label(request, fixture):
 
 def test_an_echo_has_true_offsets_and_detokenize_keeps_special_tokens(llama2):
     prompt = "Hi 🦙 you</s>Go on"
-    intake = Intake(llama2, Bounds(32000, 99, 99, 1, 16, 9))
+    intake = Intake(llama2, Bounds(32000, 99, 99, 1, 16, 9, 99))
     body = json.dumps({"prompt": prompt, "echo": True, "logprobs": 0, "stream": True})
     dialect = OpenAICompletions(body.encode(), Served("m", llama2))
     (request,) = dialect.query().requests(intake)

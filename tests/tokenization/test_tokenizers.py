@@ -112,8 +112,8 @@ def test_the_llama2_format_is_metas(llama2, google):
         1,
         *google.encode("[INST] Why 🦙? [/INST]"),
     ]
-    with pytest.raises(RequestError, match=r"the chat template failed: .*in turn"):
-        encode_chat(llama2, MESSAGES[2:])
+    opening = {"role": "user", "content": ""}
+    assert encode_chat(llama2, MESSAGES[2:]) == encode_chat(llama2, [opening, *MESSAGES[2:]])
 
 
 @pytest.mark.parametrize("fixture", ["llama2", "llama3", "byte_level"])

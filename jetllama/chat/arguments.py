@@ -1,0 +1,165 @@
+"""Reads a call's arguments as JSON, while they arrive. There is a reader for each syntax."""
+
+import json
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+import regex
+
+from jetllama.grammar.schemas import Schema, type_of
+from jetllama.grammar.syntax import END_PARAMETER, PLAIN_KEYWORD
+
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _escaped(text: str) -> str:
+    """As it is written inside a JSON string."""
+    return _quoted(text)[1:-1]
+
+
+class ArgumentReader(ABC):
+    has_ended = False
+
+    def __init__(self, schema: str) -> None:
+        """`schema` is the tool's, as JSON."""
+        self._schema = schema
+
+    def read(self, text: str) -> tuple[str, str]:
+        """Returns more of the arguments' JSON, and the text to give again with whatever follows."""
+        parts = []
+        at = 0
+        while not self.has_ended and at < len(text) and (step := self._next(text, at)):
+            parts.append(step[0])
+            at = step[1]
+        return "".join(parts), text[at:]
+
+    @abstractmethod
+    def _next(self, text: str, at: int) -> tuple[str, int] | None:
+        """The JSON of the next piece and where that piece ends, or None until more has come."""
+
+
+class JsonReader(ArgumentReader):
+    """Passes an object on as it was written."""
+
+    _IN_STRING = regex.compile(r'[^"\\]+|\\.|"', regex.DOTALL)
+    _OUTSIDE = regex.compile(r'[^"{}]+|.', regex.DOTALL)
+    _depth = 0
+    _in_string = False
+
+    def _next(self, text: str, at: int) -> tuple[str, int] | None:
+        if not (match := (self._IN_STRING if self._in_string else self._OUTSIDE).match(text, at)):
+            return None
+        piece = match[0]
+        if piece == '"':
+            self._in_string = not self._in_string
+        elif piece in ("{", "}") and not self._in_string:
+            self._depth += 1 if piece == "{" else -1
+            self.has_ended = self._depth == 0
+        elif self._depth == 0:  # Space before the object.
+            piece = ""
+        return piece, match.end()
+
+
+class PythonReader(ArgumentReader):
+    """Reads `a=1, b='x')`."""
+
+    _IN_STRING = regex.compile(r"""[^"'\\]+|["']|\\x..|\\[^x]""", regex.DOTALL)
+    # A word is whole only once something else has come.
+    _OUTSIDE = regex.compile(
+        rf"(?<word>(?>{PLAIN_KEYWORD}))(?=.)| ?=| (?=.)|(?! |{PLAIN_KEYWORD}).", regex.DOTALL
+    )
+    _opening = "{"  # Until it has been sent.
+    _depth = 0  # In lists and dicts.
+    _quote = ""  # That began the string which is being read.
+    _at_keyword = True
+
+    def _next(self, text: str, at: int) -> tuple[str, int] | None:
+        if not (match := (self._IN_STRING if self._quote else self._OUTSIDE).match(text, at)):
+            return None
+        piece = self._in_string(match[0]) if self._quote else self._outside(match)
+        opening, self._opening = self._opening, ""
+        return opening + piece, match.end()
+
+    def _in_string(self, piece: str) -> str:
+        if piece == self._quote:
+            self._quote = ""
+            return '"'
+        if piece.startswith("\\x"):
+            return f"\\u00{piece[2:]}"
+        if piece.startswith("\\") and piece[1] in '"\\/bfnrtu':
+            return piece
+        return "'" if piece == "\\'" else _escaped(piece)  # Python keeps an unknown escape whole.
+
+    def _outside(self, match: regex.Match) -> str:
+        piece: str = match[0]
+        if match["word"]:
+            return _quoted(piece) if self._at_keyword else _PYTHON_CONSTANTS.get(piece, piece)
+        if piece in ("'", '"'):
+            self._quote = piece
+            return '"'
+        if piece.endswith("="):
+            self._at_keyword = False
+            return ": "
+        self._depth += (piece in ("[", "{")) - (piece in ("]", "}"))
+        self._at_keyword |= piece == "," and self._depth == 0
+        self.has_ended = piece == ")"
+        return "}" if self.has_ended else piece
+
+
+class TagReader(ArgumentReader):
+    """Reads `<parameter=a>` tags. A string has no quotes, so only the schema tells "5" from 5."""
+
+    _TAG = regex.compile(r"\s*(?:<parameter=(?<name>[^>\n]*)>\n|</function>)")
+    _END = regex.compile(rf"\n?{END_PARAMETER}")
+    _before_name = "{"
+    _types: frozenset[str] | None = None  # Those of the value that is being read.
+
+    @cached_property
+    def _tool(self) -> Schema:
+        return Schema(json.loads(self._schema), strict=False)
+
+    def _next(self, text: str, at: int) -> tuple[str, int] | None:
+        if self._types is None:
+            return self._tag(text, at)
+        end = self._END.search(text, at, partial=True)
+        is_whole = end is not None and not end.partial
+        value = text[at : end.start() if end else None]
+        if self._types != {"string"}:
+            return (self._typed(value), end.end()) if is_whole else None
+        if is_whole:
+            self._types = None
+            return f'{_escaped(value)}"', end.end()
+        return (_escaped(value), at + len(value)) if value else None
+
+    def _tag(self, text: str, at: int) -> tuple[str, int] | None:
+        if not (tag := self._TAG.match(text, at)):
+            return None
+        before, self._before_name = self._before_name, ", "
+        if tag["name"] is None:
+            self.has_ended = True
+            return "{}" if before == "{" else "}", tag.end()
+        self._types = self._tool.types_of_property(tag["name"])
+        quote = '"' if self._types == {"string"} else ""
+        return f"{before}{_quoted(tag['name'])}: {quote}", tag.end()
+
+    def _typed(self, text: str) -> str:
+        """The value that the text spells if the schema has that type, and otherwise the text."""
+        types, self._types = self._types or (), None
+        spelt = _PYTHON_CONSTANTS.get(text, text)
+        try:
+            value = json.loads(spelt)
+            json.dumps(value, allow_nan=False)
+        except (ValueError, RecursionError):
+            return _quoted(text)
+        return spelt if type_of(value) in types and not isinstance(value, str) else _quoted(text)
+
+
+ARGUMENT_READERS: dict[str, type[ArgumentReader]] = {
+    "json": JsonReader,
+    "python": PythonReader,
+    "tags": TagReader,
+}

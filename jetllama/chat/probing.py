@@ -1,0 +1,162 @@
+"""Learns what a chat template does by rendering marked conversations. Its source is never read."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from jetllama.chat.conversation import Message
+from jetllama.chat.events import Arguments, CallStart
+from jetllama.chat.jinja import ChatTemplate, TemplateError
+from jetllama.chat.profile import PROBE_NAME, PROBE_SCHEMA, PROBE_TOOLS, TemplateProfile
+from jetllama.chat.reader import Reader
+from jetllama.chat.tool_formats import TOOL_FORMATS, ToolFormat
+from jetllama.chat.tools import Toolbox
+from jetllama.scheduler.grammar_spec import ToolSchema
+from jetllama.tokenization.framing import Framing
+from jetllama.tokenization.markers import END_THINK, THINK
+
+_SYSTEM, _USER, _ASSISTANT = (
+    {"role": role, "content": "zq"} for role in ("system", "user", "assistant")
+)
+_SHORT_ID = "a1b2c3d4e"
+_LONG_ID = "call_0123456789abcdef01234567"
+# A template that can write these so that they read back can write any.
+_AWKWARD_ARGUMENTS = {"text": 'It\'s "7",\nor so.', "count": 7, "flags": [True, False]}
+_TOOLBOX = Toolbox(PROBE_TOOLS, (ToolSchema(PROBE_NAME, json.dumps(PROBE_SCHEMA), strict=False),))
+
+
+def _call(
+    arguments: Any = _AWKWARD_ARGUMENTS,
+    content: str | None = "",
+    ids: Sequence[str] = (_SHORT_ID,),
+) -> Message:
+    function = {"name": PROBE_NAME, "arguments": arguments}
+    calls = [{"id": each, "type": "function", "function": function} for each in ids]
+    return {"role": "assistant", "content": content, "tool_calls": calls}
+
+
+def _result(call_id: str = _SHORT_ID) -> Message:
+    return {"role": "tool", "tool_call_id": call_id, "content": "zq"}
+
+
+def _rendered(
+    profile: TemplateProfile,
+    messages: Sequence[Message],
+    tools: Sequence[Any] = (),
+    values: Mapping[str, Any] | None = None,
+    *,
+    add_generation_prompt: bool = True,
+) -> str:
+    """Empty if the template fails."""
+    try:
+        return profile.render(
+            messages, tools, values or {}, add_generation_prompt=add_generation_prompt
+        )
+    except TemplateError:
+        return ""
+
+
+def _written_for(profile: TemplateProfile, turn: Message) -> str:
+    """The text of an assistant's turn, from where plain content would begin."""
+    plain, own = (
+        _rendered(profile, [_USER, each], PROBE_TOOLS, add_generation_prompt=False)
+        for each in (_ASSISTANT, turn)
+    )
+    return own[next((at for at, (a, b) in enumerate(zip(plain, own)) if a != b), len(own)) :]
+
+
+def _arguments_in(text: str, form: ToolFormat) -> str | None:
+    """Those of the call that the text holds in this format, if it holds one."""
+    trigger = form.trigger(_TOOLBOX, beside_schema=False)
+    reader = Reader(0, Framing(call_trigger=trigger, tool_format=form.name), _TOOLBOX.allowed)
+    events = list(reader.read(text, last=True))
+    names = [event.name for event in events if isinstance(event, CallStart)]
+    arguments = "".join(event.text for event in events if isinstance(event, Arguments))
+    return arguments if reader.made_calls and names == [PROBE_NAME] else None
+
+
+def _own_format(profile: TemplateProfile) -> ToolFormat | None:
+    """The one in which it renders a call. If it renders none, the one that it asks the model for."""
+    # Some templates render a call only if it has no content, or has its arguments as a string.
+    turns = [
+        _call(each, content) for content in ("", None) for each in ({"count": 7}, '{"count": 7}')
+    ]
+    written = [text for turn in turns if PROBE_NAME in (text := _written_for(profile, turn))]
+    for form in TOOL_FORMATS.values():
+        if any(_arguments_in(text, form) is not None for text in written):
+            return form
+    prompt = "" if written else _rendered(profile, [_USER], PROBE_TOOLS)
+    marked = (form for form in TOOL_FORMATS.values() if form.marker and form.marker in prompt)
+    return next(marked, None)
+
+
+def _reads_back(text: str, form: ToolFormat) -> bool:
+    try:
+        return bool(json.loads(_arguments_in(text, form) or "") == _AWKWARD_ARGUMENTS)
+    except ValueError:
+        return False
+
+
+def _with_tool_traits(profile: TemplateProfile) -> TemplateProfile:
+    if (form := _own_format(profile)) is None:
+        return profile
+    shows_tools = profile.keeps([_USER], with_tools=True)
+
+    def keeps(*messages: Message) -> bool:
+        return profile.keeps([_USER, *messages], with_tools=shows_tools)
+
+    known = replace(profile, tool_format=form, has_own_format=True, shows_tools=shows_tools)
+    written = _written_for(profile, _call())
+    if not (_reads_back(written, form) and keeps(_call(), _result(), _call(), _result())):
+        return replace(known, shows_results=keeps(_ASSISTANT, _result(), _ASSISTANT))
+    other_id = _SHORT_ID[::-1]
+    return replace(
+        known,
+        shows_calls=True,
+        shows_results=True,
+        needs_short_ids=not keeps(_call(ids=[_LONG_ID]), _result(_LONG_ID)),
+        takes_parallel_calls=keeps(_call(ids=[_SHORT_ID, other_id]), _result(), _result(other_id)),
+        keeps_text_beside_calls=keeps(_call(content="zq"), _result()),
+        before_first_name=written.partition(PROBE_NAME)[0],
+    )
+
+
+def _with_turn_traits(profile: TemplateProfile) -> TemplateProfile:
+    def keeps(*conversations: Sequence[Message]) -> bool:
+        return all(
+            profile.keeps(messages, with_tools=with_tools)
+            for messages in conversations
+            for with_tools in {False, profile.shows_tools}
+        )
+
+    system, user, assistant = _SYSTEM, _USER, _ASSISTANT
+    return replace(
+        profile,
+        keeps_system=keeps([system, user], [system, user, assistant]),
+        keeps_several_systems=keeps([system, system, user]),
+        keeps_later_system=keeps([user, system], [system, user, assistant, system, user]),
+        needs_user_first=not keeps([assistant, user], [assistant]),
+        alternates=not keeps([user, user], [user, assistant, assistant, user]),
+    )
+
+
+def _reasons(profile: TemplateProfile) -> bool:
+    """Whether it ever writes the markers of reasoning, or takes reasoning out of a past answer."""
+    switches = [dict.fromkeys(["enable_thinking", "thinking"], on) for on in (True, False)]
+    reasoned = [_USER, {**_ASSISTANT, "reasoning_content": "Hm."}]
+    texts = [_rendered(profile, each, (), on) for each in ([_USER], reasoned) for on in switches]
+    if any(THINK in text or END_THINK in text for text in texts):
+        return True
+    past = {**_ASSISTANT, "content": f"{THINK}Hm.{END_THINK}zq-answer"}
+    text = _rendered(profile, [_USER, past, _USER])
+    return "zq-answer" in text and END_THINK not in text
+
+
+@lru_cache(maxsize=32)
+def probe(template: ChatTemplate) -> TemplateProfile:
+    profile = TemplateProfile(template)
+    if not _rendered(profile, [_USER]):
+        profile = replace(profile, needs_list_of_tools=True)
+    return _with_turn_traits(_with_tool_traits(replace(profile, reasons=_reasons(profile))))

@@ -1,0 +1,74 @@
+"""Published chat templates, and small ones of our own with the same quirks."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from jetllama.runtime.intake import Bounds, Intake
+from jetllama.tokenization import markers
+from jetllama.tokenization.tokenizer import ByteTokenizer
+
+OWN = {  # Each one's format of calls.
+    "reasoning": "hermes",
+    "describes_parameters": "hermes",
+    "tools_in_first_turn": "llama3_json",
+    "system_in_last_turn": "mistral",
+    "args_marker": "mistral_args",
+    "parameter_tags": "qwen3_coder",
+    "only_asks_for_calls": "granite3",
+    "last_system_only": "deepseek_r1",
+    "no_system": None,
+    "pythonic": "pythonic",
+}
+PUBLISHED = {
+    "Mistral-Small-3.2-24B-Instruct-2506": "mistral_args",
+    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "hermes",
+    "Qwen-Qwen2.5-7B-Instruct": "hermes",
+    "Qwen-Qwen3-0.6B": "hermes",
+    "Qwen3-Coder": "qwen3_coder",
+    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": "deepseek_r1",
+    "google-gemma-2-2b-it": None,
+    "ibm-granite-granite-3.3-2B-Instruct": "granite3",
+    "meta-llama-Llama-3.1-8B-Instruct": "llama3_json",
+    "meta-llama-Llama-3.2-3B-Instruct": "llama3_json",
+    "meta-llama-Llama-3.3-70B-Instruct": "llama3_json",
+    "mistralai-Mistral-Nemo-Instruct-2407": "mistral",
+    "unsloth-mistral-Devstral-Small-2507": "mistral_args",
+}
+FORMATS = OWN | PUBLISHED
+END_OF_TURN = ("</s>", "<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>")
+
+
+def source_of(name):
+    if name in OWN:
+        return (Path(__file__).parent / f"templates/{name}.jinja").read_text()
+    if "JETLLAMA_TEST_DATA" not in os.environ:
+        pytest.skip("JETLLAMA_TEST_DATA is not set; see docs/testing.md for its files")
+    return (Path(os.environ["JETLLAMA_TEST_DATA"]) / f"templates/{name}.jinja").read_text()
+
+
+@cache
+def intake_with(source):
+    """Text is bytes, and every marker is a special token."""
+    tokenizer = ByteTokenizer(256)
+    names = ("<s>", *END_OF_TURN, *markers.ALL)
+    tokenizer.specials = {name: token for token, name in enumerate(names, 256)}
+    tokenizer.pieces += [b""] * len(names)
+    tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"
+    tokenizer.stop_ids = frozenset(map(tokenizer.specials.get, END_OF_TURN))
+    tokenizer.chat_template = source
+    length = 1 << 16
+    return Intake(tokenizer, Bounds(len(tokenizer.pieces), length, length, 1, 16, 4096, length))
+
+
+def intake_for(name):
+    return intake_with(source_of(name))
+
+
+def as_transformers_renders(name, messages, tools=None, **options):
+    options = {"add_generation_prompt": True, "bos_token": "<s>", "eos_token": "</s>"} | options
+    (text,), _ = render_jinja_template([messages], tools, chat_template=source_of(name), **options)
+    return text

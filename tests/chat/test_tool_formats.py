@@ -1,0 +1,218 @@
+"""In each format, a call passes the grammar and reads back as itself, in whatever pieces it comes."""
+
+import json
+from itertools import pairwise
+
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jetllama import SamplingParams
+from jetllama.chat.conversation import Conversation
+from jetllama.chat.tool_formats import TOOL_FORMATS
+from jetllama.chat.tools import MAX_TOOLS
+from jetllama.files import open_folder
+from jetllama.runtime.intake import Intake
+from jetllama.scheduler.constraint import allows
+from jetllama.scheduler.job import text_stream
+from jetllama.tokenization.loading import load_tokenizer
+from tests.chat.answering import is_allowed, read
+from tests.chat.chat_templates import (
+    END_OF_TURN,
+    FORMATS,
+    OWN,
+    as_transformers_renders,
+    intake_for,
+    source_of,
+)
+from tests.chat.toolbox import QUESTION, TOOLS, tool
+from tests.grammar.instances import VALUES, objects
+
+IDENTIFIERS = st.sampled_from(["a", "ab", "end", "file_path", "n-1"])
+# These have no way to render a call, so the model alone writes them.
+RENDER_NO_CALLS = ("only_asks", "ibm-granite", "no_system", "google-gemma")
+TEMPLATE_OF = {form: name for name, form in OWN.items() if form}
+
+
+def request_for(template, tools):
+    intake = intake_for(template)
+    conversation = Conversation.of([QUESTION], tools=tools)
+    return intake.constrain(intake.chat(conversation, SamplingParams(max_tokens=None)))
+
+
+def function(name, schema):
+    return {"type": "function", "function": {"name": name, "description": "", "parameters": schema}}
+
+
+def has_one_reading(case, form):
+    """A tag's text does not say whether it is a string, so there the schema must."""
+    schema, arguments = case
+    own = [schema["properties"].get(name, schema.get("additionalProperties")) for name in arguments]
+    return form != "qwen3_coder" or all(isinstance(each, dict) and "type" in each for each in own)
+
+
+def rendered_by(template, calls, tools):
+    """What follows the generation prompt, up to the end of the turn."""
+    is_r1 = FORMATS[template] == "deepseek_r1"
+    tool_calls = [
+        {
+            "id": f"a1b2c3d4{number}",
+            "type": "function",
+            "function": call | ({"arguments": json.dumps(call["arguments"])} if is_r1 else {}),
+        }
+        for number, call in enumerate(calls)
+    ]
+    turn = {"role": "assistant", "content": None if is_r1 else "", "tool_calls": tool_calls}
+    plain, own = (
+        as_transformers_renders(template, [QUESTION, each], tools, add_generation_prompt=False)
+        for each in ({"role": "assistant", "content": "~"}, turn)
+    )
+    text = own[plain.rindex("~") :].rstrip("\n")
+    return next((text.removesuffix(end) for end in END_OF_TURN if text.endswith(end)), text)
+
+
+def check(template, tools, written, calls, cuts):
+    request = request_for(template, tools)
+    tokenizer = intake_for(template).tokenizer
+    if FORMATS[template] == "deepseek_r1":
+        written = f"Hm.</think>{written}"
+    assert is_allowed(request, tokenizer, written)
+    places = [0, *sorted(cut % len(written) for cut in cuts), len(written)]
+    for pieces in (
+        [written],
+        written,
+        [written[start:end] for start, end in pairwise(places)],
+        map(text_stream(request, tokenizer).push, tokenizer.encode_marked(written)),
+    ):
+        answer = read(request, pieces)
+        made = [call["function"] for call in answer.tool_calls]
+        assert [each | {"arguments": json.loads(each["arguments"])} for each in made] == calls
+        assert (answer.text, answer.finish_reason) == ("", "tool_calls")
+
+
+def random_calls(draw, form):
+    cases = objects(VALUES, IDENTIFIERS).filter(lambda case: has_one_reading(case, form))
+    drawn = draw(st.lists(cases, min_size=1, max_size=1 if form == "llama3_json" else 2))
+    names = ["get.it", "get.it_all"]
+    tools = [function(name, schema) for name, (schema, _) in zip(names, drawn)]
+    return tools, [{"name": name, "arguments": value} for name, (_, value) in zip(names, drawn)]
+
+
+@pytest.mark.parametrize("template", [t for t in FORMATS if not t.startswith(RENDER_NO_CALLS)])
+def test_a_call_that_the_template_renders_reads_back(template):
+    intake_for(template)
+
+    @settings(max_examples=25)
+    @given(st.data(), st.lists(st.integers(0, 999)))
+    def each(data, cuts):
+        tools, calls = random_calls(data.draw, FORMATS[template])
+        check(template, tools, rendered_by(template, calls, TOOLS), calls, cuts)
+
+    each()
+
+
+@pytest.mark.parametrize("form", TOOL_FORMATS)
+@settings(max_examples=25)
+@given(data=st.data(), cuts=st.lists(st.integers(0, 999)))
+def test_a_call_that_we_write_reads_back(form, data, cuts):
+    tools, calls = random_calls(data.draw, form)
+    check(TEMPLATE_OF[form], tools, TOOL_FORMATS[form].write(calls), calls, cuts)
+
+
+@pytest.mark.parametrize("form", TOOL_FORMATS)
+def test_whatever_the_grammar_allows_reads_as_valid_calls(form):
+    properties = {
+        "text": {"type": "string", "maxLength": 3},
+        "any text": {"type": "string"},
+        "choice": {"enum": ["a", 1, None]},
+        "rows": {"type": "array", "items": {"type": ["boolean", "string", "object"]}},
+    }
+    schema = {"type": "object", "properties": properties, "required": ["choice"]}
+    intake = intake_for(TEMPLATE_OF[form])
+    conversation = Conversation.of(
+        [QUESTION], tools=[function("f", schema)], tool_choice="required"
+    )
+    request = intake.constrain(intake.chat(conversation, SamplingParams(max_tokens=None)))
+    encode = intake.tokenizer.encode_marked
+    endings = [encode(text) for text in ("</think>", "\n</parameter>\n", "\\", *"\"']})", "</s>")]
+    chance = np.random.default_rng(0)
+    for _ in range(40):
+        constraint, tokens, planned = request.new_constraint(), [], []
+        while not (tokens and constraint.advance(tokens[-1])):
+            bits = np.unpackbits(np.frombuffer(constraint.mask, np.uint8), bitorder="little")
+            if not planned and chance.random() < 0.7:
+                planned = list(endings[chance.integers(len(endings))])
+            if not (planned and bits[planned[0]]):
+                planned = [int(chance.choice(np.flatnonzero(bits)))]
+            tokens.append(planned.pop(0))
+        answer = read(request, map(text_stream(request, intake.tokenizer).push, tokens))
+        assert answer.finish_reason == "tool_calls"
+        for call in answer.tool_calls:
+            jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
+
+
+TRICKY = "it's \"\\ \x00\t)], a=é"
+NOTE = tool("note", "", text={"type": "string"}, size={"type": ["integer", "null"]})
+
+
+@pytest.mark.parametrize(
+    ("form", "written", "arguments"),
+    [
+        (
+            "hermes",
+            '<tool_call>{\n "name":"note",\n "arguments":{"size":1,"text":""}\n}</tool_call>\n',
+            ("", 1),
+        ),
+        (
+            "granite3",
+            '<tool_call>[{"name": "note", "arguments": {"text": "a", "size": 1}}]',
+            ("a", 1),
+        ),
+        (
+            "pythonic",
+            "<|python_start|>[note(size = None, text='\\'\\d\\x41\"\n')]<|python_end|>",
+            ("'\\dA\"\n", None),
+        ),
+        ("pythonic", f"[note(text={TRICKY!r}, size=3)]", (TRICKY, 3)),
+        ("pythonic", '[note(text="é\\n", size=null)]', ("é\n", None)),
+        (
+            "qwen3_coder",
+            "<function=note>\n<parameter=size>\n5</parameter>\n<parameter=text>\n5\n\n</parameter>\n"
+            "</function>\n</tool_call>",
+            ("5\n", 5),
+        ),
+        (
+            "qwen3_coder",
+            "<tool_call>\n<function=note>\n<parameter=text>\n</parameter>\n<parameter=size>\nNone\n"
+            "</parameter>\n</function>\n</tool_call>",
+            ("", None),
+        ),
+    ],
+)
+def test_spellings_that_models_slip_into(form, written, arguments):
+    calls = [{"name": "note", "arguments": dict(zip(["text", "size"], arguments))}]
+    check(TEMPLATE_OF[form], [NOTE], written, calls, cuts=[])
+
+
+@pytest.mark.parametrize("written", ["[1, 2]", "[notes(a=1)]", "Try [note(size=1)]"])
+def test_python_that_is_no_call_stays_text(written):
+    request = request_for("pythonic", [NOTE])
+    assert is_allowed(request, intake_for("pythonic").tokenizer, written)
+    assert read(request, written).message == {"role": "assistant", "content": written}
+
+
+@pytest.mark.parametrize("form", TOOL_FORMATS)
+def test_the_most_tools_that_a_request_may_have_can_be_called(smol, form):
+    """With a real vocabulary, whose many runs of spaces make the lexer work."""
+    tokenizer = load_tokenizer(open_folder(smol))
+    tokenizer.chat_template = source_of(TEMPLATE_OF[form])
+    intake = Intake(tokenizer, intake_for("pythonic").bounds._replace(vocab=len(tokenizer.pieces)))
+    tools = [tool(f"tool_{number}", "", **{f"key_{number}": {}}) for number in range(MAX_TOOLS)]
+    conversation = Conversation.of([QUESTION], tools=tools)
+    constraint = intake.constrain(intake.chat(conversation, SamplingParams())).new_constraint()
+    written = TOOL_FORMATS[form].write([{"name": "tool_300", "arguments": {"key_300": [1]}}])
+    for token in tokenizer.encode_marked("</think>" * (form == "deepseek_r1") + written):
+        assert allows(constraint.mask, token)
+        constraint.advance(token)
