@@ -1,5 +1,7 @@
 """The HTTP routes: one for each dialect, with the models, the tokenizer, health and metrics."""
 
+import asyncio
+import json
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,6 +17,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from jetllama import errors
+from jetllama.chat.conversation import Conversation
 from jetllama.server import playground
 from jetllama.server.calls import ID_HEADER
 from jetllama.server.dialects.anthropic import AnthropicMessages
@@ -23,7 +26,8 @@ from jetllama.server.dialects.bodies import AnyObject, Body
 from jetllama.server.dialects.dialect import HttpDialect, Json, Served
 from jetllama.server.dialects.openai_shared import OpenAIDialect, error_json
 from jetllama.server.dialects.registry import HTTP_DIALECTS
-from jetllama.server.dialects.response_store import ResponseStore
+from jetllama.server.dialects.responses import Responses
+from jetllama.server.dialects.responses_input import ResponsesBody
 from jetllama.server.http_calls import RecordCalls, call_of
 from jetllama.server.http_generation import GenerationResponse, refusal, to_json
 from jetllama.server.limits import MAX_BODY_BYTES
@@ -35,6 +39,8 @@ from jetllama.server.tokenizer_bodies import (
     TokenizeBody,
     TokenizeReply,
 )
+
+_Countable = tuple[str | None, Conversation]  # A body's model, and what it says.
 
 
 class LoadAdapterBody(Body):
@@ -177,19 +183,48 @@ class _Routes:
         )
         return Response(reply, media_type="application/json")
 
-    async def count_tokens(self, request: fastapi.Request) -> Response:
+    async def _count(self, request: fastapi.Request, read: Callable[[bytes], _Countable]) -> int:
+        """The tokens in the prompt that a body would make."""
         service = self._service
+        data = await _receive(request)
+        model, conversation = await service.prepare(len(data), partial(read, data))
+        await self._check_model(model)
+        return len(
+            await service.prepare(len(data), partial(service.intake.encode_chat, conversation))
+        )
+
+    async def count_tokens(self, request: fastapi.Request) -> Response:
+        def read(data: bytes) -> _Countable:
+            body = CountBody.parse(data)
+            return body.model, body.conversation()
+
         try:
             self._check_key(AnthropicMessages.api_key(request.headers))
-            data = await _receive(request)
-            body = await service.prepare(len(data), lambda: CountBody.parse(data))
-            await self._check_model(body.model)
-            ids = await service.prepare(
-                len(data), lambda: service.intake.encode_chat(body.conversation())
-            )
+            return JSONResponse({"input_tokens": await self._count(request, read)})
         except errors.JetllamaError as error:
             return refusal(call_of(request.scope), error, AnthropicMessages.error_body(error))
-        return JSONResponse({"input_tokens": len(ids)})
+
+    async def input_tokens(self, request: fastapi.Request) -> Response:
+        def read(data: bytes) -> _Countable:
+            dialect = Responses(data, self._served)
+            with dialect.spelling_fields():
+                return dialect.body.model, dialect.conversation()
+
+        self._check_key(Responses.api_key(request.headers))
+        tokens = await self._count(request, read)
+        return JSONResponse({"object": "response.input_tokens", "input_tokens": tokens})
+
+    async def stored_response(self, request: fastapi.Request, response_id: str) -> Response:
+        self._check_key(Responses.api_key(request.headers))
+        if request.query_params.get("stream") == "true":
+            raise errors.UnsupportedError("`stream` is not supported for a stored response")
+        response = await asyncio.to_thread(self._served.responses.response, response_id)
+        return Response(json.dumps(response), media_type="application/json")
+
+    async def delete_response(self, request: fastapi.Request, response_id: str) -> Response:
+        self._check_key(Responses.api_key(request.headers))
+        self._served.responses.delete(response_id)
+        return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
     async def tokenizer_info(self, request: fastapi.Request) -> Response:
         self._check_key(OpenAIDialect.api_key(request.headers))
@@ -245,15 +280,14 @@ def build_app(
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=[ID_HEADER, "retry-after"],
         )
     app.add_middleware(RecordCalls, service=service)
 
-    served = Served(
-        model, service.intake.tokenizer, defaults or {}, ResponseStore(), service.adapters.on
-    )
+    tokenizer = service.intake.tokenizer
+    served = Served(model, tokenizer, defaults or {}, has_adapters=service.adapters.on)
     routes = _Routes(service, served, only_that_model)
     release = version("jetllama")
     description = Description(release)
@@ -264,6 +298,11 @@ def build_app(
     app.post("/v1/messages/count_tokens", openapi_extra=describe(CountBody, AnyObject))(
         routes.count_tokens
     )
+    app.post("/v1/responses/input_tokens", openapi_extra=describe(ResponsesBody, AnyObject))(
+        routes.input_tokens
+    )
+    app.get("/v1/responses/{response_id}")(routes.stored_response)
+    app.delete("/v1/responses/{response_id}")(routes.delete_response)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.one_model)
     app.post("/v1/load_lora_adapter", openapi_extra=describe(LoadAdapterBody, AnyObject))(

@@ -11,10 +11,10 @@ from starlette.types import Receive, Scope, Send
 from jetllama.chat.answers import Answers, Transcript
 from jetllama.errors import JetllamaError, OverloadedError, UnavailableError
 from jetllama.scheduler.request import Delta, Request
+from jetllama.server import limits
 from jetllama.server.calls import Call
 from jetllama.server.dialects.dialect import HttpDialect, Json, Query, http_status
 from jetllama.server.http_calls import call_of
-from jetllama.server.limits import entries_per_token
 from jetllama.server.service import LARGE_BYTES, Service
 from jetllama.server.streams import Stream
 
@@ -48,7 +48,7 @@ def _logprob_bytes(deltas: Iterable[tuple[Request, Delta]], begun: set[tuple[Req
             begun.add((request, delta.answer))
             scored += len(request.prompt_logprobs)
         if scored:
-            entries += scored * entries_per_token(
+            entries += scored * limits.entries_per_token(
                 request.params.logprobs or request.params.prompt_logprobs or 0
             )
     return _LOGPROB_BYTES * entries
@@ -91,6 +91,7 @@ class GenerationResponse(Response):
         self._dialect = dialect
         self._query = query
         self._size = size
+        self._has_sent = False  # Anything, since `_keep_alive` last looked.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = asyncio.create_task(self._respond(scope, receive, send))
@@ -118,12 +119,15 @@ class GenerationResponse(Response):
             if self._query.stream:
                 await call.stream.accepted()
                 await _start(send, b"text/event-stream; charset=utf-8")
+                keeping_alive = asyncio.create_task(self._keep_alive(send))
                 try:
                     await self._send_frames(answers, call.stream, send)
                     last = self._dialect.last_frames(answers).encode()
                 except JetllamaError as error:
                     call.error = error
                     last = self._dialect.error_frames(error).encode()
+                finally:
+                    keeping_alive.cancel()
             else:
                 last = await whole_reply(service, self._dialect, answers, call.stream)
                 await _start(send, b"application/json")
@@ -136,7 +140,18 @@ class GenerationResponse(Response):
                 data = await self._service.prepare(size, partial(self._frames, answers, deltas))
             else:
                 data = self._frames(answers, deltas)
-            await send({"type": "http.response.body", "body": data, "more_body": True})
+            if data:
+                self._has_sent = True
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def _keep_alive(self, send: Send) -> None:
+        """An agent's first prompt can take minutes on a CPU, and clients give up on silence."""
+        while True:
+            self._has_sent = False
+            await asyncio.sleep(limits.KEEP_ALIVE_SECONDS)
+            if not self._has_sent:
+                data = self._dialect.keep_alive_frames().encode()
+                await send({"type": "http.response.body", "body": data, "more_body": True})
 
     def _frames(self, answers: Answers, deltas: list[tuple[Request, Delta]]) -> bytes:
         return self._dialect.frames(answers.read(deltas), answers).encode()

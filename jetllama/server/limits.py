@@ -17,6 +17,7 @@ MAX_REPLY_ENTRIES = 1 << 21  # A token is an entry, and so is each logprob.
 MAX_UNREAD_ENTRIES = 1 << 22  # Over all streams.
 MAX_BUFFERED_BYTES = 256 << 20  # Of unfinished requests and unread replies, over all connections.
 READ_PATIENCE = 10  # A reader may pause for this many times `--client_timeout`.
+KEEP_ALIVE_SECONDS = 15  # A stream that has been silent for this long says that it is alive.
 GRAMMAR_THREADS = 2  # Apart from all others, so that slow schemas delay only each other.
 EXIT_SECONDS = 8  # After the drain. A process that is still there then is ended by force.
 # Past either of these, the engine is reported as unhealthy until it moves again.

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from functools import cached_property, partial
 from typing import TypeVar
 
 from jetllama.chat.answers import Answers
+from jetllama.chat.templates import profile_of
 from jetllama.errors import RequestError, TooSlowError, UnavailableError, UnsupportedError
 from jetllama.runtime.driver import Driver
 from jetllama.scheduler.request import Request
@@ -19,10 +21,23 @@ from jetllama.server.dialects.dialect import Query
 from jetllama.server.grammar_trials import GrammarTrials
 from jetllama.server.metrics import Metrics
 from jetllama.server.streams import Pacer, Stream
+from jetllama.tokenization.tokenizer import Tokenizer
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _INLINE_BYTES = 2048  # A prompt this short is tokenized faster than a thread can be handed it.
 LARGE_BYTES = 1 << 20
+
+
+def _log_tool_format(tokenizer: Tokenizer) -> None:
+    """This also probes the template, so that no request waits for that."""
+    profile = profile_of(tokenizer, with_tools=True)
+    whose = (
+        "the chat template's own"
+        if profile.has_own_format
+        else "since the chat template has none that is known"
+    )
+    logger.info("Tool calls are in the %s format, %s", profile.tool_format.name, whose)
 
 
 class Service:
@@ -47,6 +62,8 @@ class Service:
         self._grammar_threads = ThreadPoolExecutor(limits.GRAMMAR_THREADS)
         # Only one, since each piece of large work takes much memory and a share of the GIL.
         self._large_work_thread = ThreadPoolExecutor(1)
+        if driver.intake.tokenizer.chat_template is not None:
+            _log_tool_format(driver.intake.tokenizer)
 
     @property
     def live(self) -> bool:

@@ -4,6 +4,7 @@ from jetllama.errors import RequestError
 from jetllama.runtime.intake import Intake
 from jetllama.server.dialects.bodies import Body, Items
 from jetllama.server.dialects.dialect import Json
+from jetllama.server.dialects.fields import lacking
 from jetllama.server.dialects.openai_bodies import OpenAIBody
 from jetllama.server.dialects.openai_chat import ChatMessage, ConversationFields
 from jetllama.server.limits import MAX_DETOKENIZED
@@ -20,6 +21,8 @@ class DetokenizeReply(Body):
 
 
 class TokenizeBody(ConversationFields):
+    lacks = lacking("documents", "chat_template", "functions", "response_format")
+
     model: str | None = None
     prompt: str | None = None
     messages: Items[ChatMessage] | None = None

@@ -157,7 +157,9 @@ def test_a_prefill_goes_on_until_its_stop_sequence(claude, stream):
     )
 
 
-def test_hosted_tools_images_and_wrong_keys_are_refused_in_each_shape(server, client, claude):
+def test_forced_hosted_tools_images_and_wrong_keys_are_refused_in_each_shape(
+    server, client, claude
+):
     image = {"type": "image", "source": {"type": "url", "url": "x"}}
     for request, words in (
         ({"messages": [{"role": "user", "content": [image]}]}, "of type image"),
@@ -171,7 +173,7 @@ def test_hosted_tools_images_and_wrong_keys_are_refused_in_each_shape(server, cl
         assert caught.value.body["error"]["type"] == "invalid_request_error"
     for request, words in (
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
-        ({"input": "Hi", "tools": [{"type": "web_search"}]}, "web_search"),
+        ({"input": "Hi", "tool_choice": {"type": "web_search"}}, "web_search"),
     ):
         with pytest.raises(openai.BadRequestError, match=words):
             respond(client, False, **request)
@@ -189,3 +191,22 @@ def test_tool_choice_forces_a_call_or_forbids_one(client):
             client, False, messages=messages, tools=[WEATHER], tool_choice=choice, max_tokens=20
         )
         assert reply.choices[0].message.content and not reply.choices[0].message.tool_calls
+
+
+def test_arguments_may_come_in_another_order_than_the_schema_s(client):
+    dates = {
+        "type": "object",
+        "properties": {"end": {"type": "string"}, "start": {"type": "string"}},
+    }
+    function = {"name": "list_events", "description": "List events", "parameters": dates}
+    asked = [{"role": "user", "content": "List events from 2027-01-05 to 2027-01-09."}]
+    reply = chat(client, False, messages=asked, tools=[{"type": "function", "function": function}])
+    (call,) = reply.choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) == {"start": "2027-01-05", "end": "2027-01-09"}
+
+
+def test_an_answer_has_the_keys_of_its_schema_even_if_they_are_optional(client):
+    schema = {"type": "object", "properties": {"author": {"type": "string"}}}
+    text = {"format": {"type": "json_schema", "name": "a", "schema": schema}}
+    reply = respond(client, False, input="Who wrote Hamlet?", text=text)
+    assert json.loads(reply.output_text) == {"author": "William Shakespeare"}

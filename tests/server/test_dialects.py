@@ -12,7 +12,6 @@ from jetllama.chat.answers import Answers
 from jetllama.chat.conversation import Conversation
 from jetllama.chat.events import Finish, Text
 from jetllama.scheduler.params import SamplingParams
-from jetllama.server.dialects import response_store
 from jetllama.server.dialects.bodies import Body
 from jetllama.server.dialects.dialect import HttpDialect, Query, Served
 from jetllama.server.dialects.registry import HTTP_DIALECTS
@@ -307,12 +306,3 @@ def test_vllms_ways_to_shape_a_prompt(client, llm, endless):
         assert entry[str(row.argmax())]["rank"] == 1
     info = client.get("/tokenizer_info", headers={"Authorization": f"Bearer {KEY}"}).json()
     assert first is None and (info["bos_token"], info["chat_template"]) == ("<s>", ck.TEMPLATE)
-
-
-def test_the_store_of_responses_is_bounded(monkeypatch):
-    monkeypatch.setattr(response_store, "MAX_STORED_BYTES", 10)
-    store = response_store.ResponseStore()
-    for name in "abc":
-        store.put(name, response_store.History(size=4))
-        store.get("a")
-    assert [name for name in "abc" if store.get(name)] == ["a", "c"]

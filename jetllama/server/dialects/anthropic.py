@@ -1,13 +1,12 @@
 """Anthropic's `/v1/messages`."""
 
-import json
 import secrets
 from collections import deque
 from collections.abc import Mapping, Sequence
 
 from jetllama.chat.answers import Answers
 from jetllama.chat.events import Event, Text
-from jetllama.errors import JetllamaError
+from jetllama.errors import JetllamaError, PromptTooLongError
 from jetllama.scheduler.params import MAX_STOP_LENGTH, SamplingParams
 from jetllama.server.dialects.anthropic_input import MessagesBody
 from jetllama.server.dialects.blocks import Block, BlockDialect, named_frames
@@ -35,11 +34,7 @@ def _content(block: Block) -> Json:
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
-    try:
-        arguments = json.loads(block.text)
-    except (ValueError, RecursionError):  # It has only begun, or was cut short.
-        arguments = {}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments}
 
 
 def _usage(answers: Answers) -> Json:
@@ -76,12 +71,10 @@ class AnthropicMessages(BlockDialect):
 
     def query(self) -> Query:
         body = self.body
-        output_format = body.output_config.format
         params = SamplingParams(
             **body.sampling_over(self._served.defaults),
-            max_tokens=body.max_tokens,
             stop=body.stop_sequences,
-            json_schema=output_format.content if output_format else None,
+            json_schema=body.answer_schema,
         )
         return Query(
             prompts=[body.conversation()], params=params, model=body.model, stream=body.stream
@@ -110,9 +103,11 @@ class AnthropicMessages(BlockDialect):
                 found.append((start + len(wanted), start, stop))
         return min(found)[2] if found else None
 
-    def _ending(self) -> Json:
+    def _ending(self, answers: Answers) -> Json:
         stop = self._stop_sequence()
         reason = "stop_sequence" if stop else self.finish and _REASONS[self.finish.reason]
+        if reason == "max_tokens" and answers.requests[0].max_tokens < self.body.max_tokens:
+            reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": stop}
 
     def _message(self, answers: Answers) -> Json:
@@ -123,7 +118,7 @@ class AnthropicMessages(BlockDialect):
             "model": self._served.name_in_reply(self.body.model),
             "content": list(map(_content, self.blocks)),
             "usage": _usage(answers),
-            **self._ending(),
+            **self._ending(answers),
         }
 
     def begun(self, answers: Answers) -> list[Json]:
@@ -152,8 +147,11 @@ class AnthropicMessages(BlockDialect):
         return self._message(answers)
 
     def last_frames(self, answers: Answers) -> str:
-        ending = {"type": "message_delta", "delta": self._ending(), "usage": _usage(answers)}
+        ending = {"type": "message_delta", "delta": self._ending(answers), "usage": _usage(answers)}
         return named_frames([ending, {"type": "message_stop"}])
+
+    def keep_alive_frames(self) -> str:
+        return named_frames([{"type": "ping"}])
 
     def error_frames(self, error: JetllamaError) -> str:
         return named_frames([self.error_body(error)])
@@ -161,4 +159,8 @@ class AnthropicMessages(BlockDialect):
     @staticmethod
     def error_body(error: JetllamaError) -> Json:
         kind = _ERROR_TYPES.get(http_status(error), "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": str(error)}}
+        message = str(error)
+        if isinstance(error, PromptTooLongError):  # Clients match on these words, and then compact.
+            sizes = f"{error.tokens} tokens > {error.limit} maximum"
+            message = f"prompt is too long: {sizes}; {error.remedy}"
+        return {"type": "error", "error": {"type": kind, "message": message}}

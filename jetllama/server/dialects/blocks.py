@@ -22,6 +22,14 @@ class Block:
     name: str = ""
     is_whole: bool = True  # Or else the answer ran out of tokens in it.
 
+    @property
+    def arguments(self) -> Json:
+        """Those of a call. It has none if it has only begun, or was cut short."""
+        try:
+            return dict(json.loads(self.text))
+        except (ValueError, RecursionError):
+            return {}
+
 
 def named_frames(payloads: Iterator[Json] | Sequence[Json]) -> str:
     """Server-sent events, each named by its payload's type."""

@@ -1,6 +1,6 @@
-"""Parses JSON bodies. A field that a body does not name is refused, never ignored."""
+"""Parses JSON bodies, and names the field that is at fault in a bad one."""
 
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Final, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -9,6 +9,9 @@ from jetllama.errors import RequestError, UnsupportedError
 T = TypeVar("T")
 # A list that is refused at its first bad item. Otherwise each item makes an error of its own.
 Items = Annotated[list[T], Field(fail_fast=True)]
+MISSPELT: Final = (
+    "misspelt"  # A type of validation error, whose context has the `name` that was sent.
+)
 _LONGEST_FIELD = 80  # Characters of a field's path that are quoted back.
 
 
@@ -20,7 +23,7 @@ Whole = Annotated[int, BeforeValidator(_without_point)]  # Some clients write 6 
 
 
 class Body(BaseModel):
-    """A JSON object with strictly typed fields."""
+    """A JSON object with strictly typed fields. It refuses any other field."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -45,8 +48,12 @@ def _refusal(error: ValidationError) -> RequestError:
     problem = max(problems, key=lambda each: len(each["loc"]))
     # A location also holds the names of a union's members, such as `str` and `list[int]`.
     path = [str(part) for part in problem["loc"] if "[" not in str(part) and part != "str"]
+    if problem["type"] == MISSPELT:
+        path.append(problem["ctx"]["name"])
     field = ".".join(path)[:_LONGEST_FIELD] or None
     where = f"`{field}`" if field else "the body"
     if problem["type"] == "extra_forbidden":
         return UnsupportedError(f"{where} is not supported", field=field)
+    if problem["type"] == MISSPELT:
+        return RequestError(f"{where} is not a field; {problem['msg']}", field=field)
     return RequestError(f"{where}: {problem['msg']}", field=field)

@@ -6,8 +6,8 @@ A dialect only translates. It touches no socket, thread or engine.
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, TypeVar
 
 from jetllama import errors
 from jetllama.chat.answers import Answers
@@ -28,7 +28,7 @@ _HTTP_STATUSES = {
     errors.JetllamaError: 500,
     errors.RequestError: 400,
     errors.AuthenticationError: 401,
-    errors.UnknownModelError: 404,
+    errors.NotFoundError: 404,
     errors.TooSlowError: 408,
     errors.BodyTooLargeError: 413,
     errors.OverloadedError: 429,
@@ -40,13 +40,15 @@ def http_status(error: errors.JetllamaError) -> int:
     return errors.by_class(_HTTP_STATUSES, error)
 
 
-class Served(NamedTuple):
+@dataclass(frozen=True)
+class Served:
     """What a dialect knows of the model."""
 
     name: str
     tokenizer: Tokenizer
-    defaults: Mapping[str, Any] = {}  # For the sampling options that a request leaves out.
-    responses: ResponseStore | None = None
+    # For the sampling options that a request leaves out.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    responses: ResponseStore = field(default_factory=ResponseStore)
     has_adapters: bool = False
 
     def adapter(self, model: str | None) -> str | None:
@@ -134,6 +136,10 @@ class HttpDialect(Dialect[str]):
     @abstractmethod
     def whole(self, events: Sequence[Event], answers: Answers) -> Json:
         """The reply that is not streamed. Each part of an answer comes as one event."""
+
+    def keep_alive_frames(self) -> str:
+        """What a stream sends after a long silence, so that neither client nor proxy gives up."""
+        return ": keep-alive\n\n"
 
     @abstractmethod
     def last_frames(self, answers: Answers) -> str:

@@ -2,50 +2,45 @@
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import fields
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
+from pydantic_core import PydanticCustomError
 
 from jetllama.errors import RequestError
 from jetllama.scheduler.params import MAX_IDS, SamplingParams
-from jetllama.server.dialects.bodies import Body, Items, Whole
+from jetllama.server.dialects.bodies import MISSPELT, Body, Items, Whole
+from jetllama.server.dialects.fields import (
+    HARMLESS,
+    IN_REQUESTS,
+    Lacking,
+    lacking,
+    meant_by,
+    note_ignored,
+)
 
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]  # The keys of a JSON object are strings.
 _MAX_FIELDS = 100
 _NO_LIMIT = -1  # llama.cpp's way to write it in `max_tokens`.
 _SAMPLING_FIELDS = frozenset(field.name for field in fields(SamplingParams))
-# Fields that cannot change the answer.
-_HARMLESS = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier"),
-    *("include_obfuscation", "prediction", "parsed", "prompt_cache_key", "prompt_cache_retention"),
-    *("prompt_cache_options", "prompt_cache_breakpoint", "cache_prompt", "cache_control"),
-    *("continuous_usage_stats", "generate_summary"),
-    "max_tool_calls",  # It counts only calls of hosted tools.
-}
-# Features that we lack, and the values that do not ask for them.
-_IDLE: dict[str, list[Any]] = {
-    "tools": [[]],
-    "functions": [[]],
-    "tool_calls": [[]],
-    "annotations": [[]],
-    "function_call": ["none", "auto"],
-    "modalities": [["text"]],
-    "suffix": [""],
-    "verbosity": ["medium"],
-    "speed": ["standard"],
-}
 
 
 class OpenAIBody(Body):
-    """An object in a request. Its nulls, and fields that ask for nothing, count as absent."""
+    """An object in a request. Its nulls count as absent, and `fields.py` says what else does."""
 
-    meaningful: ClassVar[Collection[str]] = ()  # Fields that are harmless elsewhere, and not here.
+    lacks: ClassVar[Lacking] = {}
+
+    @classmethod
+    @cache
+    def _field_names(cls) -> frozenset[str]:
+        return frozenset(field.alias or name for name, field in cls.model_fields.items())
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_idle_fields(cls, body: Any) -> Any:
+    def _drop_ignored_fields(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
         # Pydantic makes an error for each bad entry of a dict, so their number is bounded first.
@@ -54,18 +49,31 @@ class OpenAIBody(Body):
             raise ValueError(
                 f"it has over {_MAX_FIELDS} fields, or `logit_bias` over {MAX_IDS} tokens"
             )
-        idle = {**_IDLE, "best_of": [1, body.get("n")]}
+        own = cls._field_names()
         return {
             name: value
             for name, value in body.items()
-            if value is not None
-            and (name not in _HARMLESS or name in cls.meaningful)
-            and value not in idle.get(name, ())
+            if value is not None and (name in own or not cls._ignores(name, body))
         }
+
+    @classmethod
+    def _ignores(cls, name: str, body: dict[str, Any]) -> bool:
+        """For a field that this object lacks. One that is not ignored is then refused."""
+        if name in HARMLESS or (name == "best_of" and body[name] == body.get("n")):
+            return True
+        if name in cls.lacks:
+            return body[name] in cls.lacks[name]
+        if meant := meant_by(name, cls._field_names()):
+            context = {"name": name, "meant": meant}
+            raise PydanticCustomError(MISSPELT, "did you mean `{meant}`?", context)
+        note_ignored("field", name)
+        return True
 
 
 class BasicSampling(OpenAIBody):
     """The few sampling fields that Responses and Messages take."""
+
+    lacks = IN_REQUESTS
 
     temperature: float | None = None
     top_p: float | None = None
@@ -76,7 +84,7 @@ class BasicSampling(OpenAIBody):
 
     def sampling_over(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """Arguments for `SamplingParams`: the fields that were given, and otherwise `defaults`."""
-        given = self.model_dump(include=set(BasicSampling.model_fields), exclude_none=True)
+        given = self.model_dump(include=set(_SAMPLING_FIELDS), exclude_none=True)
         return {**defaults, **given}
 
 
@@ -88,10 +96,18 @@ class NamedSchema(OpenAIBody):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # Always so.
-    content: dict[str, Any] = Field({}, alias="schema")
+    content: dict[str, Any] = Field(default={}, alias="schema")
+
+    def described(self) -> dict[str, Any]:
+        """The schema, with the description that came beside it, which is meant for the model."""
+        return (
+            {"description": self.description, **self.content} if self.description else self.content
+        )
 
 
 class ResponseFormat(OpenAIBody):
+    lacks = lacking("schema")
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -103,12 +119,14 @@ class ResponseFormat(OpenAIBody):
                 field="response_format.json_schema",
             )
         if self.json_schema:
-            return self.json_schema.content
+            return self.json_schema.described()
         return {"type": "object"} if self.type == "json_object" else None
 
 
 class StructuredOutputs(OpenAIBody):
     """vLLM's way to ask."""
+
+    lacks = lacking("grammar", "structural_tag", "whitespace_pattern")
 
     json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool = False
@@ -131,6 +149,8 @@ def _any_of(choices: list[str]) -> str:
 
 class GenerationBody(OpenAIBody):
     """Only types are checked here. `SamplingParams` owns the ranges and the defaults."""
+
+    lacks = IN_REQUESTS
 
     model: str | None = None
     stream: bool = False

@@ -10,24 +10,23 @@ from jetllama.errors import RequestError
 from jetllama.scheduler.request import Logprob
 from jetllama.server.dialects.bodies import Items, Whole
 from jetllama.server.dialects.dialect import Json, Query, Served
+from jetllama.server.dialects.fields import lacking
 from jetllama.server.dialects.openai_bodies import GenerationBody, OpenAIBody
 from jetllama.server.dialects.openai_replies import ChatReply
 from jetllama.server.dialects.openai_shared import OpenAIDialect, finite
 
 
-class TextPart(OpenAIBody):
-    type: Literal["text"]
-    text: str
-
-
 class ChatMessage(OpenAIBody):
+    lacks = lacking("function_call", "audio", "prefix", "partial")
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[TextPart] | None = None
+    content: str | Items[dict[str, Any]] | None = None
     name: str | None = None  # Templates have a place only for a tool's.
     reasoning_content: str | None = None
     reasoning: str | None = None  # Its other name.
     tool_calls: Items[dict[str, Any]] | None = None
     tool_call_id: str | None = None
+    refusal: str | None = None  # What another model said in place of content.
 
 
 class ConversationFields(OpenAIBody):
@@ -45,11 +44,15 @@ class ConversationFields(OpenAIBody):
         self, messages: Sequence[ChatMessage], *, add_special_tokens: bool
     ) -> Conversation:
         options = {name: getattr(self, name) for name in ConversationFields.model_fields}
-        plain = [message.model_dump() for message in messages]
+        plain = [
+            dict(each) | ({"content": each.refusal} if each.refusal else {}) for each in messages
+        ]
         return Conversation.of(plain, add_special_tokens=add_special_tokens, **options)
 
 
 class ChatBody(ConversationFields, GenerationBody):
+    lacks = GenerationBody.lacks
+
     messages: Items[ChatMessage]
     max_completion_tokens: Whole | None = None
     logprobs: bool = False

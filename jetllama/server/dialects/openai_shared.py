@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from jetllama.chat.answers import Answers
 from jetllama.chat.events import Event, Text
-from jetllama.errors import JetllamaError
+from jetllama.errors import JetllamaError, PromptTooLongError
 from jetllama.scheduler.request import Logprob, Request
 from jetllama.server.dialects.dialect import HttpDialect, Json, Served, http_status
 from jetllama.server.dialects.openai_bodies import GenerationBody
@@ -158,4 +158,7 @@ class OpenAIDialect(HttpDialect):
 
     @staticmethod
     def error_body(error: JetllamaError) -> Json:
-        return error_json(http_status(error), str(error), field=error.field, code=error.code)
+        message = str(error)
+        if isinstance(error, PromptTooLongError):  # Clients match on these words, and then compact.
+            message = f"This model's maximum context length is {error.limit} tokens: {message}"
+        return error_json(http_status(error), message, field=error.field, code=error.code)

@@ -1,37 +1,111 @@
-"""The conversations that `previous_response_id` can take up again. They live in memory alone."""
+"""The responses that a client may fetch, or take up again. They live in memory alone.
 
+Each is kept as pieces of JSON. A chain of responses repeats its history, and an agent sends the
+same tools each time, so a piece is kept and charged once however many responses have it.
+"""
+
+import json
 import threading
-from collections import OrderedDict
-from typing import NamedTuple
+from collections import Counter, OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from jetllama.chat.conversation import Message
+from jetllama.errors import NotFoundError
 
 MAX_STORED = 10_000
 MAX_STORED_BYTES = 256 << 20
+_REFERENCE_BYTES = 8
+_REPEATED_FIELDS = ("tools", "instructions", "text")
+Json = dict[str, Any]
 
 
-class History(NamedTuple):
-    messages: tuple[Message, ...] = ()
-    size: int = 0  # About, in bytes. Turns that several responses share count for each.
+class _Record(NamedTuple):
+    response: bytes  # Without its output and its repeated fields.
+    repeated: tuple[bytes, ...]
+    inputs: tuple[bytes, ...]  # With the inputs and outputs of all earlier responses in its chain.
+    outputs: tuple[bytes, ...]
+    output_ids: tuple[str, ...]
+
+    def pieces(self) -> Iterator[bytes]:
+        yield from (self.response, *self.repeated, *self.inputs, *self.outputs)
+
+
+def _encoded(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
 
 
 class ResponseStore:
     """When it is full, the least recently used go first."""
 
     def __init__(self) -> None:
-        self._stored: OrderedDict[str, History] = OrderedDict()
-        self._size = 0
+        self._records: OrderedDict[str, _Record] = OrderedDict()
+        self._owners: dict[str, str] = {}  # The response of each output item, by their ids.
+        self._pieces: dict[bytes, bytes] = {}  # The one copy of each.
+        self._uses: Counter[bytes] = Counter()
+        self.size = 0  # In bytes.
         self._lock = threading.Lock()
 
-    def get(self, response_id: str) -> History | None:
+    def put(self, response: Json, inputs: Sequence[Json]) -> None:
+        apart = ("output", *_REPEATED_FIELDS)
+        own = _encoded({name: value for name, value in response.items() if name not in apart})
+        repeated = [response[name] for name in _REPEATED_FIELDS]
+        groups = [list(map(_encoded, each)) for each in (repeated, inputs, response["output"])]
+        output_ids = tuple(item["id"] for item in response["output"])
         with self._lock:
-            if response_id in self._stored:
-                self._stored.move_to_end(response_id)
-            return self._stored.get(response_id)
+            held_repeated, held_inputs, held_outputs = (tuple(map(self._hold, g)) for g in groups)
+            self._records[response["id"]] = _Record(
+                self._hold(own), held_repeated, held_inputs, held_outputs, output_ids
+            )
+            self._owners |= dict.fromkeys(output_ids, response["id"])
+            while len(self._records) > MAX_STORED or self.size > MAX_STORED_BYTES:
+                self._drop(next(iter(self._records)))
 
-    def put(self, response_id: str, stored: History) -> None:
+    def response(self, response_id: str) -> Json:
+        record = self._use(response_id)
+        repeated = dict(zip(_REPEATED_FIELDS, map(json.loads, record.repeated)))
+        output = list(map(json.loads, record.outputs))
+        return {**json.loads(record.response), **repeated, "output": output}
+
+    def conversation(self, response_id: str) -> list[Json]:
+        """Every item so far, with the response's own output."""
+        record = self._use(response_id)
+        return list(map(json.loads, (*record.inputs, *record.outputs)))
+
+    def item(self, item_id: str) -> Json:
+        """One of some response's output."""
+        record = self._use(self._owners.get(item_id, ""))
+        item: Json = json.loads(record.outputs[record.output_ids.index(item_id)])
+        return item
+
+    def delete(self, response_id: str) -> None:
+        """Later responses in its chain keep their whole conversations."""
         with self._lock:
-            self._stored[response_id] = stored
-            self._size += stored.size
-            while len(self._stored) > MAX_STORED or self._size > MAX_STORED_BYTES:
-                self._size -= self._stored.popitem(last=False)[1].size
+            self._check(response_id)
+            self._drop(response_id)
+
+    def _check(self, response_id: str) -> None:
+        if response_id not in self._records:
+            raise NotFoundError("this server has no response with that id, or has it no longer")
+
+    def _use(self, response_id: str) -> _Record:
+        with self._lock:
+            self._check(response_id)
+            self._records.move_to_end(response_id)
+            return self._records[response_id]
+
+    def _hold(self, piece: bytes) -> bytes:
+        self.size += _REFERENCE_BYTES + (0 if piece in self._pieces else len(piece))
+        piece = self._pieces.setdefault(piece, piece)
+        self._uses[piece] += 1
+        return piece
+
+    def _drop(self, response_id: str) -> None:
+        record = self._records.pop(response_id)
+        for item_id in record.output_ids:
+            del self._owners[item_id]
+        for piece in record.pieces():
+            self.size -= _REFERENCE_BYTES
+            self._uses[piece] -= 1
+            if not self._uses[piece]:
+                del self._uses[piece], self._pieces[piece]
+                self.size -= len(piece)

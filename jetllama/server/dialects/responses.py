@@ -1,29 +1,48 @@
 """OpenAI's `/v1/responses`."""
 
-import json
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import count
 
 from jetllama.chat.answers import Answers
-from jetllama.chat.conversation import Conversation, Message
+from jetllama.chat.conversation import Conversation
 from jetllama.chat.events import Event
-from jetllama.errors import JetllamaError, RequestError
+from jetllama.errors import JetllamaError, NotFoundError, RequestError, UnsupportedError
 from jetllama.scheduler.params import SamplingParams
 from jetllama.server.dialects.blocks import Block, BlockDialect, named_frames
 from jetllama.server.dialects.dialect import Json, Query, Served
 from jetllama.server.dialects.openai_shared import OpenAIDialect
-from jetllama.server.dialects.response_store import History
-from jetllama.server.dialects.responses_input import ResponsesBody, as_chat_tool, as_messages
+from jetllama.server.dialects.responses_input import ResponsesBody, as_messages, effort_of
+from jetllama.server.dialects.responses_tools import (
+    CUSTOM_INPUT,
+    TOOL_SEARCH,
+    all_tools,
+    chat_tool_choice,
+    deferred_names,
+    echoed_tool,
+)
 
-_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-# What a block's text is called in the names of events.
+_ID_PREFIXES = {
+    "reasoning": "rs",
+    "text": "msg",
+    "function": "fc",
+    "custom": "ctc",
+    TOOL_SEARCH: "tsc",
+}
+# What a block's text is called in the names of events, for those that are streamed as they come.
 _STREAMED_AS = {
     "reasoning": "reasoning_text",
     "text": "output_text",
-    "call": "function_call_arguments",
+    "function": "function_call_arguments",
 }
+_ECHOED = {
+    *("instructions", "previous_response_id", "metadata", "tool_choice", "parallel_tool_calls"),
+    *("max_output_tokens", "max_tool_calls", "truncation", "top_logprobs", "store", "background"),
+    *("safety_identifier", "prompt_cache_key"),
+}
+_ECHOED_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 
 
 class UnknownResponseError(RequestError):
@@ -43,64 +62,110 @@ class Responses(BlockDialect):
         super().__init__()
         self.body = ResponsesBody.parse(data)
         self._served = served
-        self._key = secrets.token_hex(24)
+        self._id = f"resp_{secrets.token_hex(24)}"
+        self._item_key = secrets.token_hex(12)
         self._created_at = int(time.time())
         self._numbers = count()
-        earlier = self._earlier()
+        self._has_announced = False
+        if "message.output_text.logprobs" in self.body.include:
+            raise UnsupportedError(
+                "`include` asks for logprobs; use /v1/chat/completions for those"
+            )
+        self._inputs = [*self._earlier_items(), *self._new_items()]
+        self._tools = all_tools(self.body.tools, self._inputs)
+        self._by_function = {tool.function["name"]: tool for tool in self._tools}
+
+    def _earlier_items(self) -> list[Json]:
+        """A call that was cut short has had no result, so it is left out."""
+        if self.body.previous_response_id is None:
+            return []
+        try:
+            items = self._served.responses.conversation(self.body.previous_response_id)
+        except NotFoundError:
+            raise UnknownResponseError(
+                "`previous_response_id` is not one that this server still has; send the whole `input`"
+            ) from None
+        return [
+            each for each in items if not ("call_id" in each and each.get("status") == "incomplete")
+        ]
+
+    def _new_items(self) -> Iterator[Json]:
         items = self.body.input
         if isinstance(items, str):
             items = [{"role": "user", "content": items}] if items else []
-        self._history: tuple[Message, ...] = (*earlier.messages, *as_messages(items))
-        self._history_size = earlier.size + len(data)
-
-    def _earlier(self) -> History:
-        wanted = self.body.previous_response_id
-        if wanted is None:
-            return History()
-        if stored := self._served.responses and self._served.responses.get(wanted):
-            return stored
-        raise UnknownResponseError(
-            "`previous_response_id` is not one that this server still has; send the whole `input`"
-        )
+        for item in items:
+            is_reference = item.get("type") == "item_reference" or item.keys() == {"id"}
+            try:
+                yield self._served.responses.item(str(item.get("id"))) if is_reference else item
+            except NotFoundError:
+                raise NotFoundError(
+                    f"`input` refers to the item {item.get('id')!r:.80}, which this server does not "
+                    "have; send the item itself"
+                ) from None
 
     def field_names(self) -> Mapping[str, str]:
         names = {"max_tokens": "max_output_tokens", "json_schema": "text.format"}
         return names | {"messages": "input", "prompt": "input"}
 
-    def query(self) -> Query:
+    def conversation(self) -> Conversation:
         body = self.body
         system = [{"role": "system", "content": body.instructions}] if body.instructions else []
         conversation = Conversation.of(
-            [*system, *self._history],
-            tools=list(map(as_chat_tool, body.tools)),
-            tool_choice=as_chat_tool(body.tool_choice),
+            [*system, *as_messages(self._inputs)],
+            tools=[tool.chat_tool for tool in self._tools],
+            tool_choice=chat_tool_choice(body.tool_choice, self._tools),
             parallel_tool_calls=body.parallel_tool_calls,
             chat_template_kwargs=body.chat_template_kwargs,
-            reasoning_effort=body.reasoning.effort,
+            reasoning_effort=effort_of(body, self._inputs),
         )
-        params = SamplingParams(
-            **body.sampling_over(self._served.defaults),
-            max_tokens=body.max_output_tokens,
-            json_schema=body.text.format.as_schema(),
+        deferred = deferred_names(self._tools)
+        return conversation.deferring(deferred).answered_in(body.text.format.as_schema())
+
+    @cached_property
+    def _params(self) -> SamplingParams:
+        return SamplingParams(
+            **self.body.sampling_over(self._served.defaults),
+            max_tokens=self.body.max_output_tokens,
+            json_schema=self.body.text.format.as_schema(),
         )
-        return Query(prompts=[conversation], params=params, model=body.model, stream=body.stream)
+
+    def query(self) -> Query:
+        body = self.body
+        prompts = [self.conversation()]
+        return Query(prompts=prompts, params=self._params, model=body.model, stream=body.stream)
 
     def _event(self, kind: str, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
+    def _kind(self, block: Block) -> str:
+        """For a call, the kind of its tool."""
+        return self._by_function[block.name].kind if block.kind == "call" else block.kind
+
     def _item_id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self._key[:24]}{block.index}"
+        return f"{_ID_PREFIXES[self._kind(block)]}_{self._item_key}{block.index}"
 
     def _place(self, block: Block) -> Json:
         place: Json = {"item_id": self._item_id(block), "output_index": block.index}
         return place if block.kind == "call" else place | {"content_index": 0}
 
+    def _call(self, block: Block) -> Json:
+        tool = self._by_function[block.name]
+        if tool.kind == TOOL_SEARCH:
+            return {"type": "tool_search_call", "execution": "client", "arguments": block.arguments}
+        named = {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+        if tool.kind == "custom":
+            return {
+                "type": "custom_tool_call",
+                "input": block.arguments.get(CUSTOM_INPUT, ""),
+                **named,
+            }
+        return {"type": "function_call", "arguments": block.text, **named}
+
     def _item(self, block: Block, *, done: bool = True) -> Json:
         ending = "completed" if block.is_whole else "incomplete"
         item: Json = {"id": self._item_id(block), "status": ending if done else "in_progress"}
         if block.kind == "call":
-            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-            return item | {"type": "function_call", **call}
+            return item | {"call_id": block.call_id, **self._call(block)}
         item["content"] = [_part(block)] if done else []
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": []}
@@ -108,24 +173,38 @@ class Responses(BlockDialect):
 
     def _response(self, status: str, **fields: object) -> Json:
         body = self.body
-        echoed = {"instructions", "previous_response_id", "metadata", "tools", "tool_choice"}
-        echoed |= {"parallel_tool_calls", "max_output_tokens", "temperature", "top_p"}
         return {
-            "id": f"resp_{self._key}",
+            "id": self._id,
             "object": "response",
             "created_at": self._created_at,
             "model": self._served.name_in_reply(self.body.model),
             "status": status,
-            "output": list(map(self._item, self.blocks)),
-            **dict.fromkeys(["error", "incomplete_details", "usage"]),
-            **body.model_dump(include=echoed),
-            "text": body.text.model_dump(by_alias=True, exclude_unset=True),
+            "output": [] if status == "in_progress" else list(map(self._item, self.blocks)),
+            **dict.fromkeys(["completed_at", "error", "incomplete_details", "usage"]),
+            **body.model_dump(include=_ECHOED),
+            **{name: getattr(self._params, name) for name in _ECHOED_SAMPLING},
+            "tools": list(map(echoed_tool, body.tools)),
+            "text": {"format": body.text.format.echoed()},
+            "reasoning": body.reasoning.model_dump(include={"effort", "summary"}),
+            "service_tier": "default",
             **fields,
         }
 
+    def _announcement(self) -> list[Json]:
+        """The first two events, unless they have been sent."""
+        kinds = () if self._has_announced else ("created", "in_progress")
+        self._has_announced = True
+        return [self._event(kind, response=self._response("in_progress")) for kind in kinds]
+
     def begun(self, answers: Answers) -> list[Json]:
-        response = self._response("in_progress")
-        return [self._event(kind, response=response) for kind in ("created", "in_progress")]
+        return self._announcement()
+
+    def keep_alive_frames(self) -> str:
+        """Codex does not count a comment as a sign of life."""
+        events = self._announcement()
+        return named_frames(
+            events or [self._event("in_progress", response=self._response("in_progress"))]
+        )
 
     def opened(self, block: Block) -> list[Json]:
         item = self._item(block, done=False)
@@ -139,21 +218,32 @@ class Responses(BlockDialect):
     def _text_event(self, block: Block, moment: str, **fields: object) -> Json:
         scores: Json = {"logprobs": []} if block.kind == "text" else {}
         return self._event(
-            f"{_STREAMED_AS[block.kind]}.{moment}", **self._place(block), **fields, **scores
+            f"{_STREAMED_AS[self._kind(block)]}.{moment}", **self._place(block), **fields, **scores
         )
 
     def added(self, block: Block, text: str) -> list[Json]:
-        return [self._text_event(block, "delta", delta=text)]
+        is_streamed = self._kind(block) in _STREAMED_AS
+        return [self._text_event(block, "delta", delta=text)] if is_streamed else []
 
     def closed(self, block: Block) -> list[Json]:
-        if block.kind == "call":
-            events = [self._text_event(block, "done", name=block.name, arguments=block.text)]
-        else:
+        item = self._item(block)
+        events = []
+        if item["type"] == "function_call":
+            events = [self._text_event(block, "done", name=item["name"], arguments=block.text)]
+        elif item["type"] == "custom_tool_call":
+            events = [
+                self._event(
+                    "custom_tool_call_input.delta", **self._place(block), delta=item["input"]
+                ),
+                self._event(
+                    "custom_tool_call_input.done", **self._place(block), input=item["input"]
+                ),
+            ]
+        elif block.kind != "call":
             events = [
                 self._text_event(block, "done", text=block.text),
                 self._event("content_part.done", **self._place(block), part=_part(block)),
             ]
-        item = self._item(block)
         return [*events, self._event("output_item.done", output_index=block.index, item=item)]
 
     def _finished(self, answers: Answers) -> Json:
@@ -169,17 +259,14 @@ class Responses(BlockDialect):
             "output_tokens_details": {"reasoning_tokens": counts.reasoning_tokens},
             "total_tokens": counts.prompt_tokens + counts.answer_tokens,
         }
-        if self.body.store and self._served.responses:
-            kept = [
-                self._item(each) for each in self.blocks if each.is_whole or each.kind != "call"
-            ]
-            size = self._history_size + len(json.dumps(kept))
-            stored = History((*self._history, *as_messages(kept)), size)
-            self._served.responses.put(f"resp_{self._key}", stored)
         if self.finish and self.finish.reason == "length":
             details = {"reason": "max_output_tokens"}
-            return self._response("incomplete", usage=usage, incomplete_details=details)
-        return self._response("completed", usage=usage)
+            response = self._response("incomplete", usage=usage, incomplete_details=details)
+        else:
+            response = self._response("completed", usage=usage, completed_at=int(time.time()))
+        if self.body.store:
+            self._served.responses.put(response, self._inputs)
+        return response
 
     def whole(self, events: Sequence[Event], answers: Answers) -> Json:
         self.payloads(events, answers)
@@ -191,7 +278,7 @@ class Responses(BlockDialect):
 
     def error_frames(self, error: JetllamaError) -> str:
         response = self._response("failed", error={"code": "server_error", "message": str(error)})
-        return named_frames([self._event("failed", response=response)])
+        return named_frames([*self._announcement(), self._event("failed", response=response)])
 
     @staticmethod
     def error_body(error: JetllamaError) -> Json:

@@ -5,36 +5,51 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from jetllama.chat.conversation import left_out_note
+from jetllama.chat.tools import describe_loaded
 from jetllama.errors import RequestError, UnsupportedError
 from jetllama.server.dialects.bodies import Items, Whole
 from jetllama.server.dialects.dialect import Json
-from jetllama.server.dialects.openai_bodies import BasicSampling, OpenAIBody
+from jetllama.server.dialects.fields import note_ignored
+from jetllama.server.dialects.openai_bodies import BasicSampling, NamedSchema, OpenAIBody
+from jetllama.server.dialects.responses_tools import (
+    CUSTOM_INPUT,
+    TOOL_SEARCH,
+    function_name,
+    offered_tools,
+)
+
+# Records of what a hosted tool did, in a conversation that began at another server.
+_HOSTED_ITEMS = (
+    *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
+    *("mcp_call", "mcp_list_tools"),
+)
+_NOT_SAID = ("additional_tools", "configuration_update")  # These change the request's settings.
 
 
-class TextFormat(OpenAIBody):
+class TextFormat(NamedSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    name: str | None = None
-    description: str | None = None
-    strict: bool | None = None  # Always so.
-    content: dict[str, Any] = Field(default={}, alias="schema")
 
     def as_schema(self) -> Json | None:
-        return {"json_schema": self.content, "json_object": {"type": "object"}}.get(self.type)
+        return {"json_schema": self.described(), "json_object": {"type": "object"}}.get(self.type)
+
+    def echoed(self) -> Json:
+        if self.type != "json_schema":
+            return {"type": self.type}
+        return self.model_dump(by_alias=True) | {"name": self.name or "", "strict": True}
 
 
 class TextOptions(OpenAIBody):
     format: TextFormat = TextFormat()
-    verbosity: str | None = None  # A hint, which no model here takes.
 
 
 class ReasoningOptions(OpenAIBody):
     effort: str | None = None
     summary: str | None = None  # The reasoning itself is given instead.
+    context: str | None = None  # The template decides which past reasoning is shown.
 
 
 class ResponsesBody(BasicSampling):
-    meaningful = ("store", "metadata")
-
     model: str | None = None
     input: str | Items[dict[str, Any]] = ""
     instructions: str | None = None
@@ -50,23 +65,28 @@ class ResponsesBody(BasicSampling):
     reasoning: ReasoningOptions = ReasoningOptions()
     max_output_tokens: Whole | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    include: Items[Literal["reasoning.encrypted_content"]] | None = None  # Ours is not encrypted.
+    include: Items[str] = Field(default_factory=list)  # We encrypt nothing, and host no tools.
     truncation: Literal["disabled", "auto"] = "disabled"  # Either way, too much input is refused.
     background: Literal[False] = False
     top_logprobs: Literal[0] = 0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    # These are only sent back.
+    max_tool_calls: Whole | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
 
 
-def as_chat_tool(tool: Any) -> Any:
-    """Chat nests a function's fields. The same goes for a `tool_choice`."""
-    match tool:
-        case {"type": "function"}:
-            return {"type": "function", "function": tool}
-        case {"type": "allowed_tools", "tools": [*tools]}:
-            return {"allowed_tools": {**tool, "tools": list(map(as_chat_tool, tools))}}
-    return tool
+def effort_of(body: ResponsesBody, items: Iterable[Json]) -> str | None:
+    effort = body.reasoning.effort
+    for item in items:
+        match item:
+            case {"type": "configuration_update", "reasoning": {"effort": str(effort)}}:
+                pass
+    return effort
 
 
-def _text_of(content: Any) -> str:
+def _text_of(content: Any, *, in_result: bool = False) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
@@ -75,10 +95,12 @@ def _text_of(content: Any) -> str:
     for part in content:
         match part:
             case {
-                "type": "input_text" | "output_text" | "reasoning_text" | "summary_text",
+                "type": "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text",
                 "text": str(text),
-            }:
+            } | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
+            case {"type": str(kind)} if in_result:
+                texts.append(left_out_note(kind))
             case {"type": str(kind)}:
                 raise UnsupportedError(
                     f"`input` has a part of type {kind[:60]}; only text is supported"
@@ -86,6 +108,17 @@ def _text_of(content: Any) -> str:
             case _:
                 raise RequestError("`input` has a part with no `type`")
     return "\n".join(texts)
+
+
+def _as_call(kind: str, item: Json) -> Json:
+    name = TOOL_SEARCH if kind == "tool_search_call" else function_name(item)
+    is_custom = kind == "custom_tool_call"
+    arguments = {CUSTOM_INPUT: item.get("input", "")} if is_custom else item.get("arguments")
+    return {"id": item.get("call_id"), "function": {"name": name, "arguments": arguments}}
+
+
+def _as_result(item: Json, text: str) -> Json:
+    return {"role": "tool", "tool_call_id": item.get("call_id"), "content": text}
 
 
 def as_messages(items: Iterable[Json]) -> list[Json]:
@@ -100,24 +133,33 @@ def as_messages(items: Iterable[Json]) -> list[Json]:
         return messages[-1]
 
     for item in items:
-        match item.get("type") or "message", item:
+        kind = str(item.get("type") or "message")
+        match kind, item:
             case "message", {"role": "assistant", "content": content}:
                 turn("content")["content"] = _text_of(content)
             case "message", {"role": "user" | "system" | "developer" as role, "content": content}:
                 messages.append({"role": role, "content": _text_of(content)})
+            case "agent_message", {"author": author, "content": content}:
+                text = _text_of(content, in_result=True)
+                messages.append({"role": "user", "content": f"From {author}:\n{text}"})
             case "reasoning", _:
-                text = _text_of(item.get("content") or item.get("summary") or "")
-                turn("content", "tool_calls", "reasoning_content")["reasoning_content"] = text
-            case "function_call", {"call_id": call_id}:
-                turn().setdefault("tool_calls", []).append({"id": call_id, "function": item})
-            case "function_call_output", {"call_id": call_id, "output": output}:
-                messages.append(
-                    {"role": "tool", "tool_call_id": call_id, "content": _text_of(output)}
-                )
-            case "message" | "function_call" | "function_call_output" as kind, _:
-                raise RequestError(f"`input` has an item of type {kind} that lacks a field")
-            case kind, _:
+                if text := _text_of(item.get("content") or item.get("summary") or ""):
+                    turn("content", "tool_calls", "reasoning_content")["reasoning_content"] = text
+            case ("function_call" | "custom_tool_call", {"name": str()}) | ("tool_search_call", _):
+                turn().setdefault("tool_calls", []).append(_as_call(kind, item))
+            case "function_call_output" | "custom_tool_call_output", {"output": output}:
+                messages.append(_as_result(item, _text_of(output, in_result=True)))
+            case "tool_search_output", _:
+                found = [tool.chat_tool for tool in offered_tools(item.get("tools"))]
+                messages.append(_as_result(item, describe_loaded(found)))
+            case _ if kind in _HOSTED_ITEMS:
+                note_ignored("hosted tool's item", kind)
+            case _ if kind in _NOT_SAID:
+                pass
+            case _ if kind.startswith(("message", "agent_message", "function_call", "custom_tool")):
+                raise RequestError(f"`input` has an item of type {kind:.60} that lacks a field")
+            case _:
                 raise UnsupportedError(
-                    f"`input` has an item of type {kind!s:.60}, which is not supported"
+                    f"`input` has an item of type {kind:.60}, which is not supported"
                 )
     return messages
