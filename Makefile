@@ -15,12 +15,18 @@ SLOW_FILES = $(shell grep -rl --include='test_*.py' '^pytestmark = .*mark.slow' 
 NO_LIBTPU := warning: libtpu could not be installed, so the tests that compile for TPU will be skipped
 INPUTS := pyproject.toml setup.py constraints.txt $(wildcard jetllama/kernels/cpu/native/*)
 
-.PHONY: demo setup lint test test-fast
+# The coding agents that the tests run against a server.
+AGENTS := @openai/codex@0.177.4 opencode-ai@1.19.5
+
+.PHONY: demo setup agents lint test test-fast
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
 setup: $(VENV)/.test
+
+agents: setup
+	npm install --prefix $(VENV)/agents --no-audit --no-fund --loglevel=error $(AGENTS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -70,10 +70,10 @@ class Server:
 
 
 @contextmanager
-def launched(*command, env=None):
+def launched(*command, env=None, wrapper=()):
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
-            [sys.executable, *map(str, command)], stdout=log, stderr=log, env=env
+            [*wrapper, sys.executable, *map(str, command)], stdout=log, stderr=log, env=env
         )
         try:
             yield Server(process, Path(log.name))

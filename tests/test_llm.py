@@ -278,4 +278,4 @@ def test_chat_calls_tools_and_takes_its_own_message_back(tiny):
     }
     (second,) = llm.chat([QUESTION, output.message, result], ck.greedy(1), tools=tools)
     prompt = llm.tokenizer.decode(second.prompt_token_ids)
-    assert call["function"]["arguments"] in prompt and "Good." in prompt
+    assert json.dumps(json.loads(call["function"]["arguments"])) in prompt and "Good." in prompt

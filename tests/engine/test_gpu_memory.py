@@ -22,7 +22,8 @@ def test_a_gpu_may_not_report_its_memory(stats, expected):
 
 def test_without_a_figure_the_cache_is_as_asked_for_and_the_log_says_so(monkeypatch, caplog):
     monkeypatch.setattr(source, "memory_per_device", lambda *_: None)
-    assert source.Source.open(CONFIG).layout().whole_pool
+    layout = source.Source.open(CONFIG).layout()
+    assert layout.pages * layout.page_size == 16 * 4096
     assert "does not report its memory" in caplog.text
 
 

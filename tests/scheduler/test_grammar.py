@@ -86,7 +86,8 @@ def test_even_random_weights_obey_with_every_kind_of_tokenizer(request, tiny, tm
             eos_token_id=None,
         )
         (tiny / "tokenizer_config.json").unlink()
-    llm, pattern = ck.small_llm(tiny, **flags), r" ?[A-Z][a-zé]{2,6}: (🦙|[0-9]{3}){1,3}"
+    llm = ck.small_llm(tiny, max_cache_length=1024, **flags)  # The prompt has the schema.
+    pattern = r" ?[A-Z][a-zé]{2,6}: (🦙|[0-9]{3}){1,3}"
     assert finished_and_valid(llm, 2) > 10
     guided, free = llm.generate(
         [[5, 6], [7]], [SamplingParams(regex=pattern, n=3, max_tokens=200, seed=0), ck.greedy(20)]

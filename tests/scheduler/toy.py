@@ -153,7 +153,7 @@ class Toy:
 
     def __init__(self, pages, batch_size, budget, drafts=0, rows=None):
         layout = SimpleNamespace(
-            model=SimpleNamespace(vocab=256),
+            model=SimpleNamespace(vocab=256, max_length=LONGEST),
             pages=pages,
             page_size=PAGE,
             length=LONGEST,

@@ -180,7 +180,7 @@ def test_vllms_sampling_options_are_top_level_fields(client):
         ({"messages": []}, "`messages`"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-            "`messages.0.content",
+            "`messages` has a part of type image_url",
         ),
         ({"messages": [{"role": "user", "content": "word " * 300}]}, "the limit is 256"),
         ({"messages": [{"role": "user", "content": "word " * 500_000}]}, "the limit is 256"),
