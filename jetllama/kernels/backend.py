@@ -93,6 +93,10 @@ class Backend(ABC):
     def rms_norm(self, x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
         """Each row of x [T, E], divided by its root mean square and multiplied by `gain`."""
 
+    def row_sums(self, x: jax.Array) -> jax.Array:
+        """[T, 1], of float32 x [T, n]. Models use this since XLA's order of adding depends on T."""
+        return x.sum(axis=-1, keepdims=True)
+
     @abstractmethod
     def swiglu(self, gate_and_up: jax.Array) -> jax.Array:
         """silu(gate) * up, which are the two halves of each row."""

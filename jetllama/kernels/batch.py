@@ -14,6 +14,10 @@ from flax import struct
 from jetllama.arrays import Leaf
 from jetllama.step import Span
 
+# XLA's CPU compiler converts a whole array of 16-bit floats to change a part of it, but it leaves
+# integers alone. So pages of those floats are kept as their bits, in these types.
+PAGE_BITS = {np.dtype(jnp.bfloat16): np.dtype("uint16"), np.dtype("float16"): np.dtype("int16")}
+
 
 class Pages(struct.PyTreeNode):
     """One layer's cache. Both arrays are [pages, K, ...]; the backend owns the other axes."""

@@ -24,7 +24,8 @@ class MixtureOfExperts(struct.PyTreeNode):
         scores = self.router(ops, x, precise=True)
         best, experts = jax.lax.top_k(scores, self.chosen)  # [T, chosen]
         among = best if self.renormalized else scores
-        shares = jnp.exp(best - jax.nn.logsumexp(among, axis=-1, keepdims=True))
+        peak = best[:, :1]
+        shares = jnp.exp(best - peak) / ops.row_sums(jnp.exp(among - peak))
 
         experts = jnp.where(live[:, None], experts, NO_EXPERT).reshape(-1)
         copies = jnp.repeat(x, self.chosen, axis=0)

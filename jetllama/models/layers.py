@@ -102,7 +102,7 @@ class LayerNorm(struct.PyTreeNode):
 
     def __call__(self, ops: Backend, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
-        centered = wide - wide.mean(axis=-1, keepdims=True)
+        centered = wide - ops.row_sums(wide) / x.shape[-1]
         return (ops.rms_norm(centered, self.gain, self.epsilon) + self.bias).astype(x.dtype)
 
 

@@ -28,14 +28,15 @@ def tolerance(dtype):
     return 1e-5 if dtype == jnp.float32 else 1e-2
 
 
-dtypes = st.sampled_from([np.dtype(jnp.float32), np.dtype(jnp.bfloat16)])
+TPU_DTYPES = (np.dtype(jnp.float32), np.dtype(jnp.bfloat16))
+DTYPES = (*TPU_DTYPES, np.dtype(jnp.float16))
 
 
 @st.composite
-def matmuls(draw, schemes=(None, *STORED_SCHEMES)):
+def matmuls(draw, schemes=(None, *STORED_SCHEMES), dtypes=DTYPES):
     """dtype, x, weight. x may end in padding, and may have an outlier channel."""
     rng = np.random.default_rng(draw(st.integers(0, 99)))
-    dtype, scheme = draw(dtypes), draw(st.sampled_from(schemes))
+    dtype, scheme = draw(st.sampled_from(dtypes)), draw(st.sampled_from(schemes))
     rows, columns = draw(st.integers(1, 20)), draw(st.sampled_from([1, 31, 32, 33, 97, 256, 1111]))
     channels = draw(
         st.integers(-(-24 // rows), 140)
@@ -98,7 +99,7 @@ class Ragged:
         order = np.random.default_rng(self.seed).permutation(len(inputs) * width + 1)
         tables = [array("i", order[s * width : (s + 1) * width]) for s in range(len(inputs))]
         shapes = backend.page_shapes(len(order), self.kv_heads, size, self.head_dim, self.int8)
-        poison = {"int8": -1, "uint16": 0x7FC0}
+        poison = {"int8": -1, "uint16": 0x7FC0, "int16": 0x7E00}
         pages = jax.tree.map(
             lambda s: np.full(s.shape, poison.get(s.dtype.name, np.nan), s.dtype), shapes
         )
@@ -138,7 +139,12 @@ CAPPED = Ragged([40, 0], [1, 33], 4, 2, 16, np.dtype("float32"), False, 0, softc
 
 
 @st.composite
-def ragged(draw, edges=(0, 1, 15, 16, 17, 63, 64, 65, 150), head_dims=(2, 16, 38, 64, 80, 128)):
+def ragged(
+    draw,
+    edges=(0, 1, 15, 16, 17, 63, 64, 65, 150),
+    head_dims=(2, 16, 38, 64, 80, 128),
+    dtypes=DTYPES,
+):
     count = draw(st.integers(1, 4))
     before = draw(st.lists(st.sampled_from(edges), min_size=count, max_size=count))
     added = draw(
@@ -146,7 +152,11 @@ def ragged(draw, edges=(0, 1, 15, 16, 17, 63, 64, 65, 150), head_dims=(2, 16, 38
     )
     added[-1] += not any(added)
     kv_heads, group = draw(st.integers(1, 3)), draw(st.sampled_from([1, 3, 4, 8]))
-    head_dim, dtype, int8 = draw(st.sampled_from(head_dims)), draw(dtypes), draw(st.booleans())
+    head_dim, dtype, int8 = (
+        draw(st.sampled_from(head_dims)),
+        draw(st.sampled_from(dtypes)),
+        draw(st.booleans()),
+    )
     seed = draw(st.integers(0, 99))
     window = draw(st.none() | st.sampled_from([17, 1, 2, 16, 50, 128, 129, 4096]))
     softcap = draw(st.none() | st.sampled_from([2.0, 0.5, 4.0]))

@@ -18,7 +18,11 @@ template <class T>
 T* as(Bytes& bytes) { return reinterpret_cast<T*>(bytes.data()); }
 
 // In the order of test_cpu_builds.py's `Kernel`.
-enum Kernel { kMatmul, kRmsNorm, kSwiglu, kAttention, kLowRank, kGroupedMatmul, kSample };
+enum Kernel { kMatmul, kRmsNorm, kSwiglu, kAttention, kLowRank, kGroupedMatmul, kSample, kRowSums };
+
+// In the order of test_cpu_builds.py's PAGE_TYPES.
+void (*const kAttentionByPageType[])(const Attention&) = {attention<float>, attention<BFloat16Bits>,
+                                                          attention<Float16Bits>, attention<int8_t>};
 
 // Two steps, of five arrays each, over the pages in a[2]. The cap on scores comes last.
 void run_attention(const int64_t* n, std::vector<Bytes>& a) {
@@ -30,7 +34,7 @@ void run_attention(const int64_t* n, std::vector<Bytes>& a) {
     a[1] = Bytes(call.tokens * call.heads * call.head_dim * sizeof(float));
     call.out = as<float>(a[1]);
     if (!call.in_bounds()) std::abort();
-    (n[9] == 4 ? attention<float> : n[9] == 2 ? attention<uint16_t> : attention<int8_t>)(call);
+    kAttentionByPageType[n[9]](call);
   }
 }
 
@@ -58,12 +62,14 @@ void run(std::vector<Bytes>& a) {
                             as<int32_t>(a[4]), n[6]);
     case kRmsNorm:
       return rms_norm(x, as<float>(a[3]), out, n[1], n[2], 1e-5f);
+    case kRowSums:
+      return row_sums(x, out, n[1], n[2]);
     case kSwiglu:
       return swiglu(x, out, n[1], n[2]);
     case kLowRank:
       a[1] = a[3];
-      return add_low_rank<uint16_t>({x, as<float>(a[1]), as<uint16_t>(a[4]), as<uint16_t>(a[5]),
-                                     as<int32_t>(a[6]), n + 7, n[1], n[2], n[3], n[4], n[5], n[6]});
+      return add_low_rank<BFloat16Bits>({x, as<float>(a[1]), as<BFloat16Bits>(a[4]), as<BFloat16Bits>(a[5]),
+                                         as<int32_t>(a[6]), n + 7, n[1], n[2], n[3], n[4], n[5], n[6]});
     case kAttention:
       return run_attention(n, a);
     case kSample:

@@ -26,8 +26,9 @@ pytestmark = pytest.mark.slow
 NATIVE = Path(library.__file__).parent / "native"
 FLAGS = json.loads((NATIVE / "flags.json").read_text())
 PORTABLE = PortableBackend(np.dtype("float32"))
+PAGE_TYPES = ["float32", "uint16", "int16", "int8"]
 Kernel = IntEnum(
-    "Kernel", "MATMUL RMS_NORM SWIGLU ATTENTION LOW_RANK GROUPED_MATMUL SAMPLE", start=0
+    "Kernel", "MATMUL RMS_NORM SWIGLU ATTENTION LOW_RANK GROUPED_MATMUL SAMPLE ROW_SUMS", start=0
 )
 
 
@@ -108,7 +109,7 @@ def work():
             case.heads,
             case.kv_heads,
             case.head_dim,
-            pages.values.itemsize,
+            PAGE_TYPES.index(pages.values.dtype.name),
         ]
         sizes.append(case.window or NO_WINDOW)
         arrays.append(np.float32(case.softcap or NO_CAP))
@@ -122,6 +123,7 @@ def work():
         x = np.random.default_rng(0).standard_normal((rows, 2 * width), np.float32)
         normalized = PORTABLE.rms_norm(x, x[0], 1e-5)
         found.append(([Kernel.RMS_NORM, *x.shape], [x, x[0]], normalized, 1e-5))
+        found.append(([Kernel.ROW_SUMS, *x.shape], [x], PORTABLE.row_sums(x), 1e-5))
         found.append(([Kernel.SWIGLU, rows, width], [x], PORTABLE.swiglu(x), 1e-5))
     for rows, columns, widths, rank in ((1, 1, (1,), 1), (23, 37, (70, 5, 16), 3)):
         random = np.random.default_rng(0)

@@ -57,7 +57,9 @@ def assert_matches_portable(case, backend):
 
 @settings(max_examples=8)
 @given(
-    cases.ragged(edges=(0, 1, 31, 32, 127, 128, 129), head_dims=(64, 128, 16, 80)),
+    cases.ragged(
+        edges=(0, 1, 31, 32, 127, 128, 129), head_dims=(64, 128, 16, 80), dtypes=cases.TPU_DTYPES
+    ),
     st.sampled_from([1, 2]),
 )
 @example(cases.WINDOWED, 1)

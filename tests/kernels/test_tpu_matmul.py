@@ -38,7 +38,7 @@ def random_operands(scheme, rows, columns, channels):
 
 
 @settings(max_examples=12)
-@given(cases.matmuls(schemes=(INT8, INT4)))
+@given(cases.matmuls(schemes=(INT8, INT4), dtypes=cases.TPU_DTYPES))
 def test_blockwise_matmul_matches_portable(case):
     dtype, x, weight = case
     assert error_of(x, weight, dtype) < cases.tolerance(dtype)

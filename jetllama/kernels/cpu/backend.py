@@ -8,7 +8,7 @@ import numpy as np
 
 from jetllama.arrays import round_up
 from jetllama.kernels.backend import Backend, LowRank, check_window_and_cap
-from jetllama.kernels.batch import Batch, Pages
+from jetllama.kernels.batch import PAGE_BITS, Batch, Pages
 from jetllama.kernels.cpu import packing
 from jetllama.quantization.array import Matrix
 from jetllama.quantization.vectors import SCALE_BYTES
@@ -34,9 +34,7 @@ class CpuBackend(Backend):
         return _PAGE_SIZE
 
     def page_shapes(self, pages: int, kv_heads: int, size: int, head_dim: int, int8: bool) -> Pages:
-        # XLA converts a whole bfloat16 array to copy one page of it, so pages are kept as bits.
-        bits = jnp.uint16 if self.dtype == jnp.bfloat16 else self.dtype
-        dtype = jnp.int8 if int8 else bits
+        dtype = jnp.int8 if int8 else PAGE_BITS.get(np.dtype(self.dtype), self.dtype)
         # Scales go inside the pages, because each array costs host time in every step.
         width = round_up(head_dim, _HEAD_MULTIPLE) + (SCALE_BYTES if int8 else 0)
         return Pages(jax.ShapeDtypeStruct((pages, kv_heads, 2, size * width), dtype), None)
@@ -92,6 +90,9 @@ class CpuBackend(Backend):
     def rms_norm(self, x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
         call = jax.ffi.ffi_call("jetllama_rms_norm", _floats(*x.shape))
         return call(x, gain, epsilon=np.float32(epsilon))
+
+    def row_sums(self, x: jax.Array) -> jax.Array:
+        return jax.ffi.ffi_call("jetllama_row_sums", _floats(len(x), 1))(x)
 
     def swiglu(self, gate_and_up: jax.Array) -> jax.Array:
         rows, width = gate_and_up.shape

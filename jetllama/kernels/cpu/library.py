@@ -20,6 +20,7 @@ _HANDLERS = [
         "low_rank",
         "attend",
         "rms_norm",
+        "row_sums",
         "swiglu",
         "sample",
         "zeros",

@@ -15,10 +15,12 @@ from jetllama.quantization.array import Matrix, QuantizedArray
 from jetllama.quantization.schemes import BLOCK, Scheme
 
 PANEL = 32
+_FLOAT16_RUN = 16  # `Float16::kRun` in native/formats.h.
 # In the order of `Format` in native/formats.h.
 FORMATS: tuple[str | Scheme, ...] = (
     "float32",
     "bfloat16",
+    "float16",
     schemes.INT8_PER_CHANNEL,
     schemes.INT8_BLOCKWISE,
     schemes.INT4_BLOCKWISE,
@@ -91,6 +93,12 @@ def _lines(weight: Matrix) -> Leaf:
     return words.__array_namespace__().concatenate([words, last[..., None]], axis=-1)
 
 
+def _in_float16_runs(panels: Leaf) -> Leaf:
+    """From each channel's two values side by side, to a run's first values and then its second."""
+    halves = panels.ravel().view(np.uint16).reshape(-1, _FLOAT16_RUN, 2)
+    return halves.swapaxes(1, 2).ravel().view(np.uint32).reshape(panels.shape)
+
+
 def pack(weight: Matrix) -> PackedWeight:
     rows = weight.shape[0]
     kind = weight.scheme if isinstance(weight, QuantizedArray) else weight.dtype.name
@@ -102,6 +110,8 @@ def pack(weight: Matrix) -> PackedWeight:
         pad_to(part, round_up(rows, PANEL)).reshape(-1, PANEL, part.shape[1]).swapaxes(1, 2)
         for part in (_lines(weight).reshape(rows, -1), scales.view(np.uint32))
     ]
+    if kind == "float16":
+        panels[0] = _in_float16_runs(panels[0])
     traced = not isinstance(panels[0], np.ndarray)  # Only its shape is wanted.
     return PackedWeight(
         jnp.concatenate(panels, 1) if traced else _ARENA.join(panels), kind, weight.shape
@@ -130,9 +140,20 @@ def _unpack_blocks(lines: Leaf, scheme: Scheme) -> Leaf:
     return levels.astype(jnp.float32) * scales + offsets
 
 
+def _unpack_float16(words: Leaf, ids: Leaf) -> Leaf:
+    """float16 rows, with their padding. See `_in_float16_runs`."""
+    in_run = ids % _FLOAT16_RUN
+    first = ids % PANEL - in_run + in_run // 2
+    pairs = [words[ids // PANEL, :-1, at] for at in (first, first + _FLOAT16_RUN // 2)]
+    bits = jnp.stack(pairs, axis=-1) >> (ids % 2 * 16).astype(np.uint32)[:, None, None]
+    return bits.astype(np.uint16).view(np.float16).reshape(len(ids), -1)
+
+
 def unpack_rows(weight: PackedWeight, ids: Leaf) -> Leaf:
     """float32 rows of a weight."""
     kind, columns = weight.format, weight.shape[1]
+    if kind == "float16":
+        return _unpack_float16(weight.words, ids)[:, :columns].astype(jnp.float32)
     words = weight.words[ids // PANEL, :, ids % PANEL]
     if isinstance(kind, Scheme) and kind.block:
         lines = words[:, :-1].reshape(len(ids), ceil_div(columns, BLOCK), -1)

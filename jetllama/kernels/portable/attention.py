@@ -5,11 +5,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jetllama.arrays import ceil_div
-from jetllama.kernels.batch import Batch, Pages
+from jetllama.kernels.batch import PAGE_BITS, Batch, Pages
 from jetllama.quantization.vectors import quantize_vectors
 
 _QUERY_TILE = 128
 _PAGES_PER_BLOCK = 8
+_FLOATS_BY_BITS = {bits: floats for floats, bits in PAGE_BITS.items()}
 _Sums = tuple[jax.Array, jax.Array, jax.Array]
 
 
@@ -29,7 +30,7 @@ def write(kv: jax.Array, pages: Pages, batch: Batch) -> Pages:  # kv: [T, K, 2, 
 
 def _read(pages: Pages, ids: jax.Array) -> jax.Array:  # ids [B, n] -> [B, K, tokens, 2, D]
     kv = pages.values[ids]
-    kv = (kv.view(jnp.bfloat16) if kv.dtype == jnp.uint16 else kv).astype(jnp.float32)
+    kv = kv.view(_FLOATS_BY_BITS.get(kv.dtype, kv.dtype)).astype(jnp.float32)
     if pages.scales is not None:
         kv *= pages.scales[ids][..., None]
     return lax.collapse(kv.swapaxes(1, 2), 2, 4)

@@ -4,9 +4,10 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jetllama.kernels.backend import Backend, LowRank, PackedMatrix, check_window_and_cap
-from jetllama.kernels.batch import Batch, Pages
+from jetllama.kernels.batch import PAGE_BITS, Batch, Pages
 from jetllama.kernels.portable import attention, operations
 from jetllama.quantization.array import Matrix
 
@@ -20,8 +21,7 @@ class PortableBackend(Backend):
         return _PAGE_SIZE
 
     def page_shapes(self, pages: int, kv_heads: int, size: int, head_dim: int, int8: bool) -> Pages:
-        # XLA's CPU compiler converts a whole bfloat16 array to update part of it; bits it leaves be.
-        bits = jnp.uint16 if self.dtype == jnp.bfloat16 else self.dtype
+        bits = PAGE_BITS.get(np.dtype(self.dtype), self.dtype)
         return Pages(
             jax.ShapeDtypeStruct((pages, kv_heads, size, 2, head_dim), jnp.int8 if int8 else bits),
             jax.ShapeDtypeStruct((pages, kv_heads, size, 2), jnp.float32) if int8 else None,

@@ -22,9 +22,22 @@ struct Lines {
   const uint32_t* first;
   int64_t panel_words;
 
-  INLINE Words at(int64_t line, int vector) const {
-    const uint32_t* panel = first + vector / kPanelVectors * panel_words;
-    return load<Words>(panel + line * kPanel + vector % kPanelVectors * kLanes);
+  INLINE const uint32_t* address(int64_t line, int channel) const {
+    return first + channel / kPanel * panel_words + line * kPanel + channel % kPanel;
+  }
+
+  INLINE Words at(int64_t line, int vector) const { return load<Words>(address(line, vector * kLanes)); }
+
+  // Value i of those that each channel has in the line.
+  template <class W>
+  INLINE Floats value(int64_t line, int vector, int i) const {
+    if constexpr (std::is_same_v<W, Float16>) {
+      const int channel = vector * kLanes, in_run = channel % W::kRun;
+      const auto* run = reinterpret_cast<const Float16Bits*>(address(line, channel - in_run));
+      return load_floats(run + i * W::kRun + in_run);
+    } else {
+      return W::value(at(line, vector), i);
+    }
   }
 };
 
@@ -76,13 +89,13 @@ struct FloatBlock : BlockByBlock<FloatBlock> {
     _Pragma("GCC unroll 2") for (int line = 0; line < kLines; ++line) {
       UNROLL for (int i = 0; i < W::kPerWord; ++i) {
         UNROLL for (int v = 0; v < V; ++v) {
-          Floats weight = W::value(w.at(line, v), i);
+          Floats weight = w.value<W>(line, v, i);
           if constexpr (W::kBlockwise) {
             Words pair = w.at(kLines, v);
-            weight = weight * W::scale(pair) + W::offset(pair);
+            weight = fused(weight, W::scale(pair), W::offset(pair));
           }
           UNROLL for (int r = 0; r < R; ++r) {
-            sums[r][v] += weight * x[r].values[line * W::kPerWord + i];
+            sums[r][v] = fused(weight, x[r].values[line * W::kPerWord + i], sums[r][v]);
           }
         }
       }
@@ -143,9 +156,9 @@ struct ByteBlock : BlockByBlock<ByteBlock> {
         if constexpr (W::kBlockwise) {
           Words pair = w.at(kBlock / W::kPerWord, v);
           dot *= W::scale(pair);
-          if constexpr (kNibbles) sums[r][v] += W::offset(pair) * x[r * Stride].total;
+          if constexpr (kNibbles) sums[r][v] = fused(W::offset(pair), x[r * Stride].total, sums[r][v]);
         }
-        sums[r][v] += dot * x[r * Stride].scale;
+        sums[r][v] = fused(dot, x[r * Stride].scale, sums[r][v]);
       }
     }
   }
@@ -215,7 +228,9 @@ struct ShortBlock {
       UNROLL for (int v = 0; v < V; ++v) {
         Floats scale = splat(1.0f);
         if constexpr (W::kBlockwise) scale = W::scale(w.at(-1, v));
-        UNROLL for (int r = 0; r < R; ++r) sums[r][v] += to_floats(dots[r][v]) * scale * first[r].scale;
+        UNROLL for (int r = 0; r < R; ++r) {
+          sums[r][v] = fused(to_floats(dots[r][v]) * scale, first[r].scale, sums[r][v]);
+        }
       }
     }
   }

@@ -1,4 +1,4 @@
-// Attention over pages of float32 or bfloat16.
+// Attention over pages of float32, bfloat16 or float16.
 #pragma once
 
 #include "attention_tile.h"
@@ -7,10 +7,13 @@ namespace jetllama::attention_detail {
 
 INLINE void encode(float x, float* to) { *to = x; }
 
-INLINE void encode(float x, uint16_t* bfloat16) {
+INLINE void encode(float x, BFloat16Bits* to) {
   const uint32_t bits = load<uint32_t>(&x);
-  *bfloat16 = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  *to = BFloat16Bits((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
+
+// What is too large becomes the largest float16, since an infinity would spoil every later token.
+INLINE void encode(float x, Float16Bits* to) { *to = to_float16(std::clamp(x, -65504.0f, 65504.0f)); }
 
 template <class T>
 struct FloatPages {
@@ -30,7 +33,7 @@ struct FloatPages {
     for (int64_t i = 0; i < count; ++i) {
       UNROLL for (int v = 0; v < kVectors; ++v) {
         const Floats column = load_floats(right[v] + i * right_stride);
-        UNROLL for (int r = 0; r < R; ++r) sums[r][v] += column * left[r * left_stride + i];
+        UNROLL for (int r = 0; r < R; ++r) sums[r][v] = fused(column, left[r * left_stride + i], sums[r][v]);
       }
       __builtin_prefetch(upcoming[i % kVectors] + i * right_stride);
     }

@@ -138,7 +138,7 @@ struct IntegerPages {
       UNROLL for (int r = 0; r < R; ++r) {
         UNROLL for (int v = 0; v < kVectors; ++v) {
           float* result = results + r * width + channel + v * kLanes;
-          store(result, load<Floats>(result) + to_floats(sums[r][v]) * scales[r]);
+          store(result, fused(to_floats(sums[r][v]), scales[r], load<Floats>(result)));
         }
       }
     }

@@ -59,7 +59,12 @@ ffi::Error AddLowRank(F32, F32 x, Any a, Any b, S32 places, ffi::Result<F32> y,
                        a.dimensions()[1], a.dimensions()[2]});
     });
   };
-  return a.element_type() == ffi::F32 ? run(float{}) : run(uint16_t{});
+  switch (a.element_type()) {
+    case ffi::F32: return run(float{});
+    case ffi::BF16: return run(BFloat16Bits{});
+    case ffi::F16: return run(Float16Bits{});
+    default: return ffi::Error::InvalidArgument("unknown adapter type");
+  }
 }
 
 ffi::Error Normalize(F32 x, F32 gain, ffi::Result<F32> out, float epsilon) {
@@ -67,6 +72,10 @@ ffi::Error Normalize(F32 x, F32 gain, ffi::Result<F32> out, float epsilon) {
     rms_norm(x.typed_data(), gain.typed_data(), out->typed_data(), x.dimensions()[0],
              x.dimensions()[1], epsilon);
   });
+}
+
+ffi::Error SumRows(F32 x, ffi::Result<F32> out) {
+  return guarded([&] { row_sums(x.typed_data(), out->typed_data(), x.dimensions()[0], x.dimensions()[1]); });
 }
 
 ffi::Error Gate(F32 x, ffi::Result<F32> out) {
@@ -114,9 +123,10 @@ ffi::Error Attend(F32 qkv, F32 rotation, S32 starts, S32 lengths, S32 table, Any
                     table.dimensions()[1], values->dimensions()[0], out->dimensions()[1],
                     values->dimensions()[1], qkv.dimensions()[2], window, softcap};
   if (!a.in_bounds()) return ffi::Error::InvalidArgument("the batch points outside the pool");
-  switch (values->element_type()) {
+  switch (values->element_type()) {  // As in PAGE_BITS, in kernels/batch.py.
     case ffi::F32: return guarded([&] { attention<float>(a); });
-    case ffi::U16: return guarded([&] { attention<uint16_t>(a); });
+    case ffi::U16: return guarded([&] { attention<BFloat16Bits>(a); });
+    case ffi::S16: return guarded([&] { attention<Float16Bits>(a); });
     case ffi::S8: return guarded([&] { attention<int8_t>(a); });
     default: return ffi::Error::InvalidArgument("unknown page type");
   }
@@ -143,6 +153,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_low_rank, AddLowRank,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_rms_norm, Normalize,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Ret<F32>()
                                   .Attr<float>("epsilon"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_row_sums, SumRows, ffi::Ffi::Bind().Arg<F32>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_swiglu, Gate, ffi::Ffi::Bind().Arg<F32>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_sample, Sample,
                               ffi::Ffi::Bind().Arg<F32>().Arg<S32>().Arg<U32>().Arg<F32>().Arg<S32>()

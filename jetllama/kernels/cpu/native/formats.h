@@ -6,8 +6,8 @@
 namespace jetllama {
 
 // The order is that of FORMATS in packing.py.
-enum class Format { kFloat32, kBFloat16, kInt8, kInt8Blockwise, kInt4Blockwise, kE4M3, kE5M2,
-                    kInt4HalfScales, kE4M3Blockwise };
+enum class Format { kFloat32, kBFloat16, kFloat16, kInt8, kInt8Blockwise, kInt4Blockwise, kE4M3,
+                    kE5M2, kInt4HalfScales, kE4M3Blockwise };
 
 template <int PerWord, bool Blockwise = false, bool Integer = false>
 struct Traits {
@@ -27,12 +27,18 @@ struct BFloat16 : Traits<2> {
   static INLINE Floats value(Words w, int i) { return (Floats)(i ? w & 0xffff0000u : w << 16); }
 };
 
+// The exception to that order, so that the CPU can convert straight from memory: each kRun words
+// of a line hold the first value of as many channels, and then the second.
+struct Float16 : Traits<2> {
+  static constexpr int kRun = 16;
+};
+
 template <bool Blockwise>
 struct Int8 : Traits<4, Blockwise, true> {
   static INLINE Floats value(Words w, int i) { return to_floats((Ints)(w << (24 - 8 * i)) >> 24); }
 };
 
-struct Float16 {
+struct Float16Pair {
   static INLINE Floats value(Words w, int i) { return halves_to_floats(i ? w >> 16 : w); }
 };
 
@@ -64,12 +70,13 @@ void with_format(Format format, Body body) {
   switch (format) {
     case Format::kFloat32: return body(Float32{});
     case Format::kBFloat16: return body(BFloat16{});
+    case Format::kFloat16: return body(Float16{});
     case Format::kInt8: return body(Int8<false>{});
     case Format::kInt8Blockwise: return body(Int8<true>{});
     case Format::kInt4Blockwise: return body(Int4<BFloat16>{});
     case Format::kE4M3: return body(Float8<4>{});
     case Format::kE5M2: return body(Float8<5>{});
-    case Format::kInt4HalfScales: return body(Int4<Float16>{});
+    case Format::kInt4HalfScales: return body(Int4<Float16Pair>{});
     case Format::kE4M3Blockwise: return body(Float8<4, true>{});
   }
 }

@@ -45,7 +45,8 @@ INLINE void shrink(const LowRank<T>& m, const int32_t* rows, const T* a, int64_t
         __builtin_prefetch(at + kTileVectors * m.columns);
         const Floats factor = load_some(at, m.columns - i);
         UNROLL for (int r = 0; r < R; ++r) {
-          sums[r][v] += factor * load_some(m.x + rows[r] * m.columns + i, m.columns - i);
+          const Floats input = load_some(m.x + rows[r] * m.columns + i, m.columns - i);
+          sums[r][v] = fused(factor, input, sums[r][v]);
         }
       }
     }
@@ -67,7 +68,7 @@ INLINE void expand(const LowRank<T>& m, const int32_t* rows, const T* b, const f
         const int64_t at = channel + v * kLanes;
         __builtin_prefetch(b + j * m.channels + at + kLookAhead / m.rank);
         const Floats factor = load_some(b + j * m.channels + at, end - at);
-        UNROLL for (int r = 0; r < R; ++r) sums[r][v] += factor * hidden[r * stride + j];
+        UNROLL for (int r = 0; r < R; ++r) sums[r][v] = fused(factor, hidden[r * stride + j], sums[r][v]);
       }
     }
     UNROLL for (int v = 0; v < kTileVectors; ++v) {

@@ -33,6 +33,7 @@ constexpr int64_t kItemsPerThread = 3;           // At least, if panels are to b
 
 // A tile of few rows has the registers to span more channels, and so reads its panel in order.
 constexpr int tile_vectors(int64_t rows) { return rows <= 2 ? std::min(4, kPanelVectors) : kMatmulVectors; }
+static_assert(kMatmulVectors * kLanes % Float16::kRun == 0, "a tile must start at a run of float16");
 
 template <class W, class Block, int R, int V>
 __attribute__((noinline)) void tile(const Matmul& m, const Block* x, Lines w, int64_t row,

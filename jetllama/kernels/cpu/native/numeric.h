@@ -28,7 +28,17 @@ INLINE void store_first(float* to, Floats x, int64_t count) {
 }
 
 INLINE Floats load_floats(const float* p) { return load<Floats>(p); }
-INLINE Floats load_floats(const uint16_t* bfloat16) { return (Floats)(widen(bfloat16) << 16); }
+INLINE Floats load_floats(const BFloat16Bits* p) { return (Floats)(widen(p) << 16); }
+
+INLINE Floats fused(Floats a, float b, Floats c) { return fused(a, splat(b), c); }
+
+// By Horner's rule, from the highest power's coefficient down.
+template <class... Lower>
+INLINE Floats polynomial(Floats x, float highest, Lower... lower) {
+  Floats sum = splat(highest);
+  ((sum = fused(sum, x, splat(lower))), ...);
+  return sum;
+}
 
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffffu); }
 
@@ -39,20 +49,17 @@ INLINE Ints nearest(Floats x) { return (Ints)((Words)(x + 12582912.0f) - 0x4b400
 INLINE Floats exponential(Floats x) {
   x = min(splat(87.0f), max(splat(-87.0f), x));
   Ints n = nearest(x * 1.44269504f);
-  Floats r = x - to_floats(n) * 0.693359375f + to_floats(n) * 2.12194440e-4f;
-  Floats series = splat(1.0f / 720);
-  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
+  Floats r = fused(to_floats(n), 2.12194440e-4f, fused(to_floats(n), -0.693359375f, x));
+  Floats series = polynomial(r, 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f);
   return series * (Floats)(((Words)n + 127) << 23);
 }
 
 // e^x for x <= 0, to a part in a million, in fewer steps. Below -60 it is 0, and so never a slow subnormal.
 INLINE Floats softmax_weight(Floats x) {
   constexpr float kLog2E = 1.44269504f, kBiased = 12582912.0f + 127;  // See `nearest`.
-  const Floats whole = x * kLog2E + kBiased, fraction = x * kLog2E - (whole - kBiased);
-  Floats power = splat(0.00132186773f);  // A least-squares fit of 2^fraction.
-  for (float term : {0.00967170722f, 0.0555089306f, 0.240222379f, 0.693146856f, 1.0f}) {
-    power = power * fraction + term;
-  }
+  const Floats whole = fused(x, kLog2E, splat(kBiased)), fraction = fused(x, kLog2E, kBiased - whole);
+  const Floats power =  // A least-squares fit of 2^fraction.
+      polynomial(fraction, 0.00132186773f, 0.00967170722f, 0.0555089306f, 0.240222379f, 0.693146856f, 1.0f);
   return x < -60.0f ? Floats{} : power * (Floats)((Words)whole << 23);
 }
 
@@ -61,9 +68,8 @@ INLINE Floats logarithm(Floats x) {
   const Ints n = ((Ints)x - 0x3f3504f3) >> 23;
   const Floats m = (Floats)((Words)x - ((Words)n << 23));
   const Floats z = (m - 1.0f) / (m + 1.0f);
-  Floats series = splat(2.0f / 9);
-  for (float term : {2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f}) series = series * (z * z) + term;
-  return series * z + to_floats(n) * 0.693147181f;
+  const Floats series = polynomial(z * z, 2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f);
+  return fused(to_floats(n), 0.693147181f, series * z);
 }
 
 // 0, 1, 2 and so on.
@@ -78,8 +84,7 @@ INLINE bool any(Ints holds) { return max_lane(holds ? splat(1.0f) : Floats{}) > 
 
 // tanh(x). Near zero 1 - 2 / (e^2x + 1) cancels to a few bits, so the series is used there.
 INLINE Floats hyperbolic_tangent(Floats x) {
-  Floats series = splat(62.0f / 2835);
-  for (float term : {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) series = series * (x * x) + term;
+  const Floats series = polynomial(x * x, 62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f);
   // Beyond 10 the result is 1 in float32, and the quotient would go on to be a slow subnormal.
   const Floats far = 1.0f - 2.0f / (exponential(2.0f * min(splat(10.0f), x)) + 1.0f);
   return magnitude(x) < 0.25f ? series * x : far;

@@ -1,4 +1,4 @@
-// RMSNorm and SwiGLU. Here rather than in XLA so that they share the kernels' threads, compile
+// Sums, RMSNorm and SwiGLU. Here rather than in XLA so that they share the kernels' threads, compile
 // instantly, and sum in one order whatever the batch's size.
 #pragma once
 
@@ -15,10 +15,19 @@ inline void rms_norm(const float* x, const float* gain, float* out, int64_t rows
     Floats squares{};
     for (int64_t i = 0; i < width; i += kLanes) {
       Floats value = load_first(in + i, width - i);
-      squares += value * value;
+      squares = fused(value, value, squares);
     }
     const float scale = 1 / std::sqrt(sum_lanes(squares) / width + epsilon);
     for (int64_t i = 0; i < width; ++i) out[row * width + i] = in[i] * scale * gain[i];
+  });
+}
+
+inline void row_sums(const float* x, float* out, int64_t rows, int64_t width) {
+  parallel_rows(rows, [&](int64_t row) {
+    const float* in = x + row * width;
+    Floats sums{};
+    for (int64_t i = 0; i < width; i += kLanes) sums += load_first(in + i, width - i);
+    out[row] = sum_lanes(sums);
   });
 }
 

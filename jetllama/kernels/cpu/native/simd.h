@@ -41,6 +41,9 @@ typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 
+enum class BFloat16Bits : uint16_t {};
+enum class Float16Bits : uint16_t {};
+
 template <class T>
 INLINE T load(const void* from) {
   T value;
@@ -113,10 +116,15 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
 
 // widen_pairs makes dot_pairs' numbers of bytes.
 // halves_to_floats reads the float16 in the low half of each word.
+// fused is a * b + c, rounded once. The compiler is told not to fuse on its own, since it would choose
+// differently for tiles of different sizes, and a row's result would then depend on its batch.
 #if defined(__AVX512BW__)
+INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats load_floats(const Float16Bits* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
+INLINE Float16Bits to_float16(float x) { return Float16Bits(_cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE Ints widen_pairs(const int8_t* p) { return (Ints)_mm512_cvtepi8_epi16(load<__m256i>(p)); }
 INLINE void narrow(int16_t* p, Ints x) { store(p, _mm512_cvtepi32_epi16((__m512i)x)); }
-INLINE Words widen(const uint16_t* p) { return (Words)_mm512_cvtepu16_epi32(load<__m256i>(p)); }
+INLINE Words widen(const BFloat16Bits* p) { return (Words)_mm512_cvtepu16_epi32(load<__m256i>(p)); }
 INLINE Floats halves_to_floats(Words w) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)w)); }
 INLINE void narrow(int8_t* p, Ints x) { store(p, _mm512_cvtepi32_epi8((__m512i)x)); }
 INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
@@ -125,11 +133,14 @@ INLINE float max_lane(Floats x) { return _mm512_reduce_max_ps(x); }
 INLINE float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
 INLINE void relax() { _mm_pause(); }
 #elif defined(__AVX2__)
+INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats load_floats(const Float16Bits* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
+INLINE Float16Bits to_float16(float x) { return Float16Bits(_cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE Ints widen_pairs(const int8_t* p) { return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(p)); }
 INLINE void narrow(int16_t* p, Ints x) {
   store(p, _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1)));
 }
-INLINE Words widen(const uint16_t* p) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(p)); }
+INLINE Words widen(const BFloat16Bits* p) { return (Words)_mm256_cvtepu16_epi32(load<__m128i>(p)); }
 INLINE Floats halves_to_floats(Words w) {
   const __m256i low = (__m256i)(w & 0xffffu);
   return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
@@ -153,9 +164,17 @@ INLINE float sum_lanes(Floats x) {
 }
 INLINE void relax() { _mm_pause(); }
 #else
+INLINE Floats fused(Floats a, Floats b, Floats c) {
+  return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+INLINE Floats load_floats(const Float16Bits* p) { return (Floats)vcvt_f32_f16(load<float16x4_t>(p)); }
+INLINE Float16Bits to_float16(float x) {
+  const __fp16 half = x;
+  return load<Float16Bits>(&half);
+}
 INLINE Ints widen_pairs(const int8_t* p) { return (Ints)vmovl_s8(vld1_s8(p)); }
 INLINE void narrow(int16_t* p, Ints x) { vst1_s16(p, vmovn_s32((int32x4_t)x)); }
-INLINE Words widen(const uint16_t* p) { return (Words)vmovl_u16(vld1_u16(p)); }
+INLINE Words widen(const BFloat16Bits* p) { return (Words)vmovl_u16(load<uint16x4_t>(p)); }
 INLINE Floats halves_to_floats(Words w) {
   return (Floats)vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32((uint32x4_t)w)));
 }
