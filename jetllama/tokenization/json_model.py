@@ -5,6 +5,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,14 @@ def _byte_level_alphabet() -> dict[int, int]:
     """
     hidden = [byte for byte in range(256) if not chr(byte).isprintable() or chr(byte) == " "]
     return {256 + index: byte for index, byte in enumerate(hidden)}
+
+
+def _added_piece(name: str, alphabet: dict[int, int]) -> bytes:
+    """An added token may be spelt in a byte-level vocabulary's letters, or be the text itself."""
+    if name.isprintable() and " " not in name:
+        with suppress(UnicodeError):
+            return name.translate(alphabet).encode("latin-1").decode().encode()
+    return name.encode()
 
 
 class JsonTokenizer(Tokenizer):
@@ -49,8 +58,10 @@ class JsonTokenizer(Tokenizer):
         self.pieces = [b""] * (max(vocabulary.values()) + 1)
         byte_tokens = []
         for name, token in vocabulary.items():
-            if token in added:
-                self.pieces[token] = b"" if added[token].special else name.encode()
+            if token in added and added[token].special:
+                continue
+            if "ByteLevel" in steps and token in added:
+                self.pieces[token] = _added_piece(name, alphabet)
             elif "ByteLevel" in steps:
                 self.pieces[token] = name.translate(alphabet).encode("latin-1")
             elif "ByteFallback" in steps and _BYTE_PIECE.fullmatch(name):

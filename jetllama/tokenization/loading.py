@@ -7,8 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jinja2
+
 from jetllama.errors import ConfigError, first_line
 from jetllama.files import Folder, checked, open_folder, read_text
+from jetllama.tokenization.jinja import compile_template
 from jetllama.tokenization.json_model import JsonTokenizer
 from jetllama.tokenization.merges_model import read_merges_tokenizer
 from jetllama.tokenization.model_file import ModelFileTokenizer
@@ -90,6 +93,10 @@ def _apply(settings: TokenizerSettings, tokenizer: Tokenizer) -> None:
         for added in settings.added_tokens():
             tokenizer.add_token(*added)
     if isinstance(tokenizer, SentencePieceTokenizer):
+        if settings.values.get("added_tokens_decoder"):  # Which lists every special token.
+            tokenizer.keep_special_only([added.name for added in settings.added_tokens()])
+        for name in settings.special_names():
+            tokenizer.make_special(name)
         if isinstance(spaced := settings.values.get("add_prefix_space"), bool):
             tokenizer.adds_space = spaced
         if isinstance(legacy := settings.values.get("legacy"), bool):
@@ -128,6 +135,7 @@ def load_tokenizer(checkpoint: Folder | None, path: str | None = None) -> Tokeni
     names = [name for name in (tokenizer.eos_token, *_END_OF_TURN) if name in tokenizer.specials]
     from_model = _eos_ids(checkpoint) if checkpoint else []
     tokenizer.stop_ids = frozenset([tokenizer.specials[name] for name in names] + from_model)
+    tokenizer.generation_config = checkpoint.json("generation_config.json") if checkpoint else {}
     return tokenizer
 
 
@@ -138,6 +146,12 @@ def read_template(location: str) -> str:
         raise ConfigError(
             f"{location} is not a Jinja chat template; give a file that loops over `messages`"
         )
+    try:
+        compile_template(template)
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(
+            f"{location} has a syntax error at line {error.lineno}: {first_line(error)}"
+        ) from error
     return template
 
 
@@ -160,6 +174,9 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
         settings["legacy"] = tokenizer.spaces_every_part
     for name, content in (
         ("tokenizer_config.json", {**settings, "add_bos_token": tokenizer.adds_bos}),
-        ("generation_config.json", {"eos_token_id": sorted(tokenizer.stop_ids)}),
+        (
+            "generation_config.json",
+            {**tokenizer.generation_config, "eos_token_id": sorted(tokenizer.stop_ids)},
+        ),
     ):
         (folder / name).write_text(json.dumps(content, indent=1) + "\n")

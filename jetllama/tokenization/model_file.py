@@ -13,15 +13,19 @@ class ModelFileTokenizer(Tokenizer):
 
         With None, the settings do not say whether it is special, and a new one is taken to be.
         """
-        if self.piece(token) and not (special and self.piece(token) == name.encode()):
+        if self.piece(token) and not (special and self.piece(token) == self.spell(name)):
             return
         self.pieces += [b""] * (token + 1 - len(self.pieces))
         if special is False and self.specials.get(name) != token:
-            self.pieces[token] = name.encode()
+            self.pieces[token] = self.spell(name)
             self.added = {**self.added, name: token}
         else:
             self.pieces[token] = b""
             self.specials[name] = token
+
+    def spell(self, name: str) -> bytes:
+        """What an ordinary token of this name adds to the output."""
+        return name.encode()
 
     @abstractmethod
     def encode_own(self, text: str, at_start: bool) -> list[int]:

@@ -1,5 +1,6 @@
 """Llama 2's tokenizer.model."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import sentencepiece
@@ -16,7 +17,8 @@ class SentencePieceTokenizer(ModelFileTokenizer):
         self._model = model
         ids = range(model.get_piece_size())
         self.pieces = [self._bytes(i) for i in ids]
-        self.specials = {model.id_to_piece(i): i for i in ids if model.is_control(i)}
+        self.specials = {model.id_to_piece(i): i for i in ids if not self.pieces[i]}
+        self.other_tokens = {"unk_token": model.id_to_piece(model.unk_id())}
         self.byte_tokens = frozenset(filter(model.is_byte, ids))
         self._file_adds_space = self.pieces[model.encode("a")[0]].startswith(b" ")
         self.adds_space = self._file_adds_space
@@ -33,7 +35,24 @@ class SentencePieceTokenizer(ModelFileTokenizer):
             return b""
         if self._model.is_byte(token):
             return byte_of_piece(name)
+        return self.spell(name)
+
+    def spell(self, name: str) -> bytes:
         return name.replace("▁", " ").encode()
+
+    def keep_special_only(self, names: Collection[str]) -> None:
+        """The file's other control tokens become text, as they do in `transformers`."""
+        kept = {*names, self.bos_token, self.eos_token, *self.other_tokens.values()}
+        for name, token in list(self.specials.items()):
+            if name not in kept and token < self._model.get_piece_size():
+                self.pieces[token] = self.spell(name)
+                del self.specials[name]
+
+    def make_special(self, name: str) -> None:
+        """If the file has a piece of that name."""
+        token = self._model.piece_to_id(name)
+        if not self._model.is_unknown(token):
+            self.add_token(name, token, special=True)
 
     def encode_own(self, text: str, at_start: bool) -> list[int]:
         spaced = self.adds_space and (at_start or self.spaces_every_part)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from jetllama.files import Folder, read_text
 
 _MAX_VOCABULARY = 1 << 20  # An added token's id sizes a table, so an absurd one is passed over.
+_LISTS_OF_SPECIALS = ("additional_special_tokens", "extra_special_tokens")
 
 
 class AddedToken(NamedTuple):
@@ -24,14 +25,23 @@ class TokenizerSettings:
         self._folder = folder
         self.values = folder.json("tokenizer_config.json")
 
+    def _entries(self) -> list[tuple[str, Any]]:
+        """Older checkpoints name some tokens only in a file of their own."""
+        return [*self._folder.json("special_tokens_map.json").items(), *self.values.items()]
+
     def named_tokens(self) -> dict[str, str]:
-        """By role, such as `eos_token`. Older checkpoints have some only in a file of their own."""
-        both = [*self._folder.json("special_tokens_map.json").items(), *self.values.items()]
+        """By role, such as `eos_token`."""
         return {
             role: _token_name(entry)
-            for role, entry in both
+            for role, entry in self._entries()
             if role.endswith("_token") and _token_name(entry)
         }
+
+    def special_names(self) -> list[str]:
+        """The tokens that have a role, and those that are listed as special without one."""
+        lists = [entry for key, entry in self._entries() if key in _LISTS_OF_SPECIALS]
+        listed = [_token_name(each) for entry in lists if isinstance(entry, list) for each in entry]
+        return [*self.named_tokens().values(), *filter(None, listed)]
 
     def added_tokens(self) -> list[AddedToken]:
         listed = [

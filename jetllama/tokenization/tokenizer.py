@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import cached_property
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from jetllama.tokenization import markers
 
@@ -43,6 +44,7 @@ class Tokenizer(ABC):
     adds_bos = True  # Whether a prompt starts with BOS.
     adds_space = False  # Whether encoding puts a space in front, for decoding to take off.
     stop_ids: frozenset[int] = frozenset()
+    generation_config: Mapping[str, Any] = {}  # The checkpoint's, which suggests how to sample.
     chat_template: str | None = None
     tool_template: str | None = None  # Replaces `chat_template` when a request has tools.
 

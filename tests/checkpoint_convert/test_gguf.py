@@ -280,7 +280,7 @@ def test_a_refusal_quotes_the_files_text_without_its_control_characters(tiny, tm
         ({"rope.scaling.factor": 1e308}, "malformed"),
         ({"rope.scaling.yarn_beta_fast": np.inf}, "RoPE settings"),
         ({"rope.scaling.yarn_beta_slow": -1.0}, "RoPE settings"),
-        ({"rope.scaling.yarn_attn_factor": np.inf}, "RoPE settings"),
+        ({"rope.scaling.attn_factor": np.inf}, "RoPE settings"),
         ({"attention.layer_norm_rms_epsilon": np.nan}, "epsilon"),
     ],
 )
@@ -293,3 +293,25 @@ def test_a_number_that_no_model_could_have_is_refused(tiny, tmp_path, numbers, c
     gguf_files.write(tiny, tmp_path / "m.gguf", edit=edit)
     with pytest.raises(ConfigError, match=cause):
         opened(tmp_path / "m.gguf")
+
+
+@pytest.mark.parametrize(("key", "factor"), [("yarn_attn_factor", 1), ("attn_factor", 0.878)])
+def test_yarn_has_the_magnitude_that_llama_cpp_gives_it(tiny, tmp_path, key, factor):
+    def edit(writer):
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(4)
+        writer.add_float32(f"llama.rope.scaling.{key}", 0.878)
+
+    gguf_files.write(tiny, tmp_path / "m.gguf", edit=edit)
+    rope = opened(tmp_path / "m.gguf").checkpoint.config.rope
+    assert rope.magnitude == pytest.approx(1.13863 * factor, 1e-5)
+
+
+def test_it_stops_where_llama_cpp_does_and_keeps_its_sampling_defaults():
+    stops = ["<|im_end|>", "<|endoftext|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"]
+    tokens = [*stops, "<|im_start|>", "<|fim_middle|>", "<PAD>"]
+    given = {"tokens": tokens, "eos_token_id": 0, "fim_pad_token_id": 2}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in given.items()}
+    folder = TokenizerFolder(metadata | {"general.sampling.temp": 0.5}, "qwen2")
+    assert folder.json("config.json")["eos_token_id"] == list(range(len(stops)))
+    assert folder.json("generation_config.json") == {"temperature": 0.5}

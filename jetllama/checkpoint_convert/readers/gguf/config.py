@@ -1,5 +1,6 @@
 """Turns GGUF's metadata into the config.json that the same model would have, for its family to read."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,7 +33,6 @@ _SCALING_KEYS = {
     "rope.scaling.type": "rope_type",
     "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.yarn_attn_factor": "attention_factor",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
 }
@@ -100,6 +100,12 @@ def _renamed(given: Json, names: dict[str, str]) -> Json:
     return renamed
 
 
+def _yarn_magnitude(given: Json) -> float:
+    """In GGUF, `attn_factor` multiplies YaRN's own magnitude. In config.json it would replace it."""
+    own = 1 + 0.1 * math.log(max(given.get("rope.scaling.factor", 1), 1))
+    return float(own * given.get("rope.scaling.attn_factor", 1))
+
+
 def translate(header: Header) -> tuple[Architecture, Json]:
     name = str(header.metadata.get("general.architecture"))
     given = {key.removeprefix(f"{name}."): value for key, value in header.metadata.items()}
@@ -117,6 +123,8 @@ def translate(header: Header) -> tuple[Architecture, Json]:
     scaling = _renamed(given, _SCALING_KEYS)
     if factor := given.get("rope.scale_linear"):
         scaling = {"rope_type": "linear", "factor": factor}
+    if scaling.get("rope_type") == "yarn":
+        scaling["attention_factor"] = _yarn_magnitude(given)
     config |= {
         "model_type": architecture.family,
         "vocab_size": header.tensors["token_embd.weight"].shape[0],

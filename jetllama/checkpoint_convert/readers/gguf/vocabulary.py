@@ -21,7 +21,27 @@ Json = dict[str, Any]
 _PREFIX = "tokenizer.ggml."
 _FILES = {"gpt2": "tokenizer.json", "llama": "tokenizer.model"}  # By GGUF's name for the kind.
 _ADVICE = "give the original model's as --tokenizer_path"
-_END_OF_TURN = ("<|im_end|>", "<end_of_turn>")  # llama.cpp stops at these, whatever the file says.
+_STOP_NAMES = {  # llama.cpp stops at these, whatever the file says.
+    *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<｜end▁of▁sentence｜>"),
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<EOT>", "_<EOT>", "[EOT]"),
+}
+# It stops at the separators of fill-in-the-middle too. One that the file omits is found by name.
+_STOP_ROLES = {
+    "eos": (),
+    "eot": (),
+    "eom": (),
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
+_SAMPLING = {  # GGUF's names, and those of generation_config.json.
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _TEKKEN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
@@ -66,6 +86,7 @@ class TokenizerFolder(Folder):
         self._tokens: list[str] = list(self._given.get("tokens", ()))
         self._write("config.json", {"model_type": family, "eos_token_id": self._stop_ids()})
         self._write("tokenizer_config.json", self._settings())
+        self._write("generation_config.json", self._sampling_defaults())
 
     def _write(self, name: str, content: Json) -> None:
         Path(self.location, name).write_text(json.dumps(content, indent=1))
@@ -77,8 +98,17 @@ class TokenizerFolder(Folder):
         )
 
     def _stop_ids(self) -> list[int]:
-        names = {*map(self._token, ("eos", "eot", "eom")), *_END_OF_TURN}
+        names = set(_STOP_NAMES)
+        for role, usual_names in _STOP_ROLES.items():
+            named = self._token(role)
+            names.update([named] if named else usual_names)
         return [token for token, name in enumerate(self._tokens) if name in names]
+
+    def _sampling_defaults(self) -> Json:
+        found = {
+            name: self._metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()
+        }
+        return {name: value for name, value in found.items() if value is not None}
 
     def _settings(self) -> Json:
         templates = {
