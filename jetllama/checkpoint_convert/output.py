@@ -4,6 +4,7 @@ Everything goes into a new data folder, and the manifest that names that folder 
 last, in one step. So whenever writing stops, there is the old checkpoint or the new one, whole.
 """
 
+import atexit
 import fcntl
 import json
 import os
@@ -14,7 +15,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from time import sleep
 from typing import Any
 
 import fsspec
@@ -23,7 +23,6 @@ from jetllama.checkpoint_convert.manifest import MANIFEST
 from jetllama.errors import ConfigError
 
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{12}")
-_QUIET_SECONDS = 0.5  # Writes are taken to have ended once no file has come or gone for this long.
 
 
 class Output:
@@ -65,11 +64,8 @@ class Output:
         """What is written to this folder is safely in the data folder afterwards."""
         self._staging.mkdir(exist_ok=True)
         before = set(self._staging.rglob("*"))
-        try:
-            yield self._staging
-        except BaseException:
-            _wait_until_quiet(self._staging)
-            raise
+        with _revocable_path(self._staging) as path:
+            yield path
         for path in set(self._staging.rglob("*")) - before:
             if not self.remote:
                 _sync(path)
@@ -101,15 +97,24 @@ class Output:
                     self._files.rm(f"{self._root}/{name}", recursive=True)
 
 
-def _wait_until_quiet(folder: Path) -> None:
-    """When a save fails, TensorStore's other writes go on, and Orbax has no way to wait for them.
+@contextmanager
+def _revocable_path(folder: Path) -> Iterator[Path]:
+    """A link to the folder, which leads nowhere once the block has failed.
 
-    They would put files back into a folder that is being removed.
+    When a save fails, TensorStore's other writes go on, and Orbax has no way to wait for them. By
+    the folder's own path, they would put files back while it is being removed.
     """
-    before = None
-    while (now := list(os.walk(folder))) != before:
-        before = now
-        sleep(_QUIET_SECONDS)
+    scratch = Path(tempfile.mkdtemp(prefix="jetllama-"))
+    link = scratch / "data"
+    link.symlink_to(folder, target_is_directory=True)
+    try:
+        yield link
+    except BaseException:
+        (dead_end := scratch / "revoked").symlink_to(os.devnull)
+        dead_end.replace(link)  # If the link were simply gone, a write would make a folder there.
+        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+        raise
+    shutil.rmtree(scratch)
 
 
 def _sync(path: Path) -> None:

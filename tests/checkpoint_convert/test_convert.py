@@ -187,22 +187,20 @@ def test_a_kill_or_a_full_disk_leaves_the_old_output_and_nothing_half_made(tiny,
     assert snapshot(tmp_path) == before
 
 
-def test_writes_that_land_after_a_failure_are_removed_too(tiny, tmp_path, monkeypatch):
+def test_writes_that_come_after_a_failure_cannot_land(tiny, tmp_path, monkeypatch):
     under_way = []
 
     def fail(checkpointer, group, **_):
         under_way.extend(group / name for name in "abc")
         raise OSError("No space left on device")
 
-    def let_one_land(*_):
-        if under_way:
-            under_way.pop().mkdir(parents=True)
-
     monkeypatch.setattr("orbax.checkpoint.Checkpointer.save", fail)
-    monkeypatch.setattr("jetllama.checkpoint_convert.output.sleep", let_one_land)
     with pytest.raises(ConfigError, match="No space left"):
         convert(tiny, tmp_path)
-    assert not under_way and not any(tmp_path.iterdir())
+    for late in under_way:
+        with pytest.raises(NotADirectoryError):
+            late.mkdir(parents=True)
+    assert under_way and not any(tmp_path.iterdir())
 
 
 def cut_in_half(path):
