@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from jetllama import installed as installed  # First, so that it sees the files as they now are.
 from jetllama.errors import ConfigError, JetllamaError, RequestError
 
 if TYPE_CHECKING:

@@ -84,6 +84,12 @@ class AuthenticationError(RequestError):
     code = "invalid_api_key"
 
 
+class ForbiddenError(RequestError):
+    """The caller may not do this."""
+
+    code = "permission_denied"
+
+
 class BodyTooLargeError(RequestError):
     """A request has more bytes than the server reads."""
 

@@ -20,6 +20,7 @@ from jetllama.runtime.intake import naming_prompt
 from jetllama.runtime.startup import start_loop
 from jetllama.scheduler.params import SamplingParams
 from jetllama.scheduler.request import Completion, Delta, Logprob, Request
+from jetllama.scheduler.suggested import suggested_sampling
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -149,7 +150,15 @@ class LoadedModel:
             return self._loop.intake.chat(Conversation.of(conversation, **options), own)
 
         single = not messages or isinstance(messages[0], Mapping)
-        return self._requests(make, [messages] if single else messages, params, lora)
+        return self._requests(
+            make, [messages] if single else messages, self._for_chat(params), lora
+        )
+
+    def _for_chat(self, params: Params) -> Params:
+        """With none, a conversation is answered as the checkpoint's makers suggest."""
+        if params is not None:
+            return params
+        return SamplingParams(**suggested_sampling(self.tokenizer.generation_config))
 
     def _streamed_request(
         self, prompt: Any, params: SamplingParams | None, lora: str | None
@@ -159,8 +168,10 @@ class LoadedModel:
                 "beam search cannot be streamed, since its best answer is known only at the end"
             )
         intake = self._loop.intake
-        make = intake.chat if len(prompt) and isinstance(prompt[0], Mapping) else intake.request
-        (request,) = self._requests(make, [prompt], params, lora)
+        if len(prompt) and isinstance(prompt[0], Mapping):
+            (request,) = self._requests(intake.chat, [prompt], self._for_chat(params), lora)
+        else:
+            (request,) = self._requests(intake.request, [prompt], params, lora)
         return request
 
     @contextmanager

@@ -1,6 +1,7 @@
 """Options are dataclass fields. This declares them, checks them, and parses them as absl flags."""
 
 import difflib
+import re
 import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import Field, field, fields
@@ -18,6 +19,8 @@ _DEFINERS: dict[Any, Any] = {
     str: flags.DEFINE_string,
     list[str]: flags.DEFINE_multi_string,
 }
+_FLAG = re.compile(r"--[A-Za-z][\w-]*(=.*)?", re.DOTALL)
+_SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 _ALIASES = {"model_name": "model"}
 
 
@@ -44,7 +47,7 @@ def option(
     return field(default=default, metadata=metadata)
 
 
-def _kind(entry: Field[Any]) -> Any:
+def flag_type(entry: Field[Any]) -> Any:
     return next(kind for kind in (entry.type, *typing.get_args(entry.type)) if kind in _DEFINERS)
 
 
@@ -62,9 +65,11 @@ def same_option(group: type, name: str) -> Any:
 
 def _underscored(arguments: Sequence[str], values: flags.FlagValues) -> list[str]:
     """Respells the flags' names, and leaves alone what is the value of the flag before it."""
-    respelt = []
+    respelt: list[str] = []
     is_value = False
     for argument in arguments:
+        if is_value and _FLAG.fullmatch(argument):  # As when a shell's variable is empty.
+            raise ConfigError(f"{respelt[-1]} has no value; write it as {respelt[-1]}=VALUE")
         if is_value or not (argument.startswith("--") and argument[2:3].isalpha()):
             respelt.append(argument)
             is_value = False
@@ -96,7 +101,7 @@ def read_flags(groups: Sequence[type], arguments: Sequence[str]) -> Arguments:
     values = flags.FlagValues()
     entries = [entry for group in groups for entry in fields(group)]
     for entry in entries:
-        define = _DEFINERS[_kind(entry)]
+        define = _DEFINERS[flag_type(entry)]
         define(entry.name, None, entry.metadata["help"], flag_values=values)
     for alias, name in _ALIASES.items():
         if name in values:
@@ -110,6 +115,28 @@ def read_flags(groups: Sequence[type], arguments: Sequence[str]) -> Arguments:
     parsed = {entry.name: values[entry.name].value for entry in entries}
     given = {name: value for name, value in parsed.items() if value is not None}
     return Arguments(given, [word for word in rest if word != "--"])
+
+
+def as_arguments(groups: Sequence[type], values: Mapping[str, Any]) -> list[str]:
+    """The command line that a config file's values stand for. A blank one is no way to omit a flag."""
+    types = {entry.name: flag_type(entry) for group in groups for entry in fields(group)}
+    arguments = []
+    for name, value in values.items():
+        flag = name.removeprefix("--").replace("-", "_")
+        items = value if isinstance(value, list) else [value]
+        if flag in types and (not items or None in items):
+            raise ConfigError(
+                f"`{name}` has no value; give one, in quotes if it starts with #, or remove it"
+            )
+        if not flag[:1].isalpha() or any(isinstance(item, dict | list) for item in items):
+            raise ConfigError(f"`{name}` must be a flag's name, with a value or a list of them")
+        texts = list(map(str, items))
+        if types.get(flag) is bool:
+            texts = [_SWITCH_WORDS.get(text.lower(), text) for text in texts]
+        if types.get(flag) != list[str]:
+            texts = [",".join(texts)]
+        arguments += [f"--{flag}={text}" for text in texts]
+    return arguments
 
 
 def unexpected_argument(word: str) -> ConfigError:

@@ -73,7 +73,7 @@ def test_each_line_gets_its_answer_or_its_own_error(tiny, files):
     assert not_requests[1]["custom_id"] == "elsewhere"
 
 
-def test_a_run_carries_on_from_any_cut_and_however_the_input_is_saved(tiny, files):
+def test_a_run_carries_on_from_any_cut_and_however_the_input_is_saved(tiny, files, monkeypatch):
     source, target = files
     text = "".join(line(f"é{number}", prompt=[5, number]) + "\n" for number in range(4))
     source.write_text(text)
@@ -93,7 +93,8 @@ def test_a_run_carries_on_from_any_cut_and_however_the_input_is_saved(tiny, file
             assert reply["response"]["body"]["choices"] == before["response"]["body"]["choices"]
 
     finished = target.read_bytes()
-    assert run_batch(ck.small_config("no model is loaded"), source, target) == (4, 0, 4)
+    monkeypatch.delattr("jetllama.batch.run.start_loop")  # No model is loaded.
+    assert run_batch(ck.small_config(tiny), source, target) == (4, 0, 4)
     source.write_text(text.replace("é1", "other"))
     with pytest.raises(ConfigError, match="the input has changed"):
         run_batch(ck.small_config(tiny), source, target)
@@ -150,3 +151,18 @@ def test_lines_of_a_failed_step_are_tried_again(tiny, files, monkeypatch):
     monkeypatch.setattr(Runner, "run", fail_once)
     files[0].write_text("\n".join(line(name, prompt=name) for name in "abc"))
     assert run_batch(ck.small_config(tiny), *files) == (3, 0, 0)
+
+
+def test_a_run_is_taken_up_only_by_the_model_that_began_it(tiny, files, tmp_path):
+    source, target = files
+    source.write_text(line("a", prompt="Why?") + "\n")
+    run_batch(ck.small_config(tiny), source, target)
+    first = target.read_bytes()
+    source.write_text(source.read_text() + line("b", prompt="How?"))
+    other = ck.write_tiny(tmp_path / "other", initializer_range=0.2)
+    for config in (ck.small_config(other), ck.small_config(tiny, quantize_weights=True)):
+        with pytest.raises(ConfigError, match="another model"):
+            run_batch(config, source, target)
+    assert target.read_bytes() == first
+    moved = ck.edited_copy(tiny, tmp_path / "moved")
+    assert run_batch(ck.small_config(moved, batch_size=2), source, target) == (2, 0, 1)

@@ -14,6 +14,7 @@ from jetllama.options import fill
 from jetllama.runtime.driver import Stats
 from jetllama.server.limits import EXIT_SECONDS
 from jetllama.server.metrics import Metrics
+from jetllama.server.tenants import ANYONE
 from tests.processes import ROOT
 
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
@@ -69,6 +70,6 @@ def test_traffic_and_scaling_follow_the_serving_pods_and_our_gauges(objects):
     scaling = objects["HorizontalPodAutoscaler"]["spec"]
     target = scaling["scaleTargetRef"]
     assert objects[target["kind"]]["metadata"]["name"] == target["name"]
-    families = Metrics(SimpleNamespace(stats=Stats)).registry.collect()
+    families = Metrics(SimpleNamespace(stats=Stats)).seen_by(ANYONE).collect()
     ours = {f"prometheus.googleapis.com|{each.name}|{each.type}" for each in families}
     assert {metric["pods"]["metric"]["name"] for metric in scaling["metrics"]} <= ours

@@ -20,6 +20,7 @@ from jetllama.server.dialects.openai_completions import CompletionBody
 from jetllama.server.dialects.responses_input import ResponsesBody
 from jetllama.server.http_api import build_app
 from jetllama.server.metrics import Metrics
+from jetllama.server.tenants import ANYONE
 from tests.processes import ROOT
 from tests.reference import listed
 
@@ -64,7 +65,9 @@ def test_flags():
 
 def test_routes_and_request_fields():
     intake = SimpleNamespace(tokenizer=None, bounds=SimpleNamespace(length=1))
-    routes = build_app(SimpleNamespace(intake=intake, adapters=ServedAdapters()), "m", False).routes
+    routes = build_app(
+        SimpleNamespace(intake=intake, adapters=ServedAdapters(), tenants=()), "m", False
+    ).routes
     assert listed("HTTP") == [f"{min(route.methods)} {route.path_format}" for route in routes]
     services = map(protocol.POOL.FindServiceByName, (protocol.SERVICE, protocol.ADAPTER_SERVICE))
     assert listed("gRPC") == [method.full_name for each in services for method in each.methods]
@@ -84,7 +87,7 @@ def test_metrics():
     loop = SimpleNamespace(stats=Stats)
     served = {
         family.name + "_total" * (family.type == "counter")
-        for family in Metrics(loop).registry.collect()
+        for family in Metrics(loop).seen_by(ANYONE).collect()
         if not family.name.startswith("process_")
     }
     table = (ROOT / "docs/monitoring.md").read_text().split("| Metric |")[1].split("\n\n")[0]

@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from jetllama.batch.requests import ID_PREFIX
 from jetllama.errors import ConfigError
@@ -12,9 +12,10 @@ from jetllama.errors import ConfigError
 _LINE_START = b'{"id": "' + ID_PREFIX.encode()
 
 
-def reply_line(reply_id: str, custom_id: str | None, status: int, body: bytes) -> bytes:
-    """For a request that an API answered or refused. `body` is JSON already."""
-    head = json.dumps({"id": reply_id, "custom_id": custom_id, "error": None}).removesuffix("}")
+def reply_line(reply_id: str, custom_id: str | None, status: int, body: bytes, model: str) -> bytes:
+    """For a request that an API answered or refused. `body` is JSON already, and `model` a fingerprint."""
+    fields = {"id": reply_id, "custom_id": custom_id, "model_fingerprint": model, "error": None}
+    head = json.dumps(fields).removesuffix("}")
     response = json.dumps({"status_code": status, "request_id": reply_id}).removesuffix("}")
     return f'{head}, "response": {response}, "body": '.encode() + body + b"}}\n"
 
@@ -24,6 +25,13 @@ def error_line(reply_id: str, custom_id: str | None, message: str) -> bytes:
     error = {"code": "invalid_request", "message": message}
     line = {"id": reply_id, "custom_id": custom_id, "error": error, "response": None}
     return json.dumps(line).encode() + b"\n"
+
+
+def _model_of(reply: dict[str, Any]) -> str | None:
+    response = reply["response"]
+    if response is None or response["status_code"] != 200:
+        return None
+    return str(reply.get("model_fingerprint") or response["body"]["model"])
 
 
 class Output:
@@ -38,6 +46,9 @@ class Output:
         self._file: BinaryIO = path.open("a+b")
         self.done: set[str] = set()
         self.failed = 0  # Of those that are done.
+        self.models: set[str] = (
+            set()
+        )  # The fingerprint of each that has answered, or else its name.
         self._whole_bytes = 0
         try:
             self._lock()
@@ -79,7 +90,9 @@ class Output:
             try:
                 reply = json.loads(line)
                 self.failed += bool(reply["error"]) or reply["response"]["status_code"] != 200
-            except (ValueError, LookupError, TypeError):
+                if model := _model_of(reply):
+                    self.models.add(model)
+            except (ValueError, LookupError, TypeError, AttributeError):
                 raise foreign from None
             self.done.add(reply["id"])
             self._whole_bytes += len(line)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from jetllama.batch.fingerprint import model_fingerprint
 from jetllama.batch.output import Output, error_line, reply_line
 from jetllama.batch.requests import Line, read_lines
 from jetllama.engine.config import EngineConfig
@@ -22,6 +23,7 @@ from jetllama.errors import (
 )
 from jetllama.progress import progress_bar
 from jetllama.runtime.startup import start_loop
+from jetllama.scheduler.suggested import suggested_sampling
 from jetllama.server.adapters import LocalAdapters, ServedAdapters
 from jetllama.server.config import ServerConfig
 from jetllama.server.dialects.dialect import HttpDialect, Served, http_status
@@ -79,7 +81,10 @@ def _survey(source: Path, output: Output) -> _Survey:
 
 
 class _Answerer:
-    def __init__(self, service: Service, served: Served, output: Output, survey: _Survey) -> None:
+    def __init__(
+        self, service: Service, served: Served, output: Output, survey: _Survey, fingerprint: str
+    ) -> None:
+        self._fingerprint = fingerprint
         self._service = service
         self._served = served
         self._output = output
@@ -105,7 +110,7 @@ class _Answerer:
             self._output.write(error_line(line.id, line.custom_id(), message), failed=True)
             return
         status, body = await self._reply(HTTP_DIALECTS[envelope.url], json.dumps(envelope.body))
-        reply = reply_line(line.id, envelope.custom_id, status, body)
+        reply = reply_line(line.id, envelope.custom_id, status, body, self._fingerprint)
         self._output.write(reply, failed=status != 200)
 
     async def _reply(self, kind: type[HttpDialect], body: str) -> tuple[int, bytes]:
@@ -141,20 +146,34 @@ def run_batch(engine: EngineConfig, source: Path, target: Path) -> Totals:
     next(read_lines(source), None)  # An input that cannot be read leaves no output behind.
     with closing(Output(target)) as output:
         survey = _survey(source, output)
+        fingerprint = model_fingerprint(engine)
+        if output.models - {
+            fingerprint,
+            ServerConfig().model_name(engine),
+            *engine.adapter_paths(),
+        }:
+            raise ConfigError(
+                f"{target} has the answers of another model, or of other adapters, quantization "
+                "or template; run it as before, or choose another --output"
+            )
         output.resume()
         if survey.earlier < survey.lines:
             logger.info("%d of %d lines to answer", survey.lines - survey.earlier, survey.lines)
-            _answer_the_rest(engine, source, output, survey)
+            _answer_the_rest(engine, source, output, survey, fingerprint)
         return Totals(survey.lines, output.failed, survey.earlier)
 
 
-def _answer_the_rest(engine: EngineConfig, source: Path, output: Output, survey: _Survey) -> None:
+def _answer_the_rest(
+    engine: EngineConfig, source: Path, output: Output, survey: _Survey, fingerprint: str
+) -> None:
     with closing(start_loop(engine)) as driver:
         name = ServerConfig().model_name(engine)
         adapters = ServedAdapters(LocalAdapters(driver), engine, name)
-        served = Served(name, driver.intake.tokenizer, has_adapters=adapters.on)
-        service = Service(driver, Metrics(None), api_key=None, adapters=adapters)
-        answerer = _Answerer(service, served, output, survey)
+        tokenizer = driver.intake.tokenizer
+        defaults = suggested_sampling(tokenizer.generation_config)
+        served = Served(name, tokenizer, defaults, has_adapters=adapters.on)
+        service = Service(driver, Metrics(None), adapters=adapters)
+        answerer = _Answerer(service, served, output, survey, fingerprint)
         lines = (line for line in read_lines(source) if line.id not in output.done)
         at_once = _LINES_PER_SLOT * engine.batch_size * engine.data_parallel
         with progress_bar("Answering", survey.lines, done=survey.earlier) as advance:

@@ -1,10 +1,14 @@
 """What every reader provides: a config, and any rectangle of any tensor, in one common layout."""
 
+import math
 import time
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+import jax
 import numpy as np
 
 from jetllama.arrays import HostArray
@@ -16,13 +20,18 @@ from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import DEFAULT_SCHEME, Formats, Scheme, scheme_named
 
 Index = tuple[slice, ...]
-_FLOAT_TYPES = ("f16", "bf16", "f32", "f64", "float16", "bfloat16", "float32", "float64")
+_FLOAT_TYPES = {  # As files spell them, each with the nearest that an engine computes in.
+    **dict.fromkeys(("bf16", "bfloat16"), "bfloat16"),
+    **dict.fromkeys(("f16", "float16"), "float16"),
+    **dict.fromkeys(("f32", "float32", "f64", "float64"), "float32"),
+}
 
 
 class Checkpoint(ABC):
     config: ModelConfig
     scheme: str | None = None  # If it is stored quantized: that of most of its weights.
-    quantizing_seconds = 0.0  # That `read_as` has spent on that.
+    dtype = "bfloat16"  # Of most of its plain weights. `open_weights` may correct it.
+    quantizing_seconds = 0.0  # Seconds spent quantizing in `read_as`.
     side_files: Folder | None = None  # Where its tokenizer and their settings are.
     origin: str | None = None  # What it was converted from.
 
@@ -64,6 +73,19 @@ class Checkpoint(ABC):
         self.quantizing_seconds += time.monotonic() - started_at
         return quantized
 
+    def checksum(self) -> int:
+        """Of a few rows of each matrix in the first and last layers: it tells a fine-tune from its base."""
+        self.open_weights()
+        config = self.config
+        checksum = zlib.crc32(f"{config.family.name} {config.parameters}".encode())
+        for name, tensor in config.tensors.items():
+            if name.startswith(("0.", f"{config.layers - 1}.")) and len(tensor.axes) == 2:
+                rows, columns = self.whole(name)
+                part = self.read(name, (slice(0, min(rows.stop, config.head_dim)), columns))
+                for leaf in jax.tree.leaves(part):
+                    checksum = zlib.crc32(leaf.tobytes(), checksum)
+        return checksum
+
     def check_shape(self, name: str, label: str, shape: Sequence[int] | None) -> None:
         if shape is None:
             raise ConfigError(f"the checkpoint has no tensor {label}; download it again")
@@ -78,9 +100,22 @@ class Checkpoint(ABC):
             )
 
 
+def float_type(spelling: object) -> str | None:
+    """Our name for a type of safetensors, PyTorch or GGUF, if it is a plain float."""
+    return _FLOAT_TYPES.get(str(spelling).lower().removeprefix("torch."))
+
+
+def commonest_float_type(tensors: Iterable[tuple[object, Sequence[int]]]) -> str:
+    """Of most of the weights in matrices, given each tensor's type and shape."""
+    sizes: Counter[str] = Counter()
+    for spelling, shape in tensors:
+        if len(shape) > 1 and (name := float_type(spelling)):
+            sizes[name] += math.prod(shape)
+    return max(sizes, key=sizes.__getitem__, default=Checkpoint.dtype)
+
+
 def check_float(label: str, dtype: str) -> None:
-    """`dtype` is as safetensors or PyTorch spells it."""
-    if dtype.lower().removeprefix("torch.") not in _FLOAT_TYPES:
+    if not float_type(dtype):
         raise ConfigError(
             f"tensor {label} is {dtype}, and the config does not say how it was quantized; give the "
             "unquantized checkpoint, with --quantize_weights"
@@ -103,8 +138,11 @@ def interpreting(what: str) -> Iterator[None]:
 class RandomCheckpoint(Checkpoint):
     """Real shapes with no download. Rows are windows on one seeded run of noise."""
 
-    def __init__(self, config: ModelConfig, side_files: Folder | None = None) -> None:
+    def __init__(
+        self, config: ModelConfig, side_files: Folder | None = None, dtype: str = Checkpoint.dtype
+    ) -> None:
         self.config = config
+        self.dtype = dtype
         self.side_files = side_files
         noise = np.random.default_rng(0).standard_normal(1 << 20, np.float32) * 0.02
         self._noise = noise.astype("bfloat16")

@@ -18,6 +18,7 @@ class MergedCheckpoint(Checkpoint):
                 "the unquantized base, or serve the two with --lora=NAME=PATH"
             )
         self.config = base.config
+        self.dtype = base.dtype
         self.side_files = base.side_files
         self._base = base
         self._factors = adapter.read("", base.config, np.float32, max_rank=None).factors
@@ -32,6 +33,7 @@ class MergedCheckpoint(Checkpoint):
     def open_weights(self) -> None:
         self._base.open_weights()
         self.config = self._base.config
+        self.dtype = self._base.dtype
 
     def read(self, name: str, index: Index) -> Matrix:
         part = self._base.read(name, index)

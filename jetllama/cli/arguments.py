@@ -1,55 +1,23 @@
 """A command's flags, from its command line, its `--config` file and jetstream-pytorch's names."""
 
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from jetllama.cli import jetstream_pytorch
 from jetllama.cli.flags import CommonFlags
 from jetllama.engine.config import EngineConfig
 from jetllama.errors import ConfigError
-from jetllama.files import read_text
-from jetllama.options import read_flags, unexpected_argument
+from jetllama.options import as_arguments, read_flags, unexpected_argument
+from jetllama.yaml_files import read_mapping
 
 Given = dict[str, Any]
 
 
-def _yaml_as_arguments(path: Path, repeatable: set[str]) -> list[str]:
-    """The command line that a YAML file of `name: value` lines stands for."""
-    text = read_text(path)
-    try:
-        typed = yaml.safe_load(text) or {}
-        as_written = yaml.load(text, yaml.BaseLoader) or {}  # A key of 0123 is not the number 83.
-    except yaml.MarkedYAMLError as error:  # Its own message would quote the line, and so a key.
-        where = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(f"it is not valid YAML{where}: {error.problem}") from error
-    except (yaml.YAMLError, ValueError) as error:
-        raise ConfigError("it is not valid YAML") from error
-    if not isinstance(typed, dict):
-        raise ConfigError("it must hold lines such as `batch_size: 16`")
-    arguments = []
-    for name, value in typed.items():
-        if value is None:
-            continue
-        written = as_written.get(name) if not isinstance(value, bool) else str(value)
-        items = written if isinstance(written, list) else [written]
-        if not all(isinstance(item, str) for item in items):
-            raise ConfigError(f"`{name}` must be a flag's name, with a value or a list of them")
-        flag = name.removeprefix("--")
-        values = items if flag in repeatable else [",".join(map(str, items))]
-        arguments += [f"--{flag}={each}" for each in values]
-    return arguments
-
-
 def _from_file(groups: Sequence[type], location: str) -> Given:
-    repeatable = {
-        entry.name for group in groups for entry in fields(group) if entry.type == list[str] | None
-    }
     try:
-        given, _ = read_flags(groups, _yaml_as_arguments(Path(location).expanduser(), repeatable))
+        values = read_mapping(Path(location).expanduser(), example="batch_size: 16")
+        given, _ = read_flags(groups, as_arguments(groups, values))
         if "config" in given:
             raise ConfigError("it cannot name another `config`")
     except ConfigError as error:

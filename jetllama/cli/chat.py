@@ -24,8 +24,10 @@ GROUPS = (EngineConfig, ChatFlags, SamplingFlags)
 def run(engine: EngineConfig, chat: ChatFlags, sampling: SamplingFlags) -> None:
     from jetllama.cli.conversation import Speaker, converse
     from jetllama.llm import LLM
+    from jetllama.scheduler.suggested import suggested_sampling
 
-    params = sampling.params(max_tokens=chat.max_tokens, seed=chat.seed, num_beams=chat.num_beams)
+    options = {"max_tokens": chat.max_tokens, "seed": chat.seed, "num_beams": chat.num_beams}
+    params = sampling.params({}, **options)  # Refuses a bad value before anything is loaded.
     opening = [{"role": "system", "content": chat.system}] if chat.system else []
     adapters = engine.adapter_paths()
     lora = next(iter(adapters), None)
@@ -39,6 +41,8 @@ def run(engine: EngineConfig, chat: ChatFlags, sampling: SamplingFlags) -> None:
             raise ConfigError(
                 "this model has no chat template; give --chat_template, or add --raw to continue plain text"
             )
+        if chat.num_beams == 1:
+            params = sampling.params(suggested_sampling(llm.tokenizer.generation_config), **options)
         if not chat.prompt:
             llm.warm_up()
             converse(Speaker(llm, params, lora), opening, raw=chat.raw)

@@ -2,7 +2,7 @@
 
 import json
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING, Any
 
@@ -29,31 +29,26 @@ class CommonFlags:
         check_options(self)
 
 
-class _NotGiven(float):
-    """A default that can be told from the same number on the command line."""
-
-
 @dataclass(frozen=True)
 class SamplingFlags:
-    temperature: float = option(_NotGiven(0), "0 is greedy.")
-    top_k: int = option(0, "Sample from this many of the likeliest tokens; 0 for all.")
-    top_p: float = option(1.0, "Sample from the likeliest tokens that add up to this.")
-
-    def params(self, **more: Any) -> "SamplingParams":
-        from jetllama.scheduler.params import SamplingParams
-
-        return SamplingParams(**asdict(self), **more)
+    temperature: float | None = option(
+        None, "0 is greedy. Default: the checkpoint's; or else 1 over HTTP, and 0 elsewhere."
+    )
+    top_k: int | None = option(
+        None, "Sample from this many of the likeliest tokens; 0 for all. Default: the checkpoint's."
+    )
+    top_p: float | None = option(
+        None, "Sample from the likeliest tokens that add up to this. Default: the checkpoint's."
+    )
 
     def given(self) -> dict[str, Any]:
-        """Those that the user set. With no flag, HTTP's temperature is OpenAI's 1."""
-        given: dict[str, Any] = {}
-        if not isinstance(self.temperature, _NotGiven):
-            given["temperature"] = self.temperature
-        if self.top_k != 0:
-            given["top_k"] = self.top_k
-        if self.top_p != 1:
-            given["top_p"] = self.top_p
-        return given
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def params(self, suggested: Mapping[str, Any] = {}, **more: Any) -> "SamplingParams":
+        """Greedy, unless the flags or the checkpoint's `suggested` options say otherwise."""
+        from jetllama.scheduler.params import SamplingParams
+
+        return SamplingParams(**{"temperature": 0.0, **suggested, **self.given()}, **more)
 
 
 @dataclass(frozen=True)

@@ -2,29 +2,32 @@
 
 Steps travel through `jax.distributed`'s key-value store, where a waiting host sleeps; waiting in
 a collective would spin, and time out. If a host dies, JAX's heartbeat ends the rest.
+Anyone who reaches that store can read and write it, so steps are encrypted, under a key that
+travels over the devices' own links.
 """
 
 import json
 import logging
 import os
-import zlib
+import secrets
 from dataclasses import asdict
 from functools import cached_property
 from importlib.metadata import version
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
-import safetensors.numpy
+import numpy as np
 from jax._src.distributed import global_state  # JAX has no public name for the store.
+from jax.experimental import multihost_utils
 
-from jetllama.checkpoint_convert.checkpoint import Checkpoint
 from jetllama.engine.devices import attached_slice, keep_libtpu_local, tpu_allowed
 from jetllama.engine.hosts import ONE_HOST, Slice
 from jetllama.engine.layout import Layout
 from jetllama.engine.operations import Call, State
 from jetllama.engine.runner import Runner, warm_up
 from jetllama.engine.source import Source
+from jetllama.engine.step_messages import KEY_BYTES, StepCipher, decode_calls, encode_calls
 from jetllama.errors import ConfigError, StepError
 
 logger = logging.getLogger(__name__)
@@ -130,31 +133,19 @@ def _store() -> Any:
     return global_state.client
 
 
-def _fingerprint(checkpoint: Checkpoint) -> int:
-    """A checksum of a few rows of each matrix in the first layer, to tell a fine-tune from its base."""
-    config = checkpoint.config
-    checksum = 0
-    for name, tensor in config.tensors.items():
-        if name.startswith("0.") and len(tensor.axes) == 2:
-            _, columns = checkpoint.whole(name)
-            rows = checkpoint.read(name, (slice(0, config.head_dim), columns))
-            for part in jax.tree.leaves(rows):
-                checksum = zlib.crc32(part.tobytes(), checksum)
-    return checksum
-
-
 def _agree(source: Source, layout: Layout) -> None:
     """Every host sees every other's settings, so all refuse together."""
     mine = {f"--{k}": v for k, v in asdict(source.config).items() if k not in _LOCAL_SETTINGS}
     mine |= {
         "the model": repr(source.checkpoint.config),
         "the stored scheme": source.checkpoint.scheme,
+        "the dtype": layout.backend.dtype.name,
     }
     mine |= {name: version(name) for name in ("jetllama", "jax")}
     mine["the number of devices"] = jax.local_device_count()
     mine["the number of cache pages that fit (see --cache_tokens)"] = layout.pages
     mine["the room for adapters (see --max_loras)"] = layout.adapter_places
-    mine["a checksum of the weights"] = _fingerprint(source.checkpoint)
+    mine["a checksum of the weights"] = source.checkpoint.checksum()
     _store().key_value_set(f"jetllama/settings/{global_state.process_id}", json.dumps(mine))
     hosts = range(global_state.num_processes)
     first, *others = [
@@ -170,7 +161,20 @@ def _agree(source: Source, layout: Layout) -> None:
                 )
 
 
-def load(source: Source) -> Runner:
+class _Host(Runner):
+    cipher: StepCipher  # Set once every host is ready.
+
+
+HostT = TypeVar("HostT", bound=_Host)
+
+
+def _share_key() -> bytes:
+    """Process 0's, on every host."""
+    own = np.frombuffer(secrets.token_bytes(KEY_BYTES), np.uint32)
+    return np.asarray(multihost_utils.broadcast_one_to_all(own, is_source=is_leader())).tobytes()
+
+
+def _load(kind: type[HostT], source: Source) -> HostT:
     """This host's shards, compiled. Returns when every host is ready."""
     layout = source.layout(list(jax.devices()))
     _agree(source, layout)
@@ -179,13 +183,12 @@ def load(source: Source) -> Runner:
             f"the model splits over {layout.partition.devices} of {jax.device_count()} devices, which "
             "leaves a host idle; use fewer hosts, or change --tensor_parallel"
         )
-    runner = source.load(layout)
-    if is_leader():
-        leader = Leader(layout, runner.model, runner.profiler)
-        leader.load_seconds = runner.load_seconds
-        runner = leader
+    loaded = source.load(layout)
+    runner = kind(layout, loaded.model, loaded.profiler)
+    runner.load_seconds = loaded.load_seconds
     warm_up([(runner, *program) for program in runner.step_programs()])
     _store().wait_at_barrier("jetllama/ready", _START_MS)
+    runner.cipher = StepCipher(_share_key())
     return runner
 
 
@@ -194,25 +197,7 @@ def _step_key(number: int) -> str:
     return f"jetllama/steps/{number // _KEPT}/{number}"
 
 
-def encode_calls(calls: list[Call]) -> bytes:
-    """A step as one message. Each array's name says which call it is for, and sorts in order."""
-    arrays = {
-        f"{place:05} {call.operation} {call.size} {argument:05}": array
-        for place, call in enumerate(calls)
-        for argument, array in enumerate(call.arrays)
-    }
-    return safetensors.numpy.save(arrays)
-
-
-def decode_calls(message: bytes) -> list[Call]:
-    calls: dict[str, Call] = {}
-    for name, array in sorted(safetensors.numpy.load(message).items()):
-        place, operation, size, _ = name.split()
-        calls.setdefault(place, Call(operation, int(size), [])).arrays.append(array)
-    return list(calls.values())
-
-
-class Leader(Runner):
+class Leader(_Host):
     """Process 0's runner, which sends the other hosts every call before it launches it."""
 
     _sent = 0
@@ -222,7 +207,9 @@ class Leader(Runner):
         return set()
 
     def _send(self, message: bytes) -> None:
-        _store().key_value_set_bytes(_step_key(self._sent), message)
+        _store().key_value_set_bytes(
+            _step_key(self._sent), self.cipher.encrypt(self._sent, message)
+        )
         if len(message) > _LARGE_BYTES:
             self._large.add(self._sent)
         self._sent += 1
@@ -254,13 +241,21 @@ def _receive(number: int) -> bytes:
                 raise
 
 
-def follow(runner: Runner) -> None:
+def load_leader(source: Source) -> Leader:
+    return _load(Leader, source)
+
+
+def load_follower(source: Source) -> _Host:
+    return _load(_Host, source)
+
+
+def follow(runner: _Host) -> None:
     """Launches the leader's steps, until it has drained and says so."""
     state = runner.new_state()
     previous: list[jax.Array] = []
     logger.info("Following process 0")
     for number in count():
-        if (message := _receive(number)) == _STOP:
+        if (message := runner.cipher.decrypt(number, _receive(number))) == _STOP:
             return
         outputs = runner.launch(state, decode_calls(message))
         jax.block_until_ready(previous)  # A failure on this host must not go unnoticed.

@@ -1,19 +1,21 @@
 """Keeps compiled programs on disk between starts, in JAX's persistent cache."""
 
 import logging
-import os
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import jax
 from jax._src import compilation_cache, path  # JAX has no public way to drop an entry.
 
+from jetllama.engine import cache_upkeep
 from jetllama.errors import first_line
 from jetllama.files import cache_folder
 
 logger = logging.getLogger(__name__)
 _FOLDER_SETTING = "jax_compilation_cache_dir"
+_ENTRY_SUFFIX = "-cache"
 
 
 class _Setting:
@@ -39,6 +41,11 @@ class _Setting:
 _setting = _Setting()
 _thread = threading.local()
 _read_entry = compilation_cache.get_executable_and_time
+_write_entry = compilation_cache.put_executable_and_time
+
+
+def _entry(key: str) -> Any:
+    return path.Path(jax.config.values[_FOLDER_SETTING], key + _ENTRY_SUFFIX)
 
 
 def _read_or_drop_entry(key: str, *arguments: Any) -> Any:
@@ -48,11 +55,23 @@ def _read_or_drop_entry(key: str, *arguments: Any) -> Any:
     try:
         executable, seconds = _read_entry(key, *arguments)
         _thread.was_found = executable is not None
+        if _thread.was_found:
+            cache_upkeep.mark_used(_entry(key))
         return executable, seconds
     except Exception as error:  # From the decompressor, or from XLA.
         logger.warning("Replacing a damaged entry of the compile cache (%s)", first_line(error))
-        path.Path(jax.config.values[_FOLDER_SETTING], f"{key}-cache").unlink(missing_ok=True)
+        _entry(key).unlink(missing_ok=True)
         return None, None
+
+
+def _write_or_drop_entry(key: str, *arguments: Any) -> None:
+    """On a full disk, JAX would leave the part that fitted."""
+    try:
+        _write_entry(key, *arguments)
+    except OSError as error:
+        logger.debug("A program was not kept: %s", first_line(error))
+        with suppress(OSError):
+            _entry(key).unlink()
 
 
 def compile_program(lowered: jax.stages.Lowered, afresh: bool) -> tuple[Any, bool]:
@@ -65,16 +84,16 @@ def compile_program(lowered: jax.stages.Lowered, afresh: bool) -> tuple[Any, boo
         _thread.afresh = False
 
 
-def _created(folder: str) -> str | None:
-    if "://" in folder:
-        return folder
-    folder = os.path.expanduser(folder)
-    try:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        logger.warning("No compile cache: cannot create %s (%s)", folder, error.strerror)
+def _made_ready(location: str, is_shared: bool) -> str | None:
+    """In a folder that `is_shared` with the user's own JAX programs, JAX's entries are left alone."""
+    if "://" in location:
+        return location
+    folder = Path(location).expanduser()
+    if not cache_upkeep.prepare(folder):
         return None
-    return folder
+    of_jax = [] if is_shared else folder.glob(f"jit_*{_ENTRY_SUFFIX}")
+    cache_upkeep.prune([*cache_upkeep.programs_in(folder), *of_jax])
+    return str(folder)
 
 
 def use_compile_cache(folder: str | None) -> None:
@@ -82,6 +101,7 @@ def use_compile_cache(folder: str | None) -> None:
     users_own = _setting.users_own()
     if folder is None:
         folder = users_own or str(cache_folder() / "xla")
-    _setting.set(_created(folder) if folder else None)
+    _setting.set(_made_ready(folder, is_shared=folder == users_own) if folder else None)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     compilation_cache.get_executable_and_time = _read_or_drop_entry  # type: ignore[assignment]
+    compilation_cache.put_executable_and_time = _write_or_drop_entry  # type: ignore[assignment]

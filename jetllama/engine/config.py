@@ -9,6 +9,7 @@ from jetllama.options import check_options, option
 from jetllama.quantization.schemes import DEFAULT_SCHEME, SCHEMES
 
 DEFAULT_CHECKPOINT = "HuggingFaceTB/SmolLM2-360M-Instruct"
+AUTO = "auto"
 _DEFAULT_LORAS = 8
 _DRAFT_MODEL_TOKENS = 5
 
@@ -25,7 +26,9 @@ class EngineConfig:
     size: str | None = option(None, "The preset's size, such as 8b.")
     random_weights: bool = option(False, "Run the preset's shapes with no download.")
     dtype: str = option(
-        "bfloat16", "Of unquantized weights and cache.", among=("bfloat16", "float32")
+        AUTO,
+        "Of unquantized weights and cache. `auto` keeps what the checkpoint's own type holds.",
+        among=(AUTO, "bfloat16", "float16", "float32"),
     )
     quantize_weights: bool | None = option(None, "Default: as the checkpoint is stored.")
     quantize_kv_cache: bool = option(False, "Keep the KV cache in int8.")

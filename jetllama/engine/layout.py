@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jetllama.arrays import ceil_div, round_up
 from jetllama.checkpoint_convert.placement import WEIGHT_SPEC, abstract_model
 from jetllama.engine.config import EngineConfig
+from jetllama.engine.dtypes import choose_dtype
 from jetllama.engine.ring import ring_order
 from jetllama.errors import ConfigError
 from jetllama.kernels.backend import Backend, LowRank
@@ -125,15 +126,16 @@ class Layout:
         stored: str | None,
         devices: list[Any],
         imported: Formats | None = None,
+        stored_dtype: str = "bfloat16",
     ) -> "Layout":
         """As asked for, whether or not it fits."""
         scheme = config.scheme(stored)
         schemes = {each.scheme for each in (imported or {}).values()} or {scheme_named(scheme)}
         in_blocks = next((each for each in schemes if each and each.block), None)
         partition = choose_partition(model, len(devices), config.tensor_parallel, in_blocks)
-        backend = select_backend(
-            devices[0].platform, np.dtype(config.dtype), config.portable_kernels
-        )
+        platform = devices[0].platform
+        dtype = choose_dtype(config, model.family, platform, stored_dtype, bool(scheme))
+        backend = select_backend(platform, np.dtype(dtype), config.portable_kernels)
         length, cache_tokens = _length_and_cache_tokens(config, model)
         page_size = backend.page_size(config.batch_size, length)
         each = ceil_div(length, page_size)

@@ -64,6 +64,13 @@ def _as_flags(changes: Changes) -> str:
     )
 
 
+def _narrower_type(config: EngineConfig, plan: Planner, memory: int) -> Iterator[Changes]:
+    """bfloat16, if float32 is all that keeps the batch from fitting."""
+    is_float32 = plan(config).backend.dtype.name == "float32"
+    if is_float32 and fits_whole(plan(replace(config, dtype="bfloat16")), memory):
+        yield {"dtype": "bfloat16"}
+
+
 def _smaller_batches(config: EngineConfig, plan: Planner, memory: int) -> Iterator[Changes]:
     """Each level of quantization that fits more sequences than the level before it."""
     best = 0
@@ -96,7 +103,8 @@ def _shorter_sequences(config: EngineConfig, plan: Planner, memory: int) -> Iter
 
 def remedies(config: EngineConfig, plan: Planner, memory: int) -> list[str]:
     """Flags with which the whole batch would fit. Each set has been planned, so it is not refused."""
-    found = [*_smaller_batches(config, plan, memory), *_shorter_sequences(config, plan, memory)]
+    kinds = (_narrower_type, _smaller_batches, _shorter_sequences)
+    found = [changes for kind in kinds for changes in kind(config, plan, memory)]
     return [_as_flags(changes) for changes in found] or ["more devices, or a smaller model"]
 
 

@@ -6,35 +6,43 @@ Ours is keyed on all that lowering depends on.
 
 import logging
 import pickle
-import tempfile
+import secrets
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from hashlib import blake2b
-from importlib.metadata import version
 from os import environ
 from pathlib import Path
 from typing import Any
 
+import flax
 import jax
+import jaxlib.version
 import numpy as np
 from jax.experimental import serialize_executable
 
+from jetllama import installed
+from jetllama.engine.cache_upkeep import PROGRAMS, UNFINISHED, mark_used
 from jetllama.engine.compile_cache import compile_program
 from jetllama.engine.layout import Layout
 from jetllama.engine.operations import Lowering
 from jetllama.errors import first_line
 
 logger = logging.getLogger(__name__)
-_PACKAGE = Path(__file__).parents[1]
 _COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 
 
 @cache
 def _our_code() -> bytes:
+    """Of the files, which are the running code only while they are unchanged."""
     digest = blake2b()
-    for path in sorted(_PACKAGE.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.digest() + " ".join(map(version, ("jax", "jaxlib", "flax"))).encode()
+    for path in installed.source_files():
+        with suppress(FileNotFoundError):
+            digest.update(path.read_bytes())
+    return (
+        digest.digest()
+        + f"{jax.__version__} {jaxlib.version.__version__} {flax.__version__}".encode()
+    )
 
 
 def _is_ours(layout: Layout) -> bool:
@@ -58,16 +66,17 @@ def _entry(layout: Layout, lowering: Lowering, size: int) -> Path | None:
         {name: value for name, value in jax.config.values.items() if value != folder},
     )
     key = blake2b(_our_code() + repr(described).encode(), digest_size=20).hexdigest()
-    return Path(folder, "programs", key)
+    return Path(folder, PROGRAMS, key) if installed.is_unchanged() else None
 
 
 def _load(entry: Path, layout: Layout) -> Any:
-    """None unless it is there and whole. Like JAX's cache, this trusts whoever can write there."""
+    """None unless it is there and whole."""
     try:
         data = entry.read_bytes()
         checksum, pickled = data[: blake2b.MAX_DIGEST_SIZE], data[blake2b.MAX_DIGEST_SIZE :]
         if checksum != blake2b(pickled).digest():
             raise ValueError("its checksum differs")
+        mark_used(entry)
         devices = list(layout.mesh.devices.flat)
         program, takes, gives = pickle.loads(pickled)
         return serialize_executable.deserialize_and_load(
@@ -81,14 +90,16 @@ def _load(entry: Path, layout: Layout) -> Any:
 
 
 def _store(entry: Path, program: Any) -> None:
+    unfinished = entry.with_name(UNFINISHED + secrets.token_hex(8))
     try:
         pickled = pickle.dumps(serialize_executable.serialize(program))
-        entry.parent.mkdir(exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=entry.parent, delete=False) as file:
-            file.write(blake2b(pickled).digest() + pickled)
-        Path(file.name).replace(entry)
+        entry.parent.mkdir(mode=0o700, exist_ok=True)
+        unfinished.write_bytes(blake2b(pickled).digest() + pickled)
+        unfinished.replace(entry)
     except Exception as error:  # A full disk, or a program that cannot be written out.
         logger.debug("A program was not kept: %s", first_line(error))
+        with suppress(OSError):
+            unfinished.unlink()
 
 
 def load_or_compile(layout: Layout, lowering: Lowering, size: int, must_keep: bool) -> Any:

@@ -27,10 +27,14 @@ class Runner:
 
     def __init__(self, layout: Layout, model: Decoder, profiler: Profiler | None = None) -> None:
         self.layout = layout
-        self.model = model
         self.profiler = profiler
-        self._launchers = {kind.operation.__name__: kind(layout, model) for kind in LAUNCHERS}
         self._programs: dict[tuple[Lowering, int], Any] = {}
+        self.use_weights(model)
+
+    def use_weights(self, model: Decoder) -> None:
+        """For later steps. Programs take weights as arguments, so nothing is compiled again."""
+        self.model = model
+        self._launchers = {kind.operation.__name__: kind(self.layout, model) for kind in LAUNCHERS}
 
     def program(self, lowering: Lowering, size: int = ONLY_SIZE, *, must_keep: bool = False) -> Any:
         """The compiled program. Given another shape it fails, and never compiles in silence."""

@@ -16,6 +16,7 @@ from jetllama.engine.compile_cache import use_compile_cache
 from jetllama.engine.config import DEFAULT_CHECKPOINT, EngineConfig
 from jetllama.engine.devices import find_devices, memory_per_device
 from jetllama.engine.draft import check_same_vocabulary, draft_config
+from jetllama.engine.dtypes import choose_dtype
 from jetllama.engine.layout import Layout
 from jetllama.engine.prefix_queues import Role
 from jetllama.engine.profiler import Profiler
@@ -60,7 +61,9 @@ class Source:
         checkpoint = open_checkpoint(folder, gguf_name)
         check_preset(checkpoint.config, config.model, config.size)
         if config.random_weights:
-            checkpoint = RandomCheckpoint(checkpoint.config, checkpoint.side_files)
+            checkpoint = RandomCheckpoint(
+                checkpoint.config, checkpoint.side_files, checkpoint.dtype
+            )
         return cls(config, checkpoint)
 
     def merging(self, adapter: PeftAdapter) -> "Source":
@@ -101,6 +104,13 @@ class Source:
         scheme = self.config.scheme(self.checkpoint.scheme)
         return self.checkpoint.formats(scheme, quantize_all=bool(self.config.quantize_weights))
 
+    def dtype(self, platform: str) -> str:
+        checkpoint = self.checkpoint
+        quantized = bool(self.config.scheme(checkpoint.scheme))
+        return choose_dtype(
+            self.config, checkpoint.config.family, platform, checkpoint.dtype, quantized
+        )
+
     @cached_property
     def _draft_checkpoint(self) -> Checkpoint:
         draft = Source.open(EngineConfig(self.config.draft_checkpoint_path))
@@ -120,7 +130,9 @@ class Source:
         def plan(config: EngineConfig) -> Layout:
             checkpoint = self.checkpoint
             imported = replace(self, config=config).formats() if checkpoint.scheme else None
-            layout = Layout.of(config, checkpoint.config, checkpoint.scheme, devices, imported)
+            layout = Layout.of(
+                config, checkpoint.config, checkpoint.scheme, devices, imported, checkpoint.dtype
+            )
             if config.draft_checkpoint_path:
                 layout = replace(layout, draft_bytes=self.draft(layout)[1].total_bytes)
             if role is None:
@@ -141,9 +153,14 @@ class Source:
             )
         layout = memory.fit(self.config, plan, room, whole=role is not None)
         self.checkpoint.open_weights()  # Only now, so that a refusal costs no download.
-        if layout.model != self.checkpoint.config or layout.formats != self.formats():
+        opened = plan(self.config)
+        if (opened.model, opened.formats, opened.backend) != (
+            layout.model,
+            layout.formats,
+            layout.backend,
+        ):
             layout = memory.fit(self.config, plan, room, whole=role is not None)
-        self._log_cuts(layout, wanted=plan(self.config))
+        self._log_cuts(layout, wanted=opened)
         return layout
 
     def _log_cuts(self, layout: Layout, wanted: Layout) -> None:
@@ -172,7 +189,7 @@ class Source:
             layout.backend.name,
             layout.partition.devices,
             memory.gib(layout.weight_bytes),
-            layout.scheme or self.config.dtype,
+            layout.scheme or layout.backend.dtype.name,
             memory.gib(layout.cache_bytes),
             memory.gib(layout.working_bytes + layout.prefix_bytes),
         )

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
-from functools import cache, lru_cache
+from functools import cache
 
 import llguidance
 
@@ -29,6 +29,7 @@ class Rules:
         self.lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._count = 0
+        self.can_match = cache(_can_match)  # Tools repeat their properties.
 
     def new_name(self, prefix: str = "rule") -> str:
         self._count += 1
@@ -109,8 +110,7 @@ class CannotCompileError(ValueError):
     """llguidance refuses a piece of grammar, for the reason that this gives."""
 
 
-@lru_cache(maxsize=1024)
-def can_match(body: str) -> bool:
+def _can_match(body: str) -> bool:
     """Whether any text matches the body of a terminal, or a `%json` schema."""
     source = f"start: {body}" if body.startswith("%json") else f"start: ALL\nALL: {body}"
     matcher = new_matcher(_bytes_as_tokens(), source)

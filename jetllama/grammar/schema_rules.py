@@ -167,13 +167,13 @@ class _Translator:
         usable = []
         for limit in limits:
             try:
-                lark.can_match(json_rule({"allOf": [kind, limit]}))
+                self._rules.can_match(json_rule({"allOf": [kind, limit]}))
                 usable.append(limit)
             except CannotCompileError as error:
                 if "format" not in limit:  # A format that is unknown is only a remark.
                     self._schema.cannot_enforce(str(error))
         body = json_rule({"allOf": [kind, *usable]})
-        return self._rules.rule(body) if lark.can_match(body) else None
+        return self._rules.rule(body) if self._rules.can_match(body) else None
 
     def _number(self, clauses: list[Keywords], has_fraction: bool) -> str | None:
         limits = _picked(clauses, _NUMBER_KEYWORDS)
@@ -190,14 +190,14 @@ class _Translator:
             return self._leaf({"type": "string"}, _picked(clauses, _STRING_KEYWORDS))
         patterns = self._usable([each["pattern"] for each in clauses if "pattern" in each])
         body = syntax.string(least, most, patterns)
-        return self._rules.terminal(body) if not patterns or lark.can_match(body) else None
+        return self._rules.terminal(body) if not patterns or self._rules.can_match(body) else None
 
     def _usable(self, patterns: Sequence[str]) -> list[str]:
         """llguidance lacks some of what a regex may have, such as a look ahead."""
         usable = []
         for pattern in patterns:
             try:
-                lark.can_match(lark.containing(pattern))
+                self._rules.can_match(lark.containing(pattern))
                 usable.append(pattern)
             except CannotCompileError as error:
                 self._schema.cannot_enforce(str(error))
@@ -250,7 +250,9 @@ class _Translator:
         members: dict[str, str | None] = {}
         for name in dict.fromkeys([*required, *listed]):
             exact = lark.literal(name)
-            matched = [p for p in patterns if lark.can_match(f"{exact} & {lark.containing(p)}")]
+            matched = [
+                p for p in patterns if self._rules.can_match(f"{exact} & {lark.containing(p)}")
+            ]
             members[name] = member(syntax.key(name), name, matched)
             if members[name] is None and name in required:
                 return None
@@ -260,7 +262,7 @@ class _Translator:
         is_open = any(said) or not (said or listed) or len(patterns) < len(given)
         unlisted = [
             member(syntax.key_matching(characters), None, matched)
-            for characters, matched in _other_keys(list(members), patterns, syntax)
+            for characters, matched in _other_keys(self._rules, list(members), patterns, syntax)
             if matched or is_open or self._only_asks_what_fits
         ]
         parts = Members(
@@ -272,7 +274,7 @@ class _Translator:
 
 
 def _other_keys(
-    names: Sequence[str], patterns: Sequence[str], syntax: Json
+    rules: lark.Rules, names: Sequence[str], patterns: Sequence[str], syntax: Json
 ) -> list[tuple[str, list[str]]]:
     """The keys that are none of `names`, in classes by which of the patterns they match."""
     others = lark.regex(syntax.unescaped_key_characters if patterns else syntax.key_characters)
@@ -284,5 +286,5 @@ def _other_keys(
         found = lark.containing(pattern)
         halves = [(f"{keys} & {found}", [*matched, pattern]) for keys, matched in classes]
         halves += [(f"{keys} & ~{found}", matched) for keys, matched in classes]
-        classes = [half for half in halves if lark.can_match(half[0])]
+        classes = [half for half in halves if rules.can_match(half[0])]
     return classes

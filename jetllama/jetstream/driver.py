@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from operator import countOf
 from types import SimpleNamespace
 
 from jetllama.engine.prefix_queues import generate_queue
@@ -23,7 +24,7 @@ class JetStreamDriver:
         self._capacity = generate.layout.sequences + max_queue
         self._longest = prefill.max_prefill_length - 2
         self._runners = {prefill.runner, generate.runner}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], str] = {}  # With the tenant of each.
         self._driver = orchestrator.Driver(
             prefill_engines=[prefill],
             generate_engines=[generate],
@@ -68,12 +69,13 @@ class JetStreamDriver:
             )
         if len(answers) > self._capacity:
             raise RequestError(f"`n` is {len(answers)}, and the limit is {self._capacity}")
-        if len(self._tasks) + len(answers) > self._capacity:
+        tenant = requests[0].tenant
+        if countOf(self._tasks.values(), tenant) + len(answers) > self._capacity:
             raise OverloadedError("the queue is full; try again shortly")
         for answer in answers:
             task = asyncio.create_task(self._answer(*answer))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            self._tasks[task] = tenant
+            task.add_done_callback(self._tasks.pop)
 
     def cancel(self, request: Request) -> None:
         """JetStream cannot: the request keeps its slot to the end."""

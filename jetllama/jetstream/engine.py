@@ -70,6 +70,11 @@ def _result_tokens(data: jax.Array, samples: int = 1, *, withheld: bool = False)
     )
 
 
+def _shapes(params: Any) -> object:
+    leaves, structure = jax.tree.flatten(params)
+    return structure, [(np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves]
+
+
 @jax.jit
 def _report(tokens: jax.Array, counts: jax.Array, stops: jax.Array, filler: int) -> jax.Array:
     """[slots, 3]: token, valid, length. JetStream's metrics divide by the length."""
@@ -92,6 +97,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         self.runner = runner
         self.layout = runner.layout
         self.tokenizer = tokenizer
+        self._loaded = runner.model
         self._options = options or Options()
         self._stops = np.array(sorted(tokenizer.stop_ids), np.int32)
         # Later JetStreams send the client even an invalid row's token, so it is a stop token.
@@ -173,7 +179,16 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         return self.layout.mesh
 
     def load_params(self, *_: Any, **__: Any) -> Decoder:
-        return self.runner.model
+        return self._loaded
+
+    def _run_with(self, params: Decoder | None, runner: Runner | Prefiller) -> None:
+        """None stands for the weights that were loaded."""
+        model = self._loaded if params is None else params
+        if model is runner.model:
+            return
+        if _shapes(model) != _shapes(self._loaded):
+            raise ConfigError("`params` must have the shapes and types that `load_params` gives")
+        runner.use_weights(model)
 
     def get_prefix_destination_sharding(self) -> Any:
         """Split as the cache is, so that each device queues only its own heads."""
@@ -195,7 +210,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         """Prefills use the adapter from now on. The weights stay as they are, for `generate`."""
         adapter = self._handles.find(adapter_params)
         if not self._prefiller.takes_adapters:
-            self._prefiller = Prefiller(self._with_adapters, self.runner.model)
+            self._prefiller = Prefiller(self._with_adapters, self._prefiller.model)
         self._applied = adapter
 
     def unapply_adapter(self, params: Any, adapter_config: Any, adapter_params: Any) -> None:
@@ -233,6 +248,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         """With an `existing_prefix`, the tokens go on from its `common_prefix_tokens`."""
         if sampler is not None:
             raise NotImplementedError("`sampler` is not supported")
+        self._run_with(params, self._prefiller)
         new: list[int] = np.asarray(padded_tokens)[: int(true_length)].tolist()
         earlier = None
         if existing_prefix is None:
@@ -307,11 +323,12 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         return place
 
     def generate(
-        self, params: Any, decode_state: DecodeState, sampler: Any = None
+        self, params: Decoder | None, decode_state: DecodeState, sampler: Any = None
     ) -> tuple[DecodeState, Any]:
         """Nobody says when a request has ended, so a slot runs until it is full or used again."""
         if sampler is not None:
             raise NotImplementedError("`sampler` is not supported")
+        self._run_with(params, self.runner)
         state = decode_state.device
         width = self.layout.table_width
         spans: list[Span] = []

@@ -91,6 +91,14 @@ class Prefiller:
             adapter_places=int(self.takes_adapters),
         )
 
+    def use_weights(self, model: Decoder) -> None:
+        for runner in self._runners:
+            runner.use_weights(model)
+
+    @property
+    def model(self) -> Decoder:
+        return self._runners[0].model
+
     def programs(self, chunked: bool) -> list[tuple[Runner, Lowering, int]]:
         """All that `run` can need."""
         work: list[tuple[Runner, Lowering, int]] = []

@@ -1,5 +1,6 @@
 """From a config to JetStream's orchestrator, with prefill on its own devices if that is asked."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from jetllama.engine.config import EngineConfig
@@ -8,18 +9,19 @@ from jetllama.engine.prefix_queues import Role
 from jetllama.engine.source import Source
 from jetllama.errors import ConfigError
 from jetllama.runtime.driver import Driver
-from jetllama.step import Options
+from jetllama.scheduler.params import SamplingParams
+from jetllama.tokenization.tokenizer import Tokenizer
 
 
 def start_orchestrator(
     config: EngineConfig,
-    options: Options,
+    sampling: Callable[[Tokenizer], SamplingParams],
     *,
     max_queue: int,
     prefill_devices: int | None = None,
     generate_devices: int | None = None,
 ) -> Driver:
-    """Warmed up. JetStream's requests carry no sampling options, so `options` hold for all."""
+    """Warmed up. JetStream's requests carry no sampling options, so `sampling` gives them for all."""
     if config.draft_tokens:
         raise ConfigError(
             "--speculative_tokens and --draft_checkpoint_path need --orchestrator=jetllama"
@@ -30,6 +32,7 @@ def start_orchestrator(
     devices = find_devices()
     source = Source.open(config)
     tokenizer = source.tokenizer()
+    options = sampling(tokenizer).options()
     if (prefill_devices or 0) + (generate_devices or 0) > len(devices):
         raise ConfigError(
             f"--prefill_devices and --generate_devices add up to more than the {len(devices)} here"

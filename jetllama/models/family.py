@@ -47,3 +47,7 @@ class Family:
     other_prefixes: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     # A pattern for the labels of what files may hold and the model does not need.
     unneeded: str | None = field(default=None, repr=False)
+    # Whether its activations pass 65,504, the largest float16.
+    overflows_float16: bool = field(default=False, repr=False)
+    # Whether its keys are large numbers that differ by little, which bfloat16 rounds together.
+    too_fine_for_bfloat16: bool = field(default=False, repr=False)

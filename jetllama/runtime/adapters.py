@@ -21,10 +21,11 @@ _NAMES_IN_A_MESSAGE = 10
 class AdapterLibrary:
     """Any thread may use it. A request keeps the adapter that it was given, whatever is unloaded."""
 
-    def __init__(self, config: EngineConfig, model: ModelConfig) -> None:
-        """Reads those that the config names."""
+    def __init__(self, config: EngineConfig, model: ModelConfig, dtype: str) -> None:
+        """Reads those that the config names, and holds them as `dtype`."""
         self._config = config
         self._model = model
+        self._dtype = dtype
         # This is replaced and never changed, so reading it needs no lock.
         self._adapters: dict[str, Adapter] = {}
         self._used_at: dict[str, float] = {}
@@ -46,7 +47,7 @@ class AdapterLibrary:
             if len(self._adapters) >= MAX_ADAPTERS:
                 raise ConfigError(f"{MAX_ADAPTERS} adapters are loaded, which is the limit")
             source = PeftAdapter(open_folder(path))
-            adapter = source.read(name, self._model, config.dtype, config.max_lora_rank)
+            adapter = source.read(name, self._model, self._dtype, config.max_lora_rank)
             self._used_at[name] = time.time()
             self._adapters = self._adapters | {name: adapter}
 

@@ -39,6 +39,7 @@ class Stats:
     """What the scheduler has done and is doing, for metrics. Replicas' figures add up."""
 
     live_replicas: int = 0
+    stalled_replicas: int = 0
     waiting: int = 0
     transferring: int = 0  # These two are JetStream's queues after prefill, which we do not have.
     prefilled: int = 0

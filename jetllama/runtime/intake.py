@@ -162,7 +162,8 @@ class Intake:
     def constrain(self, request: Request) -> Request:
         """Compiles the request's grammar, if it has one and that has not been done."""
         if self._constrains and request.grammar and request.new_constraint is None:
-            request.new_constraint = self.grammars.compile(request.grammar).new_constraint
+            grammar = self.grammars.compile(request.grammar, request.tenant)
+            request.new_constraint = grammar.new_constraint
         return request
 
     def _room_for_beams(self, beams: int, prompt: int) -> int:

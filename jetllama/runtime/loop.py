@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -37,6 +38,7 @@ from jetllama.step import StepOutput
 from jetllama.tokenization.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
+LONGEST_STEP_SECONDS = 600
 _MOST_FAILURES_IN_A_ROW = 3
 
 
@@ -59,8 +61,9 @@ class EngineLoop:
         adapters: AdapterLibrary | None = None,
         draft: DraftModel | None = None,
     ) -> None:
-        """Up to `max_queue` sequences may wait. Unless it is `threaded`, its owner calls `turn`.
+        """Up to `max_queue` sequences of each tenant may wait.
 
+        Unless it is `threaded`, its owner calls `turn`.
         Replicas share one `intake`, and so its compiled grammars, and one library of `adapters`.
         """
         layout = runner.layout
@@ -68,7 +71,9 @@ class EngineLoop:
         self.runner = runner
         self._runners = [runner, draft.runner] if draft else [runner]
         self.intake = intake or Intake(tokenizer, Bounds.of(layout))
-        self.adapters = adapters or AdapterLibrary(EngineConfig(), layout.model)
+        self.adapters = adapters or AdapterLibrary(
+            EngineConfig(), layout.model, "float32"
+        )  # Empty.
         self.scheduler = Scheduler(
             PageAllocator(layout.pages, layout.page_size),
             batch_size=layout.sequences,
@@ -84,7 +89,8 @@ class EngineLoop:
         self._failures_in_a_row = 0
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # No job enters the inbox once `live` is false.
-        self._submitted = 0
+        self._submitted: Counter[str] = Counter()  # Sequences, by tenant.
+        self._turn_started_at: float | None = None
         self._thread = threading.Thread(target=self._run, name="jetllama-engine", daemon=True)
         if threaded:
             self._thread.start()
@@ -98,7 +104,16 @@ class EngineLoop:
     @property
     def unfinished(self) -> int:
         """How many submitted sequences have not ended."""
-        return self._submitted - self.scheduler.counts["ended"]
+        return sum(map(self.unfinished_of, list(self._submitted)))
+
+    def unfinished_of(self, tenant: str) -> int:
+        return self._submitted[tenant] - self.scheduler.ended[tenant]
+
+    @property
+    def stalled(self) -> bool:
+        """Whether it has been at one step for longer than any should take."""
+        started_at = self._turn_started_at
+        return started_at is not None and time.monotonic() - started_at > LONGEST_STEP_SECONDS
 
     def stats(self) -> Stats:
         """A loop that has stopped reports only its past."""
@@ -113,7 +128,8 @@ class EngineLoop:
         loaded = scheduler.adapters.loaded
         return replace(
             past,
-            live_replicas=1,
+            live_replicas=int(not self.stalled),
+            stalled_replicas=int(self.stalled),
             waiting=len(scheduler.waiting),
             slots=scheduler.batch_size,
             slots_used=scheduler.width,
@@ -124,9 +140,10 @@ class EngineLoop:
         )
 
     def submit(self, requests: Sequence[Request]) -> None:
-        """Takes all of the requests, or raises and takes none."""
+        """Takes all of the requests, which are one tenant's, or raises and takes none."""
         claim_jax()
         count = sum(request.width for request in requests)
+        tenant = requests[0].tenant if requests else ""
         if count > self.capacity:
             raise RequestError(f"this asks for {count} sequences, and the limit is {self.capacity}")
         for request in requests:
@@ -135,9 +152,9 @@ class EngineLoop:
         with self._lock:
             if not self.live:
                 raise UnavailableError("the engine has stopped")
-            if self.unfinished + count > self.capacity:
+            if self.unfinished_of(tenant) + count > self.capacity:
                 raise OverloadedError("the queue is full; try again shortly")
-            self._submitted += count
+            self._submitted[tenant] += count
             self._inbox.put(partial(self.scheduler.add, jobs))
 
     def cancel(self, request: Request) -> None:
@@ -149,17 +166,24 @@ class EngineLoop:
         with self._lock:
             self.live = False
         self._inbox.put(lambda: None)  # Wakes an idle loop.
-        if self._thread.is_alive() and threading.current_thread() is not self._thread:
+        if (
+            self._thread.is_alive()
+            and not self.stalled
+            and threading.current_thread() is not self._thread
+        ):
             self._thread.join()
 
     def turn(self) -> None:
         """Reads the inbox and advances by one step. Raises only if the engine cannot go on."""
         self._read_inbox()
+        self._turn_started_at = time.monotonic()
         try:
             self._advance()
             return
         except Exception:
             logger.exception("A step failed")
+        finally:
+            self._turn_started_at = None
         self._recover()  # Only now has the traceback let go of the old pool.
 
     def _jobs(self, request: Request) -> list[Job]:

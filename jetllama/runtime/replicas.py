@@ -1,6 +1,7 @@
 """Several engine loops behind one driver. Each has its own devices, thread, cache and queue."""
 
 import threading
+from collections import Counter
 from collections.abc import Sequence
 
 from jetllama.errors import JetllamaError, OverloadedError, RequestError, UnavailableError
@@ -11,7 +12,10 @@ from jetllama.scheduler.request import Request
 
 
 class Replicas:
-    """A replica that stops takes only its own requests with it, and is sent no more."""
+    """A replica that stops takes only its own requests with it, and is sent no more.
+
+    Nor is one that has stalled, until it moves again.
+    """
 
     def __init__(self, loops: Sequence[EngineLoop]) -> None:
         self.loops = loops
@@ -56,18 +60,23 @@ class Replicas:
             loop.close()
 
     def _share_out(self, requests: Sequence[Request]) -> dict[int, list[Request]]:
-        loads = {number: loop.unfinished for number, loop in enumerate(self.loops) if loop.live}
-        if not loads:
+        working = {n: loop for n, loop in enumerate(self.loops) if loop.live and not loop.stalled}
+        if not working:
             raise UnavailableError("the engine has stopped")
         capacity = self.loops[0].capacity
         self._refuse_what_never_fits(requests, capacity)
         shares: dict[int, list[Request]] = {}
+        added: Counter[int] = Counter()
         for request in requests:
-            roomy = {each: load for each, load in loads.items() if load + request.width <= capacity}
+            roomy = {
+                number: loop.unfinished + added[number]
+                for number, loop in working.items()
+                if loop.unfinished_of(request.tenant) + added[number] + request.width <= capacity
+            }
             if not roomy:
                 raise OverloadedError("the queue is full; try again shortly")
             replica = self._router.route(request, roomy)
-            loads[replica] += request.width
+            added[replica] += request.width
             shares.setdefault(replica, []).append(request)
         return shares
 

@@ -2,6 +2,9 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
+
+import jax
 
 from jetllama.engine import cluster, devices
 from jetllama.engine.config import EngineConfig
@@ -18,13 +21,16 @@ logger = logging.getLogger(__name__)
 Loops = EngineLoop | Replicas  # The drivers that run our own scheduler.
 
 
-def _layouts(source: Source) -> list[Layout]:
-    """One for each replica, on this host's devices."""
+def _own_devices(config: EngineConfig) -> list[Any]:
+    if config.data_parallel > 1:
+        devices.offer_cpu_devices(config.data_parallel * (config.tensor_parallel or 1))
+    return devices.find_devices()
+
+
+def _layouts(source: Source, found: list[Any]) -> list[Layout]:
+    """One for each replica."""
     replicas = source.config.data_parallel
     each = source.config.tensor_parallel
-    if replicas > 1:
-        devices.offer_cpu_devices(replicas * (each or 1))
-    found = devices.find_devices()
     layouts = [source.layout(group) for group in devices.replica_devices(found, replicas, each)]
     if advice := devices.idle_devices_advice(len(found), replicas, layouts[0].partition.devices):
         logger.warning("%s", advice)
@@ -40,12 +46,13 @@ def start_loop(
     """
     source = Source.open(config)
     tokenizer = source.tokenizer()  # First, since a bad one is found faster than weights are read.
-    adapters = AdapterLibrary(config, source.checkpoint.config)
+    found = jax.devices() if clustered else _own_devices(config)
+    adapters = AdapterLibrary(config, source.checkpoint.config, source.dtype(found[0].platform))
     if clustered and config.draft_checkpoint_path:
         raise ConfigError("--draft_checkpoint_path cannot be used on several hosts")
     if clustered:
-        return EngineLoop(cluster.load(source), tokenizer, max_queue, adapters=adapters)
-    first, *others = _layouts(source)
+        return EngineLoop(cluster.load_leader(source), tokenizer, max_queue, adapters=adapters)
+    first, *others = _layouts(source, found)
     unprofiled = replace(source, config=replace(config, profile_dir=None))  # JAX has one profiler.
     runners = [source.load(first), *map(unprofiled.load, others)]
     intake = Intake(tokenizer, Bounds.of(first))

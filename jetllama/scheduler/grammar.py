@@ -215,11 +215,11 @@ class Grammars:
                 self._compiler = Compiler(Vocabulary(self._tokenizer))
             return self._compiler
 
-    def compile(self, spec: GrammarSpec) -> Grammar:
-        """Other threads run meanwhile."""
-        return self._recent(spec).grammar
+    def compile(self, spec: GrammarSpec, tenant: str = "") -> Grammar:
+        """Other threads run meanwhile. A quick return would tell one tenant of another's schema."""
+        return self._recent(spec, tenant).grammar
 
-    def _compile(self, spec: GrammarSpec) -> _Compiled:
+    def _compile(self, spec: GrammarSpec, tenant: str) -> _Compiled:
         compiler = self.compiler()
         started_at = time.thread_time()
         grammar = compiler.compile(spec)

@@ -1,5 +1,6 @@
 """Who holds which page of the KV cache, and which full pages can be found again by their tokens."""
 
+import json
 from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -11,14 +12,14 @@ from jetllama.step import CopyPage, Preparation
 _DIGEST_BYTES = 16
 
 
-def salt_digest(salt: str | None, adapter: bytes = b"") -> bytes:
+def salt_digest(salt: str | None, adapter: bytes = b"", tenant: str = "") -> bytes:
     """What a sequence's first page follows, given its adapter's digest.
 
-    No salt can pass for the digest of a page, or for an adapter.
+    No salt can pass for the digest of a page, for an adapter, or for another tenant.
     """
-    if salt is None and not adapter:
+    if salt is None and not adapter and not tenant:
         return b""
-    data = (salt or "").encode(errors="surrogatepass")
+    data = json.dumps([tenant, salt]).encode()
     return blake2b(data, digest_size=_DIGEST_BYTES, key=adapter, person=b"salt").digest()
 
 

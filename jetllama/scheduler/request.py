@@ -48,6 +48,7 @@ class Request:
     framing: Framing | None = None  # Set if the answers may hold reasoning or tool calls.
     lora: str | None = None  # The name of its adapter.
     adapter: Adapter | None = None  # What that name meant when it was submitted.
+    tenant: str = ""  # Whose it is, on a server that has keys.
     # These are set before the first delta is sent.
     cached_tokens: int = 0
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # From the second token on.
@@ -57,7 +58,8 @@ class Request:
     @property
     def salt(self) -> bytes:
         """Requests share cached pages only if this is the same."""
-        return salt_digest(self.params.cache_salt, self.adapter.digest if self.adapter else b"")
+        adapter = self.adapter.digest if self.adapter else b""
+        return salt_digest(self.params.cache_salt, adapter, self.tenant)
 
     @property
     def searches(self) -> bool:

@@ -56,6 +56,9 @@ class Scheduler:
         self.running: list[Job] = []
         self.width = 0  # Of the running jobs.
         self.counts: Counter[str] = Counter()
+        self.ended: Counter[str] = Counter()  # Sequences, by tenant.
+        self._widths: Counter[str] = Counter()  # Of the running jobs, by tenant.
+        self._crowded_out: Job | None = None  # Whose turn it was, if the last step had no room.
         self._proposer = proposer
         self._draft_rows = draft_rows
         self._free_slots = list(reversed(range(batch_size)))
@@ -94,6 +97,7 @@ class Scheduler:
     def plan(self) -> Plan:
         """The next step. At most one earlier plan may be unrecorded, and none if `waits_for_host`."""
         plan = Plan()
+        self._even_out_shares()
         preemptions = self.counts["preemptions"]
         step = plan.step
         page_size = self.pages.size
@@ -178,19 +182,18 @@ class Scheduler:
 
     def _admit(self, plan: Plan) -> bool:
         """Gives the first waiting job a slot and pages, if there is room for it."""
-        job = self.waiting.first()
+        job = self.waiting.first(self._widths)
         request = job.request
         sequence = job.sequences[0]
-        if sequence.pending or self.width + job.width > self.batch_size:
+        if sequence.pending:
             return False
-        if not self.adapters.has_room_for(request.adapter):
+        if not self._take_room(job):
+            self._crowded_out = job
             return False  # Those behind it wait too, or it would starve.
-        # A page is kept back for each running sequence, or the newcomer would soon be preempted.
-        if not self.pages.admit(sequence, job.reusable, spare=self.width):
-            return False
         self.waiting.admit(job)
         self.running.append(job)
         self.width += job.width
+        self._widths[request.tenant] += job.width
         job.move_to(self._free_slots.pop())
         job.adapter_place = self.adapters.hold(request.adapter, plan.step.preparations)
         if request.params.adjusts_logits:
@@ -205,9 +208,32 @@ class Scheduler:
             self.counts["prefix_hit_tokens"] += sequence.computed
         return True
 
-    def _preempt(self) -> Job:
-        """Sends the newest running job to the front of the queue, and returns it."""
-        job = self.running[-1]
+    def _take_room(self, job: Job) -> bool:
+        """Gives it its first pages, if the batch, the adapters and the cache all have room."""
+        return (
+            self.width + job.width <= self.batch_size
+            and self.adapters.has_room_for(job.request.adapter)
+            # A page is kept back for each running sequence, or the newcomer would soon be preempted.
+            and self.pages.admit(job.sequences[0], job.reusable, spare=self.width)
+        )
+
+    def _even_out_shares(self) -> None:
+        """Makes room for a tenant that found none, at the cost of the one that has most.
+
+        That one keeps at least as much as the other will have, so they do not take it back and forth.
+        """
+        job, self._crowded_out = self._crowded_out, None
+        if job is None or job.done or not self.running:
+            return
+        wanted = self._widths[job.request.tenant] + job.width
+        ((greediest, width),) = self._widths.most_common(1)
+        newest = next(each for each in reversed(self.running) if each.request.tenant == greediest)
+        if width - newest.width >= wanted:
+            self._preempt(newest)
+
+    def _preempt(self, job: Job | None = None) -> Job:
+        """Sends a running job, by default the newest, to the front of the queue, and returns it."""
+        job = job or self.running[-1]
         self._vacate(job)
         self.waiting.put_back(job)
         self.counts["preemptions"] += 1
@@ -216,7 +242,9 @@ class Scheduler:
     def _vacate(self, job: Job) -> None:
         """Takes back a running job's slot and pages."""
         self.running.remove(job)
+        self._crowded_out = None  # There may be room now.
         self.width -= job.width
+        self._widths[job.request.tenant] -= job.width
         self._free_slots.append(job.slot)
         job.move_to(NO_SLOT)
         self.adapters.release(job.adapter_place)
@@ -232,4 +260,4 @@ class Scheduler:
         siblings.remove(job)
         if not siblings:
             del self._jobs_of[job.request]
-        self.counts["ended"] += job.width
+        self.ended[job.request.tenant] += job.width

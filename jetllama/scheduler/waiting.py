@@ -1,7 +1,7 @@
 """The order in which waiting jobs are admitted."""
 
 from bisect import bisect_left, insort
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from itertools import chain, count
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class _Place(NamedTuple):
     job: Job
 
 
-class WaitingJobs:
+class _TenantQueue:
     """Preempted jobs go first. The others go by priority, lowest first, and then by arrival.
 
     Every fourth of those admissions goes to whichever has waited longest, so nobody starves.
@@ -42,12 +42,10 @@ class WaitingJobs:
         insort(self._by_priority, place)
 
     def put_back(self, job: Job) -> None:
-        """Puts a preempted job at the very front."""
         self._preempted[job] = None
         self._preempted.move_to_end(job, last=False)
 
     def first(self) -> Job:
-        """The job whose turn it is."""
         if self._preempted:
             return next(iter(self._preempted))
         if (self._admissions + 1) % OLDEST_GETS_ONE_IN == 0:
@@ -55,7 +53,6 @@ class WaitingJobs:
         return self._by_priority[0].job
 
     def admit(self, job: Job) -> None:
-        """Removes the job that `first` gave, and passes the turn on."""
         if job not in self._preempted:
             self._admissions += 1
         self.remove(job)
@@ -65,3 +62,51 @@ class WaitingJobs:
             del self._preempted[job]
         else:
             del self._by_priority[bisect_left(self._by_priority, self._by_arrival.pop(job))]
+
+
+class WaitingJobs:
+    """Each tenant has a queue. The turn is that of the one that has least of the batch.
+
+    Among equals, it is that of the one whose last turn was longest ago.
+    """
+
+    def __init__(self) -> None:
+        self._queues: OrderedDict[str, _TenantQueue] = OrderedDict()
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Job]:
+        return chain.from_iterable(self._queues.values())
+
+    def _queue_of(self, job: Job) -> _TenantQueue:
+        tenant = job.request.tenant
+        if tenant not in self._queues:
+            self._queues[tenant] = _TenantQueue()
+            self._queues.move_to_end(tenant, last=False)
+        return self._queues[tenant]
+
+    def add(self, job: Job) -> None:
+        self._queue_of(job).add(job)
+        self._count += 1
+
+    def put_back(self, job: Job) -> None:
+        """Puts a preempted job at the very front of its tenant's queue."""
+        self._queue_of(job).put_back(job)
+        self._count += 1
+
+    def first(self, widths: Counter[str]) -> Job:
+        """The job whose turn it is, given how much of the batch each tenant has."""
+        waiting = (tenant for tenant, queue in self._queues.items() if queue)
+        return self._queues[min(waiting, key=widths.__getitem__)].first()
+
+    def admit(self, job: Job) -> None:
+        """Removes the job that `first` gave, and passes the turn on."""
+        self._queue_of(job).admit(job)
+        self._queues.move_to_end(job.request.tenant)
+        self._count -= 1
+
+    def remove(self, job: Job) -> None:
+        self._queue_of(job).remove(job)
+        self._count -= 1

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from jetllama.engine.config import EngineConfig
 from jetllama.errors import ConfigError, RequestError
 from jetllama.runtime.driver import AdapterInfo, Adapters
+from jetllama.server.tenants import Permission, Tenant
 
 if TYPE_CHECKING:
     from jetllama.runtime.startup import Loops
@@ -68,11 +69,15 @@ class ServedAdapters:
     def on(self) -> bool:
         return self._engine is not None
 
-    async def describe(self) -> list[AdapterInfo]:
-        return await self._engine.describe() if self._engine else []
+    async def describe(self, tenant: Tenant) -> list[AdapterInfo]:
+        """When an adapter was last used tells of others' work, so not every tenant is told."""
+        described = await self._engine.describe() if self._engine else []
+        if Permission.ADAPTERS in tenant.permissions:
+            return described
+        return [each._replace(on_device=False, used_at=0.0) for each in described]
 
-    async def load(self, name: str, path: str) -> None:
-        engine, root = self._changeable()
+    async def load(self, tenant: Tenant, name: str, path: str) -> None:
+        engine, root = self._changeable(tenant)
         if name == self._base_name:
             raise RequestError("`lora_name` is the name of the base model; choose another")
         folder = _under(root, path)
@@ -84,8 +89,8 @@ class ServedAdapters:
             raise RequestError(str(error)) from error
         logger.info("Loaded the adapter %r from %r", name, folder)
 
-    async def unload(self, name: str) -> None:
-        engine, _ = self._changeable()
+    async def unload(self, tenant: Tenant, name: str) -> None:
+        engine, _ = self._changeable(tenant)
         try:
             await engine.change(name, None)
         except RequestError as error:
@@ -93,7 +98,8 @@ class ServedAdapters:
             raise
         logger.info("Unloaded the adapter %r", name)
 
-    def _changeable(self) -> tuple[Adapters, str]:
+    def _changeable(self, tenant: Tenant) -> tuple[Adapters, str]:
+        tenant.require(Permission.ADAPTERS)
         if not (self._engine and self._root):
             raise RequestError(
                 "adapters can be loaded and unloaded only on a server with --lora_dir"

@@ -17,6 +17,7 @@ from jetllama.errors import (
     UnavailableError,
 )
 from jetllama.server.streams import Stream
+from jetllama.server.tenants import NOBODY, Tenant
 
 logger = logging.getLogger("jetllama.requests")
 ID_HEADER = "x-request-id"
@@ -41,6 +42,7 @@ class Call:
 
     id: str
     started_at: float = field(default_factory=time.monotonic)
+    tenant: Tenant = NOBODY  # Until its key has been checked.
     answers: Answers | None = None
     stream: Stream | None = None
     error: JetllamaError | None = None
@@ -66,6 +68,8 @@ class Call:
         if not logger.isEnabledFor(level):
             return
         fields = {"id": self.id, "route": route, "status": status, "outcome": self.outcome.value}
+        if self.tenant.name:
+            fields["tenant"] = self.tenant.name
         if self.error is not None:
             fields["error"] = type(self.error).__name__
         fields |= self._figures()

@@ -1,10 +1,14 @@
 """Starts the server's helper processes. Each talks to its parent on stdin, and ends when that does."""
 
+import ctypes
 import os
+import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Sequence
+
+_PR_SET_PDEATHSIG = 1
 
 
 def start_child(
@@ -31,4 +35,7 @@ def start_child(
 
 
 def link_to_parent() -> socket.socket:
+    """On Linux, the parent's end also kills this process, even if it is stopped or hung."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     return socket.socket(fileno=0)

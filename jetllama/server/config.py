@@ -7,13 +7,19 @@ from dataclasses import dataclass, fields
 from jetllama.engine.config import DEFAULT_CHECKPOINT, EngineConfig
 from jetllama.errors import ConfigError
 from jetllama.options import check_options, option
+from jetllama.server.audience import Audience
+from jetllama.server.tenants import Tenants, read_keys_file, unnamed_keys
 
 _HIGHEST_PORT = 65535
 
 
+def _listed(text: str | None) -> list[str]:
+    return [each.strip().lower() for each in (text or "").split(",") if each.strip()]
+
+
 @dataclass(frozen=True)
 class ServerConfig:
-    host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
+    host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 for all, which needs a key.")
     port: int = option(9000, "For JetStream gRPC; 0 picks a free one.", least=0)
     http_port: int = option(
         8000, "For the OpenAI API; 0 picks a free one, -1 turns it off.", least=-1
@@ -24,10 +30,14 @@ class ServerConfig:
         among=("jetllama", "jetstream"),
     )
     served_model_name: str | None = option(None, "If set, HTTP requests must name this model.")
-    api_key: str | None = option(None, "Required as a bearer token. Default: $JETLLAMA_API_KEY.")
+    api_key: list[str] | None = option(
+        None, "Required as a bearer token. Repeat it for more tenants. Default: $JETLLAMA_API_KEY."
+    )
     tls_cert: str | None = option(None, "A PEM certificate chain, for both protocols.")
     tls_key: str | None = option(None, "Its PEM private key.")
-    max_queue: int = option(256, "Answers that may wait, beyond --batch_size.", least=0)
+    max_queue: int = option(
+        256, "Answers that may wait, beyond --batch_size, for each key.", least=0
+    )
     drain_seconds: float = option(120.0, "How long SIGTERM waits for accepted requests.", least=0.0)
     coordinator_address: str | None = option(
         None, "Process 0's host:port, for a model on several hosts."
@@ -49,13 +59,22 @@ class ServerConfig:
     cors_origins: str | None = option(
         None, "Web origins that may call the HTTP API, separated by commas; * for any."
     )
-
-    generation_config: bool = option(
-        False, "Take the sampling defaults from the checkpoint's generation_config.json."
+    generation_config: bool | None = option(
+        None, "Whether the checkpoint's sampling defaults apply. Default: to HTTP, and not to gRPC."
+    )
+    api_keys_file: str | None = option(None, "A YAML file of tenants' names and keys.")
+    allow_anonymous: bool = option(False, "Serve other machines, even with no key.")
+    allowed_hosts: str | None = option(
+        None, "Host names of a server that has no key, separated by commas; * for any."
     )
 
     def __post_init__(self) -> None:
+        if isinstance(self.api_key, str):
+            object.__setattr__(self, "api_key", [self.api_key])
         check_options(self)
+        for name in ("host", "tls_cert", "tls_key", "api_keys_file"):
+            if getattr(self, name) == "":
+                raise ConfigError(f"--{name} is empty; give it a value, or leave it out")
         if max(self.port, self.http_port) > _HIGHEST_PORT or 0 < self.port == self.http_port:
             raise ConfigError(f"--port and --http_port must differ, and be at most {_HIGHEST_PORT}")
         if bool(self.tls_cert) != bool(self.tls_key):
@@ -79,19 +98,30 @@ class ServerConfig:
                 raise ConfigError(
                     f"--cors_origins has {origin!r}; write each as https://example.com, or use *"
                 )
-        if self.key == "":
-            raise ConfigError("the API key is empty; give one, or unset it to serve without")
+        for name in _listed(self.allowed_hosts):
+            if not re.fullmatch(r"[\w*.-]+", name):
+                raise ConfigError(
+                    f"--allowed_hosts has {name!r}; write each as example.com, with no scheme or port"
+                )
+
+    def tenants(self) -> Tenants:
+        """Those of the flags, or else the environment's key."""
+        keys = unnamed_keys(self.api_key or ())
+        if self.api_keys_file:
+            keys += read_keys_file(self.api_keys_file)
+        if not keys and "JETLLAMA_API_KEY" in os.environ:
+            keys = unnamed_keys([os.environ["JETLLAMA_API_KEY"]])
+        return Tenants(keys)
 
     @property
-    def key(self) -> str | None:
-        """The API key, from the flag or else the environment."""
-        return os.environ.get("JETLLAMA_API_KEY") if self.api_key is None else self.api_key
+    def audience(self) -> Audience:
+        hosts = [self.host.lower(), *_listed(self.allowed_hosts)]
+        return Audience(self.origins, hosts, remote=self.allow_anonymous)
 
     @property
     def origins(self) -> list[str]:
         """Those of `cors_origins`, as a browser would send them."""
-        listed = (each.strip().rstrip("/").lower() for each in (self.cors_origins or "").split(","))
-        return [origin for origin in listed if origin]
+        return [origin.rstrip("/") for origin in _listed(self.cors_origins)]
 
     def model_name(self, engine: EngineConfig) -> str:
         """The name that replies and `/v1/models` give the model."""

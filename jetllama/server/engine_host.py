@@ -3,7 +3,7 @@
 import logging
 import socket
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -27,7 +27,9 @@ class EngineHost:
         self._stops = stops
         self._requests: WeakValueDictionary[int, Request] = WeakValueDictionary()
         self._lock = threading.Lock()  # A cancel comes wholly before its submit, or after it.
-        self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS)
+        self._grammar_threads: dict[str, ThreadPoolExecutor] = defaultdict(  # By tenant.
+            partial(ThreadPoolExecutor, GRAMMAR_THREADS)
+        )
         self._adapter_thread = ThreadPoolExecutor(1)
         self._outbox: deque[link.Item] = deque()
         self._news_due = False
@@ -50,7 +52,7 @@ class EngineHost:
                     case link.ChangeAdapter(key, name, path):
                         change = partial(self._driver.adapters.change, name, path)
                         self._adapter_thread.submit(self._answer, key, change)
-        for threads in (self._grammar_threads, self._adapter_thread):
+        for threads in (*self._grammar_threads.values(), self._adapter_thread):
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _answer(self, key: int, work: Callable[[], object]) -> None:
@@ -66,7 +68,7 @@ class EngineHost:
 
     def _take(self, wanted: list[link.Wanted]) -> None:
         requests = []
-        for key, prompt, params, max_tokens, is_chat, grammar, framing, lora in wanted:
+        for key, prompt, params, max_tokens, is_chat, grammar, framing, lora, tenant in wanted:
             request = Request(
                 prompt,
                 params,
@@ -75,6 +77,7 @@ class EngineHost:
                 grammar=grammar,
                 framing=framing,
                 lora=lora,
+                tenant=tenant,
                 sink=partial(self._first, key),
             )
             self._requests[key] = request
@@ -82,7 +85,7 @@ class EngineHost:
         key = wanted[0].key
         submit = partial(self._submit, key, requests)
         if requests[0].grammar:
-            self._grammar_threads.submit(self._answer, key, submit)
+            self._grammar_threads[requests[0].tenant].submit(self._answer, key, submit)
         else:
             self._answer(key, submit)
 

@@ -39,7 +39,7 @@ async def _run(sockets: list[socket.socket]) -> int:
     driver = RemoteDriver(loaded, writer)
     metrics = Metrics(driver, settings.model_name, engine.pid)
     adapters = ServedAdapters(driver, settings.engine, settings.model_name)
-    service = Service(driver, metrics, settings.server.key, adapters)
+    service = Service(driver, metrics, settings.tenants, adapters)
     if ports.http:
         service.trials.worker()
     if not await driver.wait_until_warm(reader):

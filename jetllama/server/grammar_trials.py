@@ -7,18 +7,23 @@ compiled in a child process that has limits, and the server compiles only those 
 import asyncio
 import hashlib
 import json
+import os
 import pickle
+import signal
 import socket
 import subprocess
 import threading
-import weakref
-from collections import OrderedDict
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from weakref import WeakValueDictionary, finalize
+
+from cachetools import LRUCache, TTLCache
 
 from jetllama.errors import JetllamaError, OverloadedError, RequestError
 from jetllama.scheduler.grammar import Vocabulary, subschemas
 from jetllama.scheduler.grammar_spec import GrammarSpec
 from jetllama.server.children import start_child
+from jetllama.server.fair_threads import FairThreads
 from jetllama.server.grammar_worker import READY, STARTED, SURVIVED, TRIAL_BYTES, TRIAL_SECONDS
 from jetllama.tokenization.tokenizer import Tokenizer
 
@@ -28,6 +33,10 @@ MAX_REGEX_OPERATORS = 4096
 MAX_WAIT_SECONDS = 30
 _TRIALS_AT_ONCE = 2
 _VERDICTS_KEPT = 4096
+_FAILURE_SECONDS = 600  # After these, a grammar that failed gets another trial.
+# By the clock. A worker that takes longer has hung, and is replaced.
+_STARTING_SECONDS = 120
+ANSWERING_SECONDS = 12
 
 
 def _operators(spec: GrammarSpec) -> int:
@@ -47,7 +56,8 @@ def _operators(spec: GrammarSpec) -> int:
 
 def _stop(process: "subprocess.Popen[bytes]", control: socket.socket) -> None:
     control.close()
-    process.kill()
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)  # With its trials.
     process.wait()
 
 
@@ -57,7 +67,8 @@ class _Worker:
     def __init__(self, tokenizer: Tokenizer) -> None:
         # Running out of memory is not quiet, and is no news.
         self._process, self._control = start_child("jetllama.server.grammar_worker", quiet=True)
-        weakref.finalize(self, _stop, self._process, self._control)
+        self._stop = finalize(self, _stop, self._process, self._control)
+        self._control.settimeout(_STARTING_SECONDS)
         self._control.sendall(pickle.dumps(Vocabulary(tokenizer)))
         if self._control.recv(1) != READY:
             raise ConnectionError("it ended as it started")
@@ -67,7 +78,15 @@ class _Worker:
         return self._process.poll() is None
 
     def survives(self, grammar: bytes) -> bool:
+        try:
+            return self._ask(grammar)
+        except OSError:
+            self._stop()
+            raise
+
+    def _ask(self, grammar: bytes) -> bool:
         ours, theirs = socket.socketpair()
+        ours.settimeout(ANSWERING_SECONDS)
         with ours:
             with theirs:
                 socket.send_fds(self._control, [b"."], [theirs.fileno()])
@@ -83,8 +102,11 @@ class GrammarTrials:
         self._tokenizer = tokenizer
         self._lock = threading.Lock()
         self._worker: _Worker | None = None
-        self._threads = ThreadPoolExecutor(_TRIALS_AT_ONCE)
-        self._verdicts: OrderedDict[bytes, bool] = OrderedDict()  # By digest, latest last.
+        self._threads = FairThreads(_TRIALS_AT_ONCE)
+        # By a digest of the tenant and the grammar. Only the event loop's thread touches them.
+        self._passed: LRUCache[bytes, bool] = LRUCache(_VERDICTS_KEPT)
+        self._failed: TTLCache[bytes, bool] = TTLCache(_VERDICTS_KEPT, _FAILURE_SECONDS)
+        self._trials: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
 
     def worker(self) -> _Worker:
         """Started at first need or at warm-up, and again if it has been killed."""
@@ -93,44 +115,42 @@ class GrammarTrials:
                 self._worker = _Worker(self._tokenizer)
             return self._worker
 
-    async def check(self, spec: GrammarSpec) -> None:
+    async def check(self, spec: GrammarSpec, tenant: str = "") -> None:
         """Refuses a grammar that costs too much. One that is known does not wait behind new ones."""
-        name, field = spec.noun, spec.field
-        grammar = pickle.dumps(spec)
-        digest = hashlib.blake2b(json.dumps(spec).encode()).digest()
-        survives = self._verdicts.get(digest)
-        if survives is None:
-            if (operators := _operators(spec)) > MAX_REGEX_OPERATORS:
-                raise RequestError(
-                    f"{name} is too complex: a regex has {operators} groups and repetitions, and "
-                    f"the limit is {MAX_REGEX_OPERATORS}",
-                    field,
-                )
-            survives = await self._wait_for_trial(grammar, digest)
-        self._remember(digest, survives)
-        if not survives:
+        digest = hashlib.blake2b(json.dumps([tenant, spec]).encode()).digest()
+        if self._passed.get(digest):
+            return
+        if (operators := _operators(spec)) > MAX_REGEX_OPERATORS:
             raise RequestError(
-                f"{name} is too complex: it takes over {TRIAL_SECONDS:g} s or "
-                f"{TRIAL_BYTES >> 20} MiB to compile",
-                field,
+                f"{spec.noun} is too complex: a regex has {operators} groups and repetitions, and "
+                f"the limit is {MAX_REGEX_OPERATORS}",
+                spec.field,
             )
-
-    async def _wait_for_trial(self, grammar: bytes, digest: bytes) -> bool:
-        """If the caller is cancelled first, the trial is never run."""
-        trial = asyncio.wrap_future(self._threads.submit(self._try, grammar, digest))
         try:
-            return await asyncio.wait_for(trial, MAX_WAIT_SECONDS)
+            survives = await asyncio.wait_for(self._verdict(spec, digest, tenant), MAX_WAIT_SECONDS)
         except TimeoutError:
             raise OverloadedError("too many new grammars are waiting; try again shortly") from None
+        if not survives:
+            raise RequestError(
+                f"{spec.noun} is too complex: it takes over {TRIAL_SECONDS:g} s or "
+                f"{TRIAL_BYTES >> 20} MiB to compile",
+                spec.field,
+            )
+
+    async def _verdict(self, spec: GrammarSpec, digest: bytes, tenant: str) -> bool:
+        """Requests that bring the same grammar at once share one trial."""
+        async with self._trials.setdefault(digest, asyncio.Lock()):
+            if digest not in self._passed and digest not in self._failed:
+                survives = await self._threads.run(tenant, partial(self._try, pickle.dumps(spec)))
+                (self._passed if survives else self._failed)[digest] = True
+            return digest in self._passed
+
+    def _try(self, grammar: bytes) -> bool:
+        """Twice if need be, since a trial or its worker may have been killed for another reason."""
+        with suppress(OSError):
+            if self.worker().survives(grammar):
+                return True
+        try:
+            return self.worker().survives(grammar)
         except OSError as error:
             raise JetllamaError(f"the process that checks grammars failed: {error}") from error
-
-    def _try(self, grammar: bytes, digest: bytes) -> bool:
-        known = self._verdicts.get(digest)  # Another request may have brought the same one.
-        return self.worker().survives(grammar) if known is None else known
-
-    def _remember(self, digest: bytes, survives: bool) -> None:
-        self._verdicts[digest] = survives
-        self._verdicts.move_to_end(digest)
-        if len(self._verdicts) > _VERDICTS_KEPT:
-            self._verdicts.popitem(last=False)

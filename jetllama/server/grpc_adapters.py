@@ -13,13 +13,14 @@ from jetllama.server.adapters import ServedAdapters
 from jetllama.server.calls import ID_HEADER, Call, call_id
 from jetllama.server.dialects.jetstream_grpc import JetStreamGrpc
 from jetllama.server.service import Service
+from jetllama.server.tenants import Tenant
 
 _FIELD_NAMES = {"lora_name": "adapter_id", "lora_path": "adapter_path"}
-Method = Callable[[ServedAdapters, Any, Any], Awaitable[None]]  # It fills in the response.
+Method = Callable[[ServedAdapters, Tenant, Any, Any], Awaitable[None]]  # It fills in the response.
 
 
-async def _list(adapters: ServedAdapters, _: Any, response: Any) -> None:
-    for each in await adapters.describe():
+async def _list(adapters: ServedAdapters, tenant: Tenant, _: Any, response: Any) -> None:
+    for each in await adapters.describe(tenant):
         response.adapter_infos.add(
             adapter_id=each.name,
             status="loaded_hbm" if each.on_device else "loaded_cpu",
@@ -30,12 +31,12 @@ async def _list(adapters: ServedAdapters, _: Any, response: Any) -> None:
         )
 
 
-async def _load(adapters: ServedAdapters, request: Any, _: Any) -> None:
-    await adapters.load(request.adapter_id, request.adapter_path)
+async def _load(adapters: ServedAdapters, tenant: Tenant, request: Any, _: Any) -> None:
+    await adapters.load(tenant, request.adapter_id, request.adapter_path)
 
 
-async def _unload(adapters: ServedAdapters, request: Any, _: Any) -> None:
-    await adapters.unload(request.adapter_id)
+async def _unload(adapters: ServedAdapters, tenant: Tenant, request: Any, _: Any) -> None:
+    await adapters.unload(tenant, request.adapter_id)
 
 
 _METHODS: dict[str, Method] = {
@@ -49,15 +50,19 @@ async def _answer(service: Service, method: str, data: bytes, context: Any) -> b
     metadata = dict(context.invocation_metadata())
     call = Call(call_id(metadata.get(ID_HEADER)))
     route = f"/{protocol.ADAPTER_SERVICE}/{method}"
-    if not service.authorized(JetStreamGrpc.api_key(metadata)):
-        call.error = errors.AuthenticationError("send `authorization: Bearer KEY`")
+    try:
+        call.tenant = service.tenants.authenticate(JetStreamGrpc.api_key(metadata))
+    except errors.AuthenticationError as error:
+        call.error = error
         status, details = JetStreamGrpc.error_status(call.error)
         service.record(call, route, status.name)
         await context.abort(status, details)
     request_type, response_type = protocol.adapter_call(method)
     response = response_type(success=True)
     try:
-        await _METHODS[method](service.adapters, request_type.FromString(data), response)
+        await _METHODS[method](
+            service.adapters, call.tenant, request_type.FromString(data), response
+        )
     except DecodeError:
         call.error = errors.RequestError(f"the message is not a valid {request_type.__name__}")
     except errors.JetllamaError as error:

@@ -118,13 +118,12 @@ class GrpcApi:
 
     async def _answer(self, call: Call, metadata: dict[str, str], context: Any) -> None:
         service = self._service
-        if not service.authorized(JetStreamGrpc.api_key(metadata)):
-            raise errors.AuthenticationError("send `authorization: Bearer KEY`")
+        call.tenant = service.tenants.authenticate(JetStreamGrpc.api_key(metadata))
         data = await self._read(context)
         dialect = JetStreamGrpc(data, metadata, service.intake.tokenizer, self._params)
         with dialect.spelling_fields():
-            query = await service.prepare(len(data), dialect.query)
-            answers = call.answers = await service.admit(query, len(data))
+            query = await service.prepare(call.tenant.name, len(data), dialect.query)
+            answers = call.answers = await service.admit(query, len(data), call.tenant.name)
             with service.stream(answers.requests) as call.stream:
                 await call.stream.accepted()
                 # Only now, since a client may retry a refusal only if it has had no headers.

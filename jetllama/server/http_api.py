@@ -1,9 +1,9 @@
 """The HTTP routes: one for each dialect, with the models, the tokenizer, health and metrics."""
 
-import asyncio
 import json
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import version
@@ -19,13 +19,15 @@ from starlette.requests import ClientDisconnect
 from jetllama import errors
 from jetllama.chat.conversation import Conversation
 from jetllama.server import playground
+from jetllama.server.audience import THIS_MACHINE, Audience
 from jetllama.server.calls import ID_HEADER
 from jetllama.server.dialects.anthropic import AnthropicMessages
 from jetllama.server.dialects.anthropic_input import CountBody
 from jetllama.server.dialects.bodies import AnyObject, Body
-from jetllama.server.dialects.dialect import HttpDialect, Json, Served
+from jetllama.server.dialects.dialect import HttpDialect, Json, Query, Served
 from jetllama.server.dialects.openai_shared import OpenAIDialect, error_json
 from jetllama.server.dialects.registry import HTTP_DIALECTS
+from jetllama.server.dialects.response_store import ResponseStore
 from jetllama.server.dialects.responses import Responses
 from jetllama.server.dialects.responses_input import ResponsesBody
 from jetllama.server.http_calls import RecordCalls, call_of
@@ -33,6 +35,7 @@ from jetllama.server.http_generation import GenerationResponse, refusal, to_json
 from jetllama.server.limits import MAX_BODY_BYTES
 from jetllama.server.openapi import Description
 from jetllama.server.service import Service
+from jetllama.server.tenants import Tenant
 from jetllama.server.tokenizer_bodies import (
     DetokenizeBody,
     DetokenizeReply,
@@ -86,10 +89,13 @@ class _Routes:
     def __init__(self, service: Service, served: Served, only_that_model: bool) -> None:
         self._service = service
         self._served = served
+        self._served_to: dict[Tenant, Served] = defaultdict(
+            lambda: replace(served, responses=ResponseStore(len(service.tenants)))
+        )
         self._only_that_model = only_that_model
         self._created = int(time.time())
 
-    async def _cards(self) -> list[Json]:
+    async def _cards(self, tenant: Tenant) -> list[Json]:
         """The base model's, and then each adapter's."""
         base: Json = {
             "id": self._served.name,
@@ -98,17 +104,17 @@ class _Routes:
             "owned_by": "jetllama",
             "max_model_len": self._service.intake.bounds.length,
         }
-        adapters = await self._service.adapters.describe()
+        adapters = await self._service.adapters.describe(tenant)
         return [base, *(base | {"id": each.name, "parent": base["id"]} for each in adapters)]
 
-    def _check_key(self, key: str) -> None:
-        if not self._service.authorized(key):
-            raise errors.AuthenticationError(
-                "the API key is missing or wrong; send `Authorization: Bearer KEY`"
-            )
+    def _tenant(self, request: fastapi.Request, kind: type[HttpDialect] = OpenAIDialect) -> Tenant:
+        """Checks the key, which `kind` knows where to find."""
+        call = call_of(request.scope)
+        call.tenant = self._service.tenants.authenticate(kind.api_key(request.headers))
+        return call.tenant
 
-    async def _card(self, name: str) -> Json:
-        cards = {card["id"]: card for card in await self._cards()}
+    async def _card(self, tenant: Tenant, name: str) -> Json:
+        cards = {card["id"]: card for card in await self._cards(tenant)}
         if name not in cards:
             others = ", or an adapter from /v1/models" if self._served.has_adapters else ""
             raise errors.UnknownModelError(
@@ -116,10 +122,10 @@ class _Routes:
             )
         return cards[name]
 
-    async def _check_model(self, name: str | None) -> None:
+    async def _check_model(self, tenant: Tenant, name: str | None) -> None:
         is_strict = self._only_that_model or self._served.has_adapters
         if is_strict and name is not None and name != self._served.name:
-            await self._card(name)
+            await self._card(tenant, name)
 
     def speaking(self, kind: type[HttpDialect]) -> Callable[[fastapi.Request], Awaitable[Response]]:
         """The route that generates in a dialect, and refuses in it too."""
@@ -134,34 +140,38 @@ class _Routes:
 
     async def _generate(self, kind: type[HttpDialect], request: fastapi.Request) -> Response:
         service = self._service
-        self._check_key(kind.api_key(request.headers))
+        tenant = self._tenant(request, kind)
+        served = self._served_to[tenant]
         data = await _receive(request)
-        dialect = await service.prepare(len(data), partial(kind, data, self._served))
+
+        def read() -> tuple[HttpDialect, Query]:
+            dialect = kind(data, served)
+            with dialect.spelling_fields():
+                return dialect, dialect.query()
+
+        dialect, query = await service.in_thread(tenant.name, len(data), read)
         with dialect.spelling_fields():
-            query = await service.prepare(len(data), dialect.query)
             query = replace(query, lora=self._served.adapter(query.model))
             if query.lora is None:  # The engine checks an adapter's name.
-                await self._check_model(query.model)
+                await self._check_model(tenant, query.model)
         return GenerationResponse(service, dialect, query, len(data))
 
     async def models(self, request: fastapi.Request) -> Response:
-        self._check_key(OpenAIDialect.api_key(request.headers))
-        return JSONResponse({"object": "list", "data": await self._cards()})
+        return JSONResponse({"object": "list", "data": await self._cards(self._tenant(request))})
 
     async def one_model(self, request: fastapi.Request, name: str) -> Response:
-        self._check_key(OpenAIDialect.api_key(request.headers))
-        return JSONResponse(await self._card(name))
+        return JSONResponse(await self._card(self._tenant(request), name))
 
     async def load_adapter(self, request: fastapi.Request) -> Response:
-        self._check_key(OpenAIDialect.api_key(request.headers))
+        tenant = self._tenant(request)
         body = LoadAdapterBody.parse(await _receive(request))
-        await self._service.adapters.load(body.lora_name, body.lora_path)
+        await self._service.adapters.load(tenant, body.lora_name, body.lora_path)
         return JSONResponse({"id": body.lora_name, "loaded": True})
 
     async def unload_adapter(self, request: fastapi.Request) -> Response:
-        self._check_key(OpenAIDialect.api_key(request.headers))
+        tenant = self._tenant(request)
         body = UnloadAdapterBody.parse(await _receive(request))
-        await self._service.adapters.unload(body.lora_name)
+        await self._service.adapters.unload(tenant, body.lora_name)
         return JSONResponse({"id": body.lora_name, "loaded": False})
 
     async def tokenize(self, request: fastapi.Request) -> Response:
@@ -174,24 +184,25 @@ class _Routes:
         self, kind: type[TokenizeBody | DetokenizeBody], request: fastapi.Request
     ) -> Response:
         service = self._service
-        self._check_key(OpenAIDialect.api_key(request.headers))
+        tenant = self._tenant(request)
         data = await _receive(request)
-        body = await service.prepare(len(data), lambda: kind.parse(data))
-        await self._check_model(body.model)
-        reply = await service.prepare(
-            len(data), lambda: to_json(body.reply(service.intake), len(data))
+        body = await service.prepare(tenant.name, len(data), lambda: kind.parse(data))
+        await self._check_model(tenant, body.model)
+        reply = await service.in_thread(
+            tenant.name, len(data), lambda: to_json(body.reply(service.intake), len(data))
         )
         return Response(reply, media_type="application/json")
 
-    async def _count(self, request: fastapi.Request, read: Callable[[bytes], _Countable]) -> int:
+    async def _count(
+        self, tenant: Tenant, request: fastapi.Request, read: Callable[[bytes], _Countable]
+    ) -> int:
         """The tokens in the prompt that a body would make."""
         service = self._service
         data = await _receive(request)
-        model, conversation = await service.prepare(len(data), partial(read, data))
-        await self._check_model(model)
-        return len(
-            await service.prepare(len(data), partial(service.intake.encode_chat, conversation))
-        )
+        model, conversation = await service.in_thread(tenant.name, len(data), partial(read, data))
+        await self._check_model(tenant, model)
+        encode = partial(service.intake.encode_chat, conversation)
+        return len(await service.in_thread(tenant.name, len(data), encode))
 
     async def count_tokens(self, request: fastapi.Request) -> Response:
         def read(data: bytes) -> _Countable:
@@ -199,35 +210,39 @@ class _Routes:
             return body.model, body.conversation()
 
         try:
-            self._check_key(AnthropicMessages.api_key(request.headers))
-            return JSONResponse({"input_tokens": await self._count(request, read)})
+            tenant = self._tenant(request, AnthropicMessages)
+            return JSONResponse({"input_tokens": await self._count(tenant, request, read)})
         except errors.JetllamaError as error:
             return refusal(call_of(request.scope), error, AnthropicMessages.error_body(error))
 
     async def input_tokens(self, request: fastapi.Request) -> Response:
+        tenant = self._tenant(request)
+        served = self._served_to[tenant]
+
         def read(data: bytes) -> _Countable:
-            dialect = Responses(data, self._served)
+            dialect = Responses(data, served)
             with dialect.spelling_fields():
                 return dialect.body.model, dialect.conversation()
 
-        self._check_key(Responses.api_key(request.headers))
-        tokens = await self._count(request, read)
+        tokens = await self._count(tenant, request, read)
         return JSONResponse({"object": "response.input_tokens", "input_tokens": tokens})
 
     async def stored_response(self, request: fastapi.Request, response_id: str) -> Response:
-        self._check_key(Responses.api_key(request.headers))
+        tenant = self._tenant(request)
         if request.query_params.get("stream") == "true":
             raise errors.UnsupportedError("`stream` is not supported for a stored response")
-        response = await asyncio.to_thread(self._served.responses.response, response_id)
-        return Response(json.dumps(response), media_type="application/json")
+        store = self._served_to[tenant].responses
+        reply = await self._service.in_thread(
+            tenant.name, 0, lambda: json.dumps(store.response(response_id))
+        )
+        return Response(reply, media_type="application/json")
 
     async def delete_response(self, request: fastapi.Request, response_id: str) -> Response:
-        self._check_key(Responses.api_key(request.headers))
-        self._served.responses.delete(response_id)
+        self._served_to[self._tenant(request)].responses.delete(response_id)
         return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
     async def tokenizer_info(self, request: fastapi.Request) -> Response:
-        self._check_key(OpenAIDialect.api_key(request.headers))
+        self._tenant(request)
         tokenizer = self._served.tokenizer
         names = {"bos_token": tokenizer.bos_token or None, "eos_token": tokenizer.eos_token or None}
         return JSONResponse(
@@ -235,8 +250,13 @@ class _Routes:
         )
 
 
-def _new_app() -> fastapi.FastAPI:
-    app = fastapi.FastAPI(openapi_url=None)
+def _new_app(service: Service, audience: Audience) -> fastapi.FastAPI:
+    async def check_audience(request: fastapi.Request) -> None:
+        client = request.client.host if request.client else ""
+        audience.check(client, request.headers.get("host"), request.headers.get("origin"))
+
+    guards = [] if service.tenants else [fastapi.Depends(check_audience)]
+    app = fastapi.FastAPI(openapi_url=None, dependencies=guards)
     app.add_exception_handler(errors.JetllamaError, _refuse)
     app.add_exception_handler(HTTPException, _refuse)
     return app
@@ -250,14 +270,15 @@ def _add_probes(app: fastapi.FastAPI, service: Service) -> None:
         return JSONResponse({"live": live}, 200 if live else 503)
 
     @app.get("/metrics")
-    async def metrics() -> Response:
-        text = prometheus_client.generate_latest(service.metrics.registry)
+    async def metrics(request: fastapi.Request) -> Response:
+        viewer = service.tenants.find(OpenAIDialect.api_key(request.headers))
+        text = prometheus_client.generate_latest(service.metrics.seen_by(viewer))
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
-def build_probes(service: Service) -> fastapi.FastAPI:
+def build_probes(service: Service, audience: Audience) -> fastapi.FastAPI:
     """The ASGI application of a server that has only health and metrics over HTTP."""
-    app = _new_app()
+    app = _new_app(service, audience)
     app.add_middleware(RecordCalls, service=service)
     _add_probes(app, service)
     return app
@@ -269,17 +290,17 @@ def build_app(
     only_that_model: bool,
     *,
     defaults: Mapping[str, Any] | None = None,
-    origins: Sequence[str] = (),
+    audience: Audience = THIS_MACHINE,
 ) -> fastapi.FastAPI:
     """The ASGI application. With `only_that_model`, a request that names another is a 404.
 
-    `defaults` are for sampling options, and `origins` are the web pages that may call it.
+    `defaults` are for sampling options.
     """
-    app = _new_app()
-    if origins:
+    app = _new_app(service, audience)
+    if audience.origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=origins,
+            allow_origins=audience.origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=[ID_HEADER, "retry-after"],

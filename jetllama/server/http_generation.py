@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 
 from fastapi.responses import JSONResponse, Response
@@ -18,6 +18,7 @@ from jetllama.server.http_calls import call_of
 from jetllama.server.service import LARGE_BYTES, Service
 from jetllama.server.streams import Stream
 
+_QUICK_ECHO_BYTES = 64 << 10  # A reply may repeat its request. Past this, that is done in a thread.
 _LOGPROB_BYTES = 32  # About what one takes in a reply. `Service.prepare` judges work by its bytes.
 
 
@@ -55,18 +56,23 @@ def _logprob_bytes(deltas: Iterable[tuple[Request, Delta]], begun: set[tuple[Req
 
 
 async def whole_reply(
-    service: Service, dialect: HttpDialect, answers: Answers, stream: Stream
+    service: Service, dialect: HttpDialect, answers: Answers, stream: Stream, echoed: int = 0
 ) -> bytes:
-    """Waits for every answer, and returns the JSON of a reply that is not streamed."""
+    """Waits for every answer, and returns the JSON of a reply that is not streamed.
+
+    It may repeat `echoed` bytes of the request.
+    """
     transcript = Transcript()
     begun: set[tuple[Request, int]] = set()
-    size = 0
+    size = echoed
     async for deltas in stream:
         transcript.add(answers.read(deltas))
         size += _logprob_bytes(deltas, begun)
         await asyncio.sleep(0)  # A long answer comes all at once, in many batches.
     return await service.prepare(
-        size, lambda: to_json(dialect.whole(transcript.events(), answers), size)
+        answers.requests[0].tenant,
+        size,
+        lambda: to_json(dialect.whole(transcript.events(), answers), size),
     )
 
 
@@ -91,7 +97,9 @@ class GenerationResponse(Response):
         self._dialect = dialect
         self._query = query
         self._size = size
+        self._echoed = size if size > _QUICK_ECHO_BYTES else 0
         self._has_sent = False  # Anything, since `_keep_alive` last looked.
+        self._dialect_lock = asyncio.Lock()  # Frames are sent in the order that they are made.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = asyncio.create_task(self._respond(scope, receive, send))
@@ -114,44 +122,52 @@ class GenerationResponse(Response):
 
     async def _generate(self, call: Call, send: Send) -> None:
         service = self._service
-        answers = call.answers = await service.admit(self._query, self._size)
+        answers = call.answers = await service.admit(self._query, self._size, call.tenant.name)
         with service.stream(answers.requests, streamed=self._query.stream) as call.stream:
             if self._query.stream:
                 await call.stream.accepted()
                 await _start(send, b"text/event-stream; charset=utf-8")
-                keeping_alive = asyncio.create_task(self._keep_alive(send))
-                try:
-                    await self._send_frames(answers, call.stream, send)
-                    last = self._dialect.last_frames(answers).encode()
-                except JetllamaError as error:
-                    call.error = error
-                    last = self._dialect.error_frames(error).encode()
-                finally:
-                    keeping_alive.cancel()
+                await self._stream(call, answers, call.stream, send)
             else:
-                last = await whole_reply(service, self._dialect, answers, call.stream)
+                reply = await whole_reply(
+                    service, self._dialect, answers, call.stream, self._echoed
+                )
                 await _start(send, b"application/json")
-            await send({"type": "http.response.body", "body": last})
+                await send({"type": "http.response.body", "body": reply})
 
-    async def _send_frames(self, answers: Answers, stream: Stream, send: Send) -> None:
-        begun: set[tuple[Request, int]] = set()
-        async for deltas in stream:
-            if size := _logprob_bytes(deltas, begun):
-                data = await self._service.prepare(size, partial(self._frames, answers, deltas))
-            else:
-                data = self._frames(answers, deltas)
-            if data:
-                self._has_sent = True
-                await send({"type": "http.response.body", "body": data, "more_body": True})
+    async def _stream(self, call: Call, answers: Answers, stream: Stream, send: Send) -> None:
+        async def write(size: int, frames: Callable[[], str], is_last: bool = False) -> None:
+            async with self._dialect_lock:
+                data = await self._service.prepare(call.tenant.name, size, frames)
+                if data or is_last:
+                    self._has_sent = True
+                    body = {"body": data.encode(), "more_body": not is_last}
+                    await send({"type": "http.response.body", **body})
 
-    async def _keep_alive(self, send: Send) -> None:
+        dialect = self._dialect
+        keep_alive = partial(write, self._echoed, dialect.keep_alive_frames)
+        keeping_alive = asyncio.create_task(self._keep_alive(keep_alive))
+        try:
+            begun: set[tuple[Request, int]] = set()
+            echoed = self._echoed  # Only the first frames and the last repeat the request.
+            async for deltas in stream:
+                size = echoed + _logprob_bytes(deltas, begun)
+                await write(size, partial(self._frames, answers, deltas))
+                echoed = 0
+            await write(self._echoed, partial(dialect.last_frames, answers), is_last=True)
+        except JetllamaError as error:
+            call.error = error
+            await write(self._echoed, partial(dialect.error_frames, error), is_last=True)
+        finally:
+            keeping_alive.cancel()
+
+    async def _keep_alive(self, write: Callable[[], Awaitable[None]]) -> None:
         """An agent's first prompt can take minutes on a CPU, and clients give up on silence."""
         while True:
             self._has_sent = False
             await asyncio.sleep(limits.KEEP_ALIVE_SECONDS)
             if not self._has_sent:
-                data = self._dialect.keep_alive_frames().encode()
-                await send({"type": "http.response.body", "body": data, "more_body": True})
+                await write()
 
-    def _frames(self, answers: Answers, deltas: list[tuple[Request, Delta]]) -> bytes:
-        return self._dialect.frames(answers.read(deltas), answers).encode()
+    def _frames(self, answers: Answers, deltas: list[tuple[Request, Delta]]) -> str:
+        return self._dialect.frames(answers.read(deltas), answers)

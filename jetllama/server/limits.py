@@ -18,11 +18,12 @@ MAX_UNREAD_ENTRIES = 1 << 22  # Over all streams.
 MAX_BUFFERED_BYTES = 256 << 20  # Of unfinished requests and unread replies, over all connections.
 READ_PATIENCE = 10  # A reader may pause for this many times `--client_timeout`.
 KEEP_ALIVE_SECONDS = 15  # A stream that has been silent for this long says that it is alive.
+PREPARING_THREADS = 4  # That parse, render and tokenize.
 GRAMMAR_THREADS = 2  # Apart from all others, so that slow schemas delay only each other.
 EXIT_SECONDS = 8  # After the drain. A process that is still there then is ended by force.
-# Past either of these, the engine is reported as unhealthy until it moves again.
-LONGEST_SILENCE_SECONDS = 20
-LONGEST_STEP_SECONDS = 600
+LONGEST_SILENCE_SECONDS = (
+    20  # Past this, the engine is reported as unhealthy until it speaks again.
+)
 _OWN_FILES = 128  # Weights, logs, libraries' pipes, and sockets that are just closing.
 
 

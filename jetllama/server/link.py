@@ -19,8 +19,10 @@ from jetllama.runtime.intake import Bounds
 from jetllama.scheduler.grammar_spec import GrammarSpec
 from jetllama.scheduler.params import SamplingParams
 from jetllama.scheduler.request import Logprob
+from jetllama.scheduler.suggested import suggested_sampling
 from jetllama.server.config import ServerConfig
 from jetllama.server.network import Tls
+from jetllama.server.tenants import Tenants
 from jetllama.tokenization.framing import Framing
 from jetllama.tokenization.tokenizer import Tokenizer
 
@@ -33,12 +35,23 @@ class Settings:
 
     engine: EngineConfig
     server: ServerConfig
-    grpc_params: SamplingParams  # gRPC requests carry no sampling options.
-    http_defaults: Mapping[str, Any]  # For those that an HTTP request leaves out.
+    tenants: Tenants
+    sampling: Mapping[str, Any]  # The sampling flags that were given.
 
     @property
     def model_name(self) -> str:
         return self.server.model_name(self.engine)
+
+    def http_defaults(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        """For the sampling options that a request leaves out."""
+        if self.server.generation_config is False:
+            return dict(self.sampling)
+        return {**suggested_sampling(tokenizer.generation_config), **self.sampling}
+
+    def grpc_params(self, tokenizer: Tokenizer) -> SamplingParams:
+        """gRPC requests carry no sampling options, and JetStream's clients expect greedy answers."""
+        chosen = self.http_defaults(tokenizer) if self.server.generation_config else self.sampling
+        return SamplingParams(**{"temperature": 0.0, **chosen})
 
 
 # From the frontend. A request is known by a key, which is a number that the frontend gives it.
@@ -53,6 +66,7 @@ class Wanted(NamedTuple):
     grammar: GrammarSpec | None
     framing: Framing | None
     lora: str | None
+    tenant: str
 
 
 class Submit(NamedTuple):

@@ -36,14 +36,14 @@ def _http_server(
 ) -> HttpServer:
     config = settings.server
     if config.orchestrator == "jetstream":
-        app = build_probes(service)
+        app = build_probes(service, config.audience)
     else:
         app = build_app(
             service,
             settings.model_name,
             only_that_model=config.served_model_name is not None,
-            defaults=settings.http_defaults,
-            origins=config.origins,
+            defaults=settings.http_defaults(service.intake.tokenizer),
+            audience=config.audience,
         )
     return HttpServer(
         app, tls, service.metrics, connections=connections, client_timeout=config.client_timeout
@@ -51,10 +51,11 @@ def _http_server(
 
 
 def _grpc_api(service: Service, settings: Settings, connections: int) -> GrpcApi:
-    accepted = settings.engine.batch_size + settings.server.max_queue
+    each = settings.engine.batch_size + settings.server.max_queue
+    accepted = each * max(len(settings.tenants), 1)
     return GrpcApi(
         service,
-        settings.grpc_params,
+        settings.grpc_params(service.intake.tokenizer),
         connections=connections,
         calls=min(accepted * settings.engine.data_parallel + _SPARE_CALLS, 2**31 - 1),
         client_timeout=settings.server.client_timeout,

@@ -1,5 +1,6 @@
 """Prometheus metrics. Those that JetStream has keep its names, since autoscalers key on them."""
 
+import collections
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -8,9 +9,11 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jetllama.runtime.driver import Reporter
+from jetllama.runtime.driver import Reporter, Stats
 from jetllama.scheduler.request import Request
+from jetllama.server.tenants import NOBODY, Permission, Tenant
 
+CallCounts = collections.Counter[tuple[str, str, str]]  # By tenant, route and outcome.
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
 _SHORT = tuple(seconds / 1000 for seconds in _SECONDS)
 _TOKENS = tuple(4**power for power in range(10))
@@ -55,14 +58,46 @@ class _SchedulerCollector(Collector):
             ("jetllama_programs", "Programs compiled.", stats.programs),
             ("jetllama_draft_acceptance_rate", "Share of drafted tokens kept.", accepted),
             ("jetllama_replicas_live", "Replicas that take requests.", stats.live_replicas),
+            (
+                "jetllama_replicas_stalled",
+                "Replicas that are stuck in a step.",
+                stats.stalled_replicas,
+            ),
         ):
             yield GaugeMetricFamily(name, text, value)
         for name, text in _COUNTS.items():
             yield CounterMetricFamily(f"jetllama_{name}", text, counts[name])
+
+
+class _NamedCollector(Collector):
+    """The figures whose labels name a model, an adapter or a tenant, as one viewer may see them.
+
+    A name that is kept from the viewer is empty, so that totals stay right.
+    """
+
+    def __init__(self, model: str, calls: CallCounts, stats: Stats, viewer: Tenant) -> None:
+        self._model = "" if viewer == NOBODY else model
+        self._calls = calls
+        self._stats = stats
+        self._viewer = viewer
+
+    def collect(self) -> Iterator[Metric]:
+        sees_all = Permission.METRICS in self._viewer.permissions
+        shown: CallCounts = collections.Counter()
+        for (tenant, route, outcome), count in self._calls.items():
+            shown[tenant if sees_all or tenant == self._viewer.name else "", route, outcome] += (
+                count
+            )
+        labels: tuple[str, ...] = ("model", "tenant", "route", "outcome")
+        calls = CounterMetricFamily("jetllama_requests", "Calls ended.", labels=labels)
+        for values, count in shown.items():
+            calls.add_metric((self._model, *values), count)
+        yield calls
+
         labels = ("max_lora", "running_lora_adapters")
         adapters = GaugeMetricFamily("lora_request_info", "The time, in seconds.", labels=labels)
-        names = ",".join(sorted(set(stats.adapters)))
-        adapters.add_metric((str(stats.adapter_places), names), time.time())
+        names = ",".join(sorted(set(self._stats.adapters))) if sees_all else ""
+        adapters.add_metric((str(self._stats.adapter_places), names), time.time())
         yield adapters
 
 
@@ -74,8 +109,8 @@ class Metrics:
     ) -> None:
         """Give `engine_pid` if the engine is in another process than this."""
         self._model = model
-        registry = CollectorRegistry()
-        self.registry = registry
+        self._reporter = loop
+        registry = self._registry = CollectorRegistry()
         pid = engine_pid or os.getpid()
         ProcessCollector(pid=lambda: pid, registry=registry)
         if engine_pid:
@@ -93,9 +128,7 @@ class Metrics:
         self._successes = Counter(
             "jetstream_request_success_count", "Requests answered.", registry=registry
         )
-        self._calls = Counter(
-            "jetllama_requests", "Calls ended.", ["model", "route", "outcome"], registry=registry
-        )
+        self._calls: CallCounts = collections.Counter()
         self._drops = Counter(
             "jetllama_connections_dropped", "HTTP connections cut.", ["reason"], registry=registry
         )
@@ -110,8 +143,15 @@ class Metrics:
         )
         self._waited = histogram("wait_time_per_request", "Seconds spent waiting.", _SECONDS)
 
-    def count_call(self, route: str, outcome: str) -> None:
-        self._calls.labels(self._model, route, outcome).inc()
+    def seen_by(self, viewer: Tenant) -> CollectorRegistry:
+        stats = self._reporter.stats() if self._reporter else Stats()
+        registry = CollectorRegistry()
+        registry.register(self._registry)
+        registry.register(_NamedCollector(self._model, self._calls, stats, viewer))
+        return registry
+
+    def count_call(self, tenant: str, route: str, outcome: str) -> None:
+        self._calls[tenant, route, outcome] += 1
 
     def count_drop(self, reason: str) -> None:
         self._drops.labels(reason).inc()

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import grpc
 
 from jetllama.errors import ConfigError, first_line
+from jetllama.server.audience import is_remote
 from jetllama.server.config import ServerConfig
 
 logger = logging.getLogger(__name__)
@@ -71,10 +72,17 @@ class Ports:
     http: socket.socket | None
 
     @classmethod
-    def reserve(cls, config: ServerConfig, stack: ExitStack, needs_http: bool = True) -> "Ports":
+    def reserve(
+        cls, config: ServerConfig, stack: ExitStack, *, has_key: bool, needs_http: bool = True
+    ) -> "Ports":
         """They are let go when `stack` closes. Unless it `needs_http`, a server can do without."""
         tls = _tls_files(config)
         ports = cls(tls, stack.enter_context(_bind(config.host, config.port, "port")), http=None)
+        if is_remote(ports.grpc_port.getsockname()[0]) and not (has_key or config.allow_anonymous):
+            raise ConfigError(
+                f"--host={config.host} would let anyone on the network use this server; set "
+                "JETLLAMA_API_KEY, --api_key or --api_keys_file, or add --allow_anonymous"
+            )
         try:
             if config.http_port >= 0:
                 ports.http = stack.enter_context(_bind(config.host, config.http_port, "http_port"))

@@ -8,7 +8,7 @@ from ray import serve
 
 from jetllama.engine.config import EngineConfig
 from jetllama.errors import ConfigError, UnavailableError
-from jetllama.options import parse_flags
+from jetllama.options import as_arguments, parse_flags
 from jetllama.server.adapters import LocalAdapters, ServedAdapters, check_adapter_flags
 from jetllama.server.config import ServerConfig
 
@@ -20,6 +20,7 @@ class Replica:
     def __init__(self, engine: EngineConfig, config: ServerConfig) -> None:
         # Only replicas import JAX, so that nothing else claims their accelerators.
         from jetllama.runtime.startup import start_loop
+        from jetllama.server.link import Settings
         from jetllama.server.metrics import Metrics
         from jetllama.server.service import Service
 
@@ -28,7 +29,9 @@ class Replica:
         self._loop.warm_up()
         name = config.model_name(engine)
         adapters = ServedAdapters(LocalAdapters(self._loop), engine, name)
-        self._service = Service(self._loop, Metrics(self._loop, name), config.key, adapters)
+        self._service = Service(self._loop, Metrics(self._loop, name), config.tenants(), adapters)
+        settings = Settings(engine, config, self._service.tenants, sampling={})
+        self._defaults = settings.http_defaults(self._loop.intake.tokenizer)
         self._engine = engine
         self._config = config
         gc.freeze()  # Or each full collection would walk all of JAX, and stall every stream.
@@ -40,12 +43,15 @@ class Replica:
             self._service,
             self._config.model_name(self._engine),
             only_that_model=self._config.served_model_name is not None,
-            origins=self._config.origins,
+            defaults=self._defaults,
+            audience=self._config.audience,
         )
 
     async def check_health(self) -> None:
         if not self._loop.live:
             raise UnavailableError("the engine has stopped")
+        if self._loop.stats().stalled_replicas:
+            raise UnavailableError("the engine has stalled")
 
     def __del__(self) -> None:
         if hasattr(self, "_loop"):
@@ -59,12 +65,8 @@ def build(args: dict[str, Any]) -> Any:
     """
     flags = dict(args)
     replicas = flags.pop("num_replicas", 1)
-    arguments = [
-        f"--{name}={each}"
-        for name, value in flags.items()
-        for each in (value if isinstance(value, list) else [value])
-    ]
-    engine, config = parse_flags((EngineConfig, ServerConfig), arguments)
+    groups = (EngineConfig, ServerConfig)
+    engine, config = parse_flags(groups, as_arguments(groups, flags))
     if engine.lora_dir:
         raise ConfigError(
             "lora_dir cannot be used on Ray Serve, where a load would reach one replica"
@@ -73,16 +75,21 @@ def build(args: dict[str, Any]) -> Any:
     config.refuse_all_but(
         "served_model_name",
         "api_key",
+        "api_keys_file",
+        "allow_anonymous",
+        "allowed_hosts",
+        "generation_config",
         "max_queue",
         "drain_seconds",
         "cors_origins",
         because="on Ray Serve",
     )
+    for_each_tenant = (engine.batch_size + config.max_queue) * engine.data_parallel
     deployment = serve.deployment(
         Replica,
         name="jetllama",
         num_replicas=replicas if replicas == "auto" else int(replicas),
-        max_ongoing_requests=(engine.batch_size + config.max_queue) * engine.data_parallel,
+        max_ongoing_requests=for_each_tenant * max(len(config.tenants()), 1),
         max_queued_requests=max(config.max_queue, 1),
         health_check_period_s=5,
         graceful_shutdown_timeout_s=config.drain_seconds,

@@ -12,7 +12,7 @@ from jetllama.runtime.driver import AdapterInfo, Stats
 from jetllama.runtime.intake import Intake
 from jetllama.scheduler.request import Delta, Request
 from jetllama.server import link
-from jetllama.server.limits import LONGEST_SILENCE_SECONDS, LONGEST_STEP_SECONDS
+from jetllama.server.limits import LONGEST_SILENCE_SECONDS
 
 
 class RemoteDriver:
@@ -23,7 +23,7 @@ class RemoteDriver:
         self.live = True
         self.stops = 0
         self._stats = loaded.stats
-        self._heard_at = self._advanced_at = time.monotonic()
+        self._heard_at = time.monotonic()
         self._engine = engine
         self._event_loop = asyncio.get_running_loop()
         self._new_keys = count()
@@ -35,10 +35,9 @@ class RemoteDriver:
         return self._stats
 
     def stalled(self) -> bool:
-        """Whether the engine's process has gone quiet, or its device has stopped finishing steps."""
-        now = time.monotonic()
-        silent = now - self._heard_at > LONGEST_SILENCE_SECONDS
-        return silent or now - self._advanced_at > LONGEST_STEP_SECONDS
+        """Whether the engine's process has gone quiet, or a replica has stopped finishing steps."""
+        silent = time.monotonic() - self._heard_at > LONGEST_SILENCE_SECONDS
+        return silent or self._stats.stalled_replicas > 0
 
     def submit(self, requests: Sequence[Request]) -> Awaitable[None]:
         wanted = []
@@ -55,6 +54,7 @@ class RemoteDriver:
                     request.grammar,
                     request.framing,
                     request.lora,
+                    request.tenant,
                 )
             )
         return self._ask(wanted[0].key, link.Submit(wanted))
@@ -97,9 +97,6 @@ class RemoteDriver:
 
     def _take(self, news: link.News) -> None:
         self._heard_at = time.monotonic()
-        steps = news.stats.counts["steps"]
-        if not news.stats.slots_used or steps != self._stats.counts["steps"]:
-            self._advanced_at = self._heard_at
         self._stats = news.stats
         self.stops = news.stops
         self.live = self.live and news.live

@@ -44,7 +44,7 @@ class _Stops:
 def _serve_with_frontend(settings: Settings, clustered: bool) -> int:
     """Runs our own scheduler here, and the ports in a second process."""
     with contextlib.ExitStack() as stack:
-        ports = Ports.reserve(settings.server, stack)
+        ports = Ports.reserve(settings.server, stack, has_key=bool(settings.tenants))
         # It starts now, so that it imports while the weights load.
         frontend, channel = start_child("jetllama.server.frontend", sockets=ports.sockets)
     max_queue = settings.server.max_queue
@@ -84,16 +84,16 @@ def _serve_jetstream(settings: Settings) -> int:
 
     config = settings.server
     with contextlib.ExitStack() as stack:
-        ports = Ports.reserve(config, stack, needs_http=False)
+        ports = Ports.reserve(config, stack, has_key=bool(settings.tenants), needs_http=False)
         driver = start_orchestrator(
             settings.engine,
-            settings.grpc_params.options(),
+            settings.grpc_params,
             max_queue=config.max_queue,
             prefill_devices=config.prefill_devices,
             generate_devices=config.generate_devices,
         )
         stack.callback(driver.close)
-        service = Service(driver, Metrics(driver, settings.model_name), config.key)
+        service = Service(driver, Metrics(driver, settings.model_name), settings.tenants)
         gc.freeze()
         stops = _Stops(config.drain_seconds)
         stack.enter_context(logs.in_background())
@@ -111,7 +111,7 @@ def serve(settings: Settings) -> int:
         settings.engine.refuse_replicas("on several hosts; run a server on each host or slice")
     if not clustered or cluster.is_leader():
         return _serve_with_frontend(settings, clustered)
-    runner = cluster.load(Source.open(settings.engine))
+    runner = cluster.load_follower(Source.open(settings.engine))
     # Kubernetes signals every host at once, and the leader needs the others while it drains.
     termination.on_sigterm(lambda: termination.exit_within(config.drain_seconds + EXIT_SECONDS))
     cluster.follow(runner)

@@ -1,10 +1,8 @@
 """What all protocols share: requests go to a driver, and its deltas come back to asyncio."""
 
 import asyncio
-import hmac
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import TypeVar
@@ -18,9 +16,11 @@ from jetllama.server import limits
 from jetllama.server.adapters import ServedAdapters
 from jetllama.server.calls import Call
 from jetllama.server.dialects.dialect import Query
+from jetllama.server.fair_threads import FairThreads
 from jetllama.server.grammar_trials import GrammarTrials
 from jetllama.server.metrics import Metrics
 from jetllama.server.streams import Pacer, Stream
+from jetllama.server.tenants import Tenants
 from jetllama.tokenization.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Service:
         self,
         driver: Driver,
         metrics: Metrics,
-        api_key: str | None,
+        tenants: Tenants | None = None,
         adapters: ServedAdapters | None = None,
     ) -> None:
         self.adapters = adapters or ServedAdapters()
@@ -58,10 +58,11 @@ class Service:
         self.draining = False
         self.stalled = False
         self.open_streams: set[Stream] = set()
-        self._api_key = api_key
-        self._grammar_threads = ThreadPoolExecutor(limits.GRAMMAR_THREADS)
+        self.tenants = tenants or Tenants()
+        self._preparing_threads = FairThreads(limits.PREPARING_THREADS)
+        self._grammar_threads = FairThreads(limits.GRAMMAR_THREADS)
         # Only one, since each piece of large work takes much memory and a share of the GIL.
-        self._large_work_thread = ThreadPoolExecutor(1)
+        self._large_work_thread = FairThreads(1)
         if driver.intake.tokenizer.chat_template is not None:
             _log_tool_format(driver.intake.tokenizer)
 
@@ -73,33 +74,33 @@ class Service:
     def _pacer(self) -> Pacer:
         return Pacer(asyncio.get_running_loop())
 
-    def authorized(self, key: str) -> bool:
-        """Whether a caller that sent `key` may be served. Without an API key, everyone may."""
-        return self._api_key is None or hmac.compare_digest(key.encode(), self._api_key.encode())
+    async def in_thread(self, tenant: str, size: int, work: Callable[[], T]) -> T:
+        """For work that may be slow whatever its `size` in bytes, as a chat template's is."""
+        threads = self._large_work_thread if size > LARGE_BYTES else self._preparing_threads
+        return await threads.run(tenant, work)
 
-    async def prepare(self, size: int, work: Callable[[], T]) -> T:
+    async def prepare(self, tenant: str, size: int, work: Callable[[], T]) -> T:
         """Runs `work` on `size` bytes without stalling other streams."""
-        if size <= _INLINE_BYTES:
-            return work()
-        threads = self._large_work_thread if size > LARGE_BYTES else None
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+        return work() if size <= _INLINE_BYTES else await self.in_thread(tenant, size, work)
 
-    async def admit(self, query: Query, size: int) -> Answers:
+    async def admit(self, query: Query, size: int, tenant: str = "") -> Answers:
         """Tokenizes and checks the query of a body of `size` bytes, and compiles its grammar."""
         if query.lora is not None and not self.adapters.on:
             raise UnsupportedError("`lora` needs a server that has --lora or --lora_dir")
-        requests = await self.prepare(size, partial(query.requests, self.intake))
+        run = self.in_thread if query.has_chat else self.prepare
+        requests = await run(tenant, size, partial(query.requests, self.intake, tenant))
         limits.fit_reply(requests, echo=query.echo)
         if grammar := requests[0].grammar:  # The requests of one call have the same.
             try:
-                await self.trials.check(grammar)
+                await self.trials.check(grammar, tenant)
             except RequestError:
                 loosened = grammar.loosened()
-                await self.trials.check(loosened)  # Unless it has tools, this fails again.
+                await self.trials.check(loosened, tenant)  # Unless it has tools, this fails again.
                 for request in requests:
                     request.grammar = loosened
-            compiled = self._grammar_threads.submit(list, map(self.intake.constrain, requests))
-            await asyncio.wrap_future(compiled)
+            await self._grammar_threads.run(
+                tenant, lambda: list(map(self.intake.constrain, requests))
+            )
         return Answers(requests)
 
     @contextmanager
@@ -123,7 +124,7 @@ class Service:
 
     def record(self, call: Call, route: str, status: int | str) -> None:
         """Logs and counts a call that has ended."""
-        self.metrics.count_call(route, call.outcome)
+        self.metrics.count_call(call.tenant.name, route, call.outcome)
         call.log(route, status)
 
     def _close(self, stream: Stream) -> None:

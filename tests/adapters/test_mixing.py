@@ -126,7 +126,7 @@ def test_adapters_are_loaded_again_after_a_failed_step(tiny, adapters, monkeypat
 def test_the_tpu_backend_generates_the_same_tokens(tiny, adapters):
     config = ck.small_config(tiny, batch_size=1, lora=adapters)
     source = Source.open(config)
-    library = AdapterLibrary(config, source.checkpoint.config)
+    library = AdapterLibrary(config, source.checkpoint.config, source.dtype("cpu"))
     loop = EngineLoop(interpreting.load(source), source.tokenizer(), adapters=library)
     (tokens,) = ck.run_on(loop, [PROMPT[:14]], ck.greedy(3), lora="all")
     assert tokens == making.choices(tiny, adapters["all"], PROMPT[:14], tokens)

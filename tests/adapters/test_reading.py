@@ -25,7 +25,8 @@ def gap(first, second):
 
 def load(base, adapter, **flags):
     config = ck.small_config(base, lora={"it": adapter}, **flags)
-    return AdapterLibrary(config, Source.open(config).checkpoint.config)
+    source = Source.open(config)
+    return AdapterLibrary(config, source.checkpoint.config, source.dtype("cpu"))
 
 
 @pytest.mark.parametrize("kind", making.KINDS)

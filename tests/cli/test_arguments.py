@@ -9,7 +9,6 @@ from jetllama import ConfigError, EngineConfig
 from jetllama.cli import chat, jetstream_pytorch, serve
 from jetllama.cli.arguments import gather
 from jetllama.options import fill
-from tests import checkpoints as ck
 
 
 def parse(*arguments, command=serve):
@@ -48,7 +47,12 @@ def test_jetstream_pytorchs_command_line(caplog, monkeypatch):
         max_cache_length=768,
         quantize_weights=True,
     )
-    assert (server.port, sampling.temperature, sampling.top_k, sampling.top_p) == (9001, 1, 40, 1)
+    assert (server.port, sampling.temperature, sampling.top_k, sampling.top_p) == (
+        9001,
+        1,
+        40,
+        None,
+    )
     assert os.environ["HF_TOKEN"] == "hf_secret"
     (warning,) = caplog.messages
     ignored = {"enable_model_warmup", "threads", "ring_buffer", "nucleus_topp"}
@@ -90,7 +94,6 @@ port: 1
 api_key: 0123
 served_model_name: 3.10
 quantize_kv_cache: yes
-tls_cert:
 cors_origins: [https://a.example, "https://B.example/"]
 """
 
@@ -100,7 +103,7 @@ def test_a_config_file_gives_flags_and_the_command_line_overrides_it(tmp_path, e
     (path := tmp_path / "flags.yaml").write_text(CONFIG, encoding, newline="\r\n")
     engine, server, _ = parse("other/name", f"--config={path}", "--port=2")
     assert engine == EngineConfig("other/name", batch_size=4, quantize_kv_cache=True)
-    assert (server.port, server.api_key, server.served_model_name) == (2, "0123", "3.10")
+    assert (server.port, server.api_key, server.served_model_name) == (2, ["0123"], "3.10")
     assert server.origins == ["https://a.example", "https://b.example"]
 
 
@@ -116,10 +119,17 @@ def test_a_list_repeats_a_flag_that_can_be_repeated(tmp_path):
         ("- port", "lines such as"),
         ("port: {a: 1}", "`port` must be"),
         ("5: 1", "`5` must be"),
+        ("api_key:", "`api_key` has no value"),
+        ("api_key: #9fK2x", "in quotes if it starts with #"),
+        ("api_key: []", "`api_key` has no value"),
+        ("tls_cert:\ntls_key: null", "`tls_cert` has no value"),
+        ("api_key: one\napi_key: secret", "line 2 repeats a name"),
+        ("api_key: *secret", "not valid YAML at line 1"),
+        ("api_key: !secret", "put it in quotes"),
         ("prot: 1\nhots: x", "unknown flags --prot, --hots"),
         ("port: many", "--port=many"),
         ("config: other.yaml", "another"),
-        ("port: !!python/object/apply:os.getpid []", "not valid YAML"),
+        ("port: !!python/object/apply:os.getpid []", "starts with `!`"),
         ("port: \x00", "not valid YAML"),
     ],
 )
@@ -135,23 +145,3 @@ def test_a_bad_config_file_is_named_with_its_fault(tmp_path, text, words):
 def test_the_command_lines_model_replaces_the_files(tmp_path, key, argument):
     (path := tmp_path / "flags.yaml").write_text(f"{key}: org/a")
     assert parse(argument, f"--config={path}")[0].checkpoint_path == "org/b"
-
-
-@pytest.mark.parametrize(
-    ("flags", "defaults"),
-    [
-        ([], {}),
-        (["--generation_config"], {"temperature": 0.6, "top_p": 0.9}),
-        (["--generation_config", "--temperature=0"], {"temperature": 0, "top_p": 0.9}),
-    ],
-)
-def test_sampling_defaults_come_from_the_checkpoint_when_asked(
-    tiny, tmp_path, monkeypatch, flags, defaults
-):
-    suggested = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
-    folder = ck.edited_copy(tiny, tmp_path, "generation_config.json", **suggested)
-    monkeypatch.setattr("jetllama.server.serve.serve", lambda settings: settings)
-    settings = serve.run(*parse(str(folder), *flags))
-    assert settings.http_defaults == defaults and settings.grpc_params.top_p == defaults.get(
-        "top_p", 1
-    )

@@ -1,11 +1,18 @@
 import logging
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import time
 
 import jax
 import pytest
 
-from jetllama.engine import programs
+from jetllama.engine import cache_upkeep, programs
 from jetllama.engine.compile_cache import use_compile_cache
 from tests import checkpoints as ck
+from tests.processes import ROOT
 
 
 @pytest.fixture(autouse=True)
@@ -63,3 +70,58 @@ def test_a_warm_start_lowers_nothing_and_a_change_or_damage_is_noticed(tiny, tmp
     assert start() == cold
     assert start() <= 1  # The first program runs before the warm-up, and JAX's cache had it.
     assert start(ck.edited_copy(tiny, tmp_path / "other", rms_norm_eps=0.5)) == cold
+
+
+UPGRADED_WHILE_LOADING = """
+import sys, pathlib, jetllama
+from jetllama import LLM
+with open(pathlib.Path(jetllama.__file__).parent / "models/layers.py", "a") as source:
+    source.write("# The next release.")
+LLM(sys.argv[1], batch_size=1, max_batch_tokens=1, compile_cache_dir="xla").generate([5])
+"""
+
+
+@pytest.mark.slow
+def test_old_code_keeps_no_program_under_the_new_codes_name(tiny, tmp_path):
+    shutil.copytree(ROOT / "jetllama", tmp_path / "jetllama")
+    subprocess.run([sys.executable, "-c", UPGRADED_WHILE_LOADING, tiny], cwd=tmp_path, check=True)
+    assert list(tmp_path.glob("xla/*-cache")) and not list(tmp_path.glob("xla/programs/*"))
+
+
+def test_the_least_recently_used_and_what_crashes_left_are_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache_upkeep, "MAX_BYTES", 250)
+    (tmp_path / "programs").mkdir()
+    days_old = {"jit_a-1-cache": 9, f"programs/{'a' * 40}": 8, f"programs/{'b' * 40}": 7}
+    days_old |= {
+        "jit_b-2-cache": 0,
+        "programs/tmp12345678": 10,
+        "notes.txt": 99,
+        "programs/mine": 99,
+    }
+    for name, days in days_old.items():
+        (tmp_path / name).write_bytes(bytes(100))
+        os.utime(tmp_path / name, (0, time.time() - days * 86400))
+    use_compile_cache(str(tmp_path))
+    left = {name for name in days_old if (tmp_path / name).exists()}
+    assert left == {f"programs/{'b' * 40}", "jit_b-2-cache", "notes.txt", "programs/mine"}
+
+
+def test_a_full_disk_is_left_with_no_part_of_an_entry(tiny, tmp_path):
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    script = "import sys, jetllama; jetllama.LLM(sys.argv[1], compile_cache_dir=sys.argv[2]).generate([5])"
+    subprocess.run(
+        [sys.executable, "-B", "-c", script, tiny, tmp_path],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500, usual[1])),
+        capture_output=True,
+        check=True,
+    )
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+
+
+@pytest.mark.parametrize("exposed", [".", "programs"])
+def test_a_folder_that_others_can_write_is_not_used(tmp_path, caplog, exposed):
+    (tmp_path / "programs").mkdir()
+    (tmp_path / exposed).chmod(0o777)
+    use_compile_cache(str(tmp_path))
+    assert jax.config.values["jax_compilation_cache_dir"] is None
+    assert "other users can write" in caplog.text

@@ -9,7 +9,7 @@ import pytest
 
 from jetllama import ConfigError
 from tests import checkpoints as ck
-from tests.engine.orchestrating import create, generate, prefill
+from tests.engine.orchestrating import answer, create, generate, prefill
 from tests.reference import listed
 
 pytestmark = pytest.mark.slow
@@ -166,3 +166,14 @@ def test_it_runs_under_jetstreams_unmodified_server(smol, tmp_path):
     expected = ck.oracle_greedy(smol, tokenizer(prompt).input_ids, 12)
     assert to_text == [expected, tokenizer.decode(expected)]
     assert to_tokens == [ck.oracle_greedy(smol, [504, 3575], 12), ""]
+
+
+def test_the_params_that_are_given_are_the_ones_that_run(tiny, engine, tmp_path, monkeypatch):
+    other = ck.write_tiny(tmp_path, initializer_range=0.2)
+    params, ids = create(other).load_params(), ck.random_ids(9)
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, "load_params", lambda: params)
+        assert answer(engine, ids, 6) == ck.oracle_greedy(other, ids, 6)
+    assert answer(engine, ids, 6) == ck.oracle_greedy(tiny, ids, 6)
+    with pytest.raises(ConfigError, match="shapes and types"):
+        engine.generate({"weights": 1}, engine.init_decode_state())

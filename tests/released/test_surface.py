@@ -9,6 +9,11 @@ from tests.processes import ROOT
 from tests.released.surface import describe
 
 RELEASES = sorted(Path(__file__).parent.glob("release_*.json"))
+# The changelog gives the upgrade step for each.
+CHANGED_FLAGS = {"dtype": "auto"} | dict.fromkeys(
+    ["temperature", "top_k", "top_p", "generation_config"]
+)
+CHANGED_PARAMETERS = {"dtype": "'auto'"}
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +39,10 @@ def breaks_in_call(old, new):
         now = by_name.pop(each["name"], None)
         if now is None:
             breaks.append(f"{each['name']} is gone")
-        elif "default" in each and now.get("default") != each["default"]:
+        elif "default" in each and now.get("default") not in (
+            each["default"],
+            CHANGED_PARAMETERS.get(each["name"], each["default"]),
+        ):
             breaks.append(f"the default of {each['name']} changed")
     for name, each in by_name.items():
         if "default" not in each and not each["kind"].startswith("var"):
@@ -60,7 +68,8 @@ def test_no_name_has_left(released, current, section):
 
 def test_flags_keep_their_names_and_defaults(released, current):
     for command, flags in released["flags"].items():
-        assert {name: current["flags"][command][name] for name in flags} == flags
+        for name, default in flags.items():
+            assert current["flags"][command][name] in (default, CHANGED_FLAGS.get(name, default))
 
 
 def test_each_kind_of_break_is_seen():

@@ -134,5 +134,5 @@ def test_cancelling_touches_only_the_requests_own_jobs():
     touches.clear()
     for request in reversed(requests):
         scheduler.cancel(request)
-    assert not scheduler.waiting and scheduler.counts["ended"] == 500
+    assert not scheduler.waiting and scheduler.ended.total() == 500
     assert max(touches.values()) < 10

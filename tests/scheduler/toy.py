@@ -151,7 +151,7 @@ class ToyRunner:
 class Toy:
     """Has no thread: each `step` is one turn of the loop."""
 
-    def __init__(self, pages, batch_size, budget, drafts=0, rows=None):
+    def __init__(self, pages, batch_size, budget, drafts=0, rows=None, max_queue=None):
         layout = SimpleNamespace(
             model=SimpleNamespace(vocab=256, max_length=LONGEST),
             pages=pages,
@@ -165,17 +165,18 @@ class Toy:
             adapter_places=2,
         )
         self.runner = ToyRunner(layout)
-        self.loop = EngineLoop(self.runner, TOKENIZER, threaded=False)
+        self.loop = EngineLoop(self.runner, TOKENIZER, max_queue, threaded=False)
         self.scheduler = self.loop.scheduler
         self.deltas = {}
         self.errors = {}
 
-    def submit(self, prompt, max_tokens, adapter=None, **options):
+    def submit(self, prompt, max_tokens, adapter=None, tenant="", **options):
         if "regex" not in options:
             options["stop_token_ids"] = [STOP]
         params = SamplingParams(max_tokens=max_tokens, **options)
         request = self.loop.intake.request(prompt, params)
         request.adapter = ADAPTERS.get(adapter)
+        request.tenant = tenant
         self.deltas[request] = []
 
         def sink(event):

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from tests.processes import ROOT, SMALL, free_port, launched
 
+SCRIPT = ROOT / "run_server.py"
+
 
 def with_devices(count):
     return {
@@ -15,10 +17,9 @@ def with_devices(count):
 
 
 @contextmanager
-def two_hosts(folder, *follower_flags, dump=None, both=(), leader=()):
+def two_hosts(folder, *follower_flags, dump=None, both=(), leader=(), follower_script=(SCRIPT,)):
     env = [with_devices(2) | ({"JAX_DUMP_IR_TO": f"{dump}/{i}"} if dump else {}) for i in (0, 1)]
     command = [
-        ROOT / "run_server.py",
         f"--checkpoint_path={folder}",
         "--port=0",
         "--http_port=0",
@@ -31,7 +32,9 @@ def two_hosts(folder, *follower_flags, dump=None, both=(), leader=()):
         "--num_processes=2",
     ]
     with (
-        launched(*command, "--process_id=0", *leader, env=env[0]) as first,
-        launched(*command, "--process_id=1", *follower_flags, env=env[1]) as second,
+        launched(SCRIPT, *command, "--process_id=0", *leader, env=env[0]) as first,
+        launched(
+            *follower_script, *command, "--process_id=1", *follower_flags, env=env[1]
+        ) as second,
     ):
         yield first, second

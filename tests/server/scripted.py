@@ -35,8 +35,8 @@ class ScriptedService(Service):
         self.answers = list(answers)
         self.prompts = []
 
-    async def admit(self, query, size):
-        admitted = await super().admit(query, size)
+    async def admit(self, query, size, tenant):
+        admitted = await super().admit(query, size, tenant)
         (request,) = admitted.requests
         tokenizer = self.intake.tokenizer
         self.prompts.append(tokenizer.decode(request.prompt, specials=True))

@@ -48,7 +48,9 @@ def service(llm):
 
 @pytest.fixture(scope="module")
 def client(service):
-    with TestClient(build_app(service, "tiny", only_that_model=False)) as connected:
+    with TestClient(
+        build_app(service, "tiny", only_that_model=False), "http://localhost"
+    ) as connected:
         yield connected
 
 

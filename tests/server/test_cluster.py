@@ -1,5 +1,6 @@
 """Several processes on loopback: one model on two hosts, and prefill apart from decode."""
 
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -97,3 +98,22 @@ def test_prefill_on_devices_of_its_own_gives_the_interleaved_tokens(endless):
         jetllama("serve", f"--checkpoint_path={endless}", "--port=0", *flags, env=with_devices(2)),
         "add up",
     )
+
+
+def test_the_store_holds_no_token_and_a_step_from_anyone_else_is_refused(endless, tmp_path):
+    """The follower's own client of the store stands in for a stranger's, who could do the same."""
+    prompt = list(range(200, 220))
+    for kind in ("forged", "replayed"):
+        folder = tmp_path / kind
+        folder.mkdir()
+        script = ["-m", "tests.server.meddling_host", folder]
+        with two_hosts(endless, follower_script=script) as (leader, follower):
+            assert len(decode(leader.wait().stub(), prompt, 3)[0]) == 3
+            (folder / kind).touch()
+            assert follower.process.wait(60) != 0
+            assert "did not come from process 0, and was refused" in follower.log
+        steps = [path.read_bytes() for path in folder.glob("step-*")]
+        assert len(steps) >= 3
+        assert not any(
+            array("i", prompt[:3]).tobytes() in step or b"Forward" in step for step in steps
+        )

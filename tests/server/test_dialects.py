@@ -18,6 +18,7 @@ from jetllama.server.dialects.registry import HTTP_DIALECTS
 from jetllama.server.http_api import build_app
 from jetllama.server.metrics import Metrics
 from jetllama.server.service import Service
+from jetllama.server.tenants import Tenants, unnamed_keys
 from tests import checkpoints as ck
 
 KEY = "sesame"
@@ -78,7 +79,11 @@ def llm(endless):
 @pytest.fixture
 def client(llm, monkeypatch):
     monkeypatch.setitem(HTTP_DIALECTS, "/telegram", Telegram)
-    app = build_app(Service(llm._loop, Metrics(None), KEY), "tiny", only_that_model=False)
+    app = build_app(
+        Service(llm._loop, Metrics(None), Tenants(unnamed_keys([KEY]))),
+        "tiny",
+        only_that_model=False,
+    )
     with TestClient(app) as connected:
         yield connected
 

@@ -25,7 +25,8 @@ ray.init(address="local", _node_ip_address="127.0.0.1", _temp_dir=sys.argv[3], n
          resources={"TPU": 0}, object_store_memory=100 << 20, include_dashboard=False)
 serve.start(http_options={"host": "127.0.0.1", "port": int(sys.argv[2])})
 serve.run(build({"checkpoint_path": sys.argv[1], "num_replicas": "2", "dtype": "float32", "batch_size": 4,
-                 "max_cache_length": 16384, "max_batch_tokens": 32, "drain_seconds": 1}))
+                 "max_cache_length": 16384, "max_batch_tokens": 32, "drain_seconds": 1,
+                 "api_key": ["one", "two"]}))
 print("READY", flush=True)
 signal.pause()
 """
@@ -77,8 +78,8 @@ def metrics(url):
     return found
 
 
-def client_of(url):
-    return openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0)
+def client_of(url, key="one"):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
 
 
 def test_both_replicas_take_traffic_and_cancellation_reaches_them(cluster, endless):
@@ -105,6 +106,20 @@ def test_both_replicas_take_traffic_and_cancellation_reaches_them(cluster, endle
     assert (
         sum(each["jetstream_request_success_count_total"] for each in metrics(url).values()) == 32
     )
+
+
+def test_no_replica_shows_one_key_the_work_of_another(cluster):
+    first, second = (client_of(cluster[1], key).responses for key in ("one", "two"))
+
+    def ask(responses):
+        return responses.create(model="m", input=ck.QUESTIONS[1] * 2, max_output_tokens=1)
+
+    stored = [ask(first) for _ in range(8)]
+    assert any(each.usage.input_tokens_details.cached_tokens for each in stored)
+    assert ask(second).usage.input_tokens_details.cached_tokens == 0
+    for each in stored:
+        with pytest.raises(openai.NotFoundError):
+            second.retrieve(each.id)
 
 
 def test_killing_a_replica_fails_only_its_requests_and_it_is_replaced(cluster):

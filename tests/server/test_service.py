@@ -23,5 +23,5 @@ def test_a_reader_that_has_read_nothing_holds_no_pages_and_loses_no_tokens(endle
             ]
 
     with ck.small_llm(endless) as llm:
-        tokens = asyncio.run(read_late(Service(llm._loop, Metrics(llm._loop), api_key=None)))
+        tokens = asyncio.run(read_late(Service(llm._loop, Metrics(llm._loop))))
     assert tokens == ck.oracle_greedy(endless, [0, 5], 100)

@@ -10,7 +10,14 @@ import jax
 import numpy as np
 
 from jetllama.arrays import HostArray
-from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index, check_float, interpreting
+from jetllama.checkpoint_convert.checkpoint import (
+    Checkpoint,
+    Index,
+    check_float,
+    commonest_float_type,
+    float_type,
+    interpreting,
+)
 from jetllama.checkpoint_convert.readers.quantized.methods import UNUSED_PARTS, Method, parse_method
 from jetllama.checkpoint_convert.readers.quantized.module import QuantizedModule
 from jetllama.checkpoint_convert.readers.tensor_files import (
@@ -75,6 +82,7 @@ class HuggingFaceCheckpoint(Checkpoint):
         raw = folder.json("config.json")
         self.config = parse_config(raw)
         self._folder = self.side_files = folder
+        self.dtype = float_type(raw.get("dtype") or raw.get("torch_dtype")) or Checkpoint.dtype
         self._method = _method(raw)
         self.scheme = self._method.scheme.name if self._method else None
         self._stored: dict[str, Readable] = {}  # By label.
@@ -100,6 +108,8 @@ class HuggingFaceCheckpoint(Checkpoint):
         layer_prefix = re.split(r"(?<=\.)\d+\.", in_a_layer)[0]
         check_unread(stored, found, layer_prefix)
         self._stored = found
+        plain = (each for each in found.values() if isinstance(each, Stored))
+        self.dtype = commonest_float_type((each.dtype, each.shape) for each in plain)
         self._check_experts()
 
     def _take_quantized(

@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 
 from jetllama.arrays import HostArray, ceil_div
-from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index, check_float, interpreting
+from jetllama.checkpoint_convert.checkpoint import (
+    Checkpoint,
+    Index,
+    check_float,
+    commonest_float_type,
+    interpreting,
+)
 from jetllama.checkpoint_convert.readers import torch_files
 from jetllama.checkpoint_convert.readers.unread import check_unread
 from jetllama.errors import ConfigError
@@ -114,6 +120,7 @@ class MetaCheckpoint(Checkpoint):
         check_unread(self._shards[0], set(map(_label_of, self.config.tensors)), "layers.")
         for name in self.config.tensors:
             self._check_tensor(name)
+        self.dtype = commonest_float_type((t.dtype, t.shape) for t in self._shards[0].values())
 
     def _parse_config(self, raw: dict[str, Any]) -> ModelConfig:
         """The sizes of the MLP and the vocabulary are not in params.json, so the weights give them."""

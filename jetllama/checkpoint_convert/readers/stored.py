@@ -2,7 +2,12 @@
 
 from jetllama.arrays import HostArray
 from jetllama.checkpoint_convert.arrays import ORDER, Groups, array_name
-from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index, interpreting
+from jetllama.checkpoint_convert.checkpoint import (
+    Checkpoint,
+    Index,
+    commonest_float_type,
+    interpreting,
+)
 from jetllama.checkpoint_convert.digests import VerifiedArray, digest
 from jetllama.checkpoint_convert.manifest import FORMAT_VERSION, MANIFEST, Manifest
 from jetllama.checkpoint_convert.readers.stored_version_1 import Version1Checkpoint
@@ -37,6 +42,12 @@ class StoredCheckpoint(Checkpoint):
         self._tensors = manifest.tensors
         self._groups = Groups(self.side_files.location)
         self._check_tensors()
+        self.dtype = commonest_float_type(
+            (array.dtype, array.shape)
+            for entry in manifest.tensors.values()
+            for array in entry.arrays.values()
+            if entry.scheme is None
+        )
         for name, expected in manifest.files.items():
             if digest(self.side_files.require(name).read_bytes()) != expected:
                 raise ConfigError(

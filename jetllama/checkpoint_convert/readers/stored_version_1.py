@@ -6,9 +6,10 @@ What this file takes the format to mean must never change. tests/released has sa
 from typing import Any
 
 import jax
+import numpy as np
 
 from jetllama.checkpoint_convert.arrays import PARTS, Groups, array_name
-from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index
+from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index, float_type
 from jetllama.errors import ConfigError
 from jetllama.files import Folder
 from jetllama.models.config import ModelConfig
@@ -40,6 +41,11 @@ class Version1Checkpoint(Checkpoint):
         self.side_files = folder.child(manifest["data"])
         self._groups = Groups(self.side_files.location)
         self._group_of = {name: manifest["groups"][name] for name in self.config.tensors}
+
+    def open_weights(self) -> None:
+        if self.scheme is None:
+            corner = self.read("embedding", (slice(0, 1), slice(0, 1)))
+            self.dtype = float_type(np.asarray(corner).dtype) or self.dtype
 
     def _scheme_of(self, name: str) -> Scheme | None:
         if self.scheme is None or name.endswith("_norm"):

@@ -62,4 +62,10 @@ def _parse_config(raw: dict[str, Any]) -> ModelConfig:
     return llama.parse_shape(raw, GEMMA, GemmaSettings.among(raw, activation=activation))
 
 
-GEMMA = Family("gemma", _parse_config, partial(build_decoder, layer=_layer), GemmaSettings)
+GEMMA = Family(
+    "gemma",
+    _parse_config,
+    partial(build_decoder, layer=_layer),
+    GemmaSettings,
+    overflows_float16=True,
+)

@@ -89,4 +89,10 @@ def _parse_config(raw: dict[str, Any]) -> ModelConfig:
     return replace(config, windows=parse_windows(raw, sliding))
 
 
-GEMMA2 = Family("gemma2", _parse_config, partial(build_decoder, layer=build_layer), Gemma2Settings)
+GEMMA2 = Family(
+    "gemma2",
+    _parse_config,
+    partial(build_decoder, layer=build_layer),
+    Gemma2Settings,
+    overflows_float16=True,
+)

@@ -78,7 +78,7 @@ def _parse_multimodal(raw: dict[str, Any]) -> ModelConfig:
     return replace(_parse_text(raw["text_config"]), family=GEMMA3)
 
 
-GEMMA3_TEXT = Family("gemma3_text", _parse_text, _build, Gemma3Settings)
+GEMMA3_TEXT = Family("gemma3_text", _parse_text, _build, Gemma3Settings, overflows_float16=True)
 GEMMA3 = Family(
     "gemma3",
     _parse_multimodal,
@@ -86,4 +86,5 @@ GEMMA3 = Family(
     Gemma3Settings,
     other_prefixes=(("language_model.", ""), ("model.language_model.", "model.")),
     unneeded=r"(model\.)?(vision_tower|multi_modal_projector)\..*",
+    overflows_float16=True,
 )

@@ -139,4 +139,5 @@ GPT_NEOX = Family(
     NeoXSettings,
     other_prefixes=(("lm_head.", "embed_out."),),
     unneeded=r".*\.attention\.(masked_)?bias",  # The causal mask.
+    too_fine_for_bfloat16=True,
 )

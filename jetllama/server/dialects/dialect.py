@@ -28,6 +28,7 @@ _HTTP_STATUSES = {
     errors.JetllamaError: 500,
     errors.RequestError: 400,
     errors.AuthenticationError: 401,
+    errors.ForbiddenError: 403,
     errors.NotFoundError: 404,
     errors.TooSlowError: 408,
     errors.BodyTooLargeError: 413,
@@ -42,7 +43,7 @@ def http_status(error: errors.JetllamaError) -> int:
 
 @dataclass(frozen=True)
 class Served:
-    """What a dialect knows of the model."""
+    """What a dialect knows of the model. Each tenant has its own."""
 
     name: str
     tokenizer: Tokenizer
@@ -78,7 +79,11 @@ class Query:
                 field="stream",
             )
 
-    def requests(self, intake: Intake) -> list[Request]:
+    @property
+    def has_chat(self) -> bool:
+        return any(isinstance(prompt, Conversation) for prompt in self.prompts)
+
+    def requests(self, intake: Intake, tenant: str = "") -> list[Request]:
         """A request for each prompt, tokenized and checked."""
         requests = []
         for index, prompt in enumerate(self.prompts):
@@ -88,6 +93,7 @@ class Query:
                 else:
                     requests.append(intake.request(prompt, self.params, bos=self.bos))
             requests[-1].lora = self.lora
+            requests[-1].tenant = tenant
         return requests
 
 

@@ -85,7 +85,8 @@ class BasicSampling(OpenAIBody):
     def sampling_over(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """Arguments for `SamplingParams`: the fields that were given, and otherwise `defaults`."""
         given = self.model_dump(include=set(_SAMPLING_FIELDS), exclude_none=True)
-        return {**defaults, **given}
+        is_beam_search = given.get("num_beams", 1) != 1  # Which does not sample.
+        return given if is_beam_search else {**defaults, **given}
 
 
 class StreamOptions(OpenAIBody):

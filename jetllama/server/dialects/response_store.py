@@ -14,6 +14,7 @@ from jetllama.errors import NotFoundError
 
 MAX_STORED = 10_000
 MAX_STORED_BYTES = 256 << 20
+_MOST_SHARES = 16  # A smaller share would not hold a long conversation.
 _REFERENCE_BYTES = 8
 _REPEATED_FIELDS = ("tools", "instructions", "text")
 Json = dict[str, Any]
@@ -37,7 +38,9 @@ def _encoded(value: Any) -> bytes:
 class ResponseStore:
     """When it is full, the least recently used go first."""
 
-    def __init__(self) -> None:
+    def __init__(self, tenants: int = 1) -> None:
+        """Each of that many tenants has a store, with its share of the room."""
+        self._shares = min(max(tenants, 1), _MOST_SHARES)
         self._records: OrderedDict[str, _Record] = OrderedDict()
         self._owners: dict[str, str] = {}  # The response of each output item, by their ids.
         self._pieces: dict[bytes, bytes] = {}  # The one copy of each.
@@ -57,7 +60,10 @@ class ResponseStore:
                 self._hold(own), held_repeated, held_inputs, held_outputs, output_ids
             )
             self._owners |= dict.fromkeys(output_ids, response["id"])
-            while len(self._records) > MAX_STORED or self.size > MAX_STORED_BYTES:
+            while (
+                len(self._records) * self._shares > MAX_STORED
+                or self.size * self._shares > MAX_STORED_BYTES
+            ):
                 self._drop(next(iter(self._records)))
 
     def response(self, response_id: str) -> Json:

@@ -7,7 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index, interpreting
+from jetllama.checkpoint_convert.checkpoint import (
+    Checkpoint,
+    Index,
+    commonest_float_type,
+    interpreting,
+)
 from jetllama.checkpoint_convert.readers.gguf.config import translate
 from jetllama.checkpoint_convert.readers.gguf.header import (
     GgufTensor,
@@ -79,6 +84,7 @@ class GgufCheckpoint(Checkpoint):
         labels = {self._find(tensor, header) for tensor in self.config.tensors.values()}
         check_unread(header.tensors, labels, "blk.")
         self._survey()
+        self.dtype = commonest_float_type((t.kind.name, t.shape) for t in header.tensors.values())
 
     def _take_rope_divisors(self, stored: GgufTensor | None) -> None:
         if stored is None:

@@ -1,0 +1,26 @@
+"""Names the model that gives a run's answers, so that another's never join them."""
+
+import hashlib
+
+from jetllama.checkpoint_convert.readers.peft import PeftAdapter
+from jetllama.engine.config import EngineConfig
+from jetllama.engine.source import Source
+from jetllama.files import open_folder
+
+
+def model_fingerprint(config: EngineConfig) -> str:
+    """It stays the same if the checkpoint is moved, or is run on other devices or in other batches."""
+    source = Source.open(config)
+    checkpoint = source.checkpoint
+    adapters = {
+        name: PeftAdapter(open_folder(path)).read(name, checkpoint.config, "float32", None).digest
+        for name, path in sorted(config.adapter_paths().items())
+    }
+    described = (
+        checkpoint.checksum(),
+        config.scheme(checkpoint.scheme),
+        config.quantize_kv_cache,
+        source.tokenizer().chat_template,
+        adapters,
+    )
+    return hashlib.blake2b(repr(described).encode(), digest_size=8).hexdigest()

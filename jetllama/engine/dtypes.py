@@ -1,0 +1,27 @@
+"""What `--dtype=auto` means: a type that keeps what the checkpoint's own type held."""
+
+import numpy as np
+
+from jetllama.engine.config import AUTO, EngineConfig
+from jetllama.errors import ConfigError
+from jetllama.kernels.select import select_backend
+from jetllama.models.family import Family
+
+
+def choose_dtype(
+    config: EngineConfig, family: Family, platform: str, stored: str, quantized: bool
+) -> str:
+    """For a checkpoint whose plain weights are `stored` in that type, and are to be `quantized` or not."""
+    has_float16 = platform != "tpu"
+    if config.dtype == "float16" and not has_float16:
+        raise ConfigError("a TPU has no float16; drop --dtype, or use bfloat16 or float32")
+    if config.dtype != AUTO:
+        return config.dtype
+    backend = select_backend(platform, np.dtype("float16"), config.portable_kernels)
+    overflows = family.overflows_float16 and backend.activation_dtype == np.float16
+    float16_serves = has_float16 and not overflows
+    if stored == "float32" and not quantized:
+        return "float32"
+    if float16_serves and (stored == "float16" or (quantized and family.too_fine_for_bfloat16)):
+        return "float16"
+    return "float32" if family.too_fine_for_bfloat16 else "bfloat16"
