@@ -1,6 +1,7 @@
 # From the repository's root:
 #   docker build -f deploy/Dockerfile -t jetllama:cpu .
 #   docker build -f deploy/Dockerfile -t jetllama:tpu --build-arg EXTRAS=[tpu] .
+#   docker run -e JETLLAMA_API_KEY -p 8000:8000 -p 9000:9000 jetllama:cpu
 
 FROM python:3.11-slim-bookworm AS build
 ARG EXTRAS=""
@@ -18,4 +19,5 @@ RUN useradd --uid 1000 --create-home jetllama && install -d -o jetllama /cache
 ENV PATH=/opt/jetllama/bin:$PATH XDG_CACHE_HOME=/cache
 USER 1000
 EXPOSE 8000 9000
+# On every interface, it needs a key or --allow_anonymous.
 ENTRYPOINT ["jetllama", "serve", "--host=0.0.0.0"]
