@@ -19,7 +19,7 @@ _DEFINERS: dict[Any, Any] = {
     str: flags.DEFINE_string,
     list[str]: flags.DEFINE_multi_string,
 }
-_FLAG = re.compile(r"--[A-Za-z][\w-]*(=.*)?", re.DOTALL)
+_FLAG = re.compile(r"--([A-Za-z][\w-]*)?")
 _SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 _ALIASES = {"model_name": "model"}
 
@@ -63,12 +63,20 @@ def same_option(group: type, name: str) -> Any:
     return field(default=original.default, metadata=original.metadata)
 
 
+def _looks_like_a_flag(argument: str, values: flags.FlagValues) -> bool:
+    """absl also takes a name after a single hyphen."""
+    name = argument.partition("=")[0]
+    return bool(_FLAG.fullmatch(name)) or (name.startswith("-") and name[1:] in values)
+
+
 def _underscored(arguments: Sequence[str], values: flags.FlagValues) -> list[str]:
     """Respells the flags' names, and leaves alone what is the value of the flag before it."""
     respelt: list[str] = []
     is_value = False
     for argument in arguments:
-        if is_value and _FLAG.fullmatch(argument):  # As when a shell's variable is empty.
+        if is_value and _looks_like_a_flag(
+            argument, values
+        ):  # As when a shell's variable is empty.
             raise ConfigError(f"{respelt[-1]} has no value; write it as {respelt[-1]}=VALUE")
         if is_value or not (argument.startswith("--") and argument[2:3].isalpha()):
             respelt.append(argument)
@@ -124,7 +132,7 @@ def as_arguments(groups: Sequence[type], values: Mapping[str, Any]) -> list[str]
     for name, value in values.items():
         flag = name.removeprefix("--").replace("-", "_")
         items = value if isinstance(value, list) else [value]
-        if flag in types and (not items or None in items):
+        if _ALIASES.get(flag, flag) in types and (not items or None in items):
             raise ConfigError(
                 f"`{name}` has no value; give one, in quotes if it starts with #, or remove it"
             )

@@ -138,6 +138,7 @@ class OpenAIClient:
             "prompt": sample.prompt,
             "max_tokens": sample.max_tokens,
             "temperature": 0,
+            "repetition_penalty": 1,  # Or a server may take one from its checkpoint.
         }
         if self._config.ignore_eos:
             body["ignore_eos"] = True

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from typing import Any
 
 import jax
 
@@ -21,16 +20,19 @@ logger = logging.getLogger(__name__)
 Loops = EngineLoop | Replicas  # The drivers that run our own scheduler.
 
 
-def _own_devices(config: EngineConfig) -> list[Any]:
-    if config.data_parallel > 1:
-        devices.offer_cpu_devices(config.data_parallel * (config.tensor_parallel or 1))
-    return devices.find_devices()
+def _adapters(source: Source) -> AdapterLibrary:
+    source.checkpoint.open_weights()  # Which settles their type.
+    dtype = source.dtype(jax.default_backend())
+    return AdapterLibrary(source.config, source.checkpoint.config, dtype)
 
 
-def _layouts(source: Source, found: list[Any]) -> list[Layout]:
-    """One for each replica."""
+def _layouts(source: Source) -> list[Layout]:
+    """One for each replica, on this host's devices."""
     replicas = source.config.data_parallel
     each = source.config.tensor_parallel
+    if replicas > 1:
+        devices.offer_cpu_devices(replicas * (each or 1))
+    found = devices.find_devices()
     layouts = [source.layout(group) for group in devices.replica_devices(found, replicas, each)]
     if advice := devices.idle_devices_advice(len(found), replicas, layouts[0].partition.devices):
         logger.warning("%s", advice)
@@ -46,13 +48,13 @@ def start_loop(
     """
     source = Source.open(config)
     tokenizer = source.tokenizer()  # First, since a bad one is found faster than weights are read.
-    found = jax.devices() if clustered else _own_devices(config)
-    adapters = AdapterLibrary(config, source.checkpoint.config, source.dtype(found[0].platform))
     if clustered and config.draft_checkpoint_path:
         raise ConfigError("--draft_checkpoint_path cannot be used on several hosts")
     if clustered:
+        adapters = _adapters(source)
         return EngineLoop(cluster.load_leader(source), tokenizer, max_queue, adapters=adapters)
-    first, *others = _layouts(source, found)
+    first, *others = _layouts(source)
+    adapters = _adapters(source)
     unprofiled = replace(source, config=replace(config, profile_dir=None))  # JAX has one profiler.
     runners = [source.load(first), *map(unprofiled.load, others)]
     intake = Intake(tokenizer, Bounds.of(first))

@@ -59,6 +59,7 @@ class Scheduler:
         self.ended: Counter[str] = Counter()  # Sequences, by tenant.
         self._widths: Counter[str] = Counter()  # Of the running jobs, by tenant.
         self._crowded_out: Job | None = None  # Whose turn it was, if the last step had no room.
+        self._since_a_large_one = 0  # Admissions.
         self._proposer = proposer
         self._draft_rows = draft_rows
         self._free_slots = list(reversed(range(batch_size)))
@@ -111,6 +112,8 @@ class Scheduler:
         if self.counts["preemptions"] == preemptions:  # Otherwise pages are already short.
             while self.waiting and plan.tokens < self.token_budget and self._admit(plan):
                 self._extend(plan, self.running[-1])
+        if self.waiting and self.width == self.batch_size:  # Even if the budget ran out first.
+            self._crowded_out = self._next_job()
         return plan
 
     def record(self, plan: Plan, output: StepOutput) -> None:
@@ -182,7 +185,7 @@ class Scheduler:
 
     def _admit(self, plan: Plan) -> bool:
         """Gives the first waiting job a slot and pages, if there is room for it."""
-        job = self.waiting.first(self._widths)
+        job = self._next_job()
         request = job.request
         sequence = job.sequences[0]
         if sequence.pending:
@@ -191,6 +194,7 @@ class Scheduler:
             self._crowded_out = job
             return False  # Those behind it wait too, or it would starve.
         self.waiting.admit(job)
+        self._since_a_large_one = 0 if self._is_large(job) else self._since_a_large_one + 1
         self.running.append(job)
         self.width += job.width
         self._widths[request.tenant] += job.width
@@ -208,6 +212,16 @@ class Scheduler:
             self.counts["prefix_hit_tokens"] += sequence.computed
         return True
 
+    def _is_large(self, job: Job) -> bool:
+        return 2 * len(job.sequences[0].tokens) > self.pages.count * self.pages.size
+
+    def _next_job(self) -> Job:
+        """A job that takes most of the cache runs nearly alone, so others get a batch between two."""
+        heads = self.waiting.heads(self._widths)
+        if self._since_a_large_one >= self.batch_size:
+            return heads[0]
+        return next((job for job in heads if not self._is_large(job)), heads[0])
+
     def _take_room(self, job: Job) -> bool:
         """Gives it its first pages, if the batch, the adapters and the cache all have room."""
         return (
@@ -223,7 +237,7 @@ class Scheduler:
         That one keeps at least as much as the other will have, so they do not take it back and forth.
         """
         job, self._crowded_out = self._crowded_out, None
-        if job is None or job.done or not self.running:
+        if job is None or job.done or not self.running or self._is_large(job):
             return
         wanted = self._widths[job.request.tenant] + job.width
         ((greediest, width),) = self._widths.most_common(1)

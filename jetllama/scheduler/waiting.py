@@ -96,13 +96,13 @@ class WaitingJobs:
         self._queue_of(job).put_back(job)
         self._count += 1
 
-    def first(self, widths: Counter[str]) -> Job:
-        """The job whose turn it is, given how much of the batch each tenant has."""
+    def heads(self, widths: Counter[str]) -> list[Job]:
+        """Each tenant's next job, in their turns' order, given how much of the batch each has."""
         waiting = (tenant for tenant, queue in self._queues.items() if queue)
-        return self._queues[min(waiting, key=widths.__getitem__)].first()
+        return [self._queues[each].first() for each in sorted(waiting, key=widths.__getitem__)]
 
     def admit(self, job: Job) -> None:
-        """Removes the job that `first` gave, and passes the turn on."""
+        """Removes a job that `heads` gave, and passes the turn on."""
         self._queue_of(job).admit(job)
         self._queues.move_to_end(job.request.tenant)
         self._count -= 1

@@ -111,6 +111,7 @@ class _Routes:
         """Checks the key, which `kind` knows where to find."""
         call = call_of(request.scope)
         call.tenant = self._service.tenants.authenticate(kind.api_key(request.headers))
+        self._service.hold_place(call)
         return call.tenant
 
     async def _card(self, tenant: Tenant, name: str) -> Json:
@@ -272,7 +273,8 @@ def _add_probes(app: fastapi.FastAPI, service: Service) -> None:
     @app.get("/metrics")
     async def metrics(request: fastapi.Request) -> Response:
         viewer = service.tenants.find(OpenAIDialect.api_key(request.headers))
-        text = prometheus_client.generate_latest(service.metrics.seen_by(viewer))
+        seen = service.metrics.seen_by(viewer, among_others=len(service.tenants) > 1)
+        text = prometheus_client.generate_latest(seen)
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 

@@ -35,6 +35,7 @@ def _http_server(
     service: Service, settings: Settings, tls: network.Tls | None, connections: int
 ) -> HttpServer:
     config = settings.server
+    service.connections = connections
     if config.orchestrator == "jetstream":
         app = build_probes(service, config.audience)
     else:

@@ -101,6 +101,24 @@ class _NamedCollector(Collector):
         yield adapters
 
 
+class _WithoutPrompts(Collector):
+    """On a quiet server, two readings of these would give the size of one request, and its hits."""
+
+    _HIDDEN = (
+        "jetllama_prompt_tokens",
+        "jetllama_prefix_hit_tokens",
+        "jetstream_request_input_length",
+        "jetstream_request_output_length",
+        "jetstream_time_per_prefill_token",
+    )
+
+    def __init__(self, whole: Collector) -> None:
+        self._whole = whole
+
+    def collect(self) -> Iterator[Metric]:
+        return (each for each in self._whole.collect() if not each.name.startswith(self._HIDDEN))
+
+
 class Metrics:
     """A server's registry."""
 
@@ -143,10 +161,12 @@ class Metrics:
         )
         self._waited = histogram("wait_time_per_request", "Seconds spent waiting.", _SECONDS)
 
-    def seen_by(self, viewer: Tenant) -> CollectorRegistry:
+    def seen_by(self, viewer: Tenant, *, among_others: bool = False) -> CollectorRegistry:
+        """`among_others` is for a server that has several tenants."""
         stats = self._reporter.stats() if self._reporter else Stats()
         registry = CollectorRegistry()
-        registry.register(self._registry)
+        hides_prompts = among_others and Permission.METRICS not in viewer.permissions
+        registry.register(_WithoutPrompts(self._registry) if hides_prompts else self._registry)
         registry.register(_NamedCollector(self._model, self._calls, stats, viewer))
         return registry
 

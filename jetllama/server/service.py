@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -9,7 +11,13 @@ from typing import TypeVar
 
 from jetllama.chat.answers import Answers
 from jetllama.chat.templates import profile_of
-from jetllama.errors import RequestError, TooSlowError, UnavailableError, UnsupportedError
+from jetllama.errors import (
+    OverloadedError,
+    RequestError,
+    TooSlowError,
+    UnavailableError,
+    UnsupportedError,
+)
 from jetllama.runtime.driver import Driver
 from jetllama.scheduler.request import Request
 from jetllama.server import limits
@@ -20,7 +28,7 @@ from jetllama.server.fair_threads import FairThreads
 from jetllama.server.grammar_trials import GrammarTrials
 from jetllama.server.metrics import Metrics
 from jetllama.server.streams import Pacer, Stream
-from jetllama.server.tenants import Tenants
+from jetllama.server.tenants import NOBODY, Tenants
 from jetllama.tokenization.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -59,6 +67,8 @@ class Service:
         self.stalled = False
         self.open_streams: set[Stream] = set()
         self.tenants = tenants or Tenants()
+        self.connections = math.inf  # The most that the HTTP port takes, if it is ours.
+        self._open_calls: Counter[str] = Counter()  # Over HTTP, by tenant.
         self._preparing_threads = FairThreads(limits.PREPARING_THREADS)
         self._grammar_threads = FairThreads(limits.GRAMMAR_THREADS)
         # Only one, since each piece of large work takes much memory and a share of the GIL.
@@ -73,6 +83,16 @@ class Service:
     @cached_property
     def _pacer(self) -> Pacer:
         return Pacer(asyncio.get_running_loop())
+
+    def hold_place(self, call: Call) -> None:
+        """Counts an HTTP call until `free_place`. One of several keys gets half the connections."""
+        self._open_calls[call.tenant.name] += 1
+        if len(self.tenants) > 1 and self._open_calls[call.tenant.name] > self.connections / 2:
+            raise OverloadedError("this key has too many requests open; try again shortly")
+
+    def free_place(self, call: Call) -> None:
+        if call.tenant != NOBODY:
+            self._open_calls[call.tenant.name] -= 1
 
     async def in_thread(self, tenant: str, size: int, work: Callable[[], T]) -> T:
         """For work that may be slow whatever its `size` in bytes, as a chat template's is."""

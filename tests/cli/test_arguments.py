@@ -121,6 +121,7 @@ def test_a_list_repeats_a_flag_that_can_be_repeated(tmp_path):
         ("5: 1", "`5` must be"),
         ("api_key:", "`api_key` has no value"),
         ("api_key: #9fK2x", "in quotes if it starts with #"),
+        ("model_name:", "`model_name` has no value"),
         ("api_key: []", "`api_key` has no value"),
         ("tls_cert:\ntls_key: null", "`tls_cert` has no value"),
         ("api_key: one\napi_key: secret", "line 2 repeats a name"),

@@ -12,14 +12,16 @@ def submit_long(toy, tenant, **options):
     return toy.submit([7, 8], 30, tenant=tenant, logit_bias={9: 1}, **options)
 
 
-def test_a_newcomer_gets_its_share_of_a_full_batch_whatever_the_floods_priority():
-    toy = Toy(pages=64, batch_size=4, budget=16, max_queue=4)
+@pytest.mark.parametrize("budget", [4, 16])
+def test_a_newcomer_gets_its_share_of_a_full_batch_whatever_the_floods_priority(budget):
+    toy = Toy(pages=64, batch_size=4, budget=budget, max_queue=4)
     flood = [submit_long(toy, "flood", priority=-9) for _ in range(8)]
     with pytest.raises(OverloadedError):
         submit_long(toy, "flood")
-    toy.step()
+    while len(toy.scheduler.running) < 4:
+        toy.step()
     others = [submit_long(toy, "other") for _ in range(3)]
-    for _ in range(8):
+    for _ in range(16):
         toy.step()
     assert (
         sorted(job.request.tenant for job in toy.scheduler.running) == ["flood"] * 2 + ["other"] * 2
@@ -35,6 +37,15 @@ def test_with_one_slot_tenants_take_turns():
     toy.finish()
     order = "".join(each.tenant for each in sorted(requests, key=lambda each: each.started_at))
     assert order in ("ababab", "bababa")
+
+
+def test_prompts_that_fill_the_cache_leave_others_a_batch_between_them():
+    toy = Toy(pages=8, batch_size=4, budget=32)
+    requests = [toy.submit([n + 1] * 29, 2, tenant="a") for n in range(3)]
+    requests += [toy.submit([7], 2, tenant="b") for _ in range(12)]
+    toy.finish()
+    order = "".join(each.tenant for each in sorted(requests, key=lambda each: each.started_at))
+    assert order == "bbbba" * 3 and not toy.scheduler.counts["preemptions"]
 
 
 arrivals = st.tuples(

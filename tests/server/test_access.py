@@ -1,6 +1,8 @@
 """Keys as people write them, and who may call a server that has none."""
 
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from fastapi.testclient import TestClient
@@ -11,7 +13,7 @@ from jetllama.server.config import ServerConfig
 from jetllama.server.http_api import build_app
 from jetllama.server.metrics import Metrics
 from jetllama.server.service import Service
-from jetllama.server.tenants import Permission
+from jetllama.server.tenants import Permission, Tenants, unnamed_keys
 from tests import checkpoints as ck
 from tests.cli.test_arguments import parse
 from tests.processes import assert_refused, jetllama
@@ -43,6 +45,8 @@ def test_a_key_in_yaml_is_the_text_that_was_written(tmp_path, key):
     ("arguments", "words"),
     [
         (["--api_key", "--quantize_weights"], "--api_key has no value"),
+        (["--api_key", "-quantize_weights"], "--api_key has no value"),
+        (["--api_key", "--", "model"], "--api_key has no value"),
         (["--api_key= \n"], "is empty"),
         (["--api_key=secrét"], "plain ASCII"),
         (["--api_key=secret", "--api_key=secret"], "the same API key"),
@@ -130,3 +134,22 @@ def test_where_another_program_binds_the_port_the_clients_address_decides(servic
     app = build_app(service, "tiny", False, audience=ServerConfig(allow_anonymous=allowed).audience)
     client = TestClient(app, "http://127.0.0.1", client=("192.0.2.1", 5000))
     assert client.get("/v1/models").status_code == status
+
+
+def test_one_key_cannot_hold_every_connection(llm, monkeypatch):
+    service = Service(llm._loop, Metrics(None), Tenants(unnamed_keys(["one", "two"])))
+    service.connections = 2
+    entered, released = threading.Event(), threading.Event()
+    monkeypatch.setattr(
+        service.intake, "encode", lambda *_: (entered.set(), released.wait(), [5])[2]
+    )
+    one, two = ({"authorization": f"Bearer {key}"} for key in ("one", "two"))
+    with TestClient(build_app(service, "tiny", False)) as client, ThreadPoolExecutor() as threads:
+        slow = threads.submit(client.post, "/tokenize", json={"prompt": "Hi"}, headers=one)
+        try:
+            assert entered.wait(60)
+            statuses = [client.get("/v1/models", headers=key).status_code for key in (one, two)]
+        finally:
+            released.set()
+        assert statuses == [429, 200] and slow.result().is_success
+        assert client.get("/v1/models", headers=one).is_success

@@ -177,6 +177,9 @@ def test_adapters_and_names_need_their_permissions(server):
     assert names_seen({}) == names_seen({"authorization": "Bearer wrong"}) == set()
     assert names_seen(bearer("ada")) == {"secret-model", "ada"}
     assert eventually(lambda: names_seen(bearer("ops")) == {"secret-model", "private", *KEYS})
+    pages = {t: httpx.get(f"{server.url}/metrics", headers=bearer(t)).text for t in ("ada", "ops")}
+    for name in ("prompt_tokens", "prefix_hit_tokens", "input_length"):
+        assert name in pages["ops"] and name not in pages["ada"]
     assert not any(key in server.log for key in KEYS.values())
 
 
