@@ -55,7 +55,7 @@ async def over_sse(server: Server) -> AsyncIterator[Ask]:
     async def ask(tokens: int) -> AsyncIterator[int]:
         messages = [{"role": "user", "content": fresh_text()}]
         body = json.dumps({"messages": messages, "max_tokens": tokens, "stream": True})
-        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nConnection: close\r\n"
+        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
         reader, writer = await asyncio.open_connection(place.hostname, place.port)
         try:
             writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())

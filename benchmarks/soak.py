@@ -25,7 +25,7 @@ from jetllama.server.protocol import DecodeRequest, Stub
 
 CLIENTS = 64
 DAWDLERS = 200  # Connections at a time.
-HALF_A_BODY = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{"
+HALF_A_BODY = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{"
 EXTRAS = [{}, {"top_p": 0.9}, {"n": 2}, {"logprobs": 2}, {"presence_penalty": 1}, {"priority": 5}]
 
 

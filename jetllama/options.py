@@ -21,6 +21,8 @@ _DEFINERS: dict[Any, Any] = {
 }
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)?")
 _SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+# After any other flag, a word that looks like a flag means that a shell's variable was empty.
+_FREE_TEXT = ("--prompt", "--system")
 _ALIASES = {"model_name": "model"}
 
 
@@ -74,9 +76,7 @@ def _underscored(arguments: Sequence[str], values: flags.FlagValues) -> list[str
     respelt: list[str] = []
     is_value = False
     for argument in arguments:
-        if is_value and _looks_like_a_flag(
-            argument, values
-        ):  # As when a shell's variable is empty.
+        if is_value and respelt[-1] not in _FREE_TEXT and _looks_like_a_flag(argument, values):
             raise ConfigError(f"{respelt[-1]} has no value; write it as {respelt[-1]}=VALUE")
         if is_value or not (argument.startswith("--") and argument[2:3].isalpha()):
             respelt.append(argument)

@@ -51,7 +51,7 @@ def test_a_failing_replica_stops_alone_and_is_sent_no_more(tiny):
         healthy, doomed = llm._loop.loops
         bystander = llm.stream(PREFIXES[0], ck.greedy(150))
         tokens = list(next(bystander).token_ids)
-        healthy._submitted += 100  # It looks busy, so the next requests go to the other.
+        healthy._submitted[""] += 100  # It looks busy, so the next requests go to the other.
         doomed.runner.run = broken
         for _ in range(3):
             with pytest.raises(StepError):

@@ -95,7 +95,10 @@ def test_a_request_picks_its_adapter_by_name(tiny, adapters, server, client):
         post(server, "/v1/messages", model="qv", messages=hi, max_tokens=2).json()["model"] == "qv"
     )
     assert post(server, "/tokenize", model="qv", prompt="Hi").status_code == 200
-    assert 'max_lora="2",running_lora_adapters="all,qv"' in httpx.get(f"{server.url}/metrics").text
+    assert (
+        'max_lora="2",running_lora_adapters="all,qv"'
+        in httpx.get(f"{server.url}/metrics", headers={"authorization": f"Bearer {KEY}"}).text
+    )
 
 
 def test_an_unknown_name_is_an_error(server, client):

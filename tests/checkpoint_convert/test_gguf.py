@@ -197,7 +197,9 @@ def test_a_byte_level_tokenizer_and_its_template_come_out_as_they_went_in(smol, 
     from_folder = load_tokenizer(files.open_folder(smol))
     messages = [{"role": "user", "content": "Hi"}]
     assert encode_chat(ours, messages) == encode_chat(from_folder, messages)
-    assert (ours.stop_ids, ours.pieces) == (from_folder.stop_ids, from_folder.pieces)
+    assert ours.pieces == from_folder.pieces
+    also_in_llama_cpp = {ours.specials[name] for name in ("<|endoftext|>", "<reponame>")}
+    assert ours.stop_ids == from_folder.stop_ids | also_in_llama_cpp
 
 
 def test_llama_2s_tokenizer_comes_out_as_it_went_in(data, tmp_path):

@@ -26,7 +26,7 @@ resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30))
 main(["serve", *sys.argv[1:]])
 """
 TIMEOUT = 3
-POST = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n"
+POST = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +107,9 @@ def test_a_thousand_silent_connections_and_half_sent_bodies_are_dropped(server):
 
 def test_a_request_that_trickles_in_gets_no_more_time(server):
     with contextlib.ExitStack() as stack:
-        connection = connect(stack, http_port(server), b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n")
+        connection = connect(
+            stack, http_port(server), b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+        )
         assert connection.recv(4096).startswith(b"HTTP/1.1 200")
         connection.sendall(POST + b"X: ")
         with pytest.raises(ConnectionError):
@@ -116,10 +118,12 @@ def test_a_request_that_trickles_in_gets_no_more_time(server):
 
 def test_a_connection_that_is_idle_between_requests_is_kept(server):
     with contextlib.ExitStack() as stack:
-        idle = connect(stack, http_port(server), b"HEAD /health HTTP/1.1\r\nHost: x\r\n\r\n")
+        idle = connect(
+            stack, http_port(server), b"HEAD /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+        )
         assert idle.recv(4096).startswith(b"HTTP/1.1 200")
         until_closed(connect(stack, http_port(server)))  # The timeout passes.
-        idle.sendall(b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n")
+        idle.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
         assert idle.recv(4096).startswith(b"HTTP/1.1 200")
 
 
@@ -128,7 +132,7 @@ def test_a_connection_that_is_idle_between_requests_is_kept(server):
     [
         (POST + b"X: " + b"x" * 100_000, 431),
         (POST + b"X: x\r\n" * 12_000 + b"\r\n", 431),
-        (b"GET /health HTTP/1.1\r\nHost: x\r\nX: " + b"x" * 60_000 + b"\r\n\r\n", 200),
+        (b"GET /health HTTP/1.1\r\nHost: localhost\r\nX: " + b"x" * 60_000 + b"\r\n\r\n", 200),
         (POST + b"Content-Length: 5000000\r\n\r\n", 413),
         (POST + b"Transfer-Encoding: chunked\r\n\r\nnonsense\r\n", 400),
         (b"\x16\x03\x01 TLS\r\n\r\n", 400),
@@ -223,7 +227,7 @@ def test_grammars_work_after_their_worker_is_killed(server):
 def test_a_stray_line_after_a_body_spoils_neither_that_reply_nor_the_next(server):
     data = json.dumps({"prompt": [5], "max_tokens": 2}).encode()
     request = POST + b"Content-Length: %d\r\n\r\n%b\r\n" % (len(data), data)
-    last = b"GET /health HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n"
+    last = b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n"
     with contextlib.ExitStack() as stack:
         replies = until_closed(connect(stack, http_port(server), request * 2 + last))
     assert replies.count(b"HTTP/1.1 200") == replies.count(b"HTTP/1.1 ") == 3

@@ -5,6 +5,7 @@ import signal
 import socket
 import ssl
 import time
+from collections import Counter
 
 import grpc
 import httpx
@@ -80,10 +81,13 @@ def logged(server, call_id):
 
 
 def counted(server):
-    families = text_string_to_metric_families(httpx.get(f"{server.url}/metrics").text)
+    families = text_string_to_metric_families(httpx.get(f"{server.url}/metrics", headers=KEY).text)
     samples = [s for each in families for s in each.samples if s.name == "jetllama_requests_total"]
     assert all(sample.labels["model"] == "tiny" for sample in samples)
-    return {(each.labels["route"], each.labels["outcome"]): each.value for each in samples}
+    counts = Counter()
+    for each in samples:
+        counts[each.labels["route"], each.labels["outcome"]] += each.value
+    return counts
 
 
 def test_each_outcome_on_each_protocol_is_logged_and_counted_once(server):
@@ -231,7 +235,7 @@ def test_tls_clients_that_read_slowly_or_close_oddly_do_no_harm(endless, tmp_pat
     write_certificate(cert, key)
     flags = [f"--tls_cert={cert}", f"--tls_key={key}", "--client_timeout=0.5"]
     body = json.dumps({"prompt": [5] * 1000, "n": 24, "echo": True, "logprobs": 20}).encode()
-    head = b" HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
+    head = b" HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
     context = ssl.create_default_context(cafile=cert)
 
     def send(request):

@@ -5,13 +5,14 @@ import asyncio
 from jetllama.server.dialects.dialect import Query
 from jetllama.server.metrics import Metrics
 from jetllama.server.service import Service
+from jetllama.server.tenants import ANYONE
 from tests import checkpoints as ck
 from tests.processes import eventually
 
 
 def test_a_reader_that_has_read_nothing_holds_no_pages_and_loses_no_tokens(endless):
     async def read_late(service):
-        metric = service.metrics.registry.get_sample_value
+        metric = service.metrics.seen_by(ANYONE).get_sample_value
         answers = await service.admit(Query(prompts=[[0, 5]], params=ck.greedy(100)), size=0)
         with service.stream(answers.requests) as stream:
             await asyncio.to_thread(

@@ -66,7 +66,7 @@ def post(server, body):
         json.dumps(body).encode(),
     )
     connection.sendall(
-        b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b"
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b"
         % (len(data), data)
     )
     return connection
