@@ -36,11 +36,11 @@ def fragile(self, state, step):
 Runner.run = fragile
 from jetllama.scheduler.grammar import Grammars
 compile = Grammars.compile
-def held(self, params):
+def held(self, params, tenant):
     print("COMPILING", flush=True)
     while os.path.exists(params.regex):
         time.sleep(0.01)
-    return compile(self, params)
+    return compile(self, params, tenant)
 Grammars.compile = held
 sys.modules["tensorflow"] = sys.modules["torch"] = sys.modules["jetstream"] = None
 main(["serve", *sys.argv[1:]])
