@@ -39,10 +39,8 @@ def _our_code() -> bytes:
     for path in installed.source_files():
         with suppress(FileNotFoundError):
             digest.update(path.read_bytes())
-    return (
-        digest.digest()
-        + f"{jax.__version__} {jaxlib.version.__version__} {flax.__version__}".encode()
-    )
+    loaded_versions = f"{jax.__version__} {jaxlib.version.__version__} {flax.__version__}"
+    return digest.digest() + loaded_versions.encode()
 
 
 def _is_ours(layout: Layout) -> bool:

@@ -4,6 +4,7 @@ import logging
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, RandomCheckpoint
@@ -131,7 +132,12 @@ class Source:
             checkpoint = self.checkpoint
             imported = replace(self, config=config).formats() if checkpoint.scheme else None
             layout = Layout.of(
-                config, checkpoint.config, checkpoint.scheme, devices, imported, checkpoint.dtype
+                config,
+                checkpoint.config,
+                checkpoint.scheme,
+                devices,
+                imported=imported,
+                stored_dtype=checkpoint.dtype,
             )
             if config.draft_checkpoint_path:
                 layout = replace(layout, draft_bytes=self.draft(layout)[1].total_bytes)
@@ -154,11 +160,8 @@ class Source:
         layout = memory.fit(self.config, plan, room, whole=role is not None)
         self.checkpoint.open_weights()  # Only now, so that a refusal costs no download.
         opened = plan(self.config)
-        if (opened.model, opened.formats, opened.backend) != (
-            layout.model,
-            layout.formats,
-            layout.backend,
-        ):
+        what_files_may_correct = attrgetter("model", "formats", "backend")
+        if what_files_may_correct(opened) != what_files_may_correct(layout):
             layout = memory.fit(self.config, plan, room, whole=role is not None)
         self._log_cuts(layout, wanted=opened)
         return layout

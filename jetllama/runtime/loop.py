@@ -71,9 +71,8 @@ class EngineLoop:
         self.runner = runner
         self._runners = [runner, draft.runner] if draft else [runner]
         self.intake = intake or Intake(tokenizer, Bounds.of(layout))
-        self.adapters = adapters or AdapterLibrary(
-            EngineConfig(), layout.model, "float32"
-        )  # Empty.
+        # A default config has adapters off, so that library's type is never used.
+        self.adapters = adapters or AdapterLibrary(EngineConfig(), layout.model, dtype="float32")
         self.scheduler = Scheduler(
             PageAllocator(layout.pages, layout.page_size),
             batch_size=layout.sequences,
@@ -126,10 +125,11 @@ class EngineLoop:
         if not self.live:
             return past
         loaded = scheduler.adapters.loaded
+        stalled = self.stalled
         return replace(
             past,
-            live_replicas=int(not self.stalled),
-            stalled_replicas=int(self.stalled),
+            live_replicas=0 if stalled else 1,
+            stalled_replicas=1 if stalled else 0,
             waiting=len(scheduler.waiting),
             slots=scheduler.batch_size,
             slots_used=scheduler.width,
@@ -166,11 +166,8 @@ class EngineLoop:
         with self._lock:
             self.live = False
         self._inbox.put(lambda: None)  # Wakes an idle loop.
-        if (
-            self._thread.is_alive()
-            and not self.stalled
-            and threading.current_thread() is not self._thread
-        ):
+        will_end = self._thread.is_alive() and not self.stalled
+        if will_end and threading.current_thread() is not self._thread:
             self._thread.join()
 
     def turn(self) -> None:

@@ -32,7 +32,9 @@ def _added_piece(name: str, alphabet: dict[int, int]) -> bytes:
     """An added token may be spelt in a byte-level vocabulary's letters, or be the text itself."""
     if name.isprintable() and " " not in name:
         with suppress(UnicodeError):
-            return name.translate(alphabet).encode("latin-1").decode().encode()
+            piece = name.translate(alphabet).encode("latin-1")
+            piece.decode()  # Bytes that are not whole characters mean that it was plain text.
+            return piece
     return name.encode()
 
 
