@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Compiling every installed module takes minutes, so only those that get imported are compiled.
 INSTALL := PYTHONWARNINGS='ignore:Editable installation' $(PIP) --no-compile
-PRECOMPILE := $(BIN)/python -c 'import jetllama.cli.chat, jetllama.cli.serve, jetllama.server.serve, jetllama.server.frontend'
+PRECOMPILE := $(BIN)/python -c 'import jetllama.cli.chat, jetllama.cli.serve, jetllama.server.serve, jetllama.server.process.frontend'
 unexport PYTHONDONTWRITEBYTECODE
 # A file's tests share servers, so each file stays with one worker. The oracles get one thread each,
 # because OpenMP threads spin while another worker has their core.

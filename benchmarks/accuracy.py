@@ -5,8 +5,8 @@ from pathlib import Path
 
 from jetllama import EngineConfig
 from jetllama.analysis.evaluate import evaluate_each
-from jetllama.files import read_text
 from jetllama.quantization.schemes import DEFAULT_SCHEME, SCHEMES
+from jetllama.util.files import read_text
 
 
 def main(text: str, checkpoint: str | None = None) -> None:

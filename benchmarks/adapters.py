@@ -11,10 +11,10 @@ from measuring import decode_rate, prefill_rate
 from safetensors.numpy import save_file
 
 from jetllama import LLM
-from jetllama.engine.config import DEFAULT_CHECKPOINT
-from jetllama.models.adapters import adaptable
+from jetllama.api.config import DEFAULT_CHECKPOINT
 from jetllama.models.config import ModelConfig
-from jetllama.tables import markdown_table
+from jetllama.models.lora import adaptable
+from jetllama.util.tables import markdown_table
 
 ROUNDS = 15
 ADAPTERS = 8

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from measuring import fresh_prompt
 
-from jetllama.tables import markdown_table
+from jetllama.util.tables import markdown_table
 
 SIZES = (2500, 10_000, 40_000)
 

@@ -10,8 +10,8 @@ from typing import Any
 from unittest import mock
 
 from jetllama import EngineConfig
-from jetllama.checkpoint_convert import digests
-from jetllama.engine.source import Source
+from jetllama.checkpoint_convert.stored import digests
+from jetllama.engine.loading.model_loader import Source
 
 _ROUNDS = 7
 

@@ -17,10 +17,10 @@ from jetllama import EngineConfig
 from jetllama.analysis.evaluate import compare, for_scoring, logprobs_of
 from jetllama.bench.datasets import is_json, read_entries
 from jetllama.chat.templates import encode_chat
-from jetllama.engine.source import Source
-from jetllama.files import read_text
+from jetllama.engine.loading.model_loader import Source
 from jetllama.quantization.schemes import SCHEMES
 from jetllama.tokenization.tokenizer import Tokenizer
+from jetllama.util.files import read_text
 
 WINDOW = 1024
 

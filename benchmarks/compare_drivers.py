@@ -17,8 +17,8 @@ from jetllama import LLM, SamplingParams
 from jetllama.bench.config import BenchConfig
 from jetllama.bench.datasets import make_samples
 from jetllama.bench.load import run_benchmark
-from jetllama.tables import markdown_table
 from jetllama.tokenization.loading import load_tokenizer
+from jetllama.util.tables import markdown_table
 
 FLAGS = {"quantize_weights": True, "quantize_kv_cache": True, "max_cache_length": 2048}
 

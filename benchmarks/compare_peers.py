@@ -18,11 +18,11 @@ from measuring import bandwidth, bytes_per_token, decode_rate, prefill_rate
 from peers import TEMPERATURE, TOP_K, TOP_P
 
 from jetllama import LLM
-from jetllama.engine.config import DEFAULT_CHECKPOINT
-from jetllama.files import cache_folder, open_folder
+from jetllama.api.config import DEFAULT_CHECKPOINT
 from jetllama.kernels.cpu.limits import thread_count
 from jetllama.quantization.schemes import INT4_BLOCKWISE
-from jetllama.tables import markdown_table
+from jetllama.util.files import cache_folder, open_folder
+from jetllama.util.tables import markdown_table
 
 MEASURES = {  # streams, context, steps, sampled
     "prefill": (1, 256, 0, False),

@@ -6,7 +6,7 @@ from statistics import median
 from measuring import bandwidth, bytes_per_token, decode_rate
 
 from jetllama import LLM
-from jetllama.tables import markdown_table
+from jetllama.util.tables import markdown_table
 
 
 def main(checkpoint: str | None = None) -> None:

@@ -21,8 +21,8 @@ import grpc
 import psutil
 from measuring import fresh_prompt, serving
 
-from jetllama.server.protocol import DecodeRequest, Stub
-from jetllama.tables import markdown_table
+from jetllama.server.grpc.protocol import DecodeRequest, Stub
+from jetllama.util.tables import markdown_table
 
 HERE = Path(__file__).parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # For its tokenizer.

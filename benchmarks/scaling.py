@@ -6,7 +6,7 @@ import psutil
 from measuring import decode_rate, fresh_prompt, greedy, prefill_rate
 
 from jetllama import LLM
-from jetllama.tables import markdown_table
+from jetllama.util.tables import markdown_table
 
 
 def main() -> None:

@@ -7,10 +7,10 @@ import numpy as np
 from measuring import fresh_prompt, greedy
 
 from jetllama import LLM
+from jetllama.api.request import Request
 from jetllama.kernels.batch import Batch
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
-from jetllama.scheduler.request import Request
 from jetllama.scheduler.scheduler import Plan, Scheduler
 from jetllama.step import StepOutput, pack_rows
 

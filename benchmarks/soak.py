@@ -21,7 +21,7 @@ import psutil
 from measuring import fresh_prompt, serving
 from prometheus_client.parser import text_string_to_metric_families
 
-from jetllama.server.protocol import DecodeRequest, Stub
+from jetllama.server.grpc.protocol import DecodeRequest, Stub
 
 CLIENTS = 64
 DAWDLERS = 200  # Connections at a time.

@@ -4,7 +4,7 @@ import time
 from statistics import median
 
 from jetllama import LLM, SamplingParams
-from jetllama.tables import markdown_table
+from jetllama.util.tables import markdown_table
 
 PASSAGE = (
     "The harbour town woke slowly in winter. Fishing boats left before dawn, their lamps swinging over "

@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cycles.schedule import dump_to
+from jetllama.api.config import EngineConfig
 from jetllama.cli.flags import OutputFlags, describe
-from jetllama.engine.config import EngineConfig
 from jetllama.errors import ConfigError
-from jetllama.options import check_options, option, parse_flags
+from jetllama.util.options import check_options, option, parse_flags
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def count(engine: EngineConfig, flags: CountFlags, output: OutputFlags, dumps: P
 
     from cycles import report
     from cycles.step import Step
-    from jetllama.engine.source import Source
+    from jetllama.engine.loading.model_loader import Source
 
     source = Source.open(replace(engine, random_weights=engine.checkpoint_path is None))
     model = source.checkpoint.config

@@ -16,8 +16,8 @@ from pathlib import Path
 from cycles.schedule import dump_to
 from jetllama.cli.flags import describe
 from jetllama.errors import ConfigError
-from jetllama.options import check_options, option, parse_flags
 from jetllama.quantization.schemes import INT4_BLOCKWISE, SCHEMES
+from jetllama.util.options import check_options, option, parse_flags
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from jetllama import EngineConfig
 from jetllama.analysis.plan import plan
 from jetllama.engine.devices import stay_on_cpu
-from jetllama.tables import markdown_table
+from jetllama.util.tables import markdown_table
 
 CONFIGURATIONS = [  # model, size, topology, batch, int8 weights and KV
     ("llama-2", "7b", "v4-8", 96, False),

@@ -7,11 +7,11 @@ import time
 
 import grpc
 
+from jetllama.api.config import DEFAULT_CHECKPOINT
 from jetllama.chat.templates import render_chat
-from jetllama.engine.config import DEFAULT_CHECKPOINT
-from jetllama.files import open_folder
-from jetllama.server.protocol import DecodeRequest, HealthCheckRequest, Stub
+from jetllama.server.grpc.protocol import DecodeRequest, HealthCheckRequest, Stub
 from jetllama.tokenization.loading import load_tokenizer
+from jetllama.util.files import open_folder
 
 QUESTION = "In two sentences, why is the sky blue?"
 

@@ -3,25 +3,25 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from jetllama import installed as installed  # First, so that it sees the files as they now are.
 from jetllama.errors import ConfigError, JetllamaError, RequestError
+from jetllama.util import installed as installed  # It notes the files' state as imports begin.
 
 if TYPE_CHECKING:
+    from jetllama.api.config import EngineConfig
+    from jetllama.api.params import SamplingParams
+    from jetllama.api.request import Completion, Delta, Logprob
     from jetllama.async_llm import AsyncLLM
-    from jetllama.engine.config import EngineConfig
     from jetllama.llm import LLM, Result
-    from jetllama.scheduler.params import SamplingParams
-    from jetllama.scheduler.request import Completion, Delta, Logprob
 
 _LAZY = {
     "LLM": "llm",
     "AsyncLLM": "async_llm",
     "Result": "llm",
-    "EngineConfig": "engine.config",
-    "SamplingParams": "scheduler.params",
-    "Completion": "scheduler.request",
-    "Delta": "scheduler.request",
-    "Logprob": "scheduler.request",
+    "EngineConfig": "api.config",
+    "SamplingParams": "api.params",
+    "Completion": "api.request",
+    "Delta": "api.request",
+    "Logprob": "api.request",
 }
 __all__ = [
     "LLM",

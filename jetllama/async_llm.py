@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from typing import Any, Self
 
+from jetllama.api.params import SamplingParams
+from jetllama.api.request import Delta, Request
 from jetllama.chat.conversation import Message
 from jetllama.llm import Arrival, Conversations, LoadedModel, Loras, Params, Prompt, Result, Results
-from jetllama.scheduler.params import SamplingParams
-from jetllama.scheduler.request import Delta, Request
 
 
 class AsyncLLM(LoadedModel):

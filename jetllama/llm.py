@@ -11,16 +11,16 @@ from itertools import islice
 from numbers import Integral
 from typing import Any, Self
 
-from jetllama.chat.answers import Answers, Transcript
+from jetllama.api.config import EngineConfig
+from jetllama.api.generation_config import suggested_sampling
+from jetllama.api.params import SamplingParams
+from jetllama.api.request import Completion, Delta, Logprob, Request
 from jetllama.chat.conversation import Conversation, Message
-from jetllama.engine.config import EngineConfig
 from jetllama.errors import JetllamaError, RequestError
-from jetllama.progress import progress_bar
-from jetllama.runtime.intake import naming_prompt
+from jetllama.runtime.answers import Answers, Transcript
+from jetllama.runtime.input_processor import naming_prompt
 from jetllama.runtime.startup import start_loop
-from jetllama.scheduler.params import SamplingParams
-from jetllama.scheduler.request import Completion, Delta, Logprob, Request
-from jetllama.scheduler.suggested import suggested_sampling
+from jetllama.util.progress import progress_bar
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None

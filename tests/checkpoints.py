@@ -15,9 +15,9 @@ import tokenizers
 
 from jetllama import LLM, EngineConfig, SamplingParams
 from jetllama.checkpoint_convert.readers.peft import PeftAdapter
-from jetllama.engine.source import Source
-from jetllama.files import open_folder
+from jetllama.engine.loading.model_loader import Source
 from jetllama.step import NO_ADAPTER, LoadAdapter, Span, Step
+from jetllama.util.files import open_folder
 from tests.loopback import download_environment
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -35,7 +35,7 @@ QUESTIONS = [
 ]
 _DOWNLOAD = """
 import sys
-from jetllama.files import HubFolder
+from jetllama.util.files import HubFolder
 folder = HubFolder(sys.argv[1])
 for name in sys.argv[2:]:
     print(folder.find(name))

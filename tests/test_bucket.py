@@ -11,7 +11,7 @@ from gcsfs.core import GCSFileSystem
 
 from jetllama import ConfigError
 from jetllama.checkpoint_convert.formats import open_checkpoint
-from jetllama.files import open_folder
+from jetllama.util.files import open_folder
 
 CONTENT = {"eos_token": "</s>"}
 

@@ -10,11 +10,11 @@ import yaml
 
 from jetllama.cli import serve
 from jetllama.cli.arguments import gather
-from jetllama.options import fill
-from jetllama.runtime.driver import Stats
+from jetllama.runtime.client import Stats
 from jetllama.server.limits import EXIT_SECONDS
 from jetllama.server.metrics import Metrics
 from jetllama.server.tenants import ANYONE
+from jetllama.util.options import fill
 from tests.processes import ROOT
 
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()

@@ -19,7 +19,7 @@ COMMITS = {
 READ = """
 import os, sys
 from jetllama.errors import ConfigError
-from jetllama.files import open_folder
+from jetllama.util.files import open_folder
 folder = open_folder("some/model", os.environ.get("REVISION"))
 for name in sys.argv[1:]:
     try:

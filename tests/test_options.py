@@ -3,7 +3,7 @@ import pytest
 
 from jetllama import EngineConfig, RequestError, SamplingParams
 from jetllama.cli import chat
-from jetllama.options import parse_flags
+from jetllama.util.options import parse_flags
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from jetllama import ConfigError, RequestError, SamplingParams
 from jetllama.errors import OverloadedError, StepError, UnavailableError
-from jetllama.runtime.replicas import Replicas
+from jetllama.runtime.local_client import Replicas
 from jetllama.runtime.routing import USES_PER_COPY
 from tests import checkpoints as ck
 from tests.scheduler.toy import PAGE, Toy

@@ -28,9 +28,9 @@ from cycles.machine import Clock, Timing
 from cycles.operands import run_kernels
 from cycles.schedule import Schedule, take_dumps
 from cycles.workload import Workload
-from jetllama.arrays import round_up
 from jetllama.engine.layout import Layout
 from jetllama.errors import ConfigError
+from jetllama.util.arrays import round_up
 
 MODULES = {
     "rpa_v3": "tpu_inference.kernels.ragged_paged_attention.v3.kernel",

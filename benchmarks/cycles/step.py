@@ -16,11 +16,11 @@ from cycles.schedule import FormatError
 from cycles.workload import Workload
 from jetllama.analysis import floors
 from jetllama.analysis.chips import CHIPS, Chip, find_topology
+from jetllama.api.config import EngineConfig
 from jetllama.engine import programs
-from jetllama.engine.config import EngineConfig
 from jetllama.engine.layout import SPLIT, Layout, bucket_for, with_even_shares
-from jetllama.engine.memory import fits_whole
-from jetllama.engine.truncation import TOP_K_PASSES
+from jetllama.engine.loading.memory import fits_whole
+from jetllama.engine.sampling.truncation import TOP_K_PASSES
 from jetllama.errors import ConfigError
 from jetllama.kernels.batch import Batch
 from jetllama.models.config import ModelConfig

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jetllama.arrays import ceil_div
 from jetllama.engine.layout import Layout, bucket_for
 from jetllama.errors import ConfigError
 from jetllama.kernels.batch import Batch
 from jetllama.step import Span
+from jetllama.util.arrays import ceil_div
 
 
 @dataclass(frozen=True)

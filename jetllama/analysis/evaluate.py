@@ -11,14 +11,14 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from jetllama.api.config import EngineConfig
 from jetllama.chat.templates import encode_chat
-from jetllama.engine.config import EngineConfig
+from jetllama.engine.loading.model_loader import Source
 from jetllama.engine.runner import Runner
-from jetllama.engine.source import Source
 from jetllama.errors import ConfigError
-from jetllama.progress import track
 from jetllama.step import Row, Span, Step, StepOutput
 from jetllama.tokenization.tokenizer import Tokenizer
+from jetllama.util.progress import track
 
 _WINDOW = 1024  # Tokens that are scored as one sequence, unless a length is given.
 _CHUNK = 256  # Tokens in a step.

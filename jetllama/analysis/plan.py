@@ -7,12 +7,13 @@ import jax
 from jetllama.analysis import floors
 from jetllama.analysis.chips import Chip, find_topology
 from jetllama.analysis.compiled import Findings, inspect
-from jetllama.engine import memory, programs
-from jetllama.engine.config import EngineConfig
+from jetllama.api.config import EngineConfig
+from jetllama.engine import programs
 from jetllama.engine.devices import idle_devices_advice, replica_devices
 from jetllama.engine.layout import Layout, bucket_for, with_even_shares
+from jetllama.engine.loading import memory
+from jetllama.engine.loading.model_loader import Source
 from jetllama.engine.operations import Lowering
-from jetllama.engine.source import Source
 
 
 @dataclass

@@ -2,10 +2,10 @@
 
 import hashlib
 
+from jetllama.api.config import EngineConfig
 from jetllama.checkpoint_convert.readers.peft import PeftAdapter
-from jetllama.engine.config import EngineConfig
-from jetllama.engine.source import Source
-from jetllama.files import open_folder
+from jetllama.engine.loading.model_loader import Source
+from jetllama.util.files import open_folder
 
 
 def model_fingerprint(config: EngineConfig) -> str:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from jetllama.errors import BodyTooLargeError, ConfigError, RequestError
-from jetllama.files import checked
 from jetllama.server.dialects.bodies import Body
 from jetllama.server.dialects.registry import HTTP_DIALECTS
 from jetllama.server.limits import MAX_BODY_BYTES
+from jetllama.util.files import checked
 
 ID_PREFIX = "batch_req_"
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from jetllama.api.config import EngineConfig
+from jetllama.api.generation_config import suggested_sampling
 from jetllama.batch.fingerprint import model_fingerprint
 from jetllama.batch.output import Output, error_line, reply_line
 from jetllama.batch.requests import Line, read_lines
-from jetllama.engine.config import EngineConfig
 from jetllama.errors import (
     ConfigError,
     JetllamaError,
@@ -21,16 +22,15 @@ from jetllama.errors import (
     StepError,
     UnavailableError,
 )
-from jetllama.progress import progress_bar
 from jetllama.runtime.startup import start_loop
-from jetllama.scheduler.suggested import suggested_sampling
-from jetllama.server.adapters import LocalAdapters, ServedAdapters
 from jetllama.server.config import ServerConfig
 from jetllama.server.dialects.dialect import HttpDialect, Served, http_status
 from jetllama.server.dialects.registry import HTTP_DIALECTS
-from jetllama.server.http_generation import whole_reply
+from jetllama.server.http.generation import whole_reply
 from jetllama.server.metrics import Metrics
+from jetllama.server.served_loras import LocalAdapters, ServedAdapters
 from jetllama.server.service import Service
+from jetllama.util.progress import progress_bar
 
 logger = logging.getLogger(__name__)
 _LINES_PER_SLOT = 2  # One runs while the next waits, so the batch stays full.

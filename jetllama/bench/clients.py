@@ -15,8 +15,8 @@ import httpx
 from jetllama.bench.config import BenchConfig
 from jetllama.bench.datasets import Sample
 from jetllama.errors import ConfigError, first_line
-from jetllama.files import checked
-from jetllama.server import protocol
+from jetllama.server.grpc import protocol
+from jetllama.util.files import checked
 
 _GRPC_PORT = 9000
 _HTTP_PORT = 8000

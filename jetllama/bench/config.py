@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from jetllama.engine.config import DEFAULT_CHECKPOINT
+from jetllama.api.config import DEFAULT_CHECKPOINT
 from jetllama.errors import ConfigError
-from jetllama.options import check_options, option
+from jetllama.util.options import check_options, option
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from jetllama.bench.config import BenchConfig
 from jetllama.chat.templates import render_chat
 from jetllama.errors import ConfigError
-from jetllama.files import read_text
 from jetllama.tokenization.tokenizer import Tokenizer
+from jetllama.util.files import read_text
 
 logger = logging.getLogger(__name__)
 _DEFAULT_OUTPUT = 128

@@ -10,8 +10,8 @@ from jetllama.bench.clients import GrpcClient, OpenAIClient, Reply
 from jetllama.bench.config import BenchConfig
 from jetllama.bench.datasets import Sample, make_samples
 from jetllama.bench.report import Report, summarize
-from jetllama.progress import track
 from jetllama.tokenization.tokenizer import Tokenizer
+from jetllama.util.progress import track
 
 logger = logging.getLogger(__name__)
 Client = GrpcClient | OpenAIClient

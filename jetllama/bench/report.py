@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from jetllama.bench.clients import Reply
-from jetllama.tables import markdown_table
+from jetllama.util.tables import markdown_table
 
 Spread = dict[str, float] | None  # Milliseconds; None when no reply qualifies.
 _ERRORS_LISTED = 5

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jetllama.scheduler.request import Logprob
+from jetllama.api.request import Logprob
 
 
 class Text(NamedTuple):

@@ -9,11 +9,11 @@ from typing import Any
 from jetllama.chat.conversation import Message
 from jetllama.chat.events import Arguments, CallStart
 from jetllama.chat.jinja import ChatTemplate, TemplateError
+from jetllama.chat.parser import Reader
 from jetllama.chat.profile import PROBE_NAME, PROBE_SCHEMA, PROBE_TOOLS, TemplateProfile
-from jetllama.chat.reader import Reader
 from jetllama.chat.tool_formats import TOOL_FORMATS, ToolFormat
 from jetllama.chat.tools import Toolbox
-from jetllama.scheduler.grammar_spec import ToolSchema
+from jetllama.grammar.spec import ToolSchema
 from jetllama.tokenization.framing import Framing
 from jetllama.tokenization.markers import END_THINK, THINK
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from jetllama.errors import RequestError, UnsupportedError
-from jetllama.scheduler.grammar_spec import ToolSchema
+from jetllama.grammar.spec import ToolSchema
 
 MAX_TOOLS = 512
 TOOL_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")

@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.linalg import blas
 
-from jetllama.arrays import HostArray, ceil_div, pad_to, round_up
 from jetllama.checkpoint_convert.checkpoint import Checkpoint
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
@@ -25,11 +24,12 @@ from jetllama.models.decoder import Layer
 from jetllama.models.layers import scaled
 from jetllama.models.mesh import unsplit
 from jetllama.models.tensors import Tensor
-from jetllama.progress import track
 from jetllama.quantization.array import Matrix
 from jetllama.quantization.compensation import Inputs, quantize_compensating
 from jetllama.quantization.schemes import Formats
 from jetllama.step import Span
+from jetllama.util.arrays import HostArray, ceil_div, pad_to, round_up
+from jetllama.util.progress import track
 
 _WINDOW = 1024  # Tokens that are run as one sequence.
 _FEWEST_TOKENS = 4096

@@ -11,13 +11,13 @@ from contextlib import contextmanager
 import jax
 import numpy as np
 
-from jetllama.arrays import HostArray
 from jetllama.errors import ConfigError, JetllamaError, first_line
-from jetllama.files import Folder
 from jetllama.models.config import ModelConfig
 from jetllama.quantization.array import Matrix, QuantizedArray
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import DEFAULT_SCHEME, Formats, Scheme, scheme_named
+from jetllama.util.arrays import HostArray
+from jetllama.util.files import Folder
 
 Index = tuple[slice, ...]
 _FLOAT_TYPES = {  # As files spell them, each with the nearest that an engine computes in.

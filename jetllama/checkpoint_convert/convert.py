@@ -12,18 +12,23 @@ import jax
 import numpy as np
 import orbax.checkpoint as orbax
 
-from jetllama.arrays import HostArray
-from jetllama.checkpoint_convert.arrays import ORDER, PARTS, Groups, array_name
 from jetllama.checkpoint_convert.checkpoint import Checkpoint
-from jetllama.checkpoint_convert.digests import chunk_digests, digest
-from jetllama.checkpoint_convert.manifest import ArrayEntry, Manifest, ModelEntry, TensorEntry
-from jetllama.checkpoint_convert.output import Output
 from jetllama.checkpoint_convert.side_files import copy_side_files
+from jetllama.checkpoint_convert.stored.arrays import ORDER, PARTS, Groups, array_name
+from jetllama.checkpoint_convert.stored.digests import chunk_digests, digest
+from jetllama.checkpoint_convert.stored.manifest import (
+    ArrayEntry,
+    Manifest,
+    ModelEntry,
+    TensorEntry,
+)
+from jetllama.checkpoint_convert.stored.output import Output
 from jetllama.errors import ConfigError, JetllamaError, first_line
-from jetllama.progress import track
 from jetllama.quantization.array import Matrix, QuantizedArray
 from jetllama.quantization.schemes import Format, Formats
 from jetllama.tokenization.tokenizer import Tokenizer
+from jetllama.util.arrays import HostArray
+from jetllama.util.progress import track
 
 _GROUP_VALUES = 1 << 26  # Tensors are saved about this many values at a time, which bounds memory.
 _CHUNK_BYTES = 2 << 20  # The unit of reading, so that a device can fetch its shard alone.

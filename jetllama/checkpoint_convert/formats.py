@@ -5,15 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from jetllama.checkpoint_convert.checkpoint import Checkpoint
-from jetllama.checkpoint_convert.manifest import MANIFEST
 from jetllama.checkpoint_convert.readers.gguf.checkpoint import GgufCheckpoint
 from jetllama.checkpoint_convert.readers.gguf.header import parts_of
 from jetllama.checkpoint_convert.readers.hugging_face import HuggingFaceCheckpoint
 from jetllama.checkpoint_convert.readers.meta import MetaCheckpoint
 from jetllama.checkpoint_convert.readers.peft import ADAPTER_CONFIG
-from jetllama.checkpoint_convert.readers.stored import open_stored
+from jetllama.checkpoint_convert.stored.manifest import MANIFEST
+from jetllama.checkpoint_convert.stored.reader import open_stored
 from jetllama.errors import ConfigError
-from jetllama.files import Folder, HubFolder, open_folder
+from jetllama.util.files import Folder, HubFolder, open_folder
 
 _HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)[/:](.+)")
 _READERS: dict[str, Callable[[Folder], Checkpoint]] = {

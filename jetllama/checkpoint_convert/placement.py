@@ -15,7 +15,6 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jetllama.arrays import HostArray, pad_to
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index
 from jetllama.kernels.backend import Backend, PackedMatrix
 from jetllama.models.config import ModelConfig
@@ -24,10 +23,11 @@ from jetllama.models.layers import Piece, Pieces
 from jetllama.models.mesh import MESH_AXIS
 from jetllama.models.sharding import Partition
 from jetllama.models.tensors import Axis, Tensor
-from jetllama.progress import track
 from jetllama.quantization.array import Matrix, QuantizedArray, stack_rows
 from jetllama.quantization.rounding import abstract_quantized
 from jetllama.quantization.schemes import Formats, Scheme
+from jetllama.util.arrays import HostArray, pad_to
+from jetllama.util.progress import track
 
 WEIGHT_SPEC = P(MESH_AXIS)
 

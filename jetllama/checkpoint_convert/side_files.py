@@ -5,9 +5,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from jetllama.files import Folder
 from jetllama.tokenization.loading import load_tokenizer, locate_tokenizer, save_tokenizer
 from jetllama.tokenization.tokenizer import Tokenizer
+from jetllama.util.files import Folder
 
 _TEMPLATE = "chat_template.jinja"
 _NAMED_TEMPLATES = "additional_chat_templates"

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jetllama.api.config import EngineConfig
 from jetllama.cli import jetstream_pytorch
 from jetllama.cli.flags import CommonFlags
-from jetllama.engine.config import EngineConfig
 from jetllama.errors import ConfigError
-from jetllama.options import as_arguments, read_flags, unexpected_argument
-from jetllama.yaml_files import read_mapping
+from jetllama.util.options import as_arguments, read_flags, unexpected_argument
+from jetllama.util.yaml_files import read_mapping
 
 Given = dict[str, Any]
 

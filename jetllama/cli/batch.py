@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from jetllama.engine.config import EngineConfig
+from jetllama.api.config import EngineConfig
 from jetllama.errors import ConfigError
-from jetllama.options import option
+from jetllama.util.options import option
 
 
 @dataclass(frozen=True)

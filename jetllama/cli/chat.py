@@ -2,10 +2,10 @@
 
 from dataclasses import asdict, dataclass, replace
 
+from jetllama.api.config import EngineConfig
 from jetllama.cli.flags import SamplingFlags
-from jetllama.engine.config import EngineConfig
 from jetllama.errors import ConfigError
-from jetllama.options import option
+from jetllama.util.options import option
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,9 @@ GROUPS = (EngineConfig, ChatFlags, SamplingFlags)
 
 
 def run(engine: EngineConfig, chat: ChatFlags, sampling: SamplingFlags) -> None:
+    from jetllama.api.generation_config import suggested_sampling
     from jetllama.cli.conversation import Speaker, converse
     from jetllama.llm import LLM
-    from jetllama.scheduler.suggested import suggested_sampling
 
     options = {"max_tokens": chat.max_tokens, "seed": chat.seed, "num_beams": chat.num_beams}
     params = sampling.params({}, **options)  # Refuses a bad value before anything is loaded.

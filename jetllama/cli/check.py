@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from jetllama.cli.flags import OutputFlags
 
 if TYPE_CHECKING:
-    from jetllama.analysis.check import Comparison, ModelComparison
+    from jetllama.analysis.check.run import Comparison, ModelComparison
 
 GROUPS = (OutputFlags,)
 _HEADING = ("Case", "Relative error", "ms", "Floor, ms", "Over floor", "Portable, ms")
@@ -40,7 +40,7 @@ def _model_cells(row: "ModelComparison") -> tuple[str, ...]:
 
 
 def run(output: OutputFlags) -> int:
-    from jetllama.analysis.check import check
+    from jetllama.analysis.check.run import check
 
     report = check()
     rows = [*map(_kernel_cells, report.kernels), *map(_model_cells, report.models)]

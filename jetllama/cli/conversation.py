@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
+from jetllama.api.params import SamplingParams
 from jetllama.chat.conversation import Message
 from jetllama.chat.templates import encode_chat
 from jetllama.errors import RequestError
 from jetllama.llm import LLM
-from jetllama.scheduler.params import SamplingParams
 
 _ANSWER_SHARE = 4  # Old turns are dropped to keep up to a quarter of the cache free for an answer.
 _TURNS_IN_EXCHANGE = 2  # A question and its answer.

@@ -4,11 +4,11 @@ import logging
 import sys
 from dataclasses import dataclass, replace
 
-from jetllama.engine.config import EngineConfig
+from jetllama.api.config import EngineConfig
 from jetllama.errors import ConfigError
-from jetllama.files import open_folder
-from jetllama.options import check_options, option, same_option
 from jetllama.quantization.schemes import SCHEMES
+from jetllama.util.files import open_folder
+from jetllama.util.options import check_options, option, same_option
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ def run(flags: ConvertFlags) -> None:
     from jetllama.checkpoint_convert.readers.peft import PeftAdapter
     from jetllama.cli.calibration_text import calibration_windows
     from jetllama.engine.devices import stay_on_cpu
-    from jetllama.engine.memory import gib
-    from jetllama.engine.source import Source
+    from jetllama.engine.loading.memory import gib
+    from jetllama.engine.loading.model_loader import Source
 
     stay_on_cpu()
     # Each of Orbax's threads would report a failed write again, with a traceback of its own.

@@ -3,11 +3,11 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from jetllama.api.config import EngineConfig
 from jetllama.cli.flags import OutputFlags
-from jetllama.engine.config import EngineConfig
 from jetllama.errors import ConfigError
-from jetllama.files import read_text
-from jetllama.options import check_options, option
+from jetllama.util.files import read_text
+from jetllama.util.options import check_options, option
 
 
 @dataclass(frozen=True)

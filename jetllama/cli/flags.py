@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING, Any
 
-from jetllama.options import check_options, option
-from jetllama.tables import markdown_table
+from jetllama.util.options import check_options, option
+from jetllama.util.tables import markdown_table
 
 if TYPE_CHECKING:
-    from jetllama.scheduler.params import SamplingParams
+    from jetllama.api.params import SamplingParams
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class SamplingFlags:
 
     def params(self, suggested: Mapping[str, Any] = {}, **more: Any) -> "SamplingParams":
         """Greedy, unless the flags or the checkpoint's `suggested` options say otherwise."""
-        from jetllama.scheduler.params import SamplingParams
+        from jetllama.api.params import SamplingParams
 
         return SamplingParams(**{"temperature": 0.0, **suggested, **self.given()}, **more)
 

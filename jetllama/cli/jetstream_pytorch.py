@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, make_dataclass
 from typing import Any
 
 from jetllama.errors import ConfigError
-from jetllama.options import check_options, fill, option
+from jetllama.util.options import check_options, fill, option
 
 logger = logging.getLogger(__name__)
 _THEIR_DEFAULT_LENGTH = 1024  # Of the input, and of the output.

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from jetllama import logs, termination
 from jetllama.errors import ConfigError, JetllamaError, RequestError
+from jetllama.util import logs, termination
 
 COMMANDS = {
     "chat": "Talk to a model, or complete --prompt.",
@@ -49,7 +49,7 @@ def _run(name: str, rest: Sequence[str]) -> int:
     # Not before `main` has taken over SIGTERM, since NumPy starts threads as it is imported.
     from jetllama.cli import flags, jetstream_pytorch
     from jetllama.cli.arguments import gather
-    from jetllama.options import fill
+    from jetllama.util.options import fill
 
     command = import_module(f"jetllama.cli.{name}")
     if _HELP.intersection(rest):

@@ -2,9 +2,9 @@
 
 from dataclasses import asdict, dataclass
 
+from jetllama.api.config import EngineConfig
 from jetllama.cli.flags import OutputFlags
-from jetllama.engine.config import EngineConfig
-from jetllama.options import option
+from jetllama.util.options import option
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ GROUPS = (EngineConfig, PlanFlags, OutputFlags)
 def run(engine: EngineConfig, flags: PlanFlags, output: OutputFlags) -> None:
     from jetllama.analysis.plan import plan
     from jetllama.engine.devices import stay_on_cpu
-    from jetllama.engine.memory import gib
+    from jetllama.engine.loading.memory import gib
 
     stay_on_cpu()
     p = plan(engine, flags.topology)

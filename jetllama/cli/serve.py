@@ -1,14 +1,14 @@
 """`jetllama serve`."""
 
+from jetllama.api.config import EngineConfig
 from jetllama.cli.flags import SamplingFlags
-from jetllama.engine.config import EngineConfig
 from jetllama.server.config import ServerConfig
 
 GROUPS = (EngineConfig, ServerConfig, SamplingFlags)
 
 
 def run(engine: EngineConfig, server: ServerConfig, sampling: SamplingFlags) -> int:
-    from jetllama.server.link import Settings
+    from jetllama.server.process.messages import Settings
     from jetllama.server.serve import serve
 
     sampling.params()  # Refuses a bad value before anything is loaded.

@@ -11,7 +11,7 @@ from jax._src import compilation_cache, path  # JAX has no public way to drop an
 
 from jetllama.engine import cache_upkeep
 from jetllama.errors import first_line
-from jetllama.files import cache_folder
+from jetllama.util.files import cache_folder
 
 logger = logging.getLogger(__name__)
 _FOLDER_SETTING = "jax_compilation_cache_dir"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jetllama.engine.config import AUTO, EngineConfig
+from jetllama.api.config import AUTO, EngineConfig
 from jetllama.errors import ConfigError
 from jetllama.kernels.select import select_backend
 from jetllama.models.family import Family

@@ -10,22 +10,22 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jetllama.arrays import ceil_div, round_up
+from jetllama.api.config import EngineConfig
 from jetllama.checkpoint_convert.placement import WEIGHT_SPEC, abstract_model
-from jetllama.engine.config import EngineConfig
 from jetllama.engine.dtypes import choose_dtype
 from jetllama.engine.ring import ring_order
 from jetllama.errors import ConfigError
 from jetllama.kernels.backend import Backend, LowRank
 from jetllama.kernels.batch import Pool
 from jetllama.kernels.select import select_backend
-from jetllama.models.adapters import Bank, adaptable
 from jetllama.models.config import ModelConfig
 from jetllama.models.decoder import Decoder
+from jetllama.models.lora import Bank, adaptable
 from jetllama.models.mesh import MESH_AXIS
 from jetllama.models.sharding import Partition, choose_partition
 from jetllama.models.tensors import Tensor
 from jetllama.quantization.schemes import Formats, scheme_named
+from jetllama.util.arrays import ceil_div, round_up
 
 SPLIT = P(None, MESH_AXIS)  # Pages by KV head, and anything [rows, V] by vocabulary.
 # By default the cache has this many tokens for each place in the batch, and one sequence may use

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from jetllama.engine import programs
 from jetllama.engine.layout import Layout, bucket_for
-from jetllama.engine.sampling import IN_PROMPT, MASK_WORD_BITS, ONE_USE, SamplerState
+from jetllama.engine.sampling.sampler import IN_PROMPT, MASK_WORD_BITS, ONE_USE, SamplerState
 from jetllama.kernels.batch import Batch, Pool
-from jetllama.models.adapters import adaptable
 from jetllama.models.decoder import Decoder
+from jetllama.models.lora import adaptable
 from jetllama.models.tensors import Tensor
 from jetllama.step import (
     NO_ADAPTER,

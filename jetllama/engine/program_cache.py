@@ -21,12 +21,12 @@ import jaxlib.version
 import numpy as np
 from jax.experimental import serialize_executable
 
-from jetllama import installed
 from jetllama.engine.cache_upkeep import PROGRAMS, UNFINISHED, mark_used
 from jetllama.engine.compile_cache import compile_program
 from jetllama.engine.layout import Layout
 from jetllama.engine.operations import Lowering
 from jetllama.errors import first_line
+from jetllama.util import installed
 
 logger = logging.getLogger(__name__)
 _COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")

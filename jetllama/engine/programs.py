@@ -14,13 +14,13 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jetllama.checkpoint_convert.placement import WEIGHT_SPEC
-from jetllama.engine import sampling
 from jetllama.engine.layout import SPLIT, Layout
-from jetllama.engine.sampling import SamplerState
+from jetllama.engine.sampling import sampler as sampling
+from jetllama.engine.sampling.sampler import SamplerState
 from jetllama.kernels.batch import Batch, Pool
 from jetllama.kernels.cpu.backend import CpuBackend
-from jetllama.models.adapters import with_adapters
 from jetllama.models.layers import Head
+from jetllama.models.lora import with_adapters
 from jetllama.models.mesh import MESH_AXIS
 from jetllama.step import ROW_WORDS, fed_from
 

@@ -14,8 +14,8 @@ from jetllama.engine.operations import LAUNCHERS, ONLY_SIZE, Call, Lowering, Sta
 from jetllama.engine.profiler import Profiler
 from jetllama.engine.program_cache import load_or_compile
 from jetllama.models.decoder import Decoder
-from jetllama.progress import track
 from jetllama.step import Operation, Step
+from jetllama.util.progress import track
 
 logger = logging.getLogger(__name__)
 

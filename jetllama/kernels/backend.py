@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jetllama.arrays import Leaf
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.quantization.array import Matrix
+from jetllama.util.arrays import Leaf
 
 NO_EXPERT = -1
 PackedMatrix: TypeAlias = Any  # A pytree that only the backend which packed it understands.

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jetllama.arrays import Leaf
 from jetllama.step import Span
+from jetllama.util.arrays import Leaf
 
 # XLA's CPU compiler converts a whole array of 16-bit floats to change a part of it, but it leaves
 # integers alone. So pages of those floats are kept as their bits, in these types.

@@ -6,11 +6,11 @@ axis, which costs two all-reduces a layer. Every other axis is whole on every de
 
 from dataclasses import dataclass
 
-from jetllama.arrays import round_up
 from jetllama.errors import ConfigError
 from jetllama.models.config import ModelConfig
 from jetllama.models.tensors import Axis, Tensor
 from jetllama.quantization.schemes import Scheme
+from jetllama.util.arrays import round_up
 
 _VOCAB_MULTIPLE = 128
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jetllama.arrays import HostArray, Leaf, ceil_div
 from jetllama.quantization.schemes import BLOCK, Scheme
+from jetllama.util.arrays import HostArray, Leaf, ceil_div
 
 
 class QuantizedArray(struct.PyTreeNode):

@@ -14,11 +14,11 @@ import ml_dtypes
 import numpy as np
 from jax import lax
 
-from jetllama.arrays import HostArray, pad_to, round_up
 from jetllama.errors import ConfigError
 from jetllama.quantization.array import QuantizedArray, pack_nibbles, stack_rows
 from jetllama.quantization.rounding import search_int4
 from jetllama.quantization.schemes import BLOCK, Scheme
+from jetllama.util.arrays import HostArray, pad_to, round_up
 
 # Added to each variance, so that a direction which the text hardly used is not trusted. It follows the
 # median, since a few inputs of some layers have thousands of times the variance of the rest.

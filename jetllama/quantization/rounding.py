@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
-from jetllama.arrays import HostArray, pad_to, round_up
 from jetllama.quantization.array import QuantizedArray
 from jetllama.quantization.schemes import BLOCK, Scheme
+from jetllama.util.arrays import HostArray, pad_to, round_up
 
 _TINY = 1e-30
 _CHUNK_VALUES = 1 << 19  # Quantized at a time, which bounds memory and stays in cache.

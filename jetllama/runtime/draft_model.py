@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from weakref import WeakKeyDictionary
 
-from jetllama.arrays import ceil_div
 from jetllama.engine.layout import Layout
 from jetllama.engine.operations import State
 from jetllama.engine.runner import Runner
 from jetllama.scheduler.pages import PageAllocator, TokenSequence
 from jetllama.scheduler.speculation import DraftWanted
 from jetllama.step import Row, Span, Step, StepOutput, fed_from
+from jetllama.util.arrays import ceil_div
 
 _MEMORY = 0.95  # What is left of the evidence on acceptance, after each later draft.
 _COST_OF_A_ROW = 0.04  # In steps of the large model: to launch a guess, and to verify it.

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import jax
 
-from jetllama.engine.config import EngineConfig
+from jetllama.api.config import EngineConfig
+from jetllama.api.request import Request
 from jetllama.engine.devices import claim_jax
 from jetllama.engine.operations import State
 from jetllama.engine.runner import Runner, warm_up
@@ -23,15 +24,14 @@ from jetllama.errors import (
     StepError,
     UnavailableError,
 )
-from jetllama.runtime.adapters import AdapterLibrary
+from jetllama.runtime.client import Stats
 from jetllama.runtime.draft_model import DraftModel
-from jetllama.runtime.driver import Stats
-from jetllama.runtime.intake import Bounds, Intake
+from jetllama.runtime.input_processor import Bounds, Intake
+from jetllama.runtime.lora_registry import AdapterLibrary
 from jetllama.scheduler.beams import BeamJob
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
 from jetllama.scheduler.prompt_lookup import PromptLookup
-from jetllama.scheduler.request import Request
 from jetllama.scheduler.scheduler import Plan, Scheduler
 from jetllama.scheduler.speculation import Speculation
 from jetllama.step import StepOutput

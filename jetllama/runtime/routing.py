@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from jetllama.api.request import Request
 from jetllama.scheduler.pages import page_digest
-from jetllama.scheduler.request import Request
 
 # A prefix that everyone sends, such as a system prompt, must not keep them all on one replica. It
 # is computed on one more once its holders have had this many requests each.

@@ -5,16 +5,17 @@ from dataclasses import replace
 
 import jax
 
-from jetllama.engine import cluster, devices
-from jetllama.engine.config import EngineConfig
+from jetllama.api.config import EngineConfig
+from jetllama.engine import devices
+from jetllama.engine.distributed import cluster
 from jetllama.engine.layout import Layout
-from jetllama.engine.source import Source
+from jetllama.engine.loading.model_loader import Source
 from jetllama.errors import ConfigError
-from jetllama.runtime.adapters import AdapterLibrary
 from jetllama.runtime.draft_model import DraftModel
-from jetllama.runtime.intake import Bounds, Intake
+from jetllama.runtime.input_processor import Bounds, Intake
+from jetllama.runtime.local_client import Replicas
 from jetllama.runtime.loop import EngineLoop
-from jetllama.runtime.replicas import Replicas
+from jetllama.runtime.lora_registry import AdapterLibrary
 
 logger = logging.getLogger(__name__)
 Loops = EngineLoop | Replicas  # The drivers that run our own scheduler.

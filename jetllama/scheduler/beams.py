@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from jetllama.api.request import Delta, Logprob, Request
 from jetllama.scheduler.job import Job, logprob_at, not_numbers, text_stream
 from jetllama.scheduler.pages import PageAllocator, TokenSequence
-from jetllama.scheduler.request import Delta, Logprob, Request
 from jetllama.step import NO_TOKEN, StepOutput
 from jetllama.tokenization.tokenizer import Tokenizer
 

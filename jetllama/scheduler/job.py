@@ -3,10 +3,10 @@
 from itertools import islice
 from typing import Any
 
+from jetllama.api.request import Delta, Logprob, Request
 from jetllama.errors import StepError
-from jetllama.scheduler.constraint import AtLeast
+from jetllama.grammar.constraint import AtLeast
 from jetllama.scheduler.pages import PageAllocator, TokenSequence
-from jetllama.scheduler.request import Delta, Logprob, Request
 from jetllama.scheduler.speculation import Speculation
 from jetllama.step import (
     NO_ADAPTER,

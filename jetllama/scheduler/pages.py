@@ -6,8 +6,8 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
-from jetllama.arrays import ceil_div
 from jetllama.step import CopyPage, Preparation
+from jetllama.util.arrays import ceil_div
 
 _DIGEST_BYTES = 16
 

@@ -11,11 +11,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from jetllama.api.request import Request
 from jetllama.errors import JetllamaError
-from jetllama.scheduler.adapters import AdapterPlaces
 from jetllama.scheduler.job import Job
+from jetllama.scheduler.lora_slots import AdapterPlaces
 from jetllama.scheduler.pages import PageAllocator
-from jetllama.scheduler.request import Request
 from jetllama.scheduler.speculation import DraftWanted, Proposer
 from jetllama.scheduler.waiting import WaitingJobs
 from jetllama.step import NO_SLOT, LoadSlot, Step, StepOutput

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from jetllama.chat.answers import Answers
 from jetllama.errors import (
     JetllamaError,
     OverloadedError,
@@ -16,6 +15,7 @@ from jetllama.errors import (
     TooSlowError,
     UnavailableError,
 )
+from jetllama.runtime.answers import Answers
 from jetllama.server.streams import Stream
 from jetllama.server.tenants import NOBODY, Tenant
 

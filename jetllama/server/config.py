@@ -4,11 +4,11 @@ import os
 import re
 from dataclasses import dataclass, fields
 
-from jetllama.engine.config import DEFAULT_CHECKPOINT, EngineConfig
+from jetllama.api.config import DEFAULT_CHECKPOINT, EngineConfig
 from jetllama.errors import ConfigError
-from jetllama.options import check_options, option
 from jetllama.server.audience import Audience
 from jetllama.server.tenants import Tenants, read_keys_file, unnamed_keys
+from jetllama.util.options import check_options, option
 
 _HIGHEST_PORT = 65535
 

@@ -5,8 +5,8 @@ import resource
 from collections.abc import Sequence
 from contextlib import suppress
 
+from jetllama.api.request import Request
 from jetllama.errors import RequestError
-from jetllama.scheduler.request import Request
 
 logger = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ import logging
 import time
 from collections.abc import Callable
 
-from jetllama import termination
 from jetllama.server import limits, network
-from jetllama.server.grpc_api import GrpcApi
-from jetllama.server.http_api import build_app, build_probes
-from jetllama.server.http_server import GRACE_SECONDS, HttpServer
-from jetllama.server.link import Settings
+from jetllama.server.grpc.decode_service import GrpcApi
+from jetllama.server.http.routes import build_app, build_probes
+from jetllama.server.http.server import GRACE_SECONDS, HttpServer
+from jetllama.server.process.messages import Settings
 from jetllama.server.service import Service
+from jetllama.util import termination
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.05

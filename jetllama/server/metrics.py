@@ -9,8 +9,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from jetllama.runtime.driver import Reporter, Stats
-from jetllama.scheduler.request import Request
+from jetllama.api.request import Request
+from jetllama.runtime.client import Reporter, Stats
 from jetllama.server.tenants import NOBODY, Permission, Tenant
 
 CallCounts = collections.Counter[tuple[str, str, str]]  # By tenant, route and outcome.

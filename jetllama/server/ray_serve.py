@@ -6,11 +6,11 @@ from typing import Any
 
 from ray import serve
 
-from jetllama.engine.config import EngineConfig
+from jetllama.api.config import EngineConfig
 from jetllama.errors import ConfigError, UnavailableError
-from jetllama.options import as_arguments, parse_flags
-from jetllama.server.adapters import LocalAdapters, ServedAdapters, check_adapter_flags
 from jetllama.server.config import ServerConfig
+from jetllama.server.served_loras import LocalAdapters, ServedAdapters, check_adapter_flags
+from jetllama.util.options import as_arguments, parse_flags
 
 
 @serve.ingress()
@@ -20,8 +20,8 @@ class Replica:
     def __init__(self, engine: EngineConfig, config: ServerConfig) -> None:
         # Only replicas import JAX, so that nothing else claims their accelerators.
         from jetllama.runtime.startup import start_loop
-        from jetllama.server.link import Settings
         from jetllama.server.metrics import Metrics
+        from jetllama.server.process.messages import Settings
         from jetllama.server.service import Service
 
         logging.getLogger("jetllama").setLevel(logging.INFO)
@@ -37,7 +37,7 @@ class Replica:
         gc.freeze()  # Or each full collection would walk all of JAX, and stall every stream.
 
     def __serve_build_asgi_app__(self) -> Any:
-        from jetllama.server.http_api import build_app
+        from jetllama.server.http.routes import build_app
 
         return build_app(
             self._service,

@@ -8,18 +8,18 @@ import signal
 
 import psutil
 
-from jetllama import logs, termination
-from jetllama.engine import cluster
-from jetllama.engine.source import Source
+from jetllama.engine.distributed import cluster
+from jetllama.engine.loading.model_loader import Source
 from jetllama.runtime.loop import EngineLoop
 from jetllama.runtime.startup import start_loop
-from jetllama.server import link
-from jetllama.server.adapters import check_adapter_flags
-from jetllama.server.children import start_child
-from jetllama.server.engine_host import EngineHost
 from jetllama.server.limits import EXIT_SECONDS
-from jetllama.server.link import Settings
 from jetllama.server.network import Ports
+from jetllama.server.process import messages as link
+from jetllama.server.process.engine_host import EngineHost
+from jetllama.server.process.messages import Settings
+from jetllama.server.served_loras import check_adapter_flags
+from jetllama.util import logs, termination
+from jetllama.util.children import start_child
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def _serve_with_frontend(settings: Settings, clustered: bool) -> int:
     with contextlib.ExitStack() as stack:
         ports = Ports.reserve(settings.server, stack, has_key=bool(settings.tenants))
         # It starts now, so that it imports while the weights load.
-        frontend, channel = start_child("jetllama.server.frontend", sockets=ports.sockets)
+        frontend, channel = start_child("jetllama.server.process.frontend", sockets=ports.sockets)
     max_queue = settings.server.max_queue
     with (
         channel,
@@ -77,7 +77,7 @@ def _serve_with_frontend(settings: Settings, clustered: bool) -> int:
 
 def _serve_jetstream(settings: Settings) -> int:
     """JetStream's orchestrator lives on an event loop, so gRPC is served in its process."""
-    from jetllama.jetstream.startup import start_orchestrator
+    from jetllama.server.grpc.orchestrator_startup import start_orchestrator
     from jetllama.server.listening import listen
     from jetllama.server.metrics import Metrics
     from jetllama.server.service import Service

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import TypeVar
 
-from jetllama.chat.answers import Answers
+from jetllama.api.request import Request
 from jetllama.chat.templates import profile_of
 from jetllama.errors import (
     OverloadedError,
@@ -18,18 +18,18 @@ from jetllama.errors import (
     UnavailableError,
     UnsupportedError,
 )
-from jetllama.runtime.driver import Driver
-from jetllama.scheduler.request import Request
+from jetllama.grammar.trials import GrammarTrials
+from jetllama.runtime.answers import Answers
+from jetllama.runtime.client import Driver
 from jetllama.server import limits
-from jetllama.server.adapters import ServedAdapters
 from jetllama.server.calls import Call
 from jetllama.server.dialects.dialect import Query
-from jetllama.server.fair_threads import FairThreads
-from jetllama.server.grammar_trials import GrammarTrials
 from jetllama.server.metrics import Metrics
+from jetllama.server.served_loras import ServedAdapters
 from jetllama.server.streams import Pacer, Stream
 from jetllama.server.tenants import NOBODY, Tenants
 from jetllama.tokenization.tokenizer import Tokenizer
+from jetllama.util.fair_threads import FairThreads
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

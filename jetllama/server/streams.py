@@ -11,9 +11,9 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
+from jetllama.api.request import Delta, Request
 from jetllama.errors import JetllamaError
-from jetllama.runtime.driver import Driver
-from jetllama.scheduler.request import Delta, Request
+from jetllama.runtime.client import Driver
 from jetllama.server.limits import entries_per_token
 from jetllama.server.metrics import Metrics
 

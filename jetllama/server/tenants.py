@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jetllama.errors import AuthenticationError, ConfigError, ForbiddenError
-from jetllama.yaml_files import read_mapping
+from jetllama.util.yaml_files import read_mapping
 
 _NAME = re.compile(r"\w[\w.@-]{0,63}", re.ASCII)  # Nothing that could break a log line.
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import tokenizers
 
-from jetllama.files import read_text
 from jetllama.tokenization.tokenizer import Tokenizer, byte_of_piece
+from jetllama.util.files import read_text
 
 _BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _DECODERS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}

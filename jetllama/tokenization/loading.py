@@ -10,7 +10,6 @@ from typing import Any
 import jinja2
 
 from jetllama.errors import ConfigError, first_line
-from jetllama.files import Folder, checked, open_folder, read_text
 from jetllama.tokenization.jinja import compile_template
 from jetllama.tokenization.json_model import JsonTokenizer
 from jetllama.tokenization.merges_model import read_merges_tokenizer
@@ -19,6 +18,7 @@ from jetllama.tokenization.sentencepiece_model import SentencePieceTokenizer
 from jetllama.tokenization.settings import TokenizerSettings
 from jetllama.tokenization.tiktoken_model import TiktokenTokenizer
 from jetllama.tokenization.tokenizer import Tokenizer, builtin_template
+from jetllama.util.files import Folder, checked, open_folder, read_text
 
 # Meta's Llama 2 download keeps one tokenizer above its model folders.
 _NAMES = ("tokenizer.json", "tokenizer.model", "vocab.json", "../tokenizer.model")

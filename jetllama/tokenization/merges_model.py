@@ -4,9 +4,9 @@ from pathlib import Path
 
 import tokenizers
 
-from jetllama.files import Folder, read_text
 from jetllama.tokenization.json_model import JsonTokenizer
 from jetllama.tokenization.settings import TokenizerSettings
+from jetllama.util.files import Folder, read_text
 
 _END_OF_TEXT = "<|endoftext|>"  # It has every role that the settings do not give to another.
 

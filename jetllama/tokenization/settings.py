@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from jetllama.files import Folder, read_text
+from jetllama.util.files import Folder, read_text
 
 _MAX_VOCABULARY = 1 << 20  # An added token's id sizes a table, so an absurd one is passed over.
 _LISTS_OF_SPECIALS = ("additional_special_tokens", "extra_special_tokens")

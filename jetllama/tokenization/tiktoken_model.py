@@ -6,9 +6,9 @@ from pathlib import Path
 
 import tiktoken
 
-from jetllama.files import read_text
 from jetllama.tokenization.model_file import ModelFileTokenizer
 from jetllama.tokenization.tokenizer import builtin_template
+from jetllama.util.files import read_text
 
 # The file holds only the ranks. The split pattern and the special tokens are fixed by the model.
 LLAMA_3_SPLIT = (

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from jetllama import ConfigError, RequestError
-from jetllama.engine.source import Source
-from jetllama.runtime.adapters import AdapterLibrary
+from jetllama.engine.loading.model_loader import Source
 from jetllama.runtime.loop import EngineLoop
-from jetllama.scheduler.adapters import AdapterPlaces
+from jetllama.runtime.lora_registry import AdapterLibrary
+from jetllama.scheduler.lora_slots import AdapterPlaces
 from jetllama.step import Adapter
 from tests import checkpoints as ck
 from tests.adapters import making

@@ -7,8 +7,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jetllama import ConfigError, EngineConfig
-from jetllama.engine.source import Source
-from jetllama.runtime.adapters import AdapterLibrary
+from jetllama.engine.loading.model_loader import Source
+from jetllama.runtime.lora_registry import AdapterLibrary
 from tests import checkpoints as ck
 from tests.adapters import making
 from tests.converting import convert

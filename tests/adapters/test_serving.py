@@ -11,8 +11,8 @@ import httpx
 import openai
 import pytest
 
-from jetllama.server import protocol
-from jetllama.server.adapters import _under
+from jetllama.server.grpc import protocol
+from jetllama.server.served_loras import _under
 from tests import checkpoints as ck
 from tests.adapters import making
 from tests.processes import SMALL, assert_refused, jetllama, serving

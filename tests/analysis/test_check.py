@@ -5,8 +5,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jetllama.analysis import check, check_model
-from jetllama.analysis.check_kernels import (
+from jetllama.analysis.check import model_case as check_model
+from jetllama.analysis.check import run as check
+from jetllama.analysis.check.kernel_cases import (
     ACCELERATOR_SIZES,
     BFLOAT16,
     AttentionCase,
@@ -14,8 +15,8 @@ from jetllama.analysis.check_kernels import (
     Sizes,
     kernel_cases,
 )
-from jetllama.analysis.check_model import ModelCase
-from jetllama.analysis.check_timing import KernelCall, Program
+from jetllama.analysis.check.model_case import ModelCase
+from jetllama.analysis.check.timing import KernelCall, Program
 from jetllama.analysis.chips import CHIPS
 from jetllama.cli import check as command
 from jetllama.cli.flags import OutputFlags

@@ -5,8 +5,8 @@ import torch
 
 from jetllama import ConfigError, EngineConfig
 from jetllama.analysis.evaluate import evaluate
-from jetllama.engine.config import DEFAULT_CHECKPOINT
-from jetllama.engine.source import Source
+from jetllama.api.config import DEFAULT_CHECKPOINT
+from jetllama.engine.loading.model_loader import Source
 from tests import checkpoints as ck
 from tests.checkpoint_convert import quantized_files
 from tests.converting import convert

@@ -21,7 +21,7 @@ from jetllama.analysis.compiled import inspect
 from jetllama.analysis.plan import compile_and_inspect, plan
 from jetllama.engine import programs
 from jetllama.engine.layout import Layout
-from jetllama.engine.memory import fits_whole
+from jetllama.engine.loading.memory import fits_whole
 from jetllama.kernels.batch import Batch
 from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.models.presets import find_preset

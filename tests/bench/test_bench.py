@@ -16,9 +16,9 @@ from jetllama.bench import clients, load
 from jetllama.bench.config import BenchConfig
 from jetllama.bench.datasets import Entry, make_samples, read_entries
 from jetllama.cli import bench
-from jetllama.options import parse_flags
-from jetllama.server import protocol
+from jetllama.server.grpc import protocol
 from jetllama.tokenization.tokenizer import ByteTokenizer
+from jetllama.util.options import parse_flags
 from tests.processes import assert_refused, jetllama, serving
 
 TOKENIZER = ByteTokenizer(256)

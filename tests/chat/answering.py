@@ -1,8 +1,8 @@
 """Puts a scripted answer through a request's grammar and its reader."""
 
 from jetllama import Delta
-from jetllama.chat.answers import Answers, Transcript
-from jetllama.scheduler.constraint import allows
+from jetllama.grammar.constraint import allows
+from jetllama.runtime.answers import Answers, Transcript
 
 
 def read(request, pieces):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from jetllama.runtime.intake import Bounds, Intake
+from jetllama.runtime.input_processor import Bounds, Intake
 from jetllama.tokenization import markers
 from jetllama.tokenization.tokenizer import ByteTokenizer
 

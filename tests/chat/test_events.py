@@ -3,10 +3,10 @@
 import pytest
 
 from jetllama import Delta, RequestError, SamplingParams
-from jetllama.chat.answers import Answers, Transcript, Usage
+from jetllama.api.request import Request
 from jetllama.chat.conversation import Conversation
 from jetllama.chat.events import Finish, Text
-from jetllama.scheduler.request import Request
+from jetllama.runtime.answers import Answers, Transcript, Usage
 
 
 def test_interleaved_deltas_join_into_answers_numbered_through_all_the_prompts():

@@ -13,11 +13,11 @@ from jetllama import SamplingParams
 from jetllama.chat.conversation import Conversation
 from jetllama.chat.tool_formats import TOOL_FORMATS
 from jetllama.chat.tools import MAX_TOOLS
-from jetllama.files import open_folder
-from jetllama.runtime.intake import Intake
-from jetllama.scheduler.constraint import allows
+from jetllama.grammar.constraint import allows
+from jetllama.runtime.input_processor import Intake
 from jetllama.scheduler.job import text_stream
 from jetllama.tokenization.loading import load_tokenizer
+from jetllama.util.files import open_folder
 from tests.chat.answering import is_allowed, read
 from tests.chat.chat_templates import (
     END_OF_TURN,

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jetllama import RequestError, SamplingParams
 from jetllama.chat.conversation import Conversation
 from jetllama.chat.templates import encode_chat, render_chat
-from jetllama.runtime.intake import Bounds, Intake
+from jetllama.runtime.input_processor import Bounds, Intake
 from jetllama.scheduler.job import text_stream
 from jetllama.tokenization.loading import load_tokenizer
 from tests.chat.answering import is_allowed, read

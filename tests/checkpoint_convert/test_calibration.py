@@ -8,7 +8,7 @@ import pytest
 from jetllama import ConfigError
 from jetllama.checkpoint_convert import calibration
 from jetllama.cli.calibration_text import calibration_windows
-from jetllama.engine.source import Source
+from jetllama.engine.loading.model_loader import Source
 from jetllama.quantization.compensation import Inputs, quantize_compensating
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import SCHEMES

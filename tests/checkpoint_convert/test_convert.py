@@ -13,7 +13,7 @@ import pytest
 import tensorstore
 
 from jetllama import ConfigError
-from jetllama.engine.source import Source
+from jetllama.engine.loading.model_loader import Source
 from jetllama.quantization.schemes import SCHEMES
 from tests import checkpoints as ck
 from tests.converting import convert
@@ -154,7 +154,7 @@ def test_nothing_is_overwritten_unasked_and_other_files_are_kept(tiny, tmp_path)
 
 KILLED = """
 import os, sys
-from jetllama.checkpoint_convert.output import Output
+from jetllama.checkpoint_convert.stored.output import Output
 from jetllama.cli.main import main
 Output.commit = lambda *_: os.kill(os.getpid(), 9)
 main(["convert", *sys.argv[1:]])

@@ -6,7 +6,7 @@ import pytest
 
 from jetllama import ConfigError
 from jetllama.checkpoint_convert import convert as writer
-from jetllama.engine.source import Source
+from jetllama.engine.loading.model_loader import Source
 from tests import checkpoints as ck
 from tests.converting import convert
 

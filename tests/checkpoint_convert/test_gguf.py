@@ -13,16 +13,17 @@ from gguf import GGMLQuantizationType as Kind
 from jax._src.pallas.mosaic import tpu_info
 from safetensors.numpy import save_file
 
-from jetllama import ConfigError, files
-from jetllama.analysis.check_reference import dequantize
+from jetllama import ConfigError
+from jetllama.analysis.check.reference import dequantize
 from jetllama.chat.templates import encode_chat
 from jetllama.checkpoint_convert.formats import locate
 from jetllama.checkpoint_convert.readers.gguf.header import read_header
 from jetllama.checkpoint_convert.readers.gguf.vocabulary import TokenizerFolder
-from jetllama.engine.source import Source
+from jetllama.engine.loading.model_loader import Source
 from jetllama.kernels.tpu import blockwise_matmul
 from jetllama.runtime.loop import EngineLoop
 from jetllama.tokenization.loading import load_tokenizer
+from jetllama.util import files
 from tests import checkpoints as ck
 from tests.checkpoint_convert import gguf_files
 from tests.converting import convert

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from jetllama import ConfigError
-from jetllama.analysis.check_reference import dequantize
-from jetllama.engine.source import Source
+from jetllama.analysis.check.reference import dequantize
+from jetllama.engine.loading.model_loader import Source
 from tests import checkpoints as ck
 from tests.adapters import making
 from tests.checkpoint_convert import quantized_files as files

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from jetllama import ConfigError
 from jetllama.checkpoint_convert.readers.hugging_face import parse_config
 from jetllama.checkpoint_convert.readers.meta import rope_and_length
-from jetllama.engine.source import Source
+from jetllama.engine.loading.model_loader import Source
 from jetllama.models.presets import find_preset
 from tests import checkpoints as ck
 from tests.converting import convert

@@ -8,7 +8,7 @@ import pytest
 from jetllama import ConfigError, EngineConfig
 from jetllama.cli import chat, jetstream_pytorch, serve
 from jetllama.cli.arguments import gather
-from jetllama.options import fill
+from jetllama.util.options import fill
 
 
 def parse(*arguments, command=serve):

@@ -9,7 +9,7 @@ import pytest
 
 from jetllama.cli import chat
 from jetllama.errors import ConfigError
-from jetllama.options import parse_flags
+from jetllama.util.options import parse_flags
 from tests import checkpoints as ck
 from tests.processes import ROOT, SMALL, assert_refused, jetllama
 

@@ -6,7 +6,7 @@ from gguf import GGMLQuantizationType as Kind
 
 from jetllama import ConfigError, EngineConfig
 from jetllama.engine.dtypes import choose_dtype
-from jetllama.engine.source import Source
+from jetllama.engine.loading.model_loader import Source
 from jetllama.models.families import find_family
 from tests import checkpoints as ck
 from tests.checkpoint_convert import gguf_files

@@ -6,8 +6,9 @@ import jax
 import pytest
 
 from jetllama import ConfigError, EngineConfig
-from jetllama.engine import memory, source
 from jetllama.engine.devices import memory_per_device
+from jetllama.engine.loading import memory
+from jetllama.engine.loading import model_loader as source
 
 CONFIG = EngineConfig(model="llama-3", size="8b", random_weights=True, tensor_parallel=1)
 

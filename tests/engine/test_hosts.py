@@ -10,8 +10,9 @@ from jax._src import hardware_utils
 from jax._src.clusters.cloud_tpu_cluster import GceTpuCluster
 
 from jetllama import ConfigError
-from jetllama.engine import cluster, devices, hosts
-from jetllama.engine.cluster import Membership, find_membership
+from jetllama.engine import devices, hosts
+from jetllama.engine.distributed import cluster
+from jetllama.engine.distributed.cluster import Membership, find_membership
 from jetllama.engine.hosts import Slice, find_slice
 from tests.slices import metadata_server
 

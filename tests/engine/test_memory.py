@@ -5,9 +5,10 @@ import pytest
 
 from jetllama import ConfigError, EngineConfig
 from jetllama.cli import chat
-from jetllama.engine import memory, programs
-from jetllama.engine.source import Source
-from jetllama.options import parse_flags
+from jetllama.engine import programs
+from jetllama.engine.loading import memory
+from jetllama.engine.loading.model_loader import Source
+from jetllama.util.options import parse_flags
 from tests import checkpoints as ck
 from tests.processes import SMALL, jetllama, serving
 

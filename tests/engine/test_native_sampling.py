@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from jetllama.engine import sampling
-from jetllama.engine.sampling import SamplerState
+from jetllama.engine.sampling import sampler as sampling
+from jetllama.engine.sampling.sampler import SamplerState
 from jetllama.kernels.cpu import library
 from jetllama.step import NO_TOKEN, Options, Row, StepOutput, pack_rows
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from jetllama import ConfigError, EngineConfig
-from jetllama.engine import memory
+from jetllama.engine.jetstream_engine.importing import import_jetstream
 from jetllama.engine.layout import nbytes
-from jetllama.engine.prefix_queues import Role
-from jetllama.engine.source import Source
-from jetllama.jetstream.compat import import_jetstream
+from jetllama.engine.loading import memory
+from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.prefix_queues import Role
 from tests import checkpoints as ck
 from tests.processes import eventually
 
@@ -39,7 +39,7 @@ def test_the_plan_counts_a_full_queue_and_every_remedy_allows_for_it():
 
 
 def engine_on(folder, devices, **flags):
-    from jetllama.jetstream.engine import JetStreamEngine
+    from jetllama.engine.jetstream_engine import JetStreamEngine
 
     config = ck.small_config(folder, tensor_parallel=len(devices), **flags)
     return JetStreamEngine.create(config, devices)
@@ -68,7 +68,7 @@ def test_a_moved_prefix_is_split_over_the_generate_devices_as_planned(tiny, vers
 @pytest.mark.parametrize(("split", "slots"), [(False, 9), (True, 9), (True, 2)])
 def test_a_burst_fills_jetstreams_queues_as_far_as_planned(tiny, monkeypatch, split, slots):
     """The first insert is held up, so that everything behind it waits."""
-    from jetllama.jetstream.driver import JetStreamDriver
+    from jetllama.server.grpc.orchestrator import JetStreamDriver
 
     generate = engine_on(tiny, jax.devices()[:1], batch_size=slots)
     prefill = engine_on(tiny, jax.devices()[1:2]) if split else generate

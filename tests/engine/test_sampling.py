@@ -9,10 +9,11 @@ from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from jetllama.engine import noise, sampling
-from jetllama.engine.sampling import SamplerState
-from jetllama.engine.truncation import kth_largest
-from jetllama.engine.vocab_shard import VocabShard, top_without_sorting
+from jetllama.engine.sampling import noise
+from jetllama.engine.sampling import sampler as sampling
+from jetllama.engine.sampling.sampler import SamplerState
+from jetllama.engine.sampling.truncation import kth_largest
+from jetllama.engine.sampling.vocab_shard import VocabShard, top_without_sorting
 from jetllama.step import NO_TOKEN, TOP_CANDIDATES, Options, Row, StepOutput, pack_rows
 
 pytestmark = pytest.mark.optimized

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jetllama import ConfigError
-from jetllama.engine.source import Source
+from jetllama.engine.loading.model_loader import Source
 from tests import checkpoints as ck
 from tests.engine.orchestrating import answer, create
 

@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jetllama import RequestError
-from jetllama.scheduler.constraint import allows
-from jetllama.scheduler.grammar import Compiler, Grammars, Vocabulary
-from jetllama.scheduler.grammar_spec import GrammarSpec, ToolSchema
+from jetllama.grammar.compiler import Compiler, Grammars, Vocabulary
+from jetllama.grammar.constraint import allows
+from jetllama.grammar.spec import GrammarSpec, ToolSchema
 from jetllama.tokenization.tokenizer import ByteTokenizer
 from tests.grammar.instances import VALUES, objects
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 
-from jetllama.engine.sampling import SamplerState, sample
+from jetllama.engine.sampling.sampler import SamplerState, sample
 from jetllama.kernels.backend import LowRank
 from jetllama.kernels.cpu import library, packing
 from jetllama.kernels.cpu.backend import NO_CAP, NO_WINDOW, CpuBackend

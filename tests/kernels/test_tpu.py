@@ -9,7 +9,7 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jetllama.engine.source import Source
+from jetllama.engine.loading.model_loader import Source
 from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.runtime.loop import EngineLoop

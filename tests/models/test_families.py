@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from jetllama import ConfigError
 from jetllama.checkpoint_convert.readers.hugging_face import parse_config
-from jetllama.engine.source import Source
+from jetllama.engine.loading.model_loader import Source
 from jetllama.models.families import FAMILIES
 from jetllama.models.presets import find_preset
 from jetllama.quantization.schemes import SCHEMES

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from jetllama import RequestError, SamplingParams
-from jetllama.files import open_folder
-from jetllama.scheduler.grammar import Grammars
-from jetllama.scheduler.grammar_spec import GrammarSpec
+from jetllama.grammar.compiler import Grammars
+from jetllama.grammar.spec import GrammarSpec
 from jetllama.tokenization.loading import load_tokenizer
+from jetllama.util.files import open_folder
 from tests import checkpoints as ck
 
 

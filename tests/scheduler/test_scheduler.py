@@ -5,11 +5,11 @@ from collections import Counter
 import pytest
 
 from jetllama import SamplingParams
+from jetllama.api.request import Request
 from jetllama.errors import StepError
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
 from jetllama.scheduler.prompt_lookup import PromptLookup
-from jetllama.scheduler.request import Request
 from jetllama.scheduler.scheduler import Scheduler
 from jetllama.scheduler.speculation import Speculation
 from jetllama.step import StepOutput

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from jetllama import JetllamaError, SamplingParams
+from jetllama.grammar.constraint import allows
 from jetllama.runtime.loop import EngineLoop
-from jetllama.scheduler.constraint import allows
 from jetllama.step import (
     NO_ADAPTER,
     NO_TARGET,

@@ -5,7 +5,7 @@ import subprocess
 import grpc
 import pytest
 
-from jetllama.server import protocol
+from jetllama.server.grpc import protocol
 
 
 def call(server, max_tokens=8000, ids=(5,), timeout=None, **fields):

@@ -13,12 +13,13 @@ import sys
 
 import uvicorn
 
-from jetllama import LLM, logs
-from jetllama.scheduler.constraint import allows
-from jetllama.scheduler.grammar_spec import GrammarSpec
-from jetllama.server.http_api import build_app
+from jetllama import LLM
+from jetllama.grammar.constraint import allows
+from jetllama.grammar.spec import GrammarSpec
+from jetllama.server.http.routes import build_app
 from jetllama.server.metrics import Metrics
 from jetllama.server.service import Service
+from jetllama.util import logs
 
 logger = logging.getLogger("jetllama.scripted")
 

@@ -10,7 +10,7 @@ from fastapi.testclient import TestClient
 from jetllama import ConfigError
 from jetllama.errors import AuthenticationError
 from jetllama.server.config import ServerConfig
-from jetllama.server.http_api import build_app
+from jetllama.server.http.routes import build_app
 from jetllama.server.metrics import Metrics
 from jetllama.server.service import Service
 from jetllama.server.tenants import Permission, Tenants, unnamed_keys

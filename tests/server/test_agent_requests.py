@@ -13,7 +13,7 @@ from starlette.testclient import TestClient
 
 from jetllama.server import limits
 from jetllama.server.dialects import fields, response_store
-from jetllama.server.http_api import build_app
+from jetllama.server.http.routes import build_app
 from jetllama.server.streams import Stream
 from tests import checkpoints as ck
 from tests.chat.chat_templates import source_of

@@ -8,7 +8,7 @@ import pytest
 import transformers
 from jetstream.core.proto.jetstream_pb2 import HealthCheckRequest
 
-from jetllama.server import protocol
+from jetllama.server.grpc import protocol
 from tests import checkpoints as ck
 from tests.processes import decode, serving
 from tests.server.calls import call, code_of

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from starlette.testclient import TestClient
 
-from jetllama.chat.answers import Answers
+from jetllama.api.params import SamplingParams
 from jetllama.chat.conversation import Conversation
 from jetllama.chat.events import Finish, Text
-from jetllama.scheduler.params import SamplingParams
+from jetllama.runtime.answers import Answers
 from jetllama.server.dialects.bodies import Body
 from jetllama.server.dialects.dialect import HttpDialect, Query, Served
 from jetllama.server.dialects.registry import HTTP_DIALECTS
-from jetllama.server.http_api import build_app
+from jetllama.server.http.routes import build_app
 from jetllama.server.metrics import Metrics
 from jetllama.server.service import Service
 from jetllama.server.tenants import Tenants, unnamed_keys

@@ -4,8 +4,8 @@ import pickle
 
 from jetllama import errors
 from jetllama.server.dialects.dialect import http_status
-from jetllama.server.dialects.jetstream_grpc import JetStreamGrpc
-from jetllama.server.dialects.openai_chat import OpenAIChat
+from jetllama.server.dialects.openai.chat import OpenAIChat
+from jetllama.server.grpc.dialect import JetStreamGrpc
 
 
 class OutOfTeaError(errors.RequestError):

@@ -12,7 +12,7 @@ import httpx
 import psutil
 import pytest
 
-from jetllama.server import protocol
+from jetllama.server.grpc import protocol
 from tests import checkpoints as ck
 from tests.processes import eventually, serving
 from tests.server.calls import call, code_of, tokens_of

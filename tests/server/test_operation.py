@@ -13,7 +13,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from jetllama.server import protocol
+from jetllama.server.grpc import protocol
 from tests import checkpoints as ck
 from tests.processes import eventually, serving
 from tests.server.calls import call, tokens_of, write_certificate

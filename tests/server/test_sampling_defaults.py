@@ -7,10 +7,10 @@ from fastapi.testclient import TestClient
 
 from jetllama.batch.run import run_batch
 from jetllama.cli import chat
-from jetllama.engine.source import Source
-from jetllama.server.http_api import build_app
-from jetllama.server.link import Settings
+from jetllama.engine.loading.model_loader import Source
+from jetllama.server.http.routes import build_app
 from jetllama.server.metrics import Metrics
+from jetllama.server.process.messages import Settings
 from jetllama.server.service import Service
 from tests import checkpoints as ck
 from tests.cli.test_arguments import parse

@@ -13,15 +13,15 @@ from fastapi.testclient import TestClient
 
 from jetllama.chat.jinja import ChatTemplate
 from jetllama.errors import RequestError
+from jetllama.grammar import trials as grammar_trials
+from jetllama.grammar.spec import GrammarSpec
 from jetllama.runtime import loop
-from jetllama.scheduler.grammar_spec import GrammarSpec
-from jetllama.server import grammar_trials
-from jetllama.server.dialects.responses import Responses
-from jetllama.server.fair_threads import FairThreads
-from jetllama.server.http_api import build_app
+from jetllama.server.dialects.responses.responses import Responses
+from jetllama.server.http.routes import build_app
 from jetllama.server.metrics import Metrics
 from jetllama.server.service import Service
 from jetllama.tokenization.tokenizer import ByteTokenizer
+from jetllama.util.fair_threads import FairThreads
 from tests import checkpoints as ck
 from tests.processes import assert_refused, eventually, jetllama, serving
 

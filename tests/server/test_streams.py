@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from jetllama import Delta, SamplingParams
+from jetllama.api.request import Request
 from jetllama.errors import RequestError, TooSlowError
-from jetllama.scheduler.request import Request
 from jetllama.server import limits, streams
 from jetllama.server.metrics import Metrics
 from jetllama.server.service import Service

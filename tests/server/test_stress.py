@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from jetllama.server import protocol
+from jetllama.server.grpc import protocol
 from tests import checkpoints as ck
 from tests.processes import decode, eventually, serving
 from tests.server.calls import call, code_of, tokens_of, write_certificate
@@ -34,7 +34,7 @@ def fragile(self, state, step):
         raise RuntimeError("device lost")
     return run(self, state, step)
 Runner.run = fragile
-from jetllama.scheduler.grammar import Grammars
+from jetllama.grammar.compiler import Grammars
 compile = Grammars.compile
 def held(self, params, tenant):
     print("COMPILING", flush=True)

@@ -8,7 +8,7 @@ import httpx
 import openai
 import pytest
 
-from jetllama.server import protocol
+from jetllama.server.grpc import protocol
 from tests import checkpoints as ck
 from tests.adapters import making
 from tests.processes import eventually, serving

@@ -1,7 +1,7 @@
 import pytest
 
-from jetllama.files import open_folder
 from jetllama.tokenization.loading import load_tokenizer
+from jetllama.util.files import open_folder
 
 
 @pytest.fixture(scope="session")

@@ -7,9 +7,9 @@ import tokenizers
 import transformers
 
 from jetllama.chat.templates import encode_chat
-from jetllama.files import open_folder
 from jetllama.tokenization.loading import load_tokenizer
 from jetllama.tokenization.streaming import TextStream
+from jetllama.util.files import open_folder
 from tests import checkpoints as ck
 
 

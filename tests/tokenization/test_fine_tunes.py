@@ -9,18 +9,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jetllama import ConfigError, Logprob, RequestError, SamplingParams
-from jetllama.chat.answers import Answers
 from jetllama.chat.events import Text
 from jetllama.chat.templates import encode_chat, render_chat
 from jetllama.checkpoint_convert.readers.hugging_face import parse_config
 from jetllama.checkpoint_convert.readers.meta import rope_and_length
-from jetllama.engine.source import Source
-from jetllama.files import open_folder
-from jetllama.runtime.intake import Bounds, Intake
+from jetllama.engine.loading.model_loader import Source
+from jetllama.runtime.answers import Answers
+from jetllama.runtime.input_processor import Bounds, Intake
 from jetllama.server.dialects.dialect import Served
-from jetllama.server.dialects.openai_completions import OpenAICompletions
-from jetllama.server.tokenizer_bodies import DetokenizeBody
+from jetllama.server.dialects.openai.completions import OpenAICompletions
+from jetllama.server.dialects.tokenize import DetokenizeBody
 from jetllama.tokenization.loading import load_tokenizer, save_tokenizer
+from jetllama.util.files import open_folder
 from tests import checkpoints as ck
 from tests.converting import convert
 

@@ -13,8 +13,8 @@ from llama_models.llama3.tokenizer import Tokenizer as MetaTokenizer
 
 from jetllama.chat.templates import encode_chat
 from jetllama.errors import ConfigError, RequestError
-from jetllama.files import open_folder
 from jetllama.tokenization.loading import load_tokenizer, save_tokenizer
+from jetllama.util.files import open_folder
 from tests import checkpoints as ck
 
 fragments = st.sampled_from(

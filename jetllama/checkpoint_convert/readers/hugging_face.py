@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jetllama.arrays import HostArray
 from jetllama.checkpoint_convert.checkpoint import (
     Checkpoint,
     Index,
@@ -29,12 +28,13 @@ from jetllama.checkpoint_convert.readers.tensor_files import (
 )
 from jetllama.checkpoint_convert.readers.unread import check_unread
 from jetllama.errors import ConfigError
-from jetllama.files import Folder
 from jetllama.models.config import ModelConfig
 from jetllama.models.families import find_family
 from jetllama.models.families.llama import LLAMA
 from jetllama.quantization.array import Matrix
 from jetllama.quantization.schemes import Format, Formats, scheme_named
+from jetllama.util.arrays import HostArray
+from jetllama.util.files import Folder
 
 logger = logging.getLogger(__name__)
 _COMPARED_ROWS = 4096  # At a time, which bounds memory.

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from jetllama.arrays import HostArray, ceil_div
 from jetllama.checkpoint_convert.checkpoint import (
     Checkpoint,
     Index,
@@ -17,7 +16,6 @@ from jetllama.checkpoint_convert.checkpoint import (
 from jetllama.checkpoint_convert.readers import torch_files
 from jetllama.checkpoint_convert.readers.unread import check_unread
 from jetllama.errors import ConfigError
-from jetllama.files import Folder
 from jetllama.models.config import ModelConfig
 from jetllama.models.config_json import size_of
 from jetllama.models.families.llama import LLAMA
@@ -25,6 +23,8 @@ from jetllama.models.rope import Rope
 from jetllama.models.tensors import Axis
 from jetllama.quantization.array import Matrix, QuantizedArray
 from jetllama.quantization.schemes import BLOCK, FP8_BLOCKS, FP8_E4M3, Format, Formats, Scheme
+from jetllama.util.arrays import HostArray, ceil_div
+from jetllama.util.files import Folder
 
 _LABELS = {
     "embedding": "tok_embeddings",

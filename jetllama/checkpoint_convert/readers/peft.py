@@ -12,11 +12,11 @@ import regex
 from jetllama.checkpoint_convert.checkpoint import check_float
 from jetllama.checkpoint_convert.readers.tensor_files import Stored, by_label, scan
 from jetllama.errors import ConfigError
-from jetllama.files import Folder
-from jetllama.models.adapters import adaptable
 from jetllama.models.config import ModelConfig
+from jetllama.models.lora import adaptable
 from jetllama.models.tensors import Tensor
 from jetllama.step import Adapter, Factors
+from jetllama.util.files import Folder
 
 ADAPTER_CONFIG = "adapter_config.json"
 DIGEST_BYTES = 16

@@ -10,13 +10,13 @@ import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from jetllama.arrays import HostArray
 from jetllama.checkpoint_convert.checkpoint import Index
 from jetllama.checkpoint_convert.readers import torch_files
 from jetllama.errors import ConfigError, first_line
 from jetllama.models.family import Family
 from jetllama.models.tensors import View
 from jetllama.quantization.array import Matrix, take_rows
+from jetllama.util.arrays import HostArray
 
 _FLOAT8 = "F8_E4M3"
 _LENGTH_BYTES = 8  # Before a safetensors file's header.

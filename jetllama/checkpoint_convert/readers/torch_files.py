@@ -6,8 +6,8 @@ from typing import Any
 
 import ml_dtypes
 
-from jetllama.arrays import HostArray
 from jetllama.errors import ConfigError, first_line
+from jetllama.util.arrays import HostArray
 
 
 def load_tensors(path: Path) -> dict[str, Any]:

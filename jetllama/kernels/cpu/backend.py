@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jetllama.arrays import round_up
 from jetllama.kernels.backend import Backend, LowRank, check_window_and_cap
 from jetllama.kernels.batch import PAGE_BITS, Batch, Pages
 from jetllama.kernels.cpu import packing
 from jetllama.quantization.array import Matrix
 from jetllama.quantization.vectors import SCALE_BYTES
+from jetllama.util.arrays import round_up
 
 _PAGE_SIZE = 16
 _HEAD_MULTIPLE = 64  # kHeadMultiple in native/attention_tile.h

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jetllama.arrays import Leaf, ceil_div, pad_to, round_up
 from jetllama.quantization import schemes
 from jetllama.quantization.array import Matrix, QuantizedArray
 from jetllama.quantization.schemes import BLOCK, Scheme
+from jetllama.util.arrays import Leaf, ceil_div, pad_to, round_up
 
 PANEL = 32
 _FLOAT16_RUN = 16  # `Float16::kRun` in native/formats.h.

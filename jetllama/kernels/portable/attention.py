@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jetllama.arrays import ceil_div
 from jetllama.kernels.batch import PAGE_BITS, Batch, Pages
 from jetllama.quantization.vectors import quantize_vectors
+from jetllama.util.arrays import ceil_div
 
 _QUERY_TILE = 128
 _PAGES_PER_BLOCK = 8

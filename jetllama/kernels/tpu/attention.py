@@ -6,13 +6,13 @@ Each of the last two takes only its own tokens, and costs next to nothing in a s
 import jax
 import jax.numpy as jnp
 
-from jetllama.arrays import pad_to
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.tpu import cache_write, decode, prefill
 from jetllama.kernels.tpu.geometry import Geometry
 from jetllama.kernels.tpu.heads import from_columns, to_columns, turns_of
 from jetllama.kernels.tpu.launch import Launch, padded_tokens
 from jetllama.kernels.tpu.work import Tokens
+from jetllama.util.arrays import pad_to
 
 
 def attend(

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jetllama.arrays import ceil_div
 from jetllama.kernels.backend import Backend, LowRank, PackedMatrix, check_window_and_cap
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.portable import operations
@@ -14,6 +13,7 @@ from jetllama.kernels.tpu import attention, blockwise_matmul, grouped_matmul
 from jetllama.kernels.tpu.geometry import STRIP, SUBLANES, Geometry, padded_head
 from jetllama.kernels.tpu.launch import Launch
 from jetllama.quantization.array import Matrix, QuantizedArray
+from jetllama.util.arrays import ceil_div
 
 _TABLE_ENTRIES = 1 << 16  # The page table is in scalar memory, which is small.
 

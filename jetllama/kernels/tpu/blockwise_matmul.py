@@ -25,10 +25,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jetllama.arrays import Leaf, ceil_div, pad_to, round_up
 from jetllama.kernels.tpu.geometry import LANES, SUBLANES, Ref, Scalar
 from jetllama.quantization.array import QuantizedArray
 from jetllama.quantization.schemes import BLOCK
+from jetllama.util.arrays import Leaf, ceil_div, pad_to, round_up
 
 _STRIP = 256  # Channels. The widest MXU, v6e's, takes this many at once.
 _SMALLEST_DEPTH = SUBLANES * BLOCK  # Its scales fill a register's sublanes.

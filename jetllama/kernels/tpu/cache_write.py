@@ -27,7 +27,6 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jetllama.arrays import ceil_div
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.tpu.copies import (
     at,
@@ -56,6 +55,7 @@ from jetllama.kernels.tpu.heads import join_heads, read_heads
 from jetllama.kernels.tpu.launch import Launch, left_in_place, tile_size
 from jetllama.kernels.tpu.work import Tokens, bounds_by_tile, compact
 from jetllama.quantization.vectors import vector_scales
+from jetllama.util.arrays import ceil_div
 
 _LONE_ROWS = 8  # The fewest that a DMA moves.
 _GROUP = 8  # Lone patches that are merged together.

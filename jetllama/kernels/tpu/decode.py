@@ -33,7 +33,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jetllama.arrays import ceil_div
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.tpu.copies import (
     at,
@@ -68,6 +67,7 @@ from jetllama.kernels.tpu.work import (
     compact,
     sum_by_tile,
 )
+from jetllama.util.arrays import ceil_div
 
 # A long trip hides latencies better, and a short one ends sooner after the last DMA.
 _TRIP_SECONDS = 0.6e-6  # Of HBM's time.

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jetllama.arrays import round_up
+from jetllama.util.arrays import round_up
 
 Ref: TypeAlias = Any  # Pallas's view of an array in a kernel. JAX exports no type for it.
 Scalar: TypeAlias = Any  # An int, or an int32 on the scalar unit.

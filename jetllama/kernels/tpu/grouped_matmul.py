@@ -17,7 +17,6 @@ from flax import struct
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jetllama.arrays import Leaf, ceil_div, pad_to, round_up
 from jetllama.kernels.backend import NO_EXPERT
 from jetllama.kernels.portable.operations import split_experts
 from jetllama.kernels.tpu import blockwise_matmul
@@ -25,6 +24,7 @@ from jetllama.kernels.tpu.blockwise_matmul import BlockwiseWeight, Tile
 from jetllama.kernels.tpu.geometry import LANES, Ref, Scalar
 from jetllama.quantization.array import Matrix, QuantizedArray
 from jetllama.quantization.schemes import BLOCK
+from jetllama.util.arrays import Leaf, ceil_div, pad_to, round_up
 
 _ROW_MULTIPLE = 16  # A register of bfloat16.
 _MOST_ROWS = 256

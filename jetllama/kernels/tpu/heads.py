@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pltpu
 
-from jetllama.arrays import pad_to
 from jetllama.kernels.tpu.geometry import LANES, Geometry, Ref, join_lanes, lane_index, split_lanes
+from jetllama.util.arrays import pad_to
 
 _HALF = LANES // 2
 

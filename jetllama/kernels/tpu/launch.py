@@ -10,9 +10,9 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jetllama.arrays import round_up
 from jetllama.kernels.batch import Pages
 from jetllama.kernels.tpu.geometry import SUBLANES
+from jetllama.util.arrays import round_up
 
 _SMALLEST_VMEM = 16 << 20  # v4's. The interpreter is given as little.
 _INTERPRETED_BANDWIDTH = 200 * 10**9  # It makes loops short, so that small tests go round them.

@@ -23,7 +23,6 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jetllama.arrays import round_up
 from jetllama.kernels.batch import Pages
 from jetllama.kernels.tpu.geometry import (
     LANES,
@@ -40,6 +39,7 @@ from jetllama.kernels.tpu.geometry import (
     widen,
 )
 from jetllama.kernels.tpu.heads import pick_halves, swap_halves
+from jetllama.util.arrays import round_up
 
 _MXU_LANES = 256
 _KEYS, _VALUES = 0, 1

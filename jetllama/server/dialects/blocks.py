@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from jetllama.chat.answers import Answers
 from jetllama.chat.events import Arguments, CallStart, Event, Finish, Reasoning
+from jetllama.runtime.answers import Answers
 from jetllama.server.dialects.dialect import HttpDialect, Json
 
 Kind = Literal["reasoning", "text", "call"]

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeVar
 
 from jetllama import errors
-from jetllama.chat.answers import Answers
+from jetllama.api.params import SamplingParams
+from jetllama.api.request import Request
 from jetllama.chat.conversation import Conversation
 from jetllama.chat.events import Event
-from jetllama.runtime.intake import Intake, naming_prompt
-from jetllama.scheduler.params import SamplingParams
-from jetllama.scheduler.request import Request
+from jetllama.runtime.answers import Answers
+from jetllama.runtime.input_processor import Intake, naming_prompt
 from jetllama.server.dialects.bodies import AnyObject, Body
 from jetllama.server.dialects.response_store import ResponseStore
 from jetllama.tokenization.tokenizer import Tokenizer

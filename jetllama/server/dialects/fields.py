@@ -10,7 +10,7 @@ from dataclasses import fields
 from functools import cache
 from typing import Any
 
-from jetllama.scheduler.params import SamplingParams
+from jetllama.api.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 Lacking = Mapping[

@@ -1,10 +1,10 @@
 """The APIs that are served over HTTP, by the path that each is posted to."""
 
-from jetllama.server.dialects.anthropic import AnthropicMessages
+from jetllama.server.dialects.anthropic.messages import AnthropicMessages
 from jetllama.server.dialects.dialect import HttpDialect
-from jetllama.server.dialects.openai_chat import OpenAIChat
-from jetllama.server.dialects.openai_completions import OpenAICompletions
-from jetllama.server.dialects.responses import Responses
+from jetllama.server.dialects.openai.chat import OpenAIChat
+from jetllama.server.dialects.openai.completions import OpenAICompletions
+from jetllama.server.dialects.responses.responses import Responses
 
 HTTP_DIALECTS: dict[str, type[HttpDialect]] = {
     "/v1/completions": OpenAICompletions,

@@ -26,11 +26,11 @@ from jetllama.checkpoint_convert.readers.hugging_face import parse_config
 from jetllama.checkpoint_convert.readers.tensor_files import read_view
 from jetllama.checkpoint_convert.readers.unread import check_unread
 from jetllama.errors import ConfigError
-from jetllama.files import Folder
 from jetllama.models.rope import head_order
 from jetllama.models.tensors import Tensor, View
 from jetllama.quantization.array import Matrix
 from jetllama.quantization.schemes import Format, Formats
+from jetllama.util.files import Folder
 
 logger = logging.getLogger(__name__)
 _LABELS = {  # By our name for a tensor, without its layer.

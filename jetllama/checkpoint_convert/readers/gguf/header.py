@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 
-from jetllama.arrays import HostArray, round_up
 from jetllama.errors import ConfigError
+from jetllama.util.arrays import HostArray, round_up
 
 _LARGEST_HEADER = 64 << 20  # Bytes. Real ones have up to about 15 MiB.
 _MOST_STRINGS = 2 << 20

@@ -14,8 +14,8 @@ from tokenizers import pre_tokenizers
 
 from jetllama.checkpoint_convert.checkpoint import interpreting
 from jetllama.errors import ConfigError
-from jetllama.files import Folder
 from jetllama.tokenization.tiktoken_model import LLAMA_3_SPLIT
+from jetllama.util.files import Folder
 
 Json = dict[str, Any]
 _PREFIX = "tokenizer.ggml."

@@ -8,13 +8,13 @@ import ml_dtypes
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
-from jetllama.arrays import HostArray
 from jetllama.checkpoint_convert.checkpoint import Index
 from jetllama.checkpoint_convert.readers.gguf.header import GgufTensor
 from jetllama.errors import ConfigError
 from jetllama.quantization.array import Matrix, pack_nibbles
 from jetllama.quantization.rounding import Parts, by_chunks, round_rows
 from jetllama.quantization.schemes import BLOCK, INT4_BLOCKS_F16, INT8_BLOCKS_F16, Scheme
+from jetllama.util.arrays import HostArray
 
 _FLOATS = {Kind.F32: np.float32, Kind.F16: np.float16, Kind.BF16: ml_dtypes.bfloat16}
 

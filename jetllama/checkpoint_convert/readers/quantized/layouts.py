@@ -4,7 +4,6 @@ from abc import abstractmethod
 
 import numpy as np
 
-from jetllama.arrays import HostArray, ceil_div
 from jetllama.checkpoint_convert.readers.quantized.module import (
     FLOATS,
     INT32,
@@ -15,6 +14,7 @@ from jetllama.checkpoint_convert.readers.quantized.module import (
 from jetllama.checkpoint_convert.readers.tensor_files import Stored
 from jetllama.quantization import schemes
 from jetllama.quantization.schemes import Scheme
+from jetllama.util.arrays import HostArray, ceil_div
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # Where in a word each of 8 rows in turn is.
 _ALL = slice(None)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jetllama.arrays import HostArray, ceil_div, pad_to, round_up
 from jetllama.checkpoint_convert.checkpoint import Index
 from jetllama.checkpoint_convert.readers.tensor_files import Stored
 from jetllama.errors import ConfigError
 from jetllama.quantization.array import QuantizedArray, pack_nibbles
 from jetllama.quantization.rounding import Parts, by_chunks
 from jetllama.quantization.schemes import BLOCK, Format, Scheme
+from jetllama.util.arrays import HostArray, ceil_div, pad_to, round_up
 
 INT32 = ("I32",)
 FLOATS = ("F16", "BF16", "F32")

@@ -1,4 +1,4 @@
-// Chooses a token for each row, as engine/sampling.py does, and with the same noise.
+// Chooses a token for each row, as engine/sampling/sampler.py does, and with the same noise.
 //
 // One thread takes a whole row, which stays in its cache for the few passes that the row needs.
 #pragma once
@@ -57,7 +57,7 @@ INLINE void threefry(uint32_t key_high, uint32_t key_low, T number, T& high, T& 
   }
 }
 
-// As engine/noise.py.
+// As engine/sampling/noise.py.
 class Noise {
  public:
   explicit Noise(const SampleRow& row) {
@@ -161,7 +161,7 @@ struct Candidates {
 
 INLINE Floats weight_of(Floats score) { return score < -87.0f ? Floats{} : exponential(score); }
 
-// engine/truncation.py says why testing the winners in turn is exact. `noisy` has room for a row.
+// engine/sampling/truncation.py says why testing the winners in turn is exact. `noisy` has room for a row.
 inline int32_t draw(const SampleRow& row, Candidates candidates, float* noisy) {
   if (row.top_k) candidates.keep_best(row.top_k);
   const Noise noise(row);

@@ -1,0 +1,1 @@
+"""`jetllama check`: are the kernels right on this machine, and how fast are they?"""

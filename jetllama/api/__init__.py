@@ -1,0 +1,1 @@
+"""The types that callers fill in and get back. Nothing here imports JAX."""

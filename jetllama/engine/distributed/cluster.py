@@ -1,0 +1,267 @@
+"""One model on several hosts. Process 0 schedules, and the others launch what it launches.
+
+Steps travel through `jax.distributed`'s key-value store, where a waiting host sleeps; waiting in
+a collective would spin, and time out. If a host dies, JAX's heartbeat ends the rest.
+Anyone who reaches that store can read and write it, so steps are encrypted, under a key that
+travels over the devices' own links.
+"""
+
+import json
+import logging
+import os
+import secrets
+from dataclasses import asdict
+from functools import cached_property
+from importlib.metadata import version
+from itertools import count
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax._src.distributed import global_state  # JAX has no public name for the store.
+from jax.experimental import multihost_utils
+
+from jetllama.engine.devices import attached_slice, keep_libtpu_local, tpu_allowed
+from jetllama.engine.distributed.step_messages import (
+    KEY_BYTES,
+    StepCipher,
+    decode_calls,
+    encode_calls,
+)
+from jetllama.engine.hosts import ONE_HOST, Slice
+from jetllama.engine.layout import Layout
+from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.operations import Call, State
+from jetllama.engine.runner import Runner, warm_up
+from jetllama.errors import ConfigError, StepError
+
+logger = logging.getLogger(__name__)
+_COORDINATOR_PORT = "8482"  # JAX's own choice on TPU.
+_JOIN_SECONDS = 300
+_HEARTBEAT_SECONDS = 20
+_START_MS = 3600 * 1000  # The slowest host may be downloading or compiling.
+_KEPT = 256  # Steps. Collectives keep a follower within a few of the leader.
+_LARGE_BYTES = 1 << 20  # A step that brings an adapter is kept for less long:
+_LARGE_KEPT = 64
+_STOP = b"stop"
+_LOCAL_SETTINGS = (
+    "checkpoint_path",
+    "tokenizer_path",
+    "chat_template",
+    "compile_cache_dir",
+    "profile_dir",
+    "lora",  # Process 0 alone reads adapters.
+    "lora_dir",
+)
+
+
+class Membership(NamedTuple):
+    coordinator: str  # Process 0's host:port.
+    processes: int
+    process_id: int
+
+
+def _membership_of_slice(
+    tpu_slice: Slice, address: str | None, processes: int | None, process_id: int | None
+) -> Membership:
+    """Fills in what the user left out. libtpu joins every host, so all must take part."""
+    hosts = len(tpu_slice.hosts)
+    if processes not in (None, hosts) or (process_id or 0) >= hosts:
+        raise ConfigError(
+            f"this TPU slice has {hosts} hosts, and all must take part; drop --num_processes and "
+            f"--process_id, or use this host's chips alone by setting {ONE_HOST}"
+        )
+    address = address or os.environ.get("JAX_COORDINATOR_ADDRESS")
+    if address is None and process_id not in (None, tpu_slice.worker):
+        raise ConfigError(
+            f"--process_id={process_id} is given to worker {tpu_slice.worker}; to number the hosts "
+            "yourself, also give process 0's --coordinator_address"
+        )
+    port = os.environ.get("JAX_COORDINATOR_PORT", _COORDINATOR_PORT)
+    return Membership(
+        coordinator=address or f"{tpu_slice.hosts[0]}:{port}",
+        processes=hosts,
+        process_id=tpu_slice.worker if process_id is None else process_id,
+    )
+
+
+def find_membership(
+    address: str | None, processes: int | None, process_id: int | None
+) -> Membership | None:
+    """From the flags, and from the TPU slice if there is one. None for a process that is alone."""
+    if (tpu_allowed() or processes is None) and (tpu_slice := attached_slice()):
+        return _membership_of_slice(tpu_slice, address, processes, process_id)
+    if address is None and (processes or 1) == 1 and not process_id:
+        return None
+    if address is None or processes is None or process_id is None:
+        raise ConfigError("give all of --coordinator_address, --num_processes and --process_id")
+    return Membership(address, processes, process_id)
+
+
+def join(address: str | None, processes: int | None, process_id: int | None) -> bool:
+    """Whether this process is one of several. If so, it returns when all have come."""
+    keep_libtpu_local()
+    member = find_membership(address, processes, process_id)
+    if member is None:
+        return False
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    # Hosts compile from different call stacks. Left in the programs, those make them differ, and
+    # collectives then wait for ever for their other halves.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    logger.info(
+        "Process %d of %d, waiting up to %d s for the other hosts at %s",
+        member.process_id,
+        member.processes,
+        _JOIN_SECONDS,
+        member.coordinator,
+    )
+    loopback = member.coordinator.startswith(("127.", "localhost:"))
+    jax.distributed.initialize(
+        member.coordinator,
+        member.processes,
+        member.process_id,
+        cluster_detection_method="deactivate",
+        initialization_timeout=_JOIN_SECONDS,
+        coordinator_bind_address=member.coordinator if loopback else None,
+        heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+        shutdown_timeout_seconds=_HEARTBEAT_SECONDS,
+    )
+    return member.processes > 1
+
+
+def is_leader() -> bool:
+    """Whether the user called this process 0. `jax.process_index()` follows the slice's wiring."""
+    return global_state.process_id == 0
+
+
+def _store() -> Any:
+    return global_state.client
+
+
+def _agree(source: Source, layout: Layout) -> None:
+    """Every host sees every other's settings, so all refuse together."""
+    mine = {f"--{k}": v for k, v in asdict(source.config).items() if k not in _LOCAL_SETTINGS}
+    mine |= {
+        "the model": repr(source.checkpoint.config),
+        "the stored scheme": source.checkpoint.scheme,
+        "the dtype": layout.backend.dtype.name,
+    }
+    mine |= {name: version(name) for name in ("jetllama", "jax")}
+    mine["the number of devices"] = jax.local_device_count()
+    mine["the number of cache pages that fit (see --cache_tokens)"] = layout.pages
+    mine["the room for adapters (see --max_loras)"] = layout.adapter_places
+    mine["a checksum of the weights"] = source.checkpoint.checksum()
+    _store().key_value_set(f"jetllama/settings/{global_state.process_id}", json.dumps(mine))
+    hosts = range(global_state.num_processes)
+    first, *others = [
+        json.loads(_store().blocking_key_value_get(f"jetllama/settings/{i}", _START_MS))
+        for i in hosts
+    ]
+    for host, theirs in enumerate(others, 1):
+        for name in first:
+            if theirs.get(name) != first[name]:
+                raise ConfigError(
+                    f"{name} is {first[name]} on process 0 but {theirs.get(name)} on process {host}; "
+                    "start every host the same way"
+                )
+
+
+class _Host(Runner):
+    cipher: StepCipher  # Set once every host is ready.
+
+
+HostT = TypeVar("HostT", bound=_Host)
+
+
+def _share_key() -> bytes:
+    """Process 0's, on every host."""
+    own = np.frombuffer(secrets.token_bytes(KEY_BYTES), np.uint32)
+    return np.asarray(multihost_utils.broadcast_one_to_all(own, is_source=is_leader())).tobytes()
+
+
+def _load(kind: type[HostT], source: Source) -> HostT:
+    """This host's shards, compiled. Returns when every host is ready."""
+    layout = source.layout(list(jax.devices()))
+    _agree(source, layout)
+    if len({device.process_index for device in layout.mesh.devices.flat}) < jax.process_count():
+        raise ConfigError(
+            f"the model splits over {layout.partition.devices} of {jax.device_count()} devices, which "
+            "leaves a host idle; use fewer hosts, or change --tensor_parallel"
+        )
+    loaded = source.load(layout)
+    runner = kind(layout, loaded.model, loaded.profiler)
+    runner.load_seconds = loaded.load_seconds
+    warm_up([(runner, *program) for program in runner.step_programs()])
+    _store().wait_at_barrier("jetllama/ready", _START_MS)
+    runner.cipher = StepCipher(_share_key())
+    return runner
+
+
+def _step_key(number: int) -> str:
+    """In folders, so that old steps are deleted many at a time."""
+    return f"jetllama/steps/{number // _KEPT}/{number}"
+
+
+class Leader(_Host):
+    """Process 0's runner, which sends the other hosts every call before it launches it."""
+
+    _sent = 0
+
+    @cached_property
+    def _large(self) -> set[int]:
+        return set()
+
+    def _send(self, message: bytes) -> None:
+        _store().key_value_set_bytes(
+            _step_key(self._sent), self.cipher.encrypt(self._sent, message)
+        )
+        if len(message) > _LARGE_BYTES:
+            self._large.add(self._sent)
+        self._sent += 1
+        if (old := self._sent - _LARGE_KEPT) in self._large:
+            self._large.remove(old)
+            _store().key_value_delete(_step_key(old))
+        if self._sent % _KEPT == 0 and self._sent >= 2 * _KEPT:
+            _store().key_value_delete(f"jetllama/steps/{self._sent // _KEPT - 2}/")
+
+    def new_state(self) -> State:
+        if self._sent:
+            raise StepError("hosts cannot be brought back in step after a failure")
+        return super().new_state()
+
+    def launch(self, state: State, calls: list[Call]) -> list[jax.Array]:
+        self._send(encode_calls(calls))
+        return super().launch(state, calls)
+
+    def dismiss(self) -> None:
+        self._send(_STOP)
+
+
+def _receive(number: int) -> bytes:
+    while True:
+        try:
+            return bytes(_store().blocking_key_value_get_bytes(_step_key(number), _START_MS))
+        except jax.errors.JaxRuntimeError as error:
+            if "DEADLINE_EXCEEDED" not in str(error):
+                raise
+
+
+def load_leader(source: Source) -> Leader:
+    return _load(Leader, source)
+
+
+def load_follower(source: Source) -> _Host:
+    return _load(_Host, source)
+
+
+def follow(runner: _Host) -> None:
+    """Launches the leader's steps, until it has drained and says so."""
+    state = runner.new_state()
+    previous: list[jax.Array] = []
+    logger.info("Following process 0")
+    for number in count():
+        if (message := runner.cipher.decrypt(number, _receive(number))) == _STOP:
+            return
+        outputs = runner.launch(state, decode_calls(message))
+        jax.block_until_ready(previous)  # A failure on this host must not go unnoticed.
+        previous = outputs

@@ -1,0 +1,357 @@
+"""JetStream's Engine: prefill, insert and generate, each as the one step or a page copy.
+
+That API can neither refuse nor preempt, so each slot owns a fixed range of pages.
+"""
+
+import logging
+from array import array
+from dataclasses import dataclass, field, replace
+from functools import wraps
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jetllama.api.config import EngineConfig
+from jetllama.api.params import SamplingParams
+from jetllama.engine import programs
+from jetllama.engine.devices import find_devices, refuse_other_hosts
+from jetllama.engine.jetstream_engine.importing import import_jetstream
+from jetllama.engine.jetstream_engine.lora_handles import AdapterHandles
+from jetllama.engine.jetstream_engine.prefill import Earlier, Prefiller, Prefix, copy_to_slot
+from jetllama.engine.jetstream_engine.tokenizer import BOS_IF_NEEDED, VERBATIM, JetStreamTokenizer
+from jetllama.engine.layout import SPLIT, bucket_for, buckets
+from jetllama.engine.loading import memory
+from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.prefix_queues import Role
+from jetllama.engine.operations import ONLY_SIZE, State
+from jetllama.engine.runner import Runner, warm_up
+from jetllama.errors import ConfigError, RequestError
+from jetllama.models.decoder import Decoder
+from jetllama.scheduler.lora_slots import AdapterPlaces
+from jetllama.step import NO_TOKEN, Adapter, Options, Row, Span, Step, fed_from
+from jetllama.tokenization.tokenizer import Tokenizer
+from jetllama.util.arrays import ceil_div, round_up
+
+logger = logging.getLogger(__name__)
+api = import_jetstream("engine.engine_api")
+_Base: Any = api.Engine
+_LONGEST_PREFILL = 32768  # JetStream keeps only the end of a longer list of ids.
+
+
+@dataclass
+class _Slot:
+    prompt: int
+    sent: int  # Tokens that the orchestrator has. At 0, the first is waiting in `sampler.last`.
+    options: bytes
+    adapter_place: int
+
+
+@dataclass
+class DecodeState:
+    device: State
+    adapters: AdapterPlaces
+    slots: dict[int, _Slot] = field(default_factory=dict)
+
+    def replace(self, *, lora_state: Any) -> "DecodeState":
+        """JetStream's record of adapters is not needed, and is wrong once a slot has gone back to the
+        base model. Each `Prefix` brings its own."""
+        return self
+
+
+def _result_tokens(data: jax.Array, samples: int = 1, *, withheld: bool = False) -> Any:
+    width = 0 if withheld else 1
+    return api.ResultTokens(
+        data=data,
+        tokens_idx=(0, width),
+        valid_idx=(1, 1 + width),
+        length_idx=(2, 3),
+        samples_per_slot=samples,
+    )
+
+
+def _shapes(params: Any) -> object:
+    leaves, structure = jax.tree.flatten(params)
+    return structure, [(np.shape(leaf), getattr(leaf, "dtype", None)) for leaf in leaves]
+
+
+@jax.jit
+def _report(tokens: jax.Array, counts: jax.Array, stops: jax.Array, filler: int) -> jax.Array:
+    """[slots, 3]: token, valid, length. JetStream's metrics divide by the length."""
+    stops_at_once = (counts == 1) & (tokens[:, None] == stops).any(1)
+    has_token = (counts > 0) & (tokens != NO_TOKEN)
+    valid = has_token & ~stops_at_once
+    return jnp.stack([jnp.where(has_token, tokens, filler), valid, jnp.maximum(counts, 1)], axis=1)
+
+
+class JetStreamEngine(_Base):  # type: ignore[misc]
+    """A model behind the API that JetStream's orchestrator drives. `create` makes one."""
+
+    samples_per_slot = 1
+    colocated_cpus = None
+    use_chunked_prefill = True  # JetStream's prefix cache works only with this.
+
+    def __init__(
+        self, runner: Runner, tokenizer: Tokenizer, options: Options | None = None
+    ) -> None:
+        self.runner = runner
+        self.layout = runner.layout
+        self.tokenizer = tokenizer
+        self._loaded = runner.model
+        self._options = options or Options()
+        self._stops = np.array(sorted(tokenizer.stop_ids), np.int32)
+        # Later JetStreams send the client even an invalid row's token, so it is a stop token.
+        self._filler = min(tokenizer.stop_ids, default=0)
+        self._random = np.random.default_rng()
+        self._prefiller = Prefiller(self.layout, runner.model)
+        self._handles = AdapterHandles(self.layout)
+        self._applied: Adapter | None = None  # For the prefill that comes next.
+        # Every slot may have an adapter of its own, since no request can be made to wait.
+        self._with_adapters = replace(self.layout, adapter_places=self.layout.sequences)
+
+    @classmethod
+    def create(
+        cls,
+        config: EngineConfig,
+        devices: list[Any] | None = None,
+        *,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+    ) -> "JetStreamEngine":
+        """JetStream's requests carry no sampling options, so these hold for all of them."""
+        try:
+            SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p)  # Checks them.
+        except RequestError as error:
+            raise ConfigError(str(error)) from error
+        config.refuse_replicas("here; create an engine for each group of devices")
+        if config.lora or config.lora_dir:
+            raise ConfigError(
+                "JetStream names the adapters here; give it `lora_input_adapters_path`, in place of "
+                "--lora and --lora_dir"
+            )
+        if config.max_loras:
+            config = replace(config, max_loras=config.batch_size)
+        devices = devices or find_devices()
+        refuse_other_hosts(devices)
+        # An engine that has all the devices leaves none for another to prefill or generate on.
+        role = Role.INTERLEAVED if len(devices) == jax.local_device_count() else Role.UNKNOWN
+        source = Source.open(config)
+        tokenizer = source.tokenizer()
+        runner = source.load(source.layout(devices, role))
+        return cls(runner, tokenizer, Options.sampling(temperature, top_k, top_p))
+
+    def warm_up(self, prefill: bool = True, generate: bool = True) -> None:
+        """Compiles all that serving will run. JetStream's own warm-up steps no filled slot."""
+        work = self._prefiller.programs(self.use_chunked_prefill) if prefill else []
+        if generate:
+            layout = self.layout
+            runner = self.runner
+            for lowering, sizes in (
+                (programs.lower_forward, layout.token_buckets),
+                (programs.lower_sample, layout.row_buckets),
+            ):
+                largest = bucket_for(sizes, layout.sequences)
+                work += [(runner, lowering, n) for n in sizes if n <= largest]
+            work += [(runner, programs.lower_insert, pages) for pages in self._prefiller.sizes]
+            if layout.adapter_places:
+                work += [(runner, programs.lower_load_adapter, ONLY_SIZE)]
+            self.generate(None, self.init_decode_state())
+        warm_up(work)
+
+    @property
+    def max_concurrent_decodes(self) -> int:
+        return self.layout.sequences
+
+    @property
+    def max_prefill_length(self) -> int:
+        """JetStream takes only these powers of two. There must be room for the two marks."""
+        return bucket_for(
+            buckets(16, _LONGEST_PREFILL), min(self.layout.context + 2, _LONGEST_PREFILL)
+        )
+
+    @property
+    def prefill_chunk_size(self) -> int:
+        return self.layout.step_tokens
+
+    @property
+    def mesh(self) -> jax.sharding.Mesh:
+        return self.layout.mesh
+
+    def load_params(self, *_: Any, **__: Any) -> Decoder:
+        return self._loaded
+
+    def _run_with(self, params: Decoder | None, runner: Runner | Prefiller) -> None:
+        """None stands for the weights that were loaded."""
+        model = self._loaded if params is None else params
+        if model is runner.model:
+            return
+        if _shapes(model) != _shapes(self._loaded):
+            raise ConfigError("`params` must have the shapes and types that `load_params` gives")
+        runner.use_weights(model)
+
+    def get_prefix_destination_sharding(self) -> Any:
+        """Split as the cache is, so that each device queues only its own heads."""
+        return jax.sharding.NamedSharding(self.mesh, SPLIT)
+
+    def get_tokenizer(self) -> Any:
+        return import_jetstream("engine.tokenizer_pb2").TokenizerParameters()
+
+    def build_tokenizer(self, metadata: Any = None) -> JetStreamTokenizer:
+        return JetStreamTokenizer(self.tokenizer)
+
+    def init_decode_state(self, *_: Any, **__: Any) -> DecodeState:
+        return DecodeState(self.runner.new_state(), AdapterPlaces(self.layout.sequences))
+
+    def load_single_adapter(self, adapter_path: str) -> tuple[Any, dict[str, Any]]:
+        return self._handles.issue(adapter_path)
+
+    def apply_adapter(self, params: Any, adapter_config: Any, adapter_params: Any) -> None:
+        """Prefills use the adapter from now on. The weights stay as they are, for `generate`."""
+        adapter = self._handles.find(adapter_params)
+        if not self._prefiller.takes_adapters:
+            self._prefiller = Prefiller(self._with_adapters, self._prefiller.model)
+        self._applied = adapter
+
+    def unapply_adapter(self, params: Any, adapter_config: Any, adapter_params: Any) -> None:
+        self._applied = None
+
+    def print_stats(self, label: str) -> None:
+        logger.info(
+            "%r: weights and adapters take %s", label, memory.gib(self.runner.layout.weight_bytes)
+        )
+
+    def _prompt(self, ids: list[int], was_cut: bool) -> list[int]:
+        """Empty if it cannot be run. An exception here would kill JetStream's process."""
+        if ids[:2] == [BOS_IF_NEEDED, VERBATIM]:
+            ids = ids[2:]
+        elif ids[:1] == [BOS_IF_NEEDED]:
+            ids = self.tokenizer.with_bos(ids[1:])
+        fits = 0 < len(ids) <= min(self.layout.context, self.layout.length - 1) and not was_cut
+        if fits and min(ids) >= 0 and max(ids) < self.layout.model.vocab:
+            return ids
+        logger.warning("A prompt of %d tokens was empty, too long or out of range", len(ids))
+        return []
+
+    def prefill(
+        self,
+        *,
+        params: Decoder | None = None,
+        existing_prefix: Any = None,
+        padded_tokens: jax.Array,
+        true_length: int,
+        sampler: Any = None,
+        request_id: Any = None,
+        rng: Any = None,
+        num_samples: int = 1,
+    ) -> tuple[Prefix, Any]:
+        """With an `existing_prefix`, the tokens go on from its `common_prefix_tokens`."""
+        if sampler is not None:
+            raise NotImplementedError("`sampler` is not supported")
+        self._run_with(params, self._prefiller)
+        new: list[int] = np.asarray(padded_tokens)[: int(true_length)].tolist()
+        earlier = None
+        if existing_prefix is None:
+            prompt = self._prompt(new, was_cut=len(new) < true_length)
+        else:
+            ids = np.asarray(existing_prefix.common_prefix_tokens).tolist() + new
+            prompt = self._prompt(ids, was_cut=len(ids) == _LONGEST_PREFILL or not new)
+            earlier = Earlier(existing_prefix.cache, length=len(prompt) - len(new))
+        seeds = self._random.integers(1 << 32, size=num_samples)
+        options = tuple(self._options._replace(seed_low=int(seed)).pack() for seed in seeds)
+        prefix = self._prefiller.run(prompt, options, self._applied, earlier)
+        return prefix, self._first_tokens(prefix)
+
+    @wraps(prefill, assigned=())
+    def prefill_multisampling(self, **arguments: Any) -> tuple[Prefix, Any]:
+        """As `prefill`, and turns chunked prefill off.
+
+        JetStream calls this only in the two modes that cannot have chunks. One is multi-sampling. The
+        other is its warm-up, whose wrapper drops `existing_prefix`, so that each chunk would pass
+        for a whole prompt.
+        """
+        self.use_chunked_prefill = False
+        return self.prefill(**arguments)
+
+    def _ends_at_once(self, prefix: Prefix) -> bool:
+        """If so, `generate` gives the first token. JetStream would overlook an end from `prefill`."""
+        return any(token == NO_TOKEN or token in self._stops for token in prefix.tokens)
+
+    def _first_tokens(self, prefix: Prefix) -> Any:
+        first = np.array(prefix.tokens, np.int32)
+        valid = first != NO_TOKEN
+        data = np.stack([np.where(valid, first, self._filler), valid, np.ones_like(first)], axis=1)
+        # JetStream 0.2.2 gives this the prefix's sharding too, so its columns must split as heads do.
+        columns = round_up(data.shape[1], self.layout.partition.kv_heads)
+        data = np.pad(data, ((0, 0), (0, columns - data.shape[1])))
+        return _result_tokens(jax.device_put(data), len(first), withheld=self._ends_at_once(prefix))
+
+    def insert(
+        self, prefix: Any, decode_state: DecodeState, slot: int, request_id: Any = None
+    ) -> DecodeState:
+        return self.bulk_insert(prefix, decode_state, [slot])
+
+    def bulk_insert(self, prefix: Any, decode_state: DecodeState, slots: list[int]) -> DecodeState:
+        # JetStream 0.2.2 hands over all that `prefill` returned, and waits for the first token
+        # from `generate`. Later versions have sent it already.
+        is_whole_result = isinstance(prefix, tuple)
+        if is_whole_result:
+            prefix, _ = prefix
+        sent = 0 if is_whole_result or self._ends_at_once(prefix) else 1
+        for index, slot in enumerate(slots):
+            if not 0 <= slot < self.layout.sequences:
+                raise IndexError(f"slot {slot} is not one of this engine's {self.layout.sequences}")
+            if slot in decode_state.slots:
+                decode_state.adapters.release(decode_state.slots[slot].adapter_place)
+            place = self._hold(prefix.adapter, decode_state)
+            sample = index % len(prefix.options)
+            copy_to_slot(self.runner, decode_state.device, prefix.pool, slot, prefix.tokens[sample])
+            decode_state.slots[slot] = _Slot(prefix.length, sent, prefix.options[sample], place)
+        return decode_state
+
+    def _hold(self, adapter: Adapter | None, decode_state: DecodeState) -> int:
+        """The adapter's place. Unless the config asked for them, the first adapter makes the places."""
+        state = decode_state.device
+        if adapter is not None and not self.runner.layout.adapter_places:
+            self.runner = Runner(self._with_adapters, self.runner.model, self.runner.profiler)
+        if self.runner.layout.adapter_places and not state.adapters:
+            state.adapters = self.runner.new_bank()
+        step = Step()
+        place = decode_state.adapters.hold(adapter, step.preparations)
+        if step.preparations:
+            self.runner.run(state, step)
+        return place
+
+    def generate(
+        self, params: Decoder | None, decode_state: DecodeState, sampler: Any = None
+    ) -> tuple[DecodeState, Any]:
+        """Nobody says when a request has ended, so a slot runs until it is full or used again."""
+        if sampler is not None:
+            raise NotImplementedError("`sampler` is not supported")
+        self._run_with(params, self.runner)
+        state = decode_state.device
+        width = self.layout.table_width
+        spans: list[Span] = []
+        rows: list[Row] = []
+        counts = np.zeros(self.layout.sequences, np.int32)
+        for index, slot in decode_state.slots.items():
+            length = slot.prompt + slot.sent
+            if slot.prompt == 0 or length >= self.layout.length:
+                continue
+            if slot.sent:
+                rows.append(
+                    Row(hidden=len(spans), position=length, slot=index, options=slot.options)
+                )
+                used = ceil_div(length, self.layout.page_size)
+                pages = array("i", range(index * width, index * width + used))
+                spans.append(Span([fed_from(index)], length, pages, slot.adapter_place))
+            slot.sent += 1
+            counts[index] = slot.sent
+        if spans:
+            self.runner.run(state, Step(spans, rows))
+        report = _report(state.sampler.last, counts, self._stops, self._filler)
+        return decode_state, _result_tokens(report)
+
+    def free_resource(self, slot: int) -> None:
+        """Ignored: it comes from another thread, and may arrive after the slot's next insert."""

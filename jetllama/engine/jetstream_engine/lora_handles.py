@@ -1,0 +1,53 @@
+"""LoRA adapters, as JetStream's adapter store asks for them.
+
+The store copies an adapter's parameters for every slot at every insert, and needs all adapters to
+have the same shapes. So the parameters that it is given are only a number, by which we find the real
+ones.
+"""
+
+import threading
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from jetllama.checkpoint_convert.readers.peft import PeftAdapter
+from jetllama.engine.layout import Layout
+from jetllama.errors import ConfigError
+from jetllama.step import Adapter
+from jetllama.util.files import open_folder
+
+_KEPT_PER_SLOT = 2  # Adapters in the host's memory. We are not told when one is unloaded.
+
+
+class AdapterHandles:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._issued: list[tuple[str, bytes]] = []  # Each handle's path and digest.
+        self._lock = threading.Lock()
+        self._read_again = lru_cache(_KEPT_PER_SLOT * layout.sequences)(self._read_unchanged)
+
+    def issue(self, path: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The parameters and config that stand for the adapter at `path`."""
+        source = PeftAdapter(open_folder(path))
+        key = (path, self._read(source).digest)
+        with self._lock:
+            if key not in self._issued:
+                self._issued.append(key)
+            handle = self._issued.index(key)
+        self._read_again(*key)
+        return {"handle": np.array([handle], np.int32)}, source.settings.model_dump()
+
+    def find(self, parameters: dict[str, Any]) -> Adapter:
+        return self._read_again(*self._issued[int(parameters["handle"][0])])
+
+    def _read(self, source: PeftAdapter) -> Adapter:
+        layout = self._layout
+        name = source.folder.location
+        return source.read(name, layout.model, layout.backend.dtype, layout.adapter_rank)
+
+    def _read_unchanged(self, path: str, digest: bytes) -> Adapter:
+        adapter = self._read(PeftAdapter(open_folder(path)))
+        if adapter.digest != digest:
+            raise ConfigError(f"the adapter {path} has changed since it was loaded; load it again")
+        return adapter

@@ -1,0 +1,172 @@
+"""Runs a prompt in a small pool of its own, which `insert` later copies to a slot."""
+
+from array import array
+from dataclasses import replace
+from typing import Any, NamedTuple, TypedDict
+
+import jax
+import numpy as np
+from flax import struct
+
+from jetllama.checkpoint_convert.readers.peft import DIGEST_BYTES
+from jetllama.engine import programs
+from jetllama.engine.layout import Layout, buckets
+from jetllama.engine.operations import ONLY_SIZE, Lowering, State
+from jetllama.engine.runner import Runner
+from jetllama.kernels.batch import Pool
+from jetllama.models.decoder import Decoder
+from jetllama.step import NO_ADAPTER, NO_TOKEN, Adapter, LoadAdapter, Row, Span, Step, StepOutput
+from jetllama.util.arrays import Leaf, ceil_div
+
+_SHORTEST_PREFIX = 256  # Tokens. Each size of Prefix is compiled, and a small one saves little.
+
+
+class Cache(TypedDict):
+    """What JetStream passes from chunk to chunk, and keeps in its prefix cache. Arrays alone."""
+
+    pool: Pool
+    length: Leaf  # How many tokens were written to it.
+    adapter: Leaf  # The digest of the one that they went through.
+
+
+def _digest(adapter: Adapter | None) -> Leaf:
+    return np.frombuffer(adapter.digest if adapter else bytes(DIGEST_BYTES), np.uint8)
+
+
+class Prefix(struct.PyTreeNode):
+    """A prompt's own small pool. It shares nothing, so it can be deleted or moved to another mesh."""
+
+    pool: Pool
+    tokens: tuple[int, ...] = struct.field(pytree_node=False)  # The first of each sample.
+    length: int = struct.field(pytree_node=False)  # 0 if the prompt was refused.
+    options: tuple[bytes, ...] = struct.field(pytree_node=False)
+    adapter: Adapter | None = struct.field(pytree_node=False, default=None)
+
+    def __getitem__(self, key: str) -> Cache:
+        """JetStream reads `prefix["cache"]`."""
+        if key != "cache":
+            raise KeyError(key)
+        length = np.array(self.length, np.int32)
+        return Cache(pool=self.pool, length=length, adapter=_digest(self.adapter))
+
+
+class Earlier(NamedTuple):
+    """A cache that is said to hold the first `length` tokens of a prompt."""
+
+    cache: Cache
+    length: int
+
+    def usable(self, adapter: Adapter | None) -> bool:
+        """JetStream finds a cache by its tokens alone, even one of another adapter or of a refusal."""
+        same_adapter = np.array_equal(self.cache["adapter"], _digest(adapter))
+        return same_adapter and 0 < self.length <= int(self.cache["length"])
+
+
+def _pages(pool: Pool) -> int:
+    return len(pool[0].values)
+
+
+class Prefiller:
+    """It has a runner for each size of pool. With adapters, they share one place for the newest."""
+
+    def __init__(self, layout: Layout, model: Decoder) -> None:
+        longest = ceil_div(layout.context, layout.page_size)
+        self.sizes = buckets(_SHORTEST_PREFIX // layout.page_size, longest)  # In pages.
+        self.takes_adapters = layout.adapter_places > 0
+        self._runners = [Runner(self._layout(layout, pages), model) for pages in self.sizes]
+        self._bank: list[jax.Array] | None = None
+        self._loaded: Adapter | None = None
+
+    def _layout(self, whole: Layout, pages: int) -> Layout:
+        length = pages * whole.page_size
+        tokens = min(whole.step_tokens, length)
+        return replace(
+            whole,
+            sequences=1,
+            pages=pages,
+            length=length,
+            step_tokens=tokens,
+            sample_rows=1,
+            fewest_tokens=min(64, tokens),
+            adapter_places=int(self.takes_adapters),
+        )
+
+    def use_weights(self, model: Decoder) -> None:
+        for runner in self._runners:
+            runner.use_weights(model)
+
+    @property
+    def model(self) -> Decoder:
+        return self._runners[0].model
+
+    def programs(self, chunked: bool) -> list[tuple[Runner, Lowering, int]]:
+        """All that `run` can need."""
+        work: list[tuple[Runner, Lowering, int]] = []
+        for runner in self._runners:
+            layout = runner.layout
+            work += [(runner, programs.lower_forward, size) for size in layout.token_buckets]
+            work += [(runner, programs.lower_sample, layout.row_buckets[0])]
+            work += [(runner, programs.lower_state, ONLY_SIZE)]
+            if chunked:
+                work += [
+                    (runner, programs.lower_insert, n) for n in self.sizes if n <= layout.pages
+                ]
+            if self.takes_adapters:
+                work += [(runner, programs.lower_load_adapter, ONLY_SIZE)]
+        if self.takes_adapters:
+            work += [(self._runners[0], programs.lower_empty_bank, ONLY_SIZE)]
+        return work
+
+    def run(
+        self,
+        prompt: list[int],
+        options: tuple[bytes, ...],
+        adapter: Adapter | None,
+        earlier: Earlier | None,
+    ) -> Prefix:
+        """There is a sample for each of `options`. An empty prompt gives none of them a token."""
+        if not (prompt and earlier and earlier.usable(adapter)):
+            earlier = None
+        runner, state = self._start(len(prompt), adapter, earlier)
+        chunk = runner.layout.step_tokens
+        pages = array("i", range(runner.layout.pages))
+        place = NO_ADAPTER if adapter is None else 0
+        tokens: list[int] = []
+        for start in range(earlier.length if earlier else 0, len(prompt), chunk):
+            tokens = prompt[start : start + chunk]
+            runner.run(state, Step([Span(tokens, start + len(tokens), pages, place)]))
+
+        def first_token(packed: bytes) -> int:
+            row = Row(hidden=len(tokens) - 1, position=len(prompt), options=packed)
+            return int(StepOutput.read(runner.run(state, Step(rows=[row]))).tokens[0])
+
+        first = tuple(first_token(packed) if prompt else NO_TOKEN for packed in options)
+        return Prefix(state.pool, first, len(prompt), options, adapter)
+
+    def _start(
+        self, length: int, adapter: Adapter | None, earlier: Earlier | None
+    ) -> tuple[Runner, State]:
+        """A new pool, with a copy of the earlier one in it, since that may be used again."""
+        least = _pages(earlier.cache["pool"]) if earlier else 0
+        runner = next(
+            r for r in self._runners if r.layout.length >= length and r.layout.pages >= least
+        )
+        if self._bank is None:
+            self._bank = self._runners[0].new_bank()
+        state = runner.state_around(self._bank)
+        if adapter is not None and adapter is not self._loaded:
+            runner.run(state, Step(preparations=[LoadAdapter(0, adapter)]))
+            self._bank = state.adapters
+            self._loaded = adapter
+        if earlier:
+            copy_to_slot(runner, state, earlier.cache["pool"], slot=0, token=0)
+        return runner, state
+
+
+def copy_to_slot(runner: Runner, state: State, pool: Pool, slot: int, token: int) -> None:
+    """Writes a small pool over a slot's pages, and makes `token` the slot's newest."""
+    placed: Any = jax.device_put(pool, state.pool[0].values.sharding)
+    program = runner.program(programs.lower_insert, _pages(pool))
+    newest = np.array([token], np.int32)
+    state.pool, last = program(state.pool, state.sampler.last, placed, newest, np.int32(slot))
+    state.sampler = state.sampler.replace(last=last)

@@ -1,0 +1,160 @@
+"""Decides, before anything is allocated, what fits on a device, and what would."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from jetllama.api.config import EngineConfig
+from jetllama.engine.layout import Layout, with_even_shares
+from jetllama.errors import ConfigError
+from jetllama.quantization.schemes import INT4_BLOCKWISE
+
+Planner = Callable[[EngineConfig], Layout]
+Changes = dict[str, Any]  # To an `EngineConfig`.
+_QUANTIZATION_LEVELS: tuple[Changes, ...] = (
+    {},
+    {"quantize_kv_cache": True},
+    {"quantize_weights": True, "quantize_kv_cache": True},
+    {"quantize_weights": True, "quantize_type": INT4_BLOCKWISE.name, "quantize_kv_cache": True},
+)
+_SHORTEST_DEFAULT = 1024  # A length is never cut below this unasked.
+_USABLE_ON_CPU = 0.8
+_USABLE_ON_ACCELERATOR = 0.96
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**26 else f"{size / 2**20:.1f} MiB"
+
+
+def _platform(layout: Layout) -> str:
+    return str(layout.mesh.devices.flat[0].platform)
+
+
+def usable(memory: int, layout: Layout) -> int:
+    """A CPU's memory is shared with the system and with loading; an accelerator's is ours.
+
+    A GPU's `memory` is the share that JAX has claimed, which is 75% of the card by default.
+    """
+    share = _USABLE_ON_CPU if _platform(layout) == "cpu" else _USABLE_ON_ACCELERATOR
+    return int(memory * share)
+
+
+def pages_that_fit(layout: Layout, memory: int) -> int:
+    room = usable(memory, layout) - layout.weight_bytes - layout.working_bytes - layout.prefix_bytes
+    return max(0, room // (layout.cache_bytes // layout.pages))
+
+
+def fits_whole(layout: Layout, memory: int) -> bool:
+    return pages_that_fit(layout, memory) >= layout.sequences * layout.table_width
+
+
+def largest_batch(config: EngineConfig, plan: Planner, memory: int) -> int:
+    """The most sequences that can all reach full length; 0 if not even one can."""
+    single = plan(replace(config, batch_size=1))
+    sizes = range(1, pages_that_fit(single, memory) // single.table_width + 1)
+    return bisect_right(
+        sizes, False, key=lambda n: not fits_whole(plan(replace(config, batch_size=n)), memory)
+    )
+
+
+def _as_flags(changes: Changes) -> str:
+    return " ".join(
+        f"--{name}" if value is True else f"--{name}={value}" for name, value in changes.items()
+    )
+
+
+def _narrower_type(config: EngineConfig, plan: Planner, memory: int) -> Iterator[Changes]:
+    """bfloat16, if float32 is all that keeps the batch from fitting."""
+    is_float32 = plan(config).backend.dtype.name == "float32"
+    if is_float32 and fits_whole(plan(replace(config, dtype="bfloat16")), memory):
+        yield {"dtype": "bfloat16"}
+
+
+def _smaller_batches(config: EngineConfig, plan: Planner, memory: int) -> Iterator[Changes]:
+    """Each level of quantization that fits more sequences than the level before it."""
+    best = 0
+    for level in _QUANTIZATION_LEVELS:
+        try:
+            batch = largest_batch(replace(config, **level), plan, memory)
+        except ConfigError:  # The checkpoint or the device count rules this scheme out.
+            continue
+        if best < min(batch, config.batch_size):
+            best = batch
+            yield level if batch > config.batch_size else {**level, "batch_size": batch}
+
+
+def _shorter_sequences(config: EngineConfig, plan: Planner, memory: int) -> Iterator[Changes]:
+    """The greatest length at which the whole batch fits, if there is one."""
+    layout = plan(config)
+
+    def shortened(length: int) -> Changes:
+        if (config.context_length or 0) > length:
+            return {"max_cache_length": length, "context_length": length}
+        return {"max_cache_length": length}
+
+    def too_long(length: int) -> bool:
+        return not fits_whole(plan(replace(config, **shortened(length))), memory)
+
+    lengths = range(layout.page_size, layout.length + 1, layout.page_size)
+    if fitting := bisect_right(lengths, False, key=too_long):
+        yield shortened(lengths[fitting - 1])
+
+
+def remedies(config: EngineConfig, plan: Planner, memory: int) -> list[str]:
+    """Flags with which the whole batch would fit. Each set has been planned, so it is not refused."""
+    kinds = (_narrower_type, _smaller_batches, _shorter_sequences)
+    found = [changes for kind in kinds for changes in kind(config, plan, memory)]
+    return [_as_flags(changes) for changes in found] or ["more devices, or a smaller model"]
+
+
+def _cut_to_fit(config: EngineConfig, plan: Planner, memory: int) -> Layout:
+    """The longest sequence that fits, with a pool for that one alone."""
+
+    def alone(length: int) -> EngineConfig:
+        return replace(config, max_cache_length=length, cache_tokens=length)
+
+    def too_long(length: int) -> bool:
+        layout = plan(alone(length))
+        return pages_that_fit(layout, memory) < layout.table_width
+
+    longest = plan(config)
+    shortest = max(min(_SHORTEST_DEFAULT, longest.length), config.context_length or 0)
+    lengths = range(shortest, longest.length + 1, longest.page_size)
+    if fitting := bisect_right(lengths, False, key=too_long):
+        return plan(alone(lengths[fitting - 1]))
+    shared = with_even_shares(replace(config, cache_tokens=None), longest.model)
+    return fit(shared, plan, memory, whole=False)  # This refuses, and says what would fit.
+
+
+def fit(config: EngineConfig, plan: Planner, memory: int | None, whole: bool) -> Layout:
+    """Caps the pool at what fits, unless it must be `whole`; refuses what cannot run.
+
+    A length that was left to us is cut to the pool.
+    """
+    layout = plan(config)
+    if config.max_cache_length is None:
+        if whole:
+            return fit(with_even_shares(config, layout.model), plan, memory, whole=True)
+        if memory is not None and pages_that_fit(layout, memory) < layout.table_width:
+            return _cut_to_fit(config, plan, memory)
+    if whole and not layout.whole_pool:
+        raise ConfigError("JetStream's orchestrator needs the whole cache; drop --cache_tokens")
+    if memory is None:
+        return layout
+    pages = min(layout.pages, pages_that_fit(layout, memory))
+    if pages >= (layout.pages if whole else layout.table_width):
+        return replace(layout, pages=pages)
+    needed = layout if whole else replace(layout, pages=layout.table_width)
+    parts = f"weights {gib(needed.weight_bytes)}, cache {gib(needed.cache_bytes)}"
+    if needed.queued_prefixes:
+        parts += (
+            f", {needed.queued_prefixes} prompts queued by JetStream {gib(needed.prefix_bytes)}"
+        )
+    limit = f"{gib(usable(memory, layout))} is usable"
+    if _platform(layout) == "gpu":
+        limit += " (JAX takes 75% of a card, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise)"
+    raise ConfigError(
+        f"this needs {gib(needed.total_bytes)} on each device ({parts}) and {limit}; "
+        f"it would fit with {'; or '.join(remedies(config, plan, memory))}"
+    )

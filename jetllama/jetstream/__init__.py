@@ -1,1 +1,0 @@
-"""jetllama as an engine for JetStream, and the orchestrator of JetStream as a driver."""

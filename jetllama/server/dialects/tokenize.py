@@ -1,0 +1,52 @@
+"""The requests of `/tokenize` and `/detokenize`."""
+
+from jetllama.errors import RequestError
+from jetllama.runtime.input_processor import Intake
+from jetllama.server.dialects.bodies import Body, Items
+from jetllama.server.dialects.dialect import Json
+from jetllama.server.dialects.fields import lacking
+from jetllama.server.dialects.openai.bodies import OpenAIBody
+from jetllama.server.dialects.openai.chat import ChatMessage, ConversationFields
+from jetllama.server.limits import MAX_DETOKENIZED
+
+
+class TokenizeReply(Body):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class DetokenizeReply(Body):
+    prompt: str
+
+
+class TokenizeBody(ConversationFields):
+    lacks = lacking("documents", "chat_template", "functions", "response_format")
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: Items[ChatMessage] | None = None
+    add_special_tokens: bool | None = None  # By default, for a prompt and not for messages.
+
+    def reply(self, intake: Intake) -> Json:
+        if self.prompt is not None and self.messages is None:
+            tokens = intake.encode(self.prompt, self.add_special_tokens is not False)
+        elif self.messages is not None and self.prompt is None:
+            tokens = intake.encode_chat(
+                self.conversation(self.messages, add_special_tokens=bool(self.add_special_tokens))
+            )
+        else:
+            raise RequestError("give either `prompt` or `messages`")
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": intake.bounds.length}
+
+
+class DetokenizeBody(OpenAIBody):
+    model: str | None = None
+    tokens: Items[int]
+
+    def reply(self, intake: Intake) -> Json:
+        limit = max(MAX_DETOKENIZED, intake.bounds.length)
+        if len(self.tokens) > limit:
+            raise RequestError(f"`tokens` has {len(self.tokens)} tokens, and the limit is {limit}")
+        intake.check_ids("`tokens`", self.tokens)
+        return {"prompt": intake.tokenizer.decode(self.tokens, specials=True)}

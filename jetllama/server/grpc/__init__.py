@@ -1,0 +1,1 @@
+"""JetStream's gRPC services, and its orchestrator as an engine behind them."""

@@ -1,0 +1,1 @@
+"""A server's two processes, the engine and the frontend, and the messages between them."""

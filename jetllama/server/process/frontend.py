@@ -1,0 +1,71 @@
+"""The process that has the sockets. `serve.py` starts it, and `link.py` says why. It has no JAX."""
+
+import asyncio
+import gc
+import os
+import signal
+import socket
+import sys
+
+import psutil
+
+from jetllama.errors import ConfigError
+from jetllama.server.listening import listen
+from jetllama.server.metrics import Metrics
+from jetllama.server.network import Ports
+from jetllama.server.process import messages as link
+from jetllama.server.process.remote_client import RemoteDriver
+from jetllama.server.served_loras import ServedAdapters
+from jetllama.server.service import Service
+from jetllama.util import logs
+from jetllama.util.children import link_to_parent
+
+
+async def _follow(driver: RemoteDriver, engine: asyncio.StreamReader) -> None:
+    await driver.listen(engine)
+    os._exit(1)  # The engine was killed. The ports must be free for whatever takes its place.
+
+
+async def _run(sockets: list[socket.socket]) -> int:
+    reader, writer = await asyncio.open_connection(sock=link_to_parent())
+    loaded: link.Loaded | None = await link.read_async(reader)
+    if loaded is None:  # The model did not load.
+        return 0
+    logs.configure(*loaded.logs)
+    settings = loaded.settings
+    grpc_port, *http = sockets
+    ports = Ports(loaded.tls, grpc_port, http[0] if http else None)
+    engine = psutil.Process(os.getppid())
+    driver = RemoteDriver(loaded, writer)
+    metrics = Metrics(driver, settings.model_name, engine.pid)
+    adapters = ServedAdapters(driver, settings.engine, settings.model_name)
+    service = Service(driver, metrics, settings.tenants, adapters)
+    if ports.http:
+        service.trials.worker()
+    if not await driver.wait_until_warm(reader):
+        return 0
+    gc.freeze()  # Or each full collection would walk every module, and stall every stream.
+    with logs.in_background():
+        async with asyncio.TaskGroup() as tasks:
+            following = tasks.create_task(_follow(driver, reader))
+            status = await listen(
+                service, settings, ports, lambda: driver.stops, engine.create_time(), driver.stalled
+            )
+            following.cancel()
+    return status
+
+
+def main() -> None:
+    # A service manager may signal every process. The engine's counts them, and tells us.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    sockets = [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:]]
+    try:
+        sys.exit(asyncio.run(_run(sockets)))
+    except* ConfigError as errors:
+        print(f"error: {errors.exceptions[0]}", file=sys.stderr, flush=True)
+        os._exit(2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""What clients may do with LoRA adapters: list them, and load and unload those of one folder."""
+
+import asyncio
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from jetllama.api.config import EngineConfig
+from jetllama.errors import ConfigError, RequestError
+from jetllama.runtime.client import AdapterInfo, Adapters
+from jetllama.server.tenants import Permission, Tenant
+
+if TYPE_CHECKING:
+    from jetllama.runtime.startup import Loops
+
+logger = logging.getLogger(__name__)
+
+
+class LocalAdapters:
+    """The `Adapters` of an engine that is in this process."""
+
+    def __init__(self, loops: "Loops") -> None:
+        self._loops = loops
+
+    async def describe(self) -> list[AdapterInfo]:
+        return self._loops.adapters.describe(self._loops.stats().adapters)
+
+    async def change(self, name: str, path: str | None) -> None:
+        await asyncio.to_thread(self._loops.adapters.change, name, path)
+
+
+def check_adapter_flags(config: EngineConfig, base_name: str) -> None:
+    if base_name in config.adapter_paths():
+        raise ConfigError(f"--lora gives an adapter the name of the base model, {base_name!r}")
+    root = config.lora_dir
+    if root and not (root.startswith("gs://") or Path(root).expanduser().is_dir()):
+        raise ConfigError(f"--lora_dir={root} is not a folder or a gs:// path")
+
+
+def _under(root: str, path: str) -> str | None:
+    """The folder that `path` names, if it is inside `root`. A relative path starts from there."""
+    if root.startswith("gs://"):
+        prefix = root.rstrip("/") + "/"
+        steps = path.removeprefix(prefix).rstrip("/").split("/")
+        is_plain = all(step not in ("", ".", "..") and "::" not in step for step in steps)
+        return prefix + "/".join(steps) if is_plain else None
+    try:
+        top = Path(root).expanduser().resolve()
+        folder = (top / path).resolve()
+        return str(folder) if folder.is_relative_to(top) and folder.is_dir() else None
+    except (OSError, ValueError, RuntimeError):  # Too long, with a null in it, or a loop of links.
+        return None
+
+
+class ServedAdapters:
+    """With adapters off there are none, and every change is refused."""
+
+    def __init__(
+        self,
+        engine: Adapters | None = None,
+        config: EngineConfig | None = None,
+        base_name: str = "",
+    ) -> None:
+        self._engine = engine if config and config.adapter_places else None
+        self._root = config.lora_dir if config else None
+        self._base_name = base_name
+
+    @property
+    def on(self) -> bool:
+        return self._engine is not None
+
+    async def describe(self, tenant: Tenant) -> list[AdapterInfo]:
+        """When an adapter was last used tells of others' work, so not every tenant is told."""
+        described = await self._engine.describe() if self._engine else []
+        if Permission.ADAPTERS in tenant.permissions:
+            return described
+        return [each._replace(on_device=False, used_at=0.0) for each in described]
+
+    async def load(self, tenant: Tenant, name: str, path: str) -> None:
+        engine, root = self._changeable(tenant)
+        if name == self._base_name:
+            raise RequestError("`lora_name` is the name of the base model; choose another")
+        folder = _under(root, path)
+        if folder is None:  # The same words whatever is there, so that they tell of no other file.
+            raise RequestError("`lora_path` is not a folder under the server's --lora_dir")
+        try:
+            await engine.change(name, folder)
+        except ConfigError as error:
+            raise RequestError(str(error)) from error
+        logger.info("Loaded the adapter %r from %r", name, folder)
+
+    async def unload(self, tenant: Tenant, name: str) -> None:
+        engine, _ = self._changeable(tenant)
+        try:
+            await engine.change(name, None)
+        except RequestError as error:
+            error.rename_fields({"lora": "lora_name"})
+            raise
+        logger.info("Unloaded the adapter %r", name)
+
+    def _changeable(self, tenant: Tenant) -> tuple[Adapters, str]:
+        tenant.require(Permission.ADAPTERS)
+        if not (self._engine and self._root):
+            raise RequestError(
+                "adapters can be loaded and unloaded only on a server with --lora_dir"
+            )
+        return self._engine, self._root

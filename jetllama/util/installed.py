@@ -1,0 +1,23 @@
+"""Tells whether the package on disk is still the one that this process began to import."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def source_files() -> list[Path]:
+    return sorted(_PACKAGE.rglob("*.py"))
+
+
+def _stamps() -> list[tuple[Path, int, int]] | None:
+    try:
+        return [(path, (stat := path.stat()).st_ino, stat.st_ctime_ns) for path in source_files()]
+    except OSError:  # It is being replaced at this moment.
+        return None
+
+
+_AT_IMPORT = _stamps()
+
+
+def is_unchanged() -> bool:
+    return _AT_IMPORT is not None and _stamps() == _AT_IMPORT

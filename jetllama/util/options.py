@@ -1,0 +1,166 @@
+"""Options are dataclass fields. This declares them, checks them, and parses them as absl flags."""
+
+import difflib
+import re
+import typing
+from collections.abc import Mapping, Sequence
+from dataclasses import Field, field, fields
+from typing import Any, NamedTuple
+
+from absl import flags
+
+from jetllama.errors import ConfigError, first_line
+from jetllama.util.validation import first_fault
+
+_DEFINERS: dict[Any, Any] = {
+    bool: flags.DEFINE_boolean,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    str: flags.DEFINE_string,
+    list[str]: flags.DEFINE_multi_string,
+}
+_FLAG = re.compile(r"--([A-Za-z][\w-]*)?")
+_SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+# After any other flag, a word that looks like a flag means that a shell's variable was empty.
+_FREE_TEXT = ("--prompt", "--system")
+_ALIASES = {"model_name": "model"}
+
+
+def option(
+    default: Any,
+    text: str,
+    least: float | None = None,
+    most: float | None = None,
+    *,
+    among: tuple[str, ...] = (),
+    expected: str | None = None,
+    kw_only: bool = False,
+) -> Any:
+    """A dataclass field with its help text and its valid values.
+
+    `expected` puts those in words, for a type that is more than a number, a string or a boolean.
+    A field that is added to a released class is `kw_only`, so that no position changes.
+    """
+    metadata = {"help": text, "least": least, "most": most, "among": among, "expected": expected}
+    if isinstance(default, dict):
+        return field(default_factory=default.copy, metadata=metadata)
+    if kw_only:
+        return field(default=default, metadata=metadata, kw_only=True)
+    return field(default=default, metadata=metadata)
+
+
+def flag_type(entry: Field[Any]) -> Any:
+    return next(kind for kind in (entry.type, *typing.get_args(entry.type)) if kind in _DEFINERS)
+
+
+def check_options(config: Any) -> None:
+    """Refuses a group of flags that has a bad value."""
+    if fault := first_fault(config):
+        raise ConfigError(f"--{fault.name} is {fault.given}; use {fault.expected}")
+
+
+def same_option(group: type, name: str) -> Any:
+    """Another group's field, for a command that takes only a few of them."""
+    original = next(entry for entry in fields(group) if entry.name == name)
+    return field(default=original.default, metadata=original.metadata)
+
+
+def _looks_like_a_flag(argument: str, values: flags.FlagValues) -> bool:
+    """absl also takes a name after a single hyphen."""
+    name = argument.partition("=")[0]
+    return bool(_FLAG.fullmatch(name)) or (name.startswith("-") and name[1:] in values)
+
+
+def _underscored(arguments: Sequence[str], values: flags.FlagValues) -> list[str]:
+    """Respells the flags' names, and leaves alone what is the value of the flag before it."""
+    respelt: list[str] = []
+    is_value = False
+    for argument in arguments:
+        if is_value and respelt[-1] not in _FREE_TEXT and _looks_like_a_flag(argument, values):
+            raise ConfigError(f"{respelt[-1]} has no value; write it as {respelt[-1]}=VALUE")
+        if is_value or not (argument.startswith("--") and argument[2:3].isalpha()):
+            respelt.append(argument)
+            is_value = False
+            continue
+        name, equals, value = argument.removeprefix("--").partition("=")
+        name = name.replace("-", "_")
+        respelt.append(f"--{name}{equals}{value}")
+        is_value = not equals and name in values and not values[name].boolean
+    return respelt
+
+
+class Arguments(NamedTuple):
+    given: dict[str, Any]  # The values of the flags that were given, by name.
+    words: list[str]  # Whatever was not a flag.
+
+
+def _unknown_flags(arguments: Sequence[str], known: Sequence[str]) -> ConfigError:
+    """Names them all at once. Their values are left out, since one may be a key."""
+    listed = []
+    for name in dict.fromkeys(argument.partition("=")[0] for argument in arguments):
+        close = difflib.get_close_matches(name.lstrip("-"), known, n=1, cutoff=0.8)
+        listed.append(f"{name} (did you mean --{close[0]}?)" if close else name)
+    noun = "flags" if len(listed) > 1 else "flag"
+    return ConfigError(f"unknown {noun} {', '.join(listed)}; see --help")
+
+
+def read_flags(groups: Sequence[type], arguments: Sequence[str]) -> Arguments:
+    """Parses a command line that may set any field of the groups. Hyphens may stand for `_`."""
+    values = flags.FlagValues()
+    entries = [entry for group in groups for entry in fields(group)]
+    for entry in entries:
+        define = _DEFINERS[flag_type(entry)]
+        define(entry.name, None, entry.metadata["help"], flag_values=values)
+    for alias, name in _ALIASES.items():
+        if name in values:
+            flags.DEFINE_alias(alias, name, flag_values=values)
+    try:
+        _, *rest = values(["jetllama", *_underscored(arguments, values)], known_only=True)
+    except flags.Error as error:
+        raise ConfigError(f"{first_line(error)} (see --help)") from error
+    if unknown := [each for each in rest if each.lstrip("-")[:1].isalpha() and each[0] == "-"]:
+        raise _unknown_flags(unknown, list(values))
+    parsed = {entry.name: values[entry.name].value for entry in entries}
+    given = {name: value for name, value in parsed.items() if value is not None}
+    return Arguments(given, [word for word in rest if word != "--"])
+
+
+def as_arguments(groups: Sequence[type], values: Mapping[str, Any]) -> list[str]:
+    """The command line that a config file's values stand for. A blank one is no way to omit a flag."""
+    types = {entry.name: flag_type(entry) for group in groups for entry in fields(group)}
+    arguments = []
+    for name, value in values.items():
+        flag = name.removeprefix("--").replace("-", "_")
+        items = value if isinstance(value, list) else [value]
+        if _ALIASES.get(flag, flag) in types and (not items or None in items):
+            raise ConfigError(
+                f"`{name}` has no value; give one, in quotes if it starts with #, or remove it"
+            )
+        if not flag[:1].isalpha() or any(isinstance(item, dict | list) for item in items):
+            raise ConfigError(f"`{name}` must be a flag's name, with a value or a list of them")
+        texts = list(map(str, items))
+        if types.get(flag) is bool:
+            texts = [_SWITCH_WORDS.get(text.lower(), text) for text in texts]
+        if types.get(flag) != list[str]:
+            texts = [",".join(texts)]
+        arguments += [f"--{flag}={text}" for text in texts]
+    return arguments
+
+
+def unexpected_argument(word: str) -> ConfigError:
+    return ConfigError(f"unexpected argument {word!r}; flags are written --name=value")
+
+
+def fill(group: type, given: Mapping[str, Any]) -> Any:
+    """An instance of the group, with those of the flags that are its own."""
+    return group(
+        **{entry.name: given[entry.name] for entry in fields(group) if entry.name in given}
+    )
+
+
+def parse_flags(groups: Sequence[type], arguments: Sequence[str]) -> list[Any]:
+    """One instance of each group, from a command line that has nothing but their flags."""
+    given, words = read_flags(groups, arguments)
+    if words:
+        raise unexpected_argument(words[0])
+    return [fill(group, given) for group in groups]
