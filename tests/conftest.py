@@ -14,7 +14,7 @@ os.environ.setdefault("JETLLAMA_NUM_THREADS", "1")
 
 import jax  # noqa: E402
 
-from tests import checkpoints, compiling, loopback  # noqa: E402
+from tests import checkpoints, compiling, loopback, lora_files  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile(
@@ -81,6 +81,21 @@ def endless(tiny, tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     return checkpoints.download()
+
+
+@pytest.fixture(scope="session")
+def adapters(tiny, tmp_path_factory):
+    """One of each kind for the tiny model, by name."""
+    return lora_files.write_each(tiny, tmp_path_factory.mktemp("adapters"))
+
+
+@pytest.fixture(scope="session")
+def last_jetstream():
+    """The environment of a process that imports JetStream's last version."""
+    if "JETLLAMA_TEST_JETSTREAM" not in os.environ:
+        pytest.skip("JETLLAMA_TEST_JETSTREAM is not set; see docs/testing.md")
+    paths = [os.environ["JETLLAMA_TEST_JETSTREAM"], os.environ.get("PYTHONPATH")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def pytest_collection_modifyitems(items):

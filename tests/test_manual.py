@@ -14,7 +14,7 @@ from jetllama.cli import jetstream_pytorch
 from jetllama.cli.flags import CommonFlags
 from jetllama.cli.main import COMMANDS
 from tests import checkpoints as ck
-from tests.adapters import making
+from tests import lora_files
 from tests.processes import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -53,7 +53,7 @@ def test_the_python_examples_run(smol, tmp_path):
     }
     for model in set(re.findall(r'"([\w-]+/[\w.-]+)"', "".join(examples.values()))):
         ck.download(model)
-    making.write(smol, tmp_path / "sql-adapter", "qv", spread=0.01)
+    lora_files.write(smol, tmp_path / "sql-adapter", "qv", spread=0.01)
     done = subprocess.run(
         [sys.executable, "-c", RUNNER],
         input=json.dumps(examples),

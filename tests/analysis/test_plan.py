@@ -2,7 +2,6 @@
 
 import json
 import os
-import runpy
 import subprocess
 import sys
 from dataclasses import replace
@@ -15,6 +14,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from benchmarks.tpu.plans import CONFIGURATIONS
 from jetllama import ConfigError, EngineConfig
 from jetllama.analysis.chips import TOPOLOGIES, find_topology
 from jetllama.analysis.compiled import inspect
@@ -25,14 +25,13 @@ from jetllama.engine.loading.memory import fits_whole
 from jetllama.kernels.batch import Batch
 from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.models.presets import find_preset
-from tests.processes import ROOT, assert_refused, jetllama
+from tests.processes import assert_refused, jetllama
 
 pytestmark = [
     pytest.mark.optimized,
     pytest.mark.slow,
     pytest.mark.skipif(not find_spec("libtpu"), reason="needs jax[tpu]"),
 ]
-CONFIGURATIONS = runpy.run_path(str(ROOT / "benchmarks/tpu_plans.py"))["CONFIGURATIONS"]
 
 
 def two_layers(model, size, topology, batch, int8, **flags):

@@ -9,7 +9,7 @@ from jetllama import ConfigError
 from jetllama.analysis.check.reference import dequantize
 from jetllama.engine.loading.model_loader import Source
 from tests import checkpoints as ck
-from tests.adapters import making
+from tests import lora_files
 from tests.checkpoint_convert import quantized_files as files
 from tests.converting import convert
 from tests.models import families
@@ -94,9 +94,9 @@ def test_they_run_shard_and_convert(tiny, tmp_path, case):
 
 def test_an_adapter_runs_over_reordered_columns(tiny, tmp_path):
     quantized, same = files.write(tiny, tmp_path, *CASES["gptq, act-order"][:2])
-    adapter = making.write(same, tmp_path / "adapter")
+    adapter = lora_files.write(same, tmp_path / "adapter")
     ours = ck.our_logits(quantized, IDS, adapter, tensor_parallel=2)
-    assert ck.mean_kl(making.logits(same, adapter, IDS), ours) < 1e-5
+    assert ck.mean_kl(lora_files.logits(same, adapter, IDS), ours) < 1e-5
 
 
 @pytest.mark.parametrize("case", ["gpt_neox", "mixtral"])

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from jetllama.kernels.cpu import library
-from tests.adapters import making
+from tests import lora_files
 from tests.models import families
 
 pytestmark = [pytest.mark.slow, pytest.mark.optimized]
@@ -28,7 +28,9 @@ def model(request, tmp_path_factory):
     folder = families.write(root / "base", request.param, **SIZES.get(request.param, {}))
     targets = ["q_proj", "v_proj", "o_proj"] if "moe" in request.param else "all-linear"
     adapters = {
-        f"rank {rank}": str(making.write(folder, root / str(rank), r=rank, target_modules=targets))
+        f"rank {rank}": str(
+            lora_files.write(folder, root / str(rank), r=rank, target_modules=targets)
+        )
         for rank in (3, 16)
     }
     return folder, CASES[request.param] | {"lora": adapters}

@@ -5,7 +5,7 @@ import pytest
 from jetllama import ConfigError
 from jetllama.engine.loading.model_loader import Source
 from tests import checkpoints as ck
-from tests.engine.orchestrating import answer, create
+from tests.engine.jetstream_engine.orchestrating import answer, create
 
 INT8 = {"quantize_weights": True, "quantize_kv_cache": True}
 

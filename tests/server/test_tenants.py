@@ -10,9 +10,9 @@ import pytest
 
 from jetllama.server.grpc import protocol
 from tests import checkpoints as ck
-from tests.adapters import making
+from tests import lora_files
+from tests.engine.distributed.two_hosts import with_devices
 from tests.processes import eventually, serving
-from tests.server.hosts import with_devices
 
 pytestmark = pytest.mark.slow
 KEYS = {"ada": "sk-ada-0123", "ops": "sk-ops-4567", "key-1": "sk-flag-89"}
@@ -28,7 +28,7 @@ ops:
 def server(endless, tmp_path_factory, request):
     root = tmp_path_factory.mktemp("tenants")
     (root / "keys.yaml").write_text(KEYS_FILE)
-    making.write(endless, root / "private")
+    lora_files.write(endless, root / "private")
     flags = [f"--api_keys_file={root / 'keys.yaml'}", f"--api_key={KEYS['key-1']}\n"]
     flags += [f"--lora_dir={root}", "--served_model_name=secret-model", "--log_format=json"]
     flags += [f"--data_parallel={request.param}", "--max_queue=2", "--max_cache_length=8192"]

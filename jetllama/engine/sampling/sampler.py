@@ -3,7 +3,7 @@
 A stage that no row asks for is skipped, by a conditional or by a loop of no trips. On TPU a pass over
 the logits is several times faster from VMEM, and XLA keeps an array there through a conditional or a
 loop only if nothing reads it afterwards. So each stage here is the last to read its large inputs.
-`benchmarks/tpu_cycles.py` finds the stages by their named scopes.
+`benchmarks/tpu/step_cycles.py` finds the stages by their named scopes.
 """
 
 import math

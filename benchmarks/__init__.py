@@ -1,0 +1,1 @@
+"""Run each from the checkout's root, as `python -m benchmarks.speed.sampling`."""

@@ -1,0 +1,1 @@
+"""What quantization, defaults and grammars do to answers."""

@@ -1,0 +1,1 @@
+"""jetllama beside other engines."""

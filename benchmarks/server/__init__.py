@@ -1,0 +1,1 @@
+"""What serving costs, and how it holds up, through real processes."""

@@ -1,0 +1,1 @@
+"""The engine's speed, through `LLM`."""

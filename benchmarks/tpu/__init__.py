@@ -1,0 +1,1 @@
+"""Counts from the TPU compiler. These need libtpu, and no TPU."""
