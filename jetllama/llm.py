@@ -121,7 +121,7 @@ class LoadedModel:
         flags["checkpoint_path"] = checkpoint_path
         flags = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in flags.items()}
         self._loop = start_loop(EngineConfig(**flags))
-        self.tokenizer = self._loop.intake.tokenizer
+        self.tokenizer = self._loop.input_processor.tokenizer
         self.layout = self._loop.layout
         self._close = weakref.finalize(self, self._loop.close)
 
@@ -135,19 +135,19 @@ class LoadedModel:
         requests = []
         for index, (prompt, own) in enumerate(zip(prompts, _one_each(params, len(prompts)))):
             with naming_prompt(index, of=len(prompts)):
-                requests.append(self._loop.intake.constrain(make(prompt, own)))
+                requests.append(self._loop.input_processor.constrain(make(prompt, own)))
         return _choose_adapters(requests, lora)
 
     def _raw_requests(self, prompts: Any, params: Params, lora: Loras) -> list[Request]:
         single = isinstance(prompts, str) or (len(prompts) and isinstance(prompts[0], Integral))
-        make = self._loop.intake.request
+        make = self._loop.input_processor.request
         return self._requests(make, [prompts] if single else prompts, params, lora)
 
     def _chat_requests(
         self, messages: Any, params: Params, lora: Loras, options: Mapping[str, Any]
     ) -> list[Request]:
         def make(conversation: Sequence[Message], own: SamplingParams) -> Request:
-            return self._loop.intake.chat(Conversation.of(conversation, **options), own)
+            return self._loop.input_processor.chat(Conversation.of(conversation, **options), own)
 
         single = not messages or isinstance(messages[0], Mapping)
         return self._requests(
@@ -167,11 +167,11 @@ class LoadedModel:
             raise RequestError(
                 "beam search cannot be streamed, since its best answer is known only at the end"
             )
-        intake = self._loop.intake
+        processor = self._loop.input_processor
         if len(prompt) and isinstance(prompt[0], Mapping):
-            (request,) = self._requests(intake.chat, [prompt], self._for_chat(params), lora)
+            (request,) = self._requests(processor.chat, [prompt], self._for_chat(params), lora)
         else:
-            (request,) = self._requests(intake.request, [prompt], params, lora)
+            (request,) = self._requests(processor.request, [prompt], params, lora)
         return request
 
     @contextmanager

@@ -42,7 +42,7 @@ class Span(NamedTuple):
     adapter: int = NO_ADAPTER  # The place on the device that `LoadAdapter` has filled.
 
 
-class Options(NamedTuple):
+class SamplingOptions(NamedTuple):
     """How a token is chosen. On the device, each field is a column with an entry for each row."""
 
     seed_low: int = 0
@@ -59,7 +59,7 @@ class Options(NamedTuple):
     frequency_penalty: float = 0.0
 
     @classmethod
-    def sampling(cls, temperature: float, top_k: int, top_p: float) -> "Options":
+    def sampling(cls, temperature: float, top_k: int, top_p: float) -> "SamplingOptions":
         """From a user's values, with each way to say "greedy" or "keep all" made the same."""
         if temperature < _GREEDY_BELOW:
             return cls()
@@ -74,7 +74,7 @@ class Options(NamedTuple):
 OPTIONS_DTYPE = np.dtype(
     [
         (name, np.float32 if kind is float else np.uint32)
-        for name, kind in Options.__annotations__.items()
+        for name, kind in SamplingOptions.__annotations__.items()
     ]
 )
 
@@ -86,21 +86,21 @@ class Row(NamedTuple):
     position: int = 0  # With the seed, this fixes the noise, whatever else is in the batch.
     slot: int = NO_SLOT  # Where the device keeps the choice, for the next step.
     target: int = NO_TARGET  # A token that is given, so that only its logprob is wanted.
-    options: bytes = Options().pack()
+    options: bytes = SamplingOptions().pack()
 
 
-PLACE_WORDS = Row._fields.index("options")  # A packed row is these integers, then its options.
-ROW_WORDS = PLACE_WORDS + len(Options._fields)
-_PLACE = struct.Struct(f"={PLACE_WORDS}i")
+HEADER_WORDS = Row._fields.index("options")  # A packed row is these integers, then its options.
+ROW_WORDS = HEADER_WORDS + len(SamplingOptions._fields)
+_HEADER = struct.Struct(f"={HEADER_WORDS}i")
 _PADDING = Row(hidden=NO_HIDDEN_STATE)
 
 
 def pack_rows(rows: Sequence[Row], size: int) -> NDArray[np.int32]:
     """The rows as words, [size, ROW_WORDS], padded at the end."""
-    pack_place = _PLACE.pack
+    pack_header = _HEADER.pack
     padded = [*rows, *[_PADDING] * (size - len(rows))]
     records = [
-        pack_place(hidden, position, slot, target) + options
+        pack_header(hidden, position, slot, target) + options
         for hidden, position, slot, target, options in padded
     ]
     return np.frombuffer(b"".join(records), np.int32).reshape(size, ROW_WORDS)
@@ -145,7 +145,7 @@ class Adapter:
 class LoadAdapter(NamedTuple):
     """Copies an adapter to one of the device's places for them, over whatever was there."""
 
-    place: int
+    lora_slot: int
     adapter: Adapter
 
 

@@ -15,7 +15,7 @@ import tokenizers
 
 from jetllama import LLM, EngineConfig, SamplingParams
 from jetllama.checkpoint_convert.readers.peft import PeftAdapter
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.step import NO_ADAPTER, LoadAdapter, Span, Step
 from jetllama.util.files import open_folder
 from tests.loopback import download_environment
@@ -171,7 +171,7 @@ def our_logits(folder, ids, adapter=None, **flags):
     """In chunks, so that later tokens see earlier ones through the cache."""
     if adapter:
         flags |= {"lora": {"it": adapter}, "max_loras": 2}
-    source = Source.open(small_config(folder, **flags))
+    source = ModelLoader.open(small_config(folder, **flags))
     runner = source.load(with_one_size_of_step(source.layout()))
     state, chunk, logits = runner.new_state(), runner.layout.step_tokens, []
     place = 1 if adapter else NO_ADAPTER
@@ -206,7 +206,7 @@ def mean_kl(reference, logits):
 def run_on(loop, prompts, params, lora=None):
     """Each prompt's tokens, from a loop that is then closed."""
     requests, queues = (
-        [loop.intake.request(p, params) for p in prompts],
+        [loop.input_processor.request(p, params) for p in prompts],
         [SimpleQueue() for _ in prompts],
     )
     for request, queue in zip(requests, queues):

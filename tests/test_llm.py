@@ -173,7 +173,7 @@ def test_a_failed_step_fails_its_own_requests_and_the_engine_recovers(tiny, monk
 
     def fragile(state, step):
         if step.spans[0].tokens == [13]:
-            state.pool[0].values.delete()
+            state.kv_cache[0].values.delete()
             raise RuntimeError("device lost")
         return run(state, step)
 

@@ -19,7 +19,7 @@ from jetllama.server.dialects.responses.bodies import ResponsesBody
 from jetllama.server.grpc import protocol
 from jetllama.server.http.routes import build_app
 from jetllama.server.metrics import Metrics
-from jetllama.server.served_loras import ServedAdapters
+from jetllama.server.served_loras import ServedLoras
 from jetllama.server.tenants import ANYONE
 from tests.processes import ROOT
 from tests.reference import listed
@@ -64,9 +64,9 @@ def test_flags():
 
 
 def test_routes_and_request_fields():
-    intake = SimpleNamespace(tokenizer=None, bounds=SimpleNamespace(length=1))
+    processor = SimpleNamespace(tokenizer=None, bounds=SimpleNamespace(length=1))
     routes = build_app(
-        SimpleNamespace(intake=intake, adapters=ServedAdapters(), tenants=()), "m", False
+        SimpleNamespace(input_processor=processor, adapters=ServedLoras(), tenants=()), "m", False
     ).routes
     assert listed("HTTP") == [f"{min(route.methods)} {route.path_format}" for route in routes]
     services = map(protocol.POOL.FindServiceByName, (protocol.SERVICE, protocol.ADAPTER_SERVICE))

@@ -18,7 +18,7 @@ from jetllama import EngineConfig
 from jetllama.analysis.evaluate import compare, for_scoring, logprobs_of
 from jetllama.bench.datasets import is_json, read_entries
 from jetllama.chat.templates import encode_chat
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.quantization.schemes import SCHEMES
 from jetllama.tokenization.tokenizer import Tokenizer
 from jetllama.util.files import read_text
@@ -38,7 +38,7 @@ def tokens_of(path: Path, tokenizer: Tokenizer) -> list[int]:
 
 
 def ours(config: EngineConfig, windows: list[list[int]]) -> Iterator[np.ndarray]:
-    source = Source.open(for_scoring(config, WINDOW))
+    source = ModelLoader.open(for_scoring(config, WINDOW))
     return logprobs_of(source.load(source.layout()), windows, "Scoring")
 
 
@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--peer_python")
     options = parser.parse_args()
     baseline = EngineConfig(options.baseline)
-    ids = tokens_of(options.text, Source.open(baseline).tokenizer())[: options.tokens]
+    ids = tokens_of(options.text, ModelLoader.open(baseline).tokenizer())[: options.tokens]
     windows = [ids[start : start + WINDOW] for start in range(0, len(ids), WINDOW)]
     with tempfile.TemporaryFile() as spill:
         for chunk in ours(baseline, windows):
@@ -86,7 +86,9 @@ def main() -> None:
             path, scheme = (options.baseline, other) if other in SCHEMES else (other, None)
             config = EngineConfig(path, quantize_type=scheme, quantize_kv_cache=True)
             if other.endswith(".gguf"):
-                same = tokens_of(options.text, Source.open(config).tokenizer())[: len(ids)] == ids
+                same = (
+                    tokens_of(options.text, ModelLoader.open(config).tokenizer())[: len(ids)] == ids
+                )
                 print(f"{other}: its tokenizer gives {'the same' if same else 'other'} ids")
             report(other, ours(config, windows))
             if other.endswith(".gguf") and options.peer_python:

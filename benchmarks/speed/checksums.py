@@ -11,7 +11,7 @@ from unittest import mock
 
 from jetllama import EngineConfig
 from jetllama.checkpoint_convert.stored import digests
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 
 _ROUNDS = 7
 
@@ -26,7 +26,7 @@ def share_of_one_load(folder: str) -> tuple[float, float]:
         spent.append(time.perf_counter() - start)
         return result
 
-    source = Source.open(EngineConfig(folder))
+    source = ModelLoader.open(EngineConfig(folder))
     layout = source.layout()
     with mock.patch.object(digests, "chunk_digests", timed):
         start = time.perf_counter()

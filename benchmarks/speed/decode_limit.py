@@ -1,4 +1,4 @@
-"""One stream's decode rate beside the memory-bandwidth limit, with a small pool and a large one."""
+"""One stream's decode rate beside the memory-bandwidth limit, with a small cache and a large one."""
 
 import sys
 from statistics import median

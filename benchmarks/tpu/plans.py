@@ -26,7 +26,7 @@ def main() -> None:
         flags = {"quantize_weights": int8, "quantize_kv_cache": int8, "max_cache_length": 2048}
         p = plan(EngineConfig(model=model, size=size, batch_size=batch, **flags), topology)
         temporaries = (p.temp_bytes, p.prefill.temp_bytes, p.sampling.temp_bytes)
-        faults = p.pool_copies, p.dequantized_weights, p.all_gathers + p.prefill.all_gathers
+        faults = p.cache_copies, p.dequantized_weights, p.all_gathers + p.prefill.all_gathers
         rows.append(
             [
                 f"{model} {size} {'int8' if int8 else 'bf16'}",

@@ -54,9 +54,9 @@ def count(engine: EngineConfig, flags: CountFlags, output: OutputFlags, dumps: P
 
     from benchmarks.tpu.cycles import report
     from benchmarks.tpu.cycles.step import Step
-    from jetllama.engine.loading.model_loader import Source
+    from jetllama.engine.loading.model_loader import ModelLoader
 
-    source = Source.open(replace(engine, random_weights=engine.checkpoint_path is None))
+    source = ModelLoader.open(replace(engine, random_weights=engine.checkpoint_path is None))
     model = source.checkpoint.config
     step = Step.of(
         engine,

@@ -30,7 +30,7 @@ class Findings:
     all_reduces: int
     all_gathers: int
     pallas_calls: int
-    pool_copies: int
+    cache_copies: int
     dequantized_weights: int  # Weight-sized float arrays that are written to HBM.
 
 
@@ -62,7 +62,7 @@ def inspect(compiled: jax.stages.Compiled, layout: Layout) -> Findings:
     def local_sizes(tree: Any) -> list[list[int]]:
         return [_sizes(a.sharding.shard_shape(a.shape)) for a in jax.tree.leaves(tree)]
 
-    pool = local_sizes(layout.abstract_pool[0])
+    kv_cache = local_sizes(layout.abstract_kv_cache[0])
     narrow = [a for a in jax.tree.leaves(layout.abstract_weights) if a.dtype.itemsize == 1]
     smallest = min(map(math.prod, local_sizes(narrow)), default=math.inf)
     opcodes, copies, dequantized = [], 0, 0
@@ -76,13 +76,13 @@ def inspect(compiled: jax.stages.Compiled, layout: Layout) -> Findings:
         looks_up = "/gather" in rest  # The embedding.
         converts = not (multiplies or looks_up) and quantized.intersection(operands)
         for kind, sizes, in_hbm in _shapes(result):
-            copies += sizes in pool and opcode not in _VIEWS and not in_place
+            copies += sizes in kv_cache and opcode not in _VIEWS and not in_place
             large = math.prod(sizes) >= smallest
             if (
                 large
                 and kind in _NARROW
                 and (converts or opcode == "parameter")
-                and sizes not in pool
+                and sizes not in kv_cache
             ):
                 quantized.add(name)
             dequantized += bool(large and converts and in_hbm and kind in ("bf16", "f32"))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from jetllama.api.config import EngineConfig
 from jetllama.chat.templates import encode_chat
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.engine.runner import Runner
 from jetllama.errors import ConfigError
 from jetllama.step import Row, Span, Step, StepOutput
@@ -89,19 +89,19 @@ def _greedy_answer(runner: Runner, tokenizer: Tokenizer, question: str) -> str:
     return tokenizer.decode(ids[prompt_length:])
 
 
-def _baseline(source: Source, path: str | None) -> Source:
-    origin = source.checkpoint.origin if source.checkpoint.scheme else None
-    path = path or origin or source.config.checkpoint_path
+def _baseline(loader: ModelLoader, path: str | None) -> ModelLoader:
+    origin = loader.checkpoint.origin if loader.checkpoint.scheme else None
+    path = path or origin or loader.config.checkpoint_path
     plain = replace(
-        source.config, quantize_weights=None, quantize_type=None, quantize_kv_cache=False
+        loader.config, quantize_weights=None, quantize_type=None, quantize_kv_cache=False
     )
     try:
-        baseline = Source.open(replace(plain, checkpoint_path=path))
+        baseline = ModelLoader.open(replace(plain, checkpoint_path=path))
     except ConfigError as error:
         raise ConfigError(f"set --baseline_path to the unquantized model: {error}") from error
     if (
         baseline.checkpoint.scheme
-        or baseline.checkpoint.config.vocab != source.checkpoint.config.vocab
+        or baseline.checkpoint.config.vocab != loader.checkpoint.config.vocab
     ):
         raise ConfigError(
             f"{path} is quantized, or another model; set --baseline_path to the original"
@@ -137,11 +137,11 @@ def evaluate_each(
     configs: Sequence[EngineConfig], text: str, max_tokens: int, baseline_path: str | None = None
 ) -> Iterator[Evaluation]:
     """Variants of one checkpoint, loaded one at a time. The baseline's logprobs are kept on disk."""
-    first = Source.open(configs[0])
+    first = ModelLoader.open(configs[0])
     asked = first.config.max_cache_length or first.config.context_length
     window = asked or min(_WINDOW, first.checkpoint.config.max_length)
-    sources = [replace(first, config=for_scoring(config, window)) for config in configs]
-    baseline = _baseline(sources[0], baseline_path)
+    loaders = [replace(first, config=for_scoring(config, window)) for config in configs]
+    baseline = _baseline(loaders[0], baseline_path)
     tokenizer = first.tokenizer()
     ids = tokenizer.encode_plain(text[: max_tokens * tokenizer.longest_token])[:max_tokens]
     stride = window - len(tokenizer.with_bos([]))
@@ -157,10 +157,10 @@ def evaluate_each(
         for logprobs in logprobs_of(runner, windows, "Scoring the baseline"):
             np.save(spill, logprobs)
         expected = [_greedy_answer(runner, tokenizer, question) for question in _QUESTIONS]
-        for source in sources:
+        for loader in loaders:
             del runner
             gc.collect()
-            runner = source.load(source.layout())
+            runner = loader.load(loader.layout())
             scores = compare(logprobs_of(runner, windows, "Scoring"), windows, spill)
             answers = [
                 {

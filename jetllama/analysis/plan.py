@@ -12,7 +12,7 @@ from jetllama.engine import programs
 from jetllama.engine.devices import idle_devices_advice, replica_devices
 from jetllama.engine.layout import Layout, bucket_for, with_even_shares
 from jetllama.engine.loading import memory
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.engine.operations import Lowering
 
 
@@ -46,7 +46,7 @@ class SlicePlan:
     all_gathers: int | None = None
     pallas_calls: int | None = None
     # Over the decode and the largest prefill pass:
-    pool_copies: int | None = None
+    cache_copies: int | None = None
     dequantized_weights: int | None = None
     prefill: Findings | None = None
     sampling: Findings | None = None
@@ -83,10 +83,10 @@ def compile_and_inspect(layout: Layout, lowering: Lowering, size: int) -> Findin
 
 def plan(config: EngineConfig, topology: str) -> SlicePlan:
     chip, devices = find_topology(topology)
-    source = Source.open(replace(config, random_weights=config.checkpoint_path is None))
-    config = with_even_shares(config, source.checkpoint.config)
+    loader = ModelLoader.open(replace(config, random_weights=config.checkpoint_path is None))
+    config = with_even_shares(config, loader.checkpoint.config)
     replicas = config.data_parallel
-    planner = source.planner(replica_devices(devices, replicas, config.tensor_parallel)[0])
+    planner = loader.planner(replica_devices(devices, replicas, config.tensor_parallel)[0])
     layout = planner(replace(config, cache_tokens=None))
     least = decode_floors(layout, chip)
     result = SlicePlan(
@@ -117,7 +117,7 @@ def plan(config: EngineConfig, topology: str) -> SlicePlan:
             prefill = compile_and_inspect(layout, programs.lower_forward, layout.token_buckets[-1])
         sampling = compile_and_inspect(layout, programs.lower_sample, rows)
         if config.draft_checkpoint_path:
-            _, draft = source.draft(layout)
+            _, draft = loader.draft(layout)
             compile_and_inspect(draft, programs.lower_forward, draft.token_buckets[0])
             compile_and_inspect(draft, programs.lower_sample, draft.row_buckets[0])
     except jax.errors.JaxRuntimeError as error:
@@ -133,7 +133,7 @@ def plan(config: EngineConfig, topology: str) -> SlicePlan:
         all_reduces=decode.all_reduces,
         all_gathers=decode.all_gathers,
         pallas_calls=decode.pallas_calls,
-        pool_copies=decode.pool_copies + prefill.pool_copies,
+        cache_copies=decode.cache_copies + prefill.cache_copies,
         dequantized_weights=decode.dequantized_weights + prefill.dequantized_weights,
         prefill=prefill,
         sampling=sampling,

@@ -129,7 +129,7 @@ class EngineConfig:
         return paths
 
     @property
-    def adapter_places(self) -> int:
+    def lora_slots(self) -> int:
         """How many adapters the device has room for. With none, adapters are off."""
         given = _DEFAULT_LORAS if self.lora_dir else min(len(self.lora or ()), _DEFAULT_LORAS)
         return min(self.max_loras or given, self.batch_size)

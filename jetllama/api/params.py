@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from jetllama.errors import RequestError
-from jetllama.step import Options
+from jetllama.step import SamplingOptions
 from jetllama.util.options import option
 from jetllama.util.validation import first_fault
 
@@ -154,11 +154,11 @@ class SamplingParams:
         penalties = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
         return bool(penalties or self.logit_bias)
 
-    def options(self, index: int = 0) -> Options:
+    def options(self, index: int = 0) -> SamplingOptions:
         """For the request's answer number `index`, each of which has noise of its own."""
         seed = secrets.randbits(64) if self.seed is None else self.seed
         key = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
-        return Options.sampling(self.temperature, self.top_k, self.top_p)._replace(
+        return SamplingOptions.sampling(self.temperature, self.top_k, self.top_p)._replace(
             seed_low=int.from_bytes(key[:4]),
             seed_high=int.from_bytes(key[4:]),
             logprobs=self.logprobs is not None,

@@ -11,7 +11,7 @@ from jetllama.grammar.constraint import Constraint
 from jetllama.grammar.spec import GrammarSpec
 from jetllama.scheduler.pages import salt_digest
 from jetllama.step import Adapter
-from jetllama.tokenization.framing import Framing
+from jetllama.tokenization.framing import AnswerFormat
 
 
 class Logprob(NamedTuple):
@@ -45,7 +45,7 @@ class Request:
     new_constraint: Callable[[], Constraint] | None = None  # Called once for each answer.
     sink: Callable[[Delta | JetllamaError], None] = _drop
     grammar: GrammarSpec | None = None  # What `new_constraint` is compiled from.
-    framing: Framing | None = None  # Set if the answers may hold reasoning or tool calls.
+    framing: AnswerFormat | None = None  # Set if the answers may hold reasoning or tool calls.
     lora: str | None = None  # The name of its adapter.
     adapter: Adapter | None = None  # What that name meant when it was submitted.
     tenant: str = ""  # Whose it is, on a server that has keys.

@@ -24,11 +24,11 @@ from jetllama.errors import (
 )
 from jetllama.runtime.startup import start_loop
 from jetllama.server.config import ServerConfig
-from jetllama.server.dialects.dialect import HttpDialect, Served, http_status
+from jetllama.server.dialects.dialect import HttpDialect, ServedModel, http_status
 from jetllama.server.dialects.registry import HTTP_DIALECTS
 from jetllama.server.http.generation import whole_reply
 from jetllama.server.metrics import Metrics
-from jetllama.server.served_loras import LocalAdapters, ServedAdapters
+from jetllama.server.served_loras import LocalAdapters, ServedLoras
 from jetllama.server.service import Service
 from jetllama.util.progress import progress_bar
 
@@ -82,7 +82,12 @@ def _survey(source: Path, output: Output) -> _Survey:
 
 class _Answerer:
     def __init__(
-        self, service: Service, served: Served, output: Output, survey: _Survey, fingerprint: str
+        self,
+        service: Service,
+        served: ServedModel,
+        output: Output,
+        survey: _Survey,
+        fingerprint: str,
     ) -> None:
         self._fingerprint = fingerprint
         self._service = service
@@ -168,10 +173,10 @@ def _answer_the_rest(
 ) -> None:
     with closing(start_loop(engine)) as driver:
         name = ServerConfig().model_name(engine)
-        adapters = ServedAdapters(LocalAdapters(driver), engine, name)
-        tokenizer = driver.intake.tokenizer
+        adapters = ServedLoras(LocalAdapters(driver), engine, name)
+        tokenizer = driver.input_processor.tokenizer
         defaults = suggested_sampling(tokenizer.generation_config)
-        served = Served(name, tokenizer, defaults, has_adapters=adapters.on)
+        served = ServedModel(name, tokenizer, defaults, has_adapters=adapters.on)
         service = Service(driver, Metrics(None), adapters=adapters)
         answerer = _Answerer(service, served, output, survey, fingerprint)
         lines = (line for line in read_lines(source) if line.id not in output.done)

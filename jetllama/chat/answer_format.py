@@ -6,7 +6,7 @@ from jetllama.chat.conversation import Conversation
 from jetllama.chat.profile import TemplateProfile
 from jetllama.grammar.lark import ANYTHING
 from jetllama.grammar.spec import GrammarSpec
-from jetllama.tokenization.framing import Framing, Thinking
+from jetllama.tokenization.framing import AnswerFormat, ReasoningState
 from jetllama.tokenization.markers import END_THINK, THINK
 
 _END_THINK = END_THINK.replace("/", r"\/")
@@ -16,27 +16,27 @@ class Expectations(NamedTuple):
     """A `Request`'s fields of the same names."""
 
     grammar: GrammarSpec | None
-    framing: Framing | None = None
+    framing: AnswerFormat | None = None
 
 
-def _thinking(profile: TemplateProfile, conversation: Conversation, prompt: str) -> Thinking:
+def _thinking(profile: TemplateProfile, conversation: Conversation, prompt: str) -> ReasoningState:
     if not profile.reasons:
-        return Thinking.OVER
+        return ReasoningState.OVER
     if conversation.continue_final_message:
         begun = conversation[-1]["content"].rpartition(END_THINK)[2]
-        return Thinking.UNDER_WAY if THINK in begun else Thinking.OVER
+        return ReasoningState.UNDER_WAY if THINK in begun else ReasoningState.OVER
     if prompt.rstrip().endswith(THINK):
-        return Thinking.UNDER_WAY
-    return Thinking.OVER if prompt.rstrip().endswith(END_THINK) else Thinking.MAY_BEGIN
+        return ReasoningState.UNDER_WAY
+    return ReasoningState.OVER if prompt.rstrip().endswith(END_THINK) else ReasoningState.MAY_BEGIN
 
 
-def _reasoning_rules(thinking: Thinking) -> list[str]:
+def _reasoning_rules(thinking: ReasoningState) -> list[str]:
     """`start`, which ends with `body`; and `TEXT`, which is any that is not reasoning."""
     any_text = f"TEXT: /{ANYTHING}/"
-    if thinking is Thinking.OVER:
+    if thinking is ReasoningState.OVER:
         return ["start: body", any_text]
     after = r"thought /\n{1,2}/? body"
-    if thinking is Thinking.UNDER_WAY:
+    if thinking is ReasoningState.UNDER_WAY:
         return [f"start: {after}", f"thought[lazy]: /{ANYTHING}{_END_THINK}/", any_text]
     return [
         f"start: body | {after}",
@@ -52,10 +52,10 @@ def expect(
     thinking = _thinking(profile, conversation, prompt)
     tools = conversation.tools
     if not tools.allowed:
-        if thinking is Thinking.OVER:
+        if thinking is ReasoningState.OVER:
             return Expectations(answer)
         rules = "\n".join([*_reasoning_rules(thinking), "body: answer"])
-        return Expectations(answer and answer._replace(rules=rules), Framing(thinking))
+        return Expectations(answer and answer._replace(rules=rules), AnswerFormat(thinking))
 
     form = profile.tool_format
     if tools.required:
@@ -69,4 +69,4 @@ def expect(
         rules=rules, tools=tools.allowed, argument_syntax=form.argument_syntax
     )
     trigger = form.trigger(tools, beside_schema=answer is not None)
-    return Expectations(grammar, Framing(thinking, trigger, form.name))
+    return Expectations(grammar, AnswerFormat(thinking, trigger, form.name))

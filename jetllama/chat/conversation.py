@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from jetllama.chat.tools import Toolbox
+from jetllama.chat.tools import ToolSet
 from jetllama.errors import RequestError, UnsupportedError
 
 Message = Mapping[str, Any]  # In OpenAI's shape.
@@ -23,7 +23,7 @@ class Conversation(Sequence[Message]):
     """
 
     messages: tuple[Message, ...]
-    tools: Toolbox = Toolbox()
+    tools: ToolSet = ToolSet()
     template_values: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -64,7 +64,7 @@ class Conversation(Sequence[Message]):
             values = {"reasoning_effort": reasoning_effort, "enable_thinking": thinks} | values
         return cls(
             checked,
-            Toolbox.of(tools, tool_choice, parallel_tool_calls),
+            ToolSet.of(tools, tool_choice, parallel_tool_calls),
             values,
             add_generation_prompt is not False and not continue_final_message,
             continue_final_message,

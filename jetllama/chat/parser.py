@@ -12,7 +12,7 @@ from jetllama.chat.arguments import ARGUMENT_READERS, ArgumentReader
 from jetllama.chat.events import Arguments, CallStart, Event, Reasoning, Text
 from jetllama.chat.tool_formats import TOOL_FORMATS, ToolFormat
 from jetllama.grammar.spec import ToolSchema
-from jetllama.tokenization.framing import Framing, ReasoningSplitter, Thinking
+from jetllama.tokenization.framing import AnswerFormat, ReasoningSplitter, ReasoningState
 
 
 class _CallReader:
@@ -52,7 +52,9 @@ class _CallReader:
 
 
 class Reader:
-    def __init__(self, answer: int, framing: Framing, tools: Sequence[ToolSchema] = ()) -> None:
+    def __init__(
+        self, answer: int, framing: AnswerFormat, tools: Sequence[ToolSchema] = ()
+    ) -> None:
         self._answer = answer
         self._framing = framing
         self._tools = tools
@@ -67,7 +69,7 @@ class Reader:
 
     @property
     def is_reasoning(self) -> bool:
-        return self._splitter.thinking is Thinking.UNDER_WAY
+        return self._splitter.thinking is ReasoningState.UNDER_WAY
 
     @property
     def made_calls(self) -> bool:

@@ -12,9 +12,9 @@ from jetllama.chat.jinja import ChatTemplate, TemplateError
 from jetllama.chat.parser import Reader
 from jetllama.chat.profile import PROBE_NAME, PROBE_SCHEMA, PROBE_TOOLS, TemplateProfile
 from jetllama.chat.tool_formats import TOOL_FORMATS, ToolFormat
-from jetllama.chat.tools import Toolbox
+from jetllama.chat.tools import ToolSet
 from jetllama.grammar.spec import ToolSchema
-from jetllama.tokenization.framing import Framing
+from jetllama.tokenization.framing import AnswerFormat
 from jetllama.tokenization.markers import END_THINK, THINK
 
 _SYSTEM, _USER, _ASSISTANT = (
@@ -24,7 +24,7 @@ _SHORT_ID = "a1b2c3d4e"
 _LONG_ID = "call_0123456789abcdef01234567"
 # A template that can write these so that they read back can write any.
 _AWKWARD_ARGUMENTS = {"text": 'It\'s "7",\nor so.', "count": 7, "flags": [True, False]}
-_TOOLBOX = Toolbox(PROBE_TOOLS, (ToolSchema(PROBE_NAME, json.dumps(PROBE_SCHEMA), strict=False),))
+_TOOLBOX = ToolSet(PROBE_TOOLS, (ToolSchema(PROBE_NAME, json.dumps(PROBE_SCHEMA), strict=False),))
 
 
 def _call(
@@ -70,7 +70,7 @@ def _written_for(profile: TemplateProfile, turn: Message) -> str:
 def _arguments_in(text: str, form: ToolFormat) -> str | None:
     """Those of the call that the text holds in this format, if it holds one."""
     trigger = form.trigger(_TOOLBOX, beside_schema=False)
-    reader = Reader(0, Framing(call_trigger=trigger, tool_format=form.name), _TOOLBOX.allowed)
+    reader = Reader(0, AnswerFormat(call_trigger=trigger, tool_format=form.name), _TOOLBOX.allowed)
     events = list(reader.read(text, last=True))
     names = [event.name for event in events if isinstance(event, CallStart)]
     arguments = "".join(event.text for event in events if isinstance(event, Arguments))

@@ -170,7 +170,7 @@ def _with_roles(profile: TemplateProfile, messages: Sequence[Message]) -> list[M
     return turns
 
 
-def _alternating(messages: Sequence[Message]) -> list[Message]:
+def _with_alternating_roles(messages: Sequence[Message]) -> list[Message]:
     """Neighbours with one role are joined. Calls and results count as nobody's turn.
 
     Where only those lie between two turns of one role, the other role gets an empty turn.
@@ -221,7 +221,7 @@ def reshape(
         if profile.keeps_system or not leading_systems(messages) or is_untouched:
             yield messages
         with_roles = _with_roles(profile, messages)
-        yield _alternating(with_roles) if profile.alternates else with_roles
+        yield _with_alternating_roles(with_roles) if profile.alternates else with_roles
         yield _as_transcript(profile, messages)
 
     def is_kept(candidate: list[Message]) -> bool:

@@ -82,31 +82,31 @@ class Prompt(NamedTuple):
     profile: TemplateProfile
 
 
-def _disarmed(
+def _escape_special_tokens(
     tokenizer: Tokenizer, conversation: Conversation, mark: str, cut: str
 ) -> Conversation:
     """With `mark` all through each special token's name that the caller wrote, and `cut` in each marker."""
     ordinary = [name for name in markers.ALL if name in tokenizer.added]
 
-    def disarm(text: str, spared: Sequence[str] = ()) -> str:
+    def escape(text: str, spared: Sequence[str] = ()) -> str:
         for name in ordinary:
             if name not in spared:
                 text = text.replace(name, name[0] + cut + name[1:])
         return tokenizer.special_pattern.sub(lambda name: mark.join(name[0]), text)
 
-    def disarm_message(message: Message) -> Any:
+    def escape_message(message: Message) -> Any:
         # An assistant's turn may come back with its reasoning in its content, as templates expect.
         spared = (markers.THINK, markers.END_THINK) if message["role"] == "assistant" else ()
         return {
-            key: _map_strings(each, partial(disarm, spared=spared)) for key, each in message.items()
+            key: _map_strings(each, partial(escape, spared=spared)) for key, each in message.items()
         }
 
     return replace(
         conversation,
-        messages=tuple(map(disarm_message, conversation.messages)),
-        tools=replace(conversation.tools, shown=_map_strings(conversation.tools.shown, disarm)),
-        template_values=_map_strings(conversation.template_values, disarm),
-        answer_schema=_map_strings(conversation.answer_schema, disarm),
+        messages=tuple(map(escape_message, conversation.messages)),
+        tools=replace(conversation.tools, shown=_map_strings(conversation.tools.shown, escape)),
+        template_values=_map_strings(conversation.template_values, escape),
+        answer_schema=_map_strings(conversation.answer_schema, escape),
     )
 
 
@@ -120,7 +120,7 @@ def build_prompt(tokenizer: Tokenizer, conversation: Conversation) -> Prompt:
     mark = secrets.token_hex(16)
     cut = secrets.token_hex(16)
     try:
-        text = render_chat(tokenizer, _disarmed(tokenizer, conversation, mark, cut))
+        text = render_chat(tokenizer, _escape_special_tokens(tokenizer, conversation, mark, cut))
     except RecursionError:
         raise RequestError("`messages` or `tools` are nested too deeply") from None
     ids: list[int] = []

@@ -10,13 +10,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from jetllama.chat.tools import TOOL_NAME, Toolbox
+from jetllama.chat.tools import TOOL_NAME, ToolSet
 from jetllama.grammar import lark
 from jetllama.grammar.lark import ANYTHING
 from jetllama.grammar.syntax import END_PARAMETER, SPACE, python_keyword
 from jetllama.tokenization import markers
 
-Call = Mapping[str, Any]  # A `name`, and `arguments` as a dict.
+ToolCall = Mapping[str, Any]  # A `name`, and `arguments` as a dict.
 _GAP = r"[ \n]{0,2}"
 _JSON_BEFORE_NAME = rf'\{{{SPACE}"name": ?"'
 _JSON_AFTER_NAME = rf'",{SPACE}"(?:arguments|parameters)": ?'
@@ -52,10 +52,10 @@ class ToolFormat(ABC):
     closing: ClassVar[str] = ""
 
     @abstractmethod
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[ToolCall]) -> str:
         """As the model would."""
 
-    def trigger(self, tools: Toolbox, *, beside_schema: bool) -> str:
+    def trigger(self, tools: ToolSet, *, beside_schema: bool) -> str:
         """A pattern for where an answer's text ends and its calls begin.
 
         Beside a schema, an answer is either its value or calls, so they can only come first.
@@ -68,7 +68,7 @@ class ToolFormat(ABC):
         lead = rf"\s*{self.opening}" if first else f"{self.after_arguments}{self.separator or ''}"
         return lead + self._head(f"(?<name>{TOOL_NAME.pattern})")
 
-    def rules(self, tools: Toolbox, *, beside_schema: bool) -> list[str]:
+    def rules(self, tools: ToolSet, *, beside_schema: bool) -> list[str]:
         """Lark for `only_calls`, and for `text_or_calls`, whose text is a part of `TEXT`."""
         return [
             f"only_calls: {lark.regex(_GAP + self.opening)} call other_calls",
@@ -85,7 +85,7 @@ class ToolFormat(ABC):
         choices = " | ".join(f"{head} arguments_{n}" for n, head in enumerate(heads))
         return f"({choices}) {lark.regex(self.after_arguments)}"
 
-    def _call_rules(self, tools: Toolbox) -> list[str]:
+    def _call_rules(self, tools: ToolSet) -> list[str]:
         """`call`; and `other_calls`, which is all that comes after the first."""
         separator = self.separator if tools.parallel else None
         more = "" if separator is None else f"({lark.regex(separator)} call)* "
@@ -104,7 +104,7 @@ class Hermes(ToolFormat):
     after_arguments = _JSON_END + _GAP + markers.END_TOOL_CALL
     separator = _GAP + opening
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[ToolCall]) -> str:
         return "\n".join(f"{self.marker}\n{_json(each)}\n{markers.END_TOOL_CALL}" for each in calls)
 
 
@@ -121,8 +121,8 @@ class Qwen3Coder(ToolFormat):
     after_arguments = _GAP + markers.END_TOOL_CALL
     separator = _GAP + opening
 
-    def write(self, calls: Sequence[Call]) -> str:
-        def one(call: Call) -> str:
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        def one(call: ToolCall) -> str:
             parameters = "".join(
                 f"<parameter={name}>\n{value if isinstance(value, str) else _json(value)}\n{END_PARAMETER}"
                 for name, value in call["arguments"].items()
@@ -141,7 +141,7 @@ class _JsonList(ToolFormat):
     separator = f",{SPACE}"
     closing = rf"(?:{SPACE}\])?"
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[ToolCall]) -> str:
         return f"{self.marker}{_json(list(calls))}"
 
 
@@ -168,7 +168,7 @@ class MistralArguments(ToolFormat):
     _own_id = re.escape(markers.MISTRAL_CALL_ID) + "[a-zA-Z0-9]{9}"
     after_name = f"(?:{_own_id})?{re.escape(markers.MISTRAL_ARGUMENTS)} ?"
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[ToolCall]) -> str:
         return "".join(
             f"{markers.MISTRAL_CALLS}{each['name']}{markers.MISTRAL_ARGUMENTS}{_json(each['arguments'])}"
             for each in calls
@@ -185,7 +185,7 @@ class DeepSeekR1(ToolFormat):
     separator = r"\n?"
     closing = f"(?:{markers.DEEPSEEK_END_CALLS})?"
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[ToolCall]) -> str:
         each = "\n".join(
             self._head(call["name"]) + _json(call["arguments"]) + self.after_arguments
             for call in calls
@@ -205,15 +205,15 @@ class _WholeAnswer(ToolFormat):
     start: ClassVar[str] = ""  # After the tag, if there is one.
     needs_tag_beside_schema: ClassVar[bool] = False
 
-    def _beginning(self, tools: Toolbox) -> str:
+    def _beginning(self, tools: ToolSet) -> str:
         names = _either(*(tool.name for tool in tools.allowed))
         return f"{_GAP}(?:{self._TAG}|{self.start}{self._head(names)})"
 
-    def trigger(self, tools: Toolbox, *, beside_schema: bool) -> str:
+    def trigger(self, tools: ToolSet, *, beside_schema: bool) -> str:
         needs_tag = beside_schema and self.needs_tag_beside_schema
         return rf"\A{_GAP + self._TAG if needs_tag else self._beginning(tools)}"
 
-    def rules(self, tools: Toolbox, *, beside_schema: bool) -> list[str]:
+    def rules(self, tools: ToolSet, *, beside_schema: bool) -> list[str]:
         needs_tag = beside_schema and self.needs_tag_beside_schema
         # One lexeme runs up to the arguments, since text may begin in the same way.
         lead = _GAP + (self._TAG + _GAP + self.start if needs_tag else self.opening)
@@ -235,7 +235,7 @@ class LlamaJson(_WholeAnswer):
     separator = None
     closing = _WholeAnswer._END_TAG
 
-    def write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[ToolCall]) -> str:
         return "\n".join(
             _json({"name": each["name"], "parameters": each["arguments"]}) for each in calls
         )
@@ -251,8 +251,8 @@ class Pythonic(_WholeAnswer):
     separator = f",{SPACE}"
     closing = rf"{SPACE}\]{_WholeAnswer._END_TAG}"
 
-    def write(self, calls: Sequence[Call]) -> str:
-        def one(call: Call) -> str:
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        def one(call: ToolCall) -> str:
             pairs = (f"{python_keyword(k)}={_python(v)}" for k, v in call["arguments"].items())
             return f"{call['name']}({', '.join(pairs)})"
 

@@ -60,7 +60,7 @@ def _read_choice(choice: object) -> tuple[str, list[str] | None]:
 
 
 @dataclass(frozen=True)
-class Toolbox:
+class ToolSet:
     shown: tuple[Json, ...] = ()  # To the model.
     allowed: tuple[ToolSchema, ...] = ()
     required: bool = False

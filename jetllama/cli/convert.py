@@ -53,7 +53,7 @@ def run(flags: ConvertFlags) -> None:
     from jetllama.cli.calibration_text import calibration_windows
     from jetllama.engine.devices import stay_on_cpu
     from jetllama.engine.loading.memory import gib
-    from jetllama.engine.loading.model_loader import Source
+    from jetllama.engine.loading.model_loader import ModelLoader
 
     stay_on_cpu()
     # Each of Orbax's threads would report a failed write again, with a traceback of its own.
@@ -62,7 +62,7 @@ def run(flags: ConvertFlags) -> None:
     shared = {name: value for name, value in vars(flags).items() if hasattr(EngineConfig, name)}
     del shared["lora"]  # The engine's flag of that name keeps adapters apart.
     config = EngineConfig(flags.input_checkpoint_dir, **shared)
-    source = Source.open(config)
+    source = ModelLoader.open(config)
     if flags.lora:
         source = source.merging(PeftAdapter(open_folder(flags.lora)))
     if isinstance(source.checkpoint, MergedCheckpoint) and not config.scheme(None):

@@ -28,7 +28,7 @@ GROUPS = (EngineConfig, EvalFlags, OutputFlags)
 def run(engine: EngineConfig, flags: EvalFlags, output: OutputFlags) -> None:
     if not flags.text:
         raise ConfigError("give --text, a file to score")
-    if engine.adapter_places:
+    if engine.lora_slots:
         raise ConfigError("to score an adapter, give its folder as --checkpoint_path")
     text = read_text(Path(flags.text).expanduser())
     from jetllama.analysis.evaluate import evaluate

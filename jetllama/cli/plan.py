@@ -37,7 +37,7 @@ def run(engine: EngineConfig, flags: PlanFlags, output: OutputFlags) -> None:
             ("all-reduces: decode", str(p.all_reduces)),
             ("all-reduces: sampling, over all its branches", str(p.sampling.all_reduces)),
             ("Pallas calls: decode", str(p.pallas_calls)),
-            ("copies of the pool", str(p.pool_copies)),
+            ("copies of the cache", str(p.cache_copies)),
             ("dequantized copies of weights", str(p.dequantized_weights)),
         ]
     rows += [("largest batch that fits", str(p.largest_batch))]

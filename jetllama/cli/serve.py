@@ -8,7 +8,7 @@ GROUPS = (EngineConfig, ServerConfig, SamplingFlags)
 
 
 def run(engine: EngineConfig, server: ServerConfig, sampling: SamplingFlags) -> int:
-    from jetllama.server.process.messages import Settings
+    from jetllama.server.config import Settings
     from jetllama.server.serve import serve
 
     sampling.params()  # Refuses a bad value before anything is loaded.

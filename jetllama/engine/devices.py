@@ -124,7 +124,7 @@ def idle_devices_advice(devices: int, replicas: int, each: int) -> str | None:
 
 
 def memory_per_device(devices: list[Any], replicas: int = 1) -> int | None:
-    """Total, not free: the pool's size is a compiled shape, so it must not vary between starts.
+    """Total, not free: the cache's size is a compiled shape, so it must not vary between starts.
 
     None if the device does not say, as with some of CUDA's allocators.
     """

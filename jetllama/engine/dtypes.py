@@ -5,7 +5,7 @@ import numpy as np
 from jetllama.api.config import AUTO, EngineConfig
 from jetllama.errors import ConfigError
 from jetllama.kernels.select import select_backend
-from jetllama.models.family import Family
+from jetllama.models.config import Family
 
 
 def choose_dtype(

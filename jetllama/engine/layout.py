@@ -16,11 +16,11 @@ from jetllama.engine.dtypes import choose_dtype
 from jetllama.engine.ring import ring_order
 from jetllama.errors import ConfigError
 from jetllama.kernels.backend import Backend, LowRank
-from jetllama.kernels.batch import Pool
+from jetllama.kernels.batch import KVCache
 from jetllama.kernels.select import select_backend
 from jetllama.models.config import ModelConfig
 from jetllama.models.decoder import Decoder
-from jetllama.models.lora import Bank, adaptable
+from jetllama.models.lora import LoraBank, adaptable
 from jetllama.models.mesh import MESH_AXIS
 from jetllama.models.sharding import Partition, choose_partition
 from jetllama.models.tensors import Tensor
@@ -113,7 +113,7 @@ class Layout:
     pages: int
     fewest_tokens: int = 1  # Raised where no step decodes, to compile less.
     queued_prefixes: int = 0  # The most prompts that JetStream keeps on these devices, unslotted.
-    adapter_places: int = 0
+    lora_slots: int = 0
     adapter_rank: int = 0
     draft_bytes: int = 0  # That a draft model takes of each device.
     imported: Formats | None = None  # Set if they do not all follow from `scheme`.
@@ -155,7 +155,7 @@ class Layout:
             draft_tokens=config.draft_tokens,
             page_size=page_size,
             pages=min(config.batch_size * each, ceil_div(cache_tokens, page_size)),
-            adapter_places=config.adapter_places,
+            lora_slots=config.lora_slots,
             adapter_rank=config.max_lora_rank,
             imported=imported,
         )
@@ -173,7 +173,7 @@ class Layout:
         return ceil_div(self.length, self.page_size)
 
     @property
-    def whole_pool(self) -> bool:
+    def whole_cache(self) -> bool:
         """Whether every sequence can reach its full length at once."""
         return self.pages >= self.sequences * self.table_width
 
@@ -195,7 +195,7 @@ class Layout:
         return abstract_model(self.partition, self.mesh, self.backend, self.formats)
 
     @cached_property
-    def abstract_pool(self) -> Pool:
+    def abstract_kv_cache(self) -> KVCache:
         shape = (self.pages, self.partition.kv_heads, self.page_size, self.model.head_dim)
         pages = self.backend.page_shapes(*shape, self.int8_cache)
         return tuple(
@@ -204,21 +204,21 @@ class Layout:
         )
 
     @cached_property
-    def abstract_adapters(self) -> Bank:
+    def abstract_adapters(self) -> LoraBank:
         """As with the weights, each array is the devices' parts end to end."""
-        places = self.partition.devices * self.adapter_places
+        lora_slots = self.partition.devices * self.lora_slots
         size = self.partition.local_size
 
         def factors(projections: tuple[Tensor, ...]) -> LowRank:
             widths = tuple(size(tensor.axes[0]) for tensor in projections)
-            a = (places, len(widths), self.adapter_rank, size(projections[0].axes[1]))
-            b = (places, self.adapter_rank, sum(widths))
+            a = (lora_slots, len(widths), self.adapter_rank, size(projections[0].axes[1]))
+            b = (lora_slots, self.adapter_rank, sum(widths))
             dtype = self.backend.dtype
             return LowRank(
                 self.array(a, dtype, WEIGHT_SPEC), self.array(b, dtype, WEIGHT_SPEC), widths
             )
 
-        return tuple(map(factors, adaptable(self.model))) if places else ()
+        return tuple(map(factors, adaptable(self.model))) if lora_slots else ()
 
     @property
     def weight_bytes(self) -> int:
@@ -227,7 +227,7 @@ class Layout:
 
     @property
     def cache_bytes(self) -> int:
-        return nbytes(self.abstract_pool) // self.partition.devices
+        return nbytes(self.abstract_kv_cache) // self.partition.devices
 
     @property
     def prefix_bytes(self) -> int:

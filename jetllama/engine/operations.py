@@ -1,6 +1,6 @@
 """How each of a step's operations reaches the device.
 
-The host that schedules packs an operation into a `Call`, which is only a name, a size and arrays.
+The host that schedules packs an operation into a `PackedOperation`, which is only a name, a size and arrays.
 Every host then launches that same call, so `cluster.py` need not know one operation from another.
 """
 
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from jetllama.engine import programs
 from jetllama.engine.layout import Layout, bucket_for
 from jetllama.engine.sampling.sampler import IN_PROMPT, MASK_WORD_BITS, ONE_USE, SamplerState
-from jetllama.kernels.batch import Batch, Pool
+from jetllama.kernels.batch import Batch, KVCache
 from jetllama.models.decoder import Decoder
 from jetllama.models.lora import adaptable
 from jetllama.models.tensors import Tensor
@@ -37,7 +37,7 @@ ONLY_SIZE = 0  # Of a program that is compiled for one shape.
 OperationT = TypeVar("OperationT", bound=Operation)
 
 
-class Call(NamedTuple):
+class PackedOperation(NamedTuple):
     """One program to launch, with its arguments from the host."""
 
     operation: str  # The name of the operation's type.
@@ -49,7 +49,7 @@ class Call(NamedTuple):
 class State:
     """What lives on the device between steps. Each call donates it and puts the new one back."""
 
-    pool: Pool
+    kv_cache: KVCache
     hidden: jax.Array
     sampler: SamplerState
     adapters: list[jax.Array]  # The leaves of their bank.
@@ -74,7 +74,7 @@ class Launcher(ABC, Generic[OperationT]):
         """The size of program that the operation needs, and its arguments from the host."""
 
     @abstractmethod
-    def launch(self, program: Any, state: State, call: Call) -> jax.Array | None:
+    def launch(self, program: Any, state: State, packed: PackedOperation) -> jax.Array | None:
         """Starts the program and updates `state`. Returns what the host will read, if anything."""
 
 
@@ -85,8 +85,8 @@ class _CopyPageLauncher(Launcher[CopyPage]):
     def pack(self, operation: CopyPage) -> tuple[int, list[NDArray[Any]]]:
         return ONLY_SIZE, [np.array([operation.source, operation.target], np.int32)]
 
-    def launch(self, program: Any, state: State, call: Call) -> None:
-        state.pool = program(state.pool, *call.arrays)
+    def launch(self, program: Any, state: State, packed: PackedOperation) -> None:
+        state.kv_cache = program(state.kv_cache, *packed.arrays)
 
 
 class _LoadSlotLauncher(Launcher[LoadSlot]):
@@ -102,8 +102,8 @@ class _LoadSlotLauncher(Launcher[LoadSlot]):
         bias[list(operation.bias)] = list(operation.bias.values())
         return ONLY_SIZE, [np.array(operation.slot, np.int32), counts, bias]
 
-    def launch(self, program: Any, state: State, call: Call) -> None:
-        state.sampler = program(state.sampler, *call.arrays)
+    def launch(self, program: Any, state: State, packed: PackedOperation) -> None:
+        state.sampler = program(state.sampler, *packed.arrays)
 
 
 class _LoadAdapterLauncher(Launcher[LoadAdapter]):
@@ -114,14 +114,14 @@ class _LoadAdapterLauncher(Launcher[LoadAdapter]):
 
     def __init__(self, layout: Layout, model: Decoder) -> None:
         super().__init__(layout, model)
-        self._matmuls = adaptable(layout.model) if layout.adapter_places else []
+        self._matmuls = adaptable(layout.model) if layout.lora_slots else []
         self._tensors = [tensor for projections in self._matmuls for tensor in projections]
 
     def sizes(self) -> list[int]:
-        return [ONLY_SIZE] if self.layout.adapter_places else []
+        return [ONLY_SIZE] if self.layout.lora_slots else []
 
     def pack(self, operation: LoadAdapter) -> tuple[int, list[NDArray[Any]]]:
-        arrays = [np.array(operation.place, np.int32)]
+        arrays = [np.array(operation.lora_slot, np.int32)]
         for tensor in self._tensors:
             outputs, inputs = self.layout.model.shape(tensor.name)
             of_rank_0 = np.empty((0, inputs)), np.empty((outputs, 0))
@@ -131,8 +131,8 @@ class _LoadAdapterLauncher(Launcher[LoadAdapter]):
                 )
         return ONLY_SIZE, arrays
 
-    def launch(self, program: Any, state: State, call: Call) -> None:
-        place, *sent = call.arrays
+    def launch(self, program: Any, state: State, packed: PackedOperation) -> None:
+        lora_slot, *sent = packed.arrays
         arrays = (array.view(self.layout.backend.dtype) for array in sent)
         factors = {tensor: Factors(next(arrays), next(arrays)) for tensor in self._tensors}
         shape = programs.abstract_adapter(self.layout)
@@ -141,7 +141,7 @@ class _LoadAdapterLauncher(Launcher[LoadAdapter]):
             return self._part(factors, device=index[0].start or 0)
 
         adapter = jax.make_array_from_callback(shape.shape, shape.sharding, row)
-        state.adapters = program(state.adapters, place, adapter)
+        state.adapters = program(state.adapters, lora_slot, adapter)
 
     def _part(self, factors: dict[Tensor, Factors], device: int) -> NDArray[Any]:
         """The device's row of `abstract_adapter`."""
@@ -174,17 +174,17 @@ class _ForwardLauncher(Launcher[Forward]):
         tokens = sum([len(span.tokens) for span in operation.spans])
         size = bucket_for(layout.token_buckets, tokens)
         batch = Batch.pack(operation.spans, size, min(size, layout.sequences), layout.table_width)
-        if not layout.adapter_places:
+        if not layout.lora_slots:
             return size, [batch.buffer]
-        places = [span.adapter for span in operation.spans for _ in span.tokens]
-        return size, [batch.buffer, np.array(places + [NO_ADAPTER] * (size - tokens), np.int32)]
+        lora_slots = [span.adapter for span in operation.spans for _ in span.tokens]
+        return size, [batch.buffer, np.array(lora_slots + [NO_ADAPTER] * (size - tokens), np.int32)]
 
-    def launch(self, program: Any, state: State, call: Call) -> None:
-        buffer, *places = call.arrays
-        adapters = (state.adapters, *places) if places else ()
-        batch = Batch(buffer, call.size, min(call.size, self.layout.sequences))
-        state.pool, state.hidden = program(
-            self._weights, state.pool, state.hidden, state.sampler.last, batch, *adapters
+    def launch(self, program: Any, state: State, packed: PackedOperation) -> None:
+        buffer, *lora_slots = packed.arrays
+        adapters = (state.adapters, *lora_slots) if lora_slots else ()
+        batch = Batch(buffer, packed.size, min(packed.size, self.layout.sequences))
+        state.kv_cache, state.hidden = program(
+            self._weights, state.kv_cache, state.hidden, state.sampler.last, batch, *adapters
         )
 
 
@@ -211,9 +211,9 @@ class _SampleLauncher(Launcher[Sample]):
             masks[row, : len(words)] = words
         return size, [rows, masks]
 
-    def launch(self, program: Any, state: State, call: Call) -> jax.Array:
-        rows, *sent_masks = call.arrays
-        masks = sent_masks[0] if sent_masks else self._no_masks(call.size)
+    def launch(self, program: Any, state: State, packed: PackedOperation) -> jax.Array:
+        rows, *sent_masks = packed.arrays
+        masks = sent_masks[0] if sent_masks else self._no_masks(packed.size)
         result: tuple[jax.Array, SamplerState] = program(
             self.model.head, state.hidden, rows, masks, state.sampler
         )

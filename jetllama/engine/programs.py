@@ -15,9 +15,9 @@ from jax.sharding import PartitionSpec as P
 
 from jetllama.checkpoint_convert.placement import WEIGHT_SPEC
 from jetllama.engine.layout import SPLIT, Layout
-from jetllama.engine.sampling import sampler as sampling
+from jetllama.engine.sampling import sampler
 from jetllama.engine.sampling.sampler import SamplerState
-from jetllama.kernels.batch import Batch, Pool
+from jetllama.kernels.batch import Batch, KVCache
 from jetllama.kernels.cpu.backend import CpuBackend
 from jetllama.models.layers import Head
 from jetllama.models.lora import with_adapters
@@ -54,7 +54,7 @@ def _lower(
     return jitted.lower(*arguments)
 
 
-def _alternating(layout: Layout) -> dict[str, Any] | None:
+def _tpu_compiler_options(layout: Layout) -> dict[str, Any] | None:
     """Compiler options for a program that takes turns with another.
 
     The TPU compiler expects a program to run again at once, and ends it by fetching its largest
@@ -79,8 +79,8 @@ def _lower_zeros(layout: Layout, shapes: Any) -> jax.stages.Lowered:
 
 
 def lower_state(layout: Layout, _: int) -> jax.stages.Lowered:
-    """() -> (pool, hidden, sampler state), all zero."""
-    shapes = layout.abstract_pool, abstract_hidden(layout), abstract_sampler(layout)
+    """() -> (cache, hidden, sampler state), all zero."""
+    shapes = layout.abstract_kv_cache, abstract_hidden(layout), abstract_sampler(layout)
     return _lower_zeros(layout, shapes)
 
 
@@ -90,7 +90,7 @@ def lower_empty_bank(layout: Layout, _: int) -> jax.stages.Lowered:
 
 
 def lower_forward(layout: Layout, size: int) -> jax.stages.Lowered:
-    """(model, pool, hidden, last, batch) -> (pool, hidden). Token `fed_from(s)` stands for last[s].
+    """(model, cache, hidden, last, batch) -> (cache, hidden). Token `fed_from(s)` stands for last[s].
 
     With adapters there are two more arguments: the bank, and each token's place in it. The model and
     the bank come as their leaves, since flattening them at every step would cost host time.
@@ -100,32 +100,32 @@ def lower_forward(layout: Layout, size: int) -> jax.stages.Lowered:
 
     def forward(
         weights: list[jax.Array],
-        pool: Pool,
+        kv_cache: KVCache,
         hidden: jax.Array,
         last: jax.Array,
         batch: Batch,
         factors: list[jax.Array] | None = None,
-        places: jax.Array | None = None,
-    ) -> tuple[Pool, jax.Array]:
+        lora_slots: jax.Array | None = None,
+    ) -> tuple[KVCache, jax.Array]:
         slots = jnp.maximum(fed_from(batch.tokens), 0)
         tokens = jnp.where(batch.tokens < 0, last[slots], batch.tokens)
         model = jax.tree.unflatten(structure, weights)
-        if factors is not None and places is not None:
+        if factors is not None and lora_slots is not None:
             bank = jax.tree.unflatten(bank_structure, factors)
-            model = with_adapters(model, layout.model, bank, places)
-        states, pool = model(layout.backend, tokens, pool, batch)
-        return pool, lax.dynamic_update_slice(hidden, states, (0, 0))
+            model = with_adapters(model, layout.model, bank, lora_slots)
+        states, kv_cache = model(layout.backend, tokens, kv_cache, batch)
+        return kv_cache, lax.dynamic_update_slice(hidden, states, (0, 0))
 
     batch = Batch.pack([], size, min(size, layout.sequences), layout.table_width)
     batch = batch.replace(buffer=layout.array(batch.buffer.shape, jnp.int32))
-    state = layout.abstract_pool, abstract_hidden(layout)
+    state = layout.abstract_kv_cache, abstract_hidden(layout)
     arguments = [weights, *state, abstract_sampler(layout).last, batch]
     specs = [WEIGHT_SPEC, SPLIT, P(), P(), P()]
     if factors:
         arguments += [factors, layout.array((size,), jnp.int32)]
         specs += [WEIGHT_SPEC, P()]
     function = _per_device(layout, forward, tuple(specs), (SPLIT, P()))
-    return _lower(function, tuple(arguments), (1, 2), state, _alternating(layout))
+    return _lower(function, tuple(arguments), (1, 2), state, _tpu_compiler_options(layout))
 
 
 def _logits(layout: Layout, head: Head, hidden: jax.Array) -> jax.Array:
@@ -141,16 +141,16 @@ def lower_sample(layout: Layout, size: int) -> jax.stages.Lowered:
     ) -> tuple[jax.Array, SamplerState]:
         logits = head(layout.backend, jnp.where(rows[:, :1] >= 0, hidden[rows[:, 0]], 0))
         if isinstance(layout.backend, CpuBackend) and layout.partition.devices == 1:
-            return sampling.sample_natively(logits, rows, masks, state, layout.model.vocab)
-        return sampling.sample(logits, rows, masks, state, layout.model.vocab, MESH_AXIS)
+            return sampler.sample_natively(logits, rows, masks, state, layout.model.vocab)
+        return sampler.sample(logits, rows, masks, state, layout.model.vocab, MESH_AXIS)
 
     rows = layout.array((size, ROW_WORDS), jnp.int32)
     state = abstract_sampler(layout)
-    masks = layout.array((size, layout.partition.vocab // sampling.MASK_WORD_BITS), jnp.uint32)
+    masks = layout.array((size, layout.partition.vocab // sampler.MASK_WORD_BITS), jnp.uint32)
     arguments = (layout.abstract_weights.head, abstract_hidden(layout), rows, masks, state)
     specs = jax.tree.map(lambda leaf: leaf.sharding.spec, state)
     function = _per_device(layout, sample, (WEIGHT_SPEC, P(), P(), P(), specs), (P(), specs))
-    return _lower(function, arguments, (4,), (rows, state), _alternating(layout))
+    return _lower(function, arguments, (4,), (rows, state), _tpu_compiler_options(layout))
 
 
 def lower_logits(layout: Layout, _: int) -> jax.stages.Lowered:
@@ -183,10 +183,10 @@ def abstract_adapter(layout: Layout) -> Any:
 def lower_load_adapter(layout: Layout, _: int) -> jax.stages.Lowered:
     """(the bank's leaves, place, adapter) -> the bank's leaves."""
 
-    def load_adapter(bank: list[jax.Array], place: jax.Array, adapter: jax.Array) -> Any:
+    def load_adapter(bank: list[jax.Array], lora_slot: jax.Array, adapter: jax.Array) -> Any:
         ends = np.cumsum([math.prod(leaf.shape[1:]) for leaf in bank])
         return [
-            lax.dynamic_update_index_in_dim(leaf, part.reshape(leaf.shape[1:]), place, 0)
+            lax.dynamic_update_index_in_dim(leaf, part.reshape(leaf.shape[1:]), lora_slot, 0)
             for leaf, part in zip(bank, jnp.split(adapter[0], ends[:-1]))
         ]
 
@@ -197,9 +197,9 @@ def lower_load_adapter(layout: Layout, _: int) -> jax.stages.Lowered:
 
 
 def lower_copy_page(layout: Layout, _: int) -> jax.stages.Lowered:
-    """(pool, [source, target]) -> pool."""
+    """(cache, [source, target]) -> cache."""
 
-    def copy_page(pool: Pool, pair: jax.Array) -> Any:
+    def copy_page(kv_cache: KVCache, pair: jax.Array) -> Any:
         def copy(array: jax.Array) -> jax.Array:
             # Without the barrier XLA fuses the read into the write, and copies the array for safety.
             page, array = lax.optimization_barrier(
@@ -207,23 +207,25 @@ def lower_copy_page(layout: Layout, _: int) -> jax.stages.Lowered:
             )
             return lax.dynamic_update_slice_in_dim(array, page, pair[1], 0)
 
-        return jax.tree.map(copy, pool)
+        return jax.tree.map(copy, kv_cache)
 
-    pool = layout.abstract_pool
+    kv_cache = layout.abstract_kv_cache
     function = _per_device(layout, copy_page, (SPLIT, P()), SPLIT)
-    return _lower(function, (pool, layout.array((2,), jnp.int32)), (0,), pool)
+    return _lower(function, (kv_cache, layout.array((2,), jnp.int32)), (0,), kv_cache)
 
 
 def lower_insert(layout: Layout, pages: int) -> jax.stages.Lowered:
-    """(pool, last, a pool of `pages`, its newest token [1], slot) -> (pool, last)."""
+    """(cache, last, a cache of `pages`, its newest token [1], slot) -> (cache, last)."""
 
-    def insert(pool: Pool, last: Any, prefix: Pool, token: Any, slot: Any) -> tuple[Pool, Any]:
-        def place(array: jax.Array, part: jax.Array) -> jax.Array:
+    def insert(
+        kv_cache: KVCache, last: Any, prefix: KVCache, token: Any, slot: Any
+    ) -> tuple[KVCache, Any]:
+        def write(array: jax.Array, part: jax.Array) -> jax.Array:
             return lax.dynamic_update_slice_in_dim(array, part, slot * layout.table_width, 0)
 
-        return jax.tree.map(place, pool, prefix), last.at[slot].set(token[0])
+        return jax.tree.map(write, kv_cache, prefix), last.at[slot].set(token[0])
 
-    state = layout.abstract_pool, abstract_sampler(layout).last
+    state = layout.abstract_kv_cache, abstract_sampler(layout).last
     prefix = jax.tree.map(lambda a: layout.array((pages, *a.shape[1:]), a.dtype, SPLIT), state[0])
     arguments = (*state, prefix, layout.array((1,), jnp.int32), layout.array((), jnp.int32))
     function = _per_device(layout, insert, (SPLIT, P(), SPLIT, P(), P()), (SPLIT, P()))

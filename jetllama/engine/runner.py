@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from jetllama.engine import programs
 from jetllama.engine.layout import Layout
-from jetllama.engine.operations import LAUNCHERS, ONLY_SIZE, Call, Lowering, State
+from jetllama.engine.operations import LAUNCHERS, ONLY_SIZE, Lowering, PackedOperation, State
 from jetllama.engine.profiler import Profiler
 from jetllama.engine.program_cache import load_or_compile
 from jetllama.models.decoder import Decoder
@@ -55,12 +55,12 @@ class Runner:
         return self.state_around(self.new_bank())
 
     def new_bank(self) -> list[jax.Array]:
-        return self.program(programs.lower_empty_bank)() if self.layout.adapter_places else []
+        return self.program(programs.lower_empty_bank)() if self.layout.lora_slots else []
 
     def state_around(self, bank: list[jax.Array]) -> State:
         """As `new_state`, with adapters that are already loaded."""
-        pool, hidden, sampler = self.program(programs.lower_state)()
-        return State(pool, hidden, sampler, bank)
+        kv_cache, hidden, sampler = self.program(programs.lower_state)()
+        return State(kv_cache, hidden, sampler, bank)
 
     def run(self, state: State, step: Step) -> list[jax.Array]:
         """Launches a step. Returns its output on the way to the host, for `StepOutput.read`."""
@@ -69,11 +69,11 @@ class Runner:
             self.profiler.step(state.hidden)
         return self.launch(state, calls)
 
-    def _pack(self, operation: Operation) -> Call:
+    def _pack(self, operation: Operation) -> PackedOperation:
         name = type(operation).__name__
-        return Call(name, *self._launchers[name].pack(operation))
+        return PackedOperation(name, *self._launchers[name].pack(operation))
 
-    def launch(self, state: State, calls: list[Call]) -> list[jax.Array]:
+    def launch(self, state: State, calls: list[PackedOperation]) -> list[jax.Array]:
         """The part of a step that every host does."""
         outputs = []
         for call in calls:

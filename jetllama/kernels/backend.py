@@ -78,7 +78,7 @@ class Backend(ABC):
 
     @abstractmethod
     def add_low_rank(
-        self, y: jax.Array, x: jax.Array, factors: LowRank, places: jax.Array
+        self, y: jax.Array, x: jax.Array, factors: LowRank, lora_slots: jax.Array
     ) -> jax.Array:
         """y [T, out], with x [T, in] through the adapter in places[t] added to row t.
 

@@ -26,7 +26,7 @@ class Pages(struct.PyTreeNode):
     scales: Leaf | None  # For int8 values, unless the backend keeps them among those.
 
 
-Pool = tuple[Pages, ...]
+KVCache = tuple[Pages, ...]
 
 
 class Batch(struct.PyTreeNode):

@@ -7,7 +7,7 @@ import jax
 from flax import struct
 
 from jetllama.kernels.backend import Backend, PackedMatrix
-from jetllama.kernels.batch import Batch, Pages, Pool
+from jetllama.kernels.batch import Batch, KVCache, Pages
 from jetllama.models.layers import Embedding, Head
 from jetllama.models.rope import Rope
 
@@ -39,9 +39,9 @@ class Decoder(struct.PyTreeNode):
     positions: PackedMatrix | None = None  # A learned row for each, added to the embedding.
 
     def __call__(
-        self, ops: Backend, tokens: jax.Array, pool: Pool, batch: Batch
-    ) -> tuple[jax.Array, Pool]:
-        """Hidden states [T, E], and the pool with the batch's keys and values in it."""
+        self, ops: Backend, tokens: jax.Array, kv_cache: KVCache, batch: Batch
+    ) -> tuple[jax.Array, KVCache]:
+        """Hidden states [T, E], and the cache with the batch's keys and values in it."""
         x = self.embedding(ops, tokens, batch.live)
         if self.positions is not None:
             x += ops.lookup(self.positions, batch.positions)
@@ -50,7 +50,7 @@ class Decoder(struct.PyTreeNode):
             rope: rope.rotation(batch.positions, self.head_dim) for rope in dict.fromkeys(ropes)
         }
         written = []
-        for layer, rope, pages in zip(self.layers, ropes, pool):
+        for layer, rope, pages in zip(self.layers, ropes, kv_cache):
             x, pages = _run_layer(layer, ops, x, rotations[rope], pages, batch)
             written.append(pages)
         return x, tuple(written)

@@ -155,7 +155,7 @@ class FeedForward(struct.PyTreeNode):
         if self.activation is None:
             return self.down(ops, ops.swiglu(both))
         gate, up = jnp.split(both.astype(jnp.float32), 2, axis=-1)
-        return self.down(ops, _settled(ACTIVATIONS[self.activation](gate) * up, x))
+        return self.down(ops, _materialize(ACTIVATIONS[self.activation](gate) * up, x))
 
 
 class UngatedFeedForward(struct.PyTreeNode):
@@ -165,10 +165,10 @@ class UngatedFeedForward(struct.PyTreeNode):
 
     def __call__(self, ops: Backend, x: jax.Array, live: jax.Array) -> jax.Array:
         up = self.up(ops, x).astype(jnp.float32)
-        return self.down(ops, _settled(ACTIVATIONS[self.activation](up), x))
+        return self.down(ops, _materialize(ACTIVATIONS[self.activation](up), x))
 
 
-def _settled(hidden: jax.Array, like: jax.Array) -> jax.Array:
+def _materialize(hidden: jax.Array, like: jax.Array) -> jax.Array:
     """Without the barrier, XLA computes an activation inside the next matmul, again for each tile."""
     return jnp.asarray(jax.lax.optimization_barrier(hidden.astype(like.dtype)))
 

@@ -15,7 +15,7 @@ from jetllama.models.decoder import Decoder
 from jetllama.models.layers import Linear
 from jetllama.models.tensors import Axis, Tensor
 
-Bank = tuple[LowRank, ...]  # The loaded adapters, with an entry for each of `adaptable`.
+LoraBank = tuple[LowRank, ...]  # The loaded adapters, with an entry for each of `adaptable`.
 
 
 def _is_linear(node: Any) -> bool:
@@ -37,11 +37,13 @@ def adaptable(config: ModelConfig) -> list[tuple[Tensor, ...]]:
     return list(_adaptable_by_position(config).values())
 
 
-def with_adapters(model: Decoder, config: ModelConfig, bank: Bank, places: jax.Array) -> Decoder:
+def with_adapters(
+    model: Decoder, config: ModelConfig, bank: LoraBank, lora_slots: jax.Array
+) -> Decoder:
     """The model in which token t goes through the adapter in places[t]."""
     nodes, structure = jax.tree.flatten(model.layers, is_leaf=_is_linear)
     linears = [index for index, node in enumerate(nodes) if _is_linear(node)]
     for position, factors in zip(_adaptable_by_position(config), bank, strict=True):
         index = linears[position]
-        nodes[index] = nodes[index].replace(adapters=(factors, places))
+        nodes[index] = nodes[index].replace(adapters=(factors, lora_slots))
     return model.replace(layers=jax.tree.unflatten(structure, nodes))

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from jetllama.api.request import Request
-from jetllama.runtime.input_processor import Intake
+from jetllama.runtime.input_processor import InputProcessor
 
 
 class Driver(Protocol):
     """Answers requests through their sinks: our scheduler's loop, or JetStream's orchestrator."""
 
-    intake: Intake
+    input_processor: InputProcessor
 
     @property
     def live(self) -> bool:
@@ -49,7 +49,7 @@ class Stats:
     pages_used: int = 0
     programs: int = 0
     load_seconds: float = 0.0  # That reading the weights took.
-    adapter_places: int = 0
+    lora_slots: int = 0
     adapters: list[str] = field(default_factory=list)  # The names of those on the device.
     counts: Counter[str] = field(default_factory=Counter)
 

@@ -13,7 +13,7 @@ from jetllama.engine.layout import Layout
 from jetllama.engine.operations import State
 from jetllama.engine.runner import Runner
 from jetllama.scheduler.pages import PageAllocator, TokenSequence
-from jetllama.scheduler.speculation import DraftWanted
+from jetllama.scheduler.speculation import DraftRequest
 from jetllama.step import Row, Span, Step, StepOutput, fed_from
 from jetllama.util.arrays import ceil_div
 
@@ -63,7 +63,7 @@ class DraftModel:
         self._pages = PageAllocator(layout.pages, layout.page_size)
         self._shadows: dict[TokenSequence, TokenSequence] = {}  # Each sequence, in our own pages.
 
-    def propose(self, wanted: Sequence[DraftWanted]) -> list[list[int]]:
+    def propose(self, wanted: Sequence[DraftRequest]) -> list[list[int]]:
         layout = self.runner.layout
         if len(wanted) > layout.sequences:
             return [[] for _ in wanted]
@@ -92,7 +92,7 @@ class DraftModel:
             self._records[sequence].guessed_at = len(sequence.tokens)
         return guesses
 
-    def _guess(self, wanted: Sequence[DraftWanted], lengths: list[int]) -> list[list[int]]:
+    def _guess(self, wanted: Sequence[DraftRequest], lengths: list[int]) -> list[list[int]]:
         """Launches all the steps before it reads any, each fed on the device by the one before."""
         state = self._state = self._state or self.runner.new_state()
         drafting = {each.sequence: length for each, length in zip(wanted, lengths) if length}

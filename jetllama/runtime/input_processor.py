@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from jetllama.engine.layout import Layout
 
 
-class Bounds(NamedTuple):
+class RequestLimits(NamedTuple):
     """The sizes of a `Layout` that a request must fit. A process without JAX can hold these."""
 
     vocab: int
@@ -33,7 +33,7 @@ class Bounds(NamedTuple):
     model_length: int  # The most that `length` could be.
 
     @classmethod
-    def of(cls, layout: "Layout") -> "Bounds":
+    def of(cls, layout: "Layout") -> "RequestLimits":
         return cls(
             vocab=layout.model.vocab,
             context=layout.context,
@@ -66,19 +66,21 @@ def naming_prompt(index: int, of: int) -> Iterator[None]:
         raise
 
 
-class Intake:
+class InputProcessor:
     """Tokenizes and checks requests, on their callers' threads."""
 
-    def __init__(self, tokenizer: Tokenizer, bounds: Bounds, *, constrains: bool = True) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, limits: RequestLimits, *, constrains: bool = True
+    ) -> None:
         """Unless it `constrains`, grammars are left for the engine's own intake to compile."""
         self.tokenizer = tokenizer
-        self.bounds = bounds
+        self.limits = limits
         self._constrains = constrains
         self.grammars = Grammars(tokenizer)
 
     def check_ids(self, name: str, ids: Iterable[int]) -> None:
         """Refuses anything that is not a token of the model. The error calls the ids `name`."""
-        vocab = self.bounds.vocab
+        vocab = self.limits.vocab
         for token in ids:
             whole = type(token) is int or (
                 isinstance(token, Integral) and not isinstance(token, bool)
@@ -94,8 +96,8 @@ class Intake:
                 "the prompt is not valid Unicode: it has a lone surrogate"
             ) from error
         fewest_tokens = ceil_div(size, self.tokenizer.longest_token)
-        if fewest_tokens > self.bounds.context and not may_be_cut:
-            raise self.bounds.too_long(f"{size} bytes", fewest_tokens)
+        if fewest_tokens > self.limits.context and not may_be_cut:
+            raise self.limits.too_long(f"{size} bytes", fewest_tokens)
 
     def encode(self, text: str, bos: bool = True, *, may_be_cut: bool = False) -> list[int]:
         self._check_text(text, may_be_cut)
@@ -139,14 +141,14 @@ class Intake:
         if len(prompt) == 0 or len(ids) == 0:
             raise RequestError("the prompt is empty")
         if kept:
-            room = self.bounds.length - min(params.max_tokens or 1, self.bounds.length - 1)
-            ids = ids[-(kept if kept > 0 else min(self.bounds.context, room)) :]
-        if len(ids) > self.bounds.context:
-            raise self.bounds.too_long(f"{len(ids)} tokens", len(ids))
+            room = self.limits.length - min(params.max_tokens or 1, self.limits.length - 1)
+            ids = ids[-(kept if kept > 0 else min(self.limits.context, room)) :]
+        if len(ids) > self.limits.context:
+            raise self.limits.too_long(f"{len(ids)} tokens", len(ids))
         self.check_ids("the prompt", ids)
         self.check_ids("`logit_bias`", params.logit_bias)
         self.check_ids("`stop_token_ids`", params.stop_token_ids)
-        room = self.bounds.length - len(ids)
+        room = self.limits.length - len(ids)
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         if params.num_beams > 1:
             fitting = self._room_for_beams(params.num_beams, len(ids))
@@ -168,11 +170,11 @@ class Intake:
 
     def _room_for_beams(self, beams: int, prompt: int) -> int:
         """The longest answer that a search could finish alone. A longer would block the queue."""
-        bounds = self.bounds
-        if beams > bounds.sequences:
+        limits = self.limits
+        if beams > limits.sequences:
             raise RequestError(
-                f"`num_beams` is {beams}, and this engine's batch size is {bounds.sequences}"
+                f"`num_beams` is {beams}, and this engine's batch size is {limits.sequences}"
             )
-        shared_pages = prompt // bounds.page_size
-        own_pages = (bounds.pages - shared_pages) // beams
-        return (shared_pages + own_pages) * bounds.page_size - prompt
+        shared_pages = prompt // limits.page_size
+        own_pages = (limits.pages - shared_pages) // beams
+        return (shared_pages + own_pages) * limits.page_size - prompt

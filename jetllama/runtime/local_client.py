@@ -19,7 +19,7 @@ class Replicas:
 
     def __init__(self, loops: Sequence[EngineLoop]) -> None:
         self.loops = loops
-        self.intake = loops[0].intake
+        self.input_processor = loops[0].input_processor
         self.adapters = loops[0].adapters
         self.layout = layout = loops[0].layout
         self._router = Router(layout.page_size, layout.pages * len(loops))

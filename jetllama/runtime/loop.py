@@ -26,8 +26,8 @@ from jetllama.errors import (
 )
 from jetllama.runtime.client import Stats
 from jetllama.runtime.draft_model import DraftModel
-from jetllama.runtime.input_processor import Bounds, Intake
-from jetllama.runtime.lora_registry import AdapterLibrary
+from jetllama.runtime.input_processor import InputProcessor, RequestLimits
+from jetllama.runtime.lora_registry import LoraRegistry
 from jetllama.scheduler.beams import BeamJob
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
@@ -57,29 +57,29 @@ class EngineLoop:
         max_queue: int | None = None,
         *,
         threaded: bool = True,
-        intake: Intake | None = None,
-        adapters: AdapterLibrary | None = None,
+        processor: InputProcessor | None = None,
+        adapters: LoraRegistry | None = None,
         draft: DraftModel | None = None,
     ) -> None:
         """Up to `max_queue` sequences of each tenant may wait.
 
         Unless it is `threaded`, its owner calls `turn`.
-        Replicas share one `intake`, and so its compiled grammars, and one library of `adapters`.
+        Replicas share one `processor`, and so its compiled grammars, and one library of `adapters`.
         """
         layout = runner.layout
         self.layout = layout
         self.runner = runner
         self._runners = [runner, draft.runner] if draft else [runner]
-        self.intake = intake or Intake(tokenizer, Bounds.of(layout))
+        self.input_processor = processor or InputProcessor(tokenizer, RequestLimits.of(layout))
         # A default config has adapters off, so that library's type is never used.
-        self.adapters = adapters or AdapterLibrary(EngineConfig(), layout.model, dtype="float32")
+        self.adapters = adapters or LoraRegistry(EngineConfig(), layout.model, dtype="float32")
         self.scheduler = Scheduler(
             PageAllocator(layout.pages, layout.page_size),
             batch_size=layout.sequences,
             token_budget=layout.step_tokens,
             proposer=draft or (PromptLookup() if layout.draft_tokens else None),
             draft_rows=layout.sample_rows,
-            adapter_places=layout.adapter_places,
+            lora_slots=layout.lora_slots,
         )
         self.live = True
         self.capacity = float("inf") if max_queue is None else layout.sequences + max_queue
@@ -98,7 +98,7 @@ class EngineLoop:
         """Does now whatever would otherwise hold up the first request that needs it."""
         claim_jax()
         warm_up([(each, *program) for each in self._runners for program in each.step_programs()])
-        self.intake.grammars.compiler()
+        self.input_processor.grammars.compiler()
 
     @property
     def unfinished(self) -> int:
@@ -135,7 +135,7 @@ class EngineLoop:
             slots_used=scheduler.width,
             pages=scheduler.pages.count,
             pages_used=scheduler.pages.count - scheduler.pages.free,
-            adapter_places=len(loaded),
+            lora_slots=len(loaded),
             adapters=[each.name for each in loaded if each and self.adapters.holds(each)],
         )
 
@@ -148,7 +148,11 @@ class EngineLoop:
             raise RequestError(f"this asks for {count} sequences, and the limit is {self.capacity}")
         for request in requests:
             self.adapters.resolve(request)
-        jobs = [job for request in requests for job in self._jobs(self.intake.constrain(request))]
+        jobs = [
+            job
+            for request in requests
+            for job in self._jobs(self.input_processor.constrain(request))
+        ]
         with self._lock:
             if not self.live:
                 raise UnavailableError("the engine has stopped")
@@ -181,10 +185,10 @@ class EngineLoop:
             logger.exception("A step failed")
         finally:
             self._turn_started_at = None
-        self._recover()  # Only now has the traceback let go of the old pool.
+        self._recover()  # Only now has the traceback let go of the old cache.
 
     def _jobs(self, request: Request) -> list[Job]:
-        tokenizer = self.intake.tokenizer
+        tokenizer = self.input_processor.tokenizer
         if request.searches:
             return [BeamJob(request, tokenizer)]
         return [
@@ -255,7 +259,7 @@ class EngineLoop:
         self._in_flight = []
 
     def _recover(self) -> None:
-        """Fails the jobs of the steps in flight. The rest are recomputed, on a new pool."""
+        """Fails the jobs of the steps in flight. The rest are recomputed, on a new cache."""
         suspects = [job for launched in self._in_flight for job, _, _ in launched.plan.shares]
         self._fail(
             suspects or self.scheduler.running,

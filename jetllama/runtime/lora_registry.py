@@ -18,7 +18,7 @@ MAX_NAME_LENGTH = 256
 _NAMES_IN_A_MESSAGE = 10
 
 
-class AdapterLibrary:
+class LoraRegistry:
     """Any thread may use it. A request keeps the adapter that it was given, whatever is unloaded."""
 
     def __init__(self, config: EngineConfig, model: ModelConfig, dtype: str) -> None:
@@ -35,7 +35,7 @@ class AdapterLibrary:
 
     def load(self, name: str, path: str) -> None:
         config = self._config
-        if not config.adapter_places:
+        if not config.lora_slots:
             raise ConfigError("adapters are off; start with --lora, --lora_dir or --max_loras")
         if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
             raise ConfigError(

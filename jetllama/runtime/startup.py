@@ -9,32 +9,32 @@ from jetllama.api.config import EngineConfig
 from jetllama.engine import devices
 from jetllama.engine.distributed import cluster
 from jetllama.engine.layout import Layout
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.errors import ConfigError
 from jetllama.runtime.draft_model import DraftModel
-from jetllama.runtime.input_processor import Bounds, Intake
+from jetllama.runtime.input_processor import InputProcessor, RequestLimits
 from jetllama.runtime.local_client import Replicas
 from jetllama.runtime.loop import EngineLoop
-from jetllama.runtime.lora_registry import AdapterLibrary
+from jetllama.runtime.lora_registry import LoraRegistry
 
 logger = logging.getLogger(__name__)
 Loops = EngineLoop | Replicas  # The drivers that run our own scheduler.
 
 
-def _adapters(source: Source) -> AdapterLibrary:
-    source.checkpoint.open_weights()  # Which settles their type.
-    dtype = source.dtype(jax.default_backend())
-    return AdapterLibrary(source.config, source.checkpoint.config, dtype)
+def _adapters(loader: ModelLoader) -> LoraRegistry:
+    loader.checkpoint.open_weights()  # Which settles their type.
+    dtype = loader.dtype(jax.default_backend())
+    return LoraRegistry(loader.config, loader.checkpoint.config, dtype)
 
 
-def _layouts(source: Source) -> list[Layout]:
+def _layouts(loader: ModelLoader) -> list[Layout]:
     """One for each replica, on this host's devices."""
-    replicas = source.config.data_parallel
-    each = source.config.tensor_parallel
+    replicas = loader.config.data_parallel
+    each = loader.config.tensor_parallel
     if replicas > 1:
         devices.offer_cpu_devices(replicas * (each or 1))
     found = devices.find_devices()
-    layouts = [source.layout(group) for group in devices.replica_devices(found, replicas, each)]
+    layouts = [loader.layout(group) for group in devices.replica_devices(found, replicas, each)]
     if advice := devices.idle_devices_advice(len(found), replicas, layouts[0].partition.devices):
         logger.warning("%s", advice)
     return layouts
@@ -47,25 +47,27 @@ def start_loop(
 
     With `clustered`, this process has joined other hosts, and leads them.
     """
-    source = Source.open(config)
-    tokenizer = source.tokenizer()  # First, since a bad one is found faster than weights are read.
+    loader = ModelLoader.open(config)
+    tokenizer = loader.tokenizer()  # First, since a bad one is found faster than weights are read.
     if clustered and config.draft_checkpoint_path:
         raise ConfigError("--draft_checkpoint_path cannot be used on several hosts")
     if clustered:
-        adapters = _adapters(source)
-        return EngineLoop(cluster.load_leader(source), tokenizer, max_queue, adapters=adapters)
-    first, *others = _layouts(source)
-    adapters = _adapters(source)
-    unprofiled = replace(source, config=replace(config, profile_dir=None))  # JAX has one profiler.
-    runners = [source.load(first), *map(unprofiled.load, others)]
-    intake = Intake(tokenizer, Bounds.of(first))
+        adapters = _adapters(loader)
+        return EngineLoop(cluster.load_leader(loader), tokenizer, max_queue, adapters=adapters)
+    first, *others = _layouts(loader)
+    adapters = _adapters(loader)
+    unprofiled = replace(loader, config=replace(config, profile_dir=None))  # JAX has one profiler.
+    runners = [loader.load(first), *map(unprofiled.load, others)]
+    processor = InputProcessor(tokenizer, RequestLimits.of(first))
     loops = []
     for runner in runners:
         draft = None
         if config.draft_checkpoint_path:
-            small, layout = source.draft(runner.layout)
+            small, layout = loader.draft(runner.layout)
             draft = DraftModel(small.load(layout), runner.layout)
         loops.append(
-            EngineLoop(runner, tokenizer, max_queue, intake=intake, adapters=adapters, draft=draft)
+            EngineLoop(
+                runner, tokenizer, max_queue, processor=processor, adapters=adapters, draft=draft
+            )
         )
     return Replicas(loops) if others else loops[0]

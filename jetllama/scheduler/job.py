@@ -13,18 +13,18 @@ from jetllama.step import (
     NO_SLOT,
     NO_TARGET,
     NO_TOKEN,
-    Options,
     Row,
+    SamplingOptions,
     Span,
     Step,
     StepOutput,
     fed_from,
 )
-from jetllama.tokenization.framing import FramedTextStream, Framing
+from jetllama.tokenization.framing import AnswerFormat, FramedTextStream
 from jetllama.tokenization.streaming import TextStream
 from jetllama.tokenization.tokenizer import Tokenizer
 
-_SCORE_ONLY = Options(logprobs=True).pack()
+_SCORE_ONLY = SamplingOptions(logprobs=True).pack()
 # A length that leaves 0 over fills a page, and one that leaves 1 starts a page. Those two steps
 # may need the allocator, to publish the one page or to find the other.
 _CLEAR_OF_PAGE_EDGE = 2
@@ -50,7 +50,7 @@ def text_stream(request: Request, tokenizer: Tokenizer) -> TextStream:
     }
     if not (params.stop and (request.framing or params.min_tokens)):
         return TextStream(tokenizer, params.stop, **options)
-    framing = request.framing or Framing()
+    framing = request.framing or AnswerFormat()
     return FramedTextStream(
         tokenizer, params.stop, framing=framing, least_tokens=params.min_tokens, **options
     )
@@ -78,7 +78,7 @@ class Job:
         self.sequences = [TokenSequence(list(request.prompt), request.salt)]
         self.done = False
         self.move_to(NO_SLOT)
-        self.adapter_place = NO_ADAPTER  # While it runs.
+        self.lora_slot = NO_ADAPTER  # While it runs.
         # A request for no tokens still runs its prompt; the token that follows is dropped.
         self.limit = len(request.prompt) + max(request.max_tokens, 1)
         self.stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.stop_ids)}
@@ -144,7 +144,7 @@ class Job:
             return False
         sequence.computed = end
         sequence.pending += 1
-        step.spans.append(_make(Span, (self._fed_token, end, sequence.pages, self.adapter_place)))
+        step.spans.append(_make(Span, (self._fed_token, end, sequence.pages, self.lora_slot)))
         step.rows.append(_make(Row, (offset, end, self.slot, NO_TARGET, self.options)))
         return True
 
@@ -158,7 +158,7 @@ class Job:
             self._add_draft(step, offset, self.guess[: count - 1])
             return
         tokens = sequence.tokens[start:end] if start < known else self._fed_token
-        step.spans.append(Span(tokens, end, sequence.pages, self.adapter_place))
+        step.spans.append(Span(tokens, end, sequence.pages, self.lora_slot))
         prompt = self.request.prompt
         while self.scored < min(len(prompt) - 1, end):
             hidden = offset + self.scored - start
@@ -181,14 +181,14 @@ class Job:
         self.waits_for_host = True
         sequence = self.sequences[0]
         tokens = [sequence.tokens[-1], *draft]
-        step.spans.append(Span(tokens, sequence.computed, sequence.pages, self.adapter_place))
+        step.spans.append(Span(tokens, sequence.computed, sequence.pages, self.lora_slot))
         if self.constraint is not None:
             masks = [self.constraint.mask, *self._guess_masks[: len(draft)]]
             step.masks.update(enumerate(masks, start=len(step.rows)))
         known = len(sequence.tokens)
         step.rows += [
-            Row(offset + place, position=known + place, options=self.options)
-            for place in range(len(tokens))
+            Row(offset + index, position=known + index, options=self.options)
+            for index in range(len(tokens))
         ]
 
     def take_plainly(self, token: int) -> bool:

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from jetllama.step import NO_ADAPTER, Adapter, LoadAdapter, Preparation
 
 
-class AdapterPlaces:
+class LoraSlots:
     """An adapter that nobody holds stays where it is, until it is the least recently used."""
 
     def __init__(self, count: int) -> None:
@@ -21,20 +21,20 @@ class AdapterPlaces:
         if adapter is None:
             return NO_ADAPTER
         if adapter in self.loaded:
-            place = self.loaded.index(adapter)
+            lora_slot = self.loaded.index(adapter)
         else:
-            place = next(iter(self._idle))
-            self.loaded[place] = adapter
-            loads.append(LoadAdapter(place, adapter))
-        self._idle.pop(place, None)
-        self._holders[place] += 1
-        return place
+            lora_slot = next(iter(self._idle))
+            self.loaded[lora_slot] = adapter
+            loads.append(LoadAdapter(lora_slot, adapter))
+        self._idle.pop(lora_slot, None)
+        self._holders[lora_slot] += 1
+        return lora_slot
 
-    def release(self, place: int) -> None:
-        if place != NO_ADAPTER:
-            self._holders[place] -= 1
-            if not self._holders[place]:
-                self._idle[place] = None
+    def release(self, lora_slot: int) -> None:
+        if lora_slot != NO_ADAPTER:
+            self._holders[lora_slot] -= 1
+            if not self._holders[lora_slot]:
+                self._idle[lora_slot] = None
 
     def forget(self) -> None:
         """For when the device's state is lost. Nobody may hold a place."""

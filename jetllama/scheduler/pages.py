@@ -150,7 +150,7 @@ class PageAllocator:
         sequence.computed = sequence.published = 0
 
     def forget(self) -> None:
-        """Empties the prefix cache, since the pool's contents are gone. Nobody may hold a page."""
+        """Empties the prefix cache, since the pages' contents are gone. Nobody may hold a page."""
         self._blank += self._cached
         for table in (self._cached, self._page_of, self._digest_of):
             table.clear()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from jetllama.scheduler.pages import TokenSequence
-from jetllama.scheduler.speculation import DraftWanted
+from jetllama.scheduler.speculation import DraftRequest
 
 _MATCH_LENGTHS = (8, 4, 3, 2)  # Tokens, in the order that they are tried.
 _MOST_AFTER_SHORTEST_MATCH = 3  # Such a match is weak evidence.
@@ -15,7 +15,7 @@ class PromptLookup:
         # Each sequence as a string with a character for each token, which `rfind` searches fast.
         self._histories: WeakKeyDictionary[TokenSequence, str] = WeakKeyDictionary()
 
-    def propose(self, wanted: Sequence[DraftWanted]) -> list[list[int]]:
+    def propose(self, wanted: Sequence[DraftRequest]) -> list[list[int]]:
         return [_continuation(self._history(sequence), most) for sequence, most, _ in wanted]
 
     def _history(self, sequence: TokenSequence) -> str:

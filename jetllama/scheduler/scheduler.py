@@ -14,9 +14,9 @@ from operator import attrgetter
 from jetllama.api.request import Request
 from jetllama.errors import JetllamaError
 from jetllama.scheduler.job import Job
-from jetllama.scheduler.lora_slots import AdapterPlaces
+from jetllama.scheduler.lora_slots import LoraSlots
 from jetllama.scheduler.pages import PageAllocator
-from jetllama.scheduler.speculation import DraftWanted, Proposer
+from jetllama.scheduler.speculation import DraftRequest, Proposer
 from jetllama.scheduler.waiting import WaitingJobs
 from jetllama.step import NO_SLOT, LoadSlot, Step, StepOutput
 
@@ -40,7 +40,7 @@ class Scheduler:
         *,
         proposer: Proposer | None = None,
         draft_rows: int = 0,
-        adapter_places: int = 0,
+        lora_slots: int = 0,
     ) -> None:
         """A step has up to `batch_size` sequences and `token_budget` tokens.
 
@@ -49,7 +49,7 @@ class Scheduler:
         """
         assert token_budget >= max(batch_size, draft_rows)
         self.pages = pages
-        self.adapters = AdapterPlaces(adapter_places)
+        self.adapters = LoraSlots(lora_slots)
         self.batch_size = batch_size
         self.token_budget = token_budget
         self.waiting = WaitingJobs()
@@ -150,7 +150,7 @@ class Scheduler:
 
     def _ask_for_drafts(self, proposer: Proposer) -> None:
         wanted = {
-            job: DraftWanted(job.sequences[0], most, job.draft_options)
+            job: DraftRequest(job.sequences[0], most, job.draft_options)
             for job in self.running
             if (most := job.longest_draft()) > 0
         }
@@ -199,7 +199,7 @@ class Scheduler:
         self.width += job.width
         self._widths[request.tenant] += job.width
         job.move_to(self._free_slots.pop())
-        job.adapter_place = self.adapters.hold(request.adapter, plan.step.preparations)
+        job.lora_slot = self.adapters.hold(request.adapter, plan.step.preparations)
         if request.params.adjusts_logits:
             answer = sequence.tokens[len(request.prompt) :]
             plan.step.preparations.append(
@@ -261,7 +261,7 @@ class Scheduler:
         self._widths[job.request.tenant] -= job.width
         self._free_slots.append(job.slot)
         job.move_to(NO_SLOT)
-        self.adapters.release(job.adapter_place)
+        self.adapters.release(job.lora_slot)
         job.release(self.pages)
 
     def _retire(self, job: Job) -> None:

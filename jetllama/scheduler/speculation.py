@@ -9,22 +9,22 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from jetllama.scheduler.pages import TokenSequence
-from jetllama.step import Options
+from jetllama.step import SamplingOptions
 
 _FREE_MISSES = 2  # At this many wrong drafts in a row, a job starts to rest between drafts.
 _LONGEST_REST = 16  # Tokens.
 
 
-class DraftWanted(NamedTuple):
+class DraftRequest(NamedTuple):
     sequence: TokenSequence
     most: int  # Tokens; at least 1.
-    options: bytes = Options().pack()  # By which the answer's tokens are drawn.
+    options: bytes = SamplingOptions().pack()  # By which the answer's tokens are drawn.
 
 
 class Proposer(Protocol):
     """A source of drafts. It is asked once a step, for the whole batch."""
 
-    def propose(self, wanted: Sequence[DraftWanted]) -> list[list[int]]:
+    def propose(self, wanted: Sequence[DraftRequest]) -> list[list[int]]:
         """For each sequence, a guess at its next tokens. An empty one is no guess."""
 
 

@@ -11,7 +11,7 @@ from jetllama.scheduler.job import Job
 OLDEST_GETS_ONE_IN = 4  # Admissions.
 
 
-class _Place(NamedTuple):
+class _QueueEntry(NamedTuple):
     priority: int
     arrival: int  # No two are the same, so jobs are never compared.
     job: Job
@@ -25,8 +25,8 @@ class _TenantQueue:
 
     def __init__(self) -> None:
         self._preempted: OrderedDict[Job, None] = OrderedDict()
-        self._by_arrival: OrderedDict[Job, _Place] = OrderedDict()
-        self._by_priority: list[_Place] = []
+        self._by_arrival: OrderedDict[Job, _QueueEntry] = OrderedDict()
+        self._by_priority: list[_QueueEntry] = []
         self._arrivals = count()
         self._admissions = 0
 
@@ -37,9 +37,9 @@ class _TenantQueue:
         return chain(self._preempted, self._by_arrival)
 
     def add(self, job: Job) -> None:
-        place = _Place(job.request.params.priority, next(self._arrivals), job)
-        self._by_arrival[job] = place
-        insort(self._by_priority, place)
+        entry = _QueueEntry(job.request.params.priority, next(self._arrivals), job)
+        self._by_arrival[job] = entry
+        insort(self._by_priority, entry)
 
     def put_back(self, job: Job) -> None:
         self._preempted[job] = None

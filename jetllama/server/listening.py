@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 
 from jetllama.server import limits, network
+from jetllama.server.config import Settings
 from jetllama.server.grpc.decode_service import GrpcApi
 from jetllama.server.http.routes import build_app, build_probes
 from jetllama.server.http.server import GRACE_SECONDS, HttpServer
-from jetllama.server.process.messages import Settings
 from jetllama.server.service import Service
 from jetllama.util import termination
 
@@ -37,14 +37,14 @@ def _http_server(
     config = settings.server
     service.connections = connections
     if config.orchestrator == "jetstream":
-        app = build_probes(service, config.audience)
+        app = build_probes(service, config.access)
     else:
         app = build_app(
             service,
             settings.model_name,
             only_that_model=config.served_model_name is not None,
-            defaults=settings.http_defaults(service.intake.tokenizer),
-            audience=config.audience,
+            defaults=settings.http_defaults(service.input_processor.tokenizer),
+            access=config.access,
         )
     return HttpServer(
         app, tls, service.metrics, connections=connections, client_timeout=config.client_timeout
@@ -56,7 +56,7 @@ def _grpc_api(service: Service, settings: Settings, connections: int) -> GrpcApi
     accepted = each * max(len(settings.tenants), 1)
     return GrpcApi(
         service,
-        settings.grpc_params(service.intake.tokenizer),
+        settings.grpc_params(service.input_processor.tokenizer),
         connections=connections,
         calls=min(accepted * settings.engine.data_parallel + _SPARE_CALLS, 2**31 - 1),
         client_timeout=settings.server.client_timeout,
@@ -75,18 +75,18 @@ async def listen(
     config = settings.server
     connections = limits.connections_per_port(config.max_connections, 2 if ports.http else 1)
     api = _grpc_api(service, settings, connections)
-    places = f"JetStream gRPC on {ports.hand_to_grpc(api.server)}"
+    addresses = f"JetStream gRPC on {ports.hand_to_grpc(api.server)}"
     http = None
     async with asyncio.TaskGroup() as tasks:
         if ports.http:
             http = _http_server(service, settings, ports.tls, connections)
             offered = "metrics" if config.orchestrator == "jetstream" else "OpenAI API"
-            places += f", {offered} on {ports.listen_for_http()}"
+            addresses += f", {offered} on {ports.listen_for_http()}"
             tasks.create_task(http.serve(ports.http))
         await api.report_health()
         await api.server.start()
         service.metrics.startup.set(time.time() - launched_at)
-        logger.info("Serving %s: %s", settings.model_name, places)
+        logger.info("Serving %s: %s", settings.model_name, addresses)
 
         while service.driver.live and not stops():
             await asyncio.sleep(_POLL_SECONDS)

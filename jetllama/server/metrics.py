@@ -97,7 +97,7 @@ class _NamedCollector(Collector):
         labels = ("max_lora", "running_lora_adapters")
         adapters = GaugeMetricFamily("lora_request_info", "The time, in seconds.", labels=labels)
         names = ",".join(sorted(set(self._stats.adapters))) if sees_all else ""
-        adapters.add_metric((str(self._stats.adapter_places), names), time.time())
+        adapters.add_metric((str(self._stats.lora_slots), names), time.time())
         yield adapters
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import grpc
 
 from jetllama.errors import ConfigError, first_line
-from jetllama.server.audience import is_remote
+from jetllama.server.access import is_remote
 from jetllama.server.config import ServerConfig
 
 logger = logging.getLogger(__name__)

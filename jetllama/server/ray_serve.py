@@ -9,7 +9,7 @@ from ray import serve
 from jetllama.api.config import EngineConfig
 from jetllama.errors import ConfigError, UnavailableError
 from jetllama.server.config import ServerConfig
-from jetllama.server.served_loras import LocalAdapters, ServedAdapters, check_adapter_flags
+from jetllama.server.served_loras import LocalAdapters, ServedLoras, check_adapter_flags
 from jetllama.util.options import as_arguments, parse_flags
 
 
@@ -20,18 +20,18 @@ class Replica:
     def __init__(self, engine: EngineConfig, config: ServerConfig) -> None:
         # Only replicas import JAX, so that nothing else claims their accelerators.
         from jetllama.runtime.startup import start_loop
+        from jetllama.server.config import Settings
         from jetllama.server.metrics import Metrics
-        from jetllama.server.process.messages import Settings
         from jetllama.server.service import Service
 
         logging.getLogger("jetllama").setLevel(logging.INFO)
         self._loop = start_loop(engine, max_queue=config.max_queue)
         self._loop.warm_up()
         name = config.model_name(engine)
-        adapters = ServedAdapters(LocalAdapters(self._loop), engine, name)
+        adapters = ServedLoras(LocalAdapters(self._loop), engine, name)
         self._service = Service(self._loop, Metrics(self._loop, name), config.tenants(), adapters)
         settings = Settings(engine, config, self._service.tenants, sampling={})
-        self._defaults = settings.http_defaults(self._loop.intake.tokenizer)
+        self._defaults = settings.http_defaults(self._loop.input_processor.tokenizer)
         self._engine = engine
         self._config = config
         gc.freeze()  # Or each full collection would walk all of JAX, and stall every stream.
@@ -44,7 +44,7 @@ class Replica:
             self._config.model_name(self._engine),
             only_that_model=self._config.served_model_name is not None,
             defaults=self._defaults,
-            audience=self._config.audience,
+            access=self._config.access,
         )
 
     async def check_health(self) -> None:

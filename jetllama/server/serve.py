@@ -9,14 +9,14 @@ import signal
 import psutil
 
 from jetllama.engine.distributed import cluster
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.runtime.loop import EngineLoop
 from jetllama.runtime.startup import start_loop
+from jetllama.server.config import Settings
 from jetllama.server.limits import EXIT_SECONDS
 from jetllama.server.network import Ports
-from jetllama.server.process import messages as link
+from jetllama.server.process import messages
 from jetllama.server.process.engine_host import EngineHost
-from jetllama.server.process.messages import Settings
 from jetllama.server.served_loras import check_adapter_flags
 from jetllama.util import logs, termination
 from jetllama.util.children import start_child
@@ -54,13 +54,13 @@ def _serve_with_frontend(settings: Settings, clustered: bool) -> int:
             start_loop(settings.engine, max_queue=max_queue, clustered=clustered)
         ) as loop,
     ):
-        intake = loop.intake
-        loaded = link.Loaded(
-            settings, ports.tls, logs.current(), intake.tokenizer, intake.bounds, loop.stats()
+        processor = loop.input_processor
+        loaded = messages.Loaded(
+            settings, ports.tls, logs.current(), processor.tokenizer, processor.limits, loop.stats()
         )
         # If the frontend has died, its status says how.
         with contextlib.suppress(ConnectionError):
-            channel.sendall(link.pack(loaded))  # It makes ready while the programs compile.
+            channel.sendall(messages.pack(loaded))  # It makes ready while the programs compile.
         loop.warm_up()
         gc.freeze()  # Or each full collection would walk all of JAX, and stall every stream.
         with contextlib.suppress(ConnectionError):
@@ -111,7 +111,7 @@ def serve(settings: Settings) -> int:
         settings.engine.refuse_replicas("on several hosts; run a server on each host or slice")
     if not clustered or cluster.is_leader():
         return _serve_with_frontend(settings, clustered)
-    runner = cluster.load_follower(Source.open(settings.engine))
+    runner = cluster.load_follower(ModelLoader.open(settings.engine))
     # Kubernetes signals every host at once, and the leader needs the others while it drains.
     termination.on_sigterm(lambda: termination.exit_within(config.drain_seconds + EXIT_SECONDS))
     cluster.follow(runner)

@@ -52,7 +52,7 @@ def _under(root: str, path: str) -> str | None:
         return None
 
 
-class ServedAdapters:
+class ServedLoras:
     """With adapters off there are none, and every change is refused."""
 
     def __init__(
@@ -61,7 +61,7 @@ class ServedAdapters:
         config: EngineConfig | None = None,
         base_name: str = "",
     ) -> None:
-        self._engine = engine if config and config.adapter_places else None
+        self._engine = engine if config and config.lora_slots else None
         self._root = config.lora_dir if config else None
         self._base_name = base_name
 

@@ -25,7 +25,7 @@ from jetllama.server import limits
 from jetllama.server.calls import Call
 from jetllama.server.dialects.dialect import Query
 from jetllama.server.metrics import Metrics
-from jetllama.server.served_loras import ServedAdapters
+from jetllama.server.served_loras import ServedLoras
 from jetllama.server.streams import Pacer, Stream
 from jetllama.server.tenants import NOBODY, Tenants
 from jetllama.tokenization.tokenizer import Tokenizer
@@ -56,13 +56,13 @@ class Service:
         driver: Driver,
         metrics: Metrics,
         tenants: Tenants | None = None,
-        adapters: ServedAdapters | None = None,
+        adapters: ServedLoras | None = None,
     ) -> None:
-        self.adapters = adapters or ServedAdapters()
+        self.adapters = adapters or ServedLoras()
         self.driver = driver
-        self.intake = driver.intake
+        self.input_processor = driver.input_processor
         self.metrics = metrics
-        self.trials = GrammarTrials(driver.intake.tokenizer)
+        self.trials = GrammarTrials(driver.input_processor.tokenizer)
         self.draining = False
         self.stalled = False
         self.open_streams: set[Stream] = set()
@@ -73,8 +73,8 @@ class Service:
         self._grammar_threads = FairThreads(limits.GRAMMAR_THREADS)
         # Only one, since each piece of large work takes much memory and a share of the GIL.
         self._large_work_thread = FairThreads(1)
-        if driver.intake.tokenizer.chat_template is not None:
-            _log_tool_format(driver.intake.tokenizer)
+        if driver.input_processor.tokenizer.chat_template is not None:
+            _log_tool_format(driver.input_processor.tokenizer)
 
     @property
     def live(self) -> bool:
@@ -84,13 +84,13 @@ class Service:
     def _pacer(self) -> Pacer:
         return Pacer(asyncio.get_running_loop())
 
-    def hold_place(self, call: Call) -> None:
-        """Counts an HTTP call until `free_place`. One of several keys gets half the connections."""
+    def count_open_call(self, call: Call) -> None:
+        """Counts an HTTP call until `count_closed_call`. One of several keys gets half the connections."""
         self._open_calls[call.tenant.name] += 1
         if len(self.tenants) > 1 and self._open_calls[call.tenant.name] > self.connections / 2:
             raise OverloadedError("this key has too many requests open; try again shortly")
 
-    def free_place(self, call: Call) -> None:
+    def count_closed_call(self, call: Call) -> None:
         if call.tenant != NOBODY:
             self._open_calls[call.tenant.name] -= 1
 
@@ -108,7 +108,7 @@ class Service:
         if query.lora is not None and not self.adapters.on:
             raise UnsupportedError("`lora` needs a server that has --lora or --lora_dir")
         run = self.in_thread if query.has_chat else self.prepare
-        requests = await run(tenant, size, partial(query.requests, self.intake, tenant))
+        requests = await run(tenant, size, partial(query.requests, self.input_processor, tenant))
         limits.fit_reply(requests, echo=query.echo)
         if grammar := requests[0].grammar:  # The requests of one call have the same.
             try:
@@ -119,7 +119,7 @@ class Service:
                 for request in requests:
                     request.grammar = loosened
             await self._grammar_threads.run(
-                tenant, lambda: list(map(self.intake.constrain, requests))
+                tenant, lambda: list(map(self.input_processor.constrain, requests))
             )
         return Answers(requests)
 

@@ -9,7 +9,7 @@ from jetllama.tokenization.markers import END_THINK, THINK
 from jetllama.tokenization.streaming import TextStream
 
 
-class Thinking(Enum):
+class ReasoningState(Enum):
     """Where an answer stands with its reasoning."""
 
     MAY_BEGIN = auto()
@@ -18,10 +18,10 @@ class Thinking(Enum):
     OVER = auto()
 
 
-class Framing(NamedTuple):
+class AnswerFormat(NamedTuple):
     """What may surround the text of a chat's answer."""
 
-    thinking: Thinking = Thinking.OVER  # As the prompt leaves it.
+    thinking: ReasoningState = ReasoningState.OVER  # As the prompt leaves it.
     call_trigger: str | None = None  # A pattern for where tool calls begin, if there may be any.
     tool_format: str | None = None  # The name of the format that they are written in.
 
@@ -29,7 +29,7 @@ class Framing(NamedTuple):
 class ReasoningSplitter:
     """Tells reasoning from what follows, as text arrives. It holds back what may be a marker."""
 
-    def __init__(self, thinking: Thinking) -> None:
+    def __init__(self, thinking: ReasoningState) -> None:
         self.thinking = thinking
         self.held = ""
 
@@ -37,25 +37,25 @@ class ReasoningSplitter:
         """Returns all the text that is now decided, the reasoning in it, and the answer in it."""
         decided = rest = self.held + text
         self.held = reasoning = ""
-        if self.thinking is Thinking.MAY_BEGIN:
+        if self.thinking is ReasoningState.MAY_BEGIN:
             start = rest.lstrip()
             if start.startswith(THINK):
-                self.thinking = Thinking.UNDER_WAY
+                self.thinking = ReasoningState.UNDER_WAY
                 rest = start.removeprefix(THINK)
             elif THINK.startswith(start):
                 self.held = rest
                 return "", "", ""
             else:
-                self.thinking = Thinking.OVER
-        if self.thinking is Thinking.UNDER_WAY:
+                self.thinking = ReasoningState.OVER
+        if self.thinking is ReasoningState.UNDER_WAY:
             reasoning, ended, rest = rest.partition(END_THINK)
             if ended:
-                self.thinking = Thinking.JUST_ENDED
+                self.thinking = ReasoningState.JUST_ENDED
             else:
                 self.held = _overlap(reasoning, END_THINK)
                 reasoning = reasoning.removesuffix(self.held)
-        if self.thinking is Thinking.JUST_ENDED and (rest := rest.lstrip("\n")):
-            self.thinking = Thinking.OVER
+        if self.thinking is ReasoningState.JUST_ENDED and (rest := rest.lstrip("\n")):
+            self.thinking = ReasoningState.OVER
         return decided.removesuffix(self.held), reasoning, rest
 
 
@@ -68,7 +68,7 @@ class FramedTextStream(TextStream):
     """Its stop strings also wait for `least_tokens`."""
 
     def __init__(
-        self, *arguments: Any, framing: Framing, least_tokens: int, **options: Any
+        self, *arguments: Any, framing: AnswerFormat, least_tokens: int, **options: Any
     ) -> None:
         super().__init__(*arguments, **options)
         self._splitter = ReasoningSplitter(framing.thinking)

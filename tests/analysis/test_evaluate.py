@@ -6,7 +6,7 @@ import torch
 from jetllama import ConfigError, EngineConfig
 from jetllama.analysis.evaluate import evaluate
 from jetllama.api.config import DEFAULT_CHECKPOINT
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from tests import checkpoints as ck
 from tests.checkpoint_convert import quantized_files
 from tests.converting import convert
@@ -17,7 +17,7 @@ TEXT = " ".join(ck.QUESTIONS)
 
 def test_the_figures_are_those_of_the_two_models_logits(tiny):
     config = ck.small_config(tiny, quantize_type="int4_blockwise")
-    ids = Source.open(config).tokenizer().encode(TEXT)[:101]
+    ids = ModelLoader.open(config).tokenizer().encode(TEXT)[:101]
     result = evaluate(config, TEXT, 100)
     before, after = (
         ck.oracle_logits(tiny, ids)[:-1],

@@ -41,7 +41,7 @@ def two_layers(model, size, topology, batch, int8, **flags):
 
 
 def assert_clean(found):
-    assert (found.pool_copies, found.dequantized_weights, found.all_gathers) == (0, 0, 0)
+    assert (found.cache_copies, found.dequantized_weights, found.all_gathers) == (0, 0, 0)
     assert (
         found.all_reduces <= 2 * 2 + 4 and found.temp_bytes < 512 << 20 and found.pallas_calls >= 4
     )
@@ -76,7 +76,7 @@ def test_decode_and_prefill_compile_clean(configuration):
 )
 def test_page_copies_leave_the_pool_in_place(lowering, size):
     found = compile_and_inspect(two_layers("llama-3", "8b", "v5e-8", 256, True), lowering, size)
-    assert found.pool_copies == 0 and found.temp_bytes < 1 << 20
+    assert found.cache_copies == 0 and found.temp_bytes < 1 << 20
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_the_step_is_clean_with_drafts_on():
     """Beams, drafts and masks are data: they add the page copy, and otherwise use the same programs."""
     layout = two_layers("llama-3", "8b", "v5e-8", 4, True, speculative_tokens=7)
     assert_clean(compile_and_inspect(layout, programs.lower_forward, layout.sample_rows))
-    assert compile_and_inspect(layout, programs.lower_sample, layout.sample_rows).pool_copies == 0
+    assert compile_and_inspect(layout, programs.lower_sample, layout.sample_rows).cache_copies == 0
 
 
 def test_405b_compiles_for_a_slice_of_several_hosts_that_it_fits():
@@ -153,9 +153,9 @@ def test_the_inspection_can_see_each_fault():
     def wasteful(weight, pages):
         return weight.dequantize(), pages.values + 1
 
-    arguments = layout.abstract_weights.layers[0].mlp.down.weight, layout.abstract_pool[0]
+    arguments = layout.abstract_weights.layers[0].mlp.down.weight, layout.abstract_kv_cache[0]
     found = inspect(jax.jit(wasteful).lower(*arguments).compile(), layout)
-    assert (found.pool_copies, found.dequantized_weights) == (1, 1)
+    assert (found.cache_copies, found.dequantized_weights) == (1, 1)
 
 
 def test_a_full_model_from_the_command_line():
@@ -166,7 +166,7 @@ def test_a_full_model_from_the_command_line():
     assert report["hbm_bytes"] == 15.75 * 2**30
     assert report["weight_bytes"] == pytest.approx(8.03e9 / 8, rel=0.01)
     assert report["cache_bytes"] == 32 * 256 * 2048 * 2 * (128 + 4)
-    assert (report["pool_copies"], report["dequantized_weights"], report["all_gathers"]) == (
+    assert (report["cache_copies"], report["dequantized_weights"], report["all_gathers"]) == (
         0,
         0,
         0,
@@ -187,7 +187,7 @@ def test_a_full_model_from_the_command_line():
 def test_what_does_not_fit_comes_with_what_would():
     config = EngineConfig(model="llama-3", size="70b", batch_size=128, max_cache_length=2048)
     result = plan(config, "v5e-8")
-    assert (result.fits, result.largest_batch, result.temp_bytes, result.pool_copies) == (
+    assert (result.fits, result.largest_batch, result.temp_bytes, result.cache_copies) == (
         False,
         0,
         None,

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from jetllama.runtime.input_processor import Bounds, Intake
+from jetllama.runtime.input_processor import InputProcessor, RequestLimits
 from jetllama.tokenization import markers
 from jetllama.tokenization.tokenizer import ByteTokenizer
 
@@ -51,7 +51,7 @@ def source_of(name):
 
 
 @cache
-def intake_with(source):
+def processor_with(source):
     """Text is bytes, and every marker is a special token."""
     tokenizer = ByteTokenizer(256)
     names = ("<s>", *END_OF_TURN, *markers.ALL)
@@ -61,11 +61,13 @@ def intake_with(source):
     tokenizer.stop_ids = frozenset(map(tokenizer.specials.get, END_OF_TURN))
     tokenizer.chat_template = source
     length = 1 << 16
-    return Intake(tokenizer, Bounds(len(tokenizer.pieces), length, length, 1, 16, 4096, length))
+    return InputProcessor(
+        tokenizer, RequestLimits(len(tokenizer.pieces), length, length, 1, 16, 4096, length)
+    )
 
 
-def intake_for(name):
-    return intake_with(source_of(name))
+def processor_for(name):
+    return processor_with(source_of(name))
 
 
 def as_transformers_renders(name, messages, tools=None, **options):

@@ -9,7 +9,12 @@ import pytest
 from jetllama import SamplingParams
 from jetllama.chat.conversation import Conversation
 from jetllama.chat.templates import profile_of, render_chat
-from tests.chat.chat_templates import FORMATS, as_transformers_renders, intake_for, intake_with
+from tests.chat.chat_templates import (
+    FORMATS,
+    as_transformers_renders,
+    processor_for,
+    processor_with,
+)
 from tests.chat.toolbox import HISTORY, QUESTION, TOOLS, tool
 
 MARK = re.compile(r"~\d+~")
@@ -127,7 +132,7 @@ def system_as_user(faults):
 
 @pytest.mark.parametrize("template", FORMATS)
 def test_nothing_is_lost_and_what_the_template_takes_is_as_in_transformers(template):
-    tokenizer = intake_for(template).tokenizer
+    tokenizer = processor_for(template).tokenizer
     opening = {("~0~", "system", "user")}
     allowed = opening if template.startswith(WITHOUT_SYSTEM_TURNS) else set()
     taken = 0
@@ -151,19 +156,19 @@ def test_nothing_is_lost_and_what_the_template_takes_is_as_in_transformers(templ
 
 @pytest.mark.parametrize(("template", "expected"), FORMATS.items())
 def test_a_template_is_known_by_what_it_does(template, expected):
-    profile = profile_of(intake_for(template).tokenizer, with_tools=True)
+    profile = profile_of(processor_for(template).tokenizer, with_tools=True)
     assert (profile.tool_format.name if profile.has_own_format else None) == expected
 
 
 def test_words_in_a_template_s_source_mean_nothing():
     words = '{# tools tool_calls <tool_call> </think> ipython "parameters" must alternate #}'
     source = words + "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
-    profile = profile_of(intake_with(source).tokenizer, with_tools=True)
+    profile = profile_of(processor_with(source).tokenizer, with_tools=True)
     assert not (profile.has_own_format or profile.reasons or profile.alternates)
 
 
 def rendered(template, messages, **options):
-    return render_chat(intake_for(template).tokenizer, Conversation.of(messages, **options))
+    return render_chat(processor_for(template).tokenizer, Conversation.of(messages, **options))
 
 
 def calling(*ids):
@@ -206,17 +211,17 @@ def test_tools_are_shown_once_when_a_question_is_repeated():
 
 
 def test_a_template_that_fails_on_a_schema_keeps_its_format():
-    source = intake_for("args_marker").tokenizer.chat_template
+    source = processor_for("args_marker").tokenizer.chat_template
     fussy = "{% for t in tools or () %}{{ '' + t.function.parameters.properties.text.type }}{% endfor %}"
-    intake = intake_with(fussy + source)
-    request = intake.chat(Conversation.of([QUESTION], tools=TOOLS), SamplingParams())
-    text = intake.tokenizer.decode(request.prompt, specials=True)
+    processor = processor_with(fussy + source)
+    request = processor.chat(Conversation.of([QUESTION], tools=TOOLS), SamplingParams())
+    text = processor.tokenizer.decode(request.prompt, specials=True)
     assert "Add two numbers." in text and "[TOOL_CALLS]function_name[ARGS]" in text
     assert request.framing.tool_format == "mistral_args"
 
 
 def test_a_template_that_shows_one_message_is_given_a_transcript():
-    tokenizer = intake_with("Q: {{ messages[-1].content }}\nA:").tokenizer
+    tokenizer = processor_with("Q: {{ messages[-1].content }}\nA:").tokenizer
     turns = [{"role": role, "content": role.upper()} for role in ("user", "assistant", "user")]
     assert render_chat(tokenizer, turns[:1]) == "Q: USER\nA:"
     assert (
@@ -225,12 +230,12 @@ def test_a_template_that_shows_one_message_is_given_a_transcript():
 
 
 def test_calls_that_a_template_would_garble_are_written_for_it():
-    source = intake_for("pythonic").tokenizer.chat_template.replace(
+    source = processor_for("pythonic").tokenizer.chat_template.replace(
         "={{ python(value) }}", '="{{ value }}"'
     )
     call = {"id": "1", "function": {"name": "add", "arguments": {"a": 1, "b": 'x"'}}}
     conversation = Conversation.of([QUESTION, {"role": "assistant", "tool_calls": [call]}])
-    assert '[add(a=1, b="x\\"")]' in render_chat(intake_with(source).tokenizer, conversation)
+    assert '[add(a=1, b="x\\"")]' in render_chat(processor_with(source).tokenizer, conversation)
 
 
 @pytest.mark.parametrize("arguments", ["null", "[1]", '"x"', '{"cut sh', None, [1]])
@@ -241,11 +246,11 @@ def test_a_past_call_without_an_object_does_not_end_the_conversation(arguments):
 
 
 def test_the_model_is_shown_the_schema_of_its_answer_after_the_last_question():
-    intake = intake_for("no_system")
+    processor = processor_for("no_system")
 
     def prompt(schema):
-        request = intake.chat([QUESTION], SamplingParams(json_schema=schema))
-        return intake.tokenizer.decode(request.prompt, specials=True)
+        request = processor.chat([QUESTION], SamplingParams(json_schema=schema))
+        return processor.tokenizer.decode(request.prompt, specials=True)
 
     shown = prompt({"properties": {"author": {}}})
     assert re.search(r'right now\?\n\n.*\n{"properties": {"author": {}}}<end_of_turn>', shown)

@@ -14,7 +14,7 @@ from jetllama.chat.conversation import Conversation
 from jetllama.chat.tool_formats import TOOL_FORMATS
 from jetllama.chat.tools import MAX_TOOLS
 from jetllama.grammar.constraint import allows
-from jetllama.runtime.input_processor import Intake
+from jetllama.runtime.input_processor import InputProcessor
 from jetllama.scheduler.job import text_stream
 from jetllama.tokenization.loading import load_tokenizer
 from jetllama.util.files import open_folder
@@ -24,7 +24,7 @@ from tests.chat.chat_templates import (
     FORMATS,
     OWN,
     as_transformers_renders,
-    intake_for,
+    processor_for,
     source_of,
 )
 from tests.chat.toolbox import QUESTION, TOOLS, tool
@@ -37,9 +37,9 @@ TEMPLATE_OF = {form: name for name, form in OWN.items() if form}
 
 
 def request_for(template, tools):
-    intake = intake_for(template)
+    processor = processor_for(template)
     conversation = Conversation.of([QUESTION], tools=tools)
-    return intake.constrain(intake.chat(conversation, SamplingParams(max_tokens=None)))
+    return processor.constrain(processor.chat(conversation, SamplingParams(max_tokens=None)))
 
 
 def function(name, schema):
@@ -75,7 +75,7 @@ def rendered_by(template, calls, tools):
 
 def check(template, tools, written, calls, cuts):
     request = request_for(template, tools)
-    tokenizer = intake_for(template).tokenizer
+    tokenizer = processor_for(template).tokenizer
     if FORMATS[template] == "deepseek_r1":
         written = f"Hm.</think>{written}"
     assert is_allowed(request, tokenizer, written)
@@ -102,7 +102,7 @@ def random_calls(draw, form):
 
 @pytest.mark.parametrize("template", [t for t in FORMATS if not t.startswith(RENDER_NO_CALLS)])
 def test_a_call_that_the_template_renders_reads_back(template):
-    intake_for(template)
+    processor_for(template)
 
     @settings(max_examples=25)
     @given(st.data(), st.lists(st.integers(0, 999)))
@@ -130,12 +130,12 @@ def test_whatever_the_grammar_allows_reads_as_valid_calls(form):
         "rows": {"type": "array", "items": {"type": ["boolean", "string", "object"]}},
     }
     schema = {"type": "object", "properties": properties, "required": ["choice"]}
-    intake = intake_for(TEMPLATE_OF[form])
+    processor = processor_for(TEMPLATE_OF[form])
     conversation = Conversation.of(
         [QUESTION], tools=[function("f", schema)], tool_choice="required"
     )
-    request = intake.constrain(intake.chat(conversation, SamplingParams(max_tokens=None)))
-    encode = intake.tokenizer.encode_marked
+    request = processor.constrain(processor.chat(conversation, SamplingParams(max_tokens=None)))
+    encode = processor.tokenizer.encode_marked
     endings = [encode(text) for text in ("</think>", "\n</parameter>\n", "\\", *"\"']})", "</s>")]
     chance = np.random.default_rng(0)
     for _ in range(40):
@@ -147,7 +147,7 @@ def test_whatever_the_grammar_allows_reads_as_valid_calls(form):
             if not (planned and bits[planned[0]]):
                 planned = [int(chance.choice(np.flatnonzero(bits)))]
             tokens.append(planned.pop(0))
-        answer = read(request, map(text_stream(request, intake.tokenizer).push, tokens))
+        answer = read(request, map(text_stream(request, processor.tokenizer).push, tokens))
         assert answer.finish_reason == "tool_calls"
         for call in answer.tool_calls:
             jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
@@ -199,7 +199,7 @@ def test_spellings_that_models_slip_into(form, written, arguments):
 @pytest.mark.parametrize("written", ["[1, 2]", "[notes(a=1)]", "Try [note(size=1)]"])
 def test_python_that_is_no_call_stays_text(written):
     request = request_for("pythonic", [NOTE])
-    assert is_allowed(request, intake_for("pythonic").tokenizer, written)
+    assert is_allowed(request, processor_for("pythonic").tokenizer, written)
     assert read(request, written).message == {"role": "assistant", "content": written}
 
 
@@ -208,10 +208,14 @@ def test_the_most_tools_that_a_request_may_have_can_be_called(smol, form):
     """With a real vocabulary, whose many runs of spaces make the lexer work."""
     tokenizer = load_tokenizer(open_folder(smol))
     tokenizer.chat_template = source_of(TEMPLATE_OF[form])
-    intake = Intake(tokenizer, intake_for("pythonic").bounds._replace(vocab=len(tokenizer.pieces)))
+    processor = InputProcessor(
+        tokenizer, processor_for("pythonic").limits._replace(vocab=len(tokenizer.pieces))
+    )
     tools = [tool(f"tool_{number}", "", **{f"key_{number}": {}}) for number in range(MAX_TOOLS)]
     conversation = Conversation.of([QUESTION], tools=tools)
-    constraint = intake.constrain(intake.chat(conversation, SamplingParams())).new_constraint()
+    constraint = processor.constrain(
+        processor.chat(conversation, SamplingParams())
+    ).new_constraint()
     written = TOOL_FORMATS[form].write([{"name": "tool_300", "arguments": {"key_300": [1]}}])
     for token in tokenizer.encode_marked("</think>" * (form == "deepseek_r1") + written):
         assert allows(constraint.mask, token)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jetllama import RequestError, SamplingParams
 from jetllama.chat.conversation import Conversation
 from jetllama.chat.templates import encode_chat, render_chat
-from jetllama.runtime.input_processor import Bounds, Intake
+from jetllama.runtime.input_processor import InputProcessor, RequestLimits
 from jetllama.scheduler.job import text_stream
 from jetllama.tokenization.loading import load_tokenizer
 from tests.chat.answering import is_allowed, read
@@ -32,23 +32,25 @@ SPECIAL = ("[TOOL_CALLS]", "</think>", "<|im_end|>")
 
 
 @cache
-def marked_intake(data):
+def marked_processor(data):
     """Llama 3's tokenizer, with every format's markers as tokens: some special, and some not."""
     tokenizer = load_tokenizer(None, str(data / "llama3-tokenizer.model"))
     for token, name in enumerate((*ORDINARY, *SPECIAL), 128256):
         tokenizer.add_token(name, token, special=name in SPECIAL)
-    return Intake(tokenizer, Bounds(len(tokenizer.pieces), 4096, 4096, 1, 16, 256, 4096))
+    return InputProcessor(
+        tokenizer, RequestLimits(len(tokenizer.pieces), 4096, 4096, 1, 16, 256, 4096)
+    )
 
 
-def intake_for(data, template):
-    intake = marked_intake(data)
-    intake.tokenizer.chat_template = (data / f"templates/{template}.jinja").read_text()
-    return intake
+def processor_for(data, template):
+    processor = marked_processor(data)
+    processor.tokenizer.chat_template = (data / f"templates/{template}.jinja").read_text()
+    return processor
 
 
 @pytest.mark.parametrize("template", [*WITH_TOOLS, R1, GEMMA])
 def test_templates_render_as_in_transformers(data, tiny, template):
-    ours = intake_for(data, template).tokenizer
+    ours = processor_for(data, template).tokenizer
     theirs = transformers.AutoTokenizer.from_pretrained(
         tiny, bos_token=ours.bos_token, eos_token=ours.eos_token
     )
@@ -78,14 +80,14 @@ def test_templates_render_as_in_transformers(data, tiny, template):
 @pytest.mark.parametrize("template", [R1, GEMMA])
 def test_a_template_that_knows_no_tools_drops_nothing(data, template):
     conversation = Conversation.of([SYSTEM, *HISTORY, QUESTION], tools=TOOLS)
-    text = render_chat(intake_for(data, template).tokenizer, conversation)
+    text = render_chat(processor_for(data, template).tokenizer, conversation)
     for words in ("Be brief.", "Add two numbers.", '{"city": "Paris"}', RESULT):
         assert words in text
 
 
 @pytest.mark.parametrize("template", [QWEN3, LLAMA, MISTRAL, GEMMA])
 def test_markers_that_a_caller_typed_stay_text(data, template):
-    tokenizer = intake_for(data, template).tokenizer
+    tokenizer = processor_for(data, template).tokenizer
 
     def encode(text):
         call = {"id": "call_1", "function": {"name": "f", "arguments": json.dumps({text: text})}}
@@ -146,18 +148,20 @@ SCRIPTS = [  # The template, what the model writes, and its reasoning, text and 
 ]
 
 
-def request_for(intake, params=None, **options):
+def request_for(processor, params=None, **options):
     conversation = Conversation.of([QUESTION], **{"tools": TOOLS, **options})
-    return intake.constrain(intake.chat(conversation, params or SamplingParams(max_tokens=None)))
+    return processor.constrain(
+        processor.chat(conversation, params or SamplingParams(max_tokens=None))
+    )
 
 
 @pytest.mark.parametrize(("template", "written", "reasoning", "text", "calls"), SCRIPTS)
 def test_however_an_answer_is_split_its_events_add_up(
     data, template, written, reasoning, text, calls
 ):
-    intake = intake_for(data, template)
-    request = request_for(intake)
-    assert is_allowed(request, intake.tokenizer, written)
+    processor = processor_for(data, template)
+    request = request_for(processor)
+    assert is_allowed(request, processor.tokenizer, written)
 
     def check(pieces):
         whole = read(request, pieces)
@@ -175,7 +179,12 @@ def test_however_an_answer_is_split_its_events_add_up(
 
     at_any_places()
     check(written)
-    check(map(text_stream(request, intake.tokenizer).push, intake.tokenizer.encode_marked(written)))
+    check(
+        map(
+            text_stream(request, processor.tokenizer).push,
+            processor.tokenizer.encode_marked(written),
+        )
+    )
 
 
 ADD_ONLY = {"type": "function", "function": {"name": "add"}}
@@ -197,19 +206,19 @@ ADD_ONLY = {"type": "function", "function": {"name": "add"}}
     ],
 )
 def test_once_a_call_begins_it_is_held_to_a_real_tool(data, template, options, written):
-    intake = intake_for(data, template)
-    assert not is_allowed(request_for(intake, **options), intake.tokenizer, written)
+    processor = processor_for(data, template)
+    assert not is_allowed(request_for(processor, **options), processor.tokenizer, written)
 
 
 def test_a_schema_applies_after_the_reasoning_and_beside_tools(data):
-    intake = intake_for(data, QWEN3)
+    processor = processor_for(data, QWEN3)
     params = SamplingParams(json_schema={"type": "integer"})
     for tools, also in ((None, []), (TOOLS, [TAGGED])):
-        request = request_for(intake, params, tools=tools)
+        request = request_for(processor, params, tools=tools)
         for answer in ("12", *also):
             for text in (answer, f"<think>No number here.</think>\n\n{answer}"):
-                assert is_allowed(request, intake.tokenizer, text)
-        assert not is_allowed(request, intake.tokenizer, "<think>Hm.</think>\n\nTwelve")
+                assert is_allowed(request, processor.tokenizer, text)
+        assert not is_allowed(request, processor.tokenizer, "<think>Hm.</think>\n\nTwelve")
 
 
 @pytest.mark.parametrize(
@@ -222,26 +231,26 @@ def test_a_schema_applies_after_the_reasoning_and_beside_tools(data):
     ],
 )
 def test_stop_strings_apply_only_to_the_text(data, written, shown):
-    intake = intake_for(data, QWEN3)
-    request = request_for(intake, SamplingParams(stop=[". ", "\n"]))
-    stream, text = text_stream(request, intake.tokenizer), ""
-    for token in intake.tokenizer.encode_marked(written):
+    processor = processor_for(data, QWEN3)
+    request = request_for(processor, SamplingParams(stop=[". ", "\n"]))
+    stream, text = text_stream(request, processor.tokenizer), ""
+    for token in processor.tokenizer.encode_marked(written):
         text += "" if stream.stopped else stream.push(token)
     assert (text + stream.flush(), stream.stopped) == (shown, shown != written)
 
 
 def test_a_schema_that_cannot_be_enforced_gives_way_unless_it_is_strict(data):
-    intake = intake_for(data, HERMES)
+    processor = processor_for(data, HERMES)
     written = '<tool_call>{"name": "f", "arguments": {"x": %s}}</tool_call>'
     partly = tool("f", "", x={"type": "array", "uniqueItems": True})
-    request = request_for(intake, tools=[partly])
-    assert is_allowed(request, intake.tokenizer, written % "[1, 1]")
-    assert not is_allowed(request, intake.tokenizer, written % "5")
-    request = request_for(intake, tools=[tool("f", "", x={"$ref": "#/nowhere"})])
-    assert is_allowed(request, intake.tokenizer, written % "5")
+    request = request_for(processor, tools=[partly])
+    assert is_allowed(request, processor.tokenizer, written % "[1, 1]")
+    assert not is_allowed(request, processor.tokenizer, written % "5")
+    request = request_for(processor, tools=[tool("f", "", x={"$ref": "#/nowhere"})])
+    assert is_allowed(request, processor.tokenizer, written % "5")
     partly["function"]["strict"] = True
     with pytest.raises(RequestError, match="strict schema for f that cannot be enforced"):
-        request_for(intake, tools=[partly])
+        request_for(processor, tools=[partly])
 
 
 @pytest.mark.parametrize(
@@ -279,7 +288,7 @@ def test_an_agents_untidy_history_is_taken_and_loses_nothing(data, template):
     nested = tool(
         "nest", "Holds lists.", rows={"type": "array", "items": {"type": ["string", "null"]}}
     )
-    tokenizer = intake_for(data, template).tokenizer
+    tokenizer = processor_for(data, template).tokenizer
     for tools in (TOOLS, [nested]):
         prompt = tokenizer.decode(encode_chat(tokenizer, Conversation.of(messages, tools=tools)))
         for text in (*texts, "111", tools[-1]["function"]["description"]):
@@ -291,21 +300,26 @@ def test_an_agents_untidy_history_is_taken_and_loses_nothing(data, template):
 )
 def test_beside_a_schema_its_value_is_never_read_as_a_call(data, template, written):
     request = request_for(
-        intake_for(data, template), SamplingParams(json_schema={"type": "object"})
+        processor_for(data, template), SamplingParams(json_schema={"type": "object"})
     )
     assert read(request, written).message == {"role": "assistant", "content": written}
 
 
 def test_a_pattern_that_cannot_be_compiled_costs_only_itself(data):
-    intake = intake_for(data, HERMES)
-    request = request_for(intake, tools=[tool("f", "", x={"type": "string", "pattern": "^(?!a)b"})])
+    processor = processor_for(data, HERMES)
+    request = request_for(
+        processor, tools=[tool("f", "", x={"type": "string", "pattern": "^(?!a)b"})]
+    )
     written = '<tool_call>{"name": "f", "arguments": {"%s": "b"}}</tool_call>'
-    assert [is_allowed(request, intake.tokenizer, written % key) for key in "xz"] == [True, False]
+    assert [is_allowed(request, processor.tokenizer, written % key) for key in "xz"] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize(("effort", "shown"), [("high", "high True"), ("none", "none False")])
 def test_reasoning_effort_reaches_the_template(data, effort, shown):
-    tokenizer = marked_intake(data).tokenizer
+    tokenizer = marked_processor(data).tokenizer
     tokenizer.chat_template = (
         "{{ messages[0].content }} {{ reasoning_effort }} {{ enable_thinking }}"
     )

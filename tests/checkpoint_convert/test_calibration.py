@@ -8,7 +8,7 @@ import pytest
 from jetllama import ConfigError
 from jetllama.checkpoint_convert import calibration
 from jetllama.cli.calibration_text import calibration_windows
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.quantization.compensation import Inputs, quantize_compensating
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import SCHEMES
@@ -66,7 +66,7 @@ def test_each_kind_of_layer_runs_as_served_and_loses_less(tmp_path, text, monkey
 
     monkeypatch.setattr(calibration.Calibration, "_head_inputs", spy)
     stored = convert(folder, tmp_path / "out", quantize_type=INTEGERS[2], calibration_text=text)
-    source = Source.open(ck.small_config(folder, max_batch_tokens=256))
+    source = ModelLoader.open(ck.small_config(folder, max_batch_tokens=256))
     ((window, hidden),) = seen
     assert np.abs(hidden - ck.our_hidden_states(source, window)).max() < 1e-4 * np.abs(hidden).max()
 
@@ -79,7 +79,7 @@ def test_each_kind_of_layer_runs_as_served_and_loses_less(tmp_path, text, monkey
 def test_conversations_go_through_the_chat_template(tiny, tmp_path, text):
     turns = [{"from": "human", "value": prose(9)}, {"from": "gpt", "value": prose(9, 1)}]
     (path := tmp_path / "chats.json").write_text(json.dumps([{"conversations": turns}] * 40))
-    source = Source.open(ck.small_config(tiny))
+    source = ModelLoader.open(ck.small_config(tiny))
     first, *_ = calibration_windows(str(path), source.tokenizer(), source.checkpoint.config)
     assert f"user: {prose(9)}assistant:{prose(9, 1)}" in source.tokenizer().decode(first)
 

@@ -13,7 +13,7 @@ import pytest
 import tensorstore
 
 from jetllama import ConfigError
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.quantization.schemes import SCHEMES
 from tests import checkpoints as ck
 from tests.converting import convert
@@ -72,8 +72,8 @@ def test_a_tokenizer_from_elsewhere_is_stored_with_the_settings_that_it_ran_with
     )
     (other / "generation_config.json").write_text('{"eos_token_id": 9, "top_k": 5}')
     stored = convert(tiny, tmp_path / "out", tokenizer_path=str(other))
-    before = Source.open(ck.small_config(tiny, tokenizer_path=str(other))).tokenizer()
-    after = Source.open(ck.small_config(stored)).tokenizer()
+    before = ModelLoader.open(ck.small_config(tiny, tokenizer_path=str(other))).tokenizer()
+    after = ModelLoader.open(ck.small_config(stored)).tokenizer()
     assert (after.chat_template, after.stop_ids) == (ck.TEMPLATE, before.stop_ids)
     assert json.loads(next(stored.glob("data-*/generation_config.json")).read_text())["top_k"] == 5
 
@@ -102,7 +102,7 @@ def test_a_groups_index_is_read_once_and_not_for_every_chunk(tiny, tmp_path):
         )
         return metric["values"][0]["value"]
 
-    stored = Source.open(ck.small_config(convert(tiny, tmp_path))).checkpoint
+    stored = ModelLoader.open(ck.small_config(convert(tiny, tmp_path))).checkpoint
     stored.read("0.up", stored.whole("0.up"))
     before = file_reads()
     stored.read("1.up", stored.whole("1.up"))
@@ -129,7 +129,7 @@ def test_real_weights_shrink_to_their_true_size_and_give_the_same_tokens(smol, t
 def test_a_flag_that_contradicts_the_stored_scheme_is_an_error(tiny, tmp_path):
     convert(tiny, tmp_path, quantize_type="int4_blockwise")
     assert (
-        Source.open(ck.small_config(tmp_path, quantize_weights=True)).layout().scheme
+        ModelLoader.open(ck.small_config(tmp_path, quantize_weights=True)).layout().scheme
         == "int4_blockwise"
     )
     for flags in ({"quantize_weights": False}, {"quantize_type": "fp8_e4m3"}):
@@ -149,7 +149,7 @@ def test_nothing_is_overwritten_unasked_and_other_files_are_kept(tiny, tmp_path)
     assert (
         len(list(tmp_path.glob("data-*"))) == 1 and (tmp_path / "notes.txt").read_text() == "mine"
     )
-    assert Source.open(ck.small_config(tmp_path)).checkpoint.scheme == "int8_per_channel"
+    assert ModelLoader.open(ck.small_config(tmp_path)).checkpoint.scheme == "int8_per_channel"
 
 
 KILLED = """

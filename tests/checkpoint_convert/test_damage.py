@@ -6,7 +6,7 @@ import pytest
 
 from jetllama import ConfigError
 from jetllama.checkpoint_convert import convert as writer
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from tests import checkpoints as ck
 from tests.converting import convert
 
@@ -20,7 +20,7 @@ def stored(tiny, tmp_path, monkeypatch):
 
 def contents(folder):
     """All that an engine takes from it."""
-    source = Source.open(ck.small_config(folder))
+    source = ModelLoader.open(ck.small_config(folder))
     checkpoint, tokenizer = source.checkpoint, source.tokenizer()
     tensors = [checkpoint.read(name, checkpoint.whole(name)) for name in checkpoint.config.tensors]
     weights = [(leaf.dtype, leaf.tobytes()) for leaf in jax.tree.leaves(tensors)]
@@ -62,12 +62,12 @@ def test_every_digit_of_the_models_settings_is_guarded(stored):
         if text[place : place + 1].isdigit():
             flip(manifest, 8 * place)
             with pytest.raises(ConfigError, match=r"jetllama\.json"):
-                Source.open(ck.small_config(stored))
+                ModelLoader.open(ck.small_config(stored))
             flip(manifest, 8 * place)
 
 
 def test_zeros_in_one_chunk_name_their_tensor_and_spoil_no_other_read(stored):
-    checkpoint = Source.open(ck.small_config(stored)).checkpoint
+    checkpoint = ModelLoader.open(ck.small_config(stored)).checkpoint
     rows, columns = checkpoint.whole("1.up")
     values = checkpoint.read("1.up", (rows, columns)).values
     corner = values[-1, -16:].tobytes()
@@ -84,7 +84,7 @@ def test_zeros_in_one_chunk_name_their_tensor_and_spoil_no_other_read(stored):
 
 
 def test_any_rectangle_is_that_of_the_whole(stored):
-    checkpoint, rng = Source.open(ck.small_config(stored)).checkpoint, np.random.default_rng(0)
+    checkpoint, rng = ModelLoader.open(ck.small_config(stored)).checkpoint, np.random.default_rng(0)
     whole = checkpoint.read("head", checkpoint.whole("head")).values
     for _ in range(20):
         index = tuple(

@@ -19,7 +19,7 @@ from jetllama.chat.templates import encode_chat
 from jetllama.checkpoint_convert.formats import locate
 from jetllama.checkpoint_convert.readers.gguf.header import read_header
 from jetllama.checkpoint_convert.readers.gguf.vocabulary import TokenizerFolder
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.kernels.tpu import blockwise_matmul
 from jetllama.runtime.loop import EngineLoop
 from jetllama.tokenization.loading import load_tokenizer
@@ -57,7 +57,7 @@ def model(wide, tmp_path_factory):
 
 
 def opened(path, **flags):
-    return Source.open(ck.small_config(path, **flags))
+    return ModelLoader.open(ck.small_config(path, **flags))
 
 
 @pytest.mark.parametrize(

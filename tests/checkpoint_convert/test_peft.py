@@ -7,8 +7,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jetllama import ConfigError, EngineConfig
-from jetllama.engine.loading.model_loader import Source
-from jetllama.runtime.lora_registry import AdapterLibrary
+from jetllama.engine.loading.model_loader import ModelLoader
+from jetllama.runtime.lora_registry import LoraRegistry
 from tests import checkpoints as ck
 from tests import lora_files
 from tests.converting import convert
@@ -25,8 +25,8 @@ def gap(first, second):
 
 def load(base, adapter, **flags):
     config = ck.small_config(base, lora={"it": adapter}, **flags)
-    source = Source.open(config)
-    return AdapterLibrary(config, source.checkpoint.config, source.dtype("cpu"))
+    source = ModelLoader.open(config)
+    return LoraRegistry(config, source.checkpoint.config, source.dtype("cpu"))
 
 
 @pytest.mark.parametrize("kind", lora_files.KINDS)
@@ -69,7 +69,7 @@ def test_an_adapter_as_the_checkpoint_brings_its_own_chat_template(tiny, adapter
     folder = shutil.copytree(adapters["qv"], tmp_path / "adapter")
     ck.write_tokenizer(folder)
     (folder / "chat_template.jinja").write_text("Tuned: {{ messages[0].content }}")
-    assert Source.open(ck.small_config(folder)).tokenizer().chat_template.startswith("Tuned")
+    assert ModelLoader.open(ck.small_config(folder)).tokenizer().chat_template.startswith("Tuned")
 
 
 def test_an_older_pytorch_file_reads_the_same(tiny, adapters, tmp_path):

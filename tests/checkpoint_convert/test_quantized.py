@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from jetllama import ConfigError
 from jetllama.analysis.check.reference import dequantize
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from tests import checkpoints as ck
 from tests import lora_files
 from tests.checkpoint_convert import quantized_files as files
@@ -57,7 +57,7 @@ CASES = {  # A writer and its settings, and our scheme for them.
 
 
 def weights_of(folder):
-    checkpoint = Source.open(ck.small_config(folder)).checkpoint
+    checkpoint = ModelLoader.open(ck.small_config(folder)).checkpoint
     checkpoint.open_weights()
     return checkpoint
 
@@ -112,7 +112,7 @@ def test_quantize_weights_takes_in_what_the_tool_left_out(tiny, tmp_path):
     quantized, _ = files.write(tiny, tmp_path, files.awq, AWQ)
     for wanted, scheme in ((None, None), (True, "int8_per_channel")):
         head = (
-            Source.open(ck.small_config(quantized, quantize_weights=wanted))
+            ModelLoader.open(ck.small_config(quantized, quantize_weights=wanted))
             .layout()
             .formats["head"]
         )

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from jetllama import ConfigError
 from jetllama.checkpoint_convert.readers.hugging_face import parse_config
 from jetllama.checkpoint_convert.readers.meta import rope_and_length
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.models.presets import find_preset
 from tests import checkpoints as ck
 from tests.converting import convert
@@ -221,7 +221,7 @@ def test_a_stored_head_that_equals_its_tied_embedding_takes_no_memory(tiny, tmp_
 
     both = with_tensors(tiny, tmp_path / "both", tie)
     folder = ck.edited_copy(both, tmp_path / "tied", tie_word_embeddings=True)
-    assert Source.open(ck.small_config(folder)).layout().model.tied
+    assert ModelLoader.open(ck.small_config(folder)).layout().model.tied
 
 
 @pytest.mark.parametrize(
@@ -263,7 +263,7 @@ def test_a_bad_size_is_named_as_config_json_has_it(tiny, key, value):
 
 @pytest.mark.parametrize("scheme", ["int8_per_channel", "int8_blockwise", None])
 def test_eight_devices_read_each_weight_of_the_layers_once(tiny, monkeypatch, scheme):
-    source = Source.open(ck.small_config(tiny, tensor_parallel=None, quantize_type=scheme))
+    source = ModelLoader.open(ck.small_config(tiny, tensor_parallel=None, quantize_type=scheme))
     checkpoint, layout, counts = source.checkpoint, source.layout(), Counter()
     read = checkpoint.read
 

@@ -6,7 +6,7 @@ from gguf import GGMLQuantizationType as Kind
 
 from jetllama import ConfigError, EngineConfig
 from jetllama.engine.dtypes import choose_dtype
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.models.families import find_family
 from tests import checkpoints as ck
 from tests.checkpoint_convert import gguf_files
@@ -55,7 +55,10 @@ def half(tiny, tmp_path_factory):
 def test_the_type_is_that_of_the_tensors_in_each_format(half, tiny, tmp_path):
     gguf_files.write(tiny, tmp_path / "m.gguf", kind_of=lambda name: Kind.F16)
     for path in (half, convert(half, tmp_path / "stored"), tmp_path / "m.gguf"):
-        assert Source.open(ck.small_config(path, dtype="auto")).layout().backend.dtype == np.float16
+        assert (
+            ModelLoader.open(ck.small_config(path, dtype="auto")).layout().backend.dtype
+            == np.float16
+        )
 
 
 @pytest.mark.parametrize("portable", [False, True])

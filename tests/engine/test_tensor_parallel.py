@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jetllama import ConfigError
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from tests import checkpoints as ck
 from tests.engine.jetstream_engine.orchestrating import answer, create
 
@@ -31,7 +31,7 @@ def test_real_greedy_tokens_are_the_same_on_one_and_three_devices(smol, devices)
 )
 def test_int8_logits_barely_depend_on_the_number_of_devices(request, model, counts, dtype):
     folder = request.getfixturevalue(model)
-    ids = Source.open(ck.small_config(folder)).tokenizer().encode(" ".join(ck.QUESTIONS))[:96]
+    ids = ModelLoader.open(ck.small_config(folder)).tokenizer().encode(" ".join(ck.QUESTIONS))[:96]
     single = ck.our_logits(folder, ids, dtype=dtype, **INT8)
     for count in counts:
         assert (
@@ -43,14 +43,14 @@ def test_int8_logits_barely_depend_on_the_number_of_devices(request, model, coun
 
 
 def test_each_device_holds_only_its_share(tiny):
-    source = Source.open(ck.small_config(tiny, tensor_parallel=None))
+    source = ModelLoader.open(ck.small_config(tiny, tensor_parallel=None))
     runner = source.load(source.layout())
     held = np.zeros(8)
     for leaf in jax.tree.leaves(runner.model):
         for shard in leaf.addressable_shards:
             held[shard.device.id] += shard.data.nbytes
     assert (held == runner.layout.weight_bytes).all()
-    assert runner.new_state().pool[0].values.addressable_shards[0].data.shape[1] == 1
+    assert runner.new_state().kv_cache[0].values.addressable_shards[0].data.shape[1] == 1
 
 
 def test_a_count_that_cannot_work_is_refused_with_those_that_can(tiny):

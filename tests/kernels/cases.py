@@ -15,7 +15,7 @@ from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import STORED_SCHEMES
 from jetllama.step import Span
 
-NO_SUCH_PAGE = 1 << 24  # Far outside any pool.
+NO_SUCH_PAGE = 1 << 24  # Far outside any cache.
 
 
 def relative_error(actual, expected):

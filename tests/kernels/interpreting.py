@@ -34,7 +34,7 @@ class SharingAttention(TpuBackend):
         return io_callback(attend, results, qkv, rotation, pages, batch, ordered=True)
 
 
-def load(source, kind=SharingAttention):
-    layout = ck.with_one_size_of_step(source.layout(jax.devices()[:1]))
+def load(loader, kind=SharingAttention):
+    layout = ck.with_one_size_of_step(loader.layout(jax.devices()[:1]))
     pages = 2 * layout.sequences
-    return source.load(replace(layout, backend=kind(*SETTINGS), page_size=128, pages=pages))
+    return loader.load(replace(layout, backend=kind(*SETTINGS), page_size=128, pages=pages))

@@ -19,7 +19,7 @@ from jetllama.kernels.cpu.backend import NO_CAP, NO_WINDOW, CpuBackend
 from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import STORED_SCHEMES
-from jetllama.step import Options, Row, StepOutput, pack_rows
+from jetllama.step import Row, SamplingOptions, StepOutput, pack_rows
 from tests.kernels import cases, test_grouped_matmul
 
 pytestmark = pytest.mark.slow
@@ -60,13 +60,15 @@ def grouped_matmul_case(scheme):
 def sampling_case():
     width, vocab = 128, 101
     choices = [
-        Options(),
-        Options(temperature=1),
-        Options(temperature=2, top_k=5),
-        Options(temperature=2, top_p=0.6),
-        Options(temperature=2, min_p=0.3),
-        Options(temperature=1, masked=True),
-        Options(adjusted=True, repetition_penalty=3, presence_penalty=1, frequency_penalty=1),
+        SamplingOptions(),
+        SamplingOptions(temperature=1),
+        SamplingOptions(temperature=2, top_k=5),
+        SamplingOptions(temperature=2, top_p=0.6),
+        SamplingOptions(temperature=2, min_p=0.3),
+        SamplingOptions(temperature=1, masked=True),
+        SamplingOptions(
+            adjusted=True, repetition_penalty=3, presence_penalty=1, frequency_penalty=1
+        ),
     ] * 3
     count, random = len(choices), np.random.default_rng(0)
     options = [each._replace(seed_low=i, logprobs=True).pack() for i, each in enumerate(choices)]

@@ -9,7 +9,7 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.runtime.loop import EngineLoop
@@ -110,27 +110,27 @@ def test_pages_grow_until_the_table_fits_in_scalar_memory():
 
 
 @pytest.fixture(scope="module")
-def source(tiny):
-    return Source.open(ck.small_config(tiny, max_batch_tokens=64, max_cache_length=256))
+def loader(tiny):
+    return ModelLoader.open(ck.small_config(tiny, max_batch_tokens=64, max_cache_length=256))
 
 
 @pytest.fixture(scope="module")
-def runner(source):
+def runner(loader):
     """With the backend as it is served, so that a step is one program."""
-    return interpreting.load(source, TpuBackend)
+    return interpreting.load(loader, TpuBackend)
 
 
-def test_a_whole_model_generates_the_same_tokens(tiny, source, runner):
-    loop = EngineLoop(runner, source.tokenizer())
+def test_a_whole_model_generates_the_same_tokens(tiny, loader, runner):
+    loop = EngineLoop(runner, loader.tokenizer())
     prompts = [ck.random_ids(5), ck.random_ids(125)]
     for prompt, tokens in zip(prompts, ck.run_on(loop, prompts, ck.greedy(6))):
         assert tokens == ck.oracle_greedy(tiny, prompt, 6)
 
 
-def test_the_jetstream_engine_generates_the_same_tokens(tiny, source, runner):
+def test_the_jetstream_engine_generates_the_same_tokens(tiny, loader, runner):
     from jetllama.engine.jetstream_engine import JetStreamEngine
 
-    engine = JetStreamEngine(runner, source.tokenizer())
+    engine = JetStreamEngine(runner, loader.tokenizer())
     params, prompt = engine.load_params(), ck.random_ids(126)
     prefix = engine.prefill(params=params, padded_tokens=np.array(prompt), true_length=len(prompt))
     state, tokens = engine.insert(prefix, engine.init_decode_state(), 1), []

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from jetllama import ConfigError
 from jetllama.checkpoint_convert.readers.hugging_face import parse_config
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.models.families import FAMILIES
 from jetllama.models.presets import find_preset
 from jetllama.quantization.schemes import SCHEMES
@@ -44,7 +44,7 @@ def test_logits_match_on_one_device_and_two_and_after_conversion(folder, tmp_pat
 
 @pytest.mark.slow
 def test_the_tpu_kernels_generate_the_same_tokens(folder):
-    source = Source.open(ck.small_config(folder, batch_size=1))
+    source = ModelLoader.open(ck.small_config(folder, batch_size=1))
     loop = EngineLoop(interpreting.load(source), source.tokenizer())
     prompt = IDS[:14]
     (tokens,) = ck.run_on(loop, [prompt], ck.greedy(3))

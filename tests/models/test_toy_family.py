@@ -9,10 +9,10 @@ import torch
 from flax import struct
 from safetensors.torch import save_file
 
+from jetllama.models.config import Family
 from jetllama.models.decoder import Decoder
 from jetllama.models.families import FAMILIES
 from jetllama.models.families.llama import LLAMA
-from jetllama.models.family import Family
 from jetllama.models.layers import Attention, FeedForward, Head, RMSNorm
 from jetllama.models.tensors import Axis
 from jetllama.models.weights import Projection

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from jetllama import ConfigError, RequestError
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.runtime.loop import EngineLoop
-from jetllama.runtime.lora_registry import AdapterLibrary
-from jetllama.scheduler.lora_slots import AdapterPlaces
+from jetllama.runtime.lora_registry import LoraRegistry
+from jetllama.scheduler.lora_slots import LoraSlots
 from jetllama.step import Adapter
 from tests import checkpoints as ck
 from tests import lora_files
@@ -103,7 +103,7 @@ def test_a_wrong_lora_is_an_error_and_never_the_base(tiny, llm):
 
 def test_the_least_recently_used_adapter_that_nobody_holds_makes_way():
     a, b, c, d = (Adapter(name, b"", {}) for name in "abcd")
-    places, loads = AdapterPlaces(3), []
+    places, loads = LoraSlots(3), []
     held = {adapter: places.hold(adapter, loads) for adapter in (a, b, c)}
     assert places.has_room_for(a) and places.has_room_for(None) and not places.has_room_for(d)
     for adapter in (b, c):
@@ -125,8 +125,8 @@ def test_adapters_are_loaded_again_after_a_failed_step(tiny, adapters, monkeypat
 @pytest.mark.slow
 def test_the_tpu_backend_generates_the_same_tokens(tiny, adapters):
     config = ck.small_config(tiny, batch_size=1, lora=adapters)
-    source = Source.open(config)
-    library = AdapterLibrary(config, source.checkpoint.config, source.dtype("cpu"))
+    source = ModelLoader.open(config)
+    library = LoraRegistry(config, source.checkpoint.config, source.dtype("cpu"))
     loop = EngineLoop(interpreting.load(source), source.tokenizer(), adapters=library)
     (tokens,) = ck.run_on(loop, [PROMPT[:14]], ck.greedy(3), lora="all")
     assert tokens == lora_files.choices(tiny, adapters["all"], PROMPT[:14], tokens)

@@ -84,7 +84,9 @@ class Toys:
 
     def submit(self, *prompts, **options):
         params = SamplingParams(**options)
-        self.replicas.submit([self.replicas.intake.request(each, params) for each in prompts])
+        self.replicas.submit(
+            [self.replicas.input_processor.request(each, params) for each in prompts]
+        )
         return [loop.unfinished for loop in self.loops]
 
 

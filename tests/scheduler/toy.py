@@ -72,7 +72,7 @@ def solo(request):
 
 @dataclass
 class _State:
-    pool: dict = field(default_factory=dict)  # By page and place in the page.
+    kv_cache: dict = field(default_factory=dict)  # By page and place in the page.
     last: dict = field(default_factory=dict)  # By slot.
     bias: dict = field(default_factory=dict)  # By slot. Any bias makes its token the likeliest.
     adapters: dict = field(default_factory=dict)  # By place.
@@ -109,11 +109,13 @@ class ToyRunner:
         for operation in step.operations(self.layout.sample_rows):
             match operation:
                 case CopyPage(source, target):
-                    state.pool |= {(target, i): state.pool.get((source, i)) for i in range(PAGE)}
+                    state.kv_cache |= {
+                        (target, i): state.kv_cache.get((source, i)) for i in range(PAGE)
+                    }
                 case LoadSlot(slot=slot, bias=bias):
                     state.bias[slot] = bias
-                case LoadAdapter(place, adapter):
-                    state.adapters[place] = adapter
+                case LoadAdapter(lora_slot, adapter):
+                    state.adapters[lora_slot] = adapter
                 case Forward(spans):
                     ends = self._forward(state, spans)
                 case Sample(rows, masks):
@@ -126,18 +128,18 @@ class ToyRunner:
     def _forward(self, state, spans):
         """Writes the tokens. For each, returns the pages and the length of its context."""
         ends = []
-        for tokens, length, pages, place in spans:
-            adapter = None if place == NO_ADAPTER else state.adapters[place]
+        for tokens, length, pages, lora_slot in spans:
+            adapter = None if lora_slot == NO_ADAPTER else state.adapters[lora_slot]
             for position, token in enumerate(tokens, length - len(tokens)):
                 written = state.last[fed_from(token)] if token < 0 else token
-                state.pool[pages[position // PAGE], position % PAGE] = cached(written, adapter)
+                state.kv_cache[pages[position // PAGE], position % PAGE] = cached(written, adapter)
                 ends.append((pages, position + 1))
         assert len(spans) <= self.layout.sequences and len(ends) <= self.layout.step_tokens
         return ends
 
     def _sample(self, state, ends, row, mask):
         pages, length = ends[row.hidden]
-        ranked = ranking([state.pool[pages[at // PAGE], at % PAGE] for at in range(length)])
+        ranked = ranking([state.kv_cache[pages[at // PAGE], at % PAGE] for at in range(length)])
         (options,) = np.frombuffer(row.options, OPTIONS_DTYPE)
         candidates = [*state.bias[row.slot], *ranked] if options["adjusted"] else ranked
         if options["masked"]:
@@ -162,7 +164,7 @@ class Toy:
             step_tokens=budget,
             sample_rows=rows or budget,
             draft_tokens=drafts,
-            adapter_places=2,
+            lora_slots=2,
         )
         self.runner = ToyRunner(layout)
         self.loop = EngineLoop(self.runner, TOKENIZER, max_queue, threaded=False)
@@ -174,7 +176,7 @@ class Toy:
         if "regex" not in options:
             options["stop_token_ids"] = [STOP]
         params = SamplingParams(max_tokens=max_tokens, **options)
-        request = self.loop.intake.request(prompt, params)
+        request = self.loop.input_processor.request(prompt, params)
         request.adapter = ADAPTERS.get(adapter)
         request.tenant = tenant
         self.deltas[request] = []

@@ -121,7 +121,7 @@ def service(llm):
     ],
 )
 def test_with_no_key_no_other_page_is_served(service, flags, headers, status):
-    app = build_app(service, "tiny", False, audience=ServerConfig(**flags).audience)
+    app = build_app(service, "tiny", False, access=ServerConfig(**flags).access)
     client = TestClient(
         app, "http://127.0.0.1:8000", headers={"content-type": "text/plain", **headers}
     )
@@ -131,7 +131,7 @@ def test_with_no_key_no_other_page_is_served(service, flags, headers, status):
 
 @pytest.mark.parametrize(("allowed", "status"), [(False, 403), (True, 200)])
 def test_where_another_program_binds_the_port_the_clients_address_decides(service, allowed, status):
-    app = build_app(service, "tiny", False, audience=ServerConfig(allow_anonymous=allowed).audience)
+    app = build_app(service, "tiny", False, access=ServerConfig(allow_anonymous=allowed).access)
     client = TestClient(app, "http://127.0.0.1", client=("192.0.2.1", 5000))
     assert client.get("/v1/models").status_code == status
 
@@ -141,7 +141,7 @@ def test_one_key_cannot_hold_every_connection(llm, monkeypatch):
     service.connections = 2
     entered, released = threading.Event(), threading.Event()
     monkeypatch.setattr(
-        service.intake, "encode", lambda *_: (entered.set(), released.wait(), [5])[2]
+        service.input_processor, "encode", lambda *_: (entered.set(), released.wait(), [5])[2]
     )
     one, two = ({"authorization": f"Bearer {key}"} for key in ("one", "two"))
     with TestClient(build_app(service, "tiny", False)) as client, ThreadPoolExecutor() as threads:

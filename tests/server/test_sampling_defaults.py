@@ -7,10 +7,10 @@ from fastapi.testclient import TestClient
 
 from jetllama.batch.run import run_batch
 from jetllama.cli import chat
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
+from jetllama.server.config import Settings
 from jetllama.server.http.routes import build_app
 from jetllama.server.metrics import Metrics
-from jetllama.server.process.messages import Settings
 from jetllama.server.service import Service
 from tests import checkpoints as ck
 from tests.cli.test_arguments import parse
@@ -33,7 +33,7 @@ def defaults(folder, *flags):
     """For HTTP, and the temperature and top_k for gRPC."""
     engine, server, sampling = parse(str(folder), *flags)
     settings = Settings(engine, server, server.tenants(), sampling.given())
-    tokenizer = Source.open(engine).tokenizer()
+    tokenizer = ModelLoader.open(engine).tokenizer()
     for_grpc = settings.grpc_params(tokenizer)
     return settings.http_defaults(tokenizer), (for_grpc.temperature, for_grpc.top_k)
 

@@ -14,7 +14,7 @@ from jetllama.server.service import Service
 
 
 class Driver:
-    intake = SimpleNamespace(tokenizer=SimpleNamespace(chat_template=None))
+    input_processor = SimpleNamespace(tokenizer=SimpleNamespace(chat_template=None))
 
     def __init__(self):
         self.cancelled = []

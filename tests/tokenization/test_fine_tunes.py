@@ -13,10 +13,10 @@ from jetllama.chat.events import Text
 from jetllama.chat.templates import encode_chat, render_chat
 from jetllama.checkpoint_convert.readers.hugging_face import parse_config
 from jetllama.checkpoint_convert.readers.meta import rope_and_length
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.runtime.answers import Answers
-from jetllama.runtime.input_processor import Bounds, Intake
-from jetllama.server.dialects.dialect import Served
+from jetllama.runtime.input_processor import InputProcessor, RequestLimits
+from jetllama.server.dialects.dialect import ServedModel
 from jetllama.server.dialects.openai.completions import OpenAICompletions
 from jetllama.server.dialects.tokenize import DetokenizeBody
 from jetllama.tokenization.loading import load_tokenizer, save_tokenizer
@@ -125,14 +125,14 @@ def test_no_two_tokens_share_a_label(request, fixture):
 
 def test_an_echo_has_true_offsets_and_detokenize_keeps_special_tokens(llama2):
     prompt = "Hi 🦙 you</s>Go on"
-    intake = Intake(llama2, Bounds(32000, 99, 99, 1, 16, 9, 99))
+    processor = InputProcessor(llama2, RequestLimits(32000, 99, 99, 1, 16, 9, 99))
     body = json.dumps({"prompt": prompt, "echo": True, "logprobs": 0, "stream": True})
-    dialect = OpenAICompletions(body.encode(), Served("m", llama2))
-    (request,) = dialect.query().requests(intake)
+    dialect = OpenAICompletions(body.encode(), ServedModel("m", llama2))
+    (request,) = dialect.query().requests(processor)
     request.prompt_logprobs = [Logprob(token, -1.0, {}) for token in request.prompt[1:]]
     (choice,) = dialect.choices([Text(0, "", (), ())], Answers([request]))
     assert (choice["logprobs"]["tokens"][-1], choice["logprobs"]["text_offset"][-1]) == (" on", 14)
-    assert DetokenizeBody(tokens=[6324, 2]).reply(intake) == {"prompt": "Hi</s>"}
+    assert DetokenizeBody(tokens=[6324, 2]).reply(processor) == {"prompt": "Hi</s>"}
 
 
 def test_a_template_from_a_file_replaces_the_checkpoints_and_is_converted(tiny, tmp_path):
@@ -141,9 +141,9 @@ def test_a_template_from_a_file_replaces_the_checkpoints_and_is_converted(tiny, 
     )
     stored = convert(tiny, tmp_path / "out", chat_template=str(file))
     for config in (ck.small_config(tiny, chat_template=str(file)), ck.small_config(stored)):
-        assert render_chat(Source.open(config).tokenizer(), HI) == "Q: Hi\nA:"
+        assert render_chat(ModelLoader.open(config).tokenizer(), HI) == "Q: Hi\nA:"
     with pytest.raises(ConfigError, match="is not a Jinja chat template"):
-        Source.open(
+        ModelLoader.open(
             ck.small_config(tiny, chat_template=str(tiny / "tokenizer_config.json"))
         ).tokenizer()
 
@@ -151,7 +151,7 @@ def test_a_template_from_a_file_replaces_the_checkpoints_and_is_converted(tiny, 
 def test_an_adapter_whose_base_is_missing_says_so(tmp_path):
     (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "/no/base"}')
     with pytest.raises(ConfigError, match="is an adapter for /no/base"):
-        Source.open(ck.small_config(tmp_path))
+        ModelLoader.open(ck.small_config(tmp_path))
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
@@ -170,7 +170,7 @@ def test_vocab_json_and_merges_txt_agree_with_transformers(tiny, tmp_path, newli
     theirs = transformers.GPT2Tokenizer.from_pretrained(folder)
     (folder / "merges.txt").write_text((folder / "merges.txt").read_text(), newline=newline)
     ours = [
-        Source.open(ck.small_config(each)).tokenizer()
+        ModelLoader.open(ck.small_config(each)).tokenizer()
         for each in (folder, convert(folder, tmp_path / "out"))
     ]
     fragments = st.sampled_from([" ", "\n", " the", "</s>", "<|extra|>", "lists", "🦙"])

@@ -56,7 +56,7 @@ def attention_operands(layout: Layout, batch: Batch) -> dict[str, dict[int, list
     heads = model.heads + 2 * layout.partition.kv_heads
     qkv = layout.array((batch.size, heads, model.head_dim), layout.backend.dtype, SPLIT)
     rotation = layout.array((batch.size, model.head_dim), jnp.float32)
-    run_kernels(attend, (qkv, rotation, layout.abstract_pool[0], batch), record)
+    run_kernels(attend, (qkv, rotation, layout.abstract_kv_cache[0], batch), record)
     return found
 
 

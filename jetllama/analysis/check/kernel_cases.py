@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jetllama.analysis.check import reference as reference
+from jetllama.analysis.check import reference
 from jetllama.analysis.check.reference import Floats
 from jetllama.analysis.check.timing import KernelCall
 from jetllama.analysis.floors import Work

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jetllama.analysis.check import reference as reference
+from jetllama.analysis.check import reference
 from jetllama.api.config import EngineConfig
 from jetllama.api.params import MAX_LOGPROBS, SamplingParams
 from jetllama.api.request import Completion, Delta
@@ -156,7 +156,7 @@ def _generate(runner: Runner, prompts: list[list[int]]) -> list[Completion]:
     with _step_failures() as failures:
         engine = loop.EngineLoop(runner, ByteTokenizer(runner.layout.model.vocab))
         try:
-            requests = [engine.intake.request(prompt, params) for prompt in prompts]
+            requests = [engine.input_processor.request(prompt, params) for prompt in prompts]
             for request, inbox in zip(requests, inboxes):
                 request.sink = inbox.put
             engine.submit(requests)

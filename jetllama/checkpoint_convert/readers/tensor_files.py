@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from jetllama.checkpoint_convert.checkpoint import Index
 from jetllama.checkpoint_convert.readers import torch_files
 from jetllama.errors import ConfigError, first_line
-from jetllama.models.family import Family
+from jetllama.models.config import Family
 from jetllama.models.tensors import View
 from jetllama.quantization.array import Matrix, take_rows
 from jetllama.util.arrays import HostArray

@@ -25,13 +25,13 @@ from jetllama.engine.devices import attached_slice, keep_libtpu_local, tpu_allow
 from jetllama.engine.distributed.step_messages import (
     KEY_BYTES,
     StepCipher,
-    decode_calls,
-    encode_calls,
+    decode_step,
+    encode_step,
 )
 from jetllama.engine.hosts import ONE_HOST, Slice
 from jetllama.engine.layout import Layout
-from jetllama.engine.loading.model_loader import Source
-from jetllama.engine.operations import Call, State
+from jetllama.engine.loading.model_loader import ModelLoader
+from jetllama.engine.operations import PackedOperation, State
 from jetllama.engine.runner import Runner, warm_up
 from jetllama.errors import ConfigError, StepError
 
@@ -138,19 +138,19 @@ def _store() -> Any:
     return global_state.client
 
 
-def _agree(source: Source, layout: Layout) -> None:
+def _agree(loader: ModelLoader, layout: Layout) -> None:
     """Every host sees every other's settings, so all refuse together."""
-    mine = {f"--{k}": v for k, v in asdict(source.config).items() if k not in _LOCAL_SETTINGS}
+    mine = {f"--{k}": v for k, v in asdict(loader.config).items() if k not in _LOCAL_SETTINGS}
     mine |= {
-        "the model": repr(source.checkpoint.config),
-        "the stored scheme": source.checkpoint.scheme,
+        "the model": repr(loader.checkpoint.config),
+        "the stored scheme": loader.checkpoint.scheme,
         "the dtype": layout.backend.dtype.name,
     }
     mine |= {name: version(name) for name in ("jetllama", "jax")}
     mine["the number of devices"] = jax.local_device_count()
     mine["the number of cache pages that fit (see --cache_tokens)"] = layout.pages
-    mine["the room for adapters (see --max_loras)"] = layout.adapter_places
-    mine["a checksum of the weights"] = source.checkpoint.checksum()
+    mine["the room for adapters (see --max_loras)"] = layout.lora_slots
+    mine["a checksum of the weights"] = loader.checkpoint.checksum()
     _store().key_value_set(f"jetllama/settings/{global_state.process_id}", json.dumps(mine))
     hosts = range(global_state.num_processes)
     first, *others = [
@@ -179,16 +179,16 @@ def _share_key() -> bytes:
     return np.asarray(multihost_utils.broadcast_one_to_all(own, is_source=is_leader())).tobytes()
 
 
-def _load(kind: type[HostT], source: Source) -> HostT:
+def _load(kind: type[HostT], loader: ModelLoader) -> HostT:
     """This host's shards, compiled. Returns when every host is ready."""
-    layout = source.layout(list(jax.devices()))
-    _agree(source, layout)
+    layout = loader.layout(list(jax.devices()))
+    _agree(loader, layout)
     if len({device.process_index for device in layout.mesh.devices.flat}) < jax.process_count():
         raise ConfigError(
             f"the model splits over {layout.partition.devices} of {jax.device_count()} devices, which "
             "leaves a host idle; use fewer hosts, or change --tensor_parallel"
         )
-    loaded = source.load(layout)
+    loaded = loader.load(layout)
     runner = kind(layout, loaded.model, loaded.profiler)
     runner.load_seconds = loaded.load_seconds
     warm_up([(runner, *program) for program in runner.step_programs()])
@@ -229,8 +229,8 @@ class Leader(_Host):
             raise StepError("hosts cannot be brought back in step after a failure")
         return super().new_state()
 
-    def launch(self, state: State, calls: list[Call]) -> list[jax.Array]:
-        self._send(encode_calls(calls))
+    def launch(self, state: State, calls: list[PackedOperation]) -> list[jax.Array]:
+        self._send(encode_step(calls))
         return super().launch(state, calls)
 
     def dismiss(self) -> None:
@@ -246,12 +246,12 @@ def _receive(number: int) -> bytes:
                 raise
 
 
-def load_leader(source: Source) -> Leader:
-    return _load(Leader, source)
+def load_leader(loader: ModelLoader) -> Leader:
+    return _load(Leader, loader)
 
 
-def load_follower(source: Source) -> _Host:
-    return _load(_Host, source)
+def load_follower(loader: ModelLoader) -> _Host:
+    return _load(_Host, loader)
 
 
 def follow(runner: _Host) -> None:
@@ -262,6 +262,6 @@ def follow(runner: _Host) -> None:
     for number in count():
         if (message := runner.cipher.decrypt(number, _receive(number))) == _STOP:
             return
-        outputs = runner.launch(state, decode_calls(message))
+        outputs = runner.launch(state, decode_step(message))
         jax.block_until_ready(previous)  # A failure on this host must not go unnoticed.
         previous = outputs

@@ -4,14 +4,14 @@ import safetensors.numpy
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
-from jetllama.engine.operations import Call
+from jetllama.engine.operations import PackedOperation
 from jetllama.errors import StepError
 
 KEY_BYTES = 32
 _NONCE_BYTES = 12
 
 
-def encode_calls(calls: list[Call]) -> bytes:
+def encode_step(calls: list[PackedOperation]) -> bytes:
     """Each array's name says which call it is for, and sorts in order."""
     arrays = {
         f"{place:05} {call.operation} {call.size} {argument:05}": array
@@ -21,11 +21,11 @@ def encode_calls(calls: list[Call]) -> bytes:
     return safetensors.numpy.save(arrays)
 
 
-def decode_calls(message: bytes) -> list[Call]:
-    calls: dict[str, Call] = {}
+def decode_step(message: bytes) -> list[PackedOperation]:
+    calls: dict[str, PackedOperation] = {}
     for name, array in sorted(safetensors.numpy.load(message).items()):
         place, operation, size, _ = name.split()
-        calls.setdefault(place, Call(operation, int(size), [])).arrays.append(array)
+        calls.setdefault(place, PackedOperation(operation, int(size), [])).arrays.append(array)
     return list(calls.values())
 
 

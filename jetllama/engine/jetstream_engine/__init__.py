@@ -18,19 +18,19 @@ from jetllama.api.params import SamplingParams
 from jetllama.engine import programs
 from jetllama.engine.devices import find_devices, refuse_other_hosts
 from jetllama.engine.jetstream_engine.importing import import_jetstream
-from jetllama.engine.jetstream_engine.lora_handles import AdapterHandles
-from jetllama.engine.jetstream_engine.prefill import Earlier, Prefiller, Prefix, copy_to_slot
+from jetllama.engine.jetstream_engine.lora_handles import LoraHandles
+from jetllama.engine.jetstream_engine.prefill import CachedPrefix, Prefiller, Prefix, copy_to_slot
 from jetllama.engine.jetstream_engine.tokenizer import BOS_IF_NEEDED, VERBATIM, JetStreamTokenizer
 from jetllama.engine.layout import SPLIT, bucket_for, buckets
 from jetllama.engine.loading import memory
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.engine.loading.prefix_queues import Role
 from jetllama.engine.operations import ONLY_SIZE, State
 from jetllama.engine.runner import Runner, warm_up
 from jetllama.errors import ConfigError, RequestError
 from jetllama.models.decoder import Decoder
-from jetllama.scheduler.lora_slots import AdapterPlaces
-from jetllama.step import NO_TOKEN, Adapter, Options, Row, Span, Step, fed_from
+from jetllama.scheduler.lora_slots import LoraSlots
+from jetllama.step import NO_TOKEN, Adapter, Row, SamplingOptions, Span, Step, fed_from
 from jetllama.tokenization.tokenizer import Tokenizer
 from jetllama.util.arrays import ceil_div, round_up
 
@@ -45,13 +45,13 @@ class _Slot:
     prompt: int
     sent: int  # Tokens that the orchestrator has. At 0, the first is waiting in `sampler.last`.
     options: bytes
-    adapter_place: int
+    lora_slot: int
 
 
 @dataclass
 class DecodeState:
     device: State
-    adapters: AdapterPlaces
+    adapters: LoraSlots
     slots: dict[int, _Slot] = field(default_factory=dict)
 
     def replace(self, *, lora_state: Any) -> "DecodeState":
@@ -93,22 +93,22 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
     use_chunked_prefill = True  # JetStream's prefix cache works only with this.
 
     def __init__(
-        self, runner: Runner, tokenizer: Tokenizer, options: Options | None = None
+        self, runner: Runner, tokenizer: Tokenizer, options: SamplingOptions | None = None
     ) -> None:
         self.runner = runner
         self.layout = runner.layout
         self.tokenizer = tokenizer
         self._loaded = runner.model
-        self._options = options or Options()
+        self._options = options or SamplingOptions()
         self._stops = np.array(sorted(tokenizer.stop_ids), np.int32)
         # Later JetStreams send the client even an invalid row's token, so it is a stop token.
         self._filler = min(tokenizer.stop_ids, default=0)
         self._random = np.random.default_rng()
         self._prefiller = Prefiller(self.layout, runner.model)
-        self._handles = AdapterHandles(self.layout)
+        self._handles = LoraHandles(self.layout)
         self._applied: Adapter | None = None  # For the prefill that comes next.
         # Every slot may have an adapter of its own, since no request can be made to wait.
-        self._with_adapters = replace(self.layout, adapter_places=self.layout.sequences)
+        self._with_adapters = replace(self.layout, lora_slots=self.layout.sequences)
 
     @classmethod
     def create(
@@ -137,10 +137,10 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         refuse_other_hosts(devices)
         # An engine that has all the devices leaves none for another to prefill or generate on.
         role = Role.INTERLEAVED if len(devices) == jax.local_device_count() else Role.UNKNOWN
-        source = Source.open(config)
-        tokenizer = source.tokenizer()
-        runner = source.load(source.layout(devices, role))
-        return cls(runner, tokenizer, Options.sampling(temperature, top_k, top_p))
+        loader = ModelLoader.open(config)
+        tokenizer = loader.tokenizer()
+        runner = loader.load(loader.layout(devices, role))
+        return cls(runner, tokenizer, SamplingOptions.sampling(temperature, top_k, top_p))
 
     def warm_up(self, prefill: bool = True, generate: bool = True) -> None:
         """Compiles all that serving will run. JetStream's own warm-up steps no filled slot."""
@@ -155,7 +155,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
                 largest = bucket_for(sizes, layout.sequences)
                 work += [(runner, lowering, n) for n in sizes if n <= largest]
             work += [(runner, programs.lower_insert, pages) for pages in self._prefiller.sizes]
-            if layout.adapter_places:
+            if layout.lora_slots:
                 work += [(runner, programs.lower_load_adapter, ONLY_SIZE)]
             self.generate(None, self.init_decode_state())
         warm_up(work)
@@ -202,7 +202,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         return JetStreamTokenizer(self.tokenizer)
 
     def init_decode_state(self, *_: Any, **__: Any) -> DecodeState:
-        return DecodeState(self.runner.new_state(), AdapterPlaces(self.layout.sequences))
+        return DecodeState(self.runner.new_state(), LoraSlots(self.layout.sequences))
 
     def load_single_adapter(self, adapter_path: str) -> tuple[Any, dict[str, Any]]:
         return self._handles.issue(adapter_path)
@@ -257,7 +257,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         else:
             ids = np.asarray(existing_prefix.common_prefix_tokens).tolist() + new
             prompt = self._prompt(ids, was_cut=len(ids) == _LONGEST_PREFILL or not new)
-            earlier = Earlier(existing_prefix.cache, length=len(prompt) - len(new))
+            earlier = CachedPrefix(existing_prefix.cache, length=len(prompt) - len(new))
         seeds = self._random.integers(1 << 32, size=num_samples)
         options = tuple(self._options._replace(seed_low=int(seed)).pack() for seed in seeds)
         prefix = self._prefiller.run(prompt, options, self._applied, earlier)
@@ -303,25 +303,27 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
             if not 0 <= slot < self.layout.sequences:
                 raise IndexError(f"slot {slot} is not one of this engine's {self.layout.sequences}")
             if slot in decode_state.slots:
-                decode_state.adapters.release(decode_state.slots[slot].adapter_place)
-            place = self._hold(prefix.adapter, decode_state)
+                decode_state.adapters.release(decode_state.slots[slot].lora_slot)
+            lora_slot = self._hold(prefix.adapter, decode_state)
             sample = index % len(prefix.options)
-            copy_to_slot(self.runner, decode_state.device, prefix.pool, slot, prefix.tokens[sample])
-            decode_state.slots[slot] = _Slot(prefix.length, sent, prefix.options[sample], place)
+            copy_to_slot(
+                self.runner, decode_state.device, prefix.kv_cache, slot, prefix.tokens[sample]
+            )
+            decode_state.slots[slot] = _Slot(prefix.length, sent, prefix.options[sample], lora_slot)
         return decode_state
 
     def _hold(self, adapter: Adapter | None, decode_state: DecodeState) -> int:
         """The adapter's place. Unless the config asked for them, the first adapter makes the places."""
         state = decode_state.device
-        if adapter is not None and not self.runner.layout.adapter_places:
+        if adapter is not None and not self.runner.layout.lora_slots:
             self.runner = Runner(self._with_adapters, self.runner.model, self.runner.profiler)
-        if self.runner.layout.adapter_places and not state.adapters:
+        if self.runner.layout.lora_slots and not state.adapters:
             state.adapters = self.runner.new_bank()
         step = Step()
-        place = decode_state.adapters.hold(adapter, step.preparations)
+        lora_slot = decode_state.adapters.hold(adapter, step.preparations)
         if step.preparations:
             self.runner.run(state, step)
-        return place
+        return lora_slot
 
     def generate(
         self, params: Decoder | None, decode_state: DecodeState, sampler: Any = None
@@ -345,7 +347,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
                 )
                 used = ceil_div(length, self.layout.page_size)
                 pages = array("i", range(index * width, index * width + used))
-                spans.append(Span([fed_from(index)], length, pages, slot.adapter_place))
+                spans.append(Span([fed_from(index)], length, pages, slot.lora_slot))
             slot.sent += 1
             counts[index] = slot.sent
         if spans:

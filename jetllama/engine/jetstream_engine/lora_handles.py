@@ -20,7 +20,7 @@ from jetllama.util.files import open_folder
 _KEPT_PER_SLOT = 2  # Adapters in the host's memory. We are not told when one is unloaded.
 
 
-class AdapterHandles:
+class LoraHandles:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._issued: list[tuple[str, bytes]] = []  # Each handle's path and digest.

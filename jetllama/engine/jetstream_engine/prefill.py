@@ -1,4 +1,4 @@
-"""Runs a prompt in a small pool of its own, which `insert` later copies to a slot."""
+"""Runs a prompt in a small cache of its own, which `insert` later copies to a slot."""
 
 from array import array
 from dataclasses import replace
@@ -13,7 +13,7 @@ from jetllama.engine import programs
 from jetllama.engine.layout import Layout, buckets
 from jetllama.engine.operations import ONLY_SIZE, Lowering, State
 from jetllama.engine.runner import Runner
-from jetllama.kernels.batch import Pool
+from jetllama.kernels.batch import KVCache
 from jetllama.models.decoder import Decoder
 from jetllama.step import NO_ADAPTER, NO_TOKEN, Adapter, LoadAdapter, Row, Span, Step, StepOutput
 from jetllama.util.arrays import Leaf, ceil_div
@@ -24,7 +24,7 @@ _SHORTEST_PREFIX = 256  # Tokens. Each size of Prefix is compiled, and a small o
 class Cache(TypedDict):
     """What JetStream passes from chunk to chunk, and keeps in its prefix cache. Arrays alone."""
 
-    pool: Pool
+    kv_cache: KVCache
     length: Leaf  # How many tokens were written to it.
     adapter: Leaf  # The digest of the one that they went through.
 
@@ -34,9 +34,9 @@ def _digest(adapter: Adapter | None) -> Leaf:
 
 
 class Prefix(struct.PyTreeNode):
-    """A prompt's own small pool. It shares nothing, so it can be deleted or moved to another mesh."""
+    """A prompt's own small cache. It shares nothing, so it can be deleted or moved to another mesh."""
 
-    pool: Pool
+    kv_cache: KVCache
     tokens: tuple[int, ...] = struct.field(pytree_node=False)  # The first of each sample.
     length: int = struct.field(pytree_node=False)  # 0 if the prompt was refused.
     options: tuple[bytes, ...] = struct.field(pytree_node=False)
@@ -47,10 +47,10 @@ class Prefix(struct.PyTreeNode):
         if key != "cache":
             raise KeyError(key)
         length = np.array(self.length, np.int32)
-        return Cache(pool=self.pool, length=length, adapter=_digest(self.adapter))
+        return Cache(kv_cache=self.kv_cache, length=length, adapter=_digest(self.adapter))
 
 
-class Earlier(NamedTuple):
+class CachedPrefix(NamedTuple):
     """A cache that is said to hold the first `length` tokens of a prompt."""
 
     cache: Cache
@@ -62,17 +62,17 @@ class Earlier(NamedTuple):
         return same_adapter and 0 < self.length <= int(self.cache["length"])
 
 
-def _pages(pool: Pool) -> int:
-    return len(pool[0].values)
+def _pages(kv_cache: KVCache) -> int:
+    return len(kv_cache[0].values)
 
 
 class Prefiller:
-    """It has a runner for each size of pool. With adapters, they share one place for the newest."""
+    """It has a runner for each size of cache. With adapters, they share one place for the newest."""
 
     def __init__(self, layout: Layout, model: Decoder) -> None:
         longest = ceil_div(layout.context, layout.page_size)
         self.sizes = buckets(_SHORTEST_PREFIX // layout.page_size, longest)  # In pages.
-        self.takes_adapters = layout.adapter_places > 0
+        self.takes_adapters = layout.lora_slots > 0
         self._runners = [Runner(self._layout(layout, pages), model) for pages in self.sizes]
         self._bank: list[jax.Array] | None = None
         self._loaded: Adapter | None = None
@@ -88,7 +88,7 @@ class Prefiller:
             step_tokens=tokens,
             sample_rows=1,
             fewest_tokens=min(64, tokens),
-            adapter_places=int(self.takes_adapters),
+            lora_slots=int(self.takes_adapters),
         )
 
     def use_weights(self, model: Decoder) -> None:
@@ -122,7 +122,7 @@ class Prefiller:
         prompt: list[int],
         options: tuple[bytes, ...],
         adapter: Adapter | None,
-        earlier: Earlier | None,
+        earlier: CachedPrefix | None,
     ) -> Prefix:
         """There is a sample for each of `options`. An empty prompt gives none of them a token."""
         if not (prompt and earlier and earlier.usable(adapter)):
@@ -130,24 +130,24 @@ class Prefiller:
         runner, state = self._start(len(prompt), adapter, earlier)
         chunk = runner.layout.step_tokens
         pages = array("i", range(runner.layout.pages))
-        place = NO_ADAPTER if adapter is None else 0
+        lora_slot = NO_ADAPTER if adapter is None else 0
         tokens: list[int] = []
         for start in range(earlier.length if earlier else 0, len(prompt), chunk):
             tokens = prompt[start : start + chunk]
-            runner.run(state, Step([Span(tokens, start + len(tokens), pages, place)]))
+            runner.run(state, Step([Span(tokens, start + len(tokens), pages, lora_slot)]))
 
         def first_token(packed: bytes) -> int:
             row = Row(hidden=len(tokens) - 1, position=len(prompt), options=packed)
             return int(StepOutput.read(runner.run(state, Step(rows=[row]))).tokens[0])
 
         first = tuple(first_token(packed) if prompt else NO_TOKEN for packed in options)
-        return Prefix(state.pool, first, len(prompt), options, adapter)
+        return Prefix(state.kv_cache, first, len(prompt), options, adapter)
 
     def _start(
-        self, length: int, adapter: Adapter | None, earlier: Earlier | None
+        self, length: int, adapter: Adapter | None, earlier: CachedPrefix | None
     ) -> tuple[Runner, State]:
-        """A new pool, with a copy of the earlier one in it, since that may be used again."""
-        least = _pages(earlier.cache["pool"]) if earlier else 0
+        """A new cache, with a copy of the earlier one in it, since that may be used again."""
+        least = _pages(earlier.cache["kv_cache"]) if earlier else 0
         runner = next(
             r for r in self._runners if r.layout.length >= length and r.layout.pages >= least
         )
@@ -159,14 +159,16 @@ class Prefiller:
             self._bank = state.adapters
             self._loaded = adapter
         if earlier:
-            copy_to_slot(runner, state, earlier.cache["pool"], slot=0, token=0)
+            copy_to_slot(runner, state, earlier.cache["kv_cache"], slot=0, token=0)
         return runner, state
 
 
-def copy_to_slot(runner: Runner, state: State, pool: Pool, slot: int, token: int) -> None:
-    """Writes a small pool over a slot's pages, and makes `token` the slot's newest."""
-    placed: Any = jax.device_put(pool, state.pool[0].values.sharding)
-    program = runner.program(programs.lower_insert, _pages(pool))
+def copy_to_slot(runner: Runner, state: State, kv_cache: KVCache, slot: int, token: int) -> None:
+    """Writes a small cache over a slot's pages, and makes `token` the slot's newest."""
+    placed: Any = jax.device_put(kv_cache, state.kv_cache[0].values.sharding)
+    program = runner.program(programs.lower_insert, _pages(kv_cache))
     newest = np.array([token], np.int32)
-    state.pool, last = program(state.pool, state.sampler.last, placed, newest, np.int32(slot))
+    state.kv_cache, last = program(
+        state.kv_cache, state.sampler.last, placed, newest, np.int32(slot)
+    )
     state.sampler = state.sampler.replace(last=last)

@@ -109,7 +109,7 @@ def remedies(config: EngineConfig, plan: Planner, memory: int) -> list[str]:
 
 
 def _cut_to_fit(config: EngineConfig, plan: Planner, memory: int) -> Layout:
-    """The longest sequence that fits, with a pool for that one alone."""
+    """The longest sequence that fits, with a cache for that one alone."""
 
     def alone(length: int) -> EngineConfig:
         return replace(config, max_cache_length=length, cache_tokens=length)
@@ -128,9 +128,9 @@ def _cut_to_fit(config: EngineConfig, plan: Planner, memory: int) -> Layout:
 
 
 def fit(config: EngineConfig, plan: Planner, memory: int | None, whole: bool) -> Layout:
-    """Caps the pool at what fits, unless it must be `whole`; refuses what cannot run.
+    """Caps the cache at what fits, unless it must be `whole`; refuses what cannot run.
 
-    A length that was left to us is cut to the pool.
+    A length that was left to us is cut to the cache.
     """
     layout = plan(config)
     if config.max_cache_length is None:
@@ -138,7 +138,7 @@ def fit(config: EngineConfig, plan: Planner, memory: int | None, whole: bool) ->
             return fit(with_even_shares(config, layout.model), plan, memory, whole=True)
         if memory is not None and pages_that_fit(layout, memory) < layout.table_width:
             return _cut_to_fit(config, plan, memory)
-    if whole and not layout.whole_pool:
+    if whole and not layout.whole_cache:
         raise ConfigError("JetStream's orchestrator needs the whole cache; drop --cache_tokens")
     if memory is None:
         return layout

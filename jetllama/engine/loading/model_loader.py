@@ -44,14 +44,14 @@ def _base_of(adapter: PeftAdapter) -> Checkpoint:
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelLoader:
     """A checkpoint that has been opened and checked, but not yet read."""
 
     config: EngineConfig
     checkpoint: Checkpoint
 
     @classmethod
-    def open(cls, config: EngineConfig) -> "Source":
+    def open(cls, config: EngineConfig) -> "ModelLoader":
         path = config.checkpoint_path
         if config.random_weights and path is None and (config.model or config.size):
             return cls(config, RandomCheckpoint(find_preset(config.model, config.size)))
@@ -67,13 +67,13 @@ class Source:
             )
         return cls(config, checkpoint)
 
-    def merging(self, adapter: PeftAdapter) -> "Source":
+    def merging(self, adapter: PeftAdapter) -> "ModelLoader":
         """With the adapter in its weights. One that was saved with a tokenizer brings that too."""
         config = self.config
         check_preset(self.checkpoint.config, config.model, config.size)
         if not config.tokenizer_path and has_tokenizer(adapter.folder):
             config = replace(config, tokenizer_path=adapter.folder.location)
-        return Source(config, MergedCheckpoint(self.checkpoint, adapter))
+        return ModelLoader(config, MergedCheckpoint(self.checkpoint, adapter))
 
     def tokenizer(self) -> Tokenizer:
         return self._tokenizer
@@ -114,18 +114,18 @@ class Source:
 
     @cached_property
     def _draft_checkpoint(self) -> Checkpoint:
-        draft = Source.open(EngineConfig(self.config.draft_checkpoint_path))
+        draft = ModelLoader.open(EngineConfig(self.config.draft_checkpoint_path))
         if self.config.random_weights:
             return RandomCheckpoint(draft.checkpoint.config)
         check_same_vocabulary(self.tokenizer(), draft.tokenizer())
         draft.checkpoint.open_weights()
         return draft.checkpoint
 
-    def draft(self, large: Layout) -> tuple["Source", Layout]:
+    def draft(self, large: Layout) -> tuple["ModelLoader", Layout]:
         """The draft model, on as many of the large one's devices as it can use."""
         checkpoint = self._draft_checkpoint
-        source = Source(draft_config(self.config, large, checkpoint), checkpoint)
-        return source, source.planner(list(large.mesh.devices.flat))(source.config)
+        loader = ModelLoader(draft_config(self.config, large, checkpoint), checkpoint)
+        return loader, loader.planner(list(large.mesh.devices.flat))(loader.config)
 
     def planner(self, devices: list[Any], role: Role | None = None) -> memory.Planner:
         def plan(config: EngineConfig) -> Layout:

@@ -1,6 +1,6 @@
 """How many prefilled prompts JetStream's orchestrator can keep on an engine's devices.
 
-Each waits in a small pool of its own, outside the cache, until a slot is free. A burst of requests
+Each waits in pages of its own, outside the KV cache, until a slot is free. A burst of requests
 fills every queue, so the memory plan must have room for them all.
 """
 

@@ -21,12 +21,12 @@ from jetllama.engine.sampling.noise import gumbel
 from jetllama.engine.sampling.truncation import draw_from_nucleus, top_k_floor
 from jetllama.engine.sampling.vocab_shard import VocabShard
 from jetllama.step import (
+    HEADER_WORDS,
     NO_SLOT,
     NO_TARGET,
     OPTIONS_DTYPE,
-    PLACE_WORDS,
     TOP_CANDIDATES,
-    Options,
+    SamplingOptions,
 )
 
 MASK_WORD_BITS = 32  # A mask has a bit for each token, in words of this many.
@@ -35,7 +35,7 @@ IN_PROMPT = 1  # The lowest bit says whether the prompt has the token.
 ONE_USE = 2  # The bits above it count the token's uses in the answer.
 _ADJUSTED_AT_ONCE = 8  # Rows. With 32, the TPU compiler fetches all counts and bias in every step.
 
-Columns = Any  # An `Options` whose every field is an array, [rows, 1].
+Columns = Any  # An `SamplingOptions` whose every field is an array, [rows, 1].
 
 
 class SamplerState(struct.PyTreeNode):
@@ -49,12 +49,12 @@ class SamplerState(struct.PyTreeNode):
 def _unpack_options(rows: jax.Array) -> Columns:
     """Reads `OPTIONS_DTYPE` from packed rows, each run of fields of one type at a time."""
     columns: list[Any] = []
-    for dtype, names in groupby(Options._fields, key=OPTIONS_DTYPE.__getitem__):
-        start = PLACE_WORDS + len(columns)
+    for dtype, names in groupby(SamplingOptions._fields, key=OPTIONS_DTYPE.__getitem__):
+        start = HEADER_WORDS + len(columns)
         count = len(list(names))
         words = rows[:, start : start + count]
         columns += jnp.split(words.view(dtype) if dtype == np.float32 else words, count, axis=1)
-    return Options(*columns)
+    return SamplingOptions(*columns)
 
 
 def _hide_padding(shard: VocabShard, logits: jax.Array, vocab: int) -> jax.Array:
@@ -222,7 +222,7 @@ def sample(
     one over which the logits, the counts and the bias are split; the rest is whole on each device.
     """
     shard = VocabShard(logits.shape[1], axis)
-    _, positions, slots, targets = rows[:, :PLACE_WORDS].T
+    _, positions, slots, targets = rows[:, :HEADER_WORDS].T
     options = _unpack_options(rows)
     scores, logits = _mask(shard, logits, vocab, options, masks)
     scores = _adjust(scores, options, slots, state)

@@ -73,10 +73,12 @@ class CpuBackend(Backend):
         )
 
     def add_low_rank(
-        self, y: jax.Array, x: jax.Array, factors: LowRank, places: jax.Array
+        self, y: jax.Array, x: jax.Array, factors: LowRank, lora_slots: jax.Array
     ) -> jax.Array:
         call = jax.ffi.ffi_call("jetllama_low_rank", _floats(*y.shape), input_output_aliases={0: 0})
-        return call(y, x, factors.a, factors.b, places, widths=np.array(factors.widths, np.int64))
+        return call(
+            y, x, factors.a, factors.b, lora_slots, widths=np.array(factors.widths, np.int64)
+        )
 
     def _activation_terms(self, precise: bool) -> int:
         """The bytes that an activation keeps, at least, against integer weights. With 0 it is float."""

@@ -17,7 +17,7 @@ _Sums = tuple[jax.Array, jax.Array, jax.Array]
 def write(kv: jax.Array, pages: Pages, batch: Batch) -> Pages:  # kv: [T, K, 2, D]
     count, kv_heads, size = pages.values.shape[:3]
     page = jnp.where(batch.live, batch.table[batch.owners, batch.positions // size], count)
-    # With every leading axis indexed, XLA scatters in place and does not transpose the pool.
+    # With every leading axis indexed, XLA scatters in place and does not transpose the cache.
     index = page[:, None], jnp.arange(kv_heads), (batch.positions % size)[:, None]
     if pages.scales is None:
         return Pages(pages.values.at[index].set(kv.view(pages.values.dtype), mode="drop"), None)

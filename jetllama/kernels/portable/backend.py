@@ -40,9 +40,11 @@ class PortableBackend(Backend):
         return operations.grouped_matmul(x, weights, experts, operations.precision_for(self.dtype))
 
     def add_low_rank(
-        self, y: jax.Array, x: jax.Array, factors: LowRank, places: jax.Array
+        self, y: jax.Array, x: jax.Array, factors: LowRank, lora_slots: jax.Array
     ) -> jax.Array:
-        return operations.add_low_rank(y, x, factors, places, operations.precision_for(self.dtype))
+        return operations.add_low_rank(
+            y, x, factors, lora_slots, operations.precision_for(self.dtype)
+        )
 
     def lookup(self, weight: PackedMatrix, ids: jax.Array) -> jax.Array:
         return operations.lookup(weight, ids, self.activation_dtype)

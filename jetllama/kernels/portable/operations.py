@@ -62,13 +62,13 @@ def add_low_rank(
     y: jax.Array,
     x: jax.Array,
     factors: LowRank,
-    places: jax.Array,
+    lora_slots: jax.Array,
     precision: jax.lax.Precision | None,
 ) -> jax.Array:
     """Every row meets every adapter, and keeps its own. So there are two matmuls, and no gather."""
     count, projections, rank, _ = factors.a.shape
     hidden = matmul(x, factors.a.reshape(count * projections * rank, -1), False, precision)
-    mine = places[:, None] == jnp.arange(count)
+    mine = lora_slots[:, None] == jnp.arange(count)
     hidden = jnp.where(mine[..., None, None], hidden.reshape(-1, count, projections, rank), 0)
     columns = jnp.split(factors.b.reshape(count * rank, -1), np.cumsum(factors.widths)[:-1], axis=1)
     changes = [

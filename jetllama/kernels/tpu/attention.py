@@ -18,7 +18,7 @@ from jetllama.util.arrays import pad_to
 def attend(
     qkv: jax.Array,
     rotation: jax.Array,
-    pool: Pages,
+    kv_cache: Pages,
     batch: Batch,
     geometry: Geometry,
     launch: Launch,
@@ -28,8 +28,8 @@ def attend(
     columns = pad_to(to_columns(qkv, geometry), size)
     turns = turns_of(pad_to(rotation, size), geometry)
     tokens = Tokens.of(batch, size)
-    pool = cache_write.write(columns, turns, pool, batch, tokens, geometry, launch)
-    out = decode.attend(columns, turns, pool, batch, tokens, geometry, launch)
-    out = prefill.attend(columns, turns, out, pool, batch, tokens, geometry, launch)
+    kv_cache = cache_write.write(columns, turns, kv_cache, batch, tokens, geometry, launch)
+    out = decode.attend(columns, turns, kv_cache, batch, tokens, geometry, launch)
+    out = prefill.attend(columns, turns, out, kv_cache, batch, tokens, geometry, launch)
     out = jnp.where(batch.live[:, None], out[: batch.size], 0)
-    return from_columns(out, geometry), pool
+    return from_columns(out, geometry), kv_cache

@@ -84,9 +84,11 @@ class TpuBackend(Backend):
         )
 
     def add_low_rank(
-        self, y: jax.Array, x: jax.Array, factors: LowRank, places: jax.Array
+        self, y: jax.Array, x: jax.Array, factors: LowRank, lora_slots: jax.Array
     ) -> jax.Array:
-        return operations.add_low_rank(y, x, factors, places, operations.precision_for(self.dtype))
+        return operations.add_low_rank(
+            y, x, factors, lora_slots, operations.precision_for(self.dtype)
+        )
 
     def lookup(self, weight: PackedMatrix, ids: jax.Array) -> jax.Array:
         rows = weight.rows if isinstance(weight, _TiedTable) else weight

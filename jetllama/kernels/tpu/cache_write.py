@@ -1,6 +1,6 @@
 """Turns new keys, quantizes them and their values, and writes them into their pages in place.
 
-XLA's own scatter would copy the pool. A DMA cannot write one row either, so the kernel *patches*: it
+XLA's own scatter would copy the cache. A DMA cannot write one row either, so the kernel *patches*: it
 reads the rows around the new ones, merges, and writes all back. A sequence that adds one token takes
 a *lone* patch of 8 rows. A longer one takes a patch for each strip that it touches.
 
@@ -98,13 +98,15 @@ class _Patcher:
     patches: _Patches
     buffers: _Buffers
     staged: _Scratch
-    pool: Pages
-    heads: Any  # The pool's KV heads that this grid step takes.
+    kv_cache: Pages
+    heads: Any  # The cache's KV heads that this grid step takes.
     first: Scalar
     count: Scalar
 
     @classmethod
-    def of(cls, patches: _Patches, buffers: _Buffers, staged: _Scratch, pool: Pages) -> "_Patcher":
+    def of(
+        cls, patches: _Patches, buffers: _Buffers, staged: _Scratch, kv_cache: Pages
+    ) -> "_Patcher":
         heads = staged.rows.shape[0]
         tile = pl.program_id(1)
         first = patches.bounds[tile]
@@ -112,8 +114,8 @@ class _Patcher:
             patches,
             buffers,
             staged,
-            pool,
-            heads=heads_of_step(pool, pl.program_id(0), heads),
+            kv_cache,
+            heads=heads_of_step(kv_cache, pl.program_id(0), heads),
             first=first,
             count=patches.bounds[tile + 1] - first,
         )
@@ -125,17 +127,17 @@ class _Patcher:
     def is_partial(self, index: Scalar) -> Scalar:
         return self.patches.count[self.first + index] < self.height
 
-    def _in_pool(self, index: Scalar) -> Pages:
+    def _in_cache(self, index: Scalar) -> Pages:
         page, slot = self.patches.page[self.first + index], self.patches.slot[self.first + index]
         top = pl.multiple_of(slot & -self.height, self.height)
-        return part_of_page(self.pool, page, self.heads, top, self.height)
+        return part_of_page(self.kv_cache, page, self.heads, top, self.height)
 
     def start_read(self, index: Scalar, buffer: Scalar, semaphore: Scalar) -> None:
         target = at(self.buffers.patches, buffer)
-        start_copy(self._in_pool(index), target, self.buffers.read.at[semaphore])
+        start_copy(self._in_cache(index), target, self.buffers.read.at[semaphore])
 
     def start_write(self, index: Scalar, buffer: Scalar) -> None:
-        start_copy(at(self.buffers.patches, buffer), self._in_pool(index), self.buffers.written)
+        start_copy(at(self.buffers.patches, buffer), self._in_cache(index), self.buffers.written)
 
     def await_writes(self, count: Scalar) -> None:
         await_several(self.buffers.patches, count, self.buffers.written)
@@ -264,14 +266,14 @@ def _kernel(
     keys: Ref,
     values: Ref,
     turns: Ref,
-    _: Pages,  # The same memory as `pool`.
-    pool: Pages,
+    _: Pages,  # The same memory as `kv_cache`.
+    kv_cache: Pages,
     scratch: _Scratch,
     *,
     geometry: Geometry,
 ) -> None:
-    lone = _Patcher.of(work.lone, scratch.lone, scratch, pool)
-    strips = _Patcher.of(work.strips, scratch.strips, scratch, pool)
+    lone = _Patcher.of(work.lone, scratch.lone, scratch, kv_cache)
+    strips = _Patcher.of(work.strips, scratch.strips, scratch, kv_cache)
     _for_each_group(lone, partial(_read_lone, lone))
     _read_strips(strips, done=0)
     _stage(keys, values, turns, scratch, geometry)
@@ -335,7 +337,7 @@ def _scratch_for(geometry: Geometry, heads: int, tile: int, sequences: int) -> _
 def write(
     columns: jax.Array,
     turns: jax.Array,
-    pool: Pages,
+    kv_cache: Pages,
     batch: Batch,
     tokens: Tokens,
     geometry: Geometry,
@@ -352,7 +354,7 @@ def write(
 
     work = _list_work(tokens, batch, tile, geometry.page_size)
     inputs = (work, columns, columns, turns)
-    first_of_pool = len(jax.tree.leaves(inputs))
+    first_of_cache = len(jax.tree.leaves(inputs))
     written: Pages = launch.call(
         partial(_kernel, geometry=geometry),
         name="write_pages",
@@ -362,11 +364,11 @@ def write(
             block_from(steps * geometry.group),  # Keys come after the queries,
             block_from(steps * (geometry.group + 1)),  # and values after the keys.
             pl.BlockSpec((2, tile, geometry.register_lanes), lambda _, tile, __: (0, tile, 0)),
-            left_in_place(pool),
+            left_in_place(kv_cache),
         ],
-        out_specs=left_in_place(pool),
-        out_shape=launch.result_in_hbm(pool),
+        out_specs=left_in_place(kv_cache),
+        out_shape=launch.result_in_hbm(kv_cache),
         scratch=_scratch_for(geometry, heads, tile, batch.sequences),
-        aliases={first_of_pool + n: n for n in range(len(jax.tree.leaves(pool)))},
-    )(*inputs, launch.in_hbm(pool))
+        aliases={first_of_cache + n: n for n in range(len(jax.tree.leaves(kv_cache)))},
+    )(*inputs, launch.in_hbm(kv_cache))
     return written

@@ -1,4 +1,4 @@
-"""DMAs between the pool and VMEM. Each takes `Pages` of refs, and moves values and scales alike.
+"""DMAs between the cache and VMEM. Each takes `Pages` of refs, and moves values and scales alike.
 
 A DMA adds its size to a semaphore, and a wait takes the size of its refs away. So one wait can stand
 for many DMAs, and is given a part of the buffers that is as large as they were together.
@@ -38,18 +38,18 @@ def first_rows(strip: Pages, rows: Scalar) -> Pages:
     return Pages(strip.values.at[:, pl.ds(0, rows)], strip.scales)
 
 
-def heads_of_step(pool: Pages, step: Scalar, heads: int) -> Any:
+def heads_of_step(kv_cache: Pages, step: Scalar, heads: int) -> Any:
     """A grid step's slice of the KV heads. Where it is all of them, no DMA's address depends on it."""
-    return slice(None) if heads == pool.values.shape[1] else pl.ds(step * heads, heads)
+    return slice(None) if heads == kv_cache.values.shape[1] else pl.ds(step * heads, heads)
 
 
-def part_of_page(pool: Pages, page: Scalar, heads: Any, slot: Scalar, rows: Scalar) -> Pages:
+def part_of_page(kv_cache: Pages, page: Scalar, heads: Any, slot: Scalar, rows: Scalar) -> Pages:
     """`rows` rows from `slot` on, and the scales of the strip that they are in."""
-    values = pool.values.at[page, heads, pl.ds(slot, rows)]
-    if pool.scales is None or pool.scales.shape[-1] == STRIP:
-        return Pages(values, None if pool.scales is None else pool.scales.at[page, heads])
+    values = kv_cache.values.at[page, heads, pl.ds(slot, rows)]
+    if kv_cache.scales is None or kv_cache.scales.shape[-1] == STRIP:
+        return Pages(values, None if kv_cache.scales is None else kv_cache.scales.at[page, heads])
     lanes = pl.ds(pl.multiple_of(quotient(slot, STRIP) * STRIP, STRIP), STRIP)
-    return Pages(values, pool.scales.at[page, heads, :, lanes])
+    return Pages(values, kv_cache.scales.at[page, heads, :, lanes])
 
 
 def locate(table: Ref, table_row: Scalar, strip: Scalar, page_size: int) -> tuple[Scalar, Scalar]:

@@ -140,10 +140,10 @@ class _Stream:
 
     panel: Panel
     work: _Work
-    pool: Pages
+    kv_cache: Pages
     scratch: _Scratch
     tile: int
-    pool_heads: Any  # The pool's KV heads that this grid step takes.
+    cache_heads: Any  # The cache's KV heads that this grid step takes.
     end: Scalar  # Of the tile's entries.
 
     @property
@@ -207,7 +207,7 @@ class _Stream:
     ) -> None:
         rows = pl.multiple_of(filled, self.cut_unit) if self.cuts_strips else STRIP
         page, slot = locate(self.work.table, table_row, strip, self.panel.geometry.page_size)
-        source = part_of_page(self.pool, page, self.pool_heads, slot, rows)
+        source = part_of_page(self.kv_cache, page, self.cache_heads, slot, rows)
         target = first_rows(at(self.scratch.strips, buffer, place), rows)
         start_copy(source, target, self.scratch.arrived.at[buffer])
 
@@ -289,7 +289,7 @@ def _kernel(
     work: _Work,
     queries: Ref,
     turns: Ref,
-    pool: Pages,
+    kv_cache: Pages,
     out: Ref,
     scratch: _Scratch,
     *,
@@ -301,10 +301,10 @@ def _kernel(
     stream = _Stream(
         panel,
         work,
-        pool,
+        kv_cache,
         scratch,
         tile,
-        pool_heads=heads_of_step(pool, pl.program_id(2), heads),
+        cache_heads=heads_of_step(kv_cache, pl.program_id(2), heads),
         end=work.bounds[tile_index + 1],
     )
 
@@ -378,7 +378,7 @@ def _scratch_for(panel: Panel, heads: int, tile: int, per_trip: int, ring: int) 
 def attend(
     columns: jax.Array,
     turns: jax.Array,
-    pool: Pages,
+    kv_cache: Pages,
     batch: Batch,
     tokens: Tokens,
     geometry: Geometry,
@@ -410,10 +410,10 @@ def attend(
             pl.BlockSpec(
                 (2, tile, geometry.register_lanes), lambda core, n, *_: (0, n * cores + core, 0)
             ),
-            left_in_place(pool),
+            left_in_place(kv_cache),
         ],
         out_specs=block,
         out_shape=launch.result((size, head_steps * lanes), geometry.dtype),
         scratch=_scratch_for(panel, heads, tile, per_trip, ring),
-    )(work, columns, turns, launch.in_hbm(pool))
+    )(work, columns, turns, launch.in_hbm(kv_cache))
     return out

@@ -59,18 +59,18 @@ class Launch:
             return _INTERPRETED_BANDWIDTH
         return int(pltpu.get_tpu_info().mem_bw_bytes_per_second)
 
-    def in_hbm(self, pool: Pages) -> Pages:
+    def in_hbm(self, kv_cache: Pages) -> Pages:
         """Left to itself, XLA copies a layer's scales to VMEM whole, to read a few of them."""
         if self.interpret:
-            return pool
+            return kv_cache
         pinned: Pages = jax.tree.map(
-            lambda array: pltpu.with_memory_space_constraint(array, pltpu.HBM), pool
+            lambda array: pltpu.with_memory_space_constraint(array, pltpu.HBM), kv_cache
         )
         return pinned
 
-    def result_in_hbm(self, pool: Pages) -> Pages:
+    def result_in_hbm(self, kv_cache: Pages) -> Pages:
         kind = jax.ShapeDtypeStruct if self.interpret else pltpu.HBM
-        shapes: Pages = jax.tree.map(lambda array: kind(array.shape, array.dtype), pool)
+        shapes: Pages = jax.tree.map(lambda array: kind(array.shape, array.dtype), kv_cache)
         return shapes
 
     def result(self, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -114,6 +114,6 @@ class Launch:
         )
 
 
-def left_in_place(pool: Pages) -> Any:
-    """The block specs of a pool that the kernel reaches by its own DMAs."""
-    return jax.tree.map(lambda _: pl.BlockSpec(memory_space=pl.ANY), pool)
+def left_in_place(kv_cache: Pages) -> Any:
+    """The block specs of a cache that the kernel reaches by its own DMAs."""
+    return jax.tree.map(lambda _: pl.BlockSpec(memory_space=pl.ANY), kv_cache)

@@ -133,7 +133,7 @@ class _Reach(NamedTuple):
 class _Visit:
     geometry: Geometry
     work: _Work
-    pool: Pages
+    kv_cache: Pages
     scratch: _Scratch
     entry: Scalar
 
@@ -154,12 +154,12 @@ class _Visit:
 
     def fetch(self, head_step: Scalar, block: Scalar, buffer: Scalar) -> None:
         reach, table_row = self.reach, self.work.table_row[self.entry]
-        heads = heads_of_step(self.pool, head_step, self.heads)
+        heads = heads_of_step(self.kv_cache, head_step, self.heads)
 
         def start(n: int) -> None:
             strip = reach.first_strip(block) + n
             page, slot = locate(self.work.table, table_row, strip, self.geometry.page_size)
-            source = part_of_page(self.pool, page, heads, slot, STRIP)
+            source = part_of_page(self.kv_cache, page, heads, slot, STRIP)
             start_copy(source, at(self.scratch.blocks, buffer, n), self.scratch.arrived.at[buffer])
 
         for n in range(_WIDEST_BLOCK):
@@ -265,7 +265,7 @@ def _kernel(
     work: _Work,
     queries: Ref,
     turns: Ref,
-    pool: Pages,
+    kv_cache: Pages,
     others: Ref,  # The results of other tokens, in the same memory as `out`.
     out: Ref,
     scratch: _Scratch,
@@ -276,7 +276,7 @@ def _kernel(
     visits, head_steps, cursor = work.visits[core], pl.num_programs(1), scratch.cursor
 
     def visit_number(number: Scalar) -> _Visit:
-        return _Visit(geometry, work, pool, scratch, _entry(work, core, number))
+        return _Visit(geometry, work, kv_cache, scratch, _entry(work, core, number))
 
     def fetch_next() -> Scalar:
         """Returns the buffer after the one that it fills, which holds the oldest block."""
@@ -366,7 +366,7 @@ def attend(
     columns: jax.Array,
     turns: jax.Array,
     others: jax.Array,
-    pool: Pages,
+    kv_cache: Pages,
     batch: Batch,
     tokens: Tokens,
     geometry: Geometry,
@@ -390,7 +390,7 @@ def attend(
         return 0, work.tile[_entry(work, core, index)], 0
 
     block = pl.BlockSpec((tile, lanes), place_of_queries)
-    inputs = (work, columns, turns, launch.in_hbm(pool))
+    inputs = (work, columns, turns, launch.in_hbm(kv_cache))
     out: jax.Array = launch.call(
         partial(_kernel, geometry=geometry),
         name="prefill_attention",
@@ -399,7 +399,7 @@ def attend(
         in_specs=[
             block,
             pl.BlockSpec((2, tile, geometry.register_lanes), place_of_turns),
-            left_in_place(pool),
+            left_in_place(kv_cache),
             block,
         ],
         out_specs=block,

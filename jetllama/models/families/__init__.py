@@ -1,6 +1,7 @@
 """The architectures that can be served, by the `model_type` of their config.json."""
 
 from jetllama.errors import ConfigError
+from jetllama.models.config import Family
 from jetllama.models.families import (
     gemma,
     gemma2,
@@ -16,7 +17,6 @@ from jetllama.models.families import (
     qwen3,
     smollm3,
 )
-from jetllama.models.family import Family
 
 FAMILIES = {
     family.name: family

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from jetllama.models.config import ModelConfig
+from jetllama.models.config import Family, ModelConfig, Settings
 from jetllama.models.config_json import (
     parse_activation,
     refuse_unless,
 )
 from jetllama.models.decoder import Decoder, Layer
 from jetllama.models.families import llama
-from jetllama.models.family import Family, Settings
 from jetllama.models.layers import (
     RMSNorm,
 )

@@ -11,7 +11,7 @@ from flax import struct
 
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
-from jetllama.models.config import ModelConfig
+from jetllama.models.config import Family, ModelConfig
 from jetllama.models.config_json import (
     parse_activation,
     parse_windows,
@@ -19,7 +19,6 @@ from jetllama.models.config_json import (
 )
 from jetllama.models.decoder import Decoder, Layer
 from jetllama.models.families import gemma, llama
-from jetllama.models.family import Family
 from jetllama.models.layers import (
     Attention,
     FeedForward,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from jetllama.models.config import ModelConfig
+from jetllama.models.config import Family, ModelConfig
 from jetllama.models.config_json import (
     parse_activation,
     parse_rope,
@@ -17,7 +17,6 @@ from jetllama.models.config_json import (
 )
 from jetllama.models.decoder import Decoder, Layer
 from jetllama.models.families import gemma, gemma2, llama
-from jetllama.models.family import Family
 from jetllama.models.rope import Rope
 from jetllama.models.tensors import Axis
 from jetllama.models.weights import Weights

@@ -8,7 +8,7 @@ from flax import struct
 
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
-from jetllama.models.config import ModelConfig
+from jetllama.models.config import Family, ModelConfig, Settings
 from jetllama.models.config_json import (
     longest_sequence,
     parse_activation,
@@ -17,7 +17,6 @@ from jetllama.models.config_json import (
     size_of,
 )
 from jetllama.models.decoder import Decoder
-from jetllama.models.family import Family, Settings
 from jetllama.models.layers import (
     Attention,
     Head,

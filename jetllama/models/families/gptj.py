@@ -7,14 +7,13 @@ from flax import struct
 
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
-from jetllama.models.config import ModelConfig
+from jetllama.models.config import Family, ModelConfig, Settings
 from jetllama.models.config_json import (
     parse_activation,
     refuse_unless,
     size_of,
 )
 from jetllama.models.decoder import Decoder
-from jetllama.models.family import Family, Settings
 from jetllama.models.layers import (
     Attention,
     Head,

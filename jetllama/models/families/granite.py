@@ -15,7 +15,7 @@ from flax import struct
 from jetllama.errors import ConfigError
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
-from jetllama.models.config import Experts, ModelConfig
+from jetllama.models.config import Experts, Family, ModelConfig
 from jetllama.models.config_json import (
     refuse_unless,
     size_of,
@@ -23,7 +23,6 @@ from jetllama.models.config_json import (
 from jetllama.models.decoder import Decoder, Layer
 from jetllama.models.experts import MixtureOfExperts
 from jetllama.models.families import llama
-from jetllama.models.family import Family
 from jetllama.models.layers import (
     FeedForward,
     Mlp,

@@ -8,7 +8,7 @@ from flax import struct
 
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
-from jetllama.models.config import ModelConfig
+from jetllama.models.config import Family, ModelConfig, Settings
 from jetllama.models.config_json import (
     longest_sequence,
     parse_rope,
@@ -17,7 +17,6 @@ from jetllama.models.config_json import (
     size_of,
 )
 from jetllama.models.decoder import Decoder, Layer
-from jetllama.models.family import Family, Settings
 from jetllama.models.layers import Attention, FeedForward, Head, Mlp, RMSNorm
 from jetllama.models.tensors import Axis
 from jetllama.models.weights import Projection, Weights

@@ -3,13 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from jetllama.models.config import ModelConfig
+from jetllama.models.config import Family, ModelConfig
 from jetllama.models.config_json import (
     parse_windows,
     refuse_unless,
 )
 from jetllama.models.families import llama
-from jetllama.models.family import Family
 
 _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from jetllama.models.config import Experts, ModelConfig
+from jetllama.models.config import Experts, Family, ModelConfig, Settings
 from jetllama.models.config_json import (
     parse_windows,
     refuse_unless,
@@ -13,7 +13,6 @@ from jetllama.models.config_json import (
 from jetllama.models.decoder import Layer
 from jetllama.models.experts import MixtureOfExperts
 from jetllama.models.families import llama
-from jetllama.models.family import Family, Settings
 from jetllama.models.tensors import Axis
 from jetllama.models.weights import Projection, Weights
 

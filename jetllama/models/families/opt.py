@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from jetllama.models.config import ModelConfig
+from jetllama.models.config import Family, ModelConfig, Settings
 from jetllama.models.config_json import (
     parse_activation,
     refuse_unless,
@@ -11,7 +11,6 @@ from jetllama.models.config_json import (
 )
 from jetllama.models.decoder import Decoder
 from jetllama.models.families.gpt_neox import NeoXLayer
-from jetllama.models.family import Family, Settings
 from jetllama.models.layers import (
     Attention,
     Head,

@@ -4,14 +4,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from jetllama.models.config import ModelConfig
+from jetllama.models.config import Family, ModelConfig, Settings
 from jetllama.models.config_json import (
     parse_windows,
     refuse_unless,
 )
 from jetllama.models.decoder import Layer
 from jetllama.models.families import llama
-from jetllama.models.family import Family, Settings
 from jetllama.models.weights import Weights
 
 DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from jetllama.models.config import Experts, ModelConfig
+from jetllama.models.config import Experts, Family, ModelConfig, Settings
 from jetllama.models.config_json import (
     refuse_unless,
     size_of,
@@ -12,7 +12,6 @@ from jetllama.models.config_json import (
 from jetllama.models.decoder import Layer
 from jetllama.models.experts import MixtureOfExperts
 from jetllama.models.families import llama, qwen2
-from jetllama.models.family import Family, Settings
 from jetllama.models.layers import (
     Mlp,
 )

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from jetllama.errors import ConfigError
-from jetllama.models.config import ModelConfig
+from jetllama.models.config import Family, ModelConfig
 from jetllama.models.config_json import (
     parse_windows,
     refuse_unless,
@@ -12,7 +12,6 @@ from jetllama.models.config_json import (
 )
 from jetllama.models.decoder import Decoder
 from jetllama.models.families import llama
-from jetllama.models.family import Family
 from jetllama.models.rope import NO_ROPE
 from jetllama.models.weights import Weights
 

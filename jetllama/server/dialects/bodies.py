@@ -8,7 +8,7 @@ from jetllama.errors import RequestError, UnsupportedError
 
 T = TypeVar("T")
 # A list that is refused at its first bad item. Otherwise each item makes an error of its own.
-Items = Annotated[list[T], Field(fail_fast=True)]
+FailFastList = Annotated[list[T], Field(fail_fast=True)]
 MISSPELT: Final = (
     "misspelt"  # A type of validation error, whose context has the `name` that was sent.
 )
@@ -19,7 +19,7 @@ def _without_point(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-Whole = Annotated[int, BeforeValidator(_without_point)]  # Some clients write 6 as 6.0.
+LenientInt = Annotated[int, BeforeValidator(_without_point)]  # Some clients write 6 as 6.0.
 
 
 class Body(BaseModel):

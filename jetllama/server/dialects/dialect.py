@@ -15,7 +15,7 @@ from jetllama.api.request import Request
 from jetllama.chat.conversation import Conversation
 from jetllama.chat.events import Event
 from jetllama.runtime.answers import Answers
-from jetllama.runtime.input_processor import Intake, naming_prompt
+from jetllama.runtime.input_processor import InputProcessor, naming_prompt
 from jetllama.server.dialects.bodies import AnyObject, Body
 from jetllama.server.dialects.response_store import ResponseStore
 from jetllama.tokenization.tokenizer import Tokenizer
@@ -42,7 +42,7 @@ def http_status(error: errors.JetllamaError) -> int:
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedModel:
     """What a dialect knows of the model. Each tenant has its own."""
 
     name: str
@@ -83,15 +83,15 @@ class Query:
     def has_chat(self) -> bool:
         return any(isinstance(prompt, Conversation) for prompt in self.prompts)
 
-    def requests(self, intake: Intake, tenant: str = "") -> list[Request]:
+    def requests(self, processor: InputProcessor, tenant: str = "") -> list[Request]:
         """A request for each prompt, tokenized and checked."""
         requests = []
         for index, prompt in enumerate(self.prompts):
             with naming_prompt(index, of=len(self.prompts)):
                 if isinstance(prompt, Conversation):
-                    requests.append(intake.chat(prompt, self.params))
+                    requests.append(processor.chat(prompt, self.params))
                 else:
-                    requests.append(intake.request(prompt, self.params, bos=self.bos))
+                    requests.append(processor.request(prompt, self.params, bos=self.bos))
             requests[-1].lora = self.lora
             requests[-1].tenant = tenant
         return requests
@@ -136,7 +136,7 @@ class HttpDialect(Dialect[str]):
     reply_type: ClassVar[type[Body]] = AnyObject
 
     @abstractmethod
-    def __init__(self, data: bytes, served: Served) -> None:
+    def __init__(self, data: bytes, served: ServedModel) -> None:
         """Parses a body, or raises a `RequestError`."""
 
     @abstractmethod

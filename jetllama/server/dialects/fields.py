@@ -13,7 +13,7 @@ from typing import Any
 from jetllama.api.params import SamplingParams
 
 logger = logging.getLogger(__name__)
-Lacking = Mapping[
+UnsupportedFields = Mapping[
     str, Collection[Any]
 ]  # Each field, and the values with which it asks for nothing.
 
@@ -36,7 +36,7 @@ HARMLESS = {
 }
 
 # What changes an answer in one of our APIs, or at another server. A route has only some of these.
-IN_REQUESTS: Lacking = {
+IN_REQUESTS: UnsupportedFields = {
     **{each.name: _EMPTY for each in fields(SamplingParams)},
     **dict.fromkeys(["n", "num_beams", "best_of", "length_penalty", "repetition_penalty"], (1,)),
     "skip_special_tokens": (True,),
@@ -65,7 +65,7 @@ IN_REQUESTS: Lacking = {
 }
 
 
-def lacking(*names: str) -> Lacking:
+def unsupported_fields(*names: str) -> UnsupportedFields:
     return dict.fromkeys(names, _EMPTY)
 
 

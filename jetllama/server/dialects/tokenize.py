@@ -1,10 +1,10 @@
 """The requests of `/tokenize` and `/detokenize`."""
 
 from jetllama.errors import RequestError
-from jetllama.runtime.input_processor import Intake
-from jetllama.server.dialects.bodies import Body, Items
+from jetllama.runtime.input_processor import InputProcessor
+from jetllama.server.dialects.bodies import Body, FailFastList
 from jetllama.server.dialects.dialect import Json
-from jetllama.server.dialects.fields import lacking
+from jetllama.server.dialects.fields import unsupported_fields
 from jetllama.server.dialects.openai.bodies import OpenAIBody
 from jetllama.server.dialects.openai.chat import ChatMessage, ConversationFields
 from jetllama.server.limits import MAX_DETOKENIZED
@@ -21,32 +21,32 @@ class DetokenizeReply(Body):
 
 
 class TokenizeBody(ConversationFields):
-    lacks = lacking("documents", "chat_template", "functions", "response_format")
+    unsupported = unsupported_fields("documents", "chat_template", "functions", "response_format")
 
     model: str | None = None
     prompt: str | None = None
-    messages: Items[ChatMessage] | None = None
+    messages: FailFastList[ChatMessage] | None = None
     add_special_tokens: bool | None = None  # By default, for a prompt and not for messages.
 
-    def reply(self, intake: Intake) -> Json:
+    def reply(self, processor: InputProcessor) -> Json:
         if self.prompt is not None and self.messages is None:
-            tokens = intake.encode(self.prompt, self.add_special_tokens is not False)
+            tokens = processor.encode(self.prompt, self.add_special_tokens is not False)
         elif self.messages is not None and self.prompt is None:
-            tokens = intake.encode_chat(
+            tokens = processor.encode_chat(
                 self.conversation(self.messages, add_special_tokens=bool(self.add_special_tokens))
             )
         else:
             raise RequestError("give either `prompt` or `messages`")
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": intake.bounds.length}
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": processor.limits.length}
 
 
 class DetokenizeBody(OpenAIBody):
     model: str | None = None
-    tokens: Items[int]
+    tokens: FailFastList[int]
 
-    def reply(self, intake: Intake) -> Json:
-        limit = max(MAX_DETOKENIZED, intake.bounds.length)
+    def reply(self, processor: InputProcessor) -> Json:
+        limit = max(MAX_DETOKENIZED, processor.limits.length)
         if len(self.tokens) > limit:
             raise RequestError(f"`tokens` has {len(self.tokens)} tokens, and the limit is {limit}")
-        intake.check_ids("`tokens`", self.tokens)
-        return {"prompt": intake.tokenizer.decode(self.tokens, specials=True)}
+        processor.check_ids("`tokens`", self.tokens)
+        return {"prompt": processor.tokenizer.decode(self.tokens, specials=True)}

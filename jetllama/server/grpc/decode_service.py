@@ -121,7 +121,7 @@ class GrpcApi:
         service = self._service
         call.tenant = service.tenants.authenticate(JetStreamGrpc.api_key(metadata))
         data = await self._read(context)
-        dialect = JetStreamGrpc(data, metadata, service.intake.tokenizer, self._params)
+        dialect = JetStreamGrpc(data, metadata, service.input_processor.tokenizer, self._params)
         with dialect.spelling_fields():
             query = await service.prepare(call.tenant.name, len(data), dialect.query)
             answers = call.answers = await service.admit(query, len(data), call.tenant.name)

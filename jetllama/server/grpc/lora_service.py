@@ -11,15 +11,15 @@ from jetllama import errors
 from jetllama.server.calls import ID_HEADER, Call, call_id
 from jetllama.server.grpc import protocol
 from jetllama.server.grpc.dialect import JetStreamGrpc
-from jetllama.server.served_loras import ServedAdapters
+from jetllama.server.served_loras import ServedLoras
 from jetllama.server.service import Service
 from jetllama.server.tenants import Tenant
 
 _FIELD_NAMES = {"lora_name": "adapter_id", "lora_path": "adapter_path"}
-Method = Callable[[ServedAdapters, Tenant, Any, Any], Awaitable[None]]  # It fills in the response.
+Method = Callable[[ServedLoras, Tenant, Any, Any], Awaitable[None]]  # It fills in the response.
 
 
-async def _list(adapters: ServedAdapters, tenant: Tenant, _: Any, response: Any) -> None:
+async def _list(adapters: ServedLoras, tenant: Tenant, _: Any, response: Any) -> None:
     for each in await adapters.describe(tenant):
         response.adapter_infos.add(
             adapter_id=each.name,
@@ -31,11 +31,11 @@ async def _list(adapters: ServedAdapters, tenant: Tenant, _: Any, response: Any)
         )
 
 
-async def _load(adapters: ServedAdapters, tenant: Tenant, request: Any, _: Any) -> None:
+async def _load(adapters: ServedLoras, tenant: Tenant, request: Any, _: Any) -> None:
     await adapters.load(tenant, request.adapter_id, request.adapter_path)
 
 
-async def _unload(adapters: ServedAdapters, tenant: Tenant, request: Any, _: Any) -> None:
+async def _unload(adapters: ServedLoras, tenant: Tenant, request: Any, _: Any) -> None:
     await adapters.unload(tenant, request.adapter_id)
 
 

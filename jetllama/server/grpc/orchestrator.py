@@ -12,7 +12,7 @@ from jetllama.engine.jetstream_engine.tokenizer import VERBATIM
 from jetllama.engine.loading.prefix_queues import generate_queue
 from jetllama.errors import OverloadedError, RequestError
 from jetllama.runtime.client import Stats
-from jetllama.runtime.input_processor import Bounds, Intake
+from jetllama.runtime.input_processor import InputProcessor, RequestLimits
 from jetllama.tokenization.streaming import TextStream
 
 
@@ -20,7 +20,7 @@ class JetStreamDriver:
     def __init__(self, prefill: JetStreamEngine, generate: JetStreamEngine, max_queue: int) -> None:
         orchestrator = import_jetstream("core.orchestrator")
         self._messages = import_jetstream("core.proto.jetstream_pb2")
-        self.intake = Intake(generate.tokenizer, Bounds.of(generate.layout))
+        self.input_processor = InputProcessor(generate.tokenizer, RequestLimits.of(generate.layout))
         self._capacity = generate.layout.sequences + max_queue
         self._longest = prefill.max_prefill_length - 2
         self._runners = {prefill.runner, generate.runner}
@@ -45,10 +45,10 @@ class JetStreamDriver:
     def stats(self) -> Stats:
         """Its orchestrator has no public way to ask."""
         driver = self._driver
-        slots = self.intake.bounds.sequences
+        slots = self.input_processor.limits.sequences
         # It holds a slot even while it waits for a request.
         used = min(slots - driver._generate_slots[0].qsize(), len(self._tasks))
-        pages = self.intake.bounds.pages
+        pages = self.input_processor.limits.pages
         return Stats(
             live_replicas=int(self.live),
             waiting=driver._prefill_backlog.qsize(),
@@ -86,8 +86,10 @@ class JetStreamDriver:
 
     async def _answer(self, request: Request, index: int) -> None:
         """Ids go in and out, because JetStream's decoding splits characters that span tokens."""
-        text = TextStream(self.intake.tokenizer, fresh=False)
-        stop_ids = self.intake.tokenizer.stop_ids  # Later JetStreams send them; 0.2.2 does not.
+        text = TextStream(self.input_processor.tokenizer, fresh=False)
+        stop_ids = (
+            self.input_processor.tokenizer.stop_ids
+        )  # Later JetStreams send them; 0.2.2 does not.
         if request.max_tokens:
             message = self._messages.DecodeRequest(
                 max_tokens=request.max_tokens,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from jetllama.api.config import EngineConfig
 from jetllama.api.params import SamplingParams
 from jetllama.engine.devices import find_devices
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.engine.loading.prefix_queues import Role
 from jetllama.errors import ConfigError
 from jetllama.runtime.client import Driver
@@ -26,22 +26,22 @@ def start_orchestrator(
         raise ConfigError(
             "--speculative_tokens and --draft_checkpoint_path need --orchestrator=jetllama"
         )
-    if config.adapter_places:
+    if config.lora_slots:
         raise ConfigError("--lora, --lora_dir and --max_loras need --orchestrator=jetllama")
     config.refuse_replicas("with --orchestrator=jetstream")
     devices = find_devices()
-    source = Source.open(config)
-    tokenizer = source.tokenizer()
+    loader = ModelLoader.open(config)
+    tokenizer = loader.tokenizer()
     options = sampling(tokenizer).options()
     if (prefill_devices or 0) + (generate_devices or 0) > len(devices):
         raise ConfigError(
             f"--prefill_devices and --generate_devices add up to more than the {len(devices)} here"
         )
     if prefill_devices:
-        source = replace(source, config=replace(config, tensor_parallel=generate_devices))
-        generating = source.layout(devices[prefill_devices:], Role.GENERATE)
+        loader = replace(loader, config=replace(config, tensor_parallel=generate_devices))
+        generating = loader.layout(devices[prefill_devices:], Role.GENERATE)
         slotless = replace(config, tensor_parallel=prefill_devices, batch_size=1)
-        prefilling = replace(source, config=slotless).layout(
+        prefilling = replace(loader, config=slotless).layout(
             devices[:prefill_devices], Role.PREFILL
         )
         if prefilling.partition.kv_heads != generating.partition.kv_heads:
@@ -51,13 +51,13 @@ def start_orchestrator(
             )
         layouts = [generating, replace(prefilling, page_size=generating.page_size)]
     else:
-        layouts = [source.layout(devices, Role.INTERLEAVED)]
+        layouts = [loader.layout(devices, Role.INTERLEAVED)]
 
     # JetStream is slow to import, so whatever can be refused has been by now.
     from jetllama.engine.jetstream_engine import JetStreamEngine
     from jetllama.server.grpc.orchestrator import JetStreamDriver
 
-    engines = [JetStreamEngine(source.load(layout), tokenizer, options) for layout in layouts]
+    engines = [JetStreamEngine(loader.load(layout), tokenizer, options) for layout in layouts]
     generate = engines[0]
     prefill = engines[-1]
     for engine in engines:

@@ -61,7 +61,7 @@ class RecordCalls:
                 failure = JSONResponse(OpenAIDialect.error_body(call.error), 500)
                 await failure(scope, receive, reply.send)
         finally:
-            self._service.free_place(call)
+            self._service.count_closed_call(call)
             if not reply.complete and call.error is None:
                 call.client_left = True
             self._record(call, scope, _CLIENT_LEFT if call.client_left else reply.status or 500)

@@ -18,12 +18,12 @@ from starlette.requests import ClientDisconnect
 
 from jetllama import errors
 from jetllama.chat.conversation import Conversation
-from jetllama.server.audience import THIS_MACHINE, Audience
+from jetllama.server.access import THIS_MACHINE, AccessPolicy
 from jetllama.server.calls import ID_HEADER
 from jetllama.server.dialects.anthropic.bodies import CountBody
 from jetllama.server.dialects.anthropic.messages import AnthropicMessages
 from jetllama.server.dialects.bodies import AnyObject, Body
-from jetllama.server.dialects.dialect import HttpDialect, Json, Query, Served
+from jetllama.server.dialects.dialect import HttpDialect, Json, Query, ServedModel
 from jetllama.server.dialects.openai.envelope import OpenAIDialect, error_json
 from jetllama.server.dialects.registry import HTTP_DIALECTS
 from jetllama.server.dialects.response_store import ResponseStore
@@ -86,10 +86,10 @@ async def _refuse(request: fastapi.Request, error: Exception) -> Response:
 
 
 class _Routes:
-    def __init__(self, service: Service, served: Served, only_that_model: bool) -> None:
+    def __init__(self, service: Service, served: ServedModel, only_that_model: bool) -> None:
         self._service = service
         self._served = served
-        self._served_to: dict[Tenant, Served] = defaultdict(
+        self._served_to: dict[Tenant, ServedModel] = defaultdict(
             lambda: replace(served, responses=ResponseStore(len(service.tenants)))
         )
         self._only_that_model = only_that_model
@@ -102,7 +102,7 @@ class _Routes:
             "object": "model",
             "created": self._created,
             "owned_by": "jetllama",
-            "max_model_len": self._service.intake.bounds.length,
+            "max_model_len": self._service.input_processor.limits.length,
         }
         adapters = await self._service.adapters.describe(tenant)
         return [base, *(base | {"id": each.name, "parent": base["id"]} for each in adapters)]
@@ -111,7 +111,7 @@ class _Routes:
         """Checks the key, which `kind` knows where to find."""
         call = call_of(request.scope)
         call.tenant = self._service.tenants.authenticate(kind.api_key(request.headers))
-        self._service.hold_place(call)
+        self._service.count_open_call(call)
         return call.tenant
 
     async def _card(self, tenant: Tenant, name: str) -> Json:
@@ -190,7 +190,7 @@ class _Routes:
         body = await service.prepare(tenant.name, len(data), lambda: kind.parse(data))
         await self._check_model(tenant, body.model)
         reply = await service.in_thread(
-            tenant.name, len(data), lambda: to_json(body.reply(service.intake), len(data))
+            tenant.name, len(data), lambda: to_json(body.reply(service.input_processor), len(data))
         )
         return Response(reply, media_type="application/json")
 
@@ -202,7 +202,7 @@ class _Routes:
         data = await _receive(request)
         model, conversation = await service.in_thread(tenant.name, len(data), partial(read, data))
         await self._check_model(tenant, model)
-        encode = partial(service.intake.encode_chat, conversation)
+        encode = partial(service.input_processor.encode_chat, conversation)
         return len(await service.in_thread(tenant.name, len(data), encode))
 
     async def count_tokens(self, request: fastapi.Request) -> Response:
@@ -251,12 +251,12 @@ class _Routes:
         )
 
 
-def _new_app(service: Service, audience: Audience) -> fastapi.FastAPI:
-    async def check_audience(request: fastapi.Request) -> None:
+def _new_app(service: Service, access: AccessPolicy) -> fastapi.FastAPI:
+    async def check_access(request: fastapi.Request) -> None:
         client = request.client.host if request.client else ""
-        audience.check(client, request.headers.get("host"), request.headers.get("origin"))
+        access.check(client, request.headers.get("host"), request.headers.get("origin"))
 
-    guards = [] if service.tenants else [fastapi.Depends(check_audience)]
+    guards = [] if service.tenants else [fastapi.Depends(check_access)]
     app = fastapi.FastAPI(openapi_url=None, dependencies=guards)
     app.add_exception_handler(errors.JetllamaError, _refuse)
     app.add_exception_handler(HTTPException, _refuse)
@@ -278,9 +278,9 @@ def _add_probes(app: fastapi.FastAPI, service: Service) -> None:
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
-def build_probes(service: Service, audience: Audience) -> fastapi.FastAPI:
+def build_probes(service: Service, access: AccessPolicy) -> fastapi.FastAPI:
     """The ASGI application of a server that has only health and metrics over HTTP."""
-    app = _new_app(service, audience)
+    app = _new_app(service, access)
     app.add_middleware(RecordCalls, service=service)
     _add_probes(app, service)
     return app
@@ -292,25 +292,25 @@ def build_app(
     only_that_model: bool,
     *,
     defaults: Mapping[str, Any] | None = None,
-    audience: Audience = THIS_MACHINE,
+    access: AccessPolicy = THIS_MACHINE,
 ) -> fastapi.FastAPI:
     """The ASGI application. With `only_that_model`, a request that names another is a 404.
 
     `defaults` are for sampling options.
     """
-    app = _new_app(service, audience)
-    if audience.origins:
+    app = _new_app(service, access)
+    if access.origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=audience.origins,
+            allow_origins=access.origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=[ID_HEADER, "retry-after"],
         )
     app.add_middleware(RecordCalls, service=service)
 
-    tokenizer = service.intake.tokenizer
-    served = Served(model, tokenizer, defaults or {}, has_adapters=service.adapters.on)
+    tokenizer = service.input_processor.tokenizer
+    served = ServedModel(model, tokenizer, defaults or {}, has_adapters=service.adapters.on)
     routes = _Routes(service, served, only_that_model)
     release = version("jetllama")
     description = Description(release)

@@ -14,7 +14,7 @@ from jetllama.api.request import Delta, Request
 from jetllama.errors import JetllamaError
 from jetllama.runtime.startup import Loops
 from jetllama.server.limits import GRAMMAR_THREADS
-from jetllama.server.process import messages as link
+from jetllama.server.process import messages
 
 logger = logging.getLogger(__name__)
 _HEARTBEAT_SECONDS = 0.1  # With nothing else to say, news still brings the stats and the signals.
@@ -31,7 +31,7 @@ class EngineHost:
             partial(ThreadPoolExecutor, GRAMMAR_THREADS)
         )
         self._adapter_thread = ThreadPoolExecutor(1)
-        self._outbox: deque[link.Item] = deque()
+        self._outbox: deque[messages.Item] = deque()
         self._news_due = False
         self._wake_sender = threading.Event()
 
@@ -40,16 +40,16 @@ class EngineHost:
         self._wake()  # The first news tells the frontend to open its ports.
         threading.Thread(target=self._send_news, name="jetllama-news", daemon=True).start()
         with self._frontend.makefile("rb") as source:
-            while (message := link.read(source)) is not None:
+            while (message := messages.read(source)) is not None:
                 match message:
-                    case link.Submit(wanted):
+                    case messages.Submit(wanted):
                         self._take(wanted)
-                    case link.Cancel(key):
+                    case messages.Cancel(key):
                         self._cancel(key)
-                    case link.ListAdapters(key):
+                    case messages.ListAdapters(key):
                         on_device = self._driver.stats().adapters
                         self._answer(key, partial(self._driver.adapters.describe, on_device))
-                    case link.ChangeAdapter(key, name, path):
+                    case messages.ChangeAdapter(key, name, path):
                         change = partial(self._driver.adapters.change, name, path)
                         self._adapter_thread.submit(self._answer, key, change)
         for threads in (*self._grammar_threads.values(), self._adapter_thread):
@@ -58,15 +58,15 @@ class EngineHost:
     def _answer(self, key: int, work: Callable[[], object]) -> None:
         """Sends the verdict on a message."""
         try:
-            verdict = link.Verdict(key, None, work())
+            verdict = messages.Verdict(key, None, work())
         except JetllamaError as error:
-            verdict = link.Verdict(key, error.with_traceback(None))
+            verdict = messages.Verdict(key, error.with_traceback(None))
         except Exception:
             logger.exception("A message from the frontend failed")
-            verdict = link.Verdict(key, JetllamaError("the server failed; see its log"))
+            verdict = messages.Verdict(key, JetllamaError("the server failed; see its log"))
         self._post(verdict)
 
-    def _take(self, wanted: list[link.Wanted]) -> None:
+    def _take(self, wanted: list[messages.Wanted]) -> None:
         requests = []
         for key, prompt, params, max_tokens, is_chat, grammar, framing, lora, tenant in wanted:
             request = Request(
@@ -92,7 +92,7 @@ class EngineHost:
     def _submit(self, key: int, requests: list[Request]) -> None:
         for request in requests:
             if key in self._requests:  # Otherwise the client has left already.
-                self._driver.intake.constrain(request)
+                self._driver.input_processor.constrain(request)
         with self._lock:
             if key in self._requests:
                 self._driver.submit(requests)
@@ -106,7 +106,7 @@ class EngineHost:
         """A request's sink, for its first event alone."""
         if request := self._requests.get(key):
             self._post(
-                link.Started(
+                messages.Started(
                     key, request.started_at, request.cached_tokens, request.prompt_logprobs
                 )
             )
@@ -114,11 +114,13 @@ class EngineHost:
             self._later(key, event)
 
     def _later(self, key: int, event: Delta | JetllamaError) -> None:
-        self._outbox.append((key, *event) if isinstance(event, Delta) else link.Failed(key, event))
+        self._outbox.append(
+            (key, *event) if isinstance(event, Delta) else messages.Failed(key, event)
+        )
         if not self._news_due:
             self._wake()
 
-    def _post(self, item: link.Item) -> None:
+    def _post(self, item: messages.Item) -> None:
         """The sender gets the GIL when the engine next waits, so one message carries a whole step."""
         self._outbox.append(item)
         self._wake()
@@ -134,5 +136,5 @@ class EngineHost:
                 self._wake_sender.clear()
                 self._news_due = False
                 items = [self._outbox.popleft() for _ in range(len(self._outbox))]
-                news = link.News(items, self._driver.live, self._stops(), self._driver.stats())
-                self._frontend.sendall(link.pack(news))
+                news = messages.News(items, self._driver.live, self._stops(), self._driver.stats())
+                self._frontend.sendall(messages.pack(news))

@@ -13,9 +13,9 @@ from jetllama.errors import ConfigError
 from jetllama.server.listening import listen
 from jetllama.server.metrics import Metrics
 from jetllama.server.network import Ports
-from jetllama.server.process import messages as link
+from jetllama.server.process import messages
 from jetllama.server.process.remote_client import RemoteDriver
-from jetllama.server.served_loras import ServedAdapters
+from jetllama.server.served_loras import ServedLoras
 from jetllama.server.service import Service
 from jetllama.util import logs
 from jetllama.util.children import link_to_parent
@@ -28,7 +28,7 @@ async def _follow(driver: RemoteDriver, engine: asyncio.StreamReader) -> None:
 
 async def _run(sockets: list[socket.socket]) -> int:
     reader, writer = await asyncio.open_connection(sock=link_to_parent())
-    loaded: link.Loaded | None = await link.read_async(reader)
+    loaded: messages.Loaded | None = await messages.read_async(reader)
     if loaded is None:  # The model did not load.
         return 0
     logs.configure(*loaded.logs)
@@ -38,7 +38,7 @@ async def _run(sockets: list[socket.socket]) -> int:
     engine = psutil.Process(os.getppid())
     driver = RemoteDriver(loaded, writer)
     metrics = Metrics(driver, settings.model_name, engine.pid)
-    adapters = ServedAdapters(driver, settings.engine, settings.model_name)
+    adapters = ServedLoras(driver, settings.engine, settings.model_name)
     service = Service(driver, metrics, settings.tenants, adapters)
     if ports.http:
         service.trials.worker()

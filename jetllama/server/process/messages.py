@@ -8,50 +8,20 @@ Messages are pickles, which is safe because nobody else has the socket pair.
 import asyncio
 import pickle
 import struct
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
-from jetllama.api.config import EngineConfig
-from jetllama.api.generation_config import suggested_sampling
 from jetllama.api.params import SamplingParams
 from jetllama.api.request import Logprob
 from jetllama.errors import JetllamaError
 from jetllama.grammar.spec import GrammarSpec
 from jetllama.runtime.client import Stats
-from jetllama.runtime.input_processor import Bounds
-from jetllama.server.config import ServerConfig
+from jetllama.runtime.input_processor import RequestLimits
+from jetllama.server.config import Settings
 from jetllama.server.network import Tls
-from jetllama.server.tenants import Tenants
-from jetllama.tokenization.framing import Framing
+from jetllama.tokenization.framing import AnswerFormat
 from jetllama.tokenization.tokenizer import Tokenizer
 
 _LENGTH = struct.Struct("=Q")
-
-
-@dataclass(frozen=True)
-class Settings:
-    """All of `jetllama serve`'s flags."""
-
-    engine: EngineConfig
-    server: ServerConfig
-    tenants: Tenants
-    sampling: Mapping[str, Any]  # The sampling flags that were given.
-
-    @property
-    def model_name(self) -> str:
-        return self.server.model_name(self.engine)
-
-    def http_defaults(self, tokenizer: Tokenizer) -> dict[str, Any]:
-        """For the sampling options that a request leaves out."""
-        if self.server.generation_config is False:
-            return dict(self.sampling)
-        return {**suggested_sampling(tokenizer.generation_config), **self.sampling}
-
-    def grpc_params(self, tokenizer: Tokenizer) -> SamplingParams:
-        """gRPC requests carry no sampling options, and JetStream's clients expect greedy answers."""
-        chosen = self.http_defaults(tokenizer) if self.server.generation_config else self.sampling
-        return SamplingParams(**{"temperature": 0.0, **chosen})
 
 
 # From the frontend. A request is known by a key, which is a number that the frontend gives it.
@@ -64,7 +34,7 @@ class Wanted(NamedTuple):
     max_tokens: int
     is_chat: bool
     grammar: GrammarSpec | None
-    framing: Framing | None
+    framing: AnswerFormat | None
     lora: str | None
     tenant: str
 
@@ -95,7 +65,7 @@ class Loaded(NamedTuple):
     tls: Tls | None
     logs: tuple[str, str]
     tokenizer: Tokenizer
-    bounds: Bounds
+    limits: RequestLimits
     stats: Stats
 
 

@@ -62,7 +62,7 @@ def test_a_cache_is_used_and_left_as_it_was(tiny, engine):
             tiny, FORK, 6
         )
     assert jax.tree.all(jax.tree.map(np.array_equal, on_device, on_host))
-    blank = on_host | {"pool": jax.tree.map(np.zeros_like, on_host["pool"])}
+    blank = on_host | {"kv_cache": jax.tree.map(np.zeros_like, on_host["kv_cache"])}
     assert finish(engine, *in_chunks(engine, FORK, blank, 64)) != ck.oracle_greedy(tiny, FORK, 6)
 
 

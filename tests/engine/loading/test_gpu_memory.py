@@ -23,13 +23,13 @@ def test_a_gpu_may_not_report_its_memory(stats, expected):
 
 def test_without_a_figure_the_cache_is_as_asked_for_and_the_log_says_so(monkeypatch, caplog):
     monkeypatch.setattr(source, "memory_per_device", lambda *_: None)
-    layout = source.Source.open(CONFIG).layout()
+    layout = source.ModelLoader.open(CONFIG).layout()
     assert layout.pages * layout.page_size == 16 * 4096
     assert "does not report its memory" in caplog.text
 
 
 def test_a_refusal_on_a_gpu_says_how_to_get_the_rest_of_the_card(monkeypatch):
     monkeypatch.setattr(memory, "_platform", lambda _: "gpu")
-    plan = source.Source.open(CONFIG).planner(jax.devices("cpu"))
+    plan = source.ModelLoader.open(CONFIG).planner(jax.devices("cpu"))
     with pytest.raises(ConfigError, match="75% of a card, unless XLA_PYTHON_CLIENT_MEM_FRACTION"):
         memory.fit(CONFIG, plan, 12 << 30, whole=False)

@@ -7,7 +7,7 @@ from jetllama import ConfigError, EngineConfig
 from jetllama.cli import chat
 from jetllama.engine import programs
 from jetllama.engine.loading import memory
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.util.options import parse_flags
 from tests import checkpoints as ck
 from tests.processes import SMALL, jetllama, serving
@@ -15,12 +15,12 @@ from tests.processes import SMALL, jetllama, serving
 BIG = EngineConfig(
     model="llama-3", size="8b", random_weights=True, batch_size=128, max_cache_length=2048
 )
-PLAN = Source.open(BIG).planner(jax.devices("cpu")[:1])
+PLAN = ModelLoader.open(BIG).planner(jax.devices("cpu")[:1])
 
 
 def test_the_scheduler_gets_a_capped_pool_and_jetstream_a_refusal():
     layout = memory.fit(BIG, PLAN, 32 << 30, whole=False)
-    assert not layout.whole_pool and 0.79 * 32 < layout.total_bytes / 2**30 <= 0.8 * 32
+    assert not layout.whole_cache and 0.79 * 32 < layout.total_bytes / 2**30 <= 0.8 * 32
     with pytest.raises(ConfigError, match="--batch_size=40;"):
         memory.fit(BIG, PLAN, 32 << 30, whole=True)
 
@@ -37,7 +37,7 @@ def test_every_remedy_works(gib):
 
 def test_a_model_that_cannot_fit_is_refused_before_anything_is_read():
     with pytest.raises(ConfigError, match="more devices, or a smaller model"):
-        Source.open(replace(BIG, model="llama-3.1", size="405b", tensor_parallel=1)).layout()
+        ModelLoader.open(replace(BIG, model="llama-3.1", size="405b", tensor_parallel=1)).layout()
 
 
 @pytest.mark.parametrize("portable", [False, True])
@@ -47,7 +47,7 @@ def test_no_program_copies_the_pool_on_cpu(tiny, portable, changes):
     config = ck.small_config(
         tiny, batch_size=8, max_cache_length=16384, portable_kernels=portable, **changes
     )
-    layout = Source.open(config).layout()
+    layout = ModelLoader.open(config).layout()
     for lowering, size in (
         (programs.lower_forward, 8),
         (programs.lower_insert, 2),
@@ -89,7 +89,7 @@ def test_advice_to_shorten_sequences_shortens_the_prompt_limit_too(gib):
 
 def default_layout(size, gib, *, whole=False, **flags):
     config = EngineConfig(model=size[0], size=size[1], random_weights=True, **flags)
-    plan = Source.open(config).planner(jax.devices("cpu")[:1])
+    plan = ModelLoader.open(config).planner(jax.devices("cpu")[:1])
     return memory.fit(config, plan, int(gib * 2**30), whole=whole)
 
 
@@ -120,7 +120,7 @@ def test_the_default_length_is_cut_to_what_memory_allows():
 
 @pytest.mark.parametrize(("cache_tokens", "lines"), [(None, 0), (1024, 1)])
 def test_one_line_says_when_the_default_length_is_cut(tiny, caplog, cache_tokens, lines):
-    Source.open(EngineConfig(str(tiny), cache_tokens=cache_tokens)).layout()
+    ModelLoader.open(EngineConfig(str(tiny), cache_tokens=cache_tokens)).layout()
     expected = "Sequences are cut to 1024 tokens, from the model's 16384"
     warnings = [each.message for each in caplog.records if each.levelname == "WARNING"]
     assert [each[: len(expected)] for each in warnings] == [expected] * lines

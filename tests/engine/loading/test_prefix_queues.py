@@ -11,7 +11,7 @@ from jetllama import ConfigError, EngineConfig
 from jetllama.engine.jetstream_engine.importing import import_jetstream
 from jetllama.engine.layout import nbytes
 from jetllama.engine.loading import memory
-from jetllama.engine.loading.model_loader import Source
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.engine.loading.prefix_queues import Role
 from tests import checkpoints as ck
 from tests.processes import eventually
@@ -23,13 +23,13 @@ ROOM = 16 << 30  # The 8B fits four of these with its cache, and not with the qu
 
 
 def planner(role):
-    return Source.open(BIG).planner(jax.devices("cpu")[:4], role)
+    return ModelLoader.open(BIG).planner(jax.devices("cpu")[:4], role)
 
 
 def test_the_plan_counts_a_full_queue_and_every_remedy_allows_for_it():
     layout = planner(Role.GENERATE)(BIG)
     assert layout.prefix_bytes == (128 // 3 + 2) * layout.cache_bytes // 128
-    assert memory.fit(BIG, planner(Role.INTERLEAVED), ROOM, whole=True).whole_pool
+    assert memory.fit(BIG, planner(Role.INTERLEAVED), ROOM, whole=True).whole_cache
     with pytest.raises(ConfigError, match=r"44 prompts queued by JetStream 2\.75 GiB"):
         memory.fit(BIG, planner(Role.GENERATE), ROOM, whole=True)
     smaller, _, shorter = memory.remedies(BIG, planner(Role.GENERATE), ROOM)
@@ -54,10 +54,12 @@ def test_a_moved_prefix_is_split_over_the_generate_devices_as_planned(tiny, vers
     moved = jax.device_put(
         result if version == "0.2.2" else result[0], generate.get_prefix_destination_sharding()
     )
-    pool = (moved[0] if version == "0.2.2" else moved).pool
-    held = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(pool))
+    kv_cache = (moved[0] if version == "0.2.2" else moved).kv_cache
+    held = sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(kv_cache))
     assert (
-        held == nbytes(pool) / 2 == generate.layout.prefix_bytes / generate.layout.queued_prefixes
+        held
+        == nbytes(kv_cache) / 2
+        == generate.layout.prefix_bytes / generate.layout.queued_prefixes
     )
     _, tokens = generate.generate(None, generate.insert(moved, generate.init_decode_state(), 0))
     expected = ck.oracle_greedy(tiny, ids, 2)[0 if version == "0.2.2" else 1]

@@ -7,7 +7,7 @@ import pytest
 from jetllama.engine.sampling import sampler as sampling
 from jetllama.engine.sampling.sampler import SamplerState
 from jetllama.kernels.cpu import library
-from jetllama.step import NO_TOKEN, Options, Row, StepOutput, pack_rows
+from jetllama.step import NO_TOKEN, Row, SamplingOptions, StepOutput, pack_rows
 
 ROWS, VOCAB, WIDTH = 512, 1001, 1024
 
@@ -28,7 +28,7 @@ def random_case(seed):
     logits[:, VOCAB:] = 200  # Padding, which must never win.
     rows = []
     for slot in range(ROWS):
-        options = Options(
+        options = SamplingOptions(
             *random.integers(2**32, size=2),
             top_k=pick([0, 0, 1, 7, 100, 5000]),
             logprobs=True,
@@ -68,7 +68,7 @@ def test_every_mix_of_options_gives_the_same_token_and_logprobs(seed):
 
 def test_a_row_of_nans_or_nothing_allowed_has_no_token():
     logits, _, masks, state = random_case(0)
-    options = [Options(), Options(temperature=1.0, top_k=5, top_p=0.5)]
+    options = [SamplingOptions(), SamplingOptions(temperature=1.0, top_k=5, top_p=0.5)]
     rows = [
         Row(0, options=each._replace(masked=masked).pack()) for masked in (0, 1) for each in options
     ]

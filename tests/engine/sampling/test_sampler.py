@@ -14,7 +14,7 @@ from jetllama.engine.sampling import sampler as sampling
 from jetllama.engine.sampling.sampler import SamplerState
 from jetllama.engine.sampling.truncation import kth_largest
 from jetllama.engine.sampling.vocab_shard import VocabShard, top_without_sorting
-from jetllama.step import NO_TOKEN, TOP_CANDIDATES, Options, Row, StepOutput, pack_rows
+from jetllama.step import NO_TOKEN, TOP_CANDIDATES, Row, SamplingOptions, StepOutput, pack_rows
 
 pytestmark = pytest.mark.optimized
 
@@ -56,17 +56,17 @@ def test_draws_follow_the_distribution_that_transformers_gives(given):
     ):
         scores = warper(None, scores)
     expected = scores.softmax(-1)[0].numpy() * DRAWS
-    counts = np.bincount(run([Options(**given)] * DRAWS).tokens, minlength=VOCAB)
+    counts = np.bincount(run([SamplingOptions(**given)] * DRAWS).tokens, minlength=VOCAB)
     assert len(counts) == VOCAB and not counts[expected == 0].any()
     assert (np.abs(counts - expected) <= 4 * np.sqrt(expected) + 1).all()
 
 
 def test_rows_with_different_options_do_not_affect_each_other():
-    mine = Options(seed_low=7, temperature=1.0)
+    mine = SamplingOptions(seed_low=7, temperature=1.0)
     others = [
-        Options(),
-        Options(temperature=3.0, top_k=2),
-        Options(temperature=1.0, top_p=0.1),
+        SamplingOptions(),
+        SamplingOptions(temperature=3.0, top_k=2),
+        SamplingOptions(temperature=1.0, top_p=0.1),
     ] * 10
     alone = run([mine] * 60).tokens
     mixed = run([each for other in others for each in (mine, other)]).tokens
@@ -75,14 +75,14 @@ def test_rows_with_different_options_do_not_affect_each_other():
 
 
 def test_logprobs_are_the_models_own():
-    out = run([Options(temperature=5.0, logprobs=True)])
+    out = run([SamplingOptions(temperature=5.0, logprobs=True)])
     expected = torch.tensor(LOGITS[:VOCAB]).log_softmax(-1)
     assert out.logprobs[0] == pytest.approx(expected[out.tokens[0]].item(), abs=1e-5)
     assert out.top_tokens[0].tolist() == expected.topk(TOP_CANDIDATES).indices.tolist()
 
 
 def test_nan_logits_give_no_token():
-    tokens = run([Options(), Options(temperature=1.0)], LOGITS * np.nan).tokens
+    tokens = run([SamplingOptions(), SamplingOptions(temperature=1.0)], LOGITS * np.nan).tokens
     assert tokens.tolist() == [NO_TOKEN] * 2
 
 
@@ -174,7 +174,7 @@ def token_by_sorting(logits, o, position):
 
 
 def test_the_noise_is_jaxs():
-    o = Options(seed_low=2**32 - 3, seed_high=123456789)
+    o = SamplingOptions(seed_low=2**32 - 3, seed_high=123456789)
     words = np.array([[o.seed_high], [o.seed_low], [77]], np.uint32)
     ours = jax.jit(noise.gumbel)(*words, np.arange(WIDE_VOCAB, dtype=np.int32))
     np.testing.assert_array_equal(ours, jax_noise(o, 77))
@@ -194,7 +194,7 @@ def test_each_token_is_the_one_that_a_sort_gives(sample_wide, ks, ps):
     for seed in range(4):
         random, logits = np.random.default_rng(seed), tied_logits(seed)
         options = [
-            Options(
+            SamplingOptions(
                 seed_low=random.integers(2**32),
                 seed_high=random.integers(2**32),
                 temperature=random.choice([0, 0.5, 1, 1, 4]),
@@ -222,7 +222,7 @@ def test_the_kth_largest_weight_is_exact_to_the_last_bit(digit_bits):
 def test_a_row_without_numbers_ends_and_leaves_the_others_alone(sample_wide):
     logits = tied_logits(0)
     logits[0], logits[1], logits[2, 500], logits[3, 500] = np.nan, -np.inf, np.inf, np.nan
-    o = Options(temperature=1.0, top_k=40, top_p=0.3, logprobs=True)
+    o = SamplingOptions(temperature=1.0, top_k=40, top_p=0.3, logprobs=True)
     out, _ = sample_wide(logits, [o] * ROWS)
     logits[3, 500] = -np.inf  # Whether a maximum skips one NaN depends on the compiler.
     expected = [token_by_sorting(logits[i], o, i) for i in range(3, ROWS)]
@@ -234,7 +234,7 @@ def test_a_row_without_numbers_ends_and_leaves_the_others_alone(sample_wide):
 
 def test_top_logprobs_put_the_first_of_equals_first(sample_wide):
     logits = tied_logits(1)
-    out, _ = sample_wide(logits, [Options(temperature=2.0, logprobs=True)] * ROWS)
+    out, _ = sample_wide(logits, [SamplingOptions(temperature=2.0, logprobs=True)] * ROWS)
     expected = torch.tensor(logits[:, :WIDE_VOCAB]).double().log_softmax(-1).numpy()
     order = np.argsort(-expected, axis=1, kind="stable")[:, :TOP_CANDIDATES]
     np.testing.assert_array_equal(out.top_tokens, order)
@@ -266,7 +266,9 @@ def test_masks_and_penalties_change_the_choice_and_not_the_logprobs(sample_wide)
         counts=random.integers(0, 6, logits.shape, np.int32),
         bias=random.integers(-3, 4, logits.shape).astype(np.float32),
     )
-    o = Options(logprobs=True, repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25)
+    o = SamplingOptions(
+        logprobs=True, repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25
+    )
     options = [o._replace(adjusted=int(adjusted[i]), masked=int(masked[i])) for i in range(ROWS)]
     masks = np.packbits(allowed, axis=1, bitorder="little").view(np.uint32)
     out, after = sample_wide(logits, options, masks, state, slots)

@@ -39,7 +39,7 @@ class ScriptedService(Service):
     async def admit(self, query, size, tenant):
         admitted = await super().admit(query, size, tenant)
         (request,) = admitted.requests
-        tokenizer = self.intake.tokenizer
+        tokenizer = self.input_processor.tokenizer
         self.prompts.append(tokenizer.decode(request.prompt, specials=True))
         logger.info("Prompt: %r", self.prompts[-1][-1000:])
         text = "OK"
@@ -50,7 +50,7 @@ class ScriptedService(Service):
                 assert allows(constraint.mask, token), text
                 constraint.advance(token)
         exactly = GrammarSpec(regex=re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text))
-        request.new_constraint = self.intake.grammars.compile(exactly).new_constraint
+        request.new_constraint = self.input_processor.grammars.compile(exactly).new_constraint
         return admitted
 
 

@@ -13,7 +13,7 @@ from jetllama.chat.conversation import Conversation
 from jetllama.chat.events import Finish, Text
 from jetllama.runtime.answers import Answers
 from jetllama.server.dialects.bodies import Body
-from jetllama.server.dialects.dialect import HttpDialect, Query, Served
+from jetllama.server.dialects.dialect import HttpDialect, Query, ServedModel
 from jetllama.server.dialects.registry import HTTP_DIALECTS
 from jetllama.server.http.routes import build_app
 from jetllama.server.metrics import Metrics
@@ -230,9 +230,9 @@ def test_max_tokens_of_minus_one_is_no_limit(client, llm, path):
 def test_preformatted_chunks_are_those_that_json_would_make(llm, path, usage):
     prompt = {"messages": MESSAGES} if "chat" in path else {"prompt": "Why?"}
     body = {**prompt, "n": 2, "stream": True, "stream_options": {"include_usage": usage}}
-    served = Served('the "<text>" model', llm.tokenizer)
+    served = ServedModel('the "<text>" model', llm.tokenizer)
     dialect = HTTP_DIALECTS[f"/v1/{path}"](json.dumps(body).encode(), served)
-    answers = Answers(dialect.query().requests(llm._loop.intake))
+    answers = Answers(dialect.query().requests(llm._loop.input_processor))
     dialect.frames([Text(0, "a", [1], ()), Text(1, "b", [2], ())], answers)
     texts = ["", '"\\\n\r', "<text>", "é🦙\u2028", "data: [DONE]\n\n"]
     events = [Text(place % 2, text, [3], ()) for place, text in enumerate(texts)]

@@ -64,7 +64,7 @@ struct FloatPages {
     }
 
     float totals[R];
-    for (int r = 0; r < R; ++r) totals[r] = soften(tile, r, scores + r * stride);
+    for (int r = 0; r < R; ++r) totals[r] = softmax_weights(tile, r, scores + r * stride);
 
     for (int64_t channel = 0; channel < a.head_dim; channel += kSpan) {
       Floats sums[R][kVectors] = {};

@@ -162,7 +162,7 @@ struct IntegerPages {
         __builtin_prefetch(pages[page].values.bytes + at);
       }
     }
-    for (int r = 0; r < R; ++r) totals[r] = soften(tile, r, scores + r * stride);
+    for (int r = 0; r < R; ++r) totals[r] = softmax_weights(tile, r, scores + r * stride);
 
     std::fill_n(results, R * width, 0.0f);
     const int64_t end = ceil_div(tile.length, kPage) * kPage;

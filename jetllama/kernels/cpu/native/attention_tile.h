@@ -132,7 +132,7 @@ inline void cap(float* scores, int64_t count, float softcap) {
 
 // Turns scores[skipped:seen] into unnormalised weights, zeroes the rest of the `count`, and
 // returns the weights' sum.
-inline float soften(float* scores, int64_t skipped, int64_t seen, int64_t count) {
+inline float softmax_weights(float* scores, int64_t skipped, int64_t seen, int64_t count) {
   const int64_t end = ceil_div(seen, kLanes) * kLanes;
   std::fill(scores, scores + skipped, -INFINITY);
   std::fill(scores + seen, scores + end, -INFINITY);
@@ -150,9 +150,9 @@ inline float soften(float* scores, int64_t skipped, int64_t seen, int64_t count)
   return sum_lanes(sums);
 }
 
-inline float soften(const Tile& tile, int r, float* scores) {
+inline float softmax_weights(const Tile& tile, int r, float* scores) {
   if (tile.a.softcap != kNoCap) cap(scores, tile.seen(r), tile.a.softcap);
-  return soften(scores, tile.skipped(r), tile.seen(r), tile.padded);
+  return softmax_weights(scores, tile.skipped(r), tile.seen(r), tile.padded);
 }
 
 }  // namespace attention_detail

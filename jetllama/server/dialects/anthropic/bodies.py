@@ -8,12 +8,12 @@ from pydantic import Field
 from jetllama.chat.conversation import Conversation, left_out_note
 from jetllama.chat.tools import describe_loaded
 from jetllama.errors import RequestError, UnsupportedError
-from jetllama.server.dialects.bodies import Items, Whole
+from jetllama.server.dialects.bodies import FailFastList, LenientInt
 from jetllama.server.dialects.dialect import Json
 from jetllama.server.dialects.fields import note_ignored
 from jetllama.server.dialects.openai.bodies import BasicSampling, OpenAIBody
 
-Content = str | Items[dict[str, Any]]
+Content = str | FailFastList[dict[str, Any]]
 Tools = dict[str, Json]  # By name, in the shape of chat completions.
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 # The client runs these, but only Anthropic's models know what they take.
@@ -29,7 +29,7 @@ class ToolChoice(OpenAIBody):
 
 class ThinkingOptions(OpenAIBody):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
-    budget_tokens: Whole | None = None  # A target, and no limit. Only `max_tokens` is one.
+    budget_tokens: LenientInt | None = None  # A target, and no limit. Only `max_tokens` is one.
     display: str | None = None
 
 
@@ -140,9 +140,9 @@ class CountBody(OpenAIBody):
     """The request of `/v1/messages/count_tokens`."""
 
     model: str | None = None
-    messages: Items[Turn]
+    messages: FailFastList[Turn]
     system: Content = ""
-    tools: Items[dict[str, Any]] = Field(default_factory=list)
+    tools: FailFastList[dict[str, Any]] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingOptions = ThinkingOptions()
     output_config: OutputConfig = OutputConfig()
@@ -210,6 +210,6 @@ class CountBody(OpenAIBody):
 
 
 class MessagesBody(BasicSampling, CountBody):
-    max_tokens: Whole
+    max_tokens: LenientInt
     stream: bool = False
-    stop_sequences: Items[str] = Field(default_factory=list)
+    stop_sequences: FailFastList[str] = Field(default_factory=list)

@@ -10,7 +10,7 @@ from jetllama.errors import JetllamaError, PromptTooLongError
 from jetllama.runtime.answers import Answers
 from jetllama.server.dialects.anthropic.bodies import MessagesBody
 from jetllama.server.dialects.blocks import Block, BlockDialect, named_frames
-from jetllama.server.dialects.dialect import Json, Query, Served, http_status
+from jetllama.server.dialects.dialect import Json, Query, ServedModel, http_status
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -52,7 +52,7 @@ def _usage(answers: Answers) -> Json:
 class AnthropicMessages(BlockDialect):
     request_type = MessagesBody
 
-    def __init__(self, data: bytes, served: Served) -> None:
+    def __init__(self, data: bytes, served: ServedModel) -> None:
         super().__init__()
         self.body = MessagesBody.parse(data)
         self._served = served

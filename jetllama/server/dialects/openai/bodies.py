@@ -12,14 +12,14 @@ from pydantic_core import PydanticCustomError
 
 from jetllama.api.params import MAX_IDS, SamplingParams
 from jetllama.errors import RequestError
-from jetllama.server.dialects.bodies import MISSPELT, Body, Items, Whole
+from jetllama.server.dialects.bodies import MISSPELT, Body, FailFastList, LenientInt
 from jetllama.server.dialects.fields import (
     HARMLESS,
     IN_REQUESTS,
-    Lacking,
-    lacking,
+    UnsupportedFields,
     meant_by,
     note_ignored,
+    unsupported_fields,
 )
 
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]  # The keys of a JSON object are strings.
@@ -31,7 +31,7 @@ _SAMPLING_FIELDS = frozenset(field.name for field in fields(SamplingParams))
 class OpenAIBody(Body):
     """An object in a request. Its nulls count as absent, and `fields.py` says what else does."""
 
-    lacks: ClassVar[Lacking] = {}
+    unsupported: ClassVar[UnsupportedFields] = {}
 
     @classmethod
     @cache
@@ -61,8 +61,8 @@ class OpenAIBody(Body):
         """For a field that this object lacks. One that is not ignored is then refused."""
         if name in HARMLESS or (name == "best_of" and body[name] == body.get("n")):
             return True
-        if name in cls.lacks:
-            return body[name] in cls.lacks[name]
+        if name in cls.unsupported:
+            return body[name] in cls.unsupported[name]
         if meant := meant_by(name, cls._field_names()):
             context = {"name": name, "meant": meant}
             raise PydanticCustomError(MISSPELT, "did you mean `{meant}`?", context)
@@ -73,14 +73,14 @@ class OpenAIBody(Body):
 class BasicSampling(OpenAIBody):
     """The few sampling fields that Responses and Messages take."""
 
-    lacks = IN_REQUESTS
+    unsupported = IN_REQUESTS
 
     temperature: float | None = None
     top_p: float | None = None
-    top_k: Whole | None = None
-    seed: Whole | None = None
+    top_k: LenientInt | None = None
+    seed: LenientInt | None = None
     cache_salt: str | None = None
-    priority: Whole | None = None
+    priority: LenientInt | None = None
 
     def sampling_over(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """Arguments for `SamplingParams`: the fields that were given, and otherwise `defaults`."""
@@ -107,7 +107,7 @@ class NamedSchema(OpenAIBody):
 
 
 class ResponseFormat(OpenAIBody):
-    lacks = lacking("schema")
+    unsupported = unsupported_fields("schema")
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
@@ -127,12 +127,12 @@ class ResponseFormat(OpenAIBody):
 class StructuredOutputs(OpenAIBody):
     """vLLM's way to ask."""
 
-    lacks = lacking("grammar", "structural_tag", "whitespace_pattern")
+    unsupported = unsupported_fields("grammar", "structural_tag", "whitespace_pattern")
 
     json_schema: dict[str, Any] | str | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: Items[str] | None = None
+    choice: FailFastList[str] | None = None
 
 
 def _schema_of(given: dict[str, Any] | str) -> Any:
@@ -151,42 +151,42 @@ def _any_of(choices: list[str]) -> str:
 class GenerationBody(OpenAIBody):
     """Only types are checked here. `SamplingParams` owns the ranges and the defaults."""
 
-    lacks = IN_REQUESTS
+    unsupported = IN_REQUESTS
 
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: Whole | None = None
+    max_tokens: LenientInt | None = None
     temperature: float | None = None
-    top_k: Whole | None = None
+    top_k: LenientInt | None = None
     top_p: float | None = None
     min_p: float | None = None
-    seed: Whole | None = None
+    seed: LenientInt | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[_TokenId, float] = Field(default_factory=dict)
-    stop: str | Items[str] | None = None
-    stop_token_ids: Items[int] | None = None
+    stop: str | FailFastList[str] | None = None
+    stop_token_ids: FailFastList[int] | None = None
     ignore_eos: bool | None = None
-    n: Whole | None = None
-    num_beams: Whole = 1
+    n: LenientInt | None = None
+    num_beams: LenientInt = 1
     length_penalty: float | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     regex: str | None = None
     cache_salt: str | None = None
-    priority: Whole | None = None
-    min_tokens: Whole | None = None
+    priority: LenientInt | None = None
+    min_tokens: LenientInt | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
-    truncate_prompt_tokens: Whole | None = None
-    prompt_logprobs: Whole | None = None
+    truncate_prompt_tokens: LenientInt | None = None
+    prompt_logprobs: LenientInt | None = None
     add_special_tokens: bool | None = None
     return_token_ids: bool = False
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
-    guided_choice: Items[str] | None = None
+    guided_choice: FailFastList[str] | None = None
 
     def _grammar(self) -> dict[str, Any]:
         """`json_schema` or `regex`, whichever of the many ways it was asked for in."""

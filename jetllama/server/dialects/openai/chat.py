@@ -8,23 +8,23 @@ from jetllama.chat.conversation import Conversation
 from jetllama.chat.events import Arguments, CallStart, Event, Finish, Reasoning, Text
 from jetllama.errors import RequestError
 from jetllama.runtime.answers import Answers, Transcript
-from jetllama.server.dialects.bodies import Items, Whole
-from jetllama.server.dialects.dialect import Json, Query, Served
-from jetllama.server.dialects.fields import lacking
+from jetllama.server.dialects.bodies import FailFastList, LenientInt
+from jetllama.server.dialects.dialect import Json, Query, ServedModel
+from jetllama.server.dialects.fields import unsupported_fields
 from jetllama.server.dialects.openai.bodies import GenerationBody, OpenAIBody
 from jetllama.server.dialects.openai.envelope import OpenAIDialect, finite
 from jetllama.server.dialects.openai.replies import ChatReply
 
 
 class ChatMessage(OpenAIBody):
-    lacks = lacking("function_call", "audio", "prefix", "partial")
+    unsupported = unsupported_fields("function_call", "audio", "prefix", "partial")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Items[dict[str, Any]] | None = None
+    content: str | FailFastList[dict[str, Any]] | None = None
     name: str | None = None  # Templates have a place only for a tool's.
     reasoning_content: str | None = None
     reasoning: str | None = None  # Its other name.
-    tool_calls: Items[dict[str, Any]] | None = None
+    tool_calls: FailFastList[dict[str, Any]] | None = None
     tool_call_id: str | None = None
     refusal: str | None = None  # What another model said in place of content.
 
@@ -32,7 +32,7 @@ class ChatMessage(OpenAIBody):
 class ConversationFields(OpenAIBody):
     """Those that go with `messages`. `Conversation.of` checks them, as it does for Python callers."""
 
-    tools: Items[dict[str, Any]] | None = None
+    tools: FailFastList[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
@@ -51,12 +51,12 @@ class ConversationFields(OpenAIBody):
 
 
 class ChatBody(ConversationFields, GenerationBody):
-    lacks = GenerationBody.lacks
+    unsupported = GenerationBody.unsupported
 
-    messages: Items[ChatMessage]
-    max_completion_tokens: Whole | None = None
+    messages: FailFastList[ChatMessage]
+    max_completion_tokens: LenientInt | None = None
     logprobs: bool = False
-    top_logprobs: Whole = 0
+    top_logprobs: LenientInt = 0
 
 
 class OpenAIChat(OpenAIDialect):
@@ -67,7 +67,7 @@ class OpenAIChat(OpenAIDialect):
     reply_type = ChatReply
     body: ChatBody
 
-    def __init__(self, data: bytes, served: Served) -> None:
+    def __init__(self, data: bytes, served: ServedModel) -> None:
         self.body = ChatBody.parse(data)
         super().__init__(served, self.body.model)
         if self.body.top_logprobs and not self.body.logprobs:

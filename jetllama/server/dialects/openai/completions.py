@@ -7,8 +7,8 @@ from jetllama.api.request import Logprob
 from jetllama.chat.events import Event, Finish, Text
 from jetllama.errors import RequestError
 from jetllama.runtime.answers import Answers
-from jetllama.server.dialects.bodies import Items, Whole
-from jetllama.server.dialects.dialect import Json, Query, Served
+from jetllama.server.dialects.bodies import FailFastList, LenientInt
+from jetllama.server.dialects.dialect import Json, Query, ServedModel
 from jetllama.server.dialects.openai.bodies import GenerationBody
 from jetllama.server.dialects.openai.envelope import OpenAIDialect, finite
 from jetllama.server.dialects.openai.replies import CompletionReply
@@ -17,9 +17,9 @@ MAX_PROMPTS = 256
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | Items[int] | Items[str] | Items[Items[int]]
+    prompt: str | FailFastList[int] | FailFastList[str] | FailFastList[FailFastList[int]]
     echo: bool = False
-    logprobs: Whole | None = None
+    logprobs: LenientInt | None = None
 
     def prompts(self) -> list[Any]:
         """The prompts, each of them text or token ids, whether one was sent or a list."""
@@ -40,7 +40,7 @@ class OpenAICompletions(OpenAIDialect):
     reply_type = CompletionReply
     body: CompletionBody
 
-    def __init__(self, data: bytes, served: Served) -> None:
+    def __init__(self, data: bytes, served: ServedModel) -> None:
         self.body = CompletionBody.parse(data)
         super().__init__(served, self.body.model)
         self._prompts = self.body.prompts()

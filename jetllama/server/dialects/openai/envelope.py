@@ -12,7 +12,7 @@ from jetllama.api.request import Logprob, Request
 from jetllama.chat.events import Event, Text
 from jetllama.errors import JetllamaError, PromptTooLongError
 from jetllama.runtime.answers import Answers
-from jetllama.server.dialects.dialect import HttpDialect, Json, Served, http_status
+from jetllama.server.dialects.dialect import HttpDialect, Json, ServedModel, http_status
 from jetllama.server.dialects.openai.bodies import GenerationBody
 
 _LOWEST_LOGPROB = -9999.0
@@ -58,7 +58,7 @@ class OpenAIDialect(HttpDialect):
     chunk_object: ClassVar[str]
     body: GenerationBody
 
-    def __init__(self, served: Served, model: str | None) -> None:
+    def __init__(self, served: ServedModel, model: str | None) -> None:
         self.tokenizer = served.tokenizer
         self.defaults = served.defaults
         # An answer's later chunks differ only in their text. These are what goes around it.

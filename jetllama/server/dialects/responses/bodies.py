@@ -8,7 +8,7 @@ from pydantic import Field
 from jetllama.chat.conversation import left_out_note
 from jetllama.chat.tools import describe_loaded
 from jetllama.errors import RequestError, UnsupportedError
-from jetllama.server.dialects.bodies import Items, Whole
+from jetllama.server.dialects.bodies import FailFastList, LenientInt
 from jetllama.server.dialects.dialect import Json
 from jetllama.server.dialects.fields import note_ignored
 from jetllama.server.dialects.openai.bodies import BasicSampling, NamedSchema, OpenAIBody
@@ -51,28 +51,30 @@ class ReasoningOptions(OpenAIBody):
 
 class ResponsesBody(BasicSampling):
     model: str | None = None
-    input: str | Items[dict[str, Any]] = ""
+    input: str | FailFastList[dict[str, Any]] = ""
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
     metadata: dict[str, Any] = Field(default_factory=dict)
     stream: bool = False
     stream_options: OpenAIBody | None = None
-    tools: Items[dict[str, Any]] = Field(default_factory=list)
+    tools: FailFastList[dict[str, Any]] = Field(default_factory=list)
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    max_output_tokens: Whole | None = None
+    max_output_tokens: LenientInt | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    include: Items[str] = Field(default_factory=list)  # We encrypt nothing, and host no tools.
+    include: FailFastList[str] = Field(
+        default_factory=list
+    )  # We encrypt nothing, and host no tools.
     truncation: Literal["disabled", "auto"] = "disabled"  # Either way, too much input is refused.
     background: Literal[False] = False
     top_logprobs: Literal[0] = 0
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     # These are only sent back.
-    max_tool_calls: Whole | None = None
+    max_tool_calls: LenientInt | None = None
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
 

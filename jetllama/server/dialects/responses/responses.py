@@ -12,7 +12,7 @@ from jetllama.chat.events import Event
 from jetllama.errors import JetllamaError, NotFoundError, RequestError, UnsupportedError
 from jetllama.runtime.answers import Answers
 from jetllama.server.dialects.blocks import Block, BlockDialect, named_frames
-from jetllama.server.dialects.dialect import Json, Query, Served
+from jetllama.server.dialects.dialect import Json, Query, ServedModel
 from jetllama.server.dialects.openai.envelope import OpenAIDialect
 from jetllama.server.dialects.responses.bodies import ResponsesBody, as_messages, effort_of
 from jetllama.server.dialects.responses.tools import (
@@ -58,7 +58,7 @@ def _part(block: Block) -> Json:
 class Responses(BlockDialect):
     request_type = ResponsesBody
 
-    def __init__(self, data: bytes, served: Served) -> None:
+    def __init__(self, data: bytes, served: ServedModel) -> None:
         super().__init__()
         self.body = ResponsesBody.parse(data)
         self._served = served
@@ -144,9 +144,9 @@ class Responses(BlockDialect):
     def _item_id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[self._kind(block)]}_{self._item_key}{block.index}"
 
-    def _place(self, block: Block) -> Json:
-        place: Json = {"item_id": self._item_id(block), "output_index": block.index}
-        return place if block.kind == "call" else place | {"content_index": 0}
+    def _location(self, block: Block) -> Json:
+        location: Json = {"item_id": self._item_id(block), "output_index": block.index}
+        return location if block.kind == "call" else location | {"content_index": 0}
 
     def _call(self, block: Block) -> Json:
         tool = self._by_function[block.name]
@@ -211,14 +211,17 @@ class Responses(BlockDialect):
         events = [self._event("output_item.added", output_index=block.index, item=item)]
         if block.kind != "call":
             events.append(
-                self._event("content_part.added", **self._place(block), part=_part(block))
+                self._event("content_part.added", **self._location(block), part=_part(block))
             )
         return events
 
     def _text_event(self, block: Block, moment: str, **fields: object) -> Json:
         scores: Json = {"logprobs": []} if block.kind == "text" else {}
         return self._event(
-            f"{_STREAMED_AS[self._kind(block)]}.{moment}", **self._place(block), **fields, **scores
+            f"{_STREAMED_AS[self._kind(block)]}.{moment}",
+            **self._location(block),
+            **fields,
+            **scores,
         )
 
     def added(self, block: Block, text: str) -> list[Json]:
@@ -233,16 +236,16 @@ class Responses(BlockDialect):
         elif item["type"] == "custom_tool_call":
             events = [
                 self._event(
-                    "custom_tool_call_input.delta", **self._place(block), delta=item["input"]
+                    "custom_tool_call_input.delta", **self._location(block), delta=item["input"]
                 ),
                 self._event(
-                    "custom_tool_call_input.done", **self._place(block), input=item["input"]
+                    "custom_tool_call_input.done", **self._location(block), input=item["input"]
                 ),
             ]
         elif block.kind != "call":
             events = [
                 self._text_event(block, "done", text=block.text),
-                self._event("content_part.done", **self._place(block), part=_part(block)),
+                self._event("content_part.done", **self._location(block), part=_part(block)),
             ]
         return [*events, self._event("output_item.done", output_index=block.index, item=item)]
 

@@ -37,7 +37,7 @@ def _hostname(url: str) -> str:
 
 
 @dataclass(frozen=True)
-class Audience:
+class AccessPolicy:
     origins: Sequence[str] = ()  # Other web pages that may call it.
     hosts: Sequence[str] = ()  # Its names, as patterns. An IP address needs no listing.
     remote: bool = False  # Whether clients may be on other machines.
@@ -69,4 +69,4 @@ class Audience:
         return is_our_own or origin in self.origins or "*" in self.origins
 
 
-THIS_MACHINE = Audience()
+THIS_MACHINE = AccessPolicy()
