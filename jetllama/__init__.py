@@ -8,20 +8,20 @@ from jetllama.util import installed as installed  # It notes the files' state as
 
 if TYPE_CHECKING:
     from jetllama.api.config import EngineConfig
+    from jetllama.api.outputs import Completion, Delta, Logprob, Result
     from jetllama.api.params import SamplingParams
-    from jetllama.api.request import Completion, Delta, Logprob
     from jetllama.async_llm import AsyncLLM
-    from jetllama.llm import LLM, Result
+    from jetllama.llm import LLM
 
 _LAZY = {
     "LLM": "llm",
     "AsyncLLM": "async_llm",
-    "Result": "llm",
+    "Result": "api.outputs",
     "EngineConfig": "api.config",
     "SamplingParams": "api.params",
-    "Completion": "api.request",
-    "Delta": "api.request",
-    "Logprob": "api.request",
+    "Completion": "api.outputs",
+    "Delta": "api.outputs",
+    "Logprob": "api.outputs",
 }
 __all__ = [
     "LLM",

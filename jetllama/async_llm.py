@@ -6,13 +6,16 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from typing import Any, Self
 
+from jetllama.api.outputs import Delta, Output, Result
 from jetllama.api.params import SamplingParams
-from jetllama.api.request import Delta, Request
+from jetllama.api.request import Request
 from jetllama.chat.conversation import Message
-from jetllama.llm import Arrival, Conversations, LoadedModel, Loras, Params, Prompt, Result, Results
+from jetllama.llm import BaseLLM, Conversations, Loras, Params
+from jetllama.runtime.answers import Answers
+from jetllama.runtime.input_processor import RawPrompt
 
 
-class AsyncLLM(LoadedModel):
+class AsyncLLM(BaseLLM):
     """`LLM`, with methods to await. Cancelling a task cancels its requests.
 
     The constructor loads the model, and blocks until it has.
@@ -20,44 +23,46 @@ class AsyncLLM(LoadedModel):
 
     async def warm_up(self) -> None:
         """Compiles every shape now. Otherwise each is compiled when first needed."""
-        await asyncio.to_thread(self._loop.warm_up)
+        await asyncio.to_thread(self.client.warm_up)
 
     async def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, lora: Loras = None
+        self, prompts: RawPrompt | Sequence[RawPrompt], params: Params = None, *, lora: Loras = None
     ) -> list[Result]:
         """Continues raw prompts, each of them text or token ids."""
-        return await self._collect(
-            await asyncio.to_thread(self._raw_requests, prompts, params, lora)
-        )
+        return await self._collect(await asyncio.to_thread(self._admit_raw, prompts, params, lora))
 
     async def chat(
         self, messages: Conversations, params: Params = None, *, lora: Loras = None, **options: Any
     ) -> list[Result]:
         """Answers one conversation, or a list of them."""
         return await self._collect(
-            await asyncio.to_thread(self._chat_requests, messages, params, lora, options)
+            await asyncio.to_thread(self._admit_chat, messages, params, lora, options)
         )
 
     async def stream(
         self,
-        prompt: Prompt | Sequence[Message],
+        prompt: RawPrompt | Sequence[Message],
         params: SamplingParams | None = None,
         *,
         lora: str | None = None,
+        **options: Any,
     ) -> AsyncGenerator[Delta, None]:
-        """Streams the answer to a raw prompt or a conversation. Closing the generator cancels it."""
-        request = await asyncio.to_thread(self._streamed_request, prompt, params, lora)
-        async with aclosing(self._run([request])) as deltas:
-            async for _, delta in deltas:
+        """Streams the answer to a raw prompt, or to a conversation with the `options` of `chat`.
+
+        Closing the generator cancels the request.
+        """
+        answers = await asyncio.to_thread(self._admit_streamed, prompt, params, lora, options)
+        async with aclosing(self._run(answers)) as deltas:
+            async for delta in deltas:
                 yield delta
 
     async def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
         """Adds an adapter, from a folder, a gs:// path or the Hub."""
-        await asyncio.to_thread(self._loop.adapters.load, name, os.fspath(path))
+        await asyncio.wrap_future(self.client.change_adapter(name, os.fspath(path)))
 
     async def unload_lora(self, name: str) -> None:
-        """Requests that already have the adapter go on with it."""
-        await asyncio.to_thread(self._loop.adapters.unload, name)
+        """Removes an adapter. Requests that already have it go on with it."""
+        await asyncio.wrap_future(self.client.change_adapter(name, None))
 
     async def close(self) -> None:
         """Stops the engine and frees its cache."""
@@ -69,21 +74,26 @@ class AsyncLLM(LoadedModel):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _run(self, requests: list[Request]) -> AsyncGenerator[tuple[Request, Delta], None]:
+    async def _run(self, answers: Answers) -> AsyncGenerator[Delta, None]:
         event_loop = asyncio.get_running_loop()
-        arrivals: asyncio.Queue[Arrival] = asyncio.Queue()
+        outputs: asyncio.Queue[tuple[Request, Output]] = asyncio.Queue()
 
-        def post(arrival: Arrival) -> None:
+        def sink(request: Request, output: Output) -> None:
             with suppress(RuntimeError):  # The event loop has closed, so nobody is waiting.
-                event_loop.call_soon_threadsafe(arrivals.put_nowait, arrival)
+                event_loop.call_soon_threadsafe(outputs.put_nowait, (request, output))
 
-        with self._submitted(requests, post) as pending:
-            while pending.left:
-                yield pending.take(await arrivals.get())
+        try:
+            await asyncio.wrap_future(self.client.submit(answers.requests, sink))
+            while answers.unfinished:
+                if delta := answers.add(*await outputs.get()):
+                    yield delta
+        finally:
+            for request in answers.unfinished:
+                self.client.cancel(request)
 
-    async def _collect(self, requests: list[Request]) -> list[Result]:
-        results = Results(requests)
-        async with aclosing(self._run(requests)) as deltas:
-            async for request, delta in deltas:
-                results.add(request, delta)
-        return results.in_order()
+    async def _collect(self, answers: Answers) -> list[Result]:
+        completions = answers.new_completions()
+        async with aclosing(self._run(answers)) as deltas:
+            async for delta in deltas:
+                completions[delta.answer].add(delta)
+        return answers.results(completions)

@@ -4,47 +4,90 @@ A protocol picks its status by an error's class, so a new subclass is answered a
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import ClassVar, Self, TypeVar
 
 T = TypeVar("T")
-_LEADING_FIELD = re.compile(r"`([^`]+)`")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _LONGEST_QUOTE = 300  # Characters of another library's message.
+_flag_prefix = ""
 
 
 class JetllamaError(Exception):
     """The base of every error that jetllama raises on purpose."""
 
     code: ClassVar[str | None] = None  # A stable name, for programs to match instead of the text.
-    field: str | None = None  # The field of the request that is at fault, if one is.
+
+    @property
+    def field(self) -> str | None:
+        """The field of the request that is at fault, if one is."""
+        return None
+
+    def _message(self) -> str:
+        return super().__str__()
 
     def __str__(self) -> str:
         """What it quotes from a file or a request cannot start a line or steer a terminal."""
-        return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], super().__str__())
+        return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], self._message())
 
 
 class ConfigError(JetllamaError, ValueError):
     """A flag, file or checkpoint cannot be used."""
 
 
+def flag(name: str) -> str:
+    """An engine option's name, for a message: a keyword in Python, and `--name` in a command."""
+    return _flag_prefix + name
+
+
+@contextmanager
+def spelling_flags() -> Iterator[None]:
+    """Has all of this process's messages spell options as flags. A command runs inside it."""
+    global _flag_prefix
+    usual, _flag_prefix = _flag_prefix, "--"
+    try:
+        yield
+    finally:
+        _flag_prefix = usual
+
+
+@dataclass(frozen=True)
+class Param:
+    """A field of a request, as part of an error's message. Each API spells it in its own way."""
+
+    name: str  # As the Python API spells it.
+
+
 class RequestError(JetllamaError, ValueError):
     """One request is invalid. Others are unaffected."""
 
-    def __init__(self, message: str, field: str | None = None) -> None:
-        """`field` need not be repeated if the message starts with it in backticks."""
-        super().__init__(message)
-        leading = _LEADING_FIELD.match(message)
-        self.field = field or (leading[1] if leading else None)
+    def __init__(self, *parts: str | Param, field: str | None = None) -> None:
+        """The message is the parts, with spaces between. `field` defaults to a leading `Param`."""
+        super().__init__(*parts)
+        self._field = field or (parts[0].name if parts and isinstance(parts[0], Param) else None)
+        self.spelling: Mapping[str, str] = {}  # The caller's names for fields, where they differ.
 
-    def rename_fields(self, names: Mapping[str, str]) -> None:
-        """Respells fields, from our names to those that the caller's protocol has for them."""
-        message = str(self)
-        for ours, theirs in names.items():
-            message = message.replace(f"`{ours}`", f"`{theirs}`")
-        self.args = (message,)
-        if self.field is not None:
-            self.field = names.get(self.field, self.field)
+    @property
+    def field(self) -> str | None:
+        return self._field and self.spelling.get(self._field, self._field)
+
+    def _message(self) -> str:
+        return " ".join(
+            f"`{self.spelling.get(part.name, part.name)}`" if isinstance(part, Param) else str(part)
+            for part in self.args
+        )
+
+
+@contextmanager
+def spelling_params(spelling: Mapping[str, str]) -> Iterator[None]:
+    """Makes an error that is raised inside name each field as the caller's API does."""
+    try:
+        yield
+    except RequestError as error:
+        error.spelling = spelling
+        raise
 
 
 class PromptTooLongError(RequestError):

@@ -14,12 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 NO_TOKEN = -1  # What a row yields when none of its scores is a number.
-NO_SLOT = -1  # Of a job that is not running, and of a row whose token the device need not keep.
-NO_TARGET = -1  # Of a row whose token is to be chosen.
-NO_ADAPTER = -1  # Of a span that runs on the base model.
-NO_HIDDEN_STATE = -1  # Of a row that only pads a batch to its compiled size.
+NO_SLOT = -1  # The slot of a job that is not running, or of a row whose token need not be kept.
+NO_TARGET = -1  # The target of a row whose token is to be chosen.
+NO_ADAPTER = -1  # The LoRA slot of a span that runs on the base model.
+NO_HIDDEN_STATE = -1  # Marks a row that only pads a batch to its compiled size.
 TOP_CANDIDATES = 32  # How many of the likeliest tokens come with a row's logprob.
-_GREEDY_BELOW = 1e-5  # A temperature.
+_GREEDY_BELOW = 1e-5  # Any lower temperature is greedy.
 _LEAST_TOP_P = 1e-9  # Keeps the likeliest token.
 
 Slots = TypeVar("Slots", bound=Any)  # A slot's number, or an array of them.
@@ -39,7 +39,7 @@ class Span(NamedTuple):
     tokens: Sequence[int]
     length: int
     pages: "array[int]"
-    adapter: int = NO_ADAPTER  # The place on the device that `LoadAdapter` has filled.
+    lora_slot: int = NO_ADAPTER  # One that `LoadAdapter` has filled.
 
 
 class SamplingOptions(NamedTuple):
@@ -60,7 +60,7 @@ class SamplingOptions(NamedTuple):
 
     @classmethod
     def sampling(cls, temperature: float, top_k: int, top_p: float) -> "SamplingOptions":
-        """From a user's values, with each way to say "greedy" or "keep all" made the same."""
+        """Takes a user's values, with each way to say "greedy" or "keep all" made the same."""
         if temperature < _GREEDY_BELOW:
             return cls()
         return cls(temperature=temperature, top_k=max(top_k, 0), top_p=max(top_p, _LEAST_TOP_P))
@@ -134,7 +134,7 @@ class Adapter:
     """A LoRA adapter, in the host's memory."""
 
     name: str
-    digest: bytes  # Of its factors. Cached pages are known by this, since a name can be reused.
+    digest: bytes  # Cached pages are known by this hash of its factors, since a name can be reused.
     factors: Mapping[str, Factors]  # By the name of the tensor that they change.
 
     @property
@@ -143,7 +143,7 @@ class Adapter:
 
 
 class LoadAdapter(NamedTuple):
-    """Copies an adapter to one of the device's places for them, over whatever was there."""
+    """Copies an adapter to one of the device's LoRA slots, over whatever was there."""
 
     lora_slot: int
     adapter: Adapter
@@ -176,7 +176,7 @@ class Step:
     preparations: list[Preparation] = field(default_factory=list)  # Before the forward pass.
 
     def operations(self, most_rows: int) -> list[Operation]:
-        """In the order that they must run, with up to `most_rows` rows in each `Sample`."""
+        """The operations in the order that they run, with up to `most_rows` rows in a `Sample`."""
         operations: list[Operation] = [*self.preparations]
         if self.spans:
             operations.append(Forward(self.spans))

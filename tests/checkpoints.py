@@ -5,10 +5,10 @@ import shutil
 import subprocess
 import sys
 from array import array
+from contextlib import closing
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from queue import SimpleQueue
 
 import numpy as np
 import tokenizers
@@ -16,6 +16,10 @@ import tokenizers
 from jetllama import LLM, EngineConfig, SamplingParams
 from jetllama.checkpoint_convert.readers.peft import PeftAdapter
 from jetllama.engine.loading.model_loader import ModelLoader
+from jetllama.engine.runner import Runner
+from jetllama.runtime.answers import Answers
+from jetllama.runtime.input_processor import Query
+from jetllama.runtime.local_client import LocalClient
 from jetllama.step import NO_ADAPTER, LoadAdapter, Span, Step
 from jetllama.util.files import open_folder
 from tests.loopback import download_environment
@@ -144,14 +148,32 @@ def small_llm(folder, **flags):
     return LLM(folder, **{"dtype": "float32", **SMALL, **flags})
 
 
-def scheduler_of(llm):
-    return llm._loop.scheduler
+def counts_of(llm):
+    """What its scheduler has counted, as the metrics give it."""
+    return llm.client.stats().counts
 
 
 def is_idle(llm):
     """Whether no request is left, and no page is held."""
-    pages = scheduler_of(llm).pages
-    return llm._loop.unfinished == 0 and pages.free == pages.count
+    stats = llm.client.stats()
+    return stats.unfinished == stats.pages_used == 0
+
+
+def before_each_step(monkeypatch, action):
+    """Calls `action(runner, state, step)` on the engine's thread, as each step is launched."""
+    usual = Runner.run
+
+    def run(runner, state, step):
+        action(runner, state, step)
+        return usual(runner, state, step)
+
+    monkeypatch.setattr(Runner, "run", run)
+
+
+def admit(processor, prompt, params=None, **fields):
+    """The request for one prompt."""
+    (request,) = processor.admit(Query([prompt], params or SamplingParams(), **fields))
+    return request
 
 
 def greedy(count, **options):
@@ -171,24 +193,24 @@ def our_logits(folder, ids, adapter=None, **flags):
     """In chunks, so that later tokens see earlier ones through the cache."""
     if adapter:
         flags |= {"lora": {"it": adapter}, "max_loras": 2}
-    source = ModelLoader.open(small_config(folder, **flags))
-    runner = source.load(with_one_size_of_step(source.layout()))
+    loader = ModelLoader.open(small_config(folder, **flags))
+    runner = loader.load(with_one_size_of_step(loader.layout()))
     state, chunk, logits = runner.new_state(), runner.layout.step_tokens, []
-    place = 1 if adapter else NO_ADAPTER
+    lora_slot = 1 if adapter else NO_ADAPTER
     if adapter:
         loaded = PeftAdapter(open_folder(adapter)).read("it", runner.layout.model, "float32", None)
-        runner.run(state, Step(preparations=[LoadAdapter(place, loaded)]))
+        runner.run(state, Step(preparations=[LoadAdapter(lora_slot, loaded)]))
     pages = array("i", range(runner.layout.table_width))
     for start in range(0, len(ids), chunk):
         tokens = ids[start : start + chunk]
-        runner.run(state, Step([Span(tokens, start + len(tokens), pages, place)]))
+        runner.run(state, Step([Span(tokens, start + len(tokens), pages, lora_slot)]))
         logits.append(runner.logits(state, len(tokens)))
     return np.concatenate(logits)
 
 
-def our_hidden_states(source, ids):
+def our_hidden_states(loader, ids):
     """Before the final norm, from one step."""
-    runner = source.load(source.layout())
+    runner = loader.load(loader.layout())
     state = runner.new_state()
     runner.run(state, Step([Span(ids, len(ids), array("i", range(runner.layout.table_width)))]))
     return np.asarray(state.hidden[: len(ids)])
@@ -203,17 +225,11 @@ def mean_kl(reference, logits):
     return (np.exp(p) * (p - q)).sum(-1).mean()
 
 
-def run_on(loop, prompts, params, lora=None):
+def run_on(loop, prompts, params, lora=None, loras=None):
     """Each prompt's tokens, from a loop that is then closed."""
-    requests, queues = (
-        [loop.input_processor.request(p, params) for p in prompts],
-        [SimpleQueue() for _ in prompts],
-    )
-    for request, queue in zip(requests, queues):
-        request.sink = queue.put
-        request.lora = lora
-    try:
-        loop.submit(requests)
-        return [[q.get(timeout=300).token_ids[0] for _ in range(params.max_tokens)] for q in queues]
-    finally:
-        loop.close()
+    with closing(LocalClient([loop], loras)) as client:
+        answers = Answers(client.input_processor.admit(Query(prompts, params, lora)))
+        completions = answers.new_completions()
+        for delta in client.generate(answers):
+            completions[delta.answer].add(delta)
+    return [completion.token_ids for completion in completions]

@@ -41,7 +41,9 @@ def private_compile_cache(tmp_path_factory):
         shared.mkdir(exist_ok=True)
         (folder / "programs").symlink_to(shared)
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -33,14 +33,14 @@ def test_cancelling_a_task_or_closing_a_stream_frees_the_engine(tiny):
         task = asyncio.create_task(llm.generate([5], ck.greedy(8000)))
         stream = llm.stream([6], ck.greedy(8000))
         await anext(stream)
-        await asyncio.to_thread(eventually, lambda: len(ck.scheduler_of(llm).running) == 2)
+        await asyncio.to_thread(eventually, lambda: llm.client.stats().slots_used == 2)
         task.cancel()
         await stream.aclose()
 
     llm = AsyncLLM(tiny, max_cache_length=8192, **SMALL)
     asyncio.run(main(llm))
     eventually(lambda: ck.is_idle(llm))
-    assert ck.scheduler_of(llm).counts["steps"] < 4000
+    assert ck.counts_of(llm)["steps"] < 4000
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from jetllama import LLM, ConfigError, RequestError, SamplingParams
 from jetllama.errors import StepError, UnavailableError
 from tests import checkpoints as ck
 from tests.chat.toolbox import QUESTION, tool
-from tests.checkpoints import greedy, is_idle, random_ids, scheduler_of
+from tests.checkpoints import counts_of, greedy, is_idle, random_ids
 from tests.processes import eventually
 
 L = 256
@@ -51,7 +51,7 @@ def test_a_preempted_request_equals_an_undisturbed_one(tiny, llm, options):
     prompts, params = [random_ids(20, seed=i) for i in range(4)], greedy(120, **options)
     cramped = ck.small_llm(tiny, cache_tokens=L)
     results = cramped.generate(prompts, params)
-    assert scheduler_of(cramped).counts["preemptions"] > 0
+    assert counts_of(cramped)["preemptions"] > 0
     assert [r.token_ids for r in results] == [llm.generate(p, params)[0].token_ids for p in prompts]
 
 
@@ -88,7 +88,7 @@ def test_a_bad_request_fails_alone(tiny, llm):
     [("quantize_weights", "False"), ("batch_size", "4"), ("batch_size", 1.5), ("size", 8)],
 )
 def test_a_keyword_of_the_wrong_type_is_refused(tiny, name, value):
-    with pytest.raises(ConfigError, match=f"--{name} is {value!r}; use"):
+    with pytest.raises(ConfigError, match=f"^{name} is {value!r}; input should be a valid"):
         LLM(tiny, **{name: value})
 
 
@@ -145,9 +145,8 @@ def test_logprobs_of_prompt_and_answer_match_transformers(tiny, llm, count):
 
 
 def test_leaving_frees_every_page_within_two_steps(llm, monkeypatch):
-    runner, permits = llm._loop.runner, threading.Semaphore(3)
-    run = runner.run
-    monkeypatch.setattr(runner, "run", lambda *step: permits.acquire() and run(*step))
+    permits = threading.Semaphore(3)
+    ck.before_each_step(monkeypatch, lambda *_: permits.acquire())
     stream = llm.stream([5], greedy(200, n=6))  # Four run and two wait.
     try:
         next(stream)
@@ -169,15 +168,13 @@ def test_a_slow_reader_holds_no_pages(tiny, llm):
 
 def test_a_failed_step_fails_its_own_requests_and_the_engine_recovers(tiny, monkeypatch):
     llm = ck.small_llm(tiny, batch_size=1)
-    runner, run = llm._loop.runner, llm._loop.runner.run
 
-    def fragile(state, step):
+    def fragile(_, state, step):
         if step.spans[0].tokens == [13]:
             state.kv_cache[0].values.delete()
             raise RuntimeError("device lost")
-        return run(state, step)
 
-    monkeypatch.setattr(runner, "run", fragile)
+    ck.before_each_step(monkeypatch, fragile)
     prompt = random_ids(40)
     for _ in range(4):
         with pytest.raises(StepError):

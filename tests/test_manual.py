@@ -33,6 +33,16 @@ for name, source in json.load(sys.stdin).items():
     printed[name] = output.getvalue()
 json.dump(printed, sys.stdout)
 """
+# What each example must print. Patterns leave room for another processor's rounding.
+EXPECTED = {
+    "README.md 1": r" Paris\.[\s\S]*",
+    "adapters.md 1": r"[\s\S]+\n a time[\s\S]+",
+    "jetstream.md 1": r"2\n",
+    "python.md 1": r" Paris\.[\s\S]* (stop|length)\n[\s\S]+ (stop|length)\nHello[^\n]*(help|assist)[\s\S]*",
+    "python.md 2": r"Hello[^\n]*(help|assist)[\s\S]*",
+    "tools.md 1": r"[^\n]*Paris[^\n]*17[^\n]*\n",
+    "tools.md 2": r'get_weather\{"city": "Paris"\}',
+}
 
 
 def blocks(page, language):
@@ -64,8 +74,9 @@ def test_the_python_examples_run(smol, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     printed = json.loads(done.stdout)
-    assert all(text.strip() for text in printed.values())
-    assert "Paris" in printed["README.md 1"] and "17" in printed["tools.md 1"]
+    assert printed.keys() == EXPECTED.keys()
+    for name, pattern in EXPECTED.items():
+        assert re.fullmatch(pattern, printed[name]), (name, printed[name])
 
 
 @each_page

@@ -2,7 +2,7 @@
 
 usage: stub_device.py MILLISECONDS [SERVER FLAGS...]
 
-All is real up to the packed arrays that a step would send. It runs on release 0.1 too.
+All is real up to the packed arrays that a step would send.
 """
 
 import sys
@@ -41,7 +41,7 @@ class StubDevice:
         self._busy_until = max(self._busy_until, time.monotonic()) + self._step_seconds
         outputs = []
         for operation, rows, _ in calls:
-            if operation.lower() == "sample":
+            if operation == "Sample":
                 words = np.zeros((rows, _OUTPUT_WORDS), np.int32)
                 words[:, 0] = self._random.integers(1000, 20000, rows)
                 outputs.append(Output(words, self._busy_until))

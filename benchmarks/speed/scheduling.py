@@ -11,6 +11,7 @@ from jetllama.api.request import Request
 from jetllama.kernels.batch import Batch
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
+from jetllama.scheduler.request_state import RequestState
 from jetllama.scheduler.scheduler import Plan, Scheduler
 from jetllama.step import StepOutput, pack_rows
 
@@ -23,7 +24,7 @@ def host_milliseconds(llm: LLM, page_size: int) -> list[float]:
     scheduler = Scheduler(PageAllocator(RUNNING * width, page_size), RUNNING, 512)
     for index in range(RUNNING):
         request = Request(fresh_prompt(500 + index), greedy(1200), 1200)
-        scheduler.add([Job(request, 0, llm.tokenizer)])
+        scheduler.add([Job(RequestState(request, lambda *_: None), 0, llm.tokenizer)])
     packed, times = np.random.default_rng(0).integers(1000, 20000, (RUNNING, 66), np.int32), []
     previous = Plan()
     while len(times) < 500:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from jetllama.errors import ConfigError
 from jetllama.quantization.schemes import DEFAULT_SCHEME, SCHEMES
@@ -19,6 +19,7 @@ class EngineConfig:
     checkpoint_path: str | None = option(
         None, f"A folder, gs:// path or Hugging Face Hub id. Default: {DEFAULT_CHECKPOINT}."
     )
+    _: KW_ONLY
     tokenizer_path: str | None = option(None, "Default: the tokenizer beside the weights.")
     model: str | None = option(
         None, "A preset such as llama-3, checked against the checkpoint; or the checkpoint itself."
@@ -27,7 +28,7 @@ class EngineConfig:
     random_weights: bool = option(False, "Run the preset's shapes with no download.")
     dtype: str = option(
         AUTO,
-        "Of unquantized weights and cache. `auto` keeps what the checkpoint's own type holds.",
+        "The type of unquantized weights and cache. `auto` keeps what the checkpoint's own type holds.",
         among=(AUTO, "bfloat16", "float16", "float32"),
     )
     quantize_weights: bool | None = option(None, "Default: as the checkpoint is stored.")
@@ -69,33 +70,28 @@ class EngineConfig:
         None, "Where compiled programs are kept; empty for nowhere. Default: ~/.cache/jetllama/xla."
     )
     profile_dir: str | None = option(None, "Write a JAX trace of the first 100 steps here.")
-    revision: str | None = option(None, "A branch, tag or commit of a Hub model.", kw_only=True)
+    revision: str | None = option(None, "A branch, tag or commit of a Hub model.")
     data_parallel: int = option(
-        1, "Replicas of the model, each with its own devices and batch.", least=1, kw_only=True
+        1, "Replicas of the model, each with its own devices and batch.", least=1
     )
-    chat_template: str | None = option(
-        None, "A Jinja file, in place of the checkpoint's template.", kw_only=True
-    )
+    chat_template: str | None = option(None, "A Jinja file, in place of the checkpoint's template.")
     lora: list[str] | None = option(
         None,
         "A LoRA adapter, as NAME=PATH. Repeat it for more.",
-        expected="NAME=PATH for each adapter",
-        kw_only=True,
     )
     lora_dir: str | None = option(
-        None, "Clients may load adapters from under this folder or gs:// path.", kw_only=True
+        None, "Clients may load adapters from under this folder or gs:// path."
     )
     max_loras: int | None = option(
         None,
         f"The most adapters in one step. Default: as many as are given, up to {_DEFAULT_LORAS}.",
         least=1,
-        kw_only=True,
     )
     max_lora_rank: int = option(
-        16, "The highest rank that an adapter may have.", least=1, most=1024, kw_only=True
+        16, "The highest rank that an adapter may have.", least=1, most=1024
     )
     draft_checkpoint_path: str | None = option(
-        None, "A small model with the same tokenizer, to draft tokens with.", kw_only=True
+        None, "A small model with the same tokenizer, to draft tokens with."
     )
 
     def __post_init__(self) -> None:
@@ -117,7 +113,7 @@ class EngineConfig:
         return "/" in self.model or (not wants_preset and os.path.exists(self.model))
 
     def adapter_paths(self) -> dict[str, str]:
-        """Those of `lora`, by name."""
+        """The path of each adapter in `lora`, by its name."""
         paths: dict[str, str] = {}
         for entry in self.lora or ():
             name, _, path = entry.partition("=")

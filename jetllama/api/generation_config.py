@@ -12,7 +12,7 @@ _NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def suggested_sampling(config: Mapping[str, Any]) -> dict[str, Any]:
-    """As arguments for `SamplingParams`. A value that it would refuse is left out."""
+    """Returns arguments for `SamplingParams`. A value that it would refuse is left out."""
     suggested: dict[str, Any] = {"temperature": 1.0} if config.get("do_sample") else {}
     for name in _NAMES:
         if config.get(name) is None:

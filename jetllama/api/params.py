@@ -11,15 +11,15 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from jetllama.errors import RequestError
+from jetllama.errors import Param, RequestError
 from jetllama.step import SamplingOptions
 from jetllama.util.options import option
-from jetllama.util.validation import first_fault
+from jetllama.util.validation import first_invalid
 
 MAX_N = 64
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
-MAX_IDS = 1024  # In `logit_bias`, and in `stop_token_ids`.
+MAX_IDS = 1024  # The most tokens in `logit_bias`, and in `stop_token_ids`.
 MAX_LOGPROBS = 20
 MAX_BEAMS = 16
 MAX_GRAMMAR_LENGTH = 64 << 10  # Characters of a schema or a regex.
@@ -29,7 +29,7 @@ _Bias = Annotated[float, Field(ge=-100, le=100)]
 _NONE_MEANS_DEFAULT = {"logit_bias": {}, "stop": (), "stop_token_ids": (), "ignore_eos": False}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class SamplingParams:
     max_tokens: int | None = option(16, "None, or too many, runs to the longest sequence.", 0)
     temperature: float = option(1.0, "0 is greedy.", 0, 1000)
@@ -37,34 +37,34 @@ class SamplingParams:
     top_p: float = option(1.0, "Keeps the likeliest tokens that add up to this.", 0, 1)
     min_p: float = option(0.0, "Keeps tokens at least this share as likely as the best.", 0, 1)
     seed: int | None = option(None, "Makes sampling repeatable.", -(2**63), 2**64)
-    repetition_penalty: float = option(1.0, "On tokens of the prompt and the answer.", 0.01, 100)
-    presence_penalty: float = option(0.0, "Once, on each token of the answer.", -2, 2)
-    frequency_penalty: float = option(0.0, "For each use of a token in the answer.", -2, 2)
-    logit_bias: Mapping[int, _Bias] = option(
-        {}, "Added to logits.", expected="a dict from token ids to numbers from -100 to 100"
+    repetition_penalty: float = option(
+        1.0, "Applies to tokens of the prompt and the answer.", 0.01, 100
     )
+    presence_penalty: float = option(0.0, "Applies once to each token of the answer.", -2, 2)
+    frequency_penalty: float = option(0.0, "Applies for each use of a token in the answer.", -2, 2)
+    logit_bias: Mapping[int, _Bias] = option({}, "Added to logits.")
     stop: str | Sequence[str] = option(
-        (), "Left out of the text.", expected="a string or a list of strings"
+        (), "Strings that end an answer, and are left out of its text."
     )
-    stop_token_ids: Sequence[int] = option(
-        (), "These end an answer too.", expected="a list of token ids"
-    )
+    stop_token_ids: Sequence[int] = option((), "Tokens that end an answer.")
     ignore_eos: bool = option(False, "Goes on past the model's own stop tokens.")
     n: int = option(1, "How many answers to give.", 1, MAX_N)
     logprobs: int | None = option(None, "Alternatives to give beside each token.", 0, MAX_LOGPROBS)
-    prompt_logprobs: int | None = option(None, "The same, for the prompt.", 0, MAX_LOGPROBS)
+    prompt_logprobs: int | None = option(
+        None, "Alternatives to give beside each prompt token.", 0, MAX_LOGPROBS
+    )
     num_beams: int = option(1, "Above 1, gives the `n` best of a beam search.", 1, MAX_BEAMS)
     length_penalty: float = option(
         1.0, "A beam's score is its logprob over its length to this power.", -10, 10
     )
     json_schema: Mapping[str, Any] | None = option(
-        None, "The answer is JSON that is valid under this.", expected="a dict"
+        None, "The answer is JSON that is valid under this."
     )
     regex: str | None = option(None, "The whole answer matches this.")
     cache_salt: str | None = option(None, "Only requests with the same one share cached prefixes.")
     priority: int = option(0, "Lower goes first, among those that wait.", -(2**63), 2**63)
     min_tokens: int = option(0, "No stop token or string ends an answer before this many.", 0)
-    skip_special_tokens: bool = option(True, "Leaves their names out of the text.")
+    skip_special_tokens: bool = option(True, "Leaves special tokens' names out of the text.")
     include_stop_str_in_output: bool = option(False, "Keeps the stop string in the text.")
     truncate_prompt_tokens: int | None = option(
         None, "Keeps only the last this many; -1 for as many as fit.", -1
@@ -72,21 +72,22 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         self._normalize()
-        if fault := first_fault(self):
-            raise RequestError(f"`{fault.name}` is {fault.given}; it must be {fault.expected}")
+        if invalid := first_invalid(self):
+            raise RequestError(Param(invalid.name), invalid.problem)
         if len(self.stop) > MAX_STOPS or not all(0 < len(s) <= MAX_STOP_LENGTH for s in self.stop):
             raise RequestError(
-                f"`stop` takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters"
+                Param("stop"),
+                f"takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters",
             )
         for name in ("logit_bias", "stop_token_ids"):
             if len(getattr(self, name)) > MAX_IDS:
-                raise RequestError(f"`{name}` takes up to {MAX_IDS} tokens")
+                raise RequestError(Param(name), f"takes up to {MAX_IDS} tokens")
         if self.cache_salt is not None and not 0 < len(self.cache_salt) <= MAX_SALT_LENGTH:
-            raise RequestError(f"`cache_salt` takes 1 to {MAX_SALT_LENGTH} characters")
+            raise RequestError(Param("cache_salt"), f"takes 1 to {MAX_SALT_LENGTH} characters")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise RequestError("`min_tokens` can be at most `max_tokens`")
+            raise RequestError(Param("min_tokens"), "can be at most", Param("max_tokens"))
         if self.truncate_prompt_tokens == 0:
-            raise RequestError("`truncate_prompt_tokens` must be 1 or more, or -1")
+            raise RequestError(Param("truncate_prompt_tokens"), "must be 1 or more, or -1")
         if self.guided:
             self._check_grammar()
         if self.num_beams > 1:
@@ -112,7 +113,7 @@ class SamplingParams:
         for name in names:
             idle = (0, -1) if name == "top_k" else (getattr(_DEFAULTS, name),)
             if getattr(self, name) not in idle:
-                raise RequestError(f"`{name}` cannot be used with {feature}")
+                raise RequestError(Param(name), f"cannot be used with {feature}")
 
     def _check_grammar(self) -> None:
         try:
@@ -137,12 +138,12 @@ class SamplingParams:
             "skip_special_tokens",
         )
         if self.temperature not in (0, 1):
-            raise RequestError("`temperature` cannot be used with `num_beams`")
+            raise RequestError(Param("temperature"), "cannot be used with `num_beams`")
         if self.n > self.num_beams:
-            raise RequestError("`n` can be at most `num_beams`")
+            raise RequestError(Param("n"), "can be at most `num_beams`")
         if len(self.stop_token_ids) > _MAX_BEAM_STOP_IDS:
             raise RequestError(
-                f"`stop_token_ids` takes up to {_MAX_BEAM_STOP_IDS} tokens with `num_beams`"
+                Param("stop_token_ids"), f"takes up to {_MAX_BEAM_STOP_IDS} tokens with `num_beams`"
             )
 
     @property
@@ -155,7 +156,7 @@ class SamplingParams:
         return bool(penalties or self.logit_bias)
 
     def options(self, index: int = 0) -> SamplingOptions:
-        """For the request's answer number `index`, each of which has noise of its own."""
+        """The sampler's options for answer number `index`. Each answer has noise of its own."""
         seed = secrets.randbits(64) if self.seed is None else self.seed
         key = hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
         return SamplingOptions.sampling(self.temperature, self.top_k, self.top_p)._replace(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from jetllama.errors import BodyTooLargeError, ConfigError, RequestError
+from jetllama.errors import BodyTooLargeError, ConfigError, Param, RequestError
 from jetllama.server.dialects.bodies import Body
 from jetllama.server.dialects.registry import HTTP_DIALECTS
 from jetllama.server.limits import MAX_BODY_BYTES
@@ -39,7 +39,7 @@ class Line(NamedTuple):
             raise BodyTooLargeError(f"the line is over the limit of {MAX_BODY_BYTES} bytes")
         envelope = Envelope.parse(self.data)
         if envelope.url not in HTTP_DIALECTS:
-            raise RequestError(f"`url` must be one of {', '.join(HTTP_DIALECTS)}")
+            raise RequestError(Param("url"), f"must be one of {', '.join(HTTP_DIALECTS)}")
         return envelope
 
     def custom_id(self) -> str | None:

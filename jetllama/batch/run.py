@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,17 +18,19 @@ from jetllama.errors import (
     ConfigError,
     JetllamaError,
     OverloadedError,
+    Param,
     RequestError,
     StepError,
     UnavailableError,
+    spelling_params,
 )
-from jetllama.runtime.startup import start_loop
+from jetllama.runtime.startup import start_engine
 from jetllama.server.config import ServerConfig
 from jetllama.server.dialects.dialect import HttpDialect, ServedModel, http_status
 from jetllama.server.dialects.registry import HTTP_DIALECTS
 from jetllama.server.http.generation import whole_reply
 from jetllama.server.metrics import Metrics
-from jetllama.server.served_loras import LocalAdapters, ServedLoras
+from jetllama.server.served_loras import ServedLoras
 from jetllama.server.service import Service
 from jetllama.util.progress import progress_bar
 
@@ -109,7 +111,9 @@ class _Answerer:
         try:
             envelope = line.envelope()
             if line.number in self._repeats:
-                raise RequestError(f"`custom_id` repeats that of line {self._repeats[line.number]}")
+                raise RequestError(
+                    Param("custom_id"), f"repeats that of line {self._repeats[line.number]}"
+                )
         except RequestError as error:
             message = f"line {line.number}: {error}"
             self._output.write(error_line(line.id, line.custom_id(), message), failed=True)
@@ -125,7 +129,7 @@ class _Answerer:
             try:
                 return 200, await self._generate(kind, body.encode())
             except JetllamaError as error:
-                if not self._service.driver.live:  # It is left for the next run.
+                if not self._service.client.live:  # It is left for the next run.
                     raise UnavailableError("the engine has stopped; run this again") from error
                 if isinstance(error, OverloadedError | UnavailableError):
                     continue
@@ -135,15 +139,13 @@ class _Answerer:
                 return http_status(error), json.dumps(kind.error_body(error)).encode()
 
     async def _generate(self, kind: type[HttpDialect], data: bytes) -> bytes:
-        dialect = kind(data, self._served)
-        with dialect.spelling_fields():
-            query = dialect.query()
-            if query.stream:
-                raise RequestError("`stream` cannot be used in a batch")
-            query = replace(query, lora=self._served.adapter(query.model))
-            answers = await self._service.admit(query, len(data))
-            with self._service.stream(answers.requests, streamed=False) as stream:
-                return await whole_reply(self._service, dialect, answers, stream)
+        dialect, query = kind.read(data, self._served)
+        if query.stream:
+            raise RequestError(Param("stream"), "cannot be used in a batch")
+        with spelling_params(dialect.spelling()):
+            requests = await self._service.requests_for(query, len(data))
+            async with self._service.stream(requests, streamed=False) as stream:
+                return await whole_reply(self._service, dialect, stream)
 
 
 def run_batch(engine: EngineConfig, source: Path, target: Path) -> Totals:
@@ -171,13 +173,13 @@ def run_batch(engine: EngineConfig, source: Path, target: Path) -> Totals:
 def _answer_the_rest(
     engine: EngineConfig, source: Path, output: Output, survey: _Survey, fingerprint: str
 ) -> None:
-    with closing(start_loop(engine)) as driver:
+    with closing(start_engine(engine)) as client:
         name = ServerConfig().model_name(engine)
-        adapters = ServedLoras(LocalAdapters(driver), engine, name)
-        tokenizer = driver.input_processor.tokenizer
+        adapters = ServedLoras(client, engine, name)
+        tokenizer = client.input_processor.tokenizer
         defaults = suggested_sampling(tokenizer.generation_config)
         served = ServedModel(name, tokenizer, defaults, has_adapters=adapters.on)
-        service = Service(driver, Metrics(None), adapters=adapters)
+        service = Service(client, Metrics(None), adapters=adapters)
         answerer = _Answerer(service, served, output, survey, fingerprint)
         lines = (line for line in read_lines(source) if line.id not in output.done)
         at_once = _LINES_PER_SLOT * engine.batch_size * engine.data_parallel

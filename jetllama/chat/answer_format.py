@@ -1,25 +1,19 @@
 """What a conversation's answer may hold: reasoning, then text or a schema's value, or tool calls."""
 
-from typing import NamedTuple
-
+from jetllama.api.request import AnswerFormat, ReasoningState
 from jetllama.chat.conversation import Conversation
 from jetllama.chat.profile import TemplateProfile
+from jetllama.chat.templates import RenderedChat
 from jetllama.grammar.lark import ANYTHING
 from jetllama.grammar.spec import GrammarSpec
-from jetllama.tokenization.framing import AnswerFormat, ReasoningState
 from jetllama.tokenization.markers import END_THINK, THINK
 
 _END_THINK = END_THINK.replace("/", r"\/")
 
 
-class Expectations(NamedTuple):
-    """A `Request`'s fields of the same names."""
-
-    grammar: GrammarSpec | None
-    framing: AnswerFormat | None = None
-
-
-def _thinking(profile: TemplateProfile, conversation: Conversation, prompt: str) -> ReasoningState:
+def _reasoning_state(
+    profile: TemplateProfile, conversation: Conversation, prompt: str
+) -> ReasoningState:
     if not profile.reasons:
         return ReasoningState.OVER
     if conversation.continue_final_message:
@@ -30,13 +24,13 @@ def _thinking(profile: TemplateProfile, conversation: Conversation, prompt: str)
     return ReasoningState.OVER if prompt.rstrip().endswith(END_THINK) else ReasoningState.MAY_BEGIN
 
 
-def _reasoning_rules(thinking: ReasoningState) -> list[str]:
-    """`start`, which ends with `body`; and `TEXT`, which is any that is not reasoning."""
+def _reasoning_rules(reasoning: ReasoningState) -> list[str]:
+    """Lark for `start`, which ends with `body`, and for `TEXT`: any text that is not reasoning."""
     any_text = f"TEXT: /{ANYTHING}/"
-    if thinking is ReasoningState.OVER:
+    if reasoning is ReasoningState.OVER:
         return ["start: body", any_text]
     after = r"thought /\n{1,2}/? body"
-    if thinking is ReasoningState.UNDER_WAY:
+    if reasoning is ReasoningState.UNDER_WAY:
         return [f"start: {after}", f"thought[lazy]: /{ANYTHING}{_END_THINK}/", any_text]
     return [
         f"start: body | {after}",
@@ -45,17 +39,18 @@ def _reasoning_rules(thinking: ReasoningState) -> list[str]:
     ]
 
 
-def expect(
-    profile: TemplateProfile, conversation: Conversation, prompt: str, answer: GrammarSpec | None
-) -> Expectations:
-    """`prompt` is the rendered conversation, and `answer` is the request's own schema or regex."""
-    thinking = _thinking(profile, conversation, prompt)
+def grammar_and_format(
+    chat: RenderedChat, conversation: Conversation, answer: GrammarSpec | None
+) -> tuple[GrammarSpec | None, AnswerFormat | None]:
+    """What the answer must follow, and how it is parsed. `answer` is the caller's schema or regex."""
+    profile = chat.profile
+    reasoning = _reasoning_state(profile, conversation, chat.text)
     tools = conversation.tools
     if not tools.allowed:
-        if thinking is ReasoningState.OVER:
-            return Expectations(answer)
-        rules = "\n".join([*_reasoning_rules(thinking), "body: answer"])
-        return Expectations(answer and answer._replace(rules=rules), AnswerFormat(thinking))
+        if reasoning is ReasoningState.OVER:
+            return answer, None
+        rules = "\n".join([*_reasoning_rules(reasoning), "body: answer"])
+        return answer and answer._replace(rules=rules), AnswerFormat(reasoning)
 
     form = profile.tool_format
     if tools.required:
@@ -64,9 +59,9 @@ def expect(
     else:
         body = "answer | only_calls" if answer else "text_or_calls"
     calls = form.rules(tools, beside_schema=answer is not None)
-    rules = "\n".join([*_reasoning_rules(thinking), f"body: {body}", *calls])
+    rules = "\n".join([*_reasoning_rules(reasoning), f"body: {body}", *calls])
     grammar = (answer or GrammarSpec())._replace(
         rules=rules, tools=tools.allowed, argument_syntax=form.argument_syntax
     )
     trigger = form.trigger(tools, beside_schema=answer is not None)
-    return Expectations(grammar, AnswerFormat(thinking, trigger, form.name))
+    return grammar, AnswerFormat(reasoning, trigger, form.name)

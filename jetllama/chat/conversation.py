@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from jetllama.chat.tools import ToolSet
-from jetllama.errors import RequestError, UnsupportedError
+from jetllama.errors import Param, RequestError, UnsupportedError
 
 Message = Mapping[str, Any]  # In OpenAI's shape.
 # Claude Code begins its system prompt with a line for Anthropic's accounts. It changes with each
@@ -49,14 +49,14 @@ class Conversation(Sequence[Message]):
             return messages
         checked = tuple(map(_checked, messages))
         if not checked:
-            raise RequestError("`messages` is empty")
+            raise RequestError(Param("messages"), "is empty")
         if checked[0]["role"] == "system":
             system = {**checked[0], "content": _BILLING_LINE.sub("", checked[0]["content"])}
             was_only_that = checked[0]["content"] and not system["content"] and checked[1:]
             checked = checked[1:] if was_only_that else (system, *checked[1:])
         if continue_final_message and add_generation_prompt:
             raise RequestError(
-                "`continue_final_message` cannot be used with `add_generation_prompt`"
+                Param("continue_final_message"), "cannot be used with `add_generation_prompt`"
             )
         values = dict(chat_template_kwargs or {})
         if reasoning_effort is not None:
@@ -71,7 +71,7 @@ class Conversation(Sequence[Message]):
             add_special_tokens,
         )
 
-    def answered_in(self, schema: Mapping[str, Any] | None) -> Self:
+    def with_answer_schema(self, schema: Mapping[str, Any] | None) -> Self:
         """A grammar alone does not tell the model which keys there are, or what they mean."""
         says_nothing = schema in (None, {}, {"type": "object"})
         return self if says_nothing else replace(self, answer_schema=schema)
@@ -107,7 +107,7 @@ def _text_of(part: object, role: str) -> str:
             if role == "tool":
                 return left_out_note(kind)
             raise UnsupportedError(
-                f"`messages` has a part of type {kind[:60]}; only text is supported"
+                Param("messages"), f"has a part of type {kind[:60]}; only text is supported"
             )
     raise _malformed("part of a message needs a `type` and a `text`")
 

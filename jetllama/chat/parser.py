@@ -1,116 +1,157 @@
-"""Splits one answer into reasoning, text and tool calls, as it arrives.
+"""Splits an answer into reasoning, text and tool calls, as it arrives.
 
 The grammar has seen to it that calls are well formed, so this only finds their parts.
 """
 
 import secrets
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import regex
 
+from jetllama.api.request import AnswerFormat, ReasoningState
 from jetllama.chat.arguments import ARGUMENT_READERS, ArgumentReader
-from jetllama.chat.events import Arguments, CallStart, Event, Reasoning, Text
 from jetllama.chat.tool_formats import TOOL_FORMATS, ToolFormat
 from jetllama.grammar.spec import ToolSchema
-from jetllama.tokenization.framing import AnswerFormat, ReasoningSplitter, ReasoningState
+from jetllama.tokenization.markers import END_THINK, THINK
+
+ToolCallDelta = dict[str, Any]  # An entry of `Delta.tool_calls`.
 
 
-class _CallReader:
-    """Reads the rest of an answer, from where its calls begin."""
-
-    def __init__(self, answer: int, form: ToolFormat, tools: Sequence[ToolSchema]) -> None:
-        self._answer = answer
-        self._form = form
-        self._schemas = {tool.name: tool.schema for tool in tools}
-        self._unread = ""
-        self._arguments: ArgumentReader | None = None  # Set while some are being read.
-        self._calls = 0
-
-    @property
-    def made_calls(self) -> bool:
-        return self._calls > 0 and self._arguments is None
-
-    def read(self, text: str) -> Iterator[Event]:
-        self._unread += text
-        while self._unread:
-            if self._arguments is None:
-                head = regex.match(self._form.up_to_arguments(first=not self._calls), self._unread)
-                if not head:
-                    return
-                name = head["name"]
-                yield CallStart(self._answer, self._calls, f"call_{secrets.token_hex(12)}", name)
-                self._calls += 1
-                reader = ARGUMENT_READERS[self._form.argument_syntax]
-                self._arguments = reader(self._schemas.get(name, "{}"))
-                self._unread = self._unread[head.end() :]
-            arguments, self._unread = self._arguments.read(self._unread)
-            if arguments:
-                yield Arguments(self._answer, self._calls - 1, arguments)
-            if not self._arguments.has_ended:
-                return
-            self._arguments = None
+def _overlap(text: str, marker: str) -> str:
+    """The longest end of the text that the marker starts with."""
+    if marker[0] not in text:
+        return ""
+    return next(marker[:n] for n in range(len(marker), -1, -1) if text.endswith(marker[:n]))
 
 
-class Reader:
-    def __init__(
-        self, answer: int, framing: AnswerFormat, tools: Sequence[ToolSchema] = ()
-    ) -> None:
-        self._answer = answer
-        self._framing = framing
-        self._tools = tools
-        self._splitter = ReasoningSplitter(framing.thinking)
-        self._trigger = regex.compile(framing.call_trigger) if framing.call_trigger else None
+class _ReasoningParser:
+    """Tells reasoning from what follows it. It holds back text that may be part of a marker."""
+
+    def __init__(self, state: ReasoningState) -> None:
+        self.state = state
+        self._held = ""
         self._has_reasoned = False
-        # Those at the end of the reasoning so far. They count only if more follows.
-        self._line_breaks = ""
-        self._unread = ""
-        self._has_text = False
-        self._calls: _CallReader | None = None  # Set once they have begun.
+        self._line_breaks = ""  # They end the reasoning so far, and count only if more follows.
 
-    @property
-    def is_reasoning(self) -> bool:
-        return self._splitter.thinking is ReasoningState.UNDER_WAY
-
-    @property
-    def made_calls(self) -> bool:
-        return self._calls is not None and self._calls.made_calls
-
-    def read(self, text: str, *, last: bool) -> Iterator[Event]:
-        """Its `Text` events have no token ids."""
-        _, reasoning, answer = self._splitter.push(text)
-        if last and self.is_reasoning:
-            reasoning += self._splitter.held
-        elif last:
-            answer += self._splitter.held
-        if reasoning := self._trimmed(reasoning):
-            yield Reasoning(self._answer, reasoning)
-        self._unread += answer
-        if self._calls is None and (text := self._take_text(last)):
-            self._has_text = True
-            yield Text(self._answer, text, (), ())
-        if self._calls is not None:
-            calls, self._unread = self._unread, ""
-            yield from self._calls.read(calls)
+    def push(self, text: str, last: bool) -> tuple[str, str]:
+        """Returns more reasoning, and more of what comes after the reasoning."""
+        rest, self._held = self._held + text, ""
+        reasoning = ""
+        if self.state is ReasoningState.MAY_BEGIN:
+            start = rest.lstrip()
+            if start.startswith(THINK):
+                self.state = ReasoningState.UNDER_WAY
+                rest = start.removeprefix(THINK)
+            elif THINK.startswith(start) and not last:
+                self._held = rest
+                return "", ""
+            else:
+                self.state = ReasoningState.OVER
+        if self.state is ReasoningState.UNDER_WAY:
+            reasoning, ended, rest = rest.partition(END_THINK)
+            if ended:
+                self.state = ReasoningState.JUST_ENDED
+            elif not last:
+                self._held = _overlap(reasoning, END_THINK)
+            reasoning = self._trimmed(reasoning.removesuffix(self._held))
+        if self.state is ReasoningState.JUST_ENDED and (rest := rest.lstrip("\n")):
+            self.state = ReasoningState.OVER
+        return reasoning, rest
 
     def _trimmed(self, reasoning: str) -> str:
-        """Without the line breaks that templates put inside the markers."""
+        """Drops the line breaks that templates put just inside the markers."""
         reasoning = self._line_breaks + reasoning if self._has_reasoned else reasoning.lstrip("\n")
         kept = reasoning.rstrip("\n")
         self._line_breaks = reasoning[len(kept) :]
         self._has_reasoned |= bool(kept)
         return kept
 
-    def _take_text(self, last: bool) -> str:
-        """All up to where a call begins, or might."""
+
+class _ToolCallParser:
+    """Reads the rest of an answer, from where its calls begin."""
+
+    def __init__(self, form: ToolFormat, tools: Sequence[ToolSchema]) -> None:
+        self._form = form
+        self._schemas = {tool.name: tool.schema for tool in tools}
+        self._unread = ""
+        self._arguments: ArgumentReader | None = None  # Set while a call's are being read.
+        self._calls = 0
+
+    @property
+    def made_calls(self) -> bool:
+        return self._calls > 0 and self._arguments is None
+
+    def push(self, text: str) -> Iterator[ToolCallDelta]:
+        self._unread += text
+        while self._unread:
+            if self._arguments is None:
+                head = regex.match(self._form.up_to_arguments(first=not self._calls), self._unread)
+                if not head:
+                    return
+                yield {
+                    "index": self._calls,
+                    "id": f"call_{secrets.token_hex(12)}",
+                    "type": "function",
+                    "function": {"name": head["name"], "arguments": ""},
+                }
+                self._calls += 1
+                reader = ARGUMENT_READERS[self._form.argument_syntax]
+                self._arguments = reader(self._schemas.get(head["name"], "{}"))
+                self._unread = self._unread[head.end() :]
+            arguments, self._unread = self._arguments.read(self._unread)
+            if arguments:
+                yield {"index": self._calls - 1, "function": {"arguments": arguments}}
+            if not self._arguments.has_ended:
+                return
+            self._arguments = None
+
+
+class AnswerParser:
+    def __init__(self, answer_format: AnswerFormat, tools: Sequence[ToolSchema] = ()) -> None:
+        trigger = answer_format.call_trigger
+        self._trigger = regex.compile(trigger) if trigger else None
+        self._tool_format = answer_format.tool_format
+        self._tools = tools
+        self._reasoning = _ReasoningParser(answer_format.reasoning)
+        self._unread = ""
+        self._has_text = False
+        self._calls: _ToolCallParser | None = None  # Set once the calls have begun.
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._reasoning.state is ReasoningState.UNDER_WAY
+
+    @property
+    def is_calling(self) -> bool:
+        """Whether the text has ended, and calls have begun."""
+        return self._calls is not None
+
+    @property
+    def made_calls(self) -> bool:
+        """Whether there are calls, and the last of them is whole."""
+        return self._calls is not None and self._calls.made_calls
+
+    def push(self, text: str, *, last: bool) -> tuple[str, str, Sequence[ToolCallDelta]]:
+        """Returns more of the reasoning, of the text, and of the calls. `last` holds nothing back."""
+        reasoning, rest = self._reasoning.push(text, last)
+        if self._trigger is None:
+            return reasoning, rest, ()
+        self._unread += rest
+        text = "" if self._calls else self._take_text(self._trigger, last)
+        if self._calls is None:
+            return reasoning, text, ()
+        calls, self._unread = self._unread, ""
+        return reasoning, text, list(self._calls.push(calls))
+
+    def _take_text(self, trigger: regex.Pattern, last: bool) -> str:
+        """Takes the unread text up to where a call begins, or might."""
         # Once there has been text, a stand-in for it keeps a pattern for the start from matching.
         before = "." if self._has_text else ""
-        end = len(self._unread)
-        if self._trigger is not None:
-            match = self._trigger.search(before + self._unread, pos=len(before), partial=not last)
-            if match:
-                end = match.start() - len(before)
-                if not match.partial:
-                    form = TOOL_FORMATS[str(self._framing.tool_format)]
-                    self._calls = _CallReader(self._answer, form, self._tools)
+        match = trigger.search(before + self._unread, pos=len(before), partial=not last)
+        end = match.start() - len(before) if match else len(self._unread)
+        if match and not match.partial:
+            self._calls = _ToolCallParser(TOOL_FORMATS[str(self._tool_format)], self._tools)
         text, self._unread = self._unread[:end], self._unread[end:]
+        self._has_text |= bool(text)
         return text

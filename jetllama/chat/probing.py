@@ -6,15 +6,14 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from jetllama.api.request import AnswerFormat
 from jetllama.chat.conversation import Message
-from jetllama.chat.events import Arguments, CallStart
 from jetllama.chat.jinja import ChatTemplate, TemplateError
-from jetllama.chat.parser import Reader
+from jetllama.chat.parser import AnswerParser
 from jetllama.chat.profile import PROBE_NAME, PROBE_SCHEMA, PROBE_TOOLS, TemplateProfile
 from jetllama.chat.tool_formats import TOOL_FORMATS, ToolFormat
 from jetllama.chat.tools import ToolSet
 from jetllama.grammar.spec import ToolSchema
-from jetllama.tokenization.framing import AnswerFormat
 from jetllama.tokenization.markers import END_THINK, THINK
 
 _SYSTEM, _USER, _ASSISTANT = (
@@ -70,11 +69,12 @@ def _written_for(profile: TemplateProfile, turn: Message) -> str:
 def _arguments_in(text: str, form: ToolFormat) -> str | None:
     """Those of the call that the text holds in this format, if it holds one."""
     trigger = form.trigger(_TOOLBOX, beside_schema=False)
-    reader = Reader(0, AnswerFormat(call_trigger=trigger, tool_format=form.name), _TOOLBOX.allowed)
-    events = list(reader.read(text, last=True))
-    names = [event.name for event in events if isinstance(event, CallStart)]
-    arguments = "".join(event.text for event in events if isinstance(event, Arguments))
-    return arguments if reader.made_calls and names == [PROBE_NAME] else None
+    answer_format = AnswerFormat(call_trigger=trigger, tool_format=form.name)
+    parser = AnswerParser(answer_format, _TOOLBOX.allowed)
+    _, _, calls = parser.push(text, last=True)
+    names = [call["function"]["name"] for call in calls if "id" in call]
+    arguments = "".join(call["function"]["arguments"] for call in calls)
+    return arguments if parser.made_calls and names == [PROBE_NAME] else None
 
 
 def _own_format(profile: TemplateProfile) -> ToolFormat | None:

@@ -11,7 +11,7 @@ from jetllama.chat.jinja import ChatTemplate, TemplateError
 from jetllama.chat.probing import probe
 from jetllama.chat.profile import TemplateProfile
 from jetllama.chat.reshaping import reshape
-from jetllama.errors import RequestError
+from jetllama.errors import Param, RequestError
 from jetllama.tokenization import markers
 from jetllama.tokenization.tokenizer import Tokenizer
 
@@ -60,7 +60,9 @@ def render_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> str:
         return text
     text, found, rest = text.rpartition(end)
     if not found:
-        raise RequestError("`continue_final_message` needs a last message that the template shows")
+        raise RequestError(
+            Param("continue_final_message"), "needs a last message that the template shows"
+        )
     return text if rest.startswith(" ") else text.rstrip()
 
 
@@ -76,16 +78,16 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
-class Prompt(NamedTuple):
+class RenderedChat(NamedTuple):
     ids: list[int]
-    text: str  # In which the names that the caller typed are still broken up.
+    text: str  # Special tokens' names that the caller typed are still broken up in it.
     profile: TemplateProfile
 
 
 def _escape_special_tokens(
     tokenizer: Tokenizer, conversation: Conversation, mark: str, cut: str
 ) -> Conversation:
-    """With `mark` all through each special token's name that the caller wrote, and `cut` in each marker."""
+    """Puts `mark` all through each special token's name that the caller wrote, and `cut` in each marker."""
     ordinary = [name for name in markers.ALL if name in tokenizer.added]
 
     def escape(text: str, spared: Sequence[str] = ()) -> str:
@@ -110,7 +112,7 @@ def _escape_special_tokens(
     )
 
 
-def build_prompt(tokenizer: Tokenizer, conversation: Conversation) -> Prompt:
+def render_and_encode(tokenizer: Tokenizer, conversation: Conversation) -> RenderedChat:
     """Only the template can write special tokens, or the tokens that mark tools and reasoning.
 
     A special token's name that the caller wrote is broken up with a random mark before rendering,
@@ -122,7 +124,7 @@ def build_prompt(tokenizer: Tokenizer, conversation: Conversation) -> Prompt:
     try:
         text = render_chat(tokenizer, _escape_special_tokens(tokenizer, conversation, mark, cut))
     except RecursionError:
-        raise RequestError("`messages` or `tools` are nested too deeply") from None
+        raise RequestError(Param("messages"), "or `tools` are nested too deeply") from None
     ids: list[int] = []
     for piece in text.split(cut):
         parts = [part.replace(mark, "") for part in tokenizer.special_pattern.split(piece)]
@@ -133,10 +135,10 @@ def build_prompt(tokenizer: Tokenizer, conversation: Conversation) -> Prompt:
                 tokenizer.encode_parts(parts) if mark in piece else tokenizer.encode_marked(piece)
             )
     profile = profile_of(tokenizer, with_tools=bool(conversation.tools.shown))
-    return Prompt(
+    return RenderedChat(
         tokenizer.with_bos(ids) if conversation.add_special_tokens else ids, text, profile
     )
 
 
 def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
-    return build_prompt(tokenizer, Conversation.of(messages)).ids
+    return render_and_encode(tokenizer, Conversation.of(messages)).ids

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from jetllama.errors import RequestError, UnsupportedError
+from jetllama.errors import Param, RequestError, UnsupportedError
 from jetllama.grammar.spec import ToolSchema
 
 MAX_TOOLS = 512
@@ -18,27 +18,31 @@ Json = dict[str, Any]
 def _checked_tool(tool: object) -> tuple[Json, ToolSchema]:
     """As templates know it, in OpenAI's shape; and as the grammar needs it."""
     if not isinstance(tool, Mapping):
-        raise RequestError("`tools` must be a list of objects")
+        raise RequestError(Param("tools"), "must be a list of objects")
     if (kind := tool.get("type", "function")) != "function":
         raise UnsupportedError(
-            f"`tools` has one of type {kind!r:.60}; only functions are supported"
+            Param("tools"), f"has one of type {kind!r:.60}; only functions are supported"
         )
     function = tool.get("function")
     if not (isinstance(function, Mapping) and TOOL_NAME.fullmatch(str(function.get("name", "")))):
         raise RequestError(
-            "`tools` needs a `function.name` for each, of up to 128 letters, digits or _.:-"
+            Param("tools"), "needs a `function.name` for each, of up to 128 letters, digits or _.:-"
         )
     name = str(function["name"])
     parameters = function.get("parameters") or _NO_PARAMETERS
     if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
-        raise RequestError(f"`tools` has `parameters` for {name} that are no schema of an object")
+        raise RequestError(
+            Param("tools"), f"has `parameters` for {name} that are no schema of an object"
+        )
     schema = {"type": "object", **parameters}
     if not function.get("parameters") or parameters == _NO_PARAMETERS:
         schema["additionalProperties"] = False
     try:
         schema_json = json.dumps(schema, allow_nan=False)
     except (TypeError, ValueError, RecursionError):
-        raise RequestError(f"`tools` has `parameters` for {name} that are not plain JSON") from None
+        raise RequestError(
+            Param("tools"), f"has `parameters` for {name} that are not plain JSON"
+        ) from None
     # Some templates fail without a description.
     described = {"name": name, "description": str(function.get("description") or "")}
     shown = {"type": "function", "function": {**described, "parameters": dict(parameters)}}
@@ -56,7 +60,9 @@ def _read_choice(choice: object) -> tuple[str, list[str] | None]:
             return "required", [name]
         case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as tools}}:
             return mode, [name for tool in tools for name in _read_choice(tool)[1] or ()]
-    raise RequestError("`tool_choice` must be none, auto, required, a function, or allowed tools")
+    raise RequestError(
+        Param("tool_choice"), "must be none, auto, required, a function, or allowed tools"
+    )
 
 
 @dataclass(frozen=True)
@@ -71,15 +77,15 @@ class ToolSet:
         """From OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`."""
         mode, names = _read_choice(choice)
         if len(tools or ()) > MAX_TOOLS:
-            raise RequestError(f"`tools` takes up to {MAX_TOOLS} tools")
+            raise RequestError(Param("tools"), f"takes up to {MAX_TOOLS} tools")
         checked = [_checked_tool(tool) for tool in tools or ()]
         schemas = {schema.name: schema for _, schema in checked}
         if len(schemas) < len(checked):
-            raise RequestError("`tools` has two of the same name")
+            raise RequestError(Param("tools"), "has two of the same name")
         if mode == "required" and not schemas:
-            raise RequestError("`tool_choice` asks for a call, and there are no `tools`")
+            raise RequestError(Param("tool_choice"), "asks for a call, and there are no `tools`")
         if names is not None and not (names and schemas.keys() >= set(names)):
-            raise RequestError("`tool_choice` names a function that is not among `tools`")
+            raise RequestError(Param("tool_choice"), "names a function that is not among `tools`")
         if mode == "none":
             return cls()
         is_one_function = isinstance(choice, Mapping) and "function" in choice

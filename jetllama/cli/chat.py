@@ -10,9 +10,11 @@ from jetllama.util.options import option
 
 @dataclass(frozen=True)
 class ChatFlags:
-    prompt: list[str] | None = option(None, "Answer this and exit. May be repeated.")
+    prompt: list[str] | None = option(
+        None, "Answer this and exit. May be repeated.", free_text=True
+    )
     raw: bool = option(False, "Continue the text as it is, with no chat template.")
-    system: str | None = option(None, "A system message.")
+    system: str | None = option(None, "A system message.", free_text=True)
     max_tokens: int = option(1024, "The longest answer.")
     num_beams: int = option(1, "Above 1, search with beams. The answer then appears all at once.")
     seed: int | None = option(None, "Makes sampling repeatable.")
@@ -23,7 +25,7 @@ GROUPS = (EngineConfig, ChatFlags, SamplingFlags)
 
 def run(engine: EngineConfig, chat: ChatFlags, sampling: SamplingFlags) -> None:
     from jetllama.api.generation_config import suggested_sampling
-    from jetllama.cli.conversation import Speaker, converse
+    from jetllama.cli.conversation import ChatSession, converse
     from jetllama.llm import LLM
 
     options = {"max_tokens": chat.max_tokens, "seed": chat.seed, "num_beams": chat.num_beams}
@@ -45,7 +47,7 @@ def run(engine: EngineConfig, chat: ChatFlags, sampling: SamplingFlags) -> None:
             params = sampling.params(suggested_sampling(llm.tokenizer.generation_config), **options)
         if not chat.prompt:
             llm.warm_up()
-            converse(Speaker(llm, params, lora), opening, raw=chat.raw)
+            converse(ChatSession(llm, params, lora), opening, raw=chat.raw)
             return
         if chat.raw:
             results = llm.generate(chat.prompt, params, lora=lora)

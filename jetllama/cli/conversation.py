@@ -17,7 +17,7 @@ _TURNS_IN_EXCHANGE = 2  # A question and its answer.
 _HELP = "Ctrl-C stops an answer, /reset forgets the conversation, Ctrl-D or /exit leaves."
 
 
-class Speaker(NamedTuple):
+class ChatSession(NamedTuple):
     """Who answers, and how."""
 
     llm: LLM
@@ -29,9 +29,9 @@ def _note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def _print_best(speaker: Speaker, prompt: str | list[Message]) -> str:
+def _print_best(session: ChatSession, prompt: str | list[Message]) -> str:
     """Prints a beam search's best answer once it is known, and returns it."""
-    llm, params, lora = speaker
+    llm, params, lora = session
     start = time.perf_counter()
     try:
         if isinstance(prompt, str):
@@ -46,14 +46,18 @@ def _print_best(speaker: Speaker, prompt: str | list[Message]) -> str:
     return result.text
 
 
-def _print_answer(speaker: Speaker, prompt: str | list[Message]) -> str:
-    """Streams an answer to stdout until it ends or Ctrl-C stops it, and returns its text."""
-    llm, params, lora = speaker
+def _print_answer(session: ChatSession, prompt: str | list[Message]) -> str:
+    """Streams an answer to stdout until it ends or Ctrl-C stops it, and returns its text.
+
+    Its reasoning goes to stderr.
+    """
+    llm, params, lora = session
     if params.num_beams > 1:
-        return _print_best(speaker, prompt)
+        return _print_best(session, prompt)
     text = ""
     tokens = 0
     ending = ""
+    has_reasoned = False
     start = first = last = time.perf_counter()
     with closing(llm.stream(prompt, params, lora=lora)) as deltas:
         try:
@@ -61,10 +65,14 @@ def _print_answer(speaker: Speaker, prompt: str | list[Message]) -> str:
                 last = time.perf_counter()
                 if not tokens:
                     first = last
+                if has_reasoned and delta.text and not text:
+                    _note("\n")
+                has_reasoned |= bool(delta.reasoning_content)
                 text += delta.text
                 tokens += len(delta.token_ids)
                 if delta.finish_reason == "length":
                     ending = ", cut at the length limit"
+                print(delta.reasoning_content, end="", file=sys.stderr, flush=True)
                 print(delta.text, end="", flush=True)
         except KeyboardInterrupt:
             ending = ", interrupted"
@@ -85,7 +93,7 @@ def _line_reader() -> Callable[[], str]:
     return session.prompt
 
 
-def converse(speaker: Speaker, opening: Sequence[Message], *, raw: bool) -> None:
+def converse(session: ChatSession, opening: Sequence[Message], *, raw: bool) -> None:
     """Answers each line until the input ends. `opening` starts every prompt, unless it is `raw`."""
     read_line = _line_reader()
     turns: list[Message] = []
@@ -105,24 +113,24 @@ def converse(speaker: Speaker, opening: Sequence[Message], *, raw: bool) -> None
         elif line.strip():
             try:
                 if raw:
-                    _print_answer(speaker, line)
+                    _print_answer(session, line)
                 else:
-                    turns = _take_turn(speaker, opening, turns, line)
+                    turns = _take_turn(session, opening, turns, line)
             except (RequestError, UnicodeError) as error:
                 _note(f"error: {error}")
 
 
 def _take_turn(
-    speaker: Speaker, opening: Sequence[Message], turns: list[Message], line: str
+    session: ChatSession, opening: Sequence[Message], turns: list[Message], line: str
 ) -> list[Message]:
     """Answers a line, and returns the turns to remember. The oldest go if they no longer fit."""
-    llm, params, _ = speaker
+    llm, params, _ = session
     asked = [*turns, {"role": "user", "content": line}]
     room = min(params.max_tokens or 0, llm.layout.length // _ANSWER_SHARE)
     longest = min(llm.layout.context, llm.layout.length - room)
     while len(asked) > 1 and len(encode_chat(llm.tokenizer, [*opening, *asked])) > longest:
         asked = asked[_TURNS_IN_EXCHANGE:]
-    answer = _print_answer(speaker, [*opening, *asked])
+    answer = _print_answer(session, [*opening, *asked])
     if len(asked) <= len(turns):
         _note("[the earliest turns no longer fit, and were dropped]")
     return [*asked, {"role": "assistant", "content": answer}]

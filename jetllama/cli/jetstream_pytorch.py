@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, make_dataclass
+from dataclasses import dataclass, make_dataclass
 from typing import Any
 
 from jetllama.errors import ConfigError
@@ -61,7 +61,7 @@ class Translated:
 
 
 def _unused(name: str, kind: type) -> tuple[str, type, Any]:
-    return name, kind, field(default=None, metadata={"help": "Has no effect."})
+    return name, kind, option(None, "Has no effect.")
 
 
 Flags = make_dataclass(

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
-from jetllama.errors import ConfigError, JetllamaError, RequestError
+from jetllama.errors import ConfigError, JetllamaError, RequestError, spelling_flags
 from jetllama.util import logs, termination
 
 COMMANDS = {
@@ -70,7 +70,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes more than some locales can.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = _dispatch(sys.argv[1:] if arguments is None else arguments)
+        with spelling_flags():
+            status = _dispatch(sys.argv[1:] if arguments is None else arguments)
         sys.stdout.flush()
     except JetllamaError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -17,7 +17,7 @@ UNFINISHED = "tmp"  # How the name of a file starts while it is being written.
 _PROGRAM_NAME = re.compile(rf"[0-9a-f]{{40}}|{UNFINISHED}\w{{8,16}}")
 MAX_BYTES = 4 << 30
 _SPARED_SECONDS = 24 * 3600  # What is in use stays, however large it is.
-_WRITING_SECONDS = 3600  # After these, an unfinished file is taken to be from a crash.
+_WRITING_SECONDS = 3600  # After this long, an unfinished file is taken to be from a crash.
 
 
 def _is_private_group(group: int) -> bool:
@@ -35,7 +35,7 @@ def _others_can_write(folder: Path) -> bool:
 
 
 def prepare(folder: Path) -> bool:
-    """Creates it, and says whether it can be used. Whoever can write there can run code here."""
+    """Creates the folder, and says whether it can be used. Whoever can write there can run code here."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         exposed = [

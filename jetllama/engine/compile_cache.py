@@ -1,87 +1,61 @@
-"""Keeps compiled programs on disk between starts, in JAX's persistent cache."""
+"""Keeps compiled programs on disk between starts.
+
+They go in `program_cache.py`, which saves tracing as well as compiling. Where that cannot serve, as
+on several hosts or in a bucket, they go in JAX's persistent cache. JAX's settings are changed only
+while one of our programs compiles, so the rest of the process keeps its own.
+"""
 
 import logging
+import re
 import threading
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src import compilation_cache, path  # JAX has no public way to drop an entry.
+from jax.experimental.compilation_cache import compilation_cache
 
-from jetllama.engine import cache_upkeep
-from jetllama.errors import first_line
+from jetllama.engine import cache_upkeep, program_cache
+from jetllama.engine.layout import Layout
+from jetllama.engine.operations import Lowering
 from jetllama.util.files import cache_folder
 
 logger = logging.getLogger(__name__)
-_FOLDER_SETTING = "jax_compilation_cache_dir"
-_ENTRY_SUFFIX = "-cache"
+CACHE_HIT_EVENT = "/jax/compilation_cache/cache_hits"
+_JAX_FOLDER = "jax_compilation_cache_dir"
+_JAX_LEAST_SECONDS = "jax_persistent_cache_min_compile_time_secs"
+_JAX_ENTRY_SUFFIX = "-cache"
+_JAX_READ_FAILURE = re.compile(r"Error reading persistent compilation cache entry for '(jit_\w+)'")
+_jax_settings_lock = threading.Lock()
+_folder: str | None = None  # The folder of the engine that started last.
 
 
-class _Setting:
-    """JAX has one cache folder for the whole process, which each engine sets as it starts."""
-
-    def __init__(self) -> None:
-        self._users: str | None = None
-        self._ours: str | None = None
-
-    def users_own(self) -> str | None:
-        """The folder that JAX was given by anyone but an earlier engine."""
-        current: str | None = jax.config.values[_FOLDER_SETTING]
-        if current != self._ours:
-            self._users = current
-        return self._users
-
-    def set(self, folder: str | None) -> None:
-        self._ours = folder
-        jax.config.update(_FOLDER_SETTING, folder)
-        compilation_cache.reset_cache()  # Or JAX would keep to what it found at its first compile.
+def use_compile_cache(folder: str | None) -> None:
+    """An empty `folder` is no cache. None is the folder that JAX has been given, or else ours."""
+    global _folder
+    with _jax_settings_lock:
+        users_own = jax.config.values[_JAX_FOLDER]
+    if folder is None:
+        folder = users_own or str(cache_folder() / "xla")
+    _folder = _made_ready(folder, is_shared=folder == users_own) if folder else None
 
 
-_setting = _Setting()
-_thread = threading.local()
-_read_entry = compilation_cache.get_executable_and_time
-_write_entry = compilation_cache.put_executable_and_time
-
-
-def _entry(key: str) -> Any:
-    return path.Path(jax.config.values[_FOLDER_SETTING], key + _ENTRY_SUFFIX)
-
-
-def _read_or_drop_entry(key: str, *arguments: Any) -> Any:
-    """JAX never writes over an entry, so one that was cut short would be a miss for ever."""
-    if getattr(_thread, "afresh", False):
-        return None, None
-    try:
-        executable, seconds = _read_entry(key, *arguments)
-        _thread.was_found = executable is not None
-        if _thread.was_found:
-            cache_upkeep.mark_used(_entry(key))
-        return executable, seconds
-    except Exception as error:  # From the decompressor, or from XLA.
-        logger.warning("Replacing a damaged entry of the compile cache (%s)", first_line(error))
-        _entry(key).unlink(missing_ok=True)
-        return None, None
-
-
-def _write_or_drop_entry(key: str, *arguments: Any) -> None:
-    """On a full disk, JAX would leave the part that fitted."""
-    try:
-        _write_entry(key, *arguments)
-    except OSError as error:
-        logger.debug("A program was not kept: %s", first_line(error))
-        with suppress(OSError):
-            _entry(key).unlink()
-
-
-def compile_program(lowered: jax.stages.Lowered, afresh: bool) -> tuple[Any, bool]:
-    """The program, and whether it was found in the cache. With `afresh` it is not looked for."""
-    _thread.afresh = afresh
-    _thread.was_found = False
-    try:
-        return lowered.compile(), _thread.was_found
-    finally:
-        _thread.afresh = False
+def load_or_compile(layout: Layout, lowering: Lowering, size: int) -> Any:
+    folder = _folder
+    entry = program_cache.entry_for(folder, layout, lowering, size) if folder else None
+    if entry is None:
+        return _compile_through_jax_cache(lowering(layout, size), folder)
+    if program := program_cache.load(entry, layout):
+        jax.monitoring.record_event(CACHE_HIT_EVENT)
+        return program
+    lowered = lowering(layout, size)
+    # On CPU, a program that came from JAX's cache would lose its code when it is written out again.
+    with _jax_cache(None):
+        program = lowered.compile()
+    program_cache.store(entry, program)
+    return program
 
 
 def _made_ready(location: str, is_shared: bool) -> str | None:
@@ -91,17 +65,47 @@ def _made_ready(location: str, is_shared: bool) -> str | None:
     folder = Path(location).expanduser()
     if not cache_upkeep.prepare(folder):
         return None
-    of_jax = [] if is_shared else folder.glob(f"jit_*{_ENTRY_SUFFIX}")
+    of_jax = [] if is_shared else folder.glob(f"jit_*{_JAX_ENTRY_SUFFIX}")
     cache_upkeep.prune([*cache_upkeep.programs_in(folder), *of_jax])
     return str(folder)
 
 
-def use_compile_cache(folder: str | None) -> None:
-    """An empty `folder` is no cache. With None, a cache that JAX has been given stays."""
-    users_own = _setting.users_own()
-    if folder is None:
-        folder = users_own or str(cache_folder() / "xla")
-    _setting.set(_made_ready(folder, is_shared=folder == users_own) if folder else None)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    compilation_cache.get_executable_and_time = _read_or_drop_entry  # type: ignore[assignment]
-    compilation_cache.put_executable_and_time = _write_or_drop_entry  # type: ignore[assignment]
+@contextmanager
+def _jax_cache(folder: str | None) -> Iterator[None]:
+    """Points JAX's cache at a folder, or turns it off, for the time being."""
+
+    def apply(settings: dict[str, Any]) -> None:
+        for name, value in settings.items():
+            jax.config.update(name, value)
+        compilation_cache.reset_cache()  # Or JAX would keep to what it found at its first compile.
+
+    with _jax_settings_lock:
+        usual = {name: jax.config.values[name] for name in (_JAX_FOLDER, _JAX_LEAST_SECONDS)}
+        if folder or usual[_JAX_FOLDER]:
+            apply({_JAX_FOLDER: folder, _JAX_LEAST_SECONDS: 0})
+            try:
+                yield
+            finally:
+                apply(usual)
+            return
+    yield  # There is nothing to change, so replicas may compile at the same time.
+
+
+def _compile_through_jax_cache(lowered: jax.stages.Lowered, folder: str | None) -> Any:
+    """JAX never writes over an entry, so one that it cannot read is removed for it."""
+    if folder is None or "://" in folder:
+        with _jax_cache(folder):
+            return lowered.compile()
+    with _jax_cache(folder), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        program = lowered.compile()
+    for warning in caught:
+        if damaged := _JAX_READ_FAILURE.match(str(warning.message)):
+            logger.warning("Removing a damaged entry of the compile cache (%s)", damaged[1])
+            # The warning names only the function, so its entries for other shapes go too.
+            for entry in Path(folder).glob(f"{damaged[1]}-*{_JAX_ENTRY_SUFFIX}"):
+                with suppress(OSError):
+                    entry.unlink()
+        else:
+            logger.warning("%s", warning.message)
+    return program

@@ -176,7 +176,7 @@ class _ForwardLauncher(Launcher[Forward]):
         batch = Batch.pack(operation.spans, size, min(size, layout.sequences), layout.table_width)
         if not layout.lora_slots:
             return size, [batch.buffer]
-        lora_slots = [span.adapter for span in operation.spans for _ in span.tokens]
+        lora_slots = [span.lora_slot for span in operation.spans for _ in span.tokens]
         return size, [batch.buffer, np.array(lora_slots + [NO_ADAPTER] * (size - tokens), np.int32)]
 
     def launch(self, program: Any, state: State, packed: PackedOperation) -> None:

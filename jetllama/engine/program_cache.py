@@ -22,7 +22,6 @@ import numpy as np
 from jax.experimental import serialize_executable
 
 from jetllama.engine.cache_upkeep import PROGRAMS, UNFINISHED, mark_used
-from jetllama.engine.compile_cache import compile_program
 from jetllama.engine.layout import Layout
 from jetllama.engine.operations import Lowering
 from jetllama.errors import first_line
@@ -34,7 +33,7 @@ _COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 
 @cache
 def _our_code() -> bytes:
-    """Of the files, which are the running code only while they are unchanged."""
+    """A digest of the package's files, which are the running code only while they are unchanged."""
     digest = blake2b()
     for path in installed.source_files():
         with suppress(FileNotFoundError):
@@ -49,10 +48,9 @@ def _is_ours(layout: Layout) -> bool:
     return all(each.__module__.startswith("jetllama.") for each in (build, type(layout.backend)))
 
 
-def _entry(layout: Layout, lowering: Lowering, size: int) -> Path | None:
-    """None if this program is not to be kept. On several hosts, each must make it the same way."""
-    folder = jax.config.values["jax_compilation_cache_dir"]
-    if not folder or "://" in folder or jax.process_count() > 1 or not _is_ours(layout):
+def entry_for(folder: str, layout: Layout, lowering: Lowering, size: int) -> Path | None:
+    """The program's file, or None if it cannot be kept here. Several hosts must all trace it."""
+    if "://" in folder or jax.process_count() > 1 or not _is_ours(layout):
         return None
     devices = list(layout.mesh.devices.flat)
     described = (
@@ -61,14 +59,14 @@ def _entry(layout: Layout, lowering: Lowering, size: int) -> Path | None:
         devices[0].client.platform_version,
         np.show_config(mode="dicts")["SIMD Extensions"],  # XLA compiles for this very CPU.
         [environ.get(name) for name in _COMPILER_VARIABLES],
-        {name: value for name, value in jax.config.values.items() if value != folder},
+        {name: value for name, value in jax.config.values.items() if "_cache" not in name},
     )
     key = blake2b(_our_code() + repr(described).encode(), digest_size=20).hexdigest()
     return Path(folder, PROGRAMS, key) if installed.is_unchanged() else None
 
 
-def _load(entry: Path, layout: Layout) -> Any:
-    """None unless it is there and whole."""
+def load(entry: Path, layout: Layout) -> Any:
+    """The program, or None unless its file is there and whole."""
     try:
         data = entry.read_bytes()
         checksum, pickled = data[: blake2b.MAX_DIGEST_SIZE], data[blake2b.MAX_DIGEST_SIZE :]
@@ -87,7 +85,7 @@ def _load(entry: Path, layout: Layout) -> Any:
         return None
 
 
-def _store(entry: Path, program: Any) -> None:
+def store(entry: Path, program: Any) -> None:
     unfinished = entry.with_name(UNFINISHED + secrets.token_hex(8))
     try:
         pickled = pickle.dumps(serialize_executable.serialize(program))
@@ -98,18 +96,3 @@ def _store(entry: Path, program: Any) -> None:
         logger.debug("A program was not kept: %s", first_line(error))
         with suppress(OSError):
             unfinished.unlink()
-
-
-def load_or_compile(layout: Layout, lowering: Lowering, size: int, must_keep: bool) -> Any:
-    """On CPU, a program that came from JAX's cache loses its code when it is written out again.
-
-    So it is kept here only if it has just been compiled, which `must_keep` makes sure of.
-    """
-    entry = _entry(layout, lowering, size)
-    if entry and (program := _load(entry, layout)):
-        jax.monitoring.record_event("/jax/compilation_cache/cache_hits")
-        return program
-    program, was_found = compile_program(lowering(layout, size), afresh=bool(entry) and must_keep)
-    if entry and not was_found:
-        _store(entry, program)
-    return program

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jetllama.engine import programs
+from jetllama.engine.compile_cache import CACHE_HIT_EVENT, load_or_compile
 from jetllama.engine.layout import Layout
 from jetllama.engine.operations import LAUNCHERS, ONLY_SIZE, Lowering, PackedOperation, State
 from jetllama.engine.profiler import Profiler
-from jetllama.engine.program_cache import load_or_compile
 from jetllama.models.decoder import Decoder
 from jetllama.step import Operation, Step
 from jetllama.util.progress import track
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 class Runner:
     """A model on its devices, and the programs that have been compiled for it."""
 
-    load_seconds = 0.0  # That reading the weights took.
+    load_seconds = 0.0  # Spent reading the weights.
 
     def __init__(self, layout: Layout, model: Decoder, profiler: Profiler | None = None) -> None:
         self.layout = layout
@@ -32,14 +32,14 @@ class Runner:
         self.use_weights(model)
 
     def use_weights(self, model: Decoder) -> None:
-        """For later steps. Programs take weights as arguments, so nothing is compiled again."""
+        """Later steps run on these. Programs take weights as arguments, so nothing is compiled again."""
         self.model = model
         self._launchers = {kind.operation.__name__: kind(self.layout, model) for kind in LAUNCHERS}
 
-    def program(self, lowering: Lowering, size: int = ONLY_SIZE, *, must_keep: bool = False) -> Any:
+    def program(self, lowering: Lowering, size: int = ONLY_SIZE) -> Any:
         """The compiled program. Given another shape it fails, and never compiles in silence."""
         if (lowering, size) not in self._programs:
-            self._programs[lowering, size] = load_or_compile(self.layout, lowering, size, must_keep)
+            self._programs[lowering, size] = load_or_compile(self.layout, lowering, size)
         return self._programs[lowering, size]
 
     def has(self, lowering: Lowering, size: int) -> bool:
@@ -52,39 +52,41 @@ class Runner:
 
     def new_state(self) -> State:
         """Allocates an empty cache, and all else that steps keep on the device."""
-        return self.state_around(self.new_bank())
+        return self.new_state_with(self.new_bank())
 
     def new_bank(self) -> list[jax.Array]:
         return self.program(programs.lower_empty_bank)() if self.layout.lora_slots else []
 
-    def state_around(self, bank: list[jax.Array]) -> State:
-        """As `new_state`, with adapters that are already loaded."""
+    def new_state_with(self, bank: list[jax.Array]) -> State:
+        """A new state that keeps adapters which are already loaded."""
         kv_cache, hidden, sampler = self.program(programs.lower_state)()
         return State(kv_cache, hidden, sampler, bank)
 
     def run(self, state: State, step: Step) -> list[jax.Array]:
         """Launches a step. Returns its output on the way to the host, for `StepOutput.read`."""
-        calls = [self._pack(operation) for operation in step.operations(self.layout.sample_rows)]
+        packed_step = [
+            self._pack(operation) for operation in step.operations(self.layout.sample_rows)
+        ]
         if self.profiler:
             self.profiler.step(state.hidden)
-        return self.launch(state, calls)
+        return self.launch(state, packed_step)
 
     def _pack(self, operation: Operation) -> PackedOperation:
         name = type(operation).__name__
         return PackedOperation(name, *self._launchers[name].pack(operation))
 
-    def launch(self, state: State, calls: list[PackedOperation]) -> list[jax.Array]:
+    def launch(self, state: State, packed_step: list[PackedOperation]) -> list[jax.Array]:
         """The part of a step that every host does."""
         outputs = []
-        for call in calls:
-            launcher = self._launchers[call.operation]
-            output = launcher.launch(self.program(launcher.lowering, call.size), state, call)
+        for packed in packed_step:
+            launcher = self._launchers[packed.operation]
+            output = launcher.launch(self.program(launcher.lowering, packed.size), state, packed)
             if output is not None:
                 outputs.append(output)
         return outputs
 
     def logits(self, state: State, count: int) -> NDArray[np.float32]:
-        """[count, V] on the host, for the last forward pass's first tokens."""
+        """The logits [count, V] of the last forward pass's first tokens, on the host."""
         logits = self.program(programs.lower_logits)(self.model.head, state.hidden)
         return np.asarray(logits)[:count, : self.layout.model.vocab]
 
@@ -106,13 +108,13 @@ def warm_up(work: Sequence[tuple[Runner, Lowering, int]]) -> None:
 
     def count(event: str, **_: Any) -> None:
         nonlocal hits
-        if event == "/jax/compilation_cache/cache_hits":
+        if event == CACHE_HIT_EVENT:
             hits += 1
 
     jax.monitoring.register_event_listener(count)
     try:
         for runner, lowering, size in track(missing, "Compiling"):
-            runner.program(lowering, size, must_keep=True)
+            runner.program(lowering, size)
     finally:
         jax.monitoring.unregister_event_listener(count)
     logger.info("%d programs ready, %d of them from the compile cache", len(missing), hits)

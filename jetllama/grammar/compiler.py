@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import llguidance
 from cachetools import LRUCache, cached
 
-from jetllama.errors import RequestError
+from jetllama.errors import Param, RequestError
 from jetllama.grammar.constraint import Constraint, allows
 from jetllama.grammar.lark import Rules, complaint, new_matcher
 from jetllama.grammar.schema_rules import schema_rule
@@ -90,7 +90,7 @@ class _GrammarConstraint:
 
     @cached_property
     def _matcher(self) -> llguidance.LLMatcher:
-        """Copied when first needed, so that a job in the queue costs little."""
+        """The grammar's matcher is copied when first needed, so that a job in the queue costs little."""
         return self._grammar.matcher.deep_copy()
 
     def advance(self, token: int) -> bool:
@@ -140,7 +140,8 @@ def _arguments_rule(rules: Rules, tool: ToolSchema, syntax: Json) -> str:
         except SchemaError as error:
             if tool.strict:
                 raise RequestError(
-                    f"`tools` has a strict schema for {tool.name} that cannot be enforced: {error}"
+                    Param("tools"),
+                    f"has a strict schema for {tool.name} that cannot be enforced: {error}",
                 ) from None
     return schema_rule(rules, {"type": "object"}, syntax, strict=False)
 
@@ -159,15 +160,13 @@ class Compiler:
         except RequestError:
             raise
         except ValueError as error:
-            raise RequestError(
-                f"{spec.noun} is invalid: {str(error)[:_LONGEST_COMPLAINT]}"
-            ) from error
+            raise spec.error(f"is invalid: {str(error)[:_LONGEST_COMPLAINT]}") from error
         mask = matcher.compute_bitmask()  # The first is the slow one, and shows up some faults.
         if not matcher.is_error():
             return Grammar(matcher, mask)
         if spec.loosened() != spec:
             return self.compile(spec.loosened())
-        raise RequestError(f"{spec.noun} is invalid or too complex: {complaint(matcher)}")
+        raise spec.error(f"is invalid or too complex: {complaint(matcher)}")
 
     def _lark(self, spec: GrammarSpec) -> str:
         rules = Rules()
@@ -192,7 +191,7 @@ class Compiler:
 
 class _Compiled(NamedTuple):
     grammar: Grammar
-    seconds: float  # Of processor time.
+    seconds: float  # The processor time that compiling took.
 
     def cost(self) -> float:
         return max(self.seconds, _KEPT_SECONDS / _KEPT_GRAMMARS)
@@ -209,14 +208,14 @@ class Grammars:
         self._recent = cached(recent, lock=threading.Lock())(self._compile)
 
     def compiler(self) -> Compiler:
-        """Built at first need, or at warm-up."""
+        """The compiler, which is built at first need or at warm-up."""
         with self._lock:
             if self._compiler is None:
                 self._compiler = Compiler(Vocabulary(self._tokenizer))
             return self._compiler
 
     def compile(self, spec: GrammarSpec, tenant: str = "") -> Grammar:
-        """Other threads run meanwhile. A quick return would tell one tenant of another's schema."""
+        """Releases the GIL. Tenants share no entry, or a quick return would tell of another's schema."""
         return self._recent(spec, tenant).grammar
 
     def _compile(self, spec: GrammarSpec, tenant: str) -> _Compiled:

@@ -1,9 +1,10 @@
 """What an answer must follow, before it is compiled. It is plain data, so it can cross processes."""
 
 import json
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from jetllama.api.params import SamplingParams
+from jetllama.errors import Param, RequestError
 
 
 class ToolSchema(NamedTuple):
@@ -26,23 +27,18 @@ class GrammarSpec(NamedTuple):
     argument_syntax: str = "json"  # One of `ARGUMENT_SYNTAXES`.
 
     @classmethod
-    def of(cls, params: SamplingParams) -> "GrammarSpec | None":
-        if params.json_schema is not None:
-            return cls(schema=json.dumps(params.json_schema))
-        return None if params.regex is None else cls(regex=params.regex)
+    def of(cls, json_schema: Mapping[str, Any] | None, regex: str | None) -> "GrammarSpec | None":
+        if json_schema is not None:
+            return cls(schema=json.dumps(json_schema))
+        return None if regex is None else cls(regex=regex)
 
     def loosened(self) -> "GrammarSpec":
-        """With any object allowed as the arguments of each tool that is not strict."""
+        """A copy that allows any object as the arguments of each tool that is not strict."""
         tools = (tool._replace(enforced=tool.strict) for tool in self.tools)
         return self._replace(tools=tuple(tools))
 
-    @property
-    def field(self) -> str:
-        """The option to blame if it cannot be compiled."""
-        if self.regex is not None:
-            return "regex"
-        return "tools" if self.schema is None else "json_schema"
-
-    @property
-    def noun(self) -> str:
-        return "the JSON schema" if self.field == "json_schema" else f"`{self.field}`"
+    def error(self, problem: str) -> RequestError:
+        """An error that blames the field which this grammar came from."""
+        if self.schema is not None:
+            return RequestError("the JSON schema", problem, field="json_schema")
+        return RequestError(Param("tools" if self.regex is None else "regex"), problem)

@@ -1,4 +1,4 @@
-"""The process that tries grammars out. `grammar_trials.py` starts it, and says why.
+"""The process that tries grammars out. `trials.py` starts it, and says why.
 
 Its stdin is a socket. That brings a vocabulary first, and then another socket for each trial.
 """
@@ -16,7 +16,7 @@ from jetllama.errors import RequestError
 from jetllama.grammar.compiler import Compiler
 from jetllama.util.children import link_to_parent
 
-TRIAL_SECONDS = 1.0  # Of processor time, so that a busy machine gives the same verdict.
+TRIAL_SECONDS = 1.0  # Processor time, so that a busy machine gives the same result.
 TRIAL_BYTES = 512 << 20
 READY = b"r"
 STARTED = b"s"

@@ -32,9 +32,9 @@ from jetllama.util.fair_threads import FairThreads
 MAX_REGEX_OPERATORS = 4096
 MAX_WAIT_SECONDS = 30
 _TRIALS_AT_ONCE = 2
-_VERDICTS_KEPT = 4096
-_FAILURE_SECONDS = 600  # After these, a grammar that failed gets another trial.
-# By the clock. A worker that takes longer has hung, and is replaced.
+_RESULTS_KEPT = 4096
+_FAILURE_SECONDS = 600  # After this long, a grammar that failed gets another trial.
+# A worker that takes longer than these, by the clock, has hung, and is replaced.
 _STARTING_SECONDS = 120
 ANSWERING_SECONDS = 12
 
@@ -57,12 +57,12 @@ def _operators(spec: GrammarSpec) -> int:
 def _stop(process: "subprocess.Popen[bytes]", control: socket.socket) -> None:
     control.close()
     if process.poll() is None:
-        os.killpg(process.pid, signal.SIGKILL)  # With its trials.
+        os.killpg(process.pid, signal.SIGKILL)  # Its trials are in its process group.
     process.wait()
 
 
 class _Worker:
-    """A running `grammar_worker.py`. It ends when this object or this process does."""
+    """A running `trial_worker.py`. It ends when this object or this process does."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         # Running out of memory is not quiet, and is no news.
@@ -104,16 +104,25 @@ class GrammarTrials:
         self._worker: _Worker | None = None
         self._threads = FairThreads(_TRIALS_AT_ONCE)
         # By a digest of the tenant and the grammar. Only the event loop's thread touches them.
-        self._passed: LRUCache[bytes, bool] = LRUCache(_VERDICTS_KEPT)
-        self._failed: TTLCache[bytes, bool] = TTLCache(_VERDICTS_KEPT, _FAILURE_SECONDS)
+        self._passed: LRUCache[bytes, bool] = LRUCache(_RESULTS_KEPT)
+        self._failed: TTLCache[bytes, bool] = TTLCache(_RESULTS_KEPT, _FAILURE_SECONDS)
         self._trials: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
 
     def worker(self) -> _Worker:
-        """Started at first need or at warm-up, and again if it has been killed."""
+        """The worker, which is started at first need or at warm-up, and again if it has been killed."""
         with self._lock:
             if self._worker is None or not self._worker.alive:
                 self._worker = _Worker(self._tokenizer)
             return self._worker
+
+    async def affordable(self, spec: GrammarSpec, tenant: str) -> GrammarSpec:
+        """The grammar itself if it passes. Otherwise its tools that are not strict are loosened."""
+        try:
+            await self.check(spec, tenant)
+        except RequestError:
+            spec = spec.loosened()
+            await self.check(spec, tenant)  # Unless it has such tools, this fails again.
+        return spec
 
     async def check(self, spec: GrammarSpec, tenant: str = "") -> None:
         """Refuses a grammar that costs too much. One that is known does not wait behind new ones."""
@@ -121,23 +130,23 @@ class GrammarTrials:
         if self._passed.get(digest):
             return
         if (operators := _operators(spec)) > MAX_REGEX_OPERATORS:
-            raise RequestError(
-                f"{spec.noun} is too complex: a regex has {operators} groups and repetitions, and "
+            raise spec.error(
+                f"is too complex: a regex has {operators} groups and repetitions, and "
                 f"the limit is {MAX_REGEX_OPERATORS}",
-                spec.field,
             )
         try:
-            survives = await asyncio.wait_for(self._verdict(spec, digest, tenant), MAX_WAIT_SECONDS)
+            survives = await asyncio.wait_for(
+                self._survives(spec, digest, tenant), MAX_WAIT_SECONDS
+            )
         except TimeoutError:
             raise OverloadedError("too many new grammars are waiting; try again shortly") from None
         if not survives:
-            raise RequestError(
-                f"{spec.noun} is too complex: it takes over {TRIAL_SECONDS:g} s or "
+            raise spec.error(
+                f"is too complex: it takes over {TRIAL_SECONDS:g} s or "
                 f"{TRIAL_BYTES >> 20} MiB to compile",
-                spec.field,
             )
 
-    async def _verdict(self, spec: GrammarSpec, digest: bytes, tenant: str) -> bool:
+    async def _survives(self, spec: GrammarSpec, digest: bytes, tenant: str) -> bool:
         """Requests that bring the same grammar at once share one trial."""
         async with self._trials.setdefault(digest, asyncio.Lock()):
             if digest not in self._passed and digest not in self._failed:
@@ -146,7 +155,7 @@ class GrammarTrials:
             return digest in self._passed
 
     def _try(self, grammar: bytes) -> bool:
-        """Twice if need be, since a trial or its worker may have been killed for another reason."""
+        """Tries twice if need be, since a trial or its worker may have been killed for another reason."""
         with suppress(OSError):
             if self.worker().survives(grammar):
                 return True

@@ -1,37 +1,16 @@
-"""What a server needs of an engine."""
+"""The one interface to an engine, wherever it runs."""
 
 from collections import Counter
-from collections.abc import Awaitable, Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
+from jetllama.api.outputs import Sink
 from jetllama.api.request import Request
 from jetllama.runtime.input_processor import InputProcessor
 
-
-class Driver(Protocol):
-    """Answers requests through their sinks: our scheduler's loop, or JetStream's orchestrator."""
-
-    input_processor: InputProcessor
-
-    @property
-    def live(self) -> bool:
-        """Whether it still takes requests."""
-
-    def submit(self, requests: Sequence[Request]) -> Awaitable[None] | None:
-        """Takes all of the requests, or raises and takes none.
-
-        A driver that cannot tell at once returns something to await, which raises if it took none.
-        """
-
-    def cancel(self, request: Request) -> None:
-        """Stops work on a request, if it can. One that has ended is ignored."""
-
-    def stats(self) -> "Stats":
-        """Any thread may ask."""
-
-    def close(self) -> None:
-        """Stops for good."""
+T = TypeVar("T")
 
 
 @dataclass
@@ -40,6 +19,7 @@ class Stats:
 
     live_replicas: int = 0
     stalled_replicas: int = 0
+    unfinished: int = 0  # Sequences that have been submitted and have not ended.
     waiting: int = 0
     transferring: int = 0  # These two are JetStream's queues after prefill, which we do not have.
     prefilled: int = 0
@@ -48,18 +28,13 @@ class Stats:
     pages: int = 0
     pages_used: int = 0
     programs: int = 0
-    load_seconds: float = 0.0  # That reading the weights took.
+    load_seconds: float = 0.0  # Spent reading the weights.
     lora_slots: int = 0
-    adapters: list[str] = field(default_factory=list)  # The names of those on the device.
+    adapters: list[str] = field(default_factory=list)  # The names of the adapters on the device.
     counts: Counter[str] = field(default_factory=Counter)
 
     def __add__(self, other: "Stats") -> "Stats":
         return Stats(**{name: mine + getattr(other, name) for name, mine in vars(self).items()})
-
-
-class Reporter(Protocol):
-    def stats(self) -> Stats:
-        """Any thread may ask."""
 
 
 class AdapterInfo(NamedTuple):
@@ -69,11 +44,42 @@ class AdapterInfo(NamedTuple):
     used_at: float  # Seconds since 1970.
 
 
-class Adapters(Protocol):
-    """An engine's LoRA adapters, as asyncio code sees them."""
+class EngineClient(Protocol):
+    """An engine in this process (`LocalClient`) or in another (`RemoteClient`), or JetStream's.
 
-    async def describe(self) -> list[AdapterInfo]:
-        """Those that are loaded."""
+    Only `close` may block. Whatever can be refused returns a future, which raises the refusal.
+    """
 
-    async def change(self, name: str, path: str | None) -> None:
-        """Loads one, or with no path unloads it."""
+    input_processor: InputProcessor
+
+    @property
+    def live(self) -> bool:
+        """Whether the engine still takes requests."""
+
+    def submit(self, requests: Sequence[Request], sink: Sink) -> Future[None]:
+        """Takes all of one tenant's requests, or none of them. Their outputs go to `sink`."""
+
+    def cancel(self, request: Request) -> None:
+        """Stops work on a request, if it can. One that has ended is ignored."""
+
+    def list_adapters(self) -> Future[list[AdapterInfo]]:
+        """Describes the LoRA adapters that requests may name."""
+
+    def change_adapter(self, name: str, path: str | None) -> Future[None]:
+        """Loads a LoRA adapter, or with no path unloads it."""
+
+    def stats(self) -> Stats:
+        """The latest figures. Any thread may ask."""
+
+    def close(self) -> None:
+        """Stops the engine for good."""
+
+
+def run_now(work: Callable[[], T]) -> Future[T]:
+    """Does quick work at once, for a caller that expects a future."""
+    future: Future[T] = Future()
+    try:
+        future.set_result(work())
+    except Exception as error:
+        future.set_exception(error)
+    return future

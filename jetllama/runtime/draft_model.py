@@ -17,12 +17,14 @@ from jetllama.scheduler.speculation import DraftRequest
 from jetllama.step import Row, Span, Step, StepOutput, fed_from
 from jetllama.util.arrays import ceil_div
 
-_MEMORY = 0.95  # What is left of the evidence on acceptance, after each later draft.
-_COST_OF_A_ROW = 0.04  # In steps of the large model: to launch a guess, and to verify it.
+_DECAY = 0.95  # What is left of the evidence on acceptance, after each later draft.
+_COST_OF_A_ROW = (
+    0.04  # The share of a large model's step that it takes to launch and verify a guess.
+)
 
 
 @dataclass
-class _Record:
+class _Acceptance:
     """How a sequence's drafts have fared. It starts as if three guesses in four had been right."""
 
     right: float = 3.0
@@ -31,15 +33,15 @@ class _Record:
     guessed_at: int = 0
 
     def judge(self, tokens: list[int]) -> None:
-        """The guesses after a wrong one say nothing."""
+        """Scores the last guess against the real tokens, up to its first wrong one."""
         pairs = list(zip(self.guess, tokens[self.guessed_at :]))
         right = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        self.right = _MEMORY * self.right + right
-        self.judged = _MEMORY * self.judged + min(right + 1, len(pairs))
+        self.right = _DECAY * self.right + right
+        self.judged = _DECAY * self.judged + min(right + 1, len(pairs))
         self.guess = []
 
     def best_length(self, most: int, cost: float) -> int:
-        """That which gives the most tokens for the time, if a guess takes `cost` of a step."""
+        """The draft length that gives the most tokens for the time, if a guess takes `cost` of a step."""
         chance = self.right / self.judged
 
         def rate(length: int) -> float:
@@ -53,7 +55,7 @@ class DraftModel:
         self.runner = runner
         self._target = target
         self._cost = runner.layout.weight_bytes / target.weight_bytes + _COST_OF_A_ROW
-        self._records: WeakKeyDictionary[TokenSequence, _Record] = WeakKeyDictionary()
+        self._acceptances: WeakKeyDictionary[TokenSequence, _Acceptance] = WeakKeyDictionary()
         self._reset()
         self._state: State | None = runner.new_state()
 
@@ -63,33 +65,32 @@ class DraftModel:
         self._pages = PageAllocator(layout.pages, layout.page_size)
         self._shadows: dict[TokenSequence, TokenSequence] = {}  # Each sequence, in our own pages.
 
-    def propose(self, wanted: Sequence[DraftRequest]) -> list[list[int]]:
+    def propose(self, wanted: Sequence[DraftRequest]) -> Sequence[list[int] | None]:
         layout = self.runner.layout
         if len(wanted) > layout.sequences:
             return [[] for _ in wanted]
         if any(each.sequence.pending for each in wanted):
-            # A step is in flight, so any guess will be out of date. One makes the next step wait.
-            return [each.sequence.tokens[-1:] for each in wanted]
+            return [None] * len(wanted)  # A step is in flight, so a guess would be out of date.
         share = self._target.sample_rows // len(wanted) - 1
         lengths = []
         free_pages = layout.pages
         for sequence, most, _ in wanted:
-            record = self._records.setdefault(sequence, _Record())
-            record.judge(sequence.tokens)
+            acceptance = self._acceptances.setdefault(sequence, _Acceptance())
+            acceptance.judge(sequence.tokens)
             most = min(most, share, layout.length - len(sequence.tokens))
             longest = min(len(sequence.tokens) + self._target.draft_tokens, layout.length)
             pages = ceil_div(longest, layout.page_size)
             drafts = most > 0 and pages <= free_pages
             free_pages -= pages if drafts else 0
-            lengths.append(record.best_length(most, self._cost) if drafts else 0)
+            lengths.append(acceptance.best_length(most, self._cost) if drafts else 0)
         try:
             guesses = self._guess(wanted, lengths)
         except Exception:
             self._reset()  # The state was given to the step that failed.
             raise
         for (sequence, _, _), guess in zip(wanted, guesses):
-            self._records[sequence].guess = guess
-            self._records[sequence].guessed_at = len(sequence.tokens)
+            self._acceptances[sequence].guess = guess
+            self._acceptances[sequence].guessed_at = len(sequence.tokens)
         return guesses
 
     def _guess(self, wanted: Sequence[DraftRequest], lengths: list[int]) -> list[list[int]]:

@@ -1,24 +1,66 @@
-"""Turns what a user sent into a Request that the scheduler can trust."""
+"""The one way in: every caller's `Query` is rendered, tokenized and checked here, into `Request`s."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from jetllama.api.params import SamplingParams
 from jetllama.api.request import Request
-from jetllama.chat.answer_format import expect
-from jetllama.chat.conversation import Conversation, Message
-from jetllama.chat.templates import Prompt, build_prompt
-from jetllama.errors import PromptTooLongError, RequestError
-from jetllama.grammar.compiler import Grammars
+from jetllama.chat.answer_format import grammar_and_format
+from jetllama.chat.conversation import Conversation
+from jetllama.chat.templates import RenderedChat, render_and_encode
+from jetllama.errors import Param, PromptTooLongError, RequestError
 from jetllama.grammar.spec import GrammarSpec
 from jetllama.tokenization.tokenizer import Tokenizer
 from jetllama.util.arrays import ceil_div
 
-if TYPE_CHECKING:
-    from jetllama.engine.layout import Layout
+RawPrompt = str | Sequence[int]  # Text or token ids, to be continued with no chat template.
+Prompt = RawPrompt | Conversation
+
+
+@dataclass(frozen=True)
+class Query:
+    """What one call asks for, whether it came over HTTP or gRPC, in a batch file or from Python.
+
+    `params` and `lora` are each one value for all of the prompts, or a list with one for each.
+    """
+
+    prompts: Sequence[Prompt]
+    params: SamplingParams | Sequence[SamplingParams]
+    lora: str | Sequence[str | None] | None = None  # The name of an adapter.
+    stream: bool = False
+    echo: bool = False  # Whether each answer repeats its prompt.
+    add_bos: bool = True  # Whether text gets a BOS, if the model uses one. Ids are run as they are.
+
+    @property
+    def has_chat(self) -> bool:
+        return any(isinstance(prompt, Conversation) for prompt in self.prompts)
+
+    def params_by_prompt(self) -> Sequence[SamplingParams]:
+        count = len(self.prompts)
+        if isinstance(self.params, SamplingParams):
+            return [self.params] * count
+        if len(self.params) != count:
+            raise RequestError(f"there are {count} prompts but {len(self.params)} SamplingParams")
+        return self.params
+
+    def loras_by_prompt(self) -> Sequence[str | None]:
+        count = len(self.prompts)
+        names = (
+            [self.lora] * count if self.lora is None or isinstance(self.lora, str) else self.lora
+        )
+        if not (
+            isinstance(names, Sequence) and all(isinstance(each, str | None) for each in names)
+        ):
+            raise RequestError(
+                Param("lora"), "must be an adapter's name, or a list with one for each prompt"
+            )
+        if len(names) != count:
+            raise RequestError(Param("lora"), f"has {len(names)} names, for {count} prompts")
+        return names
 
 
 class RequestLimits(NamedTuple):
@@ -31,18 +73,6 @@ class RequestLimits(NamedTuple):
     page_size: int
     pages: int
     model_length: int  # The most that `length` could be.
-
-    @classmethod
-    def of(cls, layout: "Layout") -> "RequestLimits":
-        return cls(
-            vocab=layout.model.vocab,
-            context=layout.context,
-            length=layout.length,
-            sequences=layout.sequences,
-            page_size=layout.page_size,
-            pages=layout.pages,
-            model_length=layout.model.max_length,
-        )
 
     def too_long(self, size: str, tokens: int) -> PromptTooLongError:
         """The refusal of a prompt, whose `size` is in words."""
@@ -62,23 +92,40 @@ def naming_prompt(index: int, of: int) -> Iterator[None]:
         yield
     except RequestError as error:
         if of > 1:
-            error.args = (f"{error} (at index {index} of {of} prompts)",)
+            error.args += (f"(at index {index} of {of} prompts)",)
         raise
 
 
 class InputProcessor:
-    """Tokenizes and checks requests, on their callers' threads."""
+    """Its work is done on the caller's thread, and never on the engine's."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, limits: RequestLimits, *, constrains: bool = True
-    ) -> None:
-        """Unless it `constrains`, grammars are left for the engine's own intake to compile."""
+    def __init__(self, tokenizer: Tokenizer, limits: RequestLimits) -> None:
         self.tokenizer = tokenizer
         self.limits = limits
-        self._constrains = constrains
-        self.grammars = Grammars(tokenizer)
 
-    def check_ids(self, name: str, ids: Iterable[int]) -> None:
+    def admit(self, query: Query, tenant: str = "") -> list[Request]:
+        """A request for each of the query's prompts, which the scheduler can trust."""
+        requests = []
+        wanted = zip(query.prompts, query.params_by_prompt(), query.loras_by_prompt())
+        for index, (prompt, params, lora) in enumerate(wanted):
+            if query.stream and params.num_beams > 1:
+                raise RequestError(
+                    Param("stream"),
+                    "cannot be used with `num_beams`: beam search cannot be streamed, since its "
+                    "best answer is known only at the end",
+                )
+            with naming_prompt(index, of=len(query.prompts)):
+                requests.append(self._request(prompt, params, query.add_bos, lora, tenant))
+        return requests
+
+    def encode(self, text: str, add_bos: bool = True, *, may_be_cut: bool = False) -> list[int]:
+        self._check_text(text, may_be_cut)
+        return self.tokenizer.encode(text) if add_bos else self.tokenizer.encode_marked(text)
+
+    def encode_chat(self, conversation: Conversation) -> list[int]:
+        return self._render(conversation, may_be_cut=False).ids
+
+    def check_ids(self, name: str | Param, ids: Iterable[int]) -> None:
         """Refuses anything that is not a token of the model. The error calls the ids `name`."""
         vocab = self.limits.vocab
         for token in ids:
@@ -86,9 +133,44 @@ class InputProcessor:
                 isinstance(token, Integral) and not isinstance(token, bool)
             )
             if not (whole and 0 <= token < vocab):
-                raise RequestError(f"{name} has {token!r:.40}; token ids run from 0 to {vocab - 1}")
+                raise RequestError(name, f"has {token!r:.40}; token ids run from 0 to {vocab - 1}")
+
+    def _request(
+        self, prompt: Prompt, params: SamplingParams, add_bos: bool, lora: str | None, tenant: str
+    ) -> Request:
+        may_be_cut = params.truncate_prompt_tokens is not None
+        grammar = GrammarSpec.of(params.json_schema, params.regex)
+        answer_format = None
+        starts_turn = False
+        ids: Sequence[int]
+        if isinstance(prompt, Conversation):
+            conversation = prompt.with_answer_schema(params.json_schema)
+            if conversation.tools.allowed and params.num_beams > 1:
+                raise RequestError(Param("tools"), "cannot be used with `num_beams`")
+            chat = self._render(conversation, may_be_cut)
+            ids = chat.ids
+            starts_turn = not conversation.continue_final_message
+            grammar, answer_format = grammar_and_format(chat, conversation, grammar)
+        elif isinstance(prompt, str):
+            ids = self.encode(prompt, add_bos, may_be_cut=may_be_cut) if prompt else []
+        else:
+            ids = prompt
+        ids = self._fit_prompt(ids, params)
+        self.check_ids(Param("logit_bias"), params.logit_bias)
+        self.check_ids(Param("stop_token_ids"), params.stop_token_ids)
+        max_tokens = self._fit_answer(len(ids), params)
+        return Request(ids, params, max_tokens, starts_turn, grammar, answer_format, lora, tenant)
+
+    def _render(self, conversation: Conversation, may_be_cut: bool) -> RenderedChat:
+        written = [conversation.messages, conversation.tools.shown, conversation.template_values]
+        self._check_text(
+            json.dumps([written, conversation.answer_schema], ensure_ascii=False, default=str),
+            may_be_cut,
+        )
+        return render_and_encode(self.tokenizer, conversation)
 
     def _check_text(self, text: str, may_be_cut: bool) -> None:
+        """Refuses text that cannot fit, without the cost of tokenizing it."""
         try:
             size = len(text.encode())
         except UnicodeEncodeError as error:
@@ -99,82 +181,41 @@ class InputProcessor:
         if fewest_tokens > self.limits.context and not may_be_cut:
             raise self.limits.too_long(f"{size} bytes", fewest_tokens)
 
-    def encode(self, text: str, bos: bool = True, *, may_be_cut: bool = False) -> list[int]:
-        self._check_text(text, may_be_cut)
-        return self.tokenizer.encode(text) if bos else self.tokenizer.encode_marked(text)
-
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        return self._prompt(Conversation.of(messages), may_be_cut=False).ids
-
-    def _prompt(self, conversation: Conversation, may_be_cut: bool) -> Prompt:
-        written = [conversation.messages, conversation.tools.shown, conversation.template_values]
-        self._check_text(
-            json.dumps([written, conversation.answer_schema], ensure_ascii=False, default=str),
-            may_be_cut,
-        )
-        return build_prompt(self.tokenizer, conversation)
-
-    def chat(self, messages: Sequence[Message], params: SamplingParams) -> Request:
-        conversation = Conversation.of(messages).answered_in(params.json_schema)
-        if conversation.tools.allowed and params.num_beams > 1:
-            raise RequestError("`tools` cannot be used with `num_beams`")
-        prompt = self._prompt(conversation, params.truncate_prompt_tokens is not None)
-        request = self.request(prompt.ids, params, is_chat=not conversation.continue_final_message)
-        expected = expect(prompt.profile, conversation, prompt.text, request.grammar)
-        request.grammar, request.framing = expected
-        return request
-
-    def request(
-        self,
-        prompt: str | Sequence[int],
-        params: SamplingParams,
-        is_chat: bool = False,
-        *,
-        bos: bool = True,
-    ) -> Request:
-        """A checked request, whose grammar is yet to be compiled.
-
-        With `bos`, text gets one if the model uses one. Ids are run as they are.
-        """
-        kept = params.truncate_prompt_tokens
-        ids = self.encode(prompt, bos, may_be_cut=bool(kept)) if isinstance(prompt, str) else prompt
-        if len(prompt) == 0 or len(ids) == 0:
+    def _fit_prompt(self, ids: Sequence[int], params: SamplingParams) -> list[int]:
+        """The prompt's checked ids, cut only if the caller asked for that."""
+        limits = self.limits
+        if len(ids) == 0:
             raise RequestError("the prompt is empty")
-        if kept:
-            room = self.limits.length - min(params.max_tokens or 1, self.limits.length - 1)
-            ids = ids[-(kept if kept > 0 else min(self.limits.context, room)) :]
-        if len(ids) > self.limits.context:
-            raise self.limits.too_long(f"{len(ids)} tokens", len(ids))
+        if kept := params.truncate_prompt_tokens:
+            room = limits.length - min(params.max_tokens or 1, limits.length - 1)
+            ids = ids[-(kept if kept > 0 else min(limits.context, room)) :]
+        if len(ids) > limits.context:
+            raise limits.too_long(f"{len(ids)} tokens", len(ids))
         self.check_ids("the prompt", ids)
-        self.check_ids("`logit_bias`", params.logit_bias)
-        self.check_ids("`stop_token_ids`", params.stop_token_ids)
-        room = self.limits.length - len(ids)
+        return list(map(int, ids))
+
+    def _fit_answer(self, prompt_length: int, params: SamplingParams) -> int:
+        """The most tokens that an answer may have."""
+        room = self.limits.length - prompt_length
         max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
-        if params.num_beams > 1:
-            fitting = self._room_for_beams(params.num_beams, len(ids))
-            if max_tokens > fitting and (max_tokens < room or fitting < 1):
-                raise RequestError(
-                    f"{params.num_beams} beams of {max_tokens} tokens do not fit the cache; "
-                    "lower `max_tokens`"
-                )
-            max_tokens = min(max_tokens, fitting)
-        grammar = GrammarSpec.of(params)
-        return Request(list(map(int, ids)), params, max_tokens, is_chat, grammar=grammar)
+        if params.num_beams == 1:
+            return max_tokens
+        fitting = self._room_for_beams(params.num_beams, prompt_length)
+        if max_tokens > fitting and (max_tokens < room or fitting < 1):
+            raise RequestError(
+                f"{params.num_beams} beams of {max_tokens} tokens do not fit the cache; lower",
+                Param("max_tokens"),
+            )
+        return min(max_tokens, fitting)
 
-    def constrain(self, request: Request) -> Request:
-        """Compiles the request's grammar, if it has one and that has not been done."""
-        if self._constrains and request.grammar and request.new_constraint is None:
-            grammar = self.grammars.compile(request.grammar, request.tenant)
-            request.new_constraint = grammar.new_constraint
-        return request
-
-    def _room_for_beams(self, beams: int, prompt: int) -> int:
+    def _room_for_beams(self, beams: int, prompt_length: int) -> int:
         """The longest answer that a search could finish alone. A longer would block the queue."""
         limits = self.limits
         if beams > limits.sequences:
             raise RequestError(
-                f"`num_beams` is {beams}, and this engine's batch size is {limits.sequences}"
+                Param("num_beams"),
+                f"is {beams}, and this engine's batch size is {limits.sequences}",
             )
-        shared_pages = prompt // limits.page_size
+        shared_pages = prompt_length // limits.page_size
         own_pages = (limits.pages - shared_pages) // beams
-        return (shared_pages + own_pages) * limits.page_size - prompt
+        return (shared_pages + own_pages) * limits.page_size - prompt_length

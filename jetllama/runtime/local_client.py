@@ -1,91 +1,154 @@
-"""Several engine loops behind one driver. Each has its own devices, thread, cache and queue."""
+"""The `EngineClient` of an engine in this process: one loop, or one for each replica."""
 
+import queue
 import threading
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
+from jetllama.api.outputs import Delta, Output, Sink
 from jetllama.api.request import Request
-from jetllama.errors import JetllamaError, OverloadedError, RequestError, UnavailableError
-from jetllama.runtime.client import Stats
+from jetllama.engine.devices import claim_jax
+from jetllama.engine.layout import Layout
+from jetllama.errors import JetllamaError, UnavailableError
+from jetllama.grammar.compiler import Grammars
+from jetllama.runtime.answers import Answers
+from jetllama.runtime.client import AdapterInfo, Stats, run_now
+from jetllama.runtime.input_processor import InputProcessor, RequestLimits, naming_prompt
 from jetllama.runtime.loop import EngineLoop
-from jetllama.runtime.routing import Router
+from jetllama.runtime.lora_registry import LoraRegistry
+from jetllama.runtime.routing import Router, share_out
+from jetllama.scheduler.request_state import RequestState
+
+_GRAMMAR_THREADS = 2  # Each tenant has its own, so that its slow schemas delay nobody else.
 
 
-class Replicas:
-    """A replica that stops takes only its own requests with it, and is sent no more.
+def request_limits(layout: Layout) -> RequestLimits:
+    return RequestLimits(
+        vocab=layout.model.vocab,
+        context=layout.context,
+        length=layout.length,
+        sequences=layout.sequences,
+        page_size=layout.page_size,
+        pages=layout.pages,
+        model_length=layout.model.max_length,
+    )
 
-    Nor is one that has stalled, until it moves again.
-    """
 
-    def __init__(self, loops: Sequence[EngineLoop]) -> None:
+class LocalClient:
+    """Any thread may use it. Replicas share its compiled grammars and its adapters."""
+
+    def __init__(self, loops: Sequence[EngineLoop], loras: LoraRegistry | None = None) -> None:
+        """Without `loras`, adapters are off."""
         self.loops = loops
-        self.input_processor = loops[0].input_processor
-        self.adapters = loops[0].adapters
         self.layout = layout = loops[0].layout
+        self.input_processor = InputProcessor(loops[0].tokenizer, request_limits(layout))
+        self.loras = loras or LoraRegistry.disabled(layout.model)
+        self.grammars = Grammars(loops[0].tokenizer)
         self._router = Router(layout.page_size, layout.pages * len(loops))
-        self._lock = threading.Lock()  # Room that one caller has found is not given to another.
+        # Under this lock, a cancel comes wholly before its submit or after it, and room that one
+        # caller has found is not given to another. A stream's finalizer may cancel at any time.
+        self._lock = threading.RLock()
+        self._arriving: set[Request] = set()  # Submitted, and neither queued nor cancelled yet.
+        self._grammar_threads: dict[str, ThreadPoolExecutor] = defaultdict(
+            partial(ThreadPoolExecutor, _GRAMMAR_THREADS)
+        )
+        self._adapter_thread = ThreadPoolExecutor(1)
 
     @property
     def live(self) -> bool:
         return any(loop.live for loop in self.loops)
 
     def warm_up(self) -> None:
+        """Does now whatever would otherwise hold up the first request that needs it."""
         for loop in self.loops:
             loop.warm_up()
+        self.grammars.compiler()
 
-    def stats(self) -> Stats:
-        return sum((loop.stats() for loop in self.loops), Stats())
+    def submit(self, requests: Sequence[Request], sink: Sink) -> Future[None]:
+        claim_jax()  # In a fork, the threads below are gone.
+        self._arriving.update(requests)
+        enqueue = partial(self._enqueue, requests, sink)
+        if any(request.grammar for request in requests):
+            return self._grammar_threads[requests[0].tenant].submit(enqueue)
+        return run_now(enqueue)
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        """Takes all of the requests, or raises and takes none."""
-        for request in requests:
-            self.adapters.resolve(request)  # A prefix is cached for one adapter.
-        with self._lock:
-            shares = self._share_out(requests)
-            try:
-                for replica, share in shares.items():
-                    self.loops[replica].submit(share)
-            except JetllamaError:  # That replica has only just stopped.
-                for request in requests:
-                    self.cancel(request)
-                raise
+    def generate(self, answers: Answers) -> Generator[Delta, None, None]:
+        """Submits the requests and waits for their deltas, all on the caller's thread.
+
+        Closing the generator cancels those that have not ended.
+        """
+        claim_jax()
+        outputs: queue.SimpleQueue[tuple[Request, Output]] = queue.SimpleQueue()
+        try:
+            self._arriving.update(answers.requests)
+            self._enqueue(answers.requests, lambda request, output: outputs.put((request, output)))
+            while answers.unfinished:
+                if delta := answers.add(*outputs.get()):
+                    yield delta
+        finally:
+            for request in answers.unfinished:
+                self.cancel(request)
 
     def cancel(self, request: Request) -> None:
-        for loop in self.loops:
-            if loop.live:
-                loop.cancel(request)  # All but one ignore it.
+        with self._lock:
+            self._arriving.discard(request)
+            for loop in self.loops:
+                if loop.live:
+                    loop.cancel(request)  # All but one ignore it.
+
+    def list_adapters(self) -> Future[list[AdapterInfo]]:
+        return run_now(lambda: self.loras.describe(on_device=self.stats().adapters))
+
+    def change_adapter(self, name: str, path: str | None) -> Future[None]:
+        if path is None:
+            return self._adapter_thread.submit(self.loras.unload, name)
+        return self._adapter_thread.submit(self.loras.load, name, path)
+
+    def stats(self) -> Stats:
+        total = sum((loop.stats() for loop in self.loops), Stats())
+        on_device = (each for loop in self.loops for each in loop.adapters_on_device)
+        total.adapters = [each.name for each in on_device if self.loras.holds(each)]
+        return total
 
     def close(self) -> None:
         for loop in self.loops:
             loop.close()
 
-    def _share_out(self, requests: Sequence[Request]) -> dict[int, list[Request]]:
-        working = {n: loop for n, loop in enumerate(self.loops) if loop.live and not loop.stalled}
-        if not working:
-            raise UnavailableError("the engine has stopped")
-        capacity = self.loops[0].capacity
-        self._refuse_what_never_fits(requests, capacity)
-        shares: dict[int, list[Request]] = {}
-        added: Counter[int] = Counter()
-        for request in requests:
-            roomy = {
-                number: loop.unfinished + added[number]
-                for number, loop in working.items()
-                if loop.unfinished_of(request.tenant) + added[number] + request.width <= capacity
-            }
-            if not roomy:
-                raise OverloadedError("the queue is full; try again shortly")
-            replica = self._router.route(request, roomy)
-            added[replica] += request.width
-            shares.setdefault(replica, []).append(request)
-        return shares
+    def _enqueue(self, requests: Sequence[Request], sink: Sink) -> None:
+        """Finds the requests' adapters, compiles their grammars, and hands them to the loops."""
+        try:
+            if not self.live:
+                raise UnavailableError("the engine has stopped")
+            states = []
+            for index, request in enumerate(requests):
+                if request not in self._arriving:  # The caller has left.
+                    return
+                with naming_prompt(index, of=len(requests)):
+                    states.append(self._new_state(request, sink))
+            with self._lock:
+                if self._arriving.issuperset(requests):
+                    self._hand_over(states)
+        finally:
+            self._arriving.difference_update(requests)
 
-    def _refuse_what_never_fits(self, requests: Sequence[Request], capacity: float) -> None:
-        """A request's answers share pages, so they all run on one replica."""
-        widest = max((request.width for request in requests), default=1)
-        fit_on_one = len(requests) * widest <= capacity
-        if not fit_on_one and len(requests) > capacity // widest * len(self.loops):
-            raise RequestError(
-                f"this asks for {sum(request.width for request in requests)} sequences, and the "
-                f"limit is {capacity} on each of {len(self.loops)} replicas"
-            )
+    def _new_state(self, request: Request, sink: Sink) -> RequestState:
+        adapter = None if request.lora is None else self.loras.use(request.lora)
+        if request.grammar is None:
+            return RequestState(request, sink, adapter)
+        grammar = self.grammars.compile(request.grammar, request.tenant)
+        return RequestState(request, sink, adapter, grammar.new_constraint)
+
+    def _hand_over(self, states: list[RequestState]) -> None:
+        if len(self.loops) == 1:
+            self.loops[0].submit(states)
+            return
+        shares = share_out(states, self.loops, self._router)
+        try:
+            for replica, share in shares.items():
+                self.loops[replica].submit(share)
+        except JetllamaError:  # That replica has only just stopped.
+            for state in states:
+                self.cancel(state.request)
+            raise

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import jax
 
-from jetllama.api.config import EngineConfig
 from jetllama.api.request import Request
 from jetllama.engine.devices import claim_jax
 from jetllama.engine.operations import State
@@ -26,15 +25,14 @@ from jetllama.errors import (
 )
 from jetllama.runtime.client import Stats
 from jetllama.runtime.draft_model import DraftModel
-from jetllama.runtime.input_processor import InputProcessor, RequestLimits
-from jetllama.runtime.lora_registry import LoraRegistry
 from jetllama.scheduler.beams import BeamJob
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
 from jetllama.scheduler.prompt_lookup import PromptLookup
+from jetllama.scheduler.request_state import RequestState
 from jetllama.scheduler.scheduler import Plan, Scheduler
 from jetllama.scheduler.speculation import Speculation
-from jetllama.step import StepOutput
+from jetllama.step import Adapter, StepOutput
 from jetllama.tokenization.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -57,22 +55,17 @@ class EngineLoop:
         max_queue: int | None = None,
         *,
         threaded: bool = True,
-        processor: InputProcessor | None = None,
-        adapters: LoraRegistry | None = None,
         draft: DraftModel | None = None,
     ) -> None:
         """Up to `max_queue` sequences of each tenant may wait.
 
         Unless it is `threaded`, its owner calls `turn`.
-        Replicas share one `processor`, and so its compiled grammars, and one library of `adapters`.
         """
         layout = runner.layout
         self.layout = layout
         self.runner = runner
         self._runners = [runner, draft.runner] if draft else [runner]
-        self.input_processor = processor or InputProcessor(tokenizer, RequestLimits.of(layout))
-        # A default config has adapters off, so that library's type is never used.
-        self.adapters = adapters or LoraRegistry(EngineConfig(), layout.model, dtype="float32")
+        self.tokenizer = tokenizer
         self.scheduler = Scheduler(
             PageAllocator(layout.pages, layout.page_size),
             batch_size=layout.sequences,
@@ -88,17 +81,16 @@ class EngineLoop:
         self._failures_in_a_row = 0
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()  # No job enters the inbox once `live` is false.
-        self._submitted: Counter[str] = Counter()  # Sequences, by tenant.
+        self._submitted: Counter[str] = Counter()  # How many sequences have come, by tenant.
         self._turn_started_at: float | None = None
         self._thread = threading.Thread(target=self._run, name="jetllama-engine", daemon=True)
         if threaded:
             self._thread.start()
 
     def warm_up(self) -> None:
-        """Does now whatever would otherwise hold up the first request that needs it."""
+        """Compiles every program now."""
         claim_jax()
         warm_up([(each, *program) for each in self._runners for program in each.step_programs()])
-        self.input_processor.grammars.compiler()
 
     @property
     def unfinished(self) -> int:
@@ -124,7 +116,6 @@ class EngineLoop:
         )
         if not self.live:
             return past
-        loaded = scheduler.adapters.loaded
         stalled = self.stalled
         return replace(
             past,
@@ -135,24 +126,21 @@ class EngineLoop:
             slots_used=scheduler.width,
             pages=scheduler.pages.count,
             pages_used=scheduler.pages.count - scheduler.pages.free,
-            lora_slots=len(loaded),
-            adapters=[each.name for each in loaded if each and self.adapters.holds(each)],
+            lora_slots=self.layout.lora_slots,
+            unfinished=self.unfinished,
         )
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        """Takes all of the requests, which are one tenant's, or raises and takes none."""
-        claim_jax()
-        count = sum(request.width for request in requests)
-        tenant = requests[0].tenant if requests else ""
+    @property
+    def adapters_on_device(self) -> list[Adapter]:
+        return [each for each in self.scheduler.lora_slots.loaded if each and self.live]
+
+    def submit(self, states: Sequence[RequestState]) -> None:
+        """Takes all of one tenant's requests, or raises and takes none."""
+        count = sum(state.request.width for state in states)
+        tenant = states[0].request.tenant if states else ""
         if count > self.capacity:
             raise RequestError(f"this asks for {count} sequences, and the limit is {self.capacity}")
-        for request in requests:
-            self.adapters.resolve(request)
-        jobs = [
-            job
-            for request in requests
-            for job in self._jobs(self.input_processor.constrain(request))
-        ]
+        jobs = [job for state in states for job in self._jobs(state)]
         with self._lock:
             if not self.live:
                 raise UnavailableError("the engine has stopped")
@@ -187,12 +175,12 @@ class EngineLoop:
             self._turn_started_at = None
         self._recover()  # Only now has the traceback let go of the old cache.
 
-    def _jobs(self, request: Request) -> list[Job]:
-        tokenizer = self.input_processor.tokenizer
-        if request.searches:
-            return [BeamJob(request, tokenizer)]
+    def _jobs(self, state: RequestState) -> list[Job]:
+        request = state.request
+        if request.is_beam_search:
+            return [BeamJob(state, self.tokenizer)]
         return [
-            Job(request, index, tokenizer, self._speculation(request))
+            Job(state, index, self.tokenizer, self._speculation(request))
             for index in range(request.params.n)
         ]
 

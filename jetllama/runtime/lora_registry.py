@@ -3,11 +3,11 @@
 import threading
 import time
 from collections.abc import Collection
+from typing import Self
 
 from jetllama.api.config import EngineConfig
-from jetllama.api.request import Request
 from jetllama.checkpoint_convert.readers.peft import PeftAdapter
-from jetllama.errors import ConfigError, UnknownModelError
+from jetllama.errors import ConfigError, Param, UnknownModelError
 from jetllama.models.config import ModelConfig
 from jetllama.runtime.client import AdapterInfo
 from jetllama.step import Adapter
@@ -22,7 +22,7 @@ class LoraRegistry:
     """Any thread may use it. A request keeps the adapter that it was given, whatever is unloaded."""
 
     def __init__(self, config: EngineConfig, model: ModelConfig, dtype: str) -> None:
-        """Reads those that the config names, and holds them as `dtype`."""
+        """Reads the adapters that the config names, and holds them as `dtype`."""
         self._config = config
         self._model = model
         self._dtype = dtype
@@ -32,6 +32,11 @@ class LoraRegistry:
         self._lock = threading.Lock()
         for name, path in config.adapter_paths().items():
             self.load(name, path)
+
+    @classmethod
+    def disabled(cls, model: ModelConfig) -> Self:
+        """A registry that has no adapters, and refuses to load any."""
+        return cls(EngineConfig(), model, dtype="float32")
 
     def load(self, name: str, path: str) -> None:
         config = self._config
@@ -59,28 +64,21 @@ class LoraRegistry:
             }
             del self._used_at[name]
 
-    def change(self, name: str, path: str | None) -> None:
-        """Loads an adapter, or with no path unloads it."""
-        if path is None:
-            self.unload(name)
-        else:
-            self.load(name, path)
-
     def _find(self, name: str) -> Adapter:
         adapters = self._adapters
         if name not in adapters:
             known = ", ".join(list(adapters)[:_NAMES_IN_A_MESSAGE]) or "none"
             more = ", and more" if len(adapters) > _NAMES_IN_A_MESSAGE else ""
             raise UnknownModelError(
-                f"`lora` {name!r:.80} is not served here; the adapters are: {known}{more}"
+                Param("lora"), f"{name!r:.80} is not served here; the adapters are: {known}{more}"
             )
         return adapters[name]
 
-    def resolve(self, request: Request) -> None:
-        """Gives a request the adapter that it names."""
-        if request.lora is not None and request.adapter is None:
-            request.adapter = self._find(request.lora)
-            self._used_at[request.lora] = time.time()
+    def use(self, name: str) -> Adapter:
+        """The adapter that a request names."""
+        adapter = self._find(name)
+        self._used_at[name] = time.time()
+        return adapter
 
     def holds(self, adapter: Adapter) -> bool:
         return self._adapters.get(adapter.name) is adapter

@@ -1,4 +1,4 @@
-"""From a config to an engine loop, or to replicas of one."""
+"""From a config to a running engine."""
 
 import logging
 from dataclasses import replace
@@ -12,23 +12,21 @@ from jetllama.engine.layout import Layout
 from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.errors import ConfigError
 from jetllama.runtime.draft_model import DraftModel
-from jetllama.runtime.input_processor import InputProcessor, RequestLimits
-from jetllama.runtime.local_client import Replicas
+from jetllama.runtime.local_client import LocalClient
 from jetllama.runtime.loop import EngineLoop
 from jetllama.runtime.lora_registry import LoraRegistry
 
 logger = logging.getLogger(__name__)
-Loops = EngineLoop | Replicas  # The drivers that run our own scheduler.
 
 
 def _adapters(loader: ModelLoader) -> LoraRegistry:
-    loader.checkpoint.open_weights()  # Which settles their type.
+    loader.checkpoint.open_weights()  # This settles the weights' type.
     dtype = loader.dtype(jax.default_backend())
     return LoraRegistry(loader.config, loader.checkpoint.config, dtype)
 
 
 def _layouts(loader: ModelLoader) -> list[Layout]:
-    """One for each replica, on this host's devices."""
+    """A layout for each replica, on this host's devices."""
     replicas = loader.config.data_parallel
     each = loader.config.tensor_parallel
     if replicas > 1:
@@ -40,9 +38,9 @@ def _layouts(loader: ModelLoader) -> list[Layout]:
     return layouts
 
 
-def start_loop(
+def start_engine(
     config: EngineConfig, *, max_queue: int | None = None, clustered: bool = False
-) -> Loops:
+) -> LocalClient:
     """Loads the model and starts its loop, or one for each replica. They are not yet warmed up.
 
     With `clustered`, this process has joined other hosts, and leads them.
@@ -53,21 +51,18 @@ def start_loop(
         raise ConfigError("--draft_checkpoint_path cannot be used on several hosts")
     if clustered:
         adapters = _adapters(loader)
-        return EngineLoop(cluster.load_leader(loader), tokenizer, max_queue, adapters=adapters)
+        return LocalClient(
+            [EngineLoop(cluster.load_leader(loader), tokenizer, max_queue)], adapters
+        )
     first, *others = _layouts(loader)
     adapters = _adapters(loader)
     unprofiled = replace(loader, config=replace(config, profile_dir=None))  # JAX has one profiler.
     runners = [loader.load(first), *map(unprofiled.load, others)]
-    processor = InputProcessor(tokenizer, RequestLimits.of(first))
     loops = []
     for runner in runners:
         draft = None
         if config.draft_checkpoint_path:
             small, layout = loader.draft(runner.layout)
             draft = DraftModel(small.load(layout), runner.layout)
-        loops.append(
-            EngineLoop(
-                runner, tokenizer, max_queue, processor=processor, adapters=adapters, draft=draft
-            )
-        )
-    return Replicas(loops) if others else loops[0]
+        loops.append(EngineLoop(runner, tokenizer, max_queue, draft=draft))
+    return LocalClient(loops, adapters)

@@ -1,12 +1,13 @@
 """One answer in progress: what it puts into a step, and what it makes of the result."""
 
 from itertools import islice
-from typing import Any
 
-from jetllama.api.request import Delta, Logprob, Request
+from jetllama.api.outputs import Delta, Logprob
 from jetllama.errors import StepError
 from jetllama.grammar.constraint import AtLeast
+from jetllama.scheduler.output_processor import OutputProcessor
 from jetllama.scheduler.pages import PageAllocator, TokenSequence
+from jetllama.scheduler.request_state import RequestState
 from jetllama.scheduler.speculation import Speculation
 from jetllama.step import (
     NO_ADAPTER,
@@ -20,8 +21,6 @@ from jetllama.step import (
     StepOutput,
     fed_from,
 )
-from jetllama.tokenization.framing import AnswerFormat, FramedTextStream
-from jetllama.tokenization.streaming import TextStream
 from jetllama.tokenization.tokenizer import Tokenizer
 
 _SCORE_ONLY = SamplingOptions(logprobs=True).pack()
@@ -38,25 +37,7 @@ def logprob_at(output: StepOutput, row: int, alternatives: int) -> Logprob:
     return Logprob(output.tokens[row], float(output.logprobs[row]), dict(islice(top, alternatives)))
 
 
-def text_stream(request: Request, tokenizer: Tokenizer) -> TextStream:
-    """Decodes one of a request's answers."""
-    params = request.params
-    shown = tokenizer.special_markers if request.framing or request.grammar else None
-    options: dict[str, Any] = {
-        # Under a schema or regex, even a leading space is part of what must match.
-        "fresh": request.is_chat and not params.guided,
-        "shown": shown if params.skip_special_tokens else tokenizer.specials,
-        "keeps_stop": params.include_stop_str_in_output,
-    }
-    if not (params.stop and (request.framing or params.min_tokens)):
-        return TextStream(tokenizer, params.stop, **options)
-    framing = request.framing or AnswerFormat()
-    return FramedTextStream(
-        tokenizer, params.stop, framing=framing, least_tokens=params.min_tokens, **options
-    )
-
-
-def not_numbers() -> StepError:
+def nan_logits_error() -> StepError:
     return StepError("the model's logits are not numbers; the checkpoint may be damaged")
 
 
@@ -67,25 +48,27 @@ class Job:
 
     def __init__(
         self,
-        request: Request,
+        state: RequestState,
         index: int,
         tokenizer: Tokenizer,
         speculation: Speculation | None = None,
     ) -> None:
+        self.state = state
+        self.request = request = state.request
         params = request.params
-        self.request = request
         self.index = index
-        self.sequences = [TokenSequence(list(request.prompt), request.salt)]
+        self.sequences = [TokenSequence(list(request.prompt), state.salt)]
         self.done = False
         self.move_to(NO_SLOT)
-        self.lora_slot = NO_ADAPTER  # While it runs.
+        self.lora_slot = NO_ADAPTER  # Set while it runs.
         # A request for no tokens still runs its prompt; the token that follows is dropped.
         self.limit = len(request.prompt) + max(request.max_tokens, 1)
-        self.stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.stop_ids)}
-        # A special token adds no text, so a stop string that names one can match only as its id.
-        self.stop_ids |= {tokenizer.specials[s] for s in params.stop if s in tokenizer.specials}
+        self.output = OutputProcessor(request, index, tokenizer)
+        self.stop_ids = self.output.stop_tokens.keys()
+        self._prompt_length = len(request.prompt)
+        self._decode = self.output.decoder.push
 
-        self.constraint = request.new_constraint() if request.new_constraint else None
+        self.constraint = state.new_constraint() if state.new_constraint else None
         if params.min_tokens:
             vocab = len(tokenizer.pieces)
             self.constraint = AtLeast(params.min_tokens, self.stop_ids, vocab, self.constraint)
@@ -94,18 +77,20 @@ class Job:
         self.options = options._replace(masked=constrained).pack()
         self.draft_options = options._replace(logprobs=False).pack() if speculation else b""
         self.waits_for_host = constrained  # Whether its next step depends on reading the last one.
-        self.text = text_stream(request, tokenizer)
 
         self.speculation = speculation
         self.guess: list[int] = []  # Tokens that it would like verified in its next step.
-        self._guess_masks: list[bytes] = []  # The constraint's, after each of those.
+        self._guess_masks: list[bytes] = []  # The constraint's mask after each guessed token.
+        self.wants_draft = (
+            False  # Whether a proposer has a guess, or will once the host catches up.
+        )
 
         # Prompt positions from `scored` up to the last still owe a logprob.
         scores_prompt = params.prompt_logprobs is not None and index == 0
         self.scored = 0 if scores_prompt else len(request.prompt) - 1
         # Whether a step gives it one token at most, which needs nothing done but decoding.
-        special = scores_prompt or constrained or speculation or request.searches or params.stop
-        self.plain = not special and params.logprobs is None
+        special = scores_prompt or constrained or speculation or request.is_beam_search
+        self.plain = not special and params.logprobs is None and self.output.only_decodes
 
     def move_to(self, slot: int) -> None:
         self.slot = slot
@@ -126,12 +111,16 @@ class Job:
             return 0
         return min(self.speculation.most, self.limit - length - 1)
 
-    def take_guess(self, guess: list[int]) -> None:
+    def take_guess(self, guess: list[int] | None) -> None:
         """Keeps as much of a proposer's guess as the constraint allows."""
+        if guess is None:
+            self.wants_draft = True
+            return
         if self.constraint is not None:
             self._guess_masks = self.constraint.preview(guess)
             guess = guess[: len(self._guess_masks)]
         self.guess = guess
+        self.wants_draft = bool(guess)
 
     def decode_in_place(self, step: Step, offset: int, page_size: int) -> bool:
         """Adds the usual step's work, quickly: one token, fed on the device, inside its own page.
@@ -191,29 +180,32 @@ class Job:
             for index in range(len(tokens))
         ]
 
-    def take_plainly(self, token: int) -> bool:
+    def record_plain(self, token: int) -> bool:
         """Takes the usual step's result, quickly: one token in the middle of a `plain` answer.
 
-        Returns false, having done nothing, if the token is the last by its id or by the length.
+        Returns false, having done nothing, if the token is the answer's first or its last.
         """
         sequence = self.sequences[0]
         tokens = sequence.tokens
-        if token in self.stop_ids or token == NO_TOKEN or len(tokens) + 1 >= self.limit:
+        is_in_the_middle = self._prompt_length < len(tokens) < self.limit - 1
+        if token in self.stop_ids or token == NO_TOKEN or not is_in_the_middle:
             return False
         sequence.pending -= 1
         tokens.append(token)
-        self.request.sink(_make(Delta, (self.index, (token,), self.text.push(token), (), None)))
+        fields = (self.index, (token,), self._decode(token), (), None, "", (), None, 0)
+        self.state.send(_make(Delta, fields))
         return True
 
     def record(self, output: StepOutput, first: int, end: int, pages: PageAllocator) -> None:
         """Takes its rows of a step's output, `first` up to `end`. The prompt's scores come first."""
-        request = self.request
-        wanted = request.params.prompt_logprobs
+        wanted = self.request.params.prompt_logprobs
         if wanted is not None and self.index == 0:
-            while first < end and len(request.prompt_logprobs) < len(request.prompt) - 1:
-                request.prompt_logprobs.append(logprob_at(output, first, wanted))
+            scored = self.state.prompt_logprobs
+            while first < end and len(scored) < self._prompt_length - 1:
+                scored.append(logprob_at(output, first, wanted))
                 first += 1
         if first < end:
+            self.state.send_prefill_once()
             self.choose(output, first, end, pages)
 
     def choose(self, output: StepOutput, first: int, end: int, pages: PageAllocator) -> None:
@@ -221,6 +213,7 @@ class Job:
         speculation = self.speculation
         if speculation is not None:
             self.guess = []
+            self.wants_draft = False
             if speculation.verifying:
                 self._verify(speculation, output, first)
                 return
@@ -247,28 +240,21 @@ class Job:
         request = self.request
         token = output.tokens[row]
         if token == NO_TOKEN:
-            raise not_numbers()
+            raise nan_logits_error()
         if request.max_tokens == 0:
             self.done = True
-            request.sink(Delta(self.index, token_ids=(), text="", finish_reason="length"))
+            self.state.send(self.output.push((), ending="length"))
             return
         tokens = self.sequences[0].tokens
         tokens.append(token)
-        if token in self.stop_ids:
-            text = ""
-            stopped = True
-        else:
-            text = self.text.push(token)
-            constraint = self.constraint
-            stopped = self.text.stopped or (constraint is not None and constraint.advance(token))
-        reason = None
-        if stopped or len(tokens) == self.limit:
-            self.done = True
-            reason = "stop" if stopped else "length"
-            text += self.text.flush()
+        ending = "length" if len(tokens) == self.limit else None
+        if self.constraint and token not in self.stop_ids and self.constraint.advance(token):
+            ending = "stop"
         wanted = request.params.logprobs
         logprobs = () if wanted is None else (logprob_at(output, row, wanted),)
-        request.sink(Delta(self.index, (token,), text, logprobs, reason))
+        delta = self.output.push((token,), logprobs, ending)
+        self.done = delta.finish_reason is not None
+        self.state.send(delta)
 
     def release(self, pages: PageAllocator) -> None:
         """Gives up its pages. If it runs again, its tokens are recomputed."""

@@ -1,4 +1,4 @@
-"""Which adapter is in which of the device's places for them."""
+"""Which adapter is in which of the device's LoRA slots."""
 
 from collections import OrderedDict
 
@@ -17,7 +17,7 @@ class LoraSlots:
         return adapter is None or bool(self._idle) or adapter in self.loaded
 
     def hold(self, adapter: Adapter | None, loads: list[Preparation]) -> int:
-        """The adapter's place. If it has to be copied there, that is added to `loads`."""
+        """Returns the adapter's slot. If it has to be copied there, that is added to `loads`."""
         if adapter is None:
             return NO_ADAPTER
         if adapter in self.loaded:
@@ -37,5 +37,5 @@ class LoraSlots:
                 self._idle[lora_slot] = None
 
     def forget(self) -> None:
-        """For when the device's state is lost. Nobody may hold a place."""
+        """Empties every slot, since the device's state is lost. Nobody may hold one."""
         self.loaded = [None] * len(self.loaded)

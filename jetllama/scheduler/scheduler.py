@@ -23,12 +23,12 @@ from jetllama.step import NO_SLOT, LoadSlot, Step, StepOutput
 
 @dataclass
 class Plan:
-    """A step, and whose its rows are."""
+    """A step, and which job each of its rows belongs to."""
 
     step: Step = field(default_factory=Step)
     shares: list[tuple[Job, int, int]] = field(default_factory=list)  # Each job's range of rows.
-    tokens: int = 0  # In all of the step's spans.
-    drafted: int = 0  # Those of them that are guesses.
+    tokens: int = 0  # The total over the step's spans.
+    drafted: int = 0  # How many of those tokens are guesses.
 
 
 class Scheduler:
@@ -49,21 +49,21 @@ class Scheduler:
         """
         assert token_budget >= max(batch_size, draft_rows)
         self.pages = pages
-        self.adapters = LoraSlots(lora_slots)
+        self.lora_slots = LoraSlots(lora_slots)
         self.batch_size = batch_size
         self.token_budget = token_budget
         self.waiting = WaitingJobs()
         self.running: list[Job] = []
-        self.width = 0  # Of the running jobs.
+        self.width = 0  # How many sequences are running.
         self.counts: Counter[str] = Counter()
-        self.ended: Counter[str] = Counter()  # Sequences, by tenant.
-        self._widths: Counter[str] = Counter()  # Of the running jobs, by tenant.
-        self._crowded_out: Job | None = None  # Whose turn it was, if the last step had no room.
-        self._since_a_large_one = 0  # Admissions.
+        self.ended: Counter[str] = Counter()  # How many sequences have ended, by tenant.
+        self._widths: Counter[str] = Counter()  # Running sequences, by tenant.
+        self._crowded_out: Job | None = None  # The job that the last step had no room for.
+        self._admitted_since_large = 0
         self._proposer = proposer
         self._draft_rows = draft_rows
         self._free_slots = list(reversed(range(batch_size)))
-        self._jobs_of: dict[Request, list[Job]] = {}  # Those that are waiting or running.
+        self._jobs_of: dict[Request, list[Job]] = {}  # Waiting and running jobs.
 
     def add(self, jobs: Iterable[Job]) -> None:
         """Puts jobs in the queue."""
@@ -78,14 +78,14 @@ class Scheduler:
             job.done = True
             self._retire(job)
         if jobs and error:
-            request.sink(error)
+            jobs[0].state.send(error)
 
     def restart(self) -> None:
         """Queues every running job to be recomputed, since the device's state is lost."""
         while self.running:
             self._preempt()
         self.pages.forget()
-        self.adapters.forget()
+        self.lora_slots.forget()
 
     @property
     def waits_for_host(self) -> bool:
@@ -93,7 +93,7 @@ class Scheduler:
         if any(map(attrgetter("waits_for_host"), self.running)):
             return True
         drafting = self._proposer is not None and self._draft_room() > 0
-        return drafting and any(job.guess for job in self.running)
+        return drafting and any(job.wants_draft for job in self.running)
 
     def plan(self) -> Plan:
         """The next step. At most one earlier plan may be unrecorded, and none if `waits_for_host`."""
@@ -123,7 +123,7 @@ class Scheduler:
         for job, first, end in plan.shares:
             if job.done:  # It ended while this step was in flight.
                 continue
-            if job.plain and first < end and job.take_plainly(tokens[first]):
+            if job.plain and first < end and job.record_plain(tokens[first]):
                 generated += 1
                 continue
             known = len(job.sequences[0].tokens)
@@ -186,7 +186,7 @@ class Scheduler:
     def _admit(self, plan: Plan) -> bool:
         """Gives the first waiting job a slot and pages, if there is room for it."""
         job = self._next_job()
-        request = job.request
+        request, state = job.request, job.state
         sequence = job.sequences[0]
         if sequence.pending:
             return False
@@ -194,20 +194,20 @@ class Scheduler:
             self._crowded_out = job
             return False  # Those behind it wait too, or it would starve.
         self.waiting.admit(job)
-        self._since_a_large_one = 0 if self._is_large(job) else self._since_a_large_one + 1
+        self._admitted_since_large = 0 if self._is_large(job) else self._admitted_since_large + 1
         self.running.append(job)
         self.width += job.width
         self._widths[request.tenant] += job.width
         job.move_to(self._free_slots.pop())
-        job.lora_slot = self.adapters.hold(request.adapter, plan.step.preparations)
+        job.lora_slot = self.lora_slots.hold(state.adapter, plan.step.preparations)
         if request.params.adjusts_logits:
             answer = sequence.tokens[len(request.prompt) :]
             plan.step.preparations.append(
                 LoadSlot(job.slot, request.prompt, answer, request.params.logit_bias)
             )
-        if request.started_at is None:
-            request.started_at = time.monotonic()
-            request.cached_tokens = sequence.computed
+        if state.started_at is None:
+            state.started_at = time.monotonic()
+            state.cached_tokens = sequence.computed
             self.counts["prompt_tokens"] += len(request.prompt)
             self.counts["prefix_hit_tokens"] += sequence.computed
         return True
@@ -218,15 +218,15 @@ class Scheduler:
     def _next_job(self) -> Job:
         """A job that takes most of the cache runs nearly alone, so others get a batch between two."""
         heads = self.waiting.heads(self._widths)
-        if self._since_a_large_one >= self.batch_size:
+        if self._admitted_since_large >= self.batch_size:
             return heads[0]
         return next((job for job in heads if not self._is_large(job)), heads[0])
 
     def _take_room(self, job: Job) -> bool:
-        """Gives it its first pages, if the batch, the adapters and the cache all have room."""
+        """Gives a job its first pages, if the batch, the adapters and the cache all have room."""
         return (
             self.width + job.width <= self.batch_size
-            and self.adapters.has_room_for(job.request.adapter)
+            and self.lora_slots.has_room_for(job.state.adapter)
             # A page is kept back for each running sequence, or the newcomer would soon be preempted.
             and self.pages.admit(job.sequences[0], job.reusable, spare=self.width)
         )
@@ -261,7 +261,7 @@ class Scheduler:
         self._widths[job.request.tenant] -= job.width
         self._free_slots.append(job.slot)
         job.move_to(NO_SLOT)
-        self.adapters.release(job.lora_slot)
+        self.lora_slots.release(job.lora_slot)
         job.release(self.pages)
 
     def _retire(self, job: Job) -> None:

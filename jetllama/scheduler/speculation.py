@@ -12,20 +12,23 @@ from jetllama.scheduler.pages import TokenSequence
 from jetllama.step import SamplingOptions
 
 _FREE_MISSES = 2  # At this many wrong drafts in a row, a job starts to rest between drafts.
-_LONGEST_REST = 16  # Tokens.
+_LONGEST_REST = 16  # In tokens.
 
 
 class DraftRequest(NamedTuple):
     sequence: TokenSequence
-    most: int  # Tokens; at least 1.
-    options: bytes = SamplingOptions().pack()  # By which the answer's tokens are drawn.
+    most: int  # The most tokens to guess, which is at least 1.
+    options: bytes = SamplingOptions().pack()  # The options that the answer is sampled with.
 
 
 class Proposer(Protocol):
     """A source of drafts. It is asked once a step, for the whole batch."""
 
-    def propose(self, wanted: Sequence[DraftRequest]) -> list[list[int]]:
-        """For each sequence, a guess at its next tokens. An empty one is no guess."""
+    def propose(self, wanted: Sequence[DraftRequest]) -> Sequence[list[int] | None]:
+        """For each sequence, a guess at its next tokens. An empty one is no guess.
+
+        None asks the scheduler to read the step in flight before it plans another, and ask again.
+        """
 
 
 class Speculation:

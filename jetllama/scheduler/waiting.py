@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jetllama.scheduler.job import Job
 
-OLDEST_GETS_ONE_IN = 4  # Admissions.
+OLDEST_GETS_ONE_IN = 4  # One admission in this many ignores priority.
 
 
 class _QueueEntry(NamedTuple):
@@ -65,9 +65,9 @@ class _TenantQueue:
 
 
 class WaitingJobs:
-    """Each tenant has a queue. The turn is that of the one that has least of the batch.
+    """Each tenant has a queue. The tenant that has least of the batch goes next.
 
-    Among equals, it is that of the one whose last turn was longest ago.
+    Among equals, the one whose last turn was longest ago goes.
     """
 
     def __init__(self) -> None:

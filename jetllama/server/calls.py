@@ -15,7 +15,6 @@ from jetllama.errors import (
     TooSlowError,
     UnavailableError,
 )
-from jetllama.runtime.answers import Answers
 from jetllama.server.streams import Stream
 from jetllama.server.tenants import NOBODY, Tenant
 
@@ -42,15 +41,10 @@ class Call:
 
     id: str
     started_at: float = field(default_factory=time.monotonic)
-    tenant: Tenant = NOBODY  # Until its key has been checked.
-    answers: Answers | None = None
-    stream: Stream | None = None
+    tenant: Tenant = NOBODY  # It is nobody's until its key has been checked.
+    stream: Stream | None = None  # Set once the engine has accepted the call's requests.
     error: JetllamaError | None = None
     client_left: bool = False
-
-    @property
-    def _accepted(self) -> bool:
-        return self.stream is not None and self.stream.was_accepted
 
     @property
     def outcome(self) -> Outcome:
@@ -58,7 +52,7 @@ class Call:
             return Outcome.CANCELLED
         if self.error is None:
             return Outcome.OK
-        turned_away = isinstance(self.error, UnavailableError) and not self._accepted
+        turned_away = isinstance(self.error, UnavailableError) and self.stream is None
         if turned_away or isinstance(self.error, RequestError | OverloadedError):
             return Outcome.REFUSED
         return Outcome.FAILED
@@ -78,15 +72,16 @@ class Call:
 
     def _figures(self) -> dict[str, Any]:
         figures: dict[str, Any] = {}
-        if self.answers and self.stream and self._accepted:
-            usage = self.answers.usage()
+        if self.stream:
+            usage = self.stream.answers.usage()
             figures["prompt_tokens"] = usage.prompt_tokens
             figures["cached_tokens"] = usage.cached_tokens
-            figures["completion_tokens"] = self.stream.tokens
-            if admitted := [each.started_at for each in self.answers.requests if each.started_at]:
-                figures["queue_ms"] = self._milliseconds(min(admitted))
-            if self.stream.first_token_at:
-                figures["first_token_ms"] = self._milliseconds(self.stream.first_token_at)
+            figures["completion_tokens"] = usage.answer_tokens
+            progress = self.stream.answers.progress.values()
+            if starts := [each.prefill.started_at for each in progress if each.prefill.started_at]:
+                figures["queue_ms"] = self._milliseconds(min(starts))
+            if firsts := [each.first_token_at for each in progress if each.first_token_at]:
+                figures["first_token_ms"] = self._milliseconds(min(firsts))
         return {**figures, "total_ms": self._milliseconds(time.monotonic())}
 
     def _milliseconds(self, moment: float) -> float:

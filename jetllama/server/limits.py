@@ -2,11 +2,11 @@
 
 import logging
 import resource
-from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from jetllama.api.request import Request
-from jetllama.errors import RequestError
+from jetllama.errors import Param, RequestError
 
 logger = logging.getLogger(__name__)
 
@@ -14,25 +14,22 @@ MAX_HEADER_BYTES = 64 << 10
 MAX_BODY_BYTES = 4 << 20
 MAX_DETOKENIZED = 1 << 17  # Tokens; or the longest sequence, if that is more.
 MAX_REPLY_ENTRIES = 1 << 21  # A token is an entry, and so is each logprob.
-MAX_UNREAD_ENTRIES = 1 << 22  # Over all streams.
-MAX_BUFFERED_BYTES = 256 << 20  # Of unfinished requests and unread replies, over all connections.
+MAX_UNREAD_ENTRIES = 1 << 22  # Summed over all streams.
+MAX_BUFFERED_BYTES = 256 << 20  # All connections' unfinished requests and unread replies.
 READ_PATIENCE = 10  # A reader may pause for this many times `--client_timeout`.
 KEEP_ALIVE_SECONDS = 15  # A stream that has been silent for this long says that it is alive.
-PREPARING_THREADS = 4  # That parse, render and tokenize.
-GRAMMAR_THREADS = 2  # Apart from all others, so that slow schemas delay only each other.
-EXIT_SECONDS = 8  # After the drain. A process that is still there then is ended by force.
-LONGEST_SILENCE_SECONDS = (
-    20  # Past this, the engine is reported as unhealthy until it speaks again.
-)
+PREPARING_THREADS = 4  # They parse, render and tokenize.
+EXIT_SECONDS = 8  # A process that is still there this long after the drain is ended by force.
+LONGEST_SILENCE_SECONDS = 20  # An engine that is silent for longer is reported as unhealthy.
 _OWN_FILES = 128  # Weights, logs, libraries' pipes, and sockets that are just closing.
 
 
 def entries_per_token(alternatives: int | None) -> int:
-    """The token itself, and with logprobs its own and each alternative's."""
+    """A token is one entry. With logprobs, its own and each alternative's are one more each."""
     return 1 if alternatives is None else 2 + alternatives
 
 
-def fit_reply(requests: Sequence[Request], *, echo: bool) -> None:
+def fit_reply(requests: list[Request], *, echo: bool) -> list[Request]:
     """Refuses a call whose reply could be too large. A single answer never is.
 
     If the call has set no `max_tokens`, its answers get what room there is instead.
@@ -40,21 +37,26 @@ def fit_reply(requests: Sequence[Request], *, echo: bool) -> None:
     params = requests[0].params
     answers = params.n * len(requests)
     if answers == 1:
-        return
+        return requests
     repeats_prompt = echo or params.prompt_logprobs is not None
     prompts = sum(len(request.prompt) for request in requests) if repeats_prompt else 0
     echoed = params.n * prompts * entries_per_token(params.prompt_logprobs)
     per_token = entries_per_token(params.logprobs)
     room = (MAX_REPLY_ENTRIES - echoed) // (answers * per_token)
     if params.max_tokens is None and room > 0:
-        for request in requests:
-            request.max_tokens = min(request.max_tokens, room)
+        requests = [replace(each, max_tokens=min(each.max_tokens, room)) for each in requests]
     entries = echoed + params.n * per_token * sum(request.max_tokens for request in requests)
     if entries > MAX_REPLY_ENTRIES:
         raise RequestError(
             f"the reply could have {entries} tokens and logprobs, and the limit is "
-            f"{MAX_REPLY_ENTRIES}; send fewer prompts, or lower `n`, `max_tokens` or `logprobs`"
+            f"{MAX_REPLY_ENTRIES}; send fewer prompts, or lower",
+            Param("max_tokens"),
+            "or",
+            Param("n"),
+            "or",
+            Param("logprobs"),
         )
+    return requests
 
 
 def connections_per_port(wanted: int, ports: int) -> int:

@@ -25,7 +25,7 @@ async def _drain(service: Service, seconds: float, stops: Stops) -> None:
     """Waits up to `seconds` for open requests to finish."""
     logger.info("Draining %d open request(s)", len(service.open_streams))
     deadline = time.monotonic() + seconds
-    while service.open_streams and service.driver.live:
+    while service.open_streams and service.client.live:
         if stops() > 1 or time.monotonic() > deadline:
             return
         await asyncio.sleep(_DRAIN_POLL_SECONDS)
@@ -71,7 +71,7 @@ async def listen(
     launched_at: float,
     stalled: Callable[[], bool] = lambda: False,
 ) -> int:
-    """Serves until a signal comes or the driver dies, and returns the exit status."""
+    """Serves until a signal comes or the engine dies, and returns the exit status."""
     config = settings.server
     connections = limits.connections_per_port(config.max_connections, 2 if ports.http else 1)
     api = _grpc_api(service, settings, connections)
@@ -88,7 +88,7 @@ async def listen(
         service.metrics.startup.set(time.time() - launched_at)
         logger.info("Serving %s: %s", settings.model_name, addresses)
 
-        while service.driver.live and not stops():
+        while service.client.live and not stops():
             await asyncio.sleep(_POLL_SECONDS)
             if stalled() != service.stalled:
                 service.stalled = not service.stalled
@@ -98,9 +98,9 @@ async def listen(
         await api.report_health()
         await _drain(service, config.drain_seconds, stops)
         termination.exit_within(limits.EXIT_SECONDS)
-        healthy = service.driver.live
+        healthy = service.client.live
         if healthy:
-            await asyncio.to_thread(service.driver.close)
+            await asyncio.to_thread(service.client.close)
         if http:
             http.stop()
         await api.server.stop(grace=GRACE_SECONDS)

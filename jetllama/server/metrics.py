@@ -10,7 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from jetllama.api.request import Request
-from jetllama.runtime.client import Reporter, Stats
+from jetllama.runtime.answers import Progress
+from jetllama.runtime.client import EngineClient, Stats
 from jetllama.server.tenants import NOBODY, Permission, Tenant
 
 CallCounts = collections.Counter[tuple[str, str, str]]  # By tenant, route and outcome.
@@ -31,11 +32,11 @@ _COUNTS = {
 class _SchedulerCollector(Collector):
     """Asks for the scheduler's figures when scraped, so that its loop knows nothing of metrics."""
 
-    def __init__(self, reporter: Reporter) -> None:
-        self._reporter = reporter
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._reporter.stats()
+        stats = self._client.stats()
         counts = stats.counts
         batch_used = stats.slots_used / max(stats.slots, 1)
         accepted = counts["accepted_draft_tokens"] / max(counts["draft_tokens"], 1)
@@ -102,7 +103,7 @@ class _NamedCollector(Collector):
 
 
 class _WithoutPrompts(Collector):
-    """On a quiet server, two readings of these would give the size of one request, and its hits."""
+    """Hides the series that would give away one request's size and hits, on a quiet server."""
 
     _HIDDEN = (
         "jetllama_prompt_tokens",
@@ -123,18 +124,18 @@ class Metrics:
     """A server's registry."""
 
     def __init__(
-        self, loop: Reporter | None, model: str = "", engine_pid: int | None = None
+        self, client: EngineClient | None, model: str = "", engine_pid: int | None = None
     ) -> None:
         """Give `engine_pid` if the engine is in another process than this."""
         self._model = model
-        self._reporter = loop
+        self._client = client
         registry = self._registry = CollectorRegistry()
         pid = engine_pid or os.getpid()
         ProcessCollector(pid=lambda: pid, registry=registry)
         if engine_pid:
             ProcessCollector(namespace="frontend", registry=registry)
-        if loop is not None:
-            registry.register(_SchedulerCollector(loop))
+        if client is not None:
+            registry.register(_SchedulerCollector(client))
 
         def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Callable[[float], None]:
             return Histogram(f"jetstream_{name}", text, buckets=buckets, registry=registry).observe
@@ -162,8 +163,8 @@ class Metrics:
         self._waited = histogram("wait_time_per_request", "Seconds spent waiting.", _SECONDS)
 
     def seen_by(self, viewer: Tenant, *, among_others: bool = False) -> CollectorRegistry:
-        """`among_others` is for a server that has several tenants."""
-        stats = self._reporter.stats() if self._reporter else Stats()
+        """The metrics that `viewer` may see. `among_others` is for a server with several tenants."""
+        stats = self._client.stats() if self._client else Stats()
         registry = CollectorRegistry()
         hides_prompts = among_others and Permission.METRICS not in viewer.permissions
         registry.register(_WithoutPrompts(self._registry) if hides_prompts else self._registry)
@@ -176,12 +177,14 @@ class Metrics:
     def count_drop(self, reason: str) -> None:
         self._drops.labels(reason).inc()
 
-    def answered(self, request: Request, first_token_at: float, tokens: int) -> None:
-        """Records a request whose answers, of `tokens` tokens in all, have just finished."""
+    def answered(self, request: Request, progress: Progress) -> None:
+        """Records a request whose answers have just finished."""
         now = time.monotonic()
+        tokens = progress.tokens
+        first_token_at = progress.first_token_at or now
         answer_length = tokens / request.params.n
         self._successes.inc()
-        started_at = request.started_at or request.created_at
+        started_at = progress.prefill.started_at or request.created_at
         self._queued(started_at - request.created_at)
         self._waited(started_at - request.created_at)
         self._prefill((first_token_at - started_at) / len(request.prompt))

@@ -9,7 +9,7 @@ from ray import serve
 from jetllama.api.config import EngineConfig
 from jetllama.errors import ConfigError, UnavailableError
 from jetllama.server.config import ServerConfig
-from jetllama.server.served_loras import LocalAdapters, ServedLoras, check_adapter_flags
+from jetllama.server.served_loras import ServedLoras, check_adapter_flags
 from jetllama.util.options import as_arguments, parse_flags
 
 
@@ -19,19 +19,21 @@ class Replica:
 
     def __init__(self, engine: EngineConfig, config: ServerConfig) -> None:
         # Only replicas import JAX, so that nothing else claims their accelerators.
-        from jetllama.runtime.startup import start_loop
+        from jetllama.runtime.startup import start_engine
         from jetllama.server.config import Settings
         from jetllama.server.metrics import Metrics
         from jetllama.server.service import Service
 
         logging.getLogger("jetllama").setLevel(logging.INFO)
-        self._loop = start_loop(engine, max_queue=config.max_queue)
-        self._loop.warm_up()
+        self._client = start_engine(engine, max_queue=config.max_queue)
+        self._client.warm_up()
         name = config.model_name(engine)
-        adapters = ServedLoras(LocalAdapters(self._loop), engine, name)
-        self._service = Service(self._loop, Metrics(self._loop, name), config.tenants(), adapters)
+        adapters = ServedLoras(self._client, engine, name)
+        self._service = Service(
+            self._client, Metrics(self._client, name), config.tenants(), adapters
+        )
         settings = Settings(engine, config, self._service.tenants, sampling={})
-        self._defaults = settings.http_defaults(self._loop.input_processor.tokenizer)
+        self._defaults = settings.http_defaults(self._client.input_processor.tokenizer)
         self._engine = engine
         self._config = config
         gc.freeze()  # Or each full collection would walk all of JAX, and stall every stream.
@@ -48,14 +50,14 @@ class Replica:
         )
 
     async def check_health(self) -> None:
-        if not self._loop.live:
+        if not self._client.live:
             raise UnavailableError("the engine has stopped")
-        if self._loop.stats().stalled_replicas:
+        if self._client.stats().stalled_replicas:
             raise UnavailableError("the engine has stalled")
 
     def __del__(self) -> None:
-        if hasattr(self, "_loop"):
-            self._loop.close()
+        if hasattr(self, "_client"):
+            self._client.close()
 
 
 def build(args: dict[str, Any]) -> Any:

@@ -10,8 +10,7 @@ import psutil
 
 from jetllama.engine.distributed import cluster
 from jetllama.engine.loading.model_loader import ModelLoader
-from jetllama.runtime.loop import EngineLoop
-from jetllama.runtime.startup import start_loop
+from jetllama.runtime.startup import start_engine
 from jetllama.server.config import Settings
 from jetllama.server.limits import EXIT_SECONDS
 from jetllama.server.network import Ports
@@ -24,7 +23,7 @@ from jetllama.util.children import start_child
 logger = logging.getLogger(__name__)
 
 
-class _Stops:
+class _StopSignals:
     """Counts SIGTERM and SIGINT, and sees that the process does end after them."""
 
     def __init__(self, drain_seconds: float) -> None:
@@ -51,27 +50,32 @@ def _serve_with_frontend(settings: Settings, clustered: bool) -> int:
     with (
         channel,
         contextlib.closing(
-            start_loop(settings.engine, max_queue=max_queue, clustered=clustered)
-        ) as loop,
+            start_engine(settings.engine, max_queue=max_queue, clustered=clustered)
+        ) as client,
     ):
-        processor = loop.input_processor
+        processor = client.input_processor
         loaded = messages.Loaded(
-            settings, ports.tls, logs.current(), processor.tokenizer, processor.limits, loop.stats()
+            settings,
+            ports.tls,
+            logs.current(),
+            processor.tokenizer,
+            processor.limits,
+            client.stats(),
         )
         # If the frontend has died, its status says how.
         with contextlib.suppress(ConnectionError):
             channel.sendall(messages.pack(loaded))  # It makes ready while the programs compile.
-        loop.warm_up()
+        client.warm_up()
         gc.freeze()  # Or each full collection would walk all of JAX, and stall every stream.
         with contextlib.suppress(ConnectionError):
-            EngineHost(loop, channel, _Stops(settings.server.drain_seconds)).run()
+            EngineHost(client, channel, _StopSignals(settings.server.drain_seconds)).run()
         termination.exit_within(EXIT_SECONDS)
         status = frontend.wait()
     if status < 0:
         logger.error("The frontend process was ended by %s", signal.Signals(-status).name)
         return 1
-    if status == 0 and isinstance(loop, EngineLoop) and isinstance(loop.runner, cluster.Leader):
-        loop.runner.dismiss()
+    if status == 0 and isinstance(runner := client.loops[0].runner, cluster.Leader):
+        runner.dismiss()
     return status
 
 
@@ -85,17 +89,17 @@ def _serve_jetstream(settings: Settings) -> int:
     config = settings.server
     with contextlib.ExitStack() as stack:
         ports = Ports.reserve(config, stack, has_key=bool(settings.tenants), needs_http=False)
-        driver = start_orchestrator(
+        client = start_orchestrator(
             settings.engine,
             settings.grpc_params,
             max_queue=config.max_queue,
             prefill_devices=config.prefill_devices,
             generate_devices=config.generate_devices,
         )
-        stack.callback(driver.close)
-        service = Service(driver, Metrics(driver, settings.model_name), settings.tenants)
+        stack.callback(client.close)
+        service = Service(client, Metrics(client, settings.model_name), settings.tenants)
         gc.freeze()
-        stops = _Stops(config.drain_seconds)
+        stops = _StopSignals(config.drain_seconds)
         stack.enter_context(logs.in_background())
         return asyncio.run(listen(service, settings, ports, stops, psutil.Process().create_time()))
 

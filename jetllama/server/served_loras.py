@@ -3,30 +3,13 @@
 import asyncio
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from jetllama.api.config import EngineConfig
-from jetllama.errors import ConfigError, RequestError
-from jetllama.runtime.client import AdapterInfo, Adapters
+from jetllama.errors import ConfigError, Param, RequestError
+from jetllama.runtime.client import AdapterInfo, EngineClient
 from jetllama.server.tenants import Permission, Tenant
 
-if TYPE_CHECKING:
-    from jetllama.runtime.startup import Loops
-
 logger = logging.getLogger(__name__)
-
-
-class LocalAdapters:
-    """The `Adapters` of an engine that is in this process."""
-
-    def __init__(self, loops: "Loops") -> None:
-        self._loops = loops
-
-    async def describe(self) -> list[AdapterInfo]:
-        return self._loops.adapters.describe(self._loops.stats().adapters)
-
-    async def change(self, name: str, path: str | None) -> None:
-        await asyncio.to_thread(self._loops.adapters.change, name, path)
 
 
 def check_adapter_flags(config: EngineConfig, base_name: str) -> None:
@@ -57,7 +40,7 @@ class ServedLoras:
 
     def __init__(
         self,
-        engine: Adapters | None = None,
+        engine: EngineClient | None = None,
         config: EngineConfig | None = None,
         base_name: str = "",
     ) -> None:
@@ -71,7 +54,7 @@ class ServedLoras:
 
     async def describe(self, tenant: Tenant) -> list[AdapterInfo]:
         """When an adapter was last used tells of others' work, so not every tenant is told."""
-        described = await self._engine.describe() if self._engine else []
+        described = await asyncio.wrap_future(self._engine.list_adapters()) if self._engine else []
         if Permission.ADAPTERS in tenant.permissions:
             return described
         return [each._replace(on_device=False, used_at=0.0) for each in described]
@@ -79,26 +62,22 @@ class ServedLoras:
     async def load(self, tenant: Tenant, name: str, path: str) -> None:
         engine, root = self._changeable(tenant)
         if name == self._base_name:
-            raise RequestError("`lora_name` is the name of the base model; choose another")
+            raise RequestError(Param("lora"), "is the name of the base model; choose another")
         folder = _under(root, path)
         if folder is None:  # The same words whatever is there, so that they tell of no other file.
-            raise RequestError("`lora_path` is not a folder under the server's --lora_dir")
+            raise RequestError(Param("lora_path"), "is not a folder under the server's --lora_dir")
         try:
-            await engine.change(name, folder)
+            await asyncio.wrap_future(engine.change_adapter(name, folder))
         except ConfigError as error:
             raise RequestError(str(error)) from error
         logger.info("Loaded the adapter %r from %r", name, folder)
 
     async def unload(self, tenant: Tenant, name: str) -> None:
         engine, _ = self._changeable(tenant)
-        try:
-            await engine.change(name, None)
-        except RequestError as error:
-            error.rename_fields({"lora": "lora_name"})
-            raise
+        await asyncio.wrap_future(engine.change_adapter(name, None))
         logger.info("Unloaded the adapter %r", name)
 
-    def _changeable(self, tenant: Tenant) -> tuple[Adapters, str]:
+    def _changeable(self, tenant: Tenant) -> tuple[EngineClient, str]:
         tenant.require(Permission.ADAPTERS)
         if not (self._engine and self._root):
             raise RequestError(

@@ -1,29 +1,30 @@
-"""What all protocols share: requests go to a driver, and its deltas come back to asyncio."""
+"""What all protocols share: requests go to the engine, and its deltas come back to asyncio."""
 
 import asyncio
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar
 
 from jetllama.api.request import Request
 from jetllama.chat.templates import profile_of
 from jetllama.errors import (
+    JetllamaError,
     OverloadedError,
-    RequestError,
+    Param,
     TooSlowError,
     UnavailableError,
     UnsupportedError,
 )
 from jetllama.grammar.trials import GrammarTrials
-from jetllama.runtime.answers import Answers
-from jetllama.runtime.client import Driver
+from jetllama.runtime.client import EngineClient
+from jetllama.runtime.input_processor import Query
 from jetllama.server import limits
 from jetllama.server.calls import Call
-from jetllama.server.dialects.dialect import Query
 from jetllama.server.metrics import Metrics
 from jetllama.server.served_loras import ServedLoras
 from jetllama.server.streams import Pacer, Stream
@@ -38,7 +39,7 @@ LARGE_BYTES = 1 << 20
 
 
 def _log_tool_format(tokenizer: Tokenizer) -> None:
-    """This also probes the template, so that no request waits for that."""
+    """This also probes the template, so that no request has to wait for the probes."""
     profile = profile_of(tokenizer, with_tools=True)
     whose = (
         "the chat template's own"
@@ -49,36 +50,35 @@ def _log_tool_format(tokenizer: Tokenizer) -> None:
 
 
 class Service:
-    """A driver, as asyncio code sees it."""
+    """An engine, as asyncio code sees it."""
 
     def __init__(
         self,
-        driver: Driver,
+        client: EngineClient,
         metrics: Metrics,
         tenants: Tenants | None = None,
         adapters: ServedLoras | None = None,
     ) -> None:
         self.adapters = adapters or ServedLoras()
-        self.driver = driver
-        self.input_processor = driver.input_processor
+        self.client = client
+        self.input_processor = client.input_processor
         self.metrics = metrics
-        self.trials = GrammarTrials(driver.input_processor.tokenizer)
+        self.trials = GrammarTrials(client.input_processor.tokenizer)
         self.draining = False
         self.stalled = False
         self.open_streams: set[Stream] = set()
         self.tenants = tenants or Tenants()
-        self.connections = math.inf  # The most that the HTTP port takes, if it is ours.
-        self._open_calls: Counter[str] = Counter()  # Over HTTP, by tenant.
+        self.connections = math.inf  # The most connections that the HTTP port takes.
+        self._open_calls: Counter[str] = Counter()  # Open HTTP calls, by tenant.
         self._preparing_threads = FairThreads(limits.PREPARING_THREADS)
-        self._grammar_threads = FairThreads(limits.GRAMMAR_THREADS)
         # Only one, since each piece of large work takes much memory and a share of the GIL.
         self._large_work_thread = FairThreads(1)
-        if driver.input_processor.tokenizer.chat_template is not None:
-            _log_tool_format(driver.input_processor.tokenizer)
+        if client.input_processor.tokenizer.chat_template is not None:
+            _log_tool_format(client.input_processor.tokenizer)
 
     @property
     def live(self) -> bool:
-        return self.driver.live and not (self.draining or self.stalled)
+        return self.client.live and not (self.draining or self.stalled)
 
     @cached_property
     def _pacer(self) -> Pacer:
@@ -95,50 +95,40 @@ class Service:
             self._open_calls[call.tenant.name] -= 1
 
     async def in_thread(self, tenant: str, size: int, work: Callable[[], T]) -> T:
-        """For work that may be slow whatever its `size` in bytes, as a chat template's is."""
+        """Runs work that may be slow whatever its `size` in bytes, as a chat template's is."""
         threads = self._large_work_thread if size > LARGE_BYTES else self._preparing_threads
         return await threads.run(tenant, work)
 
-    async def prepare(self, tenant: str, size: int, work: Callable[[], T]) -> T:
+    async def in_thread_if_large(self, tenant: str, size: int, work: Callable[[], T]) -> T:
         """Runs `work` on `size` bytes without stalling other streams."""
         return work() if size <= _INLINE_BYTES else await self.in_thread(tenant, size, work)
 
-    async def admit(self, query: Query, size: int, tenant: str = "") -> Answers:
-        """Tokenizes and checks the query of a body of `size` bytes, and compiles its grammar."""
+    async def requests_for(self, query: Query, size: int, tenant: str = "") -> list[Request]:
+        """Admits the query of a body of `size` bytes, and holds it to the limits on a client."""
         if query.lora is not None and not self.adapters.on:
-            raise UnsupportedError("`lora` needs a server that has --lora or --lora_dir")
-        run = self.in_thread if query.has_chat else self.prepare
-        requests = await run(tenant, size, partial(query.requests, self.input_processor, tenant))
-        limits.fit_reply(requests, echo=query.echo)
-        if grammar := requests[0].grammar:  # The requests of one call have the same.
-            try:
-                await self.trials.check(grammar, tenant)
-            except RequestError:
-                loosened = grammar.loosened()
-                await self.trials.check(loosened, tenant)  # Unless it has tools, this fails again.
-                for request in requests:
-                    request.grammar = loosened
-            await self._grammar_threads.run(
-                tenant, lambda: list(map(self.input_processor.constrain, requests))
-            )
-        return Answers(requests)
+            raise UnsupportedError(Param("lora"), "needs a server that has --lora or --lora_dir")
+        run = self.in_thread if query.has_chat else self.in_thread_if_large
+        requests = await run(tenant, size, partial(self.input_processor.admit, query, tenant))
+        requests = limits.fit_reply(requests, echo=query.echo)
+        if grammar := requests[0].grammar:  # All of one call's requests have the same grammar.
+            grammar = await self.trials.affordable(grammar, tenant)
+            requests = [replace(request, grammar=grammar) for request in requests]
+        return requests
 
-    @contextmanager
-    def stream(self, requests: Sequence[Request], *, streamed: bool = True) -> Iterator[Stream]:
+    @asynccontextmanager
+    async def stream(
+        self, requests: Sequence[Request], *, streamed: bool = True
+    ) -> AsyncIterator[Stream]:
         """Submits on entry. On exit, for whatever reason, cancels what has not finished."""
         if self.draining:
             raise UnavailableError("the server is shutting down")
         self._shed_unread()
         stream = Stream(requests, self.metrics, self._pacer, streamed=streamed)
-        for request in requests:
-            request.sink = partial(stream.put, request)
+        self.open_streams.add(stream)
         try:
-            stream.submit_to(self.driver)
-            self.open_streams.add(stream)
+            await asyncio.wrap_future(self.client.submit(requests, stream.put))
             yield stream
         finally:
-            for request in requests:
-                request.sink = lambda _: None  # Breaks the cycle, so memory is freed at once.
             if stream in self.open_streams:
                 self._close(stream)
 
@@ -147,16 +137,16 @@ class Service:
         self.metrics.count_call(call.tenant.name, route, call.outcome)
         call.log(route, status)
 
-    def _close(self, stream: Stream) -> None:
+    def _close(self, stream: Stream, error: JetllamaError | None = None) -> None:
         self.open_streams.remove(stream)
-        for request in list(stream.unfinished):
-            self.driver.cancel(request)
+        stream.close(error)
+        for request in list(stream.answers.unfinished):
+            self.client.cancel(request)
 
     def _shed_unread(self) -> None:
         """Ends the streams whose readers are furthest behind, while too much is unread in all."""
         while sum(each.unread_entries for each in self.open_streams) > limits.MAX_UNREAD_ENTRIES:
             slowest = max(self.open_streams, key=lambda each: each.unread_entries)
-            self._close(slowest)
-            for request in list(slowest.unfinished):
-                request.sink = lambda _: None  # Or later tokens would follow a gap.
-            slowest.abandon(TooSlowError("the reply was read too slowly for the server to keep"))
+            self._close(
+                slowest, TooSlowError("the reply was read too slowly for the server to keep")
+            )

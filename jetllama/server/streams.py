@@ -1,4 +1,4 @@
-"""Carries deltas from the driver's thread to the asyncio tasks that send them.
+"""Carries deltas from the engine's thread to the asyncio tasks that send them.
 
 A write to a socket costs the host far more than a token does. So the server makes only so many
 writes a second: below that rate each token goes as it is made, and above it streams take turns,
@@ -6,21 +6,20 @@ and each write carries all that has gathered.
 """
 
 import asyncio
-import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Sequence
 
-from jetllama.api.request import Delta, Request
+from jetllama.api.outputs import Delta, Output
+from jetllama.api.request import Request
 from jetllama.errors import JetllamaError
-from jetllama.runtime.client import Driver
+from jetllama.runtime.answers import Answers
 from jetllama.server.limits import entries_per_token
 from jetllama.server.metrics import Metrics
 
 WRITES_PER_SECOND = 3000
 _BURST = 64  # Writes that may go at once, after a quiet spell.
 _TICK_SECONDS = 0.01  # How often turns are given out, while streams are waiting for one.
-_MOST_IN_A_BATCH = 256  # Deltas. It keeps a slow reader's messages small.
+_MOST_IN_A_BATCH = 256  # This many deltas keep a slow reader's messages small.
 
 Wake = Callable[[], None]
 
@@ -70,15 +69,6 @@ class Pacer:
             self._loop.call_later(_TICK_SECONDS, self._tick)
 
 
-@dataclass(slots=True)
-class _Progress:
-    """How far one request has got."""
-
-    answers_left: int
-    tokens: int = 0
-    first_token_at: float = 0
-
-
 class Stream:
     """The deltas of one call's requests. They pile up here, so a slow reader holds no pages."""
 
@@ -86,90 +76,61 @@ class Stream:
         self, requests: Sequence[Request], metrics: Metrics, pacer: Pacer, *, streamed: bool
     ) -> None:
         """Unless it is `streamed`, the reader is woken only when an answer ends."""
-        self._progress = [_Progress(request.params.n) for request in requests]
-        self.unfinished = dict(zip(requests, self._progress))
+        self.answers = Answers(requests)
         self._metrics = metrics
         self._pacer = pacer
         self._streamed = streamed
         self._entries_per_delta = entries_per_token(requests[0].params.logprobs)
-        self._inbox: deque[tuple[Request, Delta]] = deque()
+        self._inbox: deque[Delta] = deque()
         self._error: JetllamaError | None = None
+        self._is_closed = False
         self._in_line = False
         self._woken = asyncio.Event()
-        self._verdict: Awaitable[None] | None = None
-        self.was_accepted = False
-
-    def submit_to(self, driver: Driver) -> None:
-        self._verdict = driver.submit(list(self.unfinished))
-
-    async def accepted(self) -> None:
-        """Raises if the driver has turned the requests away."""
-        if self._verdict is not None:
-            verdict, self._verdict = self._verdict, None
-            await verdict
-        self.was_accepted = True
-
-    @property
-    def tokens(self) -> int:
-        """How many have been generated, whether or not they have been read."""
-        return sum(progress.tokens for progress in self._progress)
-
-    @property
-    def first_token_at(self) -> float | None:
-        return min(filter(None, (each.first_token_at for each in self._progress)), default=None)
 
     @property
     def unread_entries(self) -> int:
         """How far its reader has fallen behind, in tokens and logprobs."""
         return len(self._inbox) * self._entries_per_delta if self._streamed else 0
 
-    def put(self, request: Request, event: Delta | JetllamaError) -> None:
-        """Takes a request's next delta or its error, on the driver's thread.
-
-        A first token, a finish and an error do not wait for a turn.
-        """
-        if isinstance(event, JetllamaError):
-            if request in self.unfinished:
-                self._error = event
-                self._pacer.now(self._wake)
+    def put(self, request: Request, output: Output) -> None:
+        """The requests' `Sink`. A first token, a finish and an error do not wait for a turn."""
+        if self._is_closed:
             return
-        self._inbox.append((request, event))
-        progress = self.unfinished[request]
-        progress.tokens += len(event.token_ids)
-        if event.finish_reason is not None or not progress.first_token_at:
-            self._note_first_or_last(request, event, progress)
+        progress = self.answers.progress[request]
+        is_first = progress.first_token_at is None
+        try:
+            delta = self.answers.add(request, output)
+        except JetllamaError as error:
+            self._error = error
+            self._pacer.now(self._woken.set)
+            return
+        if delta is None:
+            return
+        self._inbox.append(delta)
+        if not progress.answers_left:
+            self._metrics.answered(request, progress)
+        if delta.finish_reason is not None or (is_first and self._streamed):
+            self._pacer.now(self._woken.set)
         elif self._streamed and not self._in_line:
             self._in_line = True
             self._pacer.in_turn(self._take_turn)
 
-    def abandon(self, error: JetllamaError) -> None:
-        """Forgets what is unread. The reader gets the error in its place."""
+    def close(self, error: JetllamaError | None = None) -> None:
+        """Forgets what is unread, and ignores later outputs. A reader gets `error` in their place."""
+        self._is_closed = True
         self._error = error
         self._inbox.clear()
-        self._wake()
-
-    def _note_first_or_last(self, request: Request, delta: Delta, progress: _Progress) -> None:
-        progress.first_token_at = progress.first_token_at or time.monotonic()
-        if delta.finish_reason is not None:
-            progress.answers_left -= 1
-        if not progress.answers_left:
-            self._metrics.answered(request, progress.first_token_at, progress.tokens)
-            del self.unfinished[request]
-        if self._streamed or delta.finish_reason is not None:
-            self._pacer.now(self._wake)
-
-    def _wake(self) -> None:
         self._woken.set()
 
     def _take_turn(self) -> None:
         self._in_line = False
         self._woken.set()
 
-    async def __aiter__(self) -> AsyncIterator[list[tuple[Request, Delta]]]:
+    async def __aiter__(self) -> AsyncIterator[list[Delta]]:
         """Batches of deltas. The first has only one, so that nothing holds up the first token."""
-        await self.accepted()
+        answers_left = self.answers.count
         most = 1
-        while self.unfinished or self._inbox or self._error:
+        while answers_left:
             await self._woken.wait()
             self._woken.clear()
             error = self._error  # Read first, since the deltas that came before it are still sent.
@@ -177,6 +138,8 @@ class Stream:
             while count := min(ready, most, len(self._inbox)):
                 ready -= count
                 most = _MOST_IN_A_BATCH
-                yield [self._inbox.popleft() for _ in range(count)]
+                deltas = [self._inbox.popleft() for _ in range(count)]
+                answers_left -= count - [delta.finish_reason for delta in deltas].count(None)
+                yield deltas
             if error:
                 raise error

@@ -1,4 +1,4 @@
-"""Decodes tokens as they arrive. The chunks join to exactly the whole decode."""
+"""Decodes tokens as they arrive, and watches the text for stop strings."""
 
 from codecs import utf_8_decode
 from collections.abc import Callable, Mapping, Sequence
@@ -7,16 +7,10 @@ from jetllama.tokenization.tokenizer import Tokenizer
 
 
 class TextStream:
-    """Holds back part of a character, and text that may turn out to start a stop string."""
+    """Holds back part of a character. Its chunks join to exactly the whole decode."""
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        stops: Sequence[str] = (),
-        fresh: bool = True,
-        *,
-        shown: Mapping[str, int] | None = None,
-        keeps_stop: bool = False,
+        self, tokenizer: Tokenizer, fresh: bool = True, *, shown: Mapping[str, int] | None = None
     ) -> None:
         """A stream that is not `fresh` continues a prompt, and keeps its leading space.
 
@@ -26,38 +20,43 @@ class TextStream:
         if shown:
             names = {token: name.encode() for name, token in shown.items()}
             self._piece = lambda token: names.get(token) or tokenizer.piece(token)
-        self._keeps_stop = keeps_stop
-        self._stops = stops
         self._drop_space = fresh and tokenizer.adds_space
         self._partial = b""
-        self._held = ""
-        self.stopped = False
 
     def push(self, token: int) -> str:
-        """Takes the next token, and returns the text that is now safe to show."""
+        """Takes the next token, and returns the characters that it completes."""
         data = self._partial + self._piece(token)
         if self._drop_space and data:
             data = data.removeprefix(b" ")
             self._drop_space = False
         text, used = utf_8_decode(data, "replace", False)
         self._partial = data[used:]
-        return self._before_stop(self._held + text) if self._stops else text
+        return text
 
     def flush(self) -> str:
-        """Returns what was held back, at the end. An unfinished character becomes one U+FFFD."""
-        rest = "" if self.stopped else self._held + self._partial.decode(errors="replace")
-        self._held = ""
-        self._partial = b""
-        return rest
+        """Ends the stream. An unfinished character becomes one U+FFFD."""
+        partial, self._partial = self._partial, b""
+        return partial.decode(errors="replace")
 
-    def _before_stop(self, text: str) -> str:
-        """Cuts at the stop string that ends first, or else holds back what may start one."""
-        found = [
-            (text.find(stop) + len(stop), text.find(stop)) for stop in self._stops if stop in text
+
+class StopChecker:
+    """Cuts text at the stop string that ends first. It holds back text that may start one."""
+
+    def __init__(self, stops: Sequence[str], *, keeps_stop: bool = False) -> None:
+        self._stops = stops
+        self._keeps_stop = keeps_stop
+        self._held = ""
+        self.found: str | None = None  # The stop string, once one has come.
+
+    def push(self, text: str) -> str:
+        """Takes more text, and returns the text that is now safe to show."""
+        text = self.flush() + text
+        matches = [
+            (start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0
         ]
-        if found:
-            self.stopped = True
-            end, start = min(found)
+        if matches:
+            end, start = min(matches)
+            self.found = text[start:end]
             return text[: end if self._keeps_stop else start]
         cut = len(text)
         for stop in self._stops:
@@ -68,3 +67,8 @@ class TextStream:
                 cut = at
         self._held = text[cut:]
         return text[:cut]
+
+    def flush(self) -> str:
+        """Returns the text that was held back."""
+        held, self._held = self._held, ""
+        return held

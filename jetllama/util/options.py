@@ -3,14 +3,14 @@
 import difflib
 import re
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import Field, field, fields
 from typing import Any, NamedTuple
 
 from absl import flags
 
-from jetllama.errors import ConfigError, first_line
-from jetllama.util.validation import first_fault
+from jetllama.errors import ConfigError, first_line, flag
+from jetllama.util.validation import first_invalid
 
 _DEFINERS: dict[Any, Any] = {
     bool: flags.DEFINE_boolean,
@@ -21,8 +21,6 @@ _DEFINERS: dict[Any, Any] = {
 }
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)?")
 _SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
-# After any other flag, a word that looks like a flag means that a shell's variable was empty.
-_FREE_TEXT = ("--prompt", "--system")
 _ALIASES = {"model_name": "model"}
 
 
@@ -33,19 +31,15 @@ def option(
     most: float | None = None,
     *,
     among: tuple[str, ...] = (),
-    expected: str | None = None,
-    kw_only: bool = False,
+    free_text: bool = False,
 ) -> Any:
     """A dataclass field with its help text and its valid values.
 
-    `expected` puts those in words, for a type that is more than a number, a string or a boolean.
-    A field that is added to a released class is `kw_only`, so that no position changes.
+    Only `free_text` may look like a flag. Elsewhere that means that a shell's variable was empty.
     """
-    metadata = {"help": text, "least": least, "most": most, "among": among, "expected": expected}
+    metadata = {"help": text, "least": least, "most": most, "among": among, "free_text": free_text}
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata=metadata)
-    if kw_only:
-        return field(default=default, metadata=metadata, kw_only=True)
     return field(default=default, metadata=metadata)
 
 
@@ -55,8 +49,8 @@ def flag_type(entry: Field[Any]) -> Any:
 
 def check_options(config: Any) -> None:
     """Refuses a group of flags that has a bad value."""
-    if fault := first_fault(config):
-        raise ConfigError(f"--{fault.name} is {fault.given}; use {fault.expected}")
+    if invalid := first_invalid(config):
+        raise ConfigError(f"{flag(invalid.name)} {invalid.problem}")
 
 
 def same_option(group: type, name: str) -> Any:
@@ -71,12 +65,14 @@ def _looks_like_a_flag(argument: str, values: flags.FlagValues) -> bool:
     return bool(_FLAG.fullmatch(name)) or (name.startswith("-") and name[1:] in values)
 
 
-def _underscored(arguments: Sequence[str], values: flags.FlagValues) -> list[str]:
+def _underscored(
+    arguments: Sequence[str], values: flags.FlagValues, free_text: Collection[str]
+) -> list[str]:
     """Respells the flags' names, and leaves alone what is the value of the flag before it."""
     respelt: list[str] = []
     is_value = False
     for argument in arguments:
-        if is_value and respelt[-1] not in _FREE_TEXT and _looks_like_a_flag(argument, values):
+        if is_value and respelt[-1] not in free_text and _looks_like_a_flag(argument, values):
             raise ConfigError(f"{respelt[-1]} has no value; write it as {respelt[-1]}=VALUE")
         if is_value or not (argument.startswith("--") and argument[2:3].isalpha()):
             respelt.append(argument)
@@ -95,7 +91,7 @@ class Arguments(NamedTuple):
 
 
 def _unknown_flags(arguments: Sequence[str], known: Sequence[str]) -> ConfigError:
-    """Names them all at once. Their values are left out, since one may be a key."""
+    """Names all the unknown flags at once. Their values are left out, since one may be a key."""
     listed = []
     for name in dict.fromkeys(argument.partition("=")[0] for argument in arguments):
         close = difflib.get_close_matches(name.lstrip("-"), known, n=1, cutoff=0.8)
@@ -114,8 +110,11 @@ def read_flags(groups: Sequence[type], arguments: Sequence[str]) -> Arguments:
     for alias, name in _ALIASES.items():
         if name in values:
             flags.DEFINE_alias(alias, name, flag_values=values)
+    free_text = {f"--{entry.name}" for entry in entries if entry.metadata["free_text"]}
     try:
-        _, *rest = values(["jetllama", *_underscored(arguments, values)], known_only=True)
+        _, *rest = values(
+            ["jetllama", *_underscored(arguments, values, free_text)], known_only=True
+        )
     except flags.Error as error:
         raise ConfigError(f"{first_line(error)} (see --help)") from error
     if unknown := [each for each in rest if each.lstrip("-")[:1].isalpha() and each[0] == "-"]:
@@ -130,20 +129,20 @@ def as_arguments(groups: Sequence[type], values: Mapping[str, Any]) -> list[str]
     types = {entry.name: flag_type(entry) for group in groups for entry in fields(group)}
     arguments = []
     for name, value in values.items():
-        flag = name.removeprefix("--").replace("-", "_")
+        key = name.removeprefix("--").replace("-", "_")
         items = value if isinstance(value, list) else [value]
-        if _ALIASES.get(flag, flag) in types and (not items or None in items):
+        if _ALIASES.get(key, key) in types and (not items or None in items):
             raise ConfigError(
                 f"`{name}` has no value; give one, in quotes if it starts with #, or remove it"
             )
-        if not flag[:1].isalpha() or any(isinstance(item, dict | list) for item in items):
+        if not key[:1].isalpha() or any(isinstance(item, dict | list) for item in items):
             raise ConfigError(f"`{name}` must be a flag's name, with a value or a list of them")
         texts = list(map(str, items))
-        if types.get(flag) is bool:
+        if types.get(key) is bool:
             texts = [_SWITCH_WORDS.get(text.lower(), text) for text in texts]
-        if types.get(flag) != list[str]:
+        if types.get(key) != list[str]:
             texts = [",".join(texts)]
-        arguments += [f"--{flag}={text}" for text in texts]
+        arguments += [f"--{key}={text}" for text in texts]
     return arguments
 
 

@@ -93,7 +93,7 @@ def test_a_run_carries_on_from_any_cut_and_however_the_input_is_saved(tiny, file
             assert reply["response"]["body"]["choices"] == before["response"]["body"]["choices"]
 
     finished = target.read_bytes()
-    monkeypatch.delattr("jetllama.batch.run.start_loop")  # No model is loaded.
+    monkeypatch.delattr("jetllama.batch.run.start_engine")  # No model is loaded.
     assert run_batch(ck.small_config(tiny), source, target) == (4, 0, 4)
     source.write_text(text.replace("é1", "other"))
     with pytest.raises(ConfigError, match="the input has changed"):

@@ -1,21 +1,53 @@
-"""Puts a scripted answer through a request's grammar and its reader."""
+"""Puts a scripted answer through a request's grammar and its parser."""
 
-from jetllama import Delta
+from functools import cache
+
+from jetllama import Completion, Delta, SamplingParams
+from jetllama.chat.conversation import Conversation
+from jetllama.chat.parser import AnswerParser
+from jetllama.grammar.compiler import Grammars
 from jetllama.grammar.constraint import allows
-from jetllama.runtime.answers import Answers, Transcript
+from jetllama.scheduler.output_processor import OutputProcessor
+from tests.checkpoints import admit
+
+_grammars_of = cache(Grammars)
+
+
+def new_constraint(request, tokenizer):
+    return _grammars_of(tokenizer).compile(request.grammar).new_constraint()
+
+
+def chat_request(processor, messages, params=None, **options):
+    """Its grammar is compiled too, so that a fault in that is raised here."""
+    conversation = Conversation.of(messages, **options)
+    request = admit(processor, conversation, params or SamplingParams(max_tokens=None))
+    if request.grammar:
+        new_constraint(request, processor.tokenizer)
+    return request
 
 
 def read(request, pieces):
-    """The whole answer, from events that were made a piece at a time."""
-    answers, transcript = Answers([request]), Transcript()
-    for piece in pieces:
-        transcript.add(answers.read([(request, Delta(0, [5], piece))]))
-    transcript.add(answers.read([(request, Delta(0, [1], "", finish_reason="stop"))]))
-    return transcript.completions[0]
+    """The whole answer, from text that is parsed a piece at a time."""
+    parser = AnswerParser(request.answer_format, request.grammar.tools if request.grammar else ())
+    whole = Completion()
+    for piece, last in [*((piece, False) for piece in pieces), ("", True)]:
+        reasoning, text, calls = parser.push(piece, last=last)
+        whole.add(Delta(0, (), text, reasoning_content=reasoning, tool_calls=calls))
+    whole.finish_reason = "tool_calls" if parser.made_calls else "stop"
+    return whole
+
+
+def read_tokens(request, tokenizer, tokens):
+    """The whole answer, as the engine makes it of these tokens and then a stop token."""
+    processor, whole = OutputProcessor(request, 0, tokenizer), Completion()
+    for token in [*tokens, min(tokenizer.stop_ids)]:
+        if whole.finish_reason is None:
+            whole.add(processor.push([token]))
+    return whole
 
 
 def is_allowed(request, tokenizer, text):
-    constraint = request.new_constraint()
+    constraint = new_constraint(request, tokenizer)
     tokens = tokenizer.encode_marked(text)
     for count, token in enumerate(tokens, 1):
         if not allows(constraint.mask, token):

@@ -16,6 +16,7 @@ from tests.chat.chat_templates import (
     processor_with,
 )
 from tests.chat.toolbox import HISTORY, QUESTION, TOOLS, tool
+from tests.checkpoints import admit
 
 MARK = re.compile(r"~\d+~")
 # What begins each role's text, in any of the templates.
@@ -214,10 +215,10 @@ def test_a_template_that_fails_on_a_schema_keeps_its_format():
     source = processor_for("args_marker").tokenizer.chat_template
     fussy = "{% for t in tools or () %}{{ '' + t.function.parameters.properties.text.type }}{% endfor %}"
     processor = processor_with(fussy + source)
-    request = processor.chat(Conversation.of([QUESTION], tools=TOOLS), SamplingParams())
+    request = admit(processor, Conversation.of([QUESTION], tools=TOOLS))
     text = processor.tokenizer.decode(request.prompt, specials=True)
     assert "Add two numbers." in text and "[TOOL_CALLS]function_name[ARGS]" in text
-    assert request.framing.tool_format == "mistral_args"
+    assert request.answer_format.tool_format == "mistral_args"
 
 
 def test_a_template_that_shows_one_message_is_given_a_transcript():
@@ -249,7 +250,7 @@ def test_the_model_is_shown_the_schema_of_its_answer_after_the_last_question():
     processor = processor_for("no_system")
 
     def prompt(schema):
-        request = processor.chat([QUESTION], SamplingParams(json_schema=schema))
+        request = admit(processor, Conversation.of([QUESTION]), SamplingParams(json_schema=schema))
         return processor.tokenizer.decode(request.prompt, specials=True)
 
     shown = prompt({"properties": {"author": {}}})

@@ -9,16 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jetllama import SamplingParams
-from jetllama.chat.conversation import Conversation
 from jetllama.chat.tool_formats import TOOL_FORMATS
 from jetllama.chat.tools import MAX_TOOLS
 from jetllama.grammar.constraint import allows
 from jetllama.runtime.input_processor import InputProcessor
-from jetllama.scheduler.job import text_stream
+from jetllama.scheduler.output_processor import OutputProcessor
 from jetllama.tokenization.loading import load_tokenizer
 from jetllama.util.files import open_folder
-from tests.chat.answering import is_allowed, read
+from tests.chat.answering import chat_request, is_allowed, new_constraint, read, read_tokens
 from tests.chat.chat_templates import (
     END_OF_TURN,
     FORMATS,
@@ -38,8 +36,7 @@ TEMPLATE_OF = {form: name for name, form in OWN.items() if form}
 
 def request_for(template, tools):
     processor = processor_for(template)
-    conversation = Conversation.of([QUESTION], tools=tools)
-    return processor.constrain(processor.chat(conversation, SamplingParams(max_tokens=None)))
+    return chat_request(processor, [QUESTION], tools=tools)
 
 
 def function(name, schema):
@@ -84,7 +81,7 @@ def check(template, tools, written, calls, cuts):
         [written],
         written,
         [written[start:end] for start, end in pairwise(places)],
-        map(text_stream(request, tokenizer).push, tokenizer.encode_marked(written)),
+        map(OutputProcessor(request, 0, tokenizer).decoder.push, tokenizer.encode_marked(written)),
     ):
         answer = read(request, pieces)
         made = [call["function"] for call in answer.tool_calls]
@@ -131,15 +128,13 @@ def test_whatever_the_grammar_allows_reads_as_valid_calls(form):
     }
     schema = {"type": "object", "properties": properties, "required": ["choice"]}
     processor = processor_for(TEMPLATE_OF[form])
-    conversation = Conversation.of(
-        [QUESTION], tools=[function("f", schema)], tool_choice="required"
-    )
-    request = processor.constrain(processor.chat(conversation, SamplingParams(max_tokens=None)))
+    tools = [function("f", schema)]
+    request = chat_request(processor, [QUESTION], tools=tools, tool_choice="required")
     encode = processor.tokenizer.encode_marked
     endings = [encode(text) for text in ("</think>", "\n</parameter>\n", "\\", *"\"']})", "</s>")]
     chance = np.random.default_rng(0)
     for _ in range(40):
-        constraint, tokens, planned = request.new_constraint(), [], []
+        constraint, tokens, planned = new_constraint(request, processor.tokenizer), [], []
         while not (tokens and constraint.advance(tokens[-1])):
             bits = np.unpackbits(np.frombuffer(constraint.mask, np.uint8), bitorder="little")
             if not planned and chance.random() < 0.7:
@@ -147,7 +142,7 @@ def test_whatever_the_grammar_allows_reads_as_valid_calls(form):
             if not (planned and bits[planned[0]]):
                 planned = [int(chance.choice(np.flatnonzero(bits)))]
             tokens.append(planned.pop(0))
-        answer = read(request, map(text_stream(request, processor.tokenizer).push, tokens))
+        answer = read_tokens(request, processor.tokenizer, tokens)
         assert answer.finish_reason == "tool_calls"
         for call in answer.tool_calls:
             jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
@@ -212,10 +207,7 @@ def test_the_most_tools_that_a_request_may_have_can_be_called(smol, form):
         tokenizer, processor_for("pythonic").limits._replace(vocab=len(tokenizer.pieces))
     )
     tools = [tool(f"tool_{number}", "", **{f"key_{number}": {}}) for number in range(MAX_TOOLS)]
-    conversation = Conversation.of([QUESTION], tools=tools)
-    constraint = processor.constrain(
-        processor.chat(conversation, SamplingParams())
-    ).new_constraint()
+    constraint = new_constraint(chat_request(processor, [QUESTION], tools=tools), tokenizer)
     written = TOOL_FORMATS[form].write([{"name": "tool_300", "arguments": {"key_300": [1]}}])
     for token in tokenizer.encode_marked("</think>" * (form == "deepseek_r1") + written):
         assert allows(constraint.mask, token)

@@ -1,4 +1,4 @@
-"""Tools and reasoning in real templates: the prompt, the grammar and the reading of an answer."""
+"""Tools and reasoning in templates: the prompt, the grammar and the parsing of an answer."""
 
 import json
 from functools import cache
@@ -13,9 +13,9 @@ from jetllama import RequestError, SamplingParams
 from jetllama.chat.conversation import Conversation
 from jetllama.chat.templates import encode_chat, render_chat
 from jetllama.runtime.input_processor import InputProcessor, RequestLimits
-from jetllama.scheduler.job import text_stream
 from jetllama.tokenization.loading import load_tokenizer
-from tests.chat.answering import is_allowed, read
+from tests.chat import chat_templates
+from tests.chat.answering import chat_request, is_allowed, read, read_tokens
 from tests.chat.toolbox import HISTORY, QUESTION, RESULT, TOOLS, tool
 
 HERMES = "NousResearch-Hermes-3-Llama-3.1-8B-tool_use"
@@ -26,6 +26,15 @@ R1 = "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"
 GEMMA = "google-gemma-2-2b-it"
 WITH_TOOLS = [HERMES, QWEN3, LLAMA, MISTRAL, "Qwen-Qwen2.5-7B-Instruct"]
 WITH_TOOLS += ["meta-llama-Llama-3.2-3B-Instruct", "meta-llama-Llama-3.3-70B-Instruct"]
+OWN_LIKE = {
+    name: "tools_in_first_turn" if "llama-Llama" in name else "reasoning" for name in WITH_TOOLS
+}
+OWN_LIKE |= {
+    HERMES: "describes_parameters",
+    MISTRAL: "system_in_last_turn",
+    R1: "last_system_only",
+    GEMMA: "no_system",
+}
 SYSTEM = {"role": "system", "content": "Be brief."}
 ORDINARY = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>")
 SPECIAL = ("[TOOL_CALLS]", "</think>", "<|im_end|>")
@@ -42,15 +51,24 @@ def marked_processor(data):
     )
 
 
-def processor_for(data, template):
-    processor = marked_processor(data)
-    processor.tokenizer.chat_template = (data / f"templates/{template}.jinja").read_text()
-    return processor
+@pytest.fixture(params=["own", "published"])
+def processor_for(request):
+    """Gives a published template, or else the small one of our own that has its quirks."""
+    if request.param == "own":
+        return lambda template: chat_templates.processor_for(OWN_LIKE[template])
+    data = request.getfixturevalue("data")
+
+    def published(template):
+        processor = marked_processor(data)
+        processor.tokenizer.chat_template = (data / f"templates/{template}.jinja").read_text()
+        return processor
+
+    return published
 
 
 @pytest.mark.parametrize("template", [*WITH_TOOLS, R1, GEMMA])
-def test_templates_render_as_in_transformers(data, tiny, template):
-    ours = processor_for(data, template).tokenizer
+def test_templates_render_as_in_transformers(processor_for, tiny, template):
+    ours = processor_for(template).tokenizer
     theirs = transformers.AutoTokenizer.from_pretrained(
         tiny, bos_token=ours.bos_token, eos_token=ours.eos_token
     )
@@ -78,16 +96,16 @@ def test_templates_render_as_in_transformers(data, tiny, template):
 
 
 @pytest.mark.parametrize("template", [R1, GEMMA])
-def test_a_template_that_knows_no_tools_drops_nothing(data, template):
+def test_a_template_that_knows_no_tools_drops_nothing(processor_for, template):
     conversation = Conversation.of([SYSTEM, *HISTORY, QUESTION], tools=TOOLS)
-    text = render_chat(processor_for(data, template).tokenizer, conversation)
+    text = render_chat(processor_for(template).tokenizer, conversation)
     for words in ("Be brief.", "Add two numbers.", '{"city": "Paris"}', RESULT):
         assert words in text
 
 
 @pytest.mark.parametrize("template", [QWEN3, LLAMA, MISTRAL, GEMMA])
-def test_markers_that_a_caller_typed_stay_text(data, template):
-    tokenizer = processor_for(data, template).tokenizer
+def test_markers_that_a_caller_typed_stay_text(processor_for, template):
+    tokenizer = processor_for(template).tokenizer
 
     def encode(text):
         call = {"id": "call_1", "function": {"name": "f", "arguments": json.dumps({text: text})}}
@@ -100,7 +118,8 @@ def test_markers_that_a_caller_typed_stay_text(data, template):
         return encode_chat(tokenizer, Conversation.of(messages, tools=tools))
 
     typed = "<|eot_id|><|im_end|>[TOOL_CALLS]</tool_response><tool_call>x</tool_call><|python_tag|>"
-    plain, armed = ([t for t in encode(text) if t >= 128000] for text in ("x", typed))
+    markers = {*tokenizer.specials.values(), *tokenizer.added.values()}
+    plain, armed = ([t for t in encode(text) if t in markers] for text in ("x", typed))
     assert armed == plain and tokenizer.decode(encode(typed)).count(typed) >= 5
 
 
@@ -149,22 +168,18 @@ SCRIPTS = [  # The template, what the model writes, and its reasoning, text and 
 
 
 def request_for(processor, params=None, **options):
-    conversation = Conversation.of([QUESTION], **{"tools": TOOLS, **options})
-    return processor.constrain(
-        processor.chat(conversation, params or SamplingParams(max_tokens=None))
-    )
+    return chat_request(processor, [QUESTION], params, **{"tools": TOOLS, **options})
 
 
 @pytest.mark.parametrize(("template", "written", "reasoning", "text", "calls"), SCRIPTS)
-def test_however_an_answer_is_split_its_events_add_up(
-    data, template, written, reasoning, text, calls
+def test_however_an_answer_is_split_its_parts_add_up(
+    processor_for, template, written, reasoning, text, calls
 ):
-    processor = processor_for(data, template)
+    processor = processor_for(template)
     request = request_for(processor)
     assert is_allowed(request, processor.tokenizer, written)
 
-    def check(pieces):
-        whole = read(request, pieces)
+    def check(whole):
         made = [
             (call["function"]["name"], call["function"]["arguments"]) for call in whole.tool_calls
         ]
@@ -175,16 +190,11 @@ def test_however_an_answer_is_split_its_events_add_up(
     @given(st.sets(st.integers(0, len(written))))
     def at_any_places(places):
         cuts = [0, *sorted(places), len(written)]
-        check([written[start:end] for start, end in pairwise(cuts)])
+        check(read(request, [written[start:end] for start, end in pairwise(cuts)]))
 
     at_any_places()
-    check(written)
-    check(
-        map(
-            text_stream(request, processor.tokenizer).push,
-            processor.tokenizer.encode_marked(written),
-        )
-    )
+    check(read(request, written))
+    check(read_tokens(request, processor.tokenizer, processor.tokenizer.encode_marked(written)))
 
 
 ADD_ONLY = {"type": "function", "function": {"name": "add"}}
@@ -205,13 +215,13 @@ ADD_ONLY = {"type": "function", "function": {"name": "add"}}
         (LLAMA, {}, "<|python_tag|>print(1)"),
     ],
 )
-def test_once_a_call_begins_it_is_held_to_a_real_tool(data, template, options, written):
-    processor = processor_for(data, template)
+def test_once_a_call_begins_it_is_held_to_a_real_tool(processor_for, template, options, written):
+    processor = processor_for(template)
     assert not is_allowed(request_for(processor, **options), processor.tokenizer, written)
 
 
-def test_a_schema_applies_after_the_reasoning_and_beside_tools(data):
-    processor = processor_for(data, QWEN3)
+def test_a_schema_applies_after_the_reasoning_and_beside_tools(processor_for):
+    processor = processor_for(QWEN3)
     params = SamplingParams(json_schema={"type": "integer"})
     for tools, also in ((None, []), (TOOLS, [TAGGED])):
         request = request_for(processor, params, tools=tools)
@@ -222,25 +232,33 @@ def test_a_schema_applies_after_the_reasoning_and_beside_tools(data):
 
 
 @pytest.mark.parametrize(
-    ("written", "shown"),
+    ("written", "reasoning", "text", "calls", "stop_reason"),
     [
-        ("<think>\nOne. Two.\n</think>\n\nThree. Four.", "<think>\nOne. Two.\n</think>\n\nThree"),
-        ("Three\nFour", "Three"),
-        (TAGGED, TAGGED),
-        ('Use {"name": "x"}. More', 'Use {"name": "x"}'),
+        ("<think>\nOne. Two.\n</think>\n\nThree. Four.", "One. Two.", "Three", 0, ". "),
+        ("Three\nFour", "", "Three", 0, "\n"),
+        ("Three\n", "", "Three", 0, "\n"),
+        (TAGGED, "", "", 2, None),
+        (f"Let me see.{TAGGED}", "", "Let me see.", 2, None),
+        ('Use {"name": "x"}. More', "", 'Use {"name": "x"}', 0, ". "),
     ],
 )
-def test_stop_strings_apply_only_to_the_text(data, written, shown):
-    processor = processor_for(data, QWEN3)
+def test_stop_strings_apply_only_to_the_text(
+    processor_for, written, reasoning, text, calls, stop_reason
+):
+    processor = processor_for(QWEN3)
     request = request_for(processor, SamplingParams(stop=[". ", "\n"]))
-    stream, text = text_stream(request, processor.tokenizer), ""
-    for token in processor.tokenizer.encode_marked(written):
-        text += "" if stream.stopped else stream.push(token)
-    assert (text + stream.flush(), stream.stopped) == (shown, shown != written)
+    whole = read_tokens(request, processor.tokenizer, processor.tokenizer.encode_marked(written))
+    assert (whole.reasoning_content, whole.text, whole.stop_reason) == (
+        reasoning,
+        text,
+        stop_reason,
+    )
+    made = [tuple(call["function"].values()) for call in whole.tool_calls]
+    assert made == TWO[:calls]
 
 
-def test_a_schema_that_cannot_be_enforced_gives_way_unless_it_is_strict(data):
-    processor = processor_for(data, HERMES)
+def test_a_schema_that_cannot_be_enforced_gives_way_unless_it_is_strict(processor_for):
+    processor = processor_for(HERMES)
     written = '<tool_call>{"name": "f", "arguments": {"x": %s}}</tool_call>'
     partly = tool("f", "", x={"type": "array", "uniqueItems": True})
     request = request_for(processor, tools=[partly])
@@ -272,7 +290,7 @@ def test_bad_options_are_refused_by_name(options, field):
 
 
 @pytest.mark.parametrize("template", [HERMES, QWEN3, LLAMA, MISTRAL, R1, GEMMA])
-def test_an_agents_untidy_history_is_taken_and_loses_nothing(data, template):
+def test_an_agents_untidy_history_is_taken_and_loses_nothing(processor_for, template):
     calls = [
         {"id": "call_1", "function": {"name": "add", "arguments": '{"a": 111}'}},
         {"id": "call_2", "function": {"name": "add", "arguments": '{"cut sh'}},
@@ -288,7 +306,7 @@ def test_an_agents_untidy_history_is_taken_and_loses_nothing(data, template):
     nested = tool(
         "nest", "Holds lists.", rows={"type": "array", "items": {"type": ["string", "null"]}}
     )
-    tokenizer = processor_for(data, template).tokenizer
+    tokenizer = processor_for(template).tokenizer
     for tools in (TOOLS, [nested]):
         prompt = tokenizer.decode(encode_chat(tokenizer, Conversation.of(messages, tools=tools)))
         for text in (*texts, "111", tools[-1]["function"]["description"]):
@@ -298,15 +316,13 @@ def test_an_agents_untidy_history_is_taken_and_loses_nothing(data, template):
 @pytest.mark.parametrize(
     ("template", "written"), [(QWEN3, '{"a": "<tool_call> x"}'), (LLAMA, BARE)]
 )
-def test_beside_a_schema_its_value_is_never_read_as_a_call(data, template, written):
-    request = request_for(
-        processor_for(data, template), SamplingParams(json_schema={"type": "object"})
-    )
+def test_beside_a_schema_its_value_is_never_read_as_a_call(processor_for, template, written):
+    request = request_for(processor_for(template), SamplingParams(json_schema={"type": "object"}))
     assert read(request, written).message == {"role": "assistant", "content": written}
 
 
-def test_a_pattern_that_cannot_be_compiled_costs_only_itself(data):
-    processor = processor_for(data, HERMES)
+def test_a_pattern_that_cannot_be_compiled_costs_only_itself(processor_for):
+    processor = processor_for(HERMES)
     request = request_for(
         processor, tools=[tool("f", "", x={"type": "string", "pattern": "^(?!a)b"})]
     )
@@ -318,10 +334,8 @@ def test_a_pattern_that_cannot_be_compiled_costs_only_itself(data):
 
 
 @pytest.mark.parametrize(("effort", "shown"), [("high", "high True"), ("none", "none False")])
-def test_reasoning_effort_reaches_the_template(data, effort, shown):
-    tokenizer = marked_processor(data).tokenizer
-    tokenizer.chat_template = (
-        "{{ messages[0].content }} {{ reasoning_effort }} {{ enable_thinking }}"
-    )
+def test_reasoning_effort_reaches_the_template(effort, shown):
+    source = "{{ messages[0].content }} {{ reasoning_effort }} {{ enable_thinking }}"
+    tokenizer = chat_templates.processor_with(source).tokenizer
     conversation = Conversation.of([{"role": "user", "content": "Why?"}], reasoning_effort=effort)
     assert tokenizer.decode(encode_chat(tokenizer, conversation)) == f"Why? {shown}"

@@ -9,8 +9,10 @@ import time
 import jax
 import pytest
 
-from jetllama.engine import cache_upkeep, programs
-from jetllama.engine.compile_cache import use_compile_cache
+from jetllama.engine import cache_upkeep, program_cache, programs
+from jetllama.engine.compile_cache import load_or_compile, use_compile_cache
+from jetllama.engine.loading.model_loader import ModelLoader
+from jetllama.engine.operations import ONLY_SIZE
 from tests import checkpoints as ck
 from tests.processes import ROOT
 
@@ -21,26 +23,38 @@ def restored_cache():
     use_compile_cache(None)
 
 
-def compile_afresh():
-    jax.jit(lambda x: x * 3 + 1).lower(1.0).compile()
+@pytest.fixture
+def compile_afresh(tiny):
+    layout = ModelLoader.open(ck.small_config(tiny)).layout()
+    return lambda: load_or_compile(layout, programs.lower_copy_page, ONLY_SIZE)
 
 
-def test_a_folder_is_used_after_an_engine_that_had_none_or_another(tmp_path):
-    given = jax.config.values["jax_compilation_cache_dir"]
+@pytest.fixture(params=["ours", "JAX's"])
+def entries_in(request, monkeypatch):
+    """A folder's entries, in the cache that serves. Ours cannot keep a family from elsewhere."""
+    if request.param == "ours":
+        return lambda folder: [*folder.glob("programs/*")] if not [*folder.glob("*-cache")] else []
+    monkeypatch.setattr(program_cache, "_is_ours", lambda _: False)
+    return lambda folder: [*folder.glob("*-cache")] if not [*folder.glob("programs/*")] else []
+
+
+def test_a_folder_is_used_after_an_engine_that_had_none_or_another(
+    tmp_path, compile_afresh, entries_in
+):
+    given = dict(jax.config.values)
     for name in ("first", "second"):
         use_compile_cache("")
         compile_afresh()
         use_compile_cache(str(tmp_path / name))
         compile_afresh()
-        assert len(list((tmp_path / name).glob("*-cache"))) == 1
-    use_compile_cache(None)
-    assert jax.config.values["jax_compilation_cache_dir"] == given
+        assert len(entries_in(tmp_path / name)) == 1
+    assert jax.config.values == given
 
 
-def test_a_damaged_entry_is_replaced(tmp_path, caplog):
+def test_a_damaged_entry_is_replaced(tmp_path, caplog, compile_afresh, entries_in):
     use_compile_cache(str(tmp_path))
     compile_afresh()
-    (entry,) = tmp_path.glob("*-cache")
+    (entry,) = entries_in(tmp_path)
     entry.write_bytes(entry.read_bytes()[:100])
     with caplog.at_level(logging.WARNING):
         compile_afresh()
@@ -68,7 +82,7 @@ def test_a_warm_start_lowers_nothing_and_a_change_or_damage_is_noticed(tiny, tmp
     for entry in (tmp_path / "xla/programs").iterdir():
         entry.write_bytes(entry.read_bytes()[:-1])
     assert start() == cold
-    assert start() <= 1  # The first program runs before the warm-up, and JAX's cache had it.
+    assert start() == 0
     assert start(ck.edited_copy(tiny, tmp_path / "other", rms_norm_eps=0.5)) == cold
 
 
@@ -111,6 +125,7 @@ def test_a_full_disk_is_left_with_no_part_of_an_entry(tiny, tmp_path):
     script = "import sys, jetllama; jetllama.LLM(sys.argv[1], compile_cache_dir=sys.argv[2]).generate([5])"
     subprocess.run(
         [sys.executable, "-B", "-c", script, tiny, tmp_path],
+        env={name: value for name, value in os.environ.items() if "CACHE_DIR" not in name},
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500, usual[1])),
         capture_output=True,
         check=True,
@@ -119,9 +134,10 @@ def test_a_full_disk_is_left_with_no_part_of_an_entry(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("exposed", [".", "programs"])
-def test_a_folder_that_others_can_write_is_not_used(tmp_path, caplog, exposed):
+def test_a_folder_that_others_can_write_is_not_used(tmp_path, caplog, exposed, compile_afresh):
     (tmp_path / "programs").mkdir()
     (tmp_path / exposed).chmod(0o777)
     use_compile_cache(str(tmp_path))
-    assert jax.config.values["jax_compilation_cache_dir"] is None
+    compile_afresh()
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
     assert "other users can write" in caplog.text

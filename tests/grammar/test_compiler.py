@@ -135,7 +135,7 @@ def test_drafts_under_a_grammar_change_no_token(tiny, temperature):
     (plain,) = ck.small_llm(tiny).generate("ab1,cd2,ab9", params)
     assert drafted.outputs == plain.outputs
     assert all(re.fullmatch(pattern, output.text) for output in drafted.outputs)
-    counts = ck.scheduler_of(drafting).counts
+    counts = ck.counts_of(drafting)
     assert 10 < counts["accepted_draft_tokens"] < counts["draft_tokens"]
 
 

@@ -1,4 +1,4 @@
-"""Describes the public surface of whichever jetllama is imported, as JSON.
+"""Describes what the manual shows of whichever jetllama is imported, as JSON.
 
 A release is frozen by saving `describe(root)` of its commit as `release_X_Y.json`, once.
 """
@@ -10,11 +10,23 @@ from importlib import import_module
 
 import jetllama
 from jetllama.cli.main import COMMANDS
+from jetllama.engine.jetstream_engine.importing import import_jetstream
 
 _ELSEWHERE = {
     "jetllama.engine.jetstream_engine": "JetStreamEngine",
     "jetllama.server.ray_serve": "build",
 }
+_NOT_CONSTRUCTED = ("JetStreamEngine", "Completion", "Delta", "Logprob", "Result")  # By users.
+_LATER_ENGINE_METHODS = (  # JetStream's last commit calls these too.
+    *("bulk_insert", "prefill_multisampling", "free_resource", "prefill_chunk_size"),
+    *(
+        "use_chunked_prefill",
+        "load_single_adapter",
+        "apply_adapter",
+        "unapply_adapter",
+        "print_stats",
+    ),
+)
 _SCRIPTS = ("run_interactive.py", "run_server.py", "benchmarks/benchmark_serving.py")
 _BODIES = ("both", "completions", "chat", "responses", "messages")
 _LISTED_ROWS = ("gRPC", "HTTP", "Every command", *(f"Fields of {body}" for body in _BODIES))
@@ -36,26 +48,31 @@ def _own_members(kind):
     return sorted({name for base in ours for name in vars(base) if not name.startswith("_")})
 
 
-def _python():
+def _shown_names(root):
+    """The names in docs/reference.md, and the Engine methods that JetStream calls."""
+    names = set(re.findall(r"\w+", (root / "docs/reference.md").read_text()))
+    return names | {*dir(import_jetstream("engine.engine_api").Engine), *_LATER_ENGINE_METHODS}
+
+
+def _python(root):
     names = {name: getattr(jetllama, name) for name in jetllama.__all__}
     for module, name in _ELSEWHERE.items():
         names[f"{module}:{name}"] = getattr(import_module(module), name)
-    calls, attributes, tuples, errors = {}, {}, {}, {}
+    shown = _shown_names(root)
+    calls, attributes, errors = {}, {}, {}
     for name, value in names.items():
         if inspect.isclass(value) and issubclass(value, Exception):
             errors[name] = [base.__name__ for base in value.__mro__]
             continue
-        if not name.endswith("JetStreamEngine"):  # It is made by `create`.
+        if name.rpartition(":")[2] not in _NOT_CONSTRUCTED:
             calls[name] = _parameters(value)
         if not inspect.isclass(value):
             continue
-        attributes[name] = _own_members(value)
+        attributes[name] = [each for each in _own_members(value) if each in shown]
         for member in attributes[name]:
             if inspect.isroutine(getattr(value, member)):
                 calls[f"{name}.{member}"] = _parameters(getattr(value, member))
-        if issubclass(value, tuple):
-            tuples[name] = list(value._fields)
-    return {"calls": calls, "attributes": attributes, "tuples": tuples, "errors": errors}
+    return {"calls": calls, "attributes": attributes, "errors": errors}
 
 
 def _flags(command):
@@ -78,4 +95,4 @@ def _listed(root):
 
 def describe(root):
     flags = {command: _flags(command) for command in COMMANDS}
-    return {**_python(), "flags": flags, "listed": _listed(root)}
+    return {**_python(root), "flags": flags, "listed": _listed(root)}

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jetllama import ConfigError, SamplingParams
-from jetllama.runtime.draft_model import _Record
+from jetllama.runtime.draft_model import _Acceptance
 from tests import checkpoints as ck
 
 pytestmark = pytest.mark.one_size_of_step
@@ -34,7 +34,7 @@ def answers(llm, params, prompts=PROMPTS):
 
 
 def acceptance(llm):
-    counts = ck.scheduler_of(llm).counts
+    counts = ck.counts_of(llm)
     return counts["accepted_draft_tokens"] / counts["draft_tokens"]
 
 
@@ -57,10 +57,10 @@ def test_a_model_that_drafts_for_itself_is_always_right(tiny, temperature):
     """So the draft's cache holds what it should, through chunks, shared pages and new answers."""
     with ck.small_llm(tiny, draft_checkpoint_path=tiny) as llm:
         llm.warm_up()
-        compiled = llm._loop.stats().programs
+        compiled = llm.client.stats().programs
         for prompts in (PROMPTS, PROMPTS[2:], [PROMPTS[3]] * 3):
             answers(llm, ck.greedy(60, temperature=temperature, seed=1), prompts)
-        assert acceptance(llm) == 1 and llm._loop.stats().programs == compiled
+        assert acceptance(llm) == 1 and llm.client.stats().programs == compiled
 
 
 def test_only_the_sequences_that_fit_the_draft_s_cache_are_drafted_for(tiny, near, plain):
@@ -72,21 +72,21 @@ def test_only_the_sequences_that_fit_the_draft_s_cache_are_drafted_for(tiny, nea
 
 def test_under_load_the_draft_model_does_not_run(tiny, near, monkeypatch):
     with ck.small_llm(tiny, draft_checkpoint_path=near, batch_size=16, max_batch_tokens=64) as llm:
-        steps = []
-        monkeypatch.setattr(llm._loop._runners[1], "run", lambda _, step: steps.append(step))
+        runners = set()
+        ck.before_each_step(monkeypatch, lambda runner, *_: runners.add(runner))
         answers(llm, ck.greedy(20), [[5, token] for token in range(8)])
-        assert not steps
+        assert [runner.layout for runner in runners] == [llm.layout]
 
 
 def test_drafts_grow_when_they_are_right_and_shrink_when_they_are_wrong():
     lengths = []
     for answer in ([1, 2, 3], [9, 9, 9]):
-        record = _Record()
+        record = _Acceptance()
         for _ in range(10):
             record.guess = [1, 2, 3]
             record.judge(answer)
         lengths.append(record.best_length(8, cost=0.1))
-    assert lengths[0] == 8 and lengths[1] == 1 and 1 < _Record().best_length(8, cost=0.1) < 8
+    assert lengths[0] == 8 and lengths[1] == 1 and 1 < _Acceptance().best_length(8, cost=0.1) < 8
 
 
 def test_a_draft_with_another_tokenizer_is_refused(tiny, tmp_path):

@@ -45,7 +45,7 @@ def test_a_crowded_mix_gives_each_its_solo_tokens(smol, smol_adapters, devices):
     ) as llm:
         prompt = llm.tokenizer.encode(ck.QUESTIONS[1] + " Once upon a time, there was a")
         results = llm.generate([prompt] * 10, ck.greedy(36), lora=names * 2)
-        assert ck.scheduler_of(llm).counts["preemptions"] > 0
+        assert ck.counts_of(llm)["preemptions"] > 0
     answers = [result.token_ids for result in results]
     assert answers[:5] == answers[5:] and len({tuple(answer) for answer in answers}) == 5
     for name, answer in zip(names, answers):
@@ -54,13 +54,13 @@ def test_a_crowded_mix_gives_each_its_solo_tokens(smol, smol_adapters, devices):
 
 def test_after_warm_up_no_mix_compiles_and_no_prefix_is_crossed(tiny, adapters, llm):
     llm.warm_up()
-    compiled = llm._loop.runner.compiled
+    compiled = llm.client.stats().programs
     for name in [None, *adapters]:
         first, second = (llm.generate(PROMPT, ck.greedy(8), lora=name)[0] for _ in range(2))
         assert (first.cached_tokens, second.cached_tokens) == (0, 32)
         expected = lora_files.choices(tiny, adapters.get(name), PROMPT, first.token_ids)
         assert first.token_ids == second.token_ids == expected
-    assert llm._loop.runner.compiled == compiled
+    assert llm.client.stats().programs == compiled
 
 
 def test_beams_go_through_the_adapter(tiny, adapters, llm):
@@ -103,13 +103,17 @@ def test_a_wrong_lora_is_an_error_and_never_the_base(tiny, llm):
 
 def test_the_least_recently_used_adapter_that_nobody_holds_makes_way():
     a, b, c, d = (Adapter(name, b"", {}) for name in "abcd")
-    places, loads = LoraSlots(3), []
-    held = {adapter: places.hold(adapter, loads) for adapter in (a, b, c)}
-    assert places.has_room_for(a) and places.has_room_for(None) and not places.has_room_for(d)
+    lora_slots, loads = LoraSlots(3), []
+    held = {adapter: lora_slots.hold(adapter, loads) for adapter in (a, b, c)}
+    assert (
+        lora_slots.has_room_for(a)
+        and lora_slots.has_room_for(None)
+        and not lora_slots.has_room_for(d)
+    )
     for adapter in (b, c):
-        places.release(held[adapter])
-    places.release(places.hold(b, loads))
-    assert places.hold(d, loads) == held[c]
+        lora_slots.release(held[adapter])
+    lora_slots.release(lora_slots.hold(b, loads))
+    assert lora_slots.hold(d, loads) == held[c]
     assert [load.adapter for load in loads] == [a, b, c, d]
 
 
@@ -117,7 +121,7 @@ def test_adapters_are_loaded_again_after_a_failed_step(tiny, adapters, monkeypat
     with ck.small_llm(tiny, lora=adapters) as llm:
         (before,) = llm.generate(PROMPT, ck.greedy(4), lora="all")
         with monkeypatch.context() as patch, pytest.raises(Exception, match="step failed"):
-            patch.setattr(llm._loop.runner, "run", lambda *_: 1 / 0)
+            ck.before_each_step(patch, lambda *_: 1 / 0)
             llm.generate(PROMPT, lora="all")
         assert llm.generate(PROMPT, ck.greedy(4), lora="all")[0].token_ids == before.token_ids
 
@@ -125,8 +129,8 @@ def test_adapters_are_loaded_again_after_a_failed_step(tiny, adapters, monkeypat
 @pytest.mark.slow
 def test_the_tpu_backend_generates_the_same_tokens(tiny, adapters):
     config = ck.small_config(tiny, batch_size=1, lora=adapters)
-    source = ModelLoader.open(config)
-    library = LoraRegistry(config, source.checkpoint.config, source.dtype("cpu"))
-    loop = EngineLoop(interpreting.load(source), source.tokenizer(), adapters=library)
-    (tokens,) = ck.run_on(loop, [PROMPT[:14]], ck.greedy(3), lora="all")
+    loader = ModelLoader.open(config)
+    library = LoraRegistry(config, loader.checkpoint.config, loader.dtype("cpu"))
+    loop = EngineLoop(interpreting.load(loader), loader.tokenizer())
+    (tokens,) = ck.run_on(loop, [PROMPT[:14]], ck.greedy(3), lora="all", loras=library)
     assert tokens == lora_files.choices(tiny, adapters["all"], PROMPT[:14], tokens)

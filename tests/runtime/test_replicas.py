@@ -6,7 +6,8 @@ import pytest
 
 from jetllama import ConfigError, RequestError, SamplingParams
 from jetllama.errors import OverloadedError, StepError, UnavailableError
-from jetllama.runtime.local_client import Replicas
+from jetllama.runtime.input_processor import Query
+from jetllama.runtime.local_client import LocalClient
 from jetllama.runtime.routing import USES_PER_COPY
 from tests import checkpoints as ck
 from tests.scheduler.toy import PAGE, Toy
@@ -33,12 +34,12 @@ def alone(tiny):
 def test_replicas_give_the_tokens_and_the_cache_hits_of_one(tiny, alone, replicas, each):
     with ck.small_llm(tiny, batch_size=8, data_parallel=replicas, tensor_parallel=each) as llm:
         assert conversations(llm) == alone
-        loops = llm._loop.loops
+        loops = llm.client.loops
         assert (
             len({device for loop in loops for device in loop.layout.mesh.devices})
             == replicas * each
         )
-        assert all(loop.scheduler.counts["prompt_tokens"] for loop in loops)
+        assert all(loop.stats().counts["prompt_tokens"] for loop in loops)
     assert all(result.cached_tokens >= 64 for result in alone[6:])
     assert alone[0].token_ids == ck.oracle_greedy(tiny, alone[0].prompt_token_ids, 8)
 
@@ -48,7 +49,7 @@ def test_a_failing_replica_stops_alone_and_is_sent_no_more(tiny):
         raise RuntimeError("device lost")
 
     with ck.small_llm(tiny, data_parallel=2) as llm:
-        healthy, doomed = llm._loop.loops
+        healthy, doomed = llm.client.loops
         bystander = llm.stream(PREFIXES[0], ck.greedy(150))
         tokens = list(next(bystander).token_ids)
         healthy._submitted[""] += 100  # It looks busy, so the next requests go to the other.
@@ -57,10 +58,10 @@ def test_a_failing_replica_stops_alone_and_is_sent_no_more(tiny):
             with pytest.raises(StepError):
                 llm.generate(PREFIXES[1], ck.greedy(4))
         doomed._thread.join()
-        assert llm._loop.stats().live_replicas == 1
+        assert llm.client.stats().live_replicas == 1
         (moved,) = llm.generate(PREFIXES[1], ck.greedy(4))
         tokens += [token for delta in bystander for token in delta.token_ids]
-        assert healthy.scheduler.counts["preemptions"] == 0
+        assert healthy.stats().counts["preemptions"] == 0
     assert moved.token_ids == ck.oracle_greedy(tiny, PREFIXES[1], 4)
     assert tokens == ck.oracle_greedy(tiny, PREFIXES[0], 150)
 
@@ -80,13 +81,12 @@ class Toys:
         self.loops = [Toy(pages=64, batch_size=2, budget=8).loop for _ in range(count)]
         for loop in self.loops:
             loop.capacity = capacity
-        self.replicas = Replicas(self.loops)
+        self.replicas = LocalClient(self.loops)
 
     def submit(self, *prompts, **options):
         params = SamplingParams(**options)
-        self.replicas.submit(
-            [self.replicas.input_processor.request(each, params) for each in prompts]
-        )
+        requests = self.replicas.input_processor.admit(Query(prompts, params))
+        self.replicas.submit(requests, lambda *_: None).result()
         return [loop.unfinished for loop in self.loops]
 
 

@@ -4,7 +4,7 @@ import pytest
 from jetllama import RequestError, SamplingParams
 from jetllama.chat.templates import encode_chat
 from tests import checkpoints as ck
-from tests.checkpoints import is_idle, scheduler_of
+from tests.checkpoints import counts_of, is_idle
 from tests.processes import SMALL, eventually, jetllama, serving
 
 SHORT = [
@@ -44,15 +44,12 @@ def test_beams_beside_ordinary_requests_with_any_length_penalty(tiny, length_pen
         assert result.token_ids == ck.oracle_greedy(
             tiny, prompt, 40, **({} if index % 2 else options)
         )
-    assert bool(scheduler_of(llm).counts["preemptions"]) == ("cache_tokens" in flags)
+    assert bool(counts_of(llm)["preemptions"]) == ("cache_tokens" in flags)
 
 
 def test_beams_share_the_prompts_pages(tiny, monkeypatch):
     llm, used = ck.small_llm(tiny, max_cache_length=2048), []
-    pages, run = scheduler_of(llm).pages, llm._loop.runner.run
-    monkeypatch.setattr(
-        llm._loop.runner, "run", lambda *step: used.append(pages.count - pages.free) or run(*step)
-    )
+    ck.before_each_step(monkeypatch, lambda *_: used.append(llm.client.stats().pages_used))
     (result,) = llm.generate(ck.random_ids(1000), ck.greedy(16, num_beams=4, n=4, logprobs=0))
     totals = [sum(entry.logprob for entry in output.logprobs) for output in result.outputs]
     assert totals == sorted(set(totals), reverse=True)

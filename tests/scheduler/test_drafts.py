@@ -4,7 +4,7 @@ import torch
 
 from jetllama import SamplingParams
 from tests import checkpoints as ck
-from tests.checkpoints import scheduler_of
+from tests.checkpoints import counts_of
 
 PASSAGE = (
     "The keeper climbed the stairs each night, lit the lamp, and wrote the weather in a green book."
@@ -18,7 +18,7 @@ def test_no_greedy_token_changes(smol):
         tokens = result.token_ids
         assert tokens == ck.oracle_choices(smol, result.prompt_token_ids, tokens)
         assert len(tokens) == 48
-    counts = scheduler_of(llm).counts
+    counts = counts_of(llm)
     assert 20 < counts["accepted_draft_tokens"] < counts["draft_tokens"]
 
 
@@ -40,7 +40,7 @@ def test_seeded_samples_and_their_logprobs_are_those_without_drafts(tiny, portab
             [entry.logprob for entry in result.outputs[0].logprobs] for result in (ours, theirs)
         ]
         np.testing.assert_allclose(*logprobs, atol=1e-3)
-    assert scheduler_of(drafting).counts["accepted_draft_tokens"] > 0
+    assert counts_of(drafting)["accepted_draft_tokens"] > 0
 
 
 def test_the_sampled_distribution_is_the_models(smol):
@@ -64,5 +64,5 @@ def test_the_sampled_distribution_is_the_models(smol):
     assert (
         np.abs(followed - draws * expected) < 3.5 * np.sqrt(draws * expected * (1 - expected))
     ).all()
-    counts = scheduler_of(llm).counts
+    counts = counts_of(llm)
     assert 10 < counts["accepted_draft_tokens"] < counts["draft_tokens"] / 2

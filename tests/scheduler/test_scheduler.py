@@ -10,10 +10,15 @@ from jetllama.errors import StepError
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
 from jetllama.scheduler.prompt_lookup import PromptLookup
+from jetllama.scheduler.request_state import RequestState
 from jetllama.scheduler.scheduler import Scheduler
 from jetllama.scheduler.speculation import Speculation
 from jetllama.step import StepOutput
 from tests.scheduler.toy import PAGE, REGEX, TOKENIZER, Toy, solo
+
+
+def state_of(prompt, max_tokens):
+    return RequestState(Request(prompt, SamplingParams(), max_tokens), lambda *_: None)
 
 
 def test_running_requests_get_their_token_before_a_long_prompt_gets_the_rest():
@@ -34,7 +39,7 @@ def test_the_least_recently_used_prefix_is_evicted_first():
     def cached(token):
         request = toy.submit([token] * 9, 1)
         toy.step(), toy.step()
-        return request.cached_tokens
+        return toy.prefills[request].cached_tokens
 
     assert [cached(token) for token in (1, 2, 3, 1, 4, 1, 3, 2)] == [0, 0, 0, 8, 0, 8, 8, 4]
 
@@ -54,7 +59,7 @@ def test_drafts_stop_while_others_wait():
 
 def test_drafts_that_keep_failing_become_rare():
     prompt = [token for a in range(1, 9) for b in range(1, 9) for token in (a, b, 200)]
-    job = Job(Request(prompt, SamplingParams(), 200), 0, TOKENIZER, Speculation(1, Counter()))
+    job = Job(state_of(prompt, 200), 0, TOKENIZER, Speculation(1, Counter()))
     scheduler = Scheduler(PageAllocator(200, PAGE), 1, 256, proposer=PromptLookup(), draft_rows=8)
     scheduler.add([job])
     drafts = 0
@@ -128,7 +133,7 @@ def test_cancelling_touches_only_the_requests_own_jobs():
         __hash__ = Job.__hash__
 
     scheduler = Scheduler(PageAllocator(8, PAGE), batch_size=1, token_budget=8)
-    jobs = [Watched(Request([5], SamplingParams(), 4), 0, TOKENIZER) for _ in range(500)]
+    jobs = [Watched(state_of([5], 4), 0, TOKENIZER) for _ in range(500)]
     requests = [job.request for job in jobs]
     scheduler.add(jobs)
     touches.clear()

@@ -104,7 +104,7 @@ class Machine(RuleBasedStateMachine):
     def only_a_failed_step_fails_requests_and_only_those_that_ran(self):
         for request, error in self.toy.errors.items():
             assert self.toy.runner.failures and isinstance(error, StepError)
-            assert request.started_at is not None
+            assert self.toy.states[request].started_at is not None
 
     def _owed(self):
         gone = self.cancelled | self.toy.errors.keys()
@@ -124,7 +124,9 @@ class Machine(RuleBasedStateMachine):
             answers = [toy.tokens(request, answer) for answer in range(request.params.n)]
             assert answers == self.expected[request]
             if request.params.prompt_logprobs is not None:
-                assert [entry.token for entry in request.prompt_logprobs] == request.prompt[1:]
+                assert [
+                    entry.token for entry in self.toy.prefills[request].prompt_logprobs
+                ] == request.prompt[1:]
         toy.finish()
         assert self.scheduler.pages.free == self.scheduler.pages.count
 

@@ -35,7 +35,9 @@ def test_with_one_slot_tenants_take_turns():
     toy = Toy(pages=64, batch_size=1, budget=16)
     requests = [submit_long(toy, tenant) for tenant in "aaabbb"]
     toy.finish()
-    order = "".join(each.tenant for each in sorted(requests, key=lambda each: each.started_at))
+    order = "".join(
+        each.tenant for each in sorted(requests, key=lambda each: toy.states[each].started_at)
+    )
     assert order in ("ababab", "bababa")
 
 
@@ -44,7 +46,9 @@ def test_prompts_that_fill_the_cache_leave_others_a_batch_between_them():
     requests = [toy.submit([n + 1] * 29, 2, tenant="a") for n in range(3)]
     requests += [toy.submit([7], 2, tenant="b") for _ in range(12)]
     toy.finish()
-    order = "".join(each.tenant for each in sorted(requests, key=lambda each: each.started_at))
+    order = "".join(
+        each.tenant for each in sorted(requests, key=lambda each: toy.states[each].started_at)
+    )
     assert order == "bbbba" * 3 and not toy.scheduler.counts["preemptions"]
 
 
@@ -64,4 +68,4 @@ def test_under_any_pressure_answers_are_right_and_only_ones_own_prefix_is_hit(wo
     toy.finish()
     assert all(toy.tokens(request) == solo(request) for request in requests)
     firsts = {request.tenant: request for request in reversed(requests)}
-    assert not any(request.cached_tokens for request in firsts.values())
+    assert not any(toy.states[request].cached_tokens for request in firsts.values())

@@ -11,19 +11,21 @@ def test_lower_priority_goes_first_and_ties_go_by_arrival():
     toy = Toy(pages=16, batch_size=1, budget=8)
     late, first, second = (toy.submit([5, 6], 3, priority=priority) for priority in (7, -1, -1))
     toy.finish()
-    assert first.started_at < second.started_at < late.started_at
+    assert (
+        toy.states[first].started_at < toy.states[second].started_at < toy.states[late].started_at
+    )
 
 
 def test_a_stream_of_urgent_requests_starves_nobody():
     toy = Toy(pages=16, batch_size=1, budget=8)
     patient = [toy.submit([5, 6], 2, priority=9) for _ in range(3)]
     urgent = []
-    while patient[-1].started_at is None:
+    while toy.states[patient[-1]].started_at is None:
         assert len(urgent) < 100
         if len(toy.scheduler.waiting) < 6:
             urgent.append(toy.submit([5, 6], 2))
         toy.step()
-    overtook = [each for each in urgent if each.started_at is not None]
+    overtook = [each for each in urgent if toy.states[each].started_at is not None]
     assert len(overtook) == len(patient) * (OLDEST_GETS_ONE_IN - 1)
 
 
@@ -35,7 +37,7 @@ def test_only_the_same_salt_finds_a_prefix(beams):
     for salt in ("a", "b", None, "a", None, "b"):
         request = toy.submit(prompt, 6, cache_salt=salt, num_beams=beams)
         toy.finish()
-        found.append(request.cached_tokens)
+        found.append(toy.states[request].cached_tokens)
         assert beams > 1 or toy.tokens(request) == solo(request)
     assert found == [0] * 3 + [2 * PAGE] * 3
 
@@ -47,7 +49,7 @@ def test_a_beams_pages_keep_the_salt_of_a_prompt_shorter_than_a_page():
     prompt = [7, 7, *toy.tokens(search)][: PAGE + 1]
     stranger, owner = toy.submit(prompt, 1), toy.submit(prompt, 1, cache_salt="a")
     toy.finish()
-    assert (stranger.cached_tokens, owner.cached_tokens) == (0, PAGE)
+    assert (toy.states[stranger].cached_tokens, toy.states[owner].cached_tokens) == (0, PAGE)
 
 
 @pytest.mark.parametrize("salt", ["", "x" * 1025, 5])

@@ -10,8 +10,12 @@ from types import SimpleNamespace
 import numpy as np
 
 from jetllama import JetllamaError, SamplingParams
+from jetllama.api.outputs import Prefill
 from jetllama.grammar.constraint import allows
+from jetllama.runtime.input_processor import Query
+from jetllama.runtime.local_client import LocalClient
 from jetllama.runtime.loop import EngineLoop
+from jetllama.scheduler.request_state import RequestState
 from jetllama.step import (
     NO_ADAPTER,
     NO_TARGET,
@@ -60,7 +64,7 @@ def solo(request):
     params = request.params
     answer = []
     while len(answer) < request.max_tokens and answer[-1:] != [STOP]:
-        context = [cached(token, request.adapter) for token in request.prompt + answer]
+        context = [cached(token, ADAPTERS.get(request.lora)) for token in request.prompt + answer]
         candidates = [*params.logit_bias, *ranking(context)]
         if params.regex:
             if len(answer) == _REGEX_LENGTH:
@@ -72,10 +76,10 @@ def solo(request):
 
 @dataclass
 class _State:
-    kv_cache: dict = field(default_factory=dict)  # By page and place in the page.
+    kv_cache: dict = field(default_factory=dict)  # By page and offset in the page.
     last: dict = field(default_factory=dict)  # By slot.
     bias: dict = field(default_factory=dict)  # By slot. Any bias makes its token the likeliest.
-    adapters: dict = field(default_factory=dict)  # By place.
+    adapters: dict = field(default_factory=dict)  # By LoRA slot.
 
 
 class _Unreadable:
@@ -85,6 +89,7 @@ class _Unreadable:
 
 class ToyRunner:
     load_seconds = 0.0
+    compiled = 0
 
     def __init__(self, layout):
         self.layout = layout
@@ -169,6 +174,9 @@ class Toy:
         self.runner = ToyRunner(layout)
         self.loop = EngineLoop(self.runner, TOKENIZER, max_queue, threaded=False)
         self.scheduler = self.loop.scheduler
+        self.client = LocalClient([self.loop])
+        self.states = {}
+        self.prefills = {}
         self.deltas = {}
         self.errors = {}
 
@@ -176,21 +184,23 @@ class Toy:
         if "regex" not in options:
             options["stop_token_ids"] = [STOP]
         params = SamplingParams(max_tokens=max_tokens, **options)
-        request = self.loop.input_processor.request(prompt, params)
-        request.adapter = ADAPTERS.get(adapter)
-        request.tenant = tenant
+        (request,) = self.client.input_processor.admit(Query([prompt], params, adapter), tenant)
         self.deltas[request] = []
-
-        def sink(event):
-            assert request not in self.errors
-            if isinstance(event, JetllamaError):
-                self.errors[request] = event
-            else:
-                self.deltas[request].append(event)
-
-        request.sink = sink
-        self.loop.submit([request])
+        grammar = request.grammar and self.client.grammars.compile(request.grammar).new_constraint
+        self.states[request] = RequestState(request, self._sink, ADAPTERS.get(adapter), grammar)
+        self.loop.submit([self.states[request]])
         return request
+
+    def _sink(self, request, output):
+        assert request not in self.errors
+        if isinstance(output, JetllamaError):
+            self.errors[request] = output
+        elif isinstance(output, Prefill):
+            assert request not in self.prefills
+            self.prefills[request] = output
+        else:
+            assert request in self.prefills
+            self.deltas[request].append(output)
 
     def step(self):
         """Returns the step that was launched last."""

@@ -99,7 +99,7 @@ def llm(tiny):
 
 @pytest.fixture
 def service(llm):
-    return Service(llm._loop, Metrics(None))
+    return Service(llm.client, Metrics(None))
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_where_another_program_binds_the_port_the_clients_address_decides(servic
 
 
 def test_one_key_cannot_hold_every_connection(llm, monkeypatch):
-    service = Service(llm._loop, Metrics(None), Tenants(unnamed_keys(["one", "two"])))
+    service = Service(llm.client, Metrics(None), Tenants(unnamed_keys(["one", "two"])))
     service.connections = 2
     entered, released = threading.Event(), threading.Event()
     monkeypatch.setattr(

@@ -53,7 +53,9 @@ def test_each_way_to_chat_samples_as_the_checkpoint_suggests(folder, tmp_path, c
         expected = llm.chat(HI, ck.SamplingParams(**SUGGESTED))[0].text
         assert expected != llm.chat(HI, ck.SamplingParams(temperature=0))[0].text
         assert llm.chat(HI)[0].text == "".join(delta.text for delta in llm.stream(HI)) == expected
-        app = build_app(Service(llm._loop, Metrics(None)), "m", False, defaults=defaults(folder)[0])
+        app = build_app(
+            Service(llm.client, Metrics(None)), "m", False, defaults=defaults(folder)[0]
+        )
         with TestClient(app, "http://localhost") as client:
             reply = client.post("/v1/chat/completions", json=body).json()
             assert reply["choices"][0]["message"]["content"] == expected

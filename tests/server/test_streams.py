@@ -8,19 +8,23 @@ import pytest
 from jetllama import Delta, SamplingParams
 from jetllama.api.request import Request
 from jetllama.errors import RequestError, TooSlowError
+from jetllama.runtime.client import run_now
 from jetllama.server import limits, streams
 from jetllama.server.metrics import Metrics
 from jetllama.server.service import Service
 
+SINKS = {}  # By request.
 
-class Driver:
+
+class Client:
     input_processor = SimpleNamespace(tokenizer=SimpleNamespace(chat_template=None))
 
     def __init__(self):
         self.cancelled = []
 
-    def submit(self, requests):
-        pass
+    def submit(self, requests, sink):
+        SINKS.update(dict.fromkeys(requests, sink))
+        return run_now(lambda: None)
 
     def cancel(self, request):
         self.cancelled.append(request)
@@ -32,12 +36,12 @@ def new_request():
 
 def send(request, *tokens, reason=None):
     for token in tokens:
-        request.sink(Delta(0, [token], "", finish_reason=reason))
+        SINKS[request](request, Delta(0, [token], "", finish_reason=reason))
 
 
 async def read_into(batches, stream):
     async for deltas in stream:
-        batches.append([delta.token_ids[0] for _, delta in deltas])
+        batches.append([delta.token_ids[0] for delta in deltas])
 
 
 async def settle():
@@ -51,7 +55,7 @@ def test_tokens_go_singly_until_writes_run_short_and_the_first_and_last_never_wa
 
     async def main():
         request, batches = new_request(), []
-        with Service(Driver(), Metrics(None), None).stream([request]) as stream:
+        async with Service(Client(), Metrics(None), None).stream([request]) as stream:
             reader = asyncio.create_task(read_into(batches, stream))
             for token in range(burst + 6):
                 send(request, token)
@@ -67,7 +71,7 @@ def test_tokens_go_singly_until_writes_run_short_and_the_first_and_last_never_wa
 def test_the_first_token_goes_alone_even_if_more_have_come():
     async def main():
         request, batches = new_request(), []
-        with Service(Driver(), Metrics(None), None).stream([request]) as stream:
+        async with Service(Client(), Metrics(None), None).stream([request]) as stream:
             send(request, 1, 2, 3)
             send(request, 4, reason="length")
             await read_into(batches, stream)
@@ -80,13 +84,13 @@ def test_when_too_much_is_unread_the_slowest_reader_is_ended(monkeypatch):
     monkeypatch.setattr(limits, "MAX_UNREAD_ENTRIES", 100)
 
     async def main():
-        service = Service(Driver(), Metrics(None), None)
+        service = Service(Client(), Metrics(None), None)
         slow, slowest, batches = new_request(), new_request(), []
-        with service.stream([slow]) as kept, service.stream([slowest]) as shed:
+        async with service.stream([slow]) as kept, service.stream([slowest]) as shed:
             send(slow, *range(40))
             send(slowest, *range(70))
-            with service.stream([new_request()]):
-                assert service.driver.cancelled == [slowest]
+            async with service.stream([new_request()]):
+                assert service.client.cancelled == [slowest]
             send(slowest, 70)
             with pytest.raises(TooSlowError, match="too slowly"):
                 await read_into(batches, shed)
@@ -100,7 +104,7 @@ def test_when_too_much_is_unread_the_slowest_reader_is_ended(monkeypatch):
 def test_a_reply_with_no_max_tokens_is_fitted_and_an_echo_counts():
     params = SamplingParams(max_tokens=None, n=8, logprobs=14)
     request = Request([5], params, max_tokens=131071)
-    limits.fit_reply([request], echo=False)
+    (request,) = limits.fit_reply([request], echo=False)
     assert request.max_tokens == limits.MAX_REPLY_ENTRIES // (8 * 16)
     long = [Request([5] * 40_000, SamplingParams(n=64), max_tokens=16)]
     limits.fit_reply(long, echo=False)

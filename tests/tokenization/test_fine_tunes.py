@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jetllama import ConfigError, Logprob, RequestError, SamplingParams
-from jetllama.chat.events import Text
+from jetllama.api.outputs import Delta, Prefill
 from jetllama.chat.templates import encode_chat, render_chat
 from jetllama.checkpoint_convert.readers.hugging_face import parse_config
 from jetllama.checkpoint_convert.readers.meta import rope_and_length
@@ -128,9 +128,11 @@ def test_an_echo_has_true_offsets_and_detokenize_keeps_special_tokens(llama2):
     processor = InputProcessor(llama2, RequestLimits(32000, 99, 99, 1, 16, 9, 99))
     body = json.dumps({"prompt": prompt, "echo": True, "logprobs": 0, "stream": True})
     dialect = OpenAICompletions(body.encode(), ServedModel("m", llama2))
-    (request,) = dialect.query().requests(processor)
-    request.prompt_logprobs = [Logprob(token, -1.0, {}) for token in request.prompt[1:]]
-    (choice,) = dialect.choices([Text(0, "", (), ())], Answers([request]))
+    (request,) = processor.admit(dialect.query())
+    answers = Answers([request])
+    scored = [Logprob(token, -1.0, {}) for token in request.prompt[1:]]
+    answers.add(request, Prefill(prompt_logprobs=scored))
+    (choice,) = dialect.streamed_choices(Delta(0, (), ""), answers)
     assert (choice["logprobs"]["tokens"][-1], choice["logprobs"]["text_offset"][-1]) == (" on", 14)
     assert DetokenizeBody(tokens=[6324, 2]).reply(processor) == {"prompt": "Hi</s>"}
 

@@ -2,16 +2,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jetllama.tokenization.streaming import TextStream
+from jetllama.tokenization.streaming import StopChecker, TextStream
 
 
 def chunks(tokenizer, ids, **options):
-    stream, out = TextStream(tokenizer, **options), []
-    for token in ids:
-        out.append(stream.push(token))
-        if stream.stopped:
-            break
-    return [*out, stream.flush()]
+    stream = TextStream(tokenizer, **options)
+    return [*map(stream.push, ids), stream.flush()]
+
+
+def before_stop(tokenizer, text, stops):
+    checker, seen = StopChecker(stops), ""
+    for chunk in chunks(tokenizer, tokenizer.encode(text)):
+        seen += "" if checker.found else checker.push(chunk)
+    return seen + checker.flush()
 
 
 @pytest.mark.parametrize(
@@ -47,9 +50,9 @@ def test_an_unfinished_character_is_flushed_as_one_replacement(tokenizer):
     ],
 )
 def test_stop_strings_span_tokens_and_held_text_is_released(tokenizer, stops, seen):
-    assert "".join(chunks(tokenizer, tokenizer.encode("one two three"), stops=stops)) == seen
+    assert before_stop(tokenizer, "one two three", stops) == seen
 
 
 @given(text=st.text("ab ", max_size=20), stop=st.text("ab ", min_size=1, max_size=4))
 def test_output_ends_just_before_the_first_stop(byte_level, text, stop):
-    assert "".join(chunks(byte_level, byte_level.encode(text), stops=[stop])) == text.split(stop)[0]
+    assert before_stop(byte_level, text, [stop]) == text.split(stop)[0]

@@ -28,7 +28,7 @@ from jetllama.util.options import parse_flags
     ],
 )
 def test_a_sampling_option_of_the_wrong_type_is_refused_by_name(name, value):
-    with pytest.raises(RequestError, match=f"^`{name}` is .*; it must be") as caught:
+    with pytest.raises(RequestError, match=f"^`{name}` is .*; input should be") as caught:
         SamplingParams(**{name: value})
     assert caught.value.field == name
 

@@ -1,7 +1,6 @@
 """The whole-model cases of `jetllama check`: a small random Llama, through the real engine."""
 
 import logging
-import queue
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,8 +11,8 @@ import numpy as np
 
 from jetllama.analysis.check import reference
 from jetllama.api.config import EngineConfig
+from jetllama.api.outputs import Completion
 from jetllama.api.params import MAX_LOGPROBS, SamplingParams
-from jetllama.api.request import Completion, Delta
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index
 from jetllama.checkpoint_convert.placement import load_model
 from jetllama.engine.layout import Layout
@@ -25,6 +24,9 @@ from jetllama.models.families.llama import LLAMA
 from jetllama.models.rope import Rope
 from jetllama.quantization.array import Matrix
 from jetllama.runtime import loop
+from jetllama.runtime.answers import Answers
+from jetllama.runtime.input_processor import Query
+from jetllama.runtime.local_client import LocalClient
 from jetllama.tokenization.tokenizer import ByteTokenizer
 from jetllama.util.arrays import ceil_div
 
@@ -151,24 +153,18 @@ def _generate(runner: Runner, prompts: list[list[int]]) -> list[Completion]:
     params = SamplingParams(
         max_tokens=_ANSWER_LENGTH, temperature=0, ignore_eos=True, logprobs=MAX_LOGPROBS
     )
-    inboxes: list[queue.SimpleQueue[Delta | JetllamaError]] = [queue.SimpleQueue() for _ in prompts]
-    answers = [Completion() for _ in prompts]
     with _step_failures() as failures:
-        engine = loop.EngineLoop(runner, ByteTokenizer(runner.layout.model.vocab))
+        client = LocalClient([loop.EngineLoop(runner, ByteTokenizer(runner.layout.model.vocab))])
         try:
-            requests = [engine.input_processor.request(prompt, params) for prompt in prompts]
-            for request, inbox in zip(requests, inboxes):
-                request.sink = inbox.put
-            engine.submit(requests)
-            for answer, inbox in zip(answers, inboxes):
-                while answer.finish_reason is None:
-                    event = inbox.get()
-                    if isinstance(event, JetllamaError):
-                        raise failures[0] if failures else event
-                    answer.add(event)
+            answers = Answers(client.input_processor.admit(Query(prompts, params)))
+            completions = answers.new_completions()
+            for delta in client.generate(answers):
+                completions[delta.answer].add(delta)
+        except JetllamaError as error:
+            raise (failures[0] if failures else error) from None
         finally:
-            engine.close()
-    return answers
+            client.close()
+    return completions
 
 
 @contextmanager

@@ -153,7 +153,7 @@ class Prefiller:
         )
         if self._bank is None:
             self._bank = self._runners[0].new_bank()
-        state = runner.state_around(self._bank)
+        state = runner.new_state_with(self._bank)
         if adapter is not None and adapter is not self._loaded:
             runner.run(state, Step(preparations=[LoadAdapter(0, adapter)]))
             self._bank = state.adapters

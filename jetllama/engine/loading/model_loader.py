@@ -68,7 +68,7 @@ class ModelLoader:
         return cls(config, checkpoint)
 
     def merging(self, adapter: PeftAdapter) -> "ModelLoader":
-        """With the adapter in its weights. One that was saved with a tokenizer brings that too."""
+        """A loader that merges the adapter into the weights, and takes its tokenizer if it has one."""
         config = self.config
         check_preset(self.checkpoint.config, config.model, config.size)
         if not config.tokenizer_path and has_tokenizer(adapter.folder):
@@ -148,7 +148,7 @@ class ModelLoader:
         return plan
 
     def layout(self, devices: list[Any] | None = None, role: Role | None = None) -> Layout:
-        """One that fits. Under JetStream's orchestrator, give the `role` of the devices."""
+        """A layout that fits in memory. Under JetStream's orchestrator, give the `role` of the devices."""
         plan = self.planner(devices or find_devices(), role)
         mesh = plan(self.config).mesh
         room = memory_per_device(list(mesh.devices.flat), self.config.data_parallel)
@@ -167,7 +167,7 @@ class ModelLoader:
         return layout
 
     def _log_cuts(self, layout: Layout, wanted: Layout) -> None:
-        """One line, if sequences are shorter than the model's or the cache is smaller than asked."""
+        """Logs one line, if sequences are shorter than the model's or the cache is smaller than asked."""
         tokens = layout.pages * layout.page_size
         if self.config.max_cache_length is None and layout.length < layout.model.max_length:
             logger.warning(

@@ -13,9 +13,8 @@ from typing import Any
 from jetllama.api.params import SamplingParams
 
 logger = logging.getLogger(__name__)
-UnsupportedFields = Mapping[
-    str, Collection[Any]
-]  # Each field, and the values with which it asks for nothing.
+# Each field that is refused, with the values that are taken anyway, since they ask for nothing.
+UnsupportedFields = Mapping[str, Collection[Any]]
 
 _EMPTY: Collection[Any] = (False, "", [], {})
 _MOST_LOGGED = 1000
@@ -24,7 +23,7 @@ _SHORTEST_TO_MISSPELL_TWICE = 9
 _LONGEST_TO_COMPARE = 40
 _logged: set[tuple[str, str]] = set()
 
-# These cannot change the answer.
+# Fields that cannot change the answer.
 HARMLESS = {
     *("user", "metadata", "client_metadata", "store", "service_tier", "safety_identifier"),
     *("include_obfuscation", "prediction", "parsed", "prompt_cache_key", "prompt_cache_retention"),
@@ -35,8 +34,8 @@ HARMLESS = {
     "speed",
 }
 
-# What changes an answer in one of our APIs, or at another server. A route has only some of these.
-IN_REQUESTS: UnsupportedFields = {
+# Fields that change an answer in one of our APIs, or at another server. A route has only some of these.
+AFFECT_THE_ANSWER: UnsupportedFields = {
     **{each.name: _EMPTY for each in fields(SamplingParams)},
     **dict.fromkeys(["n", "num_beams", "best_of", "length_penalty", "repetition_penalty"], (1,)),
     "skip_special_tokens": (True,),

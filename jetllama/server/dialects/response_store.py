@@ -6,9 +6,11 @@ same tools each time, so a piece is kept and charged once however many responses
 
 import json
 import threading
-from collections import Counter, OrderedDict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+from cachetools import LRUCache
 
 from jetllama.errors import NotFoundError
 
@@ -21,9 +23,11 @@ Json = dict[str, Any]
 
 
 class _Record(NamedTuple):
-    response: bytes  # Without its output and its repeated fields.
+    response: bytes  # The response without its output and its repeated fields.
     repeated: tuple[bytes, ...]
-    inputs: tuple[bytes, ...]  # With the inputs and outputs of all earlier responses in its chain.
+    inputs: tuple[
+        bytes, ...
+    ]  # These include the inputs and outputs of all earlier responses in its chain.
     outputs: tuple[bytes, ...]
     output_ids: tuple[str, ...]
 
@@ -35,15 +39,27 @@ def _encoded(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
+class _Records(LRUCache[str, _Record]):
+    """Tells `on_removal` of each record that leaves it, whether it is evicted or deleted."""
+
+    def __init__(self, most: int, on_removal: Callable[[_Record], None]) -> None:
+        super().__init__(most)
+        self._on_removal = on_removal
+
+    def __delitem__(self, response_id: str) -> None:
+        self._on_removal(self[response_id])
+        super().__delitem__(response_id)
+
+
 class ResponseStore:
-    """When it is full, the least recently used go first."""
+    """When it is full, the least recently used responses go first."""
 
     def __init__(self, tenants: int = 1) -> None:
         """Each of that many tenants has a store, with its share of the room."""
         self._shares = min(max(tenants, 1), _MOST_SHARES)
-        self._records: OrderedDict[str, _Record] = OrderedDict()
+        self._records = _Records(MAX_STORED // self._shares, self._release)
         self._owners: dict[str, str] = {}  # The response of each output item, by their ids.
-        self._pieces: dict[bytes, bytes] = {}  # The one copy of each.
+        self._pieces: dict[bytes, bytes] = {}  # The one copy of each piece.
         self._uses: Counter[bytes] = Counter()
         self.size = 0  # In bytes.
         self._lock = threading.Lock()
@@ -60,11 +76,8 @@ class ResponseStore:
                 self._hold(own), held_repeated, held_inputs, held_outputs, output_ids
             )
             self._owners |= dict.fromkeys(output_ids, response["id"])
-            while (
-                len(self._records) * self._shares > MAX_STORED
-                or self.size * self._shares > MAX_STORED_BYTES
-            ):
-                self._drop(next(iter(self._records)))
+            while self.size * self._shares > MAX_STORED_BYTES:
+                self._records.popitem()
 
     def response(self, response_id: str) -> Json:
         record = self._use(response_id)
@@ -78,7 +91,7 @@ class ResponseStore:
         return list(map(json.loads, (*record.inputs, *record.outputs)))
 
     def item(self, item_id: str) -> Json:
-        """One of some response's output."""
+        """An output item of any stored response."""
         record = self._use(self._owners.get(item_id, ""))
         item: Json = json.loads(record.outputs[record.output_ids.index(item_id)])
         return item
@@ -87,7 +100,7 @@ class ResponseStore:
         """Later responses in its chain keep their whole conversations."""
         with self._lock:
             self._check(response_id)
-            self._drop(response_id)
+            del self._records[response_id]
 
     def _check(self, response_id: str) -> None:
         if response_id not in self._records:
@@ -96,7 +109,6 @@ class ResponseStore:
     def _use(self, response_id: str) -> _Record:
         with self._lock:
             self._check(response_id)
-            self._records.move_to_end(response_id)
             return self._records[response_id]
 
     def _hold(self, piece: bytes) -> bytes:
@@ -105,8 +117,7 @@ class ResponseStore:
         self._uses[piece] += 1
         return piece
 
-    def _drop(self, response_id: str) -> None:
-        record = self._records.pop(response_id)
+    def _release(self, record: _Record) -> None:
         for item_id in record.output_ids:
             del self._owners[item_id]
         for piece in record.pieces():

@@ -1,11 +1,10 @@
 """The requests of `/tokenize` and `/detokenize`."""
 
-from jetllama.errors import RequestError
+from jetllama.errors import Param, RequestError
 from jetllama.runtime.input_processor import InputProcessor
-from jetllama.server.dialects.bodies import Body, FailFastList
+from jetllama.server.dialects.bodies import Body, FailFastList, RequestBody
 from jetllama.server.dialects.dialect import Json
 from jetllama.server.dialects.fields import unsupported_fields
-from jetllama.server.dialects.openai.bodies import OpenAIBody
 from jetllama.server.dialects.openai.chat import ChatMessage, ConversationFields
 from jetllama.server.limits import MAX_DETOKENIZED
 
@@ -40,13 +39,15 @@ class TokenizeBody(ConversationFields):
         return {"tokens": tokens, "count": len(tokens), "max_model_len": processor.limits.length}
 
 
-class DetokenizeBody(OpenAIBody):
+class DetokenizeBody(RequestBody):
     model: str | None = None
     tokens: FailFastList[int]
 
     def reply(self, processor: InputProcessor) -> Json:
         limit = max(MAX_DETOKENIZED, processor.limits.length)
         if len(self.tokens) > limit:
-            raise RequestError(f"`tokens` has {len(self.tokens)} tokens, and the limit is {limit}")
-        processor.check_ids("`tokens`", self.tokens)
+            raise RequestError(
+                Param("tokens"), f"has {len(self.tokens)} tokens, and the limit is {limit}"
+            )
+        processor.check_ids(Param("tokens"), self.tokens)
         return {"prompt": processor.tokenizer.decode(self.tokens, specials=True)}

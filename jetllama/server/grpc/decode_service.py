@@ -122,15 +122,14 @@ class GrpcApi:
         call.tenant = service.tenants.authenticate(JetStreamGrpc.api_key(metadata))
         data = await self._read(context)
         dialect = JetStreamGrpc(data, metadata, service.input_processor.tokenizer, self._params)
-        with dialect.spelling_fields():
-            query = await service.prepare(call.tenant.name, len(data), dialect.query)
-            answers = call.answers = await service.admit(query, len(data), call.tenant.name)
-            with service.stream(answers.requests) as call.stream:
-                await call.stream.accepted()
+        with errors.spelling_params(dialect.spelling()):
+            query = await service.in_thread_if_large(call.tenant.name, len(data), dialect.query)
+            requests = await service.requests_for(query, len(data), call.tenant.name)
+            async with service.stream(requests) as call.stream:
                 # Only now, since a client may retry a refusal only if it has had no headers.
                 await context.send_initial_metadata([(ID_HEADER, call.id)])
                 async for deltas in call.stream:
-                    await self._write(dialect.frames(answers.read(deltas), answers), context)
+                    await self._write(dialect.frames(deltas, call.stream.answers), context)
 
     async def _read(self, context: Any) -> bytes:
         try:

@@ -8,10 +8,11 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from jetllama import errors
+from jetllama.api.outputs import Delta
 from jetllama.api.params import SamplingParams
-from jetllama.chat.events import Event, Finish, Text
 from jetllama.runtime.answers import Answers
-from jetllama.server.dialects.dialect import Dialect, Prompt, Query
+from jetllama.runtime.input_processor import Query, RawPrompt
+from jetllama.server.dialects.dialect import Dialect
 from jetllama.server.grpc import protocol
 from jetllama.tokenization.tokenizer import Tokenizer
 
@@ -47,7 +48,7 @@ class JetStreamGrpc(Dialect[Any]):
         self._is_text = message.HasField("text_content")
         self._samples = message.num_samples or 1
 
-    def field_names(self) -> Mapping[str, str]:
+    def spelling(self) -> Mapping[str, str]:
         prompt = "text_content" if self._is_text else "token_content"
         return {
             "n": "num_samples",
@@ -59,7 +60,7 @@ class JetStreamGrpc(Dialect[Any]):
     def query(self) -> Query:
         message = self._message
         if message.session_cache:
-            raise errors.UnsupportedError("`session_cache` is not supported")
+            raise errors.UnsupportedError(errors.Param("session_cache"), "is not supported")
         params = replace(
             self._params,
             max_tokens=message.max_tokens,
@@ -72,10 +73,10 @@ class JetStreamGrpc(Dialect[Any]):
             params=params,
             lora=message.lora_adapter_id or None,
             stream=True,
-            bos=not message.has_bos,
+            add_bos=not message.has_bos,
         )
 
-    def _prompt(self) -> Prompt:
+    def _prompt(self) -> RawPrompt:
         if self._is_text:
             return str(self._message.text_content.text)
         ids = list(self._message.token_content.token_ids)
@@ -83,16 +84,14 @@ class JetStreamGrpc(Dialect[Any]):
             return self._tokenizer.with_bos(ids)
         return ids
 
-    def frames(self, events: Sequence[Event], answers: Answers) -> Any:
+    def frames(self, deltas: Sequence[Delta], answers: Answers) -> Any:
         """One message for the batch. Clients index `samples` by answer, so it has them all."""
         ids: list[list[int]] = [[] for _ in range(self._samples)]
         texts = [""] * self._samples
-        for event in events:
-            if isinstance(event, Text):
-                ids[event.answer] += event.token_ids
-                texts[event.answer] += event.text
-            elif isinstance(event, Finish) and event.stopped_by is not None:
-                del ids[event.answer][-1]  # JetStream leaves the stop token out.
+        for delta in deltas:
+            # JetStream leaves the stop token out.
+            ids[delta.answer] += delta.token_ids[: -1 if delta.finish_reason == "stop" else None]
+            texts[delta.answer] += delta.text
         response = protocol.DecodeResponse()
         for token_ids, text in zip(ids, texts):
             response.stream_content.samples.add(

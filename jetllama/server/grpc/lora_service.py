@@ -15,7 +15,7 @@ from jetllama.server.served_loras import ServedLoras
 from jetllama.server.service import Service
 from jetllama.server.tenants import Tenant
 
-_FIELD_NAMES = {"lora_name": "adapter_id", "lora_path": "adapter_path"}
+_SPELLING = {"lora": "adapter_id", "lora_path": "adapter_path"}
 Method = Callable[[ServedLoras, Tenant, Any, Any], Awaitable[None]]  # It fills in the response.
 
 
@@ -60,14 +60,12 @@ async def _answer(service: Service, method: str, data: bytes, context: Any) -> b
     request_type, response_type = protocol.adapter_call(method)
     response = response_type(success=True)
     try:
-        await _METHODS[method](
-            service.adapters, call.tenant, request_type.FromString(data), response
-        )
+        with errors.spelling_params(_SPELLING):
+            message = request_type.FromString(data)
+            await _METHODS[method](service.adapters, call.tenant, message, response)
     except DecodeError:
         call.error = errors.RequestError(f"the message is not a valid {request_type.__name__}")
     except errors.JetllamaError as error:
-        if isinstance(error, errors.RequestError):
-            error.rename_fields(_FIELD_NAMES)
         call.error = error
     if call.error:
         response = response_type(success=False, error_message=str(call.error))

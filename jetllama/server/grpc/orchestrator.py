@@ -1,30 +1,34 @@
-"""JetStream's own orchestrator as the driver. It is sent only requests that have been checked."""
+"""JetStream's own orchestrator as an `EngineClient`. It is sent only requests that have been checked."""
 
 import asyncio
 from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import partial
 from operator import countOf
 from types import SimpleNamespace
 
-from jetllama.api.request import Delta, Request
+from jetllama.api.outputs import Delta, Sink
+from jetllama.api.request import Request
 from jetllama.engine.jetstream_engine import JetStreamEngine
 from jetllama.engine.jetstream_engine.importing import import_jetstream
 from jetllama.engine.jetstream_engine.tokenizer import VERBATIM
 from jetllama.engine.loading.prefix_queues import generate_queue
-from jetllama.errors import OverloadedError, RequestError
-from jetllama.runtime.client import Stats
-from jetllama.runtime.input_processor import InputProcessor, RequestLimits
+from jetllama.errors import OverloadedError, Param, RequestError, UnsupportedError
+from jetllama.runtime.client import AdapterInfo, Stats, run_now
+from jetllama.runtime.input_processor import InputProcessor
+from jetllama.runtime.local_client import request_limits
 from jetllama.tokenization.streaming import TextStream
 
 
-class JetStreamDriver:
+class JetStreamClient:
     def __init__(self, prefill: JetStreamEngine, generate: JetStreamEngine, max_queue: int) -> None:
         orchestrator = import_jetstream("core.orchestrator")
         self._messages = import_jetstream("core.proto.jetstream_pb2")
-        self.input_processor = InputProcessor(generate.tokenizer, RequestLimits.of(generate.layout))
+        self.input_processor = InputProcessor(generate.tokenizer, request_limits(generate.layout))
         self._capacity = generate.layout.sequences + max_queue
         self._longest = prefill.max_prefill_length - 2
         self._runners = {prefill.runner, generate.runner}
-        self._tasks: dict[asyncio.Task[None], str] = {}  # With the tenant of each.
+        self._tasks: dict[asyncio.Task[None], str] = {}  # Each answer's task, with its tenant.
         self._driver = orchestrator.Driver(
             prefill_engines=[prefill],
             generate_engines=[generate],
@@ -43,7 +47,7 @@ class JetStreamDriver:
         return bool(self._driver.live)
 
     def stats(self) -> Stats:
-        """Its orchestrator has no public way to ask."""
+        """Reads the orchestrator's private queues, since it has no public way to ask."""
         driver = self._driver
         slots = self.input_processor.limits.sequences
         # It holds a slot even while it waits for a request.
@@ -61,30 +65,41 @@ class JetStreamDriver:
             pages_used=pages * used // slots,
         )
 
-    def submit(self, requests: Sequence[Request]) -> None:
+    def submit(self, requests: Sequence[Request], sink: Sink) -> Future[None]:
+        return run_now(partial(self._start, requests, sink))
+
+    def _start(self, requests: Sequence[Request], sink: Sink) -> None:
         answers = [(request, index) for request in requests for index in range(request.params.n)]
         if (longest := max(len(request.prompt) for request in requests)) > self._longest:
             raise RequestError(
                 f"the prompt has {longest} tokens, and JetStream's limit is {self._longest}"
             )
         if len(answers) > self._capacity:
-            raise RequestError(f"`n` is {len(answers)}, and the limit is {self._capacity}")
+            raise RequestError(Param("n"), f"is {len(answers)}, and the limit is {self._capacity}")
         tenant = requests[0].tenant
         if countOf(self._tasks.values(), tenant) + len(answers) > self._capacity:
             raise OverloadedError("the queue is full; try again shortly")
         for answer in answers:
-            task = asyncio.create_task(self._answer(*answer))
+            task = asyncio.create_task(self._answer(*answer, sink))
             self._tasks[task] = tenant
             task.add_done_callback(self._tasks.pop)
 
     def cancel(self, request: Request) -> None:
-        """JetStream cannot: the request keeps its slot to the end."""
+        """JetStream cannot cancel, so the request keeps its slot to the end."""
+
+    def list_adapters(self) -> Future[list[AdapterInfo]]:
+        return run_now(list)
+
+    def change_adapter(self, name: str, path: str | None) -> Future[None]:
+        refusal: Future[None] = Future()
+        refusal.set_exception(UnsupportedError("JetStream's orchestrator is run with no adapters"))
+        return refusal
 
     def close(self) -> None:
         if self.live:
             self._driver.stop()
 
-    async def _answer(self, request: Request, index: int) -> None:
+    async def _answer(self, request: Request, index: int, sink: Sink) -> None:
         """Ids go in and out, because JetStream's decoding splits characters that span tokens."""
         text = TextStream(self.input_processor.tokenizer, fresh=False)
         stop_ids = (
@@ -99,5 +114,5 @@ class JetStreamDriver:
             async for response in self._orchestrator.Decode(message, context):
                 for sample in response.stream_content.samples[:1]:
                     if ids := [token for token in sample.token_ids if token not in stop_ids]:
-                        request.sink(Delta(index, ids, "".join(map(text.push, ids))))
-        request.sink(Delta(index, (), text.flush(), (), "length"))  # JetStream does not say why.
+                        sink(request, Delta(index, ids, "".join(map(text.push, ids))))
+        sink(request, Delta(index, (), text.flush(), (), "length"))  # JetStream does not say why.

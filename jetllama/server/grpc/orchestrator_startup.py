@@ -9,7 +9,7 @@ from jetllama.engine.devices import find_devices
 from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.engine.loading.prefix_queues import Role
 from jetllama.errors import ConfigError
-from jetllama.runtime.client import Driver
+from jetllama.runtime.client import EngineClient
 from jetllama.tokenization.tokenizer import Tokenizer
 
 
@@ -20,8 +20,8 @@ def start_orchestrator(
     max_queue: int,
     prefill_devices: int | None = None,
     generate_devices: int | None = None,
-) -> Driver:
-    """Warmed up. JetStream's requests carry no sampling options, so `sampling` gives them for all."""
+) -> EngineClient:
+    """Loads and warms up. JetStream's requests carry no sampling options, so all use `sampling`."""
     if config.draft_tokens:
         raise ConfigError(
             "--speculative_tokens and --draft_checkpoint_path need --orchestrator=jetllama"
@@ -55,7 +55,7 @@ def start_orchestrator(
 
     # JetStream is slow to import, so whatever can be refused has been by now.
     from jetllama.engine.jetstream_engine import JetStreamEngine
-    from jetllama.server.grpc.orchestrator import JetStreamDriver
+    from jetllama.server.grpc.orchestrator import JetStreamClient
 
     engines = [JetStreamEngine(loader.load(layout), tokenizer, options) for layout in layouts]
     generate = engines[0]
@@ -63,4 +63,4 @@ def start_orchestrator(
     for engine in engines:
         engine.use_chunked_prefill = False  # With no prefix cache, it would only add copies.
         engine.warm_up(prefill=engine is prefill, generate=engine is generate)
-    return JetStreamDriver(prefill, generate, max_queue)
+    return JetStreamClient(prefill, generate, max_queue)

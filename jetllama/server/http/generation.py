@@ -8,18 +8,19 @@ from functools import partial
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from jetllama.api.request import Delta, Request
-from jetllama.errors import JetllamaError, OverloadedError, UnavailableError
-from jetllama.runtime.answers import Answers, Transcript
+from jetllama.api.outputs import Delta
+from jetllama.errors import JetllamaError, OverloadedError, UnavailableError, spelling_params
+from jetllama.runtime.answers import Answers
+from jetllama.runtime.input_processor import Query
 from jetllama.server import limits
 from jetllama.server.calls import Call
-from jetllama.server.dialects.dialect import HttpDialect, Json, Query, http_status
+from jetllama.server.dialects.dialect import HttpDialect, Json, http_status
 from jetllama.server.http.middleware import call_of
 from jetllama.server.service import LARGE_BYTES, Service
 from jetllama.server.streams import Stream
 
 _QUICK_ECHO_BYTES = 64 << 10  # A reply may repeat its request. Past this, that is done in a thread.
-_LOGPROB_BYTES = 32  # About what one takes in a reply. `Service.prepare` judges work by its bytes.
+_LOGPROB_BYTES = 32  # About how many bytes one logprob takes in a reply.
 
 
 def refusal(call: Call, error: JetllamaError, body: Json) -> Response:
@@ -40,39 +41,40 @@ def to_json(content: Json, size: int) -> bytes:
     return bytes(data)
 
 
-def _logprob_bytes(deltas: Iterable[tuple[Request, Delta]], begun: set[tuple[Request, int]]) -> int:
-    """What their logprobs will take. An answer that had not `begun` brings its prompt's too."""
-    entries = 0
-    for request, delta in deltas:
-        scored = len(delta.logprobs)
-        if request.prompt_logprobs and (request, delta.answer) not in begun:
-            begun.add((request, delta.answer))
-            scored += len(request.prompt_logprobs)
-        if scored:
-            entries += scored * limits.entries_per_token(
-                request.params.logprobs or request.params.prompt_logprobs or 0
-            )
+def _logprob_bytes(deltas: Iterable[Delta], answers: Answers, begun: set[int]) -> int:
+    """The bytes that deltas' logprobs will take. An answer that has not `begun` adds its prompt's."""
+    params = answers.requests[0].params
+    if params.logprobs is None and params.prompt_logprobs is None:
+        return 0
+    scored = 0
+    for delta in deltas:
+        scored += len(delta.logprobs)
+        if delta.answer not in begun:
+            begun.add(delta.answer)
+            request = answers.requests[answers.request_number(delta.answer)]
+            scored += len(answers.progress[request].prefill.prompt_logprobs)
+    entries = scored * limits.entries_per_token(params.logprobs or params.prompt_logprobs or 0)
     return _LOGPROB_BYTES * entries
 
 
 async def whole_reply(
-    service: Service, dialect: HttpDialect, answers: Answers, stream: Stream, echoed: int = 0
+    service: Service, dialect: HttpDialect, stream: Stream, echoed: int = 0
 ) -> bytes:
     """Waits for every answer, and returns the JSON of a reply that is not streamed.
 
     It may repeat `echoed` bytes of the request.
     """
-    transcript = Transcript()
-    begun: set[tuple[Request, int]] = set()
+    answers = stream.answers
+    completions = answers.new_completions()
+    begun: set[int] = set()
     size = echoed
     async for deltas in stream:
-        transcript.add(answers.read(deltas))
-        size += _logprob_bytes(deltas, begun)
+        for delta in deltas:
+            completions[delta.answer].add(delta)
+        size += _logprob_bytes(deltas, answers, begun)
         await asyncio.sleep(0)  # A long answer comes all at once, in many batches.
-    return await service.prepare(
-        answers.requests[0].tenant,
-        size,
-        lambda: to_json(dialect.whole(transcript.events(), answers), size),
+    return await service.in_thread_if_large(
+        answers.requests[0].tenant, size, lambda: to_json(dialect.whole(completions, answers), size)
     )
 
 
@@ -98,7 +100,7 @@ class GenerationResponse(Response):
         self._query = query
         self._size = size
         self._echoed = size if size > _QUICK_ECHO_BYTES else 0
-        self._has_sent = False  # Anything, since `_keep_alive` last looked.
+        self._has_sent = False  # Whether anything has been sent since `_keep_alive` last looked.
         self._dialect_lock = asyncio.Lock()  # Frames are sent in the order that they are made.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -115,44 +117,41 @@ class GenerationResponse(Response):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         call = call_of(scope)
         try:
-            with self._dialect.spelling_fields():
+            with spelling_params(self._dialect.spelling()):
                 await self._generate(call, send)
         except JetllamaError as error:
             await refusal(call, error, self._dialect.error_body(error))(scope, receive, send)
 
     async def _generate(self, call: Call, send: Send) -> None:
         service = self._service
-        answers = call.answers = await service.admit(self._query, self._size, call.tenant.name)
-        with service.stream(answers.requests, streamed=self._query.stream) as call.stream:
+        requests = await service.requests_for(self._query, self._size, call.tenant.name)
+        async with service.stream(requests, streamed=self._query.stream) as call.stream:
             if self._query.stream:
-                await call.stream.accepted()
                 await _start(send, b"text/event-stream; charset=utf-8")
-                await self._stream(call, answers, call.stream, send)
+                await self._stream(call, call.stream, send)
             else:
-                reply = await whole_reply(
-                    service, self._dialect, answers, call.stream, self._echoed
-                )
+                reply = await whole_reply(service, self._dialect, call.stream, self._echoed)
                 await _start(send, b"application/json")
                 await send({"type": "http.response.body", "body": reply})
 
-    async def _stream(self, call: Call, answers: Answers, stream: Stream, send: Send) -> None:
+    async def _stream(self, call: Call, stream: Stream, send: Send) -> None:
         async def write(size: int, frames: Callable[[], str], is_last: bool = False) -> None:
             async with self._dialect_lock:
-                data = await self._service.prepare(call.tenant.name, size, frames)
+                data = await self._service.in_thread_if_large(call.tenant.name, size, frames)
                 if data or is_last:
                     self._has_sent = True
                     body = {"body": data.encode(), "more_body": not is_last}
                     await send({"type": "http.response.body", **body})
 
-        dialect = self._dialect
+        dialect, answers = self._dialect, stream.answers
         keep_alive = partial(write, self._echoed, dialect.keep_alive_frames)
         keeping_alive = asyncio.create_task(self._keep_alive(keep_alive))
         try:
-            begun: set[tuple[Request, int]] = set()
+            begun: set[int] = set()
             echoed = self._echoed  # Only the first frames and the last repeat the request.
             async for deltas in stream:
-                size = echoed + _logprob_bytes(deltas, begun)
-                await write(size, partial(self._frames, answers, deltas))
+                size = echoed + _logprob_bytes(deltas, answers, begun)
+                await write(size, partial(dialect.frames, deltas, answers))
                 echoed = 0
             await write(self._echoed, partial(dialect.last_frames, answers), is_last=True)
         except JetllamaError as error:
@@ -168,6 +167,3 @@ class GenerationResponse(Response):
             await asyncio.sleep(limits.KEEP_ALIVE_SECONDS)
             if not self._has_sent:
                 await write()
-
-    def _frames(self, answers: Answers, deltas: list[tuple[Request, Delta]]) -> str:
-        return self._dialect.frames(answers.read(deltas), answers)

@@ -23,7 +23,7 @@ from jetllama.server.calls import ID_HEADER
 from jetllama.server.dialects.anthropic.bodies import CountBody
 from jetllama.server.dialects.anthropic.messages import AnthropicMessages
 from jetllama.server.dialects.bodies import AnyObject, Body
-from jetllama.server.dialects.dialect import HttpDialect, Json, Query, ServedModel
+from jetllama.server.dialects.dialect import HttpDialect, Json, ServedModel
 from jetllama.server.dialects.openai.envelope import OpenAIDialect, error_json
 from jetllama.server.dialects.registry import HTTP_DIALECTS
 from jetllama.server.dialects.response_store import ResponseStore
@@ -43,6 +43,7 @@ from jetllama.server.limits import MAX_BODY_BYTES
 from jetllama.server.service import Service
 from jetllama.server.tenants import Tenant
 
+_LORA_SPELLING = {"lora": "lora_name"}
 _Countable = tuple[str | None, Conversation]  # A body's model, and what it says.
 
 
@@ -96,7 +97,7 @@ class _Routes:
         self._created = int(time.time())
 
     async def _cards(self, tenant: Tenant) -> list[Json]:
-        """The base model's, and then each adapter's."""
+        """The base model's card, and then each adapter's."""
         base: Json = {
             "id": self._served.name,
             "object": "model",
@@ -119,7 +120,8 @@ class _Routes:
         if name not in cards:
             others = ", or an adapter from /v1/models" if self._served.has_adapters else ""
             raise errors.UnknownModelError(
-                f"`model` {name!r:.80} is not served here; use {self._served.name!r}{others}"
+                errors.Param("model"),
+                f"{name!r:.80} is not served here; use {self._served.name!r}{others}",
             )
         return cards[name]
 
@@ -128,7 +130,9 @@ class _Routes:
         if is_strict and name is not None and name != self._served.name:
             await self._card(tenant, name)
 
-    def speaking(self, kind: type[HttpDialect]) -> Callable[[fastapi.Request], Awaitable[Response]]:
+    def route_for(
+        self, kind: type[HttpDialect]
+    ) -> Callable[[fastapi.Request], Awaitable[Response]]:
         """The route that generates in a dialect, and refuses in it too."""
 
         async def generate(request: fastapi.Request) -> Response:
@@ -144,17 +148,11 @@ class _Routes:
         tenant = self._tenant(request, kind)
         served = self._served_to[tenant]
         data = await _receive(request)
-
-        def read() -> tuple[HttpDialect, Query]:
-            dialect = kind(data, served)
-            with dialect.spelling_fields():
-                return dialect, dialect.query()
-
-        dialect, query = await service.in_thread(tenant.name, len(data), read)
-        with dialect.spelling_fields():
-            query = replace(query, lora=self._served.adapter(query.model))
-            if query.lora is None:  # The engine checks an adapter's name.
-                await self._check_model(tenant, query.model)
+        dialect, query = await service.in_thread(
+            tenant.name, len(data), partial(kind.read, data, served)
+        )
+        if query.lora is None:  # The engine checks an adapter's name.
+            await self._check_model(tenant, dialect.model)
         return GenerationResponse(service, dialect, query, len(data))
 
     async def models(self, request: fastapi.Request) -> Response:
@@ -166,13 +164,15 @@ class _Routes:
     async def load_adapter(self, request: fastapi.Request) -> Response:
         tenant = self._tenant(request)
         body = LoadAdapterBody.parse(await _receive(request))
-        await self._service.adapters.load(tenant, body.lora_name, body.lora_path)
+        with errors.spelling_params(_LORA_SPELLING):
+            await self._service.adapters.load(tenant, body.lora_name, body.lora_path)
         return JSONResponse({"id": body.lora_name, "loaded": True})
 
     async def unload_adapter(self, request: fastapi.Request) -> Response:
         tenant = self._tenant(request)
         body = UnloadAdapterBody.parse(await _receive(request))
-        await self._service.adapters.unload(tenant, body.lora_name)
+        with errors.spelling_params(_LORA_SPELLING):
+            await self._service.adapters.unload(tenant, body.lora_name)
         return JSONResponse({"id": body.lora_name, "loaded": False})
 
     async def tokenize(self, request: fastapi.Request) -> Response:
@@ -187,7 +187,7 @@ class _Routes:
         service = self._service
         tenant = self._tenant(request)
         data = await _receive(request)
-        body = await service.prepare(tenant.name, len(data), lambda: kind.parse(data))
+        body = await service.in_thread_if_large(tenant.name, len(data), lambda: kind.parse(data))
         await self._check_model(tenant, body.model)
         reply = await service.in_thread(
             tenant.name, len(data), lambda: to_json(body.reply(service.input_processor), len(data))
@@ -222,7 +222,7 @@ class _Routes:
 
         def read(data: bytes) -> _Countable:
             dialect = Responses(data, served)
-            with dialect.spelling_fields():
+            with errors.spelling_params(dialect.spelling()):
                 return dialect.body.model, dialect.conversation()
 
         tokens = await self._count(tenant, request, read)
@@ -231,7 +231,9 @@ class _Routes:
     async def stored_response(self, request: fastapi.Request, response_id: str) -> Response:
         tenant = self._tenant(request)
         if request.query_params.get("stream") == "true":
-            raise errors.UnsupportedError("`stream` is not supported for a stored response")
+            raise errors.UnsupportedError(
+                errors.Param("stream"), "is not supported for a stored response"
+            )
         store = self._served_to[tenant].responses
         reply = await self._service.in_thread(
             tenant.name, 0, lambda: json.dumps(store.response(response_id))
@@ -317,7 +319,7 @@ def build_app(
     describe = description.operation
     for path, dialect in HTTP_DIALECTS.items():
         operation = describe(dialect.request_type, dialect.reply_type, streams=True)
-        app.post(path, openapi_extra=operation)(routes.speaking(dialect))
+        app.post(path, openapi_extra=operation)(routes.route_for(dialect))
     app.post("/v1/messages/count_tokens", openapi_extra=describe(CountBody, AnyObject))(
         routes.count_tokens
     )

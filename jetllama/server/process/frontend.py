@@ -1,4 +1,4 @@
-"""The process that has the sockets. `serve.py` starts it, and `link.py` says why. It has no JAX."""
+"""The process that has the sockets. `serve.py` starts it, and `messages.py` says why. It has no JAX."""
 
 import asyncio
 import gc
@@ -9,20 +9,20 @@ import sys
 
 import psutil
 
-from jetllama.errors import ConfigError
+from jetllama.errors import ConfigError, spelling_flags
 from jetllama.server.listening import listen
 from jetllama.server.metrics import Metrics
 from jetllama.server.network import Ports
 from jetllama.server.process import messages
-from jetllama.server.process.remote_client import RemoteDriver
+from jetllama.server.process.remote_client import RemoteClient
 from jetllama.server.served_loras import ServedLoras
 from jetllama.server.service import Service
 from jetllama.util import logs
 from jetllama.util.children import link_to_parent
 
 
-async def _follow(driver: RemoteDriver, engine: asyncio.StreamReader) -> None:
-    await driver.listen(engine)
+async def _follow(client: RemoteClient, engine: asyncio.StreamReader) -> None:
+    await client.listen(engine)
     os._exit(1)  # The engine was killed. The ports must be free for whatever takes its place.
 
 
@@ -36,20 +36,25 @@ async def _run(sockets: list[socket.socket]) -> int:
     grpc_port, *http = sockets
     ports = Ports(loaded.tls, grpc_port, http[0] if http else None)
     engine = psutil.Process(os.getppid())
-    driver = RemoteDriver(loaded, writer)
-    metrics = Metrics(driver, settings.model_name, engine.pid)
-    adapters = ServedLoras(driver, settings.engine, settings.model_name)
-    service = Service(driver, metrics, settings.tenants, adapters)
+    client = RemoteClient(loaded, writer)
+    metrics = Metrics(client, settings.model_name, engine.pid)
+    adapters = ServedLoras(client, settings.engine, settings.model_name)
+    service = Service(client, metrics, settings.tenants, adapters)
     if ports.http:
         service.trials.worker()
-    if not await driver.wait_until_warm(reader):
+    if not await client.wait_until_warm(reader):
         return 0
     gc.freeze()  # Or each full collection would walk every module, and stall every stream.
     with logs.in_background():
         async with asyncio.TaskGroup() as tasks:
-            following = tasks.create_task(_follow(driver, reader))
+            following = tasks.create_task(_follow(client, reader))
             status = await listen(
-                service, settings, ports, lambda: driver.stops, engine.create_time(), driver.stalled
+                service,
+                settings,
+                ports,
+                lambda: client.stop_signals,
+                engine.create_time(),
+                client.stalled,
             )
             following.cancel()
     return status
@@ -61,7 +66,8 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     sockets = [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:]]
     try:
-        sys.exit(asyncio.run(_run(sockets)))
+        with spelling_flags():
+            sys.exit(asyncio.run(_run(sockets)))
     except* ConfigError as errors:
         print(f"error: {errors.exceptions[0]}", file=sys.stderr, flush=True)
         os._exit(2)

@@ -8,56 +8,46 @@ Messages are pickles, which is safe because nobody else has the socket pair.
 import asyncio
 import pickle
 import struct
+from collections.abc import Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-from jetllama.api.params import SamplingParams
-from jetllama.api.request import Logprob
+from jetllama.api.request import Request
 from jetllama.errors import JetllamaError
-from jetllama.grammar.spec import GrammarSpec
 from jetllama.runtime.client import Stats
 from jetllama.runtime.input_processor import RequestLimits
 from jetllama.server.config import Settings
 from jetllama.server.network import Tls
-from jetllama.tokenization.framing import AnswerFormat
 from jetllama.tokenization.tokenizer import Tokenizer
 
 _LENGTH = struct.Struct("=Q")
 
 
-# From the frontend. A request is known by a key, which is a number that the frontend gives it.
-
-
-class Wanted(NamedTuple):
-    key: int
-    prompt: list[int]
-    params: SamplingParams
-    max_tokens: int
-    is_chat: bool
-    grammar: GrammarSpec | None
-    framing: AnswerFormat | None
-    lora: str | None
-    tenant: str
+# From the frontend. The engine answers all but a `Cancel` with a `Reply` that has the message's id.
 
 
 class Submit(NamedTuple):
-    requests: list[Wanted]
-
-
-class Cancel(NamedTuple):
-    key: int
+    id: int
+    requests: Sequence[Request]
 
 
 class ListAdapters(NamedTuple):
-    key: int
+    id: int
 
 
 class ChangeAdapter(NamedTuple):
-    key: int
+    id: int
     name: str
     path: str | None  # None unloads it.
 
 
-# From the engine: one `Loaded`, and once it has warmed up, `News` for as long as it runs.
+class Cancel(NamedTuple):
+    request_id: int
+
+
+Question = Submit | ListAdapters | ChangeAdapter
+
+
+# From the engine: one `Loaded`, and once it has warmed up, `EngineOutputs` for as long as it runs.
 
 
 class Loaded(NamedTuple):
@@ -69,41 +59,24 @@ class Loaded(NamedTuple):
     stats: Stats
 
 
-class Verdict(NamedTuple):
-    """The answer to a `Submit`, or to a message about adapters."""
-
-    key: int  # Of the message, or of its first request.
-    refusal: JetllamaError | None
+class Reply(NamedTuple):
+    message_id: int
+    error: JetllamaError | None
     result: Any = None
 
 
-class Started(NamedTuple):
-    """What the scheduler has set on a request. It comes before the first delta."""
-
-    key: int
-    started_at: float | None
-    cached_tokens: int
-    prompt_logprobs: list[Logprob]
+# A request's id and its `Output`. A `Delta` goes as a plain tuple, which pickles several times faster.
+RequestOutput = tuple[int, Any]
 
 
-class Failed(NamedTuple):
-    key: int
-    error: JetllamaError
-
-
-# A key, and then a delta's fields. A plain tuple pickles several times faster than a named one.
-KeyedDelta = tuple[Any, ...]
-Item = Verdict | Started | Failed | KeyedDelta
-
-
-class News(NamedTuple):
-    items: list[Item]
+class EngineOutputs(NamedTuple):
+    items: list[Reply | RequestOutput]
     live: bool
-    stops: int  # How many signals have asked the server to stop.
+    stop_signals: int  # How many signals have asked the server to stop.
     stats: Stats
 
 
-def pack(message: Submit | Cancel | ListAdapters | ChangeAdapter | Loaded | News) -> bytes:
+def pack(message: Question | Cancel | Loaded | EngineOutputs) -> bytes:
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _LENGTH.pack(len(data)) + data
 

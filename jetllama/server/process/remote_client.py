@@ -1,35 +1,43 @@
-"""The frontend's end of the link: the `Driver` and `Adapters` of an engine in another process."""
+"""The `EngineClient` that the frontend has, of the engine in the other process."""
 
 import asyncio
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from jetllama.api.request import Delta, Request
-from jetllama.errors import UnavailableError
+from jetllama.api.outputs import Delta, Prefill, Sink
+from jetllama.api.request import Request
+from jetllama.errors import JetllamaError, UnavailableError
 from jetllama.runtime.client import AdapterInfo, Stats
 from jetllama.runtime.input_processor import InputProcessor
 from jetllama.server.limits import LONGEST_SILENCE_SECONDS
 from jetllama.server.process import messages
 
 
-class RemoteDriver:
-    """All but `close` are for the event loop's thread. A request is forgotten when its call is."""
+@dataclass(slots=True)
+class _OpenRequest:
+    request: Request
+    sink: Sink
+    answers_left: int
+
+
+class RemoteClient:
+    """Only `stats` and `close` may be called from another thread than the event loop's."""
 
     def __init__(self, loaded: messages.Loaded, engine: asyncio.StreamWriter) -> None:
-        self.input_processor = InputProcessor(loaded.tokenizer, loaded.limits, constrains=False)
+        self.input_processor = InputProcessor(loaded.tokenizer, loaded.limits)
         self.live = True
-        self.stops = 0
+        self.stop_signals = 0
         self._stats = loaded.stats
         self._heard_at = time.monotonic()
         self._engine = engine
         self._event_loop = asyncio.get_running_loop()
-        self._new_keys = count()
-        self._keys: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
-        self._requests: WeakValueDictionary[int, Request] = WeakValueDictionary()
-        self._verdicts: dict[int, asyncio.Future[Any]] = {}
+        self._open: dict[int, _OpenRequest] = {}  # By request id.
+        self._message_ids = count()
+        self._replies: dict[int, Future[Any]] = {}  # By message id.
 
     def stats(self) -> Stats:
         return self._stats
@@ -39,94 +47,84 @@ class RemoteDriver:
         silent = time.monotonic() - self._heard_at > LONGEST_SILENCE_SECONDS
         return silent or self._stats.stalled_replicas > 0
 
-    def submit(self, requests: Sequence[Request]) -> Awaitable[None]:
-        wanted = []
-        for request in requests:
-            key = self._keys[request] = next(self._new_keys)
-            self._requests[key] = request
-            wanted.append(
-                messages.Wanted(
-                    key,
-                    request.prompt,
-                    request.params,
-                    request.max_tokens,
-                    request.is_chat,
-                    request.grammar,
-                    request.framing,
-                    request.lora,
-                    request.tenant,
-                )
-            )
-        return self._ask(wanted[0].key, messages.Submit(wanted))
+    def submit(self, requests: Sequence[Request], sink: Sink) -> Future[None]:
+        def forget_if_refused(reply: Future[None]) -> None:
+            if not reply.cancelled() and reply.exception():
+                for request in requests:
+                    self._open.pop(request.id, None)
 
-    async def describe(self) -> list[AdapterInfo]:
-        key = next(self._new_keys)
-        return list(await self._ask(key, messages.ListAdapters(key)))
-
-    async def change(self, name: str, path: str | None) -> None:
-        key = next(self._new_keys)
-        await self._ask(key, messages.ChangeAdapter(key, name, path))
-
-    def _ask(
-        self, key: int, message: messages.Submit | messages.ListAdapters | messages.ChangeAdapter
-    ) -> Awaitable[Any]:
-        if not self.live:
-            raise UnavailableError("the engine has stopped")
-        self._engine.write(messages.pack(message))
-        verdict = self._verdicts[key] = self._event_loop.create_future()
-        return verdict
+        self._open |= {each.id: _OpenRequest(each, sink, each.params.n) for each in requests}
+        reply = self._ask(messages.Submit(next(self._message_ids), requests))
+        reply.add_done_callback(forget_if_refused)
+        return reply
 
     def cancel(self, request: Request) -> None:
-        self._engine.write(messages.pack(messages.Cancel(self._keys[request])))
+        if self._open.pop(request.id, None):
+            self._engine.write(messages.pack(messages.Cancel(request.id)))
+
+    def list_adapters(self) -> Future[list[AdapterInfo]]:
+        return self._ask(messages.ListAdapters(next(self._message_ids)))
+
+    def change_adapter(self, name: str, path: str | None) -> Future[None]:
+        return self._ask(messages.ChangeAdapter(next(self._message_ids), name, path))
 
     def close(self) -> None:
         """Fails what is open. The engine itself stops when this process has gone."""
         self._event_loop.call_soon_threadsafe(self._fail_all)
 
     async def wait_until_warm(self, engine: asyncio.StreamReader) -> bool:
-        """Returns False if the engine's process went before its first news."""
-        news = await messages.read_async(engine)
-        if news is not None:
-            self._take(news)
-        return news is not None
+        """Returns False if the engine's process went before it sent its first outputs."""
+        outputs = await messages.read_async(engine)
+        if outputs is not None:
+            self._take(outputs)
+        return outputs is not None
 
     async def listen(self, engine: asyncio.StreamReader) -> None:
         """Returns when the engine's process has gone."""
-        while (news := await messages.read_async(engine)) is not None:
-            self._take(news)
+        while (outputs := await messages.read_async(engine)) is not None:
+            self._take(outputs)
 
-    def _take(self, news: messages.News) -> None:
-        self._heard_at = time.monotonic()
-        self._stats = news.stats
-        self.stops = news.stops
-        self.live = self.live and news.live
-        for item in news.items:
-            self._deliver(item)
-
-    def _deliver(self, item: messages.Item) -> None:
-        request = self._requests.get(item[0])
-        if type(item) is tuple:
-            if request is not None:
-                request.sink(Delta._make(item[1:]))
-        elif isinstance(item, messages.Verdict):
-            self._decide(item)
-        elif request is not None and isinstance(item, messages.Started):
-            _, request.started_at, request.cached_tokens, request.prompt_logprobs = item
-        elif request is not None and isinstance(item, messages.Failed):
-            request.sink(item.error)
-
-    def _decide(self, verdict: messages.Verdict) -> None:
-        awaited = self._verdicts.pop(verdict.key, None)
-        if awaited is None or awaited.cancelled():
-            return
-        if verdict.refusal is None:
-            awaited.set_result(verdict.result)
+    def _ask(self, message: messages.Question) -> Future[Any]:
+        reply: Future[Any] = Future()
+        if self.live:
+            self._replies[message.id] = reply
+            self._engine.write(messages.pack(message))
         else:
-            awaited.set_exception(verdict.refusal)
+            reply.set_exception(UnavailableError("the engine has stopped"))
+        return reply
+
+    def _take(self, outputs: messages.EngineOutputs) -> None:
+        self._heard_at = time.monotonic()
+        self._stats = outputs.stats
+        self.stop_signals = outputs.stop_signals
+        self.live = self.live and outputs.live
+        for item in outputs.items:
+            if isinstance(item, messages.Reply):
+                self._resolve(item)
+            elif opened := self._open.get(item[0]):
+                self._deliver(opened, Delta._make(item[1]) if type(item[1]) is tuple else item[1])
+
+    def _deliver(self, opened: _OpenRequest, output: Prefill | Delta | JetllamaError) -> None:
+        if isinstance(output, Delta):
+            opened.answers_left -= output.finish_reason is not None
+        elif isinstance(output, JetllamaError):
+            opened.answers_left = 0
+        if not opened.answers_left:
+            del self._open[opened.request.id]
+        opened.sink(opened.request, output)
+
+    def _resolve(self, reply: messages.Reply) -> None:
+        future = self._replies.pop(reply.message_id, None)
+        if future is None or future.cancelled():
+            return
+        if reply.error is None:
+            future.set_result(reply.result)
+        else:
+            future.set_exception(reply.error)
 
     def _fail_all(self) -> None:
         self.live = False
-        for key in list(self._verdicts):
-            self._decide(messages.Verdict(key, UnavailableError("the engine has stopped")))
-        for request in list(self._requests.values()):
-            request.sink(UnavailableError("the engine has stopped"))
+        for message_id in list(self._replies):
+            self._resolve(messages.Reply(message_id, UnavailableError("the engine has stopped")))
+        for opened in list(self._open.values()):
+            self._deliver(opened, UnavailableError("the engine has stopped"))

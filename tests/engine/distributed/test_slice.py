@@ -77,9 +77,9 @@ def test_a_command_for_one_host_refuses_before_libtpu_starts(tiny, worker_0, com
 ENGINES = """
 from jetllama import LLM, ConfigError, EngineConfig
 from jetllama.engine.jetstream_engine import JetStreamEngine
-from jetllama.runtime.startup import start_loop
+from jetllama.runtime.startup import start_engine
 config = EngineConfig(sys.argv[1])
-as_a_ray_replica = lambda: start_loop(config)
+as_a_ray_replica = lambda: start_engine(config)
 for start in (lambda: LLM(sys.argv[1]), lambda: JetStreamEngine.create(config), as_a_ray_replica):
     try:
         start()

@@ -10,8 +10,10 @@ import json
 import logging
 import re
 import sys
+from dataclasses import replace
 
 import uvicorn
+from llguidance import regex_to_lark
 
 from jetllama import LLM
 from jetllama.grammar.constraint import allows
@@ -32,26 +34,26 @@ class ScriptedService(Service):
     """Each request that has tools takes the next of `answers`. Any other is answered "OK"."""
 
     def __init__(self, llm, answers=()):
-        super().__init__(llm._loop, Metrics(None), None)
+        super().__init__(llm.client, Metrics(None), None)
         self.answers = list(answers)
         self.prompts = []
 
-    async def admit(self, query, size, tenant):
-        admitted = await super().admit(query, size, tenant)
-        (request,) = admitted.requests
+    async def requests_for(self, query, size, tenant):
+        (request,) = await super().requests_for(query, size, tenant)
         tokenizer = self.input_processor.tokenizer
         self.prompts.append(tokenizer.decode(request.prompt, specials=True))
         logger.info("Prompt: %r", self.prompts[-1][-1000:])
         text = "OK"
         if request.grammar and request.grammar.tools and self.answers:
             text = self.answers.pop(0)
-            constraint = request.new_constraint()
+            constraint = self.client.grammars.compile(request.grammar).new_constraint()
             for token in tokenizer.encode_marked(text):
                 assert allows(constraint.mask, token), text
                 constraint.advance(token)
-        exactly = GrammarSpec(regex=re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text))
-        request.new_constraint = self.input_processor.grammars.compile(exactly).new_constraint
-        return admitted
+        exactly = regex_to_lark(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text))
+        # The tools stay, since the parser needs their schemas.
+        tools = request.grammar.tools if request.grammar else ()
+        return [replace(request, grammar=GrammarSpec(rules=f"start: /{exactly}/", tools=tools))]
 
 
 def main(folder, tokenizer, answers):

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from starlette.testclient import TestClient
 
+from jetllama import Delta
 from jetllama.api.params import SamplingParams
 from jetllama.chat.conversation import Conversation
-from jetllama.chat.events import Finish, Text
 from jetllama.runtime.answers import Answers
+from jetllama.runtime.input_processor import Query
 from jetllama.server.dialects.bodies import Body
-from jetllama.server.dialects.dialect import HttpDialect, Query, ServedModel
+from jetllama.server.dialects.dialect import HttpDialect, ServedModel
 from jetllama.server.dialects.registry import HTTP_DIALECTS
 from jetllama.server.http.routes import build_app
 from jetllama.server.metrics import Metrics
@@ -42,7 +43,7 @@ class Telegram(HttpDialect):
     def api_key(headers):
         return headers.get("x-stamp", "")
 
-    def field_names(self):
+    def spelling(self):
         return {"max_tokens": "words", "n": "copies"}
 
     def query(self):
@@ -50,14 +51,14 @@ class Telegram(HttpDialect):
         params = SamplingParams(max_tokens=self.body.words, n=self.body.copies, temperature=0)
         return Query(prompts=[conversation], params=params, stream=self.body.live)
 
-    def whole(self, events, answers):
+    def whole(self, completions, answers):
         return {
-            "copies": [event.text for event in events if isinstance(event, Text)],
-            "ends": [event.reason for event in events if isinstance(event, Finish)],
+            "copies": [each.text for each in completions],
+            "ends": [each.finish_reason for each in completions],
         }
 
-    def frames(self, events, answers):
-        return "".join(event.text if isinstance(event, Text) else " STOP" for event in events)
+    def frames(self, deltas, answers):
+        return "".join(delta.text + (" STOP" if delta.finish_reason else "") for delta in deltas)
 
     def last_frames(self, answers):
         return f" {answers.usage().answer_tokens} WORDS"
@@ -80,7 +81,7 @@ def llm(endless):
 def client(llm, monkeypatch):
     monkeypatch.setitem(HTTP_DIALECTS, "/telegram", Telegram)
     app = build_app(
-        Service(llm._loop, Metrics(None), Tenants(unnamed_keys([KEY]))),
+        Service(llm.client, Metrics(None), Tenants(unnamed_keys([KEY]))),
         "tiny",
         only_that_model=False,
     )
@@ -232,11 +233,12 @@ def test_preformatted_chunks_are_those_that_json_would_make(llm, path, usage):
     body = {**prompt, "n": 2, "stream": True, "stream_options": {"include_usage": usage}}
     served = ServedModel('the "<text>" model', llm.tokenizer)
     dialect = HTTP_DIALECTS[f"/v1/{path}"](json.dumps(body).encode(), served)
-    answers = Answers(dialect.query().requests(llm._loop.input_processor))
-    dialect.frames([Text(0, "a", [1], ()), Text(1, "b", [2], ())], answers)
+    answers = Answers(llm.client.input_processor.admit(dialect.query()))
+    dialect.frames([Delta(0, [1], "a"), Delta(1, [2], "b")], answers)
     texts = ["", '"\\\n\r', "<text>", "é🦙\u2028", "data: [DONE]\n\n"]
-    events = [Text(place % 2, text, [3], ()) for place, text in enumerate(texts)]
-    assert dialect.frames(events, answers) == dialect._chunks(events, answers)
+    deltas = [Delta(index % 2, [3], text) for index, text in enumerate(texts)]
+    assert len(dialect._templates) == 2
+    assert dialect.frames(deltas, answers) == "".join(dialect._chunks(d, answers) for d in deltas)
 
 
 def test_the_openapi_description_fits_real_requests_and_replies(client):

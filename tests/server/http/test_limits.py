@@ -218,7 +218,7 @@ def test_costly_grammars_are_refused_and_others_still_work(server, regex, words)
 
 def test_grammars_work_after_their_worker_is_killed(server):
     children = psutil.Process(server.process.pid).children(recursive=True)
-    (worker,) = [each for each in children if "grammar_worker" in " ".join(each.cmdline())]
+    (worker,) = [each for each in children if "trial_worker" in " ".join(each.cmdline())]
     worker.kill()
     eventually(lambda: worker.status() == psutil.STATUS_ZOMBIE)
     assert complete(server, {"prompt": [5], "regex": "new"}).json()["choices"][0]["text"] == "new"

@@ -32,7 +32,7 @@ LARGE = {"input": "Hi", "max_output_tokens": 2, "metadata": {str(n): "x" for n i
 @pytest.fixture(scope="module")
 def client(tiny):
     with ck.small_llm(tiny) as llm:
-        app = build_app(Service(llm._loop, Metrics(None)), "tiny", False)
+        app = build_app(Service(llm.client, Metrics(None)), "tiny", False)
         with TestClient(app, "http://localhost") as connected:
             yield connected
 
@@ -105,7 +105,7 @@ def test_a_grammar_worker_that_hangs_is_replaced(monkeypatch):
 
 def test_a_replica_that_hangs_is_reported_and_passed_over(tiny, monkeypatch):
     with ck.small_llm(tiny, data_parallel=2) as llm, ThreadPoolExecutor() as threads:
-        replicas = llm._loop
+        replicas = llm.client
         stuck, other = replicas.loops
         usual, entered, released = stuck.runner.run, threading.Event(), threading.Event()
 

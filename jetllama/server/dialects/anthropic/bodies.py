@@ -7,11 +7,11 @@ from pydantic import Field
 
 from jetllama.chat.conversation import Conversation, left_out_note
 from jetllama.chat.tools import describe_loaded
-from jetllama.errors import RequestError, UnsupportedError
-from jetllama.server.dialects.bodies import FailFastList, LenientInt
+from jetllama.errors import Param, RequestError, UnsupportedError
+from jetllama.server.dialects.bodies import FailFastList, LenientInt, RequestBody
 from jetllama.server.dialects.dialect import Json
 from jetllama.server.dialects.fields import note_ignored
-from jetllama.server.dialects.openai.bodies import BasicSampling, OpenAIBody
+from jetllama.server.dialects.sampling_fields import BasicSampling
 
 Content = str | FailFastList[dict[str, Any]]
 Tools = dict[str, Json]  # By name, in the shape of chat completions.
@@ -21,29 +21,29 @@ _WITH_BUILT_IN_SCHEMAS = ("bash_", "text_editor_", "computer_", "memory_", "brow
 _HOSTED_SEARCH = "tool_search_tool"
 
 
-class ToolChoice(OpenAIBody):
+class ToolChoice(RequestBody):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
 
-class ThinkingOptions(OpenAIBody):
+class ThinkingOptions(RequestBody):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
     budget_tokens: LenientInt | None = None  # A target, and no limit. Only `max_tokens` is one.
     display: str | None = None
 
 
-class OutputFormat(OpenAIBody):
+class OutputFormat(RequestBody):
     type: Literal["json_schema"]
     content: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(OpenAIBody):
+class OutputConfig(RequestBody):
     effort: str | None = None
     format: OutputFormat | None = None
 
 
-class Turn(OpenAIBody):
+class Turn(RequestBody):
     role: Literal["user", "assistant", "system"]
     content: Content
     output_config: OutputConfig = OutputConfig()
@@ -55,9 +55,11 @@ def _kind(block: Any) -> str | None:
 
 def _unsupported(block: Any) -> RequestError:
     if _kind(block) in ("text", "tool_use", "tool_result", "thinking", None):
-        return RequestError("`messages` has a block that lacks a field, or is out of its place")
+        return RequestError(
+            Param("messages"), "has a block that lacks a field, or is out of its place"
+        )
     return UnsupportedError(
-        f"`messages` has a block of type {_kind(block):.60}, which is not supported"
+        Param("messages"), f"has a block of type {_kind(block):.60}, which is not supported"
     )
 
 
@@ -125,7 +127,7 @@ def _is_function(tool: Json) -> bool:
     kind = _kind(tool) if tool.get("type") else "custom"
     if str(kind).startswith(_WITH_BUILT_IN_SCHEMAS):
         raise UnsupportedError(
-            f"`tools` has one of type {kind!r:.60}; send it with an `input_schema`"
+            Param("tools"), f"has one of type {kind!r:.60}; send it with an `input_schema`"
         )
     if kind != "custom":
         note_ignored("hosted tool", kind)
@@ -136,7 +138,7 @@ def _as_chat_tool(tool: Json) -> Json:
     return {"type": "function", "function": {**tool, "parameters": tool.get("input_schema")}}
 
 
-class CountBody(OpenAIBody):
+class CountBody(RequestBody):
     """The request of `/v1/messages/count_tokens`."""
 
     model: str | None = None
@@ -178,7 +180,8 @@ class CountBody(OpenAIBody):
         named = [tool for tool in self.tools if choice.name and tool.get("name") == choice.name]
         if not all(map(_is_function, named)):
             raise UnsupportedError(
-                f"`tool_choice` forces the hosted tool {choice.name!r:.60}, which this server cannot run"
+                Param("tool_choice"),
+                f"forces the hosted tool {choice.name!r:.60}, which this server cannot run",
             )
         return _CHOICES.get(choice.type) or {"type": "function", "function": {"name": choice.name}}
 
@@ -206,10 +209,10 @@ class CountBody(OpenAIBody):
         if not any(str(_kind(tool)).startswith(_HOSTED_SEARCH) for tool in self.tools):
             deferred = [tool["name"] for tool in functions if tool.get("defer_loading")]
             conversation = conversation.deferring(deferred)
-        return conversation.answered_in(self.answer_schema)
+        return conversation.with_answer_schema(self.answer_schema)
 
 
-class MessagesBody(BasicSampling, CountBody):
+class MessagesBody(BasicSampling, CountBody):  # type: ignore[misc, valid-type]
     max_tokens: LenientInt
     stream: bool = False
     stop_sequences: FailFastList[str] = Field(default_factory=list)

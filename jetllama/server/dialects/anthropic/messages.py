@@ -1,16 +1,15 @@
 """Anthropic's `/v1/messages`."""
 
 import secrets
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from jetllama.api.params import MAX_STOP_LENGTH, SamplingParams
-from jetllama.chat.events import Event, Text
+from jetllama.api.params import SamplingParams
 from jetllama.errors import JetllamaError, PromptTooLongError
 from jetllama.runtime.answers import Answers
+from jetllama.runtime.input_processor import Query
 from jetllama.server.dialects.anthropic.bodies import MessagesBody
 from jetllama.server.dialects.blocks import Block, BlockDialect, named_frames
-from jetllama.server.dialects.dialect import Json, Query, ServedModel, http_status
+from jetllama.server.dialects.dialect import Json, ServedModel, http_status
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -27,7 +26,6 @@ _ERROR_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
-_LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
 
 
 def _content(block: Block) -> Json:
@@ -57,14 +55,15 @@ class AnthropicMessages(BlockDialect):
         self.body = MessagesBody.parse(data)
         self._served = served
         self._id = f"msg_{secrets.token_hex(12)}"
-        self._last_tokens: deque[int] = deque(maxlen=_LONGEST_CHARACTER * MAX_STOP_LENGTH)
+        self.model = self.body.model
 
     @staticmethod
     def api_key(headers: Mapping[str, str]) -> str:
         return headers.get("x-api-key") or BlockDialect.api_key(headers)
 
-    def field_names(self) -> Mapping[str, str]:
+    def spelling(self) -> Mapping[str, str]:
         return {
+            **super().spelling(),
             "stop": "stop_sequences",
             "json_schema": "output_config.format",
             "prompt": "messages",
@@ -77,36 +76,11 @@ class AnthropicMessages(BlockDialect):
             stop=body.stop_sequences,
             json_schema=body.answer_schema,
         )
-        return Query(
-            prompts=[body.conversation()], params=params, model=body.model, stream=body.stream
-        )
-
-    def payloads(self, events: Sequence[Event], answers: Answers) -> list[Json]:
-        for event in events:
-            if isinstance(event, Text):
-                self._last_tokens += event.token_ids
-        return super().payloads(events, answers)
-
-    def _stop_sequence(self) -> str | None:
-        """The one that the answer's last token completed, if any."""
-        if self.finish is None or self.finish.stopped_by is None:
-            return None
-        tokenizer = self._served.tokenizer
-        label = tokenizer.label(self.finish.stopped_by)
-        if not tokenizer.piece(self.finish.stopped_by):
-            return label if label in self.body.stop_sequences else None
-        *earlier, last = map(tokenizer.piece, self._last_tokens)
-        before = b"".join(earlier)
-        found = []
-        for stop in self.body.stop_sequences:
-            wanted = stop.encode()
-            if (start := (before + last).find(wanted, max(len(before) - len(wanted) + 1, 0))) >= 0:
-                found.append((start + len(wanted), start, stop))
-        return min(found)[2] if found else None
+        return Query(prompts=[body.conversation()], params=params, stream=body.stream)
 
     def _ending(self, answers: Answers) -> Json:
-        stop = self._stop_sequence()
-        reason = "stop_sequence" if stop else self.finish and _REASONS[self.finish.reason]
+        stop = self.stop_reason
+        reason = "stop_sequence" if stop else self.finish_reason and _REASONS[self.finish_reason]
         if reason == "max_tokens" and answers.requests[0].max_tokens < self.body.max_tokens:
             reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": stop}
@@ -143,8 +117,7 @@ class AnthropicMessages(BlockDialect):
     def closed(self, block: Block) -> list[Json]:
         return [{"type": "content_block_stop", "index": block.index}]
 
-    def whole(self, events: Sequence[Event], answers: Answers) -> Json:
-        self.payloads(events, answers)
+    def finished(self, answers: Answers) -> Json:
         return self._message(answers)
 
     def last_frames(self, answers: Answers) -> str:

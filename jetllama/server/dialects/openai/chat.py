@@ -3,34 +3,36 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from jetllama.api.request import Logprob
+from jetllama.api.outputs import Completion, Delta, Logprob
 from jetllama.chat.conversation import Conversation
-from jetllama.chat.events import Arguments, CallStart, Event, Finish, Reasoning, Text
-from jetllama.errors import RequestError
-from jetllama.runtime.answers import Answers, Transcript
-from jetllama.server.dialects.bodies import FailFastList, LenientInt
-from jetllama.server.dialects.dialect import Json, Query, ServedModel
+from jetllama.errors import Param, RequestError
+from jetllama.runtime.answers import Answers
+from jetllama.runtime.input_processor import Query
+from jetllama.server.dialects.bodies import FailFastList, LenientInt, RequestBody
+from jetllama.server.dialects.dialect import Json, ServedModel
 from jetllama.server.dialects.fields import unsupported_fields
-from jetllama.server.dialects.openai.bodies import GenerationBody, OpenAIBody
+from jetllama.server.dialects.openai.bodies import GenerationBody
 from jetllama.server.dialects.openai.envelope import OpenAIDialect, finite
 from jetllama.server.dialects.openai.replies import ChatReply
 
+_NO_TOKENS = Delta(answer=0, token_ids=(), text="")
 
-class ChatMessage(OpenAIBody):
+
+class ChatMessage(RequestBody):
     unsupported = unsupported_fields("function_call", "audio", "prefix", "partial")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | FailFastList[dict[str, Any]] | None = None
-    name: str | None = None  # Templates have a place only for a tool's.
+    name: str | None = None  # Templates show only a tool's name.
     reasoning_content: str | None = None
-    reasoning: str | None = None  # Its other name.
+    reasoning: str | None = None  # Another name for `reasoning_content`.
     tool_calls: FailFastList[dict[str, Any]] | None = None
     tool_call_id: str | None = None
     refusal: str | None = None  # What another model said in place of content.
 
 
-class ConversationFields(OpenAIBody):
-    """Those that go with `messages`. `Conversation.of` checks them, as it does for Python callers."""
+class ConversationFields(RequestBody):
+    """The fields that go with `messages`. `Conversation.of` checks them, as it does for Python callers."""
 
     tools: FailFastList[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
@@ -71,12 +73,12 @@ class OpenAIChat(OpenAIDialect):
         self.body = ChatBody.parse(data)
         super().__init__(served, self.body.model)
         if self.body.top_logprobs and not self.body.logprobs:
-            raise RequestError("`top_logprobs` needs `logprobs` to be true", field="top_logprobs")
+            raise RequestError(Param("top_logprobs"), "needs `logprobs` to be true")
         self._begun: set[int] = set()  # The answers whose role has been sent.
         self._described_prompt = False
 
-    def field_names(self) -> Mapping[str, str]:
-        names = {**super().field_names(), "prompt": "messages", "logprobs": "top_logprobs"}
+    def spelling(self) -> Mapping[str, str]:
+        names = {**super().spelling(), "prompt": "messages", "logprobs": "top_logprobs"}
         if self.body.max_completion_tokens is not None:
             names["max_tokens"] = "max_completion_tokens"
         return names
@@ -92,71 +94,49 @@ class OpenAIChat(OpenAIDialect):
         conversation = body.conversation(
             body.messages, add_special_tokens=bool(body.add_special_tokens)
         )
-        return Query(prompts=[conversation], params=params, model=body.model, stream=body.stream)
+        return Query([conversation], params, stream=body.stream)
 
     @property
     def has_logprobs(self) -> bool:
         return self.body.logprobs
 
-    def once(self, answers: Answers) -> Json:
+    def fields_sent_once(self, answers: Answers) -> Json:
         if self._described_prompt:
             return {}
         self._described_prompt = True
-        return self.about_prompt(answers.requests[0])
+        return self.about_prompt(answers.requests[0], answers)
 
-    def choices(self, events: Sequence[Event], answers: Answers) -> list[Json]:
-        if not self.body.stream:
-            return self._whole_choices(events)
-        is_parsed = answers.requests[0].framing is not None
-        shows_tokens = self.body.logprobs or self.body.return_token_ids
-        return [
-            self._chunk_choice(event)
-            for event in events
-            if not (is_parsed and isinstance(event, Text) and not event.text and not shows_tokens)
-        ]
+    def whole_choice(self, answer: int, completion: Completion, answers: Answers) -> Json:
+        message = completion.message
+        if completion.tool_calls and not completion.text:
+            message["content"] = None
+        return self._choice(answer, {"message": message}, completion, completion.finish_reason)
 
-    def _whole_choices(self, events: Sequence[Event]) -> list[Json]:
-        transcript = Transcript()
-        transcript.add(events)
+    def streamed_choices(self, delta: Delta, answers: Answers) -> list[Json]:
+        """Each part has a chunk of its own. Some clients drop the text of one that has a reason."""
         choices = []
-        for answer, whole in transcript.completions.items():
-            message = whole.message
-            if whole.tool_calls and not whole.text:
-                message["content"] = None
-            text = Text(answer, whole.text, whole.token_ids, whole.logprobs)
-            choices.append(self._choice(text, {"message": message}, whole.finish_reason))
+
+        def add(part: Json, tokens: Delta = _NO_TOKENS, reason: str | None = None) -> None:
+            role = {} if delta.answer in self._begun else {"role": "assistant"}
+            self._begun.add(delta.answer)
+            choices.append(self._choice(delta.answer, {"delta": role | part}, tokens, reason))
+
+        if delta.reasoning_content:
+            add({"reasoning_content": delta.reasoning_content})
+        is_only_text = answers.requests[0].answer_format is None
+        if delta.text or is_only_text or self.body.logprobs or self.body.return_token_ids:
+            add({"content": delta.text}, delta)
+        for call in delta.tool_calls:
+            add({"tool_calls": [call]})
+        if delta.finish_reason is not None:
+            add({"content": ""}, reason=delta.finish_reason)
         return choices
 
-    def _chunk_choice(self, event: Event) -> Json:
-        """Some clients drop the text of a chunk that has a reason, so the reason goes alone."""
-        delta: Json = {} if event.answer in self._begun else {"role": "assistant"}
-        self._begun.add(event.answer)
-        match event:
-            case Text():
-                return self._choice(event, {"delta": delta | {"content": event.text}}, None)
-            case Reasoning():
-                delta["reasoning_content"] = event.text
-            case CallStart():
-                function = {"name": event.name, "arguments": ""}
-                call = {
-                    "index": event.number,
-                    "id": event.id,
-                    "type": "function",
-                    "function": function,
-                }
-                delta["tool_calls"] = [call]
-            case Arguments():
-                delta["tool_calls"] = [
-                    {"index": event.number, "function": {"arguments": event.text}}
-                ]
-            case Finish():
-                delta["content"] = ""
-        reason = event.reason if isinstance(event, Finish) else None
-        return self._choice(Text(event.answer, "", (), ()), {"delta": delta}, reason)
-
-    def _choice(self, tokens: Text, content: Json, reason: str | None) -> Json:
+    def _choice(
+        self, answer: int, content: Json, tokens: Delta | Completion, reason: str | None
+    ) -> Json:
         return {
-            "index": tokens.answer,
+            "index": answer,
             **content,
             "logprobs": self._logprobs(tokens.logprobs) if self.body.logprobs else None,
             "finish_reason": reason,

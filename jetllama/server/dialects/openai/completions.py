@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jetllama.api.request import Logprob
-from jetllama.chat.events import Event, Finish, Text
-from jetllama.errors import RequestError
+from jetllama.api.outputs import Completion, Delta, Logprob
+from jetllama.errors import Param, RequestError
 from jetllama.runtime.answers import Answers
+from jetllama.runtime.input_processor import Query
 from jetllama.server.dialects.bodies import FailFastList, LenientInt
-from jetllama.server.dialects.dialect import Json, Query, ServedModel
+from jetllama.server.dialects.dialect import Json, ServedModel
 from jetllama.server.dialects.openai.bodies import GenerationBody
 from jetllama.server.dialects.openai.envelope import OpenAIDialect, finite
 from jetllama.server.dialects.openai.replies import CompletionReply
@@ -47,9 +47,9 @@ class OpenAICompletions(OpenAIDialect):
         self._begun: set[int] = set()  # The answers that have had their first text.
         self._offsets: dict[int, int] = {}  # Where each answer's next token starts in its text.
 
-    def field_names(self) -> Mapping[str, str]:
+    def spelling(self) -> Mapping[str, str]:
         echoed = {"prompt_logprobs": "logprobs"} if self.body.prompt_logprobs is None else {}
-        return {**super().field_names(), **echoed}
+        return {**super().spelling(), **echoed}
 
     def query(self) -> Query:
         body = self.body
@@ -58,62 +58,56 @@ class OpenAICompletions(OpenAIDialect):
         params = body.params(self.defaults, **own)
         if len(self._prompts) > MAX_PROMPTS:
             raise RequestError(
-                f"`prompt` has {len(self._prompts)} prompts, and the limit is {MAX_PROMPTS}",
-                field="prompt",
+                Param("prompt"), f"has {len(self._prompts)} prompts, and the limit is {MAX_PROMPTS}"
             )
         return Query(
             prompts=self._prompts,
             params=params,
-            model=body.model,
             stream=body.stream,
             echo=body.echo,
-            bos=body.add_special_tokens is not False,
+            add_bos=body.add_special_tokens is not False,
         )
 
     @property
     def has_logprobs(self) -> bool:
         return self.body.logprobs is not None
 
-    def choices(self, events: Sequence[Event], answers: Answers) -> list[Json]:
-        choices = []
-        for event in events:
-            if isinstance(event, Text):
-                choices.append(self._choice(event, answers))
-            elif isinstance(event, Finish):
-                choices[-1]["finish_reason"] = event.reason
-        return choices
+    def whole_choice(self, answer: int, completion: Completion, answers: Answers) -> Json:
+        return self._choice(answer, completion, answers)
 
-    def _choice(self, event: Text, answers: Answers) -> Json:
-        extras: Json = {"token_ids": list(event.token_ids)} if self.body.return_token_ids else {}
-        is_first = event.answer not in self._begun
-        if is_first:
-            self._begun.add(event.answer)
-            extras |= self.about_prompt(answers.requests[answers.request_number(event.answer)])
+    def streamed_choices(self, delta: Delta, answers: Answers) -> list[Json]:
+        return [self._choice(delta.answer, delta, answers)]
+
+    def _choice(self, answer: int, part: Delta | Completion, answers: Answers) -> Json:
+        extras: Json = {"token_ids": list(part.token_ids)} if self.body.return_token_ids else {}
+        text, entries = part.text, part.logprobs
+        is_first = answer not in self._begun
         echoes = self.body.echo and is_first
+        if is_first:
+            self._begun.add(answer)
+            extras |= self.about_prompt(answers.requests[answers.request_number(answer)], answers)
         if echoes:
-            event = self._after_prompt(event, answers)
+            prompt, prompt_entries = self._echo(answers.request_number(answer), answers)
+            text, entries = prompt + text, [*prompt_entries, *entries]
         return {
-            "index": event.answer,
-            "text": event.text,
-            "logprobs": None if self.body.logprobs is None else self._logprobs(event, echoes),
-            "finish_reason": None,
+            "index": answer,
+            "text": text,
+            "logprobs": self._logprobs(answer, text, entries, echoes)
+            if self.has_logprobs
+            else None,
+            "finish_reason": part.finish_reason,
             **extras,
         }
 
-    def _after_prompt(self, event: Text, answers: Answers) -> Text:
-        """An answer's first text, with its prompt's text and logprobs put in front."""
-        number = answers.request_number(event.answer)
+    def _echo(self, number: int, answers: Answers) -> tuple[str, list[Logprob]]:
+        """The text and the logprobs of one of the prompts."""
         request = answers.requests[number]
         if not isinstance(self._prompts[number], str):  # It is decoded once, for all its answers.
             self._prompts[number] = self.tokenizer.decode(self._prompts[number])
         unscored = Logprob(token=request.prompt[0], logprob=0, top={})
-        return event._replace(
-            text=self._prompts[number] + event.text,
-            logprobs=[unscored, *request.prompt_logprobs, *event.logprobs],
-        )
+        return self._prompts[number], [unscored, *answers.progress[request].prefill.prompt_logprobs]
 
-    def _logprobs(self, event: Text, echoes: bool) -> Json:
-        entries = event.logprobs
+    def _logprobs(self, answer: int, text: str, entries: Sequence[Logprob], echoes: bool) -> Json:
         scores: list[float | None] = [finite(entry.logprob) for entry in entries]
         tops: list[Json | None] = [self._top(entry) for entry in entries]
         if echoes:
@@ -122,7 +116,7 @@ class OpenAICompletions(OpenAIDialect):
             "tokens": [self.tokenizer.label(entry.token) for entry in entries],
             "token_logprobs": scores,
             "top_logprobs": tops,
-            "text_offset": self._text_offsets(event, echoes),
+            "text_offset": self._text_offsets(answer, text, entries, echoes),
         }
 
     def _top(self, entry: Logprob) -> Json:
@@ -130,21 +124,23 @@ class OpenAICompletions(OpenAIDialect):
         scores = {**entry.top, entry.token: entry.logprob}
         return {self.tokenizer.label(token): finite(score) for token, score in scores.items()}
 
-    def _text_offsets(self, event: Text, echoes: bool) -> list[int]:
+    def _text_offsets(
+        self, answer: int, text: str, entries: Sequence[Logprob], echoes: bool
+    ) -> list[int]:
         """Where each token starts in the answer's whole text, in characters."""
         tokenizer = self.tokenizer
         offsets = []
-        at = self._offsets.get(event.answer, 0)
-        for entry in event.logprobs:
+        at = self._offsets.get(answer, 0)
+        for entry in entries:
             offsets.append(at)
             piece = tokenizer.piece(entry.token)
             # Encoding may put a space before the prompt, and after each special token in it.
-            if echoes and tokenizer.adds_space and not event.text.startswith(" ", at):
+            if echoes and tokenizer.adds_space and not text.startswith(" ", at):
                 piece = piece.removeprefix(b" ")
             if echoes and not piece:  # A special token takes room if it was typed in the prompt.
                 name = tokenizer.label(entry.token)
-                if event.text.startswith(name, at):
+                if text.startswith(name, at):
                     at += len(name)
             at += _characters_begun(piece)
-        self._offsets[event.answer] = at
+        self._offsets[answer] = at
         return offsets

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from json.encoder import encode_basestring_ascii as _quoted
 from typing import ClassVar
 
-from jetllama.api.request import Logprob, Request
-from jetllama.chat.events import Event, Text
+from jetllama.api.outputs import Completion, Delta, Logprob
+from jetllama.api.request import Request
 from jetllama.errors import JetllamaError, PromptTooLongError
 from jetllama.runtime.answers import Answers
 from jetllama.server.dialects.dialect import HttpDialect, Json, ServedModel, http_status
@@ -61,7 +61,8 @@ class OpenAIDialect(HttpDialect):
     def __init__(self, served: ServedModel, model: str | None) -> None:
         self.tokenizer = served.tokenizer
         self.defaults = served.defaults
-        # An answer's later chunks differ only in their text. These are what goes around it.
+        self.model = model
+        # An answer's later chunks differ only in their text. These are what goes before and after it.
         self._templates: dict[int, tuple[str, str]] = {}
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
@@ -72,19 +73,24 @@ class OpenAIDialect(HttpDialect):
     @property
     @abstractmethod
     def has_logprobs(self) -> bool:
-        """Whether the body asks for them."""
+        """Whether the body asks for logprobs."""
 
     @abstractmethod
-    def choices(self, events: Sequence[Event], answers: Answers) -> list[Json]:
-        """The entries of `choices` for these events, whole or streamed as the body asks."""
+    def whole_choice(self, answer: int, completion: Completion, answers: Answers) -> Json:
+        """An entry of `choices`, in a reply that is not streamed."""
 
-    def about_prompt(self, request: Request) -> Json:
+    @abstractmethod
+    def streamed_choices(self, delta: Delta, answers: Answers) -> list[Json]:
+        """The entry of `choices` in each chunk that is sent for a delta."""
+
+    def about_prompt(self, request: Request, answers: Answers) -> Json:
         """vLLM's fields for the prompt's tokens and their logprobs, where they were asked for."""
         fields: Json = {}
         if self.body.return_token_ids:
             fields["prompt_token_ids"] = request.prompt
         if self.body.prompt_logprobs is not None:
-            fields["prompt_logprobs"] = [None, *map(self._ranked, request.prompt_logprobs)]
+            scored = answers.progress[request].prefill.prompt_logprobs
+            fields["prompt_logprobs"] = [None, *map(self._ranked, scored)]
         return fields
 
     def _ranked(self, entry: Logprob) -> Json:
@@ -99,51 +105,46 @@ class OpenAIDialect(HttpDialect):
             for token, logprob in {entry.token: entry.logprob, **entry.top}.items()
         }
 
-    def field_names(self) -> Mapping[str, str]:
-        return {"json_schema": "response_format"}
+    def spelling(self) -> Mapping[str, str]:
+        return {**super().spelling(), "json_schema": "response_format"}
 
-    def whole(self, events: Sequence[Event], answers: Answers) -> Json:
+    def whole(self, completions: Sequence[Completion], answers: Answers) -> Json:
         return {
             **self._head,
             "object": self.whole_object,
-            "choices": self.choices(events, answers),
+            "choices": [self.whole_choice(*each, answers) for each in enumerate(completions)],
             "usage": _usage(answers),
-            **self.once(answers),
+            **self.fields_sent_once(answers),
         }
 
-    def frames(self, events: Sequence[Event], answers: Answers) -> str:
-        templates = self._templates
+    def frames(self, deltas: Sequence[Delta], answers: Answers) -> str:
         parts: list[str] = []
-        for event in events:
-            if not (isinstance(event, Text) and event.answer in templates):
-                return self._frames_in_full(events, answers)
-            before, after = templates[event.answer]
-            parts += (before, _quoted(event.text), after)
+        for delta in deltas:
+            template = self._templates.get(delta.answer)
+            has_more = delta.finish_reason or delta.reasoning_content or delta.tool_calls
+            if template and delta.text and not has_more:
+                parts += (template[0], _quoted(delta.text), template[1])
+                continue
+            parts.append(self._chunks(delta, answers))
+            only_text_varies = not (self.has_logprobs or self.body.return_token_ids)
+            if not template and only_text_varies and parts[-1]:  # The answer has now begun.
+                sample = self._chunks(Delta(delta.answer, (), _STAND_IN), answers)
+                before, _, after = sample.rpartition(_quoted(_STAND_IN))
+                self._templates[delta.answer] = (before, after)
         return "".join(parts)
 
-    def _frames_in_full(self, events: Sequence[Event], answers: Answers) -> str:
-        """Encodes every chunk afresh, and makes a template for each answer that has now begun."""
-        frames = self._chunks(events, answers)
-        only_text_varies = not (self.has_logprobs or self.body.return_token_ids)
-        if only_text_varies and answers.requests[0].framing is None:
-            for answer in {event.answer for event in events} - self._templates.keys():
-                sample = self._chunks([Text(answer, _STAND_IN, (), ())], answers)
-                before, _, after = sample.rpartition(_quoted(_STAND_IN))
-                self._templates[answer] = (before, after)
-        return frames
-
-    def _chunks(self, events: Sequence[Event], answers: Answers) -> str:
+    def _chunks(self, delta: Delta, answers: Answers) -> str:
         # In a stream that will end with a chunk of usage, the other chunks have a null one.
         usage = {"usage": None} if self.body.stream_options.include_usage else {}
         chunks = [
             {**self._head, "object": self.chunk_object, "choices": [choice], **usage}
-            for choice in self.choices(events, answers)
+            for choice in self.streamed_choices(delta, answers)
         ]
         if chunks:
-            chunks[0] |= self.once(answers)
+            chunks[0] |= self.fields_sent_once(answers)
         return "".join(map(_frame, chunks))
 
-    def once(self, answers: Answers) -> Json:
+    def fields_sent_once(self, answers: Answers) -> Json:
         """Fields beside `choices` that are sent once: in the reply, or in the first chunk."""
         return {}
 

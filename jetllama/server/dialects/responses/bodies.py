@@ -7,17 +7,18 @@ from pydantic import Field
 
 from jetllama.chat.conversation import left_out_note
 from jetllama.chat.tools import describe_loaded
-from jetllama.errors import RequestError, UnsupportedError
-from jetllama.server.dialects.bodies import FailFastList, LenientInt
+from jetllama.errors import Param, RequestError, UnsupportedError
+from jetllama.server.dialects.bodies import FailFastList, LenientInt, RequestBody
 from jetllama.server.dialects.dialect import Json
 from jetllama.server.dialects.fields import note_ignored
-from jetllama.server.dialects.openai.bodies import BasicSampling, NamedSchema, OpenAIBody
+from jetllama.server.dialects.openai.bodies import NamedSchema
 from jetllama.server.dialects.responses.tools import (
     CUSTOM_INPUT,
     TOOL_SEARCH,
     function_name,
     offered_tools,
 )
+from jetllama.server.dialects.sampling_fields import BasicSampling
 
 # Records of what a hosted tool did, in a conversation that began at another server.
 _HOSTED_ITEMS = (
@@ -39,17 +40,17 @@ class TextFormat(NamedSchema):
         return self.model_dump(by_alias=True) | {"name": self.name or "", "strict": True}
 
 
-class TextOptions(OpenAIBody):
+class TextOptions(RequestBody):
     format: TextFormat = TextFormat()
 
 
-class ReasoningOptions(OpenAIBody):
+class ReasoningOptions(RequestBody):
     effort: str | None = None
     summary: str | None = None  # The reasoning itself is given instead.
     context: str | None = None  # The template decides which past reasoning is shown.
 
 
-class ResponsesBody(BasicSampling):
+class ResponsesBody(BasicSampling):  # type: ignore[misc, valid-type]
     model: str | None = None
     input: str | FailFastList[dict[str, Any]] = ""
     instructions: str | None = None
@@ -57,7 +58,7 @@ class ResponsesBody(BasicSampling):
     store: bool = True
     metadata: dict[str, Any] = Field(default_factory=dict)
     stream: bool = False
-    stream_options: OpenAIBody | None = None
+    stream_options: RequestBody | None = None
     tools: FailFastList[dict[str, Any]] = Field(default_factory=list)
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
@@ -92,7 +93,9 @@ def _text_of(content: Any, *, in_result: bool = False) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
-        raise RequestError("`input` has content that is neither a string nor a list of parts")
+        raise RequestError(
+            Param("input"), "has content that is neither a string nor a list of parts"
+        )
     texts = []
     for part in content:
         match part:
@@ -105,10 +108,10 @@ def _text_of(content: Any, *, in_result: bool = False) -> str:
                 texts.append(left_out_note(kind))
             case {"type": str(kind)}:
                 raise UnsupportedError(
-                    f"`input` has a part of type {kind[:60]}; only text is supported"
+                    Param("input"), f"has a part of type {kind[:60]}; only text is supported"
                 )
             case _:
-                raise RequestError("`input` has a part with no `type`")
+                raise RequestError(Param("input"), "has a part with no `type`")
     return "\n".join(texts)
 
 
@@ -159,9 +162,11 @@ def as_messages(items: Iterable[Json]) -> list[Json]:
             case _ if kind in _NOT_SAID:
                 pass
             case _ if kind.startswith(("message", "agent_message", "function_call", "custom_tool")):
-                raise RequestError(f"`input` has an item of type {kind:.60} that lacks a field")
+                raise RequestError(
+                    Param("input"), f"has an item of type {kind:.60} that lacks a field"
+                )
             case _:
                 raise UnsupportedError(
-                    f"`input` has an item of type {kind:.60}, which is not supported"
+                    Param("input"), f"has an item of type {kind:.60}, which is not supported"
                 )
     return messages

@@ -2,17 +2,17 @@
 
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import count
 
 from jetllama.api.params import SamplingParams
 from jetllama.chat.conversation import Conversation
-from jetllama.chat.events import Event
-from jetllama.errors import JetllamaError, NotFoundError, RequestError, UnsupportedError
+from jetllama.errors import JetllamaError, NotFoundError, Param, RequestError, UnsupportedError
 from jetllama.runtime.answers import Answers
+from jetllama.runtime.input_processor import Query
 from jetllama.server.dialects.blocks import Block, BlockDialect, named_frames
-from jetllama.server.dialects.dialect import Json, Query, ServedModel
+from jetllama.server.dialects.dialect import Json, ServedModel
 from jetllama.server.dialects.openai.envelope import OpenAIDialect
 from jetllama.server.dialects.responses.bodies import ResponsesBody, as_messages, effort_of
 from jetllama.server.dialects.responses.tools import (
@@ -61,6 +61,7 @@ class Responses(BlockDialect):
     def __init__(self, data: bytes, served: ServedModel) -> None:
         super().__init__()
         self.body = ResponsesBody.parse(data)
+        self.model = self.body.model
         self._served = served
         self._id = f"resp_{secrets.token_hex(24)}"
         self._item_key = secrets.token_hex(12)
@@ -69,7 +70,7 @@ class Responses(BlockDialect):
         self._has_announced = False
         if "message.output_text.logprobs" in self.body.include:
             raise UnsupportedError(
-                "`include` asks for logprobs; use /v1/chat/completions for those"
+                Param("include"), "asks for logprobs; use /v1/chat/completions for those"
             )
         self._inputs = [*self._earlier_items(), *self._new_items()]
         self._tools = all_tools(self.body.tools, self._inputs)
@@ -83,7 +84,8 @@ class Responses(BlockDialect):
             items = self._served.responses.conversation(self.body.previous_response_id)
         except NotFoundError:
             raise UnknownResponseError(
-                "`previous_response_id` is not one that this server still has; send the whole `input`"
+                Param("previous_response_id"),
+                "is not one that this server still has; send the whole `input`",
             ) from None
         return [
             each for each in items if not ("call_id" in each and each.get("status") == "incomplete")
@@ -99,13 +101,14 @@ class Responses(BlockDialect):
                 yield self._served.responses.item(str(item.get("id"))) if is_reference else item
             except NotFoundError:
                 raise NotFoundError(
-                    f"`input` refers to the item {item.get('id')!r:.80}, which this server does not "
-                    "have; send the item itself"
+                    Param("input"),
+                    f"refers to the item {item.get('id')!r:.80}, which this server does not "
+                    "have; send the item itself",
                 ) from None
 
-    def field_names(self) -> Mapping[str, str]:
+    def spelling(self) -> Mapping[str, str]:
         names = {"max_tokens": "max_output_tokens", "json_schema": "text.format"}
-        return names | {"messages": "input", "prompt": "input"}
+        return {**super().spelling(), **names} | {"messages": "input", "prompt": "input"}
 
     def conversation(self) -> Conversation:
         body = self.body
@@ -119,7 +122,7 @@ class Responses(BlockDialect):
             reasoning_effort=effort_of(body, self._inputs),
         )
         deferred = deferred_names(self._tools)
-        return conversation.deferring(deferred).answered_in(body.text.format.as_schema())
+        return conversation.deferring(deferred).with_answer_schema(body.text.format.as_schema())
 
     @cached_property
     def _params(self) -> SamplingParams:
@@ -130,15 +133,13 @@ class Responses(BlockDialect):
         )
 
     def query(self) -> Query:
-        body = self.body
-        prompts = [self.conversation()]
-        return Query(prompts=prompts, params=self._params, model=body.model, stream=body.stream)
+        return Query([self.conversation()], self._params, stream=self.body.stream)
 
     def _event(self, kind: str, **fields: object) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
     def _kind(self, block: Block) -> str:
-        """For a call, the kind of its tool."""
+        """A call has the kind of its tool."""
         return self._by_function[block.name].kind if block.kind == "call" else block.kind
 
     def _item_id(self, block: Block) -> str:
@@ -249,7 +250,7 @@ class Responses(BlockDialect):
             ]
         return [*events, self._event("output_item.done", output_index=block.index, item=item)]
 
-    def _finished(self, answers: Answers) -> Json:
+    def finished(self, answers: Answers) -> Json:
         """The response, which is stored before the client can have seen it end."""
         counts = answers.usage()
         usage = {
@@ -262,7 +263,7 @@ class Responses(BlockDialect):
             "output_tokens_details": {"reasoning_tokens": counts.reasoning_tokens},
             "total_tokens": counts.prompt_tokens + counts.answer_tokens,
         }
-        if self.finish and self.finish.reason == "length":
+        if self.finish_reason == "length":
             details = {"reason": "max_output_tokens"}
             response = self._response("incomplete", usage=usage, incomplete_details=details)
         else:
@@ -271,12 +272,8 @@ class Responses(BlockDialect):
             self._served.responses.put(response, self._inputs)
         return response
 
-    def whole(self, events: Sequence[Event], answers: Answers) -> Json:
-        self.payloads(events, answers)
-        return self._finished(answers)
-
     def last_frames(self, answers: Answers) -> str:
-        response = self._finished(answers)
+        response = self.finished(answers)
         return named_frames([self._event(response["status"], response=response)])
 
     def error_frames(self, error: JetllamaError) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jetllama.errors import RequestError, UnsupportedError
+from jetllama.errors import Param, RequestError, UnsupportedError
 from jetllama.server.dialects.dialect import Json
 from jetllama.server.dialects.fields import note_ignored
 
@@ -56,7 +56,7 @@ def _in_namespace(namespace: Json) -> Iterator[OfferedTool]:
 def offered_tools(tools: Any) -> Iterator[OfferedTool]:
     """A hosted tool is left out, since only the vendor's servers could run it."""
     if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
-        raise RequestError("`tools` must be a list of objects")
+        raise RequestError(Param("tools"), "must be a list of objects")
     for tool in tools:
         kind = str(tool.get("type", "function"))
         if kind == "namespace":
@@ -69,12 +69,14 @@ def offered_tools(tools: Any) -> Iterator[OfferedTool]:
         elif kind == TOOL_SEARCH and tool.get("execution") == "client":
             function = {**tool, "name": TOOL_SEARCH}
         elif kind.startswith(_WITH_BUILT_IN_SCHEMAS):
-            raise UnsupportedError(f"`tools` has one of type {kind!r:.60}; send it as a function")
+            raise UnsupportedError(
+                Param("tools"), f"has one of type {kind!r:.60}; send it as a function"
+            )
         else:
             note_ignored("hosted tool", kind)
             continue
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-            raise RequestError("`tools` needs a `name` for each function")
+            raise RequestError(Param("tools"), "needs a `name` for each function")
         yield OfferedTool(kind, function["name"], None, function, bool(tool.get("defer_loading")))
 
 
@@ -126,7 +128,8 @@ def chat_tool_choice(choice: str | Json, tools: Sequence[OfferedTool]) -> str | 
     if named_tool := _named(choice, tools):
         return named_tool
     raise UnsupportedError(
-        f"`tool_choice` forces a tool of type {choice.get('type')!r:.60}, which this server cannot run"
+        Param("tool_choice"),
+        f"forces a tool of type {choice.get('type')!r:.60}, which this server cannot run",
     )
 
 
