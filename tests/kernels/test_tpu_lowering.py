@@ -1,7 +1,8 @@
 """Whole steps at real widths, lowered for a TPU. This needs no libtpu.
 
-Lowering checks each kernel's blocks and operations, which the interpreter does not. Only libtpu can
-go on to check layouts and memory, as tests/analysis/test_plan.py has it do.
+Lowering checks each kernel's blocks and operations, which the interpreter does not, and shows which
+buffers are updated in place. Only libtpu can go on to check layouts and memory, as
+tests/analysis/test_plan.py has it do.
 """
 
 import re
@@ -25,11 +26,13 @@ ATTENTION_KERNELS = {"write_pages", "decode_attention", "prefill_attention"}
 
 @pytest.fixture(autouse=True)
 def lower_for_tpu(monkeypatch):
-    def lower(function, arguments, *_):
-        return jax.jit(function).trace(*arguments).lower(lowering_platforms=("tpu",))
-
-    monkeypatch.setattr(programs, "_lower", lower)
-    monkeypatch.setattr(programs, "_alternating", lambda layout: None)
+    """Changes the target platform, and leaves the programs' donation and shardings as they are."""
+    lower = jax.stages.Traced.lower
+    monkeypatch.setattr(
+        jax.stages.Traced, "lower", lambda traced: lower(traced, lowering_platforms=("tpu",))
+    )
+    # Choosing compiler options takes real devices, and lowering does not use the options.
+    monkeypatch.setattr(programs, "_tpu_compiler_options", lambda layout: None)
 
 
 def one_layer(model, size):
@@ -37,7 +40,8 @@ def one_layer(model, size):
 
 
 def on_v5e_8(model, imported=None, **flags):
-    config = EngineConfig(batch_size=64, max_cache_length=2048, quantize_kv_cache=True, **flags)
+    flags = {"quantize_kv_cache": True, **flags}
+    config = EngineConfig(batch_size=64, max_cache_length=2048, **flags)
     layout = Layout.of(config, model, None, jax.devices(), imported)
     mesh = AbstractMesh((layout.partition.devices,), layout.mesh.axis_names, abstract_device=V5E)
     return replace(layout, mesh=mesh, backend=TpuBackend(layout.backend.dtype), page_size=128)
@@ -48,6 +52,35 @@ def kernels_of(layout, tokens):
     step = programs.lower_forward(layout, tokens).as_text()
     step += programs.lower_sample(layout, layout.sample_rows).as_text()
     return set(re.findall(r'kernel_name = "(\w+)"', step))
+
+
+def aliased_results(lowered):
+    """The indices of the results that reuse a donated argument's buffer, in argument order."""
+    return [int(index) for index in re.findall(r"tf\.aliasing_output = (\d+)", lowered.as_text())]
+
+
+@pytest.mark.parametrize("int8", [False, True], ids=["bf16", "int8"])
+def test_the_forward_pass_updates_the_kv_cache_in_place(int8):
+    layout = on_v5e_8(replace(find_preset("llama-3", "8b"), layers=2), quantize_kv_cache=int8)
+    lowered = programs.lower_forward(layout, 64)
+    arrays_per_layer = 2 if int8 else 1  # An int8 cache has scales too.
+
+    (weights, kv_cache, *_), _ = lowered.args_info
+    assert [leaf.donated for leaf in jax.tree.leaves(kv_cache)] == [True] * 2 * arrays_per_layer
+    assert not any(leaf.donated for leaf in weights)
+    # The results are each layer's KV cache, and then the hidden states.
+    assert aliased_results(lowered) == list(range(2 * arrays_per_layer + 1))
+
+    # The layers share one write kernel. Its results must alias its last operands, the KV cache.
+    (write,) = [line for line in lowered.as_text().splitlines() if '"write_pages"' in line]
+    operands = re.search(r"@tpu_custom_call\((.*?)\)", write)[1].split(",")
+    aliased = [int(index) for index in re.findall(r"operand_index = (\d+)", write)]
+    assert aliased == list(range(len(operands)))[-arrays_per_layer:]
+
+
+def test_copying_a_page_updates_the_kv_cache_in_place():
+    lowered = programs.lower_copy_page(on_v5e_8(one_layer("llama-3", "8b")), 0)
+    assert aliased_results(lowered) == [0, 1]  # The int8 values, and their scales.
 
 
 @pytest.mark.parametrize(("model", "size"), [("gemma-3", "4b"), ("gpt-j", "6b")])
