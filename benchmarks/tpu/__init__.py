@@ -1,1 +1,1 @@
-"""Counts from the TPU compiler. These need libtpu, and no TPU."""
+"""Benchmarks that count with the TPU compiler. They need libtpu, and no TPU."""

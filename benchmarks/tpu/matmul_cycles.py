@@ -25,13 +25,13 @@ class MatmulFlags:
     topology: str = option("v5e-8", "A v5e or v6e slice, of which one chip is used.")
     scheme: str = option(
         INT4_BLOCKWISE.name,
-        "The weight's.",
+        "The weight's quantization scheme.",
         among=tuple(name for name in SCHEMES if SCHEMES[name].block),
     )
-    rows: int = option(8, "Of x: the tokens in a step.", least=1)
-    columns: int = option(4096, "Of x: the weight's inputs.", least=1)
+    rows: int = option(8, "The rows of x: the tokens in a step.", least=1)
+    columns: int = option(4096, "The columns of x: the weight's inputs.", least=1)
     channels: int = option(3584, "The weight's outputs.", least=1)
-    dma_latency: float = option(0.5, "In microseconds. It is an assumption: vary it.", least=0.0)
+    dma_latency: float = option(0.5, "The assumed DMA latency in microseconds; vary it.", least=0.0)
     outline: bool = option(False, "Print the kernel's loops too, on standard error.")
 
     def __post_init__(self) -> None:

@@ -19,7 +19,7 @@ def main() -> None:
     stay_on_cpu()
     heading = (
         "Model|Slice|Batch|Weights, GiB|Cache, GiB|Temporaries, MiB: decode / prefill / sampling|"
-        "All-reduces|Pool copies, dequantized weights, gathers|Largest batch|Ceiling, tokens/s"
+        "All-reduces|KV cache copies, dequantized weights, gathers|Largest batch|Ceiling, tokens/s"
     )
     rows = [heading.split("|")]
     for model, size, topology, batch, int8 in CONFIGURATIONS:

@@ -24,14 +24,14 @@ class CountFlags:
     context: int = option(
         1024, "Lengths spread evenly from half to 1.5 times this; 0 for no decoding.", least=0
     )
-    prefill_tokens: int = option(0, "A prompt in the same step, in one of the slots.", least=0)
-    dma_latency: float = option(0.5, "In microseconds. It is an assumption: vary it.", least=0.0)
+    prefill_tokens: int = option(0, "The length of a prompt prefilled in the same step.", least=0)
+    dma_latency: float = option(0.5, "The assumed DMA latency in microseconds; vary it.", least=0.0)
     sampling: str = option(
         "temperature",
         "What the requests ask for. `truncated` adds top-k and a top-p of 0.9 to a temperature.",
         among=("none", "greedy", "temperature", "truncated"),
     )
-    layers: int | None = option(None, "Cut the model to this many, which compiles sooner.", least=1)
+    layers: int | None = option(None, "Keep only this many layers, to compile sooner.", least=1)
     peer: str | None = option(None, "An unzipped tpu-inference wheel, to count vLLM's kernels.")
     outline: bool = option(False, "Print each kernel's loops and the costliest instructions.")
 
@@ -56,12 +56,12 @@ def count(engine: EngineConfig, flags: CountFlags, output: OutputFlags, dumps: P
     from benchmarks.tpu.cycles.step import Step
     from jetllama.engine.loading.model_loader import ModelLoader
 
-    source = ModelLoader.open(replace(engine, random_weights=engine.checkpoint_path is None))
-    model = source.checkpoint.config
+    loader = ModelLoader.open(replace(engine, random_weights=engine.checkpoint_path is None))
+    model = loader.checkpoint.config
     step = Step.of(
         engine,
         replace(model, layers=flags.layers or model.layers),
-        source.checkpoint.scheme,
+        loader.checkpoint.scheme,
         topology=flags.topology,
         context=flags.context,
         prompt=flags.prefill_tokens,

@@ -1,4 +1,4 @@
-"""What a model asks of a device. The methods run inside `shard_map`, on one device's share."""
+"""The operations that a model needs. They run inside `shard_map`, on one device's shard."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,19 +18,19 @@ PackedMatrix: TypeAlias = Any  # A pytree that only the backend which packed it 
 
 
 class LowRank(struct.PyTreeNode):
-    """Every loaded adapter's factors for one matmul, whose result is several projections side by side.
+    """The LoRA A and B matrices of every loaded adapter, for one matmul of fused projections.
 
     A lower rank is padded with zeros, and so is a projection that an adapter leaves alone.
     """
 
-    a: Leaf  # [places, projections, rank, in]
-    b: Leaf  # [places, rank, out]: each column meets its own projection's part of `a`.
-    widths: tuple[int, ...] = struct.field(pytree_node=False)  # Of the projections.
+    a: Leaf  # [lora_slots, projections, rank, in]
+    b: Leaf  # [lora_slots, rank, out]: each column uses its own projection's part of `a`.
+    widths: tuple[int, ...] = struct.field(pytree_node=False)  # Each projection's outputs.
 
 
 @dataclass(frozen=True)
 class Backend(ABC):
-    dtype: Any  # Of unquantized weights and pages.
+    dtype: Any  # The type of unquantized weights and KV cache pages.
     name: ClassVar[str]
     smallest_bucket: ClassVar[int] = 1
     # Whether token buckets lie between the powers of two as well. Each is one more program to
@@ -42,23 +42,23 @@ class Backend(ABC):
         return self.dtype
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        """An array that will live long."""
+        """Allocates a long-lived array of zeros, such as the KV cache."""
         return jnp.zeros(shape, dtype)
 
     @abstractmethod
     def page_size(self, sequences: int, length: int) -> int:
-        """Tokens to a page, in a cache for `sequences` of up to `length` tokens."""
+        """The tokens per page, in a KV cache for `sequences` of up to `length` tokens."""
 
     @abstractmethod
     def page_shapes(self, pages: int, kv_heads: int, size: int, head_dim: int, int8: bool) -> Pages:
-        """One layer's cache, as shapes."""
+        """The shapes and dtypes of one layer's KV cache."""
 
     @abstractmethod
     def pack(self, weight: Matrix) -> PackedMatrix:
         """Turns a host matrix [out, in] into what `matmul` takes."""
 
     def pack_table(self, weight: Matrix, tied: bool) -> PackedMatrix:
-        """As `pack`, for `lookup`. If the table is `tied` to the head, `matmul` takes it too."""
+        """Packs an embedding table for `lookup`, and for `matmul` too if `tied` to the head."""
         return self.pack(weight)
 
     @abstractmethod
@@ -67,11 +67,11 @@ class Backend(ABC):
 
     @abstractmethod
     def pack_experts(self, stacked: Matrix, count: int) -> PackedMatrix:
-        """Turns `count` matrices of one shape, stacked by rows, into what `grouped_matmul` takes."""
+        """Packs `count` matrices of one shape, stacked by rows, for `grouped_matmul`."""
 
     @abstractmethod
     def grouped_matmul(self, x: jax.Array, weights: PackedMatrix, experts: jax.Array) -> jax.Array:
-        """As `matmul`, but row n meets only the matrix experts[n]. With NO_EXPERT, it gives zeros.
+        """Multiplies row n of x by the matrix experts[n]. A row with NO_EXPERT gives zeros.
 
         A matrix that no row has chosen is not read.
         """
@@ -80,21 +80,21 @@ class Backend(ABC):
     def add_low_rank(
         self, y: jax.Array, x: jax.Array, factors: LowRank, lora_slots: jax.Array
     ) -> jax.Array:
-        """y [T, out], with x [T, in] through the adapter in places[t] added to row t.
+        """Applies the adapter in lora_slots[t] to row t of x [T, in], and adds that to y [T, out].
 
         A row with NO_ADAPTER is unchanged.
         """
 
     @abstractmethod
     def lookup(self, weight: PackedMatrix, ids: jax.Array) -> jax.Array:
-        """Rows of a table."""
+        """The rows `ids` of an embedding table."""
 
     @abstractmethod
     def rms_norm(self, x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
         """Each row of x [T, E], divided by its root mean square and multiplied by `gain`."""
 
     def row_sums(self, x: jax.Array) -> jax.Array:
-        """[T, 1], of float32 x [T, n]. Models use this since XLA's order of adding depends on T."""
+        """Sums float32 x [T, n] to [T, 1]. Models use it as XLA's order of adding varies by T."""
         return x.sum(axis=-1, keepdims=True)
 
     @abstractmethod
@@ -112,21 +112,21 @@ class Backend(ABC):
         window: int | None = None,
         softcap: float | None = None,
     ) -> tuple[jax.Array, Pages]:
-        """Rotates qkv [T, H + 2K, D], caches its keys and values, and attends: [T, H, D].
+        """Applies RoPE to qkv [T, H + 2K, D], caches its keys and values, and attends: [T, H, D].
 
         All writes come before any read, so one sequence may read what another writes in the same
         batch. Padding rows write nothing and come out as zeros. Stale slots may hold anything.
 
         `window` and `softcap` are static. With a window, the token at position p sees positions
         p - window < j <= p. Slots that none of a sequence's new tokens sees count as stale, and so
-        do the table's entries for pages wholly before the window, which are not read. With a cap,
-        each score becomes softcap * tanh(score / softcap), after the scale of 1 / sqrt(D) and
+        do the table's entries for pages wholly before the window, which are not read. With a soft
+        cap, each score becomes softcap * tanh(score / softcap), after the scale of 1 / sqrt(D) and
         before the mask.
         """
 
 
-def check_window_and_cap(window: int | None, softcap: float | None) -> None:
-    """Refuses a zero, which some configs use for "none" and which would give no number here."""
+def check_window_and_softcap(window: int | None, softcap: float | None) -> None:
+    """Refuses a zero, which some configs use for "none" but which has no defined result here."""
     if window is not None and window < 1:
         raise ValueError(f"`window` is {window}; use 1 or more, or None")
     if softcap is not None and not 0 < softcap < math.inf:

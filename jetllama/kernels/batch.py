@@ -1,7 +1,7 @@
 """What a step runs on: a flat batch of tokens, and the pages of the KV cache.
 
-Axis names, here and above: T tokens, S sequences, E embedding, H heads, K KV heads, D head size,
-V vocabulary.
+Axis names, here and in the code that calls the kernels: T tokens, S sequences, E embedding,
+H heads, K KV heads, D head size, V vocabulary.
 """
 
 from collections.abc import Sequence
@@ -20,10 +20,10 @@ PAGE_BITS = {np.dtype(jnp.bfloat16): np.dtype("uint16"), np.dtype("float16"): np
 
 
 class Pages(struct.PyTreeNode):
-    """One layer's cache. Both arrays are [pages, K, ...]; the backend owns the other axes."""
+    """One layer's KV cache. Both arrays are [pages, K, ...]; the backend owns the other axes."""
 
     values: Leaf
-    scales: Leaf | None  # For int8 values, unless the backend keeps them among those.
+    scales: Leaf | None  # Set for an int8 cache, unless the backend stores them in `values`.
 
 
 KVCache = tuple[Pages, ...]
@@ -64,22 +64,22 @@ class Batch(struct.PyTreeNode):
         return self.buffer[self.size :][: self.sequences + 1]
 
     @property
-    def lengths(self) -> Leaf:  # [S], with this step's tokens
+    def lengths(self) -> Leaf:  # [S]: sequence lengths, including this step's tokens.
         return self.buffer[self.size + self.sequences + 1 :][: self.sequences]
 
     @property
-    def table(self) -> Leaf:  # [S, pages of the longest sequence]
+    def table(self) -> Leaf:  # [S, pages of the longest sequence]: the page table.
         return self.buffer[self.size + 2 * self.sequences + 1 :].reshape(self.sequences, -1)
 
     @property
-    def live(self) -> jax.Array:  # [T]
+    def live(self) -> jax.Array:  # [T]: false for padding.
         return jnp.asarray(jnp.arange(self.size) < self.starts[-1])
 
     @property
-    def owners(self) -> jax.Array:  # [T]
+    def sequence_ids(self) -> jax.Array:  # [T]: the sequence that each token belongs to.
         return jnp.sum(jnp.arange(self.size)[:, None] >= self.starts[None, 1:-1], axis=1)
 
     @property
     def positions(self) -> jax.Array:  # [T]
         shifts = self.lengths - self.starts[1:]
-        return jnp.where(self.live, jnp.arange(self.size) + shifts[self.owners], 0)
+        return jnp.where(self.live, jnp.arange(self.size) + shifts[self.sequence_ids], 0)

@@ -15,7 +15,7 @@ from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import STORED_SCHEMES
 from jetllama.step import Span
 
-NO_SUCH_PAGE = 1 << 24  # Far outside any cache.
+NO_SUCH_PAGE = 1 << 24  # Far outside any KV cache.
 
 
 def relative_error(actual, expected):
@@ -34,13 +34,12 @@ DTYPES = (*TPU_DTYPES, np.dtype(jnp.float16))
 
 @st.composite
 def matmuls(draw, schemes=(None, *STORED_SCHEMES), dtypes=DTYPES):
-    """dtype, x, weight. x may end in padding, and may have an outlier channel."""
+    """Draws (dtype, x, weight). x may end in padding, and may have an outlier channel."""
     rng = np.random.default_rng(draw(st.integers(0, 99)))
     dtype, scheme = draw(st.sampled_from(dtypes)), draw(st.sampled_from(schemes))
     rows, columns = draw(st.integers(1, 20)), draw(st.sampled_from([1, 31, 32, 33, 97, 256, 1111]))
-    channels = draw(
-        st.integers(-(-24 // rows), 140)
-    )  # Enough results for a norm to mean something.
+    # There must be enough results for a norm to mean something.
+    channels = draw(st.integers(-(-24 // rows), 140))
     x = rng.standard_normal((rows + draw(st.integers(0, 3)), columns)).astype(jnp.bfloat16)
     x[rows:] = 0
     weight = rng.standard_normal((channels, columns), np.float32)
@@ -72,7 +71,7 @@ class Ragged:
     softcap: float | None = None
 
     def inputs(self):
-        """Each sequence's qkv. Scores spread over a quarter of the cap or more, so that it matters."""
+        """Each sequence's qkv. Scores spread over at least softcap / 4, so that the cap matters."""
         rng = np.random.default_rng(self.seed)
         sequences = []
         for before, added in zip(self.before, self.added):
@@ -85,11 +84,11 @@ class Ragged:
 
     @property
     def expired(self):
-        """For each sequence, how many of its first tokens are outside the window of all new ones."""
+        """For each sequence, how many cached tokens are outside the window of every new token."""
         return [max(0, n - self.window + 1) if self.window else 0 for n in self.before]
 
     def steps(self, backend):
-        """Poisoned pages, and (qkv, rotation, batch) for the step that fills them and the one tested.
+        """Poisoned pages, and (qkv, rotation, batch) for a step that fills them and a tested step.
 
         Expired tokens are cached as NaN, and the tested step's table has NO_SUCH_PAGE for each page
         that holds nothing else.
@@ -134,7 +133,7 @@ class Ragged:
 
 # Windows that start on a page's last slot, on its first and inside it, and one not yet full.
 WINDOWED = Ragged([166, 167, 300, 3], [1, 1, 131, 2], 3, 1, 64, np.dtype("float32"), True, 0, 40)
-# Gemma 2's cap.
+# A case with Gemma 2's soft cap.
 CAPPED = Ragged([40, 0], [1, 33], 4, 2, 16, np.dtype("float32"), False, 0, softcap=50.0)
 
 

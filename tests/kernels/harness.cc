@@ -17,14 +17,14 @@ using Bytes = std::vector<char>;
 template <class T>
 T* as(Bytes& bytes) { return reinterpret_cast<T*>(bytes.data()); }
 
-// In the order of test_cpu_builds.py's `Kernel`.
+// The kernels, in the order of test_cpu_builds.py's `Kernel`.
 enum Kernel { kMatmul, kRmsNorm, kSwiglu, kAttention, kLowRank, kGroupedMatmul, kSample, kRowSums };
 
-// In the order of test_cpu_builds.py's PAGE_TYPES.
+// Attention for each type of page, in the order of test_cpu_builds.py's PAGE_TYPES.
 void (*const kAttentionByPageType[])(const Attention&) = {attention<float>, attention<BFloat16Bits>,
                                                           attention<Float16Bits>, attention<int8_t>};
 
-// Two steps, of five arrays each, over the pages in a[2]. The cap on scores comes last.
+// Runs two steps, of five arrays each, over the pages in a[2]. The soft cap comes last.
 void run_attention(const int64_t* n, std::vector<Bytes>& a) {
   for (int step = 0; step < 2; ++step) {
     Bytes* in = &a[3 + 5 * step];
@@ -80,16 +80,16 @@ void run(std::vector<Bytes>& a) {
 int main() {
   ThreadPool::requested_threads = 3;
   for (int64_t count, size; std::fread(&count, 8, 1, stdin);) {
-    std::vector<Bytes> mine;
+    std::vector<Bytes> arrays;
     while (count-- && std::fread(&size, 8, 1, stdin)) {
-      mine.emplace_back(size);
-      if (size && !std::fread(mine.back().data(), size, 1, stdin)) return 1;
+      arrays.emplace_back(size);
+      if (size && !std::fread(arrays.back().data(), size, 1, stdin)) return 1;
     }
-    std::vector<Bytes> theirs = mine;
-    std::thread other([&] { run(theirs); });
-    run(mine);
+    std::vector<Bytes> copy = arrays;
+    std::thread other([&] { run(copy); });
+    run(arrays);
     other.join();
-    if (mine[1] != theirs[1]) return 1;
-    std::fwrite(mine[1].data(), 1, mine[1].size(), stdout);
+    if (arrays[1] != copy[1]) return 1;
+    std::fwrite(arrays[1].data(), 1, arrays[1].size(), stdout);
   }
 }

@@ -19,22 +19,24 @@ def _attention(window, softcap):
     return jax.jit(partial(TpuBackend(*SETTINGS).attend, window=window, softcap=softcap))
 
 
-class SharingAttention(TpuBackend):
+class SharedAttentionBackend(TpuBackend):
     """Calls attention as a program of its own, which layers and models of one shape then share.
 
-    Compiling it for the interpreter takes several times as long as all the rest of a step.
+    Compiling attention for the interpreter takes several times as long as all the rest of a step.
     """
 
     def attend(self, qkv, rotation, pages, batch, *, window=None, softcap=None):
         count, _, head_dim = qkv.shape
         heads = qkv.shape[1] - 2 * pages.values.shape[1]
         results = jax.ShapeDtypeStruct((count, heads, head_dim), qkv.dtype), pages
-        # In order, since the interpreter runs one kernel at a time.
+        # The callbacks are ordered, since the interpreter runs one kernel at a time.
         attend = _attention(window, softcap)
         return io_callback(attend, results, qkv, rotation, pages, batch, ordered=True)
 
 
-def load(loader, kind=SharingAttention):
+def load(loader, backend_class=SharedAttentionBackend):
     layout = ck.with_one_size_of_step(loader.layout(jax.devices()[:1]))
     pages = 2 * layout.sequences
-    return loader.load(replace(layout, backend=kind(*SETTINGS), page_size=128, pages=pages))
+    return loader.load(
+        replace(layout, backend=backend_class(*SETTINGS), page_size=128, pages=pages)
+    )

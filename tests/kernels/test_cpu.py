@@ -81,7 +81,7 @@ def test_every_finite_fp8_value_decodes_exactly(dtype):
 
 @pytest.mark.parametrize("scheme", [None, *STORED_SCHEMES])
 @pytest.mark.parametrize(
-    "channels, columns", [(70, 4096), (1270, 600)], ids=["rows in bands", "panels abreast"]
+    "channels, columns", [(70, 4096), (1270, 600)], ids=["rows in bands", "wide tiles"]
 )
 def test_a_row_is_the_same_in_any_batch(scheme, channels, columns):
     rng, backend = np.random.default_rng(0), CpuBackend(BF16)
@@ -144,24 +144,24 @@ def test_two_threads_at_once_get_their_own_results():
         assert all(threads.map(repeat, range(2)))
 
 
-def test_a_page_outside_the_pool_is_an_error_not_a_write():
+def test_a_page_outside_the_kv_cache_is_an_error_not_a_write():
     backend = CpuBackend(F32)
     pages = jax.tree.map(
         lambda s: np.zeros(s.shape, s.dtype), backend.page_shapes(2, 1, 16, 8, False)
     )
     batch = Batch.pack([Span([0], 1, array("i", [2]))], 1, 1, 1)
-    with pytest.raises(Exception, match="outside the pool"):
+    with pytest.raises(Exception, match="outside the KV cache"):
         np.asarray(backend.attend(np.ones((1, 3, 8), F32), np.ones((1, 8), F32), pages, batch)[0])
 
 
 def test_only_pages_before_the_window_may_be_missing():
     backend, case = CpuBackend(F32), cases.WINDOWED
     pages, (_, (qkv, rotation, batch)) = case.steps(backend)
-    with pytest.raises(Exception, match="outside the pool"):
+    with pytest.raises(Exception, match="outside the KV cache"):
         np.asarray(backend.attend(qkv, rotation, pages, batch, window=case.window + 1)[0])
 
 
-def test_a_cap_far_above_the_scores_changes_nothing():
+def test_a_softcap_far_above_the_scores_changes_nothing():
     """A tanh that is only right to 1e-7 in absolute terms would move these scores by 0.1."""
     backend, case = CpuBackend(F32), replace(cases.CAPPED, softcap=None)
     pages, ((qkv, rotation, batch), _) = case.steps(backend)
@@ -176,12 +176,12 @@ def test_a_cap_far_above_the_scores_changes_nothing():
 @pytest.mark.parametrize(
     ("name", "value"), [("window", 0), ("window", -1), ("softcap", 0.0), ("softcap", np.inf)]
 )
-def test_a_meaningless_window_or_cap_is_refused(backend, name, value):
+def test_a_meaningless_window_or_softcap_is_refused(backend, name, value):
     with pytest.raises(ValueError, match=f"`{name}` is {value}"):
         backend.attend(None, None, None, None, **{name: value})
 
 
-SHORT_OF_MEMORY = """
+OUT_OF_MEMORY_SCRIPT = """
 import os, resource, jax, numpy as np, psutil
 os.environ["JETLLAMA_NUM_THREADS"] = "2"
 from jetllama.kernels.cpu import backend, library
@@ -201,7 +201,9 @@ for room in (psutil.Process().memory_info().vms + x.nbytes // 2, -1):
 
 @pytest.mark.slow
 def test_a_kernel_that_runs_out_of_memory_raises_and_works_afterwards():
-    done = subprocess.run([sys.executable, "-c", SHORT_OF_MEMORY], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", OUT_OF_MEMORY_SCRIPT], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     failure, result = done.stdout.splitlines()
     assert "a CPU kernel ran out of memory" in failure and result == "4096.0"

@@ -1,4 +1,4 @@
-"""Every build of the native kernels that this machine can run or emulate, against the portable ones."""
+"""Every native build that this machine can run or emulate, against the portable kernels."""
 
 import json
 import platform
@@ -15,7 +15,7 @@ from hypothesis import example, given, settings
 from jetllama.engine.sampling.sampler import SamplerState, sample
 from jetllama.kernels.backend import LowRank
 from jetllama.kernels.cpu import library, packing
-from jetllama.kernels.cpu.backend import NO_CAP, NO_WINDOW, CpuBackend
+from jetllama.kernels.cpu.backend import NO_SOFTCAP, NO_WINDOW, CpuBackend
 from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import STORED_SCHEMES
@@ -34,13 +34,13 @@ Kernel = IntEnum(
 
 def matmul_case(dtype, x, weight):
     packed = packing.pack(weight)
-    form, terms = packing.FORMATS.index(packed.format), (dtype != "float32") * (1 + len(x) % 2)
-    sizes = [Kernel.MATMUL, *x.shape, weight.shape[0], form, terms]
+    format_id, terms = packing.FORMATS.index(packed.format), (dtype != "float32") * (1 + len(x) % 2)
+    sizes = [Kernel.MATMUL, *x.shape, weight.shape[0], format_id, terms]
     expected = jax.jit(PORTABLE.matmul)(x, weight)
     return sizes, [x, packed.words], expected, cases.tolerance(dtype)
 
 
-def abreast_case(scheme, channels):
+def wide_tile_case(scheme, channels):
     """One row, with enough panels that each of the harness's threads reads several at once."""
     random, dtype = np.random.default_rng(0), np.dtype("bfloat16")
     x = random.standard_normal((1, 70)).astype(dtype).astype(np.float32)
@@ -52,8 +52,8 @@ def grouped_matmul_case(scheme):
     dtype, count = np.dtype("bfloat16"), test_grouped_matmul.COUNT
     x, stacked, experts, expected = test_grouped_matmul.operands(scheme, dtype, 20, 100, 45)
     packed = packing.pack_experts(stacked, count)
-    form = packing.FORMATS.index(packed.format)
-    sizes = [Kernel.GROUPED_MATMUL, *x.shape, expected.shape[1], form, 1, count]
+    format_id = packing.FORMATS.index(packed.format)
+    sizes = [Kernel.GROUPED_MATMUL, *x.shape, expected.shape[1], format_id, 1, count]
     return sizes, [x, packed.words, experts], expected, cases.tolerance(dtype)
 
 
@@ -85,11 +85,11 @@ def sampling_case():
 
 
 @pytest.fixture(scope="module")
-def work():
+def harness_cases():
     """(sizes, arrays, expected, tolerance) for each case."""
     found = [sampling_case(), *map(grouped_matmul_case, ["int8_per_channel", "int4_blockwise"])]
     for scheme in (None, "int8_per_channel", "int8_blockwise", "int4_blockwise"):
-        found += [abreast_case(scheme, channels) for channels in (1201, 1270)]
+        found += [wide_tile_case(scheme, channels) for channels in (1201, 1270)]
 
     @settings(max_examples=80)
     @given(cases.matmuls())
@@ -114,7 +114,7 @@ def work():
             PAGE_TYPES.index(pages.values.dtype.name),
         ]
         sizes.append(case.window or NO_WINDOW)
-        arrays.append(np.float32(case.softcap or NO_CAP))
+        arrays.append(np.float32(case.softcap or NO_SOFTCAP))
         expected = case.run(PortableBackend(case.dtype))
         expected = np.pad(expected, [(0, batch.size - len(expected)), (0, 0), (0, 0)])
         found.append((sizes, arrays, expected, case.tolerance))
@@ -132,40 +132,46 @@ def work():
         x, y = (random.standard_normal((rows, n), np.float32) for n in (columns, sum(widths)))
         shapes = (3, len(widths), rank, columns), (3, rank, sum(widths))
         a, b = (random.standard_normal(shape).astype("bfloat16") for shape in shapes)
-        places = random.integers(-1, 3, rows, np.int32)
+        lora_slots = random.integers(-1, 3, rows, np.int32)
         sizes = [Kernel.LOW_RANK, rows, columns, sum(widths), 3, len(widths), rank, *widths]
-        expected = PORTABLE.add_low_rank(y, x, LowRank(a, b, widths), places)
-        found.append((sizes, [x, y, a, b, places], expected, 1e-5))
+        expected = PORTABLE.add_low_rank(y, x, LowRank(a, b, widths), lora_slots)
+        found.append((sizes, [x, y, a, b, lora_slots], expected, 1e-5))
     return found
 
 
-def check(work, tmp_path, compiler, flags, launcher=()):
+def check(harness_cases, tmp_path, compiler, flags, launcher=()):
     program, source = tmp_path / "harness", Path(__file__).with_name("harness.cc")
     subprocess.run(
         [compiler, *FLAGS["common"], *flags, f"-I{NATIVE}", source, "-o", program], check=True
     )
     script = bytearray()
-    for sizes, arrays, expected, _ in work:
+    for sizes, arrays, expected, _ in harness_cases:
         arrays = [np.array(sizes, np.int64), np.full(expected.shape, np.nan, np.float32), *arrays]
         script += np.int64(len(arrays)).tobytes()
         script += b"".join(np.int64(a.nbytes).tobytes() + a.tobytes() for a in arrays)
     done = subprocess.run([*launcher, program], input=script, capture_output=True, timeout=600)
     assert (done.returncode, done.stderr.decode()) == (0, "")
     results = np.frombuffer(done.stdout, np.float32)
-    for sizes, _, expected, tolerance in work:
+    for sizes, _, expected, tolerance in harness_cases:
         actual, results = np.split(results, [expected.size])
         assert cases.relative_error(actual.reshape(expected.shape), expected) < tolerance, sizes
 
 
 @pytest.mark.parametrize("name", library.instruction_sets())
-def test_each_build_is_right_and_clean_under_asan_and_ubsan(work, tmp_path, name):
+def test_each_build_is_right_and_clean_under_asan_and_ubsan(harness_cases, tmp_path, name):
     machine = {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
     sanitize = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    check(work, tmp_path, "c++", [*FLAGS[machine][name], *sanitize])
+    check(harness_cases, tmp_path, "c++", [*FLAGS[machine][name], *sanitize])
 
 
-def test_the_neon_build_is_right_under_emulation(work, tmp_path):
+def test_the_neon_build_is_right_under_emulation(harness_cases, tmp_path):
     if not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")):
         pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
     flags = [*FLAGS["aarch64"]["neon"], "-static"]
-    check(work, tmp_path, "aarch64-linux-gnu-g++", flags, ["qemu-aarch64", "-cpu", "neoverse-n1"])
+    check(
+        harness_cases,
+        tmp_path,
+        "aarch64-linux-gnu-g++",
+        flags,
+        ["qemu-aarch64", "-cpu", "neoverse-n1"],
+    )

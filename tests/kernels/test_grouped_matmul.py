@@ -50,7 +50,7 @@ def run(backend, x, stacked, experts):
 
 @pytest.mark.parametrize("scheme", [None, *STORED_SCHEMES])
 @pytest.mark.parametrize("name", BACKENDS)
-def test_each_row_meets_its_own_expert(name, scheme):
+def test_each_row_is_multiplied_by_its_own_expert(name, scheme):
     x, stacked, experts, expected = operands(scheme, F32, rows=70, columns=100, channels=45)
     ours = run(BACKENDS[name](F32), x, stacked, experts)
     assert cases.relative_error(ours, expected) < cases.tolerance(F32)
@@ -73,7 +73,7 @@ def test_a_batch_of_nothing_but_padding_gives_zeros(name):
     ).any()
 
 
-def test_on_cpu_a_row_has_the_very_result_of_a_plain_matmul():
+def test_on_cpu_a_row_has_exactly_the_result_of_a_plain_matmul():
     backend = BACKENDS["cpu"](BF16)
     x, stacked, experts, _ = operands("int8_per_channel", BF16, rows=70, columns=100, channels=45)
     alone = jax.jit(backend.matmul)(x, backend.pack(stacked[45:90, :]))
@@ -83,7 +83,7 @@ def test_on_cpu_a_row_has_the_very_result_of_a_plain_matmul():
 
 @pytest.mark.parametrize("scheme", [None, *STORED_SCHEMES])
 def test_the_tpu_kernel_lowers_to_mosaic(scheme):
-    """That checks its blocks and operations. Only libtpu can go on to compile it."""
+    """Lowering checks the kernel's blocks and operations. Only libtpu can go on to compile it."""
     x, stacked, experts, _ = operands(scheme, BF16, rows=64, columns=2048, channels=384)
     backend = TpuBackend(BF16)
     lower = jax.export.export(jax.jit(backend.grouped_matmul), platforms=["tpu"])

@@ -57,7 +57,7 @@ def test_int8_pages_cost_about_one_percent():
 
 
 @pytest.mark.parametrize("softcap", [0.5, 4.0, 50.0])
-def test_the_inputs_are_large_enough_for_a_cap_to_matter(softcap):
+def test_the_inputs_are_large_enough_for_a_softcap_to_matter(softcap):
     capped = replace(cases.CAPPED, softcap=softcap)
     uncapped = replace(capped, softcap=None)
     uncapped.inputs = capped.inputs

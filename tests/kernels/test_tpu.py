@@ -1,4 +1,4 @@
-"""The Pallas kernels' numbers, in Pallas's TPU interpreter. Their legality is in tests/analysis."""
+"""The Pallas kernels' results, in Pallas's TPU interpreter. tests/analysis compiles them."""
 
 import jax
 import numpy as np
@@ -77,7 +77,12 @@ def test_attention_matches_portable(races, case, cores):
         (cases.Ragged([130, 5, 900], [1, 20, 9], 2, 2, 256, F32, True, 0, window=800), 2),
         (cases.Ragged(list(range(9, 20)), [1] * 9 + [2, 3], 2, 1, 128, BF16, True, 0), 1),
     ],
-    ids=["several blocks", "four heads to a panel", "heads of 256", "a group of lone patches"],
+    ids=[
+        "several blocks",
+        "four heads to a panel",
+        "heads of 256",
+        "a group of single-token patches",
+    ],
 )
 def test_attention_at_the_edges_of_its_tiles(races, case, cores):
     assert_matches_portable(case, TpuBackend(case.dtype, strict(cores)))
@@ -116,7 +121,7 @@ def loader(tiny):
 
 @pytest.fixture(scope="module")
 def runner(loader):
-    """With the backend as it is served, so that a step is one program."""
+    """A runner with the unmodified TpuBackend, so that a step is one program."""
     return interpreting.load(loader, TpuBackend)
 
 

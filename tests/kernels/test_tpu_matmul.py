@@ -1,4 +1,4 @@
-"""The blockwise matmul's numbers, in Pallas's TPU interpreter."""
+"""The blockwise matmul's results, in Pallas's TPU interpreter."""
 
 from functools import partial
 
@@ -20,7 +20,7 @@ INT8, INT4 = "int8_blockwise", "int4_blockwise"
 
 
 def error_of(x, weight, dtype, *, precise=False, cores=1):
-    """Against the portable backend in float32. x holds nothing that `dtype` would round."""
+    """The relative error against the portable backend in float32. x must be exact in `dtype`."""
     # Fresh memory is NaN, a DMA lands only when it is waited for, and a stray index raises.
     strict = pltpu.InterpretParams(
         uninitialized_memory="nan", dma_execution_mode="on_wait", num_cores_or_threads=cores
@@ -46,7 +46,7 @@ def test_blockwise_matmul_matches_portable(case):
 
 @pytest.mark.parametrize("scheme", [INT8, INT4])
 def test_few_rows_lose_nothing_to_bfloat16_even_beside_an_outlier(scheme):
-    """Their weights are never rounded, and the int4 levels' bias has to cancel."""
+    """With few rows the weights are never rounded, and the int4 levels' bias has to cancel."""
     x, weight = random_operands(scheme, rows=8, columns=2048, channels=300)
     x[:, 77] *= 1024
     assert error_of(x, weight, BF16, precise=True) < cases.tolerance(F32)

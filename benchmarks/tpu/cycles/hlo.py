@@ -34,7 +34,7 @@ class Instruction:
 
     @property
     def arrays(self) -> list[Array]:
-        """Those of its result. `S(n)` in a layout is a memory other than HBM."""
+        """The arrays of the instruction's result. `S(n)` in a layout is a memory other than HBM."""
         return [
             Array(
                 size=math.prod(map(int, re.findall(r"\d+", sizes))) * int(bits or 8) // 8,
@@ -45,13 +45,13 @@ class Instruction:
 
     @property
     def scopes(self) -> list[str]:
-        """The functions and `jax.named_scope`s in which it was traced, outermost first."""
+        """The functions and `jax.named_scope`s that traced the instruction, outermost first."""
         found = re.search(r'op_name="(.*?)"', self.attributes)
         return found[1].split("/") if found else []
 
     @property
     def kernel(self) -> str | None:
-        """The name that was given to `pallas_call`, if it is one."""
+        """The name that was given to `pallas_call`, or None if this is not a Pallas kernel."""
         return self.scopes[-2] if "tpu_custom_call" in self.attributes else None
 
     def called(self, role: str) -> list[str]:
@@ -76,7 +76,7 @@ class Module:
         }
 
     def inside(self, instruction: Instruction) -> list[Instruction]:
-        """All that a fusion is made of, fusions within it included."""
+        """The instructions that a fusion is made of, including those of nested fusions."""
         return [
             each
             for name in instruction.called("calls")
@@ -85,7 +85,7 @@ class Module:
         ]
 
     def signature(self, instruction: Instruction) -> tuple[str | None, ...]:
-        """Equal for instructions that do the same work. The compiler dumps only one of those."""
+        """A key shared by instructions that do the same work, of which the compiler dumps one."""
 
         def describe(each: Instruction) -> str:
             attributes = _INCIDENTAL.sub("", each.attributes).strip(", ")
@@ -96,7 +96,7 @@ class Module:
         return instruction.kernel, describe(instruction), *operands, *parts
 
     def trips(self, loop: Instruction) -> int:
-        """Of a `while` that counts from zero up to a constant."""
+        """The trip count of a `while` that counts from zero up to a constant."""
         condition = self.computations[loop.called("condition")[0]]
         limits = [each.arguments for each in condition if each.opcode == "constant"]
         if len(limits) != 1 or "direction=LT" not in condition[-1].attributes:

@@ -22,18 +22,18 @@ from benchmarks.tpu.cycles.schedule import (
 _GRANULE_BYTES = 32  # A DMA's unit of size and of address.
 _GRANULE_WORDS = _GRANULE_BYTES // 4
 # Addresses are made up, so that each one tells which operand or allocation it points into.
-# A pointer counts rows of 512 bytes, and the code shifts it by 4 for a DMA. But on v6e a pointer into
-# HBM counts granules already. Spills and allocations lie above all operands, shifted or not.
+# A pointer counts rows of 512 bytes, and the code shifts it by 4 for a DMA. But on v6e a pointer
+# into HBM counts granules already. Spills and allocations lie above all operands, shifted or not.
 _OPERAND_GRANULES = 1 << 24
 _OPERAND_ROWS = _OPERAND_GRANULES >> 4
 _FIRST_SPILL, _SPILL_SIZE = 0x4400_0000, 1 << 8  # With scalar memory full, registers spill to HBM.
 _FIRST_ALLOCATION, _ALLOCATION_SIZE = 0x4800_0000, 1 << 19
 _SEMAPHORE_MODE_BITS = 0xC000
-_MOST_BUNDLES = 10**8
+_MAX_BUNDLES = 10**8
 
 Value = Callable[[], int]
 Action = Callable[[], None]
-Operands = Mapping[int, Sequence[int]]  # The words of each, by its index in the compiled call.
+Operands = Mapping[int, Sequence[int]]  # Each operand's words, by its index in the call.
 
 
 class HangError(Exception):
@@ -43,8 +43,8 @@ class HangError(Exception):
 @dataclass(frozen=True)
 class Clock:
     hertz: float
-    bandwidth: float  # Of HBM, in bytes a second.
-    dma_latency: float  # In seconds. It is an assumption.
+    bandwidth: float  # HBM bandwidth, in bytes per second.
+    dma_latency: float  # The assumed latency of a DMA, in seconds.
 
     @property
     def bytes_per_cycle(self) -> float:
@@ -107,7 +107,7 @@ def _register(name: str) -> str:
 
 
 def _split_operands(operation: Operation) -> tuple[str | None, list[str]]:
-    """The predicate that guards it, and its operands."""
+    """The predicate that guards the operation, and the operation's operands."""
     guard = re.search(r"\((!?%p\w+)(?:, [^)]*)?\)", operation.operands)
     text = re.sub(r"\(!?%p[^)]*\)|\[(thread|resolvable)[^\]]*\]", "", operation.operands)
     if operation.opcode == "sst":  # No comma separates its address from its value.
@@ -155,12 +155,12 @@ class _Machine:
         self.timing = Timing()
         self.dmas = _DmaQueue(clock, self.timing)
         self.registers: dict[str, int] = defaultdict(int)
-        self.writes: dict[str, int] = {}  # They take effect when their bundle ends.
+        self.writes: dict[str, int] = {}  # Register writes, applied when their bundle ends.
         self.branch: int | None = None
         self._operands = operands
         self._hbm_in_rows = hbm_in_rows
         self._declarations: dict[int, str] = {}  # Each operand's shape and kind, by its index.
-        self._spilled: dict[int, list[int]] = {}  # By address in HBM.
+        self._spilled: dict[int, list[int]] = {}  # Spilled words, by address in HBM.
         self._results: dict[int, int] = {}  # A result's index, by its index among the operands.
         self._smem: dict[int, int] = defaultdict(int)
         self._allocations: dict[str, int] = {}
@@ -208,7 +208,7 @@ class _Machine:
         if kind == "dma" and opcode != "dma.done.wait":
             return self._decode_dma(opcode, terms)
         if kind in ("int_to_ptr", "smov") and _register(terms[0]) == register:
-            return lambda: None  # It only renames a register that this bundle may be writing.
+            return lambda: None  # The move only renames a register that this bundle may write.
         values = [self._value(term) for term in terms]
         if opcode == "dma.done.wait":
             return lambda: self.dmas.wait(values[0](), values[1]())
@@ -245,7 +245,7 @@ class _Machine:
             self._divider.append(remainder)
 
     def _bind_operand(self, operation: Operation, register: str) -> Action:
-        """A scalar is passed by value, and anything else by address. XLA's own have index -1."""
+        """Binds a scalar by value and an array by address. XLA's own operands have index -1."""
         index = int(re.findall(r" index: (-?\d+)", operation.operands)[0])
         if result := re.search(r"kind: output, result: (\d*)", operation.operands):
             self._results[index] = int(result[1] or 0)
@@ -260,7 +260,7 @@ class _Machine:
         return lambda: self.registers.__setitem__(register, int(value))
 
     def _words(self, operand: int) -> Sequence[int]:
-        """Zeros in place of a kernel's lengths would have it do nothing, and count as very fast."""
+        """An operand's words. An unknown input raises: zero lengths would count as no work."""
         if self._operands is None:
             return ()
         is_needed = re.search(r"shape: s32\[.*kind: input", self._declarations[operand])
@@ -310,9 +310,9 @@ class _Machine:
 
 
 def run(schedule: Schedule, operands: Operands | None, clock: Clock) -> Timing:
-    """`operands` must have every int32 input that the scalar unit reads.
+    """Times a schedule. `operands` must have every int32 input that the scalar unit reads.
 
-    With None they all read as zero. That is for XLA's fusions, whose trips come from their shapes.
+    With None they all read as zero, which suits XLA's fusions: their trip counts come from shapes.
     """
     opcodes = {operation.opcode for bundle in schedule.bundles for operation in bundle}
     machine = _Machine(operands, clock, hbm_in_rows="int_to_ptr.hbm" in opcodes)
@@ -330,7 +330,7 @@ def run(schedule: Schedule, operands: Operands | None, clock: Clock) -> Timing:
             machine.writes.clear()
             if machine.branch is not None:
                 jumps[at + BRANCH_DELAY], machine.branch = machine.branch, None
-                if timing.bundles > _MOST_BUNDLES:
+                if timing.bundles > _MAX_BUNDLES:
                     raise HangError("the kernel does not end")
         at = jumps.pop(at, at + 1)
     machine.dmas.check_empty()

@@ -12,13 +12,13 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from benchmarks.tpu.cycles.machine import Timing
 
-# Given a kernel's call and its integer operands, by their index.
+# Times a kernel, given its call and its integer operands by index.
 RunKernel = Callable[[JaxprEqn, dict[int, list[int]]], Timing]
 Known = list[Any]  # An array for each value that is known, and None for each that is not.
 
 
 def run_kernels(function: Callable[..., Any], arguments: Sequence[Any], run: RunKernel) -> None:
-    """Calls `run` for each kernel, in order. NumPy arrays are known, and the rest is only shapes."""
+    """Calls `run` for each kernel, in order. Only NumPy arguments have known values."""
     traced = jax.make_jaxpr(function)(*arguments)
     leaves = jax.tree.leaves(arguments)
     known = [leaf if isinstance(leaf, np.ndarray) else None for leaf in leaves]
@@ -59,7 +59,7 @@ def _integers(given: Known) -> dict[int, list[int]]:
 
 
 def _result(timing: Timing, index: int, shape: Any) -> Any:
-    """A kernel may make a list of work for another, on the scalar unit."""
+    """A result that the scalar unit wrote, such as a work list for another kernel, or None."""
     if index not in timing.results:
         return None
     words = [timing.results[index].get(word, 0) for word in range(shape.size)]

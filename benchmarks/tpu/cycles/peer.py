@@ -37,7 +37,7 @@ MODULES = {
     "batched_rpa": "tpu_inference.kernels.experimental.batched_rpa.wrapper",
 }
 _BATCHED_CONFIGS = "tpu_inference.kernels.experimental.batched_rpa.configs"
-_DECODE_KERNEL, _MIXED_KERNEL = "RPAd", "RPAm"  # How the names of their calls begin.
+_DECODE_KERNEL, _MIXED_KERNEL = "RPAd", "RPAm"  # The prefixes of these kernels' names.
 _ONCE_A_STEP = "rpa_metadata_schedule"  # All layers share what this kernel makes.
 # The best of the sizes that were tried for the batched kernel, with Llama-3-8B on v5e-8.
 _BATCHED_DECODE_BLOCKS = {"bq_sz": 1, "bq_c_sz": 1, "bkv_sz": 512, "batch_size": 8, "n_buffer": 3}
@@ -61,8 +61,8 @@ def load_package(folder: Path, generation: int) -> None:
     logger.init_logger = logging.getLogger
     sys.modules.update({"tpu_inference": package, "tpu_inference.logger": logger})
     util: Any = import_module("tpu_inference.kernels.ragged_paged_attention.v3.util")
-    util.get_tpu_version = lambda: generation  # It would ask the devices that are attached.
-    # Its list of work takes all of scalar memory, and this compiler then spills registers to HBM.
+    util.get_tpu_version = lambda: generation  # The original asks the attached devices.
+    # The batched kernel's work list fills scalar memory, so this compiler spills registers to HBM.
     configs = import_module(_BATCHED_CONFIGS).RpaConfigs
     longest_list = configs.max_steps_ub.fget
     configs.max_steps_ub = property(lambda self: round_up(longest_list(self) // 4, 128))
@@ -81,7 +81,7 @@ class PeerKernel:
             partial(module.ragged_paged_attention, **self._options())
         )
         self._arguments = self._inputs(module)
-        self._schedules: dict[int, Schedule] = {}  # By the call's place in the function.
+        self._schedules: dict[int, Schedule] = {}  # By the call's index in the function.
 
     def _options(self) -> dict[str, Any]:
         """The batched kernel is given its block sizes. The other chooses its own."""
@@ -121,7 +121,7 @@ class PeerKernel:
         ]
 
     def _compile(self, call: JaxprEqn) -> Schedule:
-        """One call alone, since each can take minutes to compile and some have no work."""
+        """Compiles one call alone, since each can take minutes and some have no work."""
 
         def alone(*arguments: jax.Array) -> Any:
             return call.primitive.bind(*arguments, **call.params)
@@ -138,16 +138,16 @@ class PeerKernel:
         return kernel.startswith(_MIXED_KERNEL) and not self.workload.prompt
 
     def cycles(self, clock: Clock, layers: int) -> float:
-        """For each layer of a model that has `layers`."""
+        """The cycles per layer, in a model of `layers` layers."""
         counted: list[float] = []
 
         def run(call: JaxprEqn, operands: dict[int, list[int]]) -> Timing:
-            kernel, place = call.params["name"], len(counted)
+            kernel, index = call.params["name"], len(counted)
             if self._is_idle(kernel):
                 return Timing()
-            if place not in self._schedules:
-                self._schedules[place] = self._compile(call)
-            timing = machine.run(self._schedules[place], operands, clock)
+            if index not in self._schedules:
+                self._schedules[index] = self._compile(call)
+            timing = machine.run(self._schedules[index], operands, clock)
             counted.append(timing.cycles / layers if kernel == _ONCE_A_STEP else timing.cycles)
             return timing
 

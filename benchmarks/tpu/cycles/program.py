@@ -29,10 +29,10 @@ class Entry:
 @dataclass
 class Count:
     entries: list[Entry] = field(default_factory=list)
-    calling: int = 0  # Cycles of the top-level code.
+    top_level_cycles: int = 0
 
     def parts(self) -> dict[str, float]:
-        parts: dict[str, float] = defaultdict(float, other=self.calling)
+        parts: dict[str, float] = defaultdict(float, other=self.top_level_cycles)
         for entry in self.entries:
             parts[entry.part] += entry.cycles
         return parts
@@ -85,7 +85,7 @@ class Counter:
     ) -> None:
         """`operands` are by kernel. A conditional runs the branch that has a scope in `taken`.
 
-        `trips` are for loops that depend on their data, by the scope that is right around each.
+        `trips` are the trip counts of data-dependent loops, by each loop's innermost scope.
         """
         self._program, self._module, self._clock = program, program.module, clock
         self._collective_seconds = collective_seconds
@@ -94,7 +94,7 @@ class Counter:
         self._timings: dict[Schedule, Timing] = {}
         self._copies: dict[str, float] = {}  # The HBM cycles that each copy in flight still needs.
         self._parts: dict[str, str] = {}
-        self._count = Count(calling=len(program.top_level.bundles))
+        self._count = Count(top_level_cycles=len(program.top_level.bundles))
 
     def count(self) -> Count:
         self._run(self._module.entry)
@@ -121,7 +121,7 @@ class Counter:
         return self._module.trips(loop)
 
     def _branch(self, conditional: Instruction) -> str:
-        """A branch says which it is by the scope that follows `cond/branch_N_fun` in its names."""
+        """The branch that runs, told by the scope after `cond/branch_N_fun` in its op names."""
         otherwise, then = conditional.called("branch_computations")
         depth = len(conditional.scopes) + 1
         instructions = self._module.computations[then]
@@ -139,7 +139,7 @@ class Counter:
             return "matmuls"
         if any("attention" in each.scopes for each in whole):
             return "attention"
-        # What the compiler adds to change a layout has lost its scope, so it counts with its operand.
+        # A layout change that the compiler adds has no scope, so it counts with its operand.
         is_layout_change = not instruction.scopes or instruction.opcode in _LAYOUT_CHANGES
         if is_layout_change and "attention" in map(self._parts.get, instruction.operands):
             return "attention"
@@ -172,7 +172,7 @@ class Counter:
         return self._timings[schedule]
 
     def _start_copy(self, start: Instruction) -> None:
-        """Its result holds the source and the target. A slice moves the smaller of the two."""
+        """The result of `start` holds the source and the target. A slice moves the smaller."""
         if not start.opcode.startswith(("copy", "slice")):
             raise FormatError(f"{start.opcode} runs in the background, which is not modelled")
         ends = start.arrays[:2]
@@ -186,7 +186,7 @@ class Counter:
             idle_cycles -= spent
 
     def _finish_copy(self, name: str) -> float:
-        """Copies run in order, so this waits for those before it too."""
+        """The cycles spent waiting for a copy. Copies run in order, so earlier ones count too."""
         names = list(self._copies)
         waited = sum(self._copies[each] for each in names[: names.index(name) + 1])
         self._advance_copies(waited)

@@ -20,12 +20,12 @@ class Figures:
     tokens: int
     dma_latency_us: float
     attention_cycles: float  # Attention, the cache write, and their preparation with RoPE.
-    hbm_floor_cycles: float  # To read each cached token once.
+    hbm_floor_cycles: float  # The cycles to read each cached token once.
     peer_cycles: dict[str, float]
     parts_ms: dict[str, float]
     floors_ms: dict[str, float]
     step_ms: float
-    tokens_per_s: float  # Of the step's tokens, decoded or of the prompt.
+    tokens_per_s: float  # Counts both decode and prefill tokens.
 
 
 def count(step: Step, dma_latency: float, sampling: str, peer_folder: Path | None) -> Figures:
@@ -41,7 +41,7 @@ def count(step: Step, dma_latency: float, sampling: str, peer_folder: Path | Non
     if sampling != "none":
         parts["sampling"] = sum(step.sampling(clock, sampling).parts().values())
     parts_ms = {part: 1e3 * cycles / clock.hertz for part, cycles in sorted(parts.items())}
-    least = floors.step_floors(
+    floor_seconds = floors.step_floors(
         layout, step.chip, workload.tokens, cached, sampled_rows=sequences, scores=workload.scores
     )
     cached_bytes = cached * floors.cached_token_bytes(layout)
@@ -55,14 +55,14 @@ def count(step: Step, dma_latency: float, sampling: str, peer_folder: Path | Non
         hbm_floor_cycles=cached_bytes / clock.bytes_per_cycle / sequences,
         peer_cycles=peer_cycles,
         parts_ms=parts_ms,
-        floors_ms={part: 1e3 * seconds for part, seconds in asdict(least).items()},
+        floors_ms={part: 1e3 * seconds for part, seconds in asdict(floor_seconds).items()},
         step_ms=sum(parts_ms.values()),
         tokens_per_s=1e3 * workload.tokens / sum(parts_ms.values()),
     )
 
 
 def present(figures: Figures) -> tuple[dict[str, Any], str, list[tuple[str, ...]]]:
-    """As an object, and as a title and a table."""
+    """The figures as a JSON object, and as a title and a table."""
     ours, floor = figures.attention_cycles, figures.hbm_floor_cycles
     title = [
         f"{figures.tokens} tokens of {figures.sequences} sequences through {figures.layers} layers "
@@ -79,7 +79,7 @@ def present(figures: Figures) -> tuple[dict[str, Any], str, list[tuple[str, ...]
 
 
 def outline(step: Step, dma_latency: float, sampling: str) -> str:
-    """For whoever tunes: each kernel's loops, and the instructions that cost the most."""
+    """Each kernel's loops and the instructions that cost the most, for tuning."""
     clock = step.clock(dma_latency)
     lines = [
         f"{name}:\n{schedule.outline()}"

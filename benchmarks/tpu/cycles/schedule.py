@@ -1,8 +1,8 @@
 """Reads the VLIW schedules that libtpu dumps, one for each Pallas kernel and XLA fusion.
 
-A bundle of the pass `packed-bundles-post-ra` is one cycle, and its empty bundles are the stalls that
-the compiler knows of. The later pass `final_bundles` has lost those, and undercounts by up to half.
-The format is undocumented. It was read on libtpu 0.0.42.1, for v5e and v6e.
+A bundle of the pass `packed-bundles-post-ra` is one cycle, and its empty bundles are the stalls
+that the compiler knows of. The later pass `final_bundles` has lost those, and undercounts by up to
+half. The format is undocumented. It was read on libtpu 0.0.42.1, for v5e and v6e.
 """
 
 import os
@@ -39,7 +39,10 @@ class Operation(NamedTuple):
 
 
 def dump_to(folder: Path) -> None:
-    """Call before libtpu loads. Without the filter on passes, one kernel writes 260 MB."""
+    """Makes libtpu dump its schedules into `folder`. Call it before libtpu loads.
+
+    Without the filter on passes, one kernel writes 260 MB.
+    """
     flags = [
         os.environ.get("LIBTPU_INIT_ARGS", ""),
         f"--xla_jf_dump_to={folder}",

@@ -48,7 +48,7 @@ class Workload:
         return sum(self.decode_lengths) + self.prompt * (self.prompt + 1) // 2
 
     def batch(self, layout: Layout) -> Batch:
-        """As the runner would pack it."""
+        """The workload's batch, as the runner would pack it."""
         added = [1] * len(self.decode_lengths) + [self.prompt]
         spans, first = [], 0
         for count, length in zip(added, self.lengths):

@@ -1,4 +1,4 @@
-"""The native CPU backend. `dtype` is how weights and pages are stored; activations are float32."""
+"""The native CPU backend. Weights and pages are stored as `dtype`; activations are float32."""
 
 from typing import Any, ClassVar
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jetllama.kernels.backend import Backend, LowRank, check_window_and_cap
+from jetllama.kernels.backend import Backend, LowRank, check_window_and_softcap
 from jetllama.kernels.batch import PAGE_BITS, Batch, Pages
 from jetllama.kernels.cpu import packing
 from jetllama.quantization.array import Matrix
@@ -14,9 +14,10 @@ from jetllama.quantization.vectors import SCALE_BYTES
 from jetllama.util.arrays import round_up
 
 _PAGE_SIZE = 16
-_HEAD_MULTIPLE = 64  # kHeadMultiple in native/attention_tile.h
+# These mirror native/attention_tile.h. An FFI attribute cannot be None, so zero stands for "none".
+_HEAD_MULTIPLE = 64  # kHeadMultiple
 NO_WINDOW = 0  # kNoWindow
-NO_CAP = 0.0  # kNoCap
+NO_SOFTCAP = 0.0  # kNoSoftcap
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
@@ -41,7 +42,8 @@ class CpuBackend(Backend):
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
         result = jax.ShapeDtypeStruct(shape, dtype)
-        return jax.ffi.ffi_call("jetllama_zeros", result, has_side_effect=True)()  # Never merged.
+        # The side effect keeps XLA from merging two such calls into one.
+        return jax.ffi.ffi_call("jetllama_zeros", result, has_side_effect=True)()
 
     def pack(self, weight: Matrix) -> packing.PackedWeight:
         return packing.pack(weight)
@@ -81,7 +83,7 @@ class CpuBackend(Backend):
         )
 
     def _activation_terms(self, precise: bool) -> int:
-        """The bytes that an activation keeps, at least, against integer weights. With 0 it is float."""
+        """The least bytes of precision for activations against integer weights; 0 keeps floats."""
         if self.dtype == jnp.float32:
             return 0
         return 2 if precise else 1
@@ -110,7 +112,7 @@ class CpuBackend(Backend):
         window: int | None = None,
         softcap: float | None = None,
     ) -> tuple[jax.Array, Pages]:
-        check_window_and_cap(window, softcap)
+        check_window_and_softcap(window, softcap)
         size, heads, head_dim = qkv.shape
         inputs = (qkv, rotation, batch.starts, batch.lengths, batch.table)
         results = [_floats(size, heads - 2 * pages.values.shape[1], head_dim), pages.values]
@@ -119,6 +121,6 @@ class CpuBackend(Backend):
             *inputs,
             pages.values,
             window=np.int64(NO_WINDOW if window is None else window),
-            softcap=np.float32(NO_CAP if softcap is None else softcap),
+            softcap=np.float32(NO_SOFTCAP if softcap is None else softcap),
         )
         return out, Pages(values, None)

@@ -46,7 +46,7 @@ def _register(library: ctypes.CDLL) -> None:
 
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU has, fastest first."""
+    """The instruction sets that this CPU supports, fastest first."""
     detect = _open("detect").jetllama_instruction_sets
     detect.restype = ctypes.c_char_p
     return str(detect(), "ascii").split()

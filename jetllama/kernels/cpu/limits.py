@@ -21,7 +21,7 @@ def _cgroup_values(root: Path, *files: str) -> Iterator[list[int]]:
         _, controllers, group = membership.split(":", 2)
         for level in (Path(group), *Path(group).parents):
             folder = root / "sys/fs/cgroup" / controllers / level.relative_to("/")
-            with suppress(OSError, ValueError):  # Absent, or "max".
+            with suppress(OSError, ValueError):  # The file is absent, or says "max".
                 yield [int(word) for name in files for word in (folder / name).read_text().split()]
 
 
@@ -35,7 +35,7 @@ def thread_count(root: Path = Path("/")) -> int:
         *_cgroup_values(root, "cpu.max"),
         *_cgroup_values(root, "cpu.cfs_quota_us", "cpu.cfs_period_us"),
     ]
-    # Workers spin, so more of them than the quota pays for get the whole process throttled.
+    # Workers spin, so having more of them than the CPU quota gets the whole process throttled.
     return min([allowed or 1, *(max(1, quota // period) for quota, period in quotas if quota > 0)])
 
 

@@ -16,7 +16,7 @@ from jetllama.util.arrays import Leaf, ceil_div, pad_to, round_up
 
 PANEL = 32
 _FLOAT16_RUN = 16  # `Float16::kRun` in native/formats.h.
-# In the order of `Format` in native/formats.h.
+# The weight formats, in the order of `Format` in native/formats.h.
 FORMATS: tuple[str | Scheme, ...] = (
     "float32",
     "bfloat16",
@@ -55,7 +55,7 @@ class _Arena:
         with self._lock:
             if size > len(self._free):
                 chunk = mmap.mmap(-1, max(size, self._CHUNK), flags=mmap.MAP_PRIVATE)
-                with suppress(AttributeError, OSError):  # Linux only.
+                with suppress(AttributeError, OSError):  # Only Linux has MADV_HUGEPAGE.
                     chunk.madvise(mmap.MADV_HUGEPAGE)
                 self._free = np.frombuffer(chunk, np.uint8)
             taken, self._free = self._free[:size], self._free[size:]
@@ -65,8 +65,8 @@ class _Arena:
 _ARENA = _Arena()
 
 
-def _spread_nibbles(words: Leaf) -> Leaf:
-    """From nibbles 0 1 2 3 4 5 6 7 to 0 4 1 5 2 6 3 7: one mask then gives four in a row."""
+def _interleave_nibbles(words: Leaf) -> Leaf:
+    """Reorders each word's nibbles to 0 4 1 5 2 6 3 7, so that one mask gives four in a row."""
     for shift, mask in ((8, 0x0000FF00), (4, 0x00F000F0)):
         moved = (words ^ (words >> shift)) & mask
         words = words ^ moved ^ (moved << shift)
@@ -74,7 +74,7 @@ def _spread_nibbles(words: Leaf) -> Leaf:
 
 
 def _lines(weight: Matrix) -> Leaf:
-    """uint32 [rows, blocks, lines]."""
+    """The weight as uint32 words [rows, blocks, lines]. A block's scale, if any, comes last."""
     rows, columns = weight.shape
     blockwise = isinstance(weight, QuantizedArray) and weight.blockwise
     values = weight.values if isinstance(weight, QuantizedArray) else weight
@@ -85,7 +85,7 @@ def _lines(weight: Matrix) -> Leaf:
     if weight.offsets is None:
         last = weight.scales.astype(np.float32).view(np.uint32)
     else:
-        words = _spread_nibbles(words)
+        words = _interleave_nibbles(words)
         scales, offsets = (
             x.view(np.uint16).astype(np.uint32) for x in (weight.scales, weight.offsets)
         )
@@ -94,7 +94,7 @@ def _lines(weight: Matrix) -> Leaf:
 
 
 def _in_float16_runs(panels: Leaf) -> Leaf:
-    """From each channel's two values side by side, to a run's first values and then its second."""
+    """Reorders each run of channels' pairs: all the first values, and then all the second."""
     halves = panels.ravel().view(np.uint16).reshape(-1, _FLOAT16_RUN, 2)
     return halves.swapaxes(1, 2).ravel().view(np.uint32).reshape(panels.shape)
 
@@ -102,7 +102,7 @@ def _in_float16_runs(panels: Leaf) -> Leaf:
 def pack(weight: Matrix) -> PackedWeight:
     rows = weight.shape[0]
     kind = weight.scheme if isinstance(weight, QuantizedArray) else weight.dtype.name
-    if kind == schemes.INT8_BLOCKS_F16:  # Once their scales are float32, the two are one.
+    if kind == schemes.INT8_BLOCKS_F16:  # With float32 scales, the two formats are the same.
         kind = schemes.INT8_BLOCKWISE
     per_channel = isinstance(weight, QuantizedArray) and not weight.blockwise
     scales = weight.scales if per_channel else np.ones((rows, 1), np.float32)
@@ -112,7 +112,7 @@ def pack(weight: Matrix) -> PackedWeight:
     ]
     if kind == "float16":
         panels[0] = _in_float16_runs(panels[0])
-    traced = not isinstance(panels[0], np.ndarray)  # Only its shape is wanted.
+    traced = not isinstance(panels[0], np.ndarray)  # A trace needs only the result's shape.
     return PackedWeight(
         jnp.concatenate(panels, 1) if traced else _ARENA.join(panels), kind, weight.shape
     )
@@ -122,11 +122,11 @@ def pack_experts(stacked: Matrix, count: int) -> PackedWeight:
     """Each expert starts on a panel of its own. The result's `shape` is one expert's."""
     rows, columns = stacked.shape[0] // count, stacked.shape[1]
 
-    def in_whole_panels(leaf: Leaf) -> Leaf:
+    def pad_to_panels(leaf: Leaf) -> Leaf:
         by_expert = pad_to(leaf.reshape(count, rows, -1), count, round_up(rows, PANEL))
         return by_expert.reshape(-1, leaf.shape[1])
 
-    return pack(jax.tree.map(in_whole_panels, stacked)).replace(shape=(rows, columns))
+    return pack(jax.tree.map(pad_to_panels, stacked)).replace(shape=(rows, columns))
 
 
 def _unpack_blocks(lines: Leaf, scheme: Scheme) -> Leaf:
@@ -134,14 +134,14 @@ def _unpack_blocks(lines: Leaf, scheme: Scheme) -> Leaf:
     words, last = lines[..., :-1], lines[..., -1:]
     if not scheme.has_offsets:
         return words.view(scheme.element).astype(jnp.float32) * last.view(jnp.float32)
-    shifts = np.array([0, 8, 16, 24, 4, 12, 20, 28], np.uint32)  # See `_spread_nibbles`.
+    shifts = np.array([0, 8, 16, 24, 4, 12, 20, 28], np.uint32)  # See `_interleave_nibbles`.
     levels = (words[..., None] >> shifts & 15).reshape(*lines.shape[:2], BLOCK)
     scales, offsets = jnp.split(last.view(scheme.scale_type).astype(jnp.float32), 2, axis=-1)
     return levels.astype(jnp.float32) * scales + offsets
 
 
 def _unpack_float16(words: Leaf, ids: Leaf) -> Leaf:
-    """float16 rows, with their padding. See `_in_float16_runs`."""
+    """The float16 rows `ids`, with their padding. See `_in_float16_runs`."""
     in_run = ids % _FLOAT16_RUN
     first = ids % PANEL - in_run + in_run // 2
     pairs = [words[ids // PANEL, :-1, at] for at in (first, first + _FLOAT16_RUN // 2)]
@@ -150,7 +150,7 @@ def _unpack_float16(words: Leaf, ids: Leaf) -> Leaf:
 
 
 def unpack_rows(weight: PackedWeight, ids: Leaf) -> Leaf:
-    """float32 rows of a weight."""
+    """The rows `ids` of a packed weight, as float32."""
     kind, columns = weight.format, weight.shape[1]
     if kind == "float16":
         return _unpack_float16(weight.words, ids)[:, :columns].astype(jnp.float32)

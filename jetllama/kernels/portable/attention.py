@@ -11,12 +11,12 @@ from jetllama.util.arrays import ceil_div
 _QUERY_TILE = 128
 _PAGES_PER_BLOCK = 8
 _FLOATS_BY_BITS = {bits: floats for floats, bits in PAGE_BITS.items()}
-_Sums = tuple[jax.Array, jax.Array, jax.Array]
+_SoftmaxState = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def write(kv: jax.Array, pages: Pages, batch: Batch) -> Pages:  # kv: [T, K, 2, D]
     count, kv_heads, size = pages.values.shape[:3]
-    page = jnp.where(batch.live, batch.table[batch.owners, batch.positions // size], count)
+    page = jnp.where(batch.live, batch.table[batch.sequence_ids, batch.positions // size], count)
     # With every leading axis indexed, XLA scatters in place and does not transpose the cache.
     index = page[:, None], jnp.arange(kv_heads), (batch.positions % size)[:, None]
     if pages.scales is None:
@@ -38,41 +38,47 @@ def _read(pages: Pages, ids: jax.Array) -> jax.Array:  # ids [B, n] -> [B, K, to
 
 def _online_softmax(
     q: jax.Array,  # [B, Q, K, group, D]
-    positions: jax.Array,  # [B, Q]; -1 sees nothing
+    positions: jax.Array,  # [B, Q]; -1 for padding, which attends to nothing
     table: jax.Array,  # [B, pages]
     pages: Pages,
     precision: lax.Precision | None,
     window: int | None,
     softcap: float | None,
 ) -> jax.Array:
-    """Attends a block of pages at a time. Each of the B rows starts where its own window does."""
+    """Attends a block of pages at a time. Each of the B rows starts at its own window's start."""
     page_size = pages.values.shape[2]
     block = _PAGES_PER_BLOCK * page_size
-    oldest = jnp.zeros_like(positions) if window is None else jnp.maximum(positions - window + 1, 0)
-    first_page = oldest[:, :1] // page_size  # [B, 1]. A row's first query is its earliest.
+    window_start = (
+        jnp.zeros_like(positions) if window is None else jnp.maximum(positions - window + 1, 0)
+    )
+    first_page = window_start[:, :1] // page_size  # [B, 1]. A row's first query is its earliest.
     block_count = (positions - first_page * page_size).max() // block + 1
 
-    def add_block(index: jax.Array, sums: _Sums) -> _Sums:
-        peak, total, out = sums
+    def add_block(index: jax.Array, state: _SoftmaxState) -> _SoftmaxState:
+        row_max, row_sum, out = state
         page = first_page + index * _PAGES_PER_BLOCK
         ids = jnp.take_along_axis(table, page + jnp.arange(_PAGES_PER_BLOCK), 1, mode="clip")
         slots = (page * page_size + jnp.arange(block))[:, None]  # [B, 1, block]
-        visible = (oldest[..., None] <= slots) & (slots <= positions[..., None])
+        visible = (window_start[..., None] <= slots) & (slots <= positions[..., None])
         # A stale NaN would survive a weight of zero.
         kv = jnp.where(visible.any(1)[:, None, :, None, None], _read(pages, ids), 0)
         scores = jnp.einsum("bqkgd,bktd->bqkgt", q, kv[..., 0, :], precision=precision)
         if softcap is not None:
             scores = softcap * jnp.tanh(scores / softcap)
         scores = jnp.where(visible[:, :, None, None], scores, -jnp.inf)
-        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        mixed = jnp.einsum("bqkgt,bktd->bqkgd", weights, kv[..., 1, :], precision=precision)
-        return new_peak, total * decay + weights.sum(-1, keepdims=True), out * decay + mixed
+        new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
+        weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
+        block_out = jnp.einsum("bqkgt,bktd->bqkgd", weights, kv[..., 1, :], precision=precision)
+        return (
+            new_max,
+            row_sum * rescale + weights.sum(-1, keepdims=True),
+            out * rescale + block_out,
+        )
 
     zeros = jnp.zeros_like(q[..., :1])
     start = zeros - 1e30, zeros, jnp.zeros_like(q)
-    _, total, out = lax.fori_loop(0, block_count, add_block, start)
-    return jnp.asarray(out / jnp.maximum(total, 1e-30))
+    _, row_sum, out = lax.fori_loop(0, block_count, add_block, start)
+    return jnp.asarray(out / jnp.maximum(row_sum, 1e-30))
 
 
 def attend(
@@ -83,32 +89,34 @@ def attend(
     window: int | None = None,
     softcap: float | None = None,
 ) -> jax.Array:
-    """Sequences that add one token run side by side; longer runs go a tile at a time."""
+    """Attends for all one-token sequences as one batch, and for longer ones a tile at a time."""
     size, _, head_dim = q.shape
     grouped = q.astype(jnp.float32).reshape(size, pages.values.shape[1], -1, head_dim)
     grouped *= head_dim**-0.5
     counts, positions = jnp.diff(batch.starts), batch.positions
 
-    def fill(out: jax.Array, sequences: jax.Array, rows: jax.Array) -> jax.Array:
-        seen = jnp.where(rows < size, positions[rows], -1)
+    def attend_rows(out: jax.Array, sequences: jax.Array, rows: jax.Array) -> jax.Array:
+        row_positions = jnp.where(rows < size, positions[rows], -1)
         table = batch.table[sequences]
-        result = _online_softmax(grouped[rows], seen, table, pages, precision, window, softcap)
+        result = _online_softmax(
+            grouped[rows], row_positions, table, pages, precision, window, softcap
+        )
         return out.at[rows].set(result, mode="drop")
 
     (singles,) = jnp.nonzero(counts == 1, size=min(size, batch.sequences), fill_value=-1)
     rows = jnp.where(singles >= 0, batch.starts[singles], size)
-    out = fill(jnp.zeros_like(grouped), singles, rows[:, None])
+    out = attend_rows(jnp.zeros_like(grouped), singles, rows[:, None])
 
     tile = min(size, _QUERY_TILE)
     tiles = jnp.where(counts > 1, ceil_div(counts, tile), 0)
     ends = jnp.cumsum(tiles)
 
-    def fill_tile(index: jax.Array, out: jax.Array) -> jax.Array:
+    def attend_tile(index: jax.Array, out: jax.Array) -> jax.Array:
         sequence = jnp.sum(ends <= index)
         rows = batch.starts[sequence] + (index - (ends - tiles)[sequence]) * tile + jnp.arange(tile)
         rows = jnp.where(rows < batch.starts[sequence + 1], rows, size)
-        return fill(out, sequence[None], rows[None])
+        return attend_rows(out, sequence[None], rows[None])
 
     if size > 1:
-        out = lax.fori_loop(0, ends[-1], fill_tile, out)
+        out = lax.fori_loop(0, ends[-1], attend_tile, out)
     return out.reshape(q.shape).astype(q.dtype)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jetllama.kernels.backend import Backend, LowRank, PackedMatrix, check_window_and_cap
+from jetllama.kernels.backend import Backend, LowRank, PackedMatrix, check_window_and_softcap
 from jetllama.kernels.batch import PAGE_BITS, Batch, Pages
 from jetllama.kernels.portable import attention, operations
 from jetllama.quantization.array import Matrix
@@ -65,7 +65,7 @@ class PortableBackend(Backend):
         window: int | None = None,
         softcap: float | None = None,
     ) -> tuple[jax.Array, Pages]:
-        check_window_and_cap(window, softcap)
+        check_window_and_softcap(window, softcap)
         q, k, v = operations.split_and_rotate(qkv, rotation, pages.values.shape[1])
         pages = attention.write(jnp.stack([k, v], axis=2), pages, batch)
         precision = operations.precision_for(self.dtype)

@@ -35,24 +35,24 @@ def matmul(
 
 
 def split_experts(stacked: Matrix, count: int) -> Matrix:
-    """Gives each leaf a first axis, of experts."""
+    """Splits each leaf's stacked rows into [experts, rows, ...]."""
     return jax.tree.map(lambda leaf: leaf.reshape(count, -1, leaf.shape[1]), stacked)
 
 
 def grouped_matmul(
     x: jax.Array, weights: Matrix, experts: jax.Array, precision: jax.lax.Precision | None
 ) -> jax.Array:
-    """Multiplies every row by each expert that some row has chosen, and keeps the chosen products."""
+    """Multiplies every row by each expert that is in use, and keeps each row's own product."""
     count, channels, _ = jax.tree.leaves(weights)[0].shape
 
     def add_expert(expert: jax.Array, out: jax.Array) -> Any:
-        mine = experts == expert
+        selected = experts == expert
 
-        def with_its_rows() -> jax.Array:
+        def multiply() -> jax.Array:
             weight = jax.tree.map(lambda leaf: jnp.asarray(leaf)[expert], weights)
-            return jnp.where(mine[:, None], matmul(x, weight, False, precision), out)
+            return jnp.where(selected[:, None], matmul(x, weight, False, precision), out)
 
-        return jax.lax.cond(mine.any(), with_its_rows, lambda: out)
+        return jax.lax.cond(selected.any(), multiply, lambda: out)
 
     zeros = jnp.zeros((len(x), channels), x.dtype)
     return jnp.asarray(jax.lax.fori_loop(0, count, add_expert, zeros))
@@ -65,13 +65,13 @@ def add_low_rank(
     lora_slots: jax.Array,
     precision: jax.lax.Precision | None,
 ) -> jax.Array:
-    """Every row meets every adapter, and keeps its own. So there are two matmuls, and no gather."""
+    """Applies every adapter to every row and masks the unwanted ones: two matmuls, no gather."""
     count, projections, rank, _ = factors.a.shape
     hidden = matmul(x, factors.a.reshape(count * projections * rank, -1), False, precision)
-    mine = lora_slots[:, None] == jnp.arange(count)
-    hidden = jnp.where(mine[..., None, None], hidden.reshape(-1, count, projections, rank), 0)
+    selected = lora_slots[:, None] == jnp.arange(count)
+    hidden = jnp.where(selected[..., None, None], hidden.reshape(-1, count, projections, rank), 0)
     columns = jnp.split(factors.b.reshape(count * rank, -1), np.cumsum(factors.widths)[:-1], axis=1)
-    changes = [
+    deltas = [
         jnp.matmul(
             hidden[:, :, projection].reshape(len(x), -1),
             b.astype(x.dtype),
@@ -80,7 +80,7 @@ def add_low_rank(
         )
         for projection, b in enumerate(columns)
     ]
-    return (y + jnp.concatenate(changes, axis=1)).astype(y.dtype)
+    return (y + jnp.concatenate(deltas, axis=1)).astype(y.dtype)
 
 
 def lookup(weight: Matrix, ids: jax.Array, dtype: Any) -> jax.Array:
@@ -89,9 +89,9 @@ def lookup(weight: Matrix, ids: jax.Array, dtype: Any) -> jax.Array:
 
 
 def rms_norm(x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
-    return (wide * gain).astype(x.dtype)
+    x32 = x.astype(jnp.float32)
+    x32 *= jax.lax.rsqrt(jnp.mean(x32 * x32, axis=-1, keepdims=True) + epsilon)
+    return (x32 * gain).astype(x.dtype)
 
 
 def swiglu(gate_and_up: jax.Array) -> jax.Array:
@@ -100,9 +100,12 @@ def swiglu(gate_and_up: jax.Array) -> jax.Array:
 
 
 def split_and_rotate(qkv: jax.Array, rotation: jax.Array, kv_heads: int) -> list[jax.Array]:
-    """q [T, H, D], k and v [T, K, D]. Channel i turns with i + D / 2, as in Hugging Face's layout."""
+    """Splits qkv into q [T, H, D], k and v [T, K, D], and applies RoPE to q and k.
+
+    Channel i is paired with i + D / 2, as in Hugging Face's layout.
+    """
     cos, sin = jnp.split(rotation[:, None], 2, axis=-1)
     first, second = jnp.split(qkv[:, :-kv_heads].astype(jnp.float32), 2, axis=-1)
-    turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-    turned = turned.astype(qkv.dtype)
-    return [turned[:, :-kv_heads], turned[:, -kv_heads:], qkv[:, -kv_heads:]]
+    rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    rotated = rotated.astype(qkv.dtype)
+    return [rotated[:, :-kv_heads], rotated[:, -kv_heads:], qkv[:, -kv_heads:]]

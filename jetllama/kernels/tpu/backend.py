@@ -6,20 +6,20 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jetllama.kernels.backend import Backend, LowRank, PackedMatrix, check_window_and_cap
+from jetllama.kernels.backend import Backend, LowRank, PackedMatrix, check_window_and_softcap
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.portable import operations
 from jetllama.kernels.tpu import attention, blockwise_matmul, grouped_matmul
-from jetllama.kernels.tpu.geometry import STRIP, SUBLANES, Geometry, padded_head
+from jetllama.kernels.tpu.geometry import STRIP, SUBLANES, Geometry, padded_head_dim
 from jetllama.kernels.tpu.launch import Launch
 from jetllama.quantization.array import Matrix, QuantizedArray
 from jetllama.util.arrays import ceil_div
 
-_TABLE_ENTRIES = 1 << 16  # The page table is in scalar memory, which is small.
+_MAX_TABLE_ENTRIES = 1 << 16  # The page table is in scalar memory, which is small.
 
 
 class _TiedTable(NamedTuple):
-    """A blockwise table, twice: the matmul's layout has each of its rows scattered over memory."""
+    """A tied blockwise embedding in two layouts, since the matmul's layout scatters each row."""
 
     rows: QuantizedArray
     matrix: blockwise_matmul.BlockwiseWeight
@@ -35,12 +35,12 @@ class TpuBackend(Backend):
 
     def page_size(self, sequences: int, length: int) -> int:
         size = STRIP
-        while sequences * ceil_div(length, size) > _TABLE_ENTRIES and size < length:
+        while sequences * ceil_div(length, size) > _MAX_TABLE_ENTRIES and size < length:
             size *= 2
         return size
 
     def page_shapes(self, pages: int, kv_heads: int, size: int, head_dim: int, int8: bool) -> Pages:
-        width = 2 * padded_head(head_dim)
+        width = 2 * padded_head_dim(head_dim)
         return Pages(
             jax.ShapeDtypeStruct((pages, kv_heads, size, width), jnp.int8 if int8 else self.dtype),
             jax.ShapeDtypeStruct((pages, kv_heads, 2, size), jnp.float32) if int8 else None,
@@ -98,7 +98,7 @@ class TpuBackend(Backend):
         return operations.rms_norm(x, gain, epsilon)
 
     def swiglu(self, gate_and_up: jax.Array) -> jax.Array:
-        """Without the barrier, XLA computes it inside the next matmul, again for each tile."""
+        """Without the barrier, XLA computes SwiGLU inside the next matmul, again for each tile."""
         return jnp.asarray(jax.lax.optimization_barrier(operations.swiglu(gate_and_up)))
 
     @jax.named_scope("attention")
@@ -112,7 +112,7 @@ class TpuBackend(Backend):
         window: int | None = None,
         softcap: float | None = None,
     ) -> tuple[jax.Array, Pages]:
-        check_window_and_cap(window, softcap)
+        check_window_and_softcap(window, softcap)
         _, kv_heads, page_size, _ = pages.values.shape
         geometry = Geometry(
             kv_heads=kv_heads,

@@ -1,11 +1,13 @@
-"""Matmul on blockwise weights, which are unpacked a tile at a time in VMEM. XLA would do it in HBM.
+"""Matmul on blockwise weights, dequantized a tile at a time in VMEM. XLA would do that in HBM.
 
 The schedule. One pipeline walks over (row tile, channel tile, depth tile), depth fastest. While a
-step multiplies one tile, the next two are on their way from HBM: with only one, a step of a few rows
-is too short to hide a DMA's latency. Steps add into float32 `totals`, which the last step along the
-depth writes out. Tiles are wide and shallow, so x is read few times, and a few rows are written once.
+step multiplies one tile, the next two are on their way from HBM: with only one, a step of a few
+rows is too short to hide a DMA's latency. Steps add into a float32 accumulator, which the last step
+along the depth writes out. Tiles are wide and shallow, so x is read few times, and a few rows are
+written once.
 
-A step goes through its tile in strips of 256 channels, in one of two ways:
+A step goes through its tile in subtiles of 256 channels, in one of two ways. *Levels* are the
+quantized values, before any scale or offset.
 
 - `_scale_weights` turns levels into weights, and multiplies by those. That takes about ten vector
   operations for each register of weights, which the MXU's own time hides when there are many rows.
@@ -30,21 +32,21 @@ from jetllama.quantization.array import QuantizedArray
 from jetllama.quantization.schemes import BLOCK
 from jetllama.util.arrays import Leaf, ceil_div, pad_to, round_up
 
-_STRIP = 256  # Channels. The widest MXU, v6e's, takes this many at once.
-_SMALLEST_DEPTH = SUBLANES * BLOCK  # Its scales fill a register's sublanes.
+_SUBTILE = 256  # Channels. The widest MXU, v6e's, takes this many at once.
+_MIN_DEPTH = SUBLANES * BLOCK  # This depth's scales fill a register's sublanes.
 _SPAN = 128  # The columns of x that `_scale_products` gives the MXU at once.
-_FEW_ROWS = 16  # Up to here, `_scale_products` is the faster way.
+_FEW_ROWS = 16  # Up to this many rows, `_scale_products` is the faster way.
 _BUFFERS = 3
 
 # Limits on a tile. They keep the kernel within v4's 16 MiB of VMEM, and bound its unrolled code.
-_MOST_ROWS = 512
-_MOST_CHANNELS = 4096
-_MOST_DEPTH = 2048
-_MOST_PRODUCTS = 512 << 20
-_MOST_X_BYTES = 512 << 10
-_MOST_LEVEL_BYTES = 1 << 20
-_MOST_RESULT_BYTES = 8 << 20  # Of `totals` and the result's two buffers.
-_FEWEST_STEPS = 4  # Nothing hides the first tile's DMA or the last one's arithmetic.
+_MAX_ROWS = 512
+_MAX_CHANNELS = 4096
+_MAX_DEPTH = 2048
+_MAX_PRODUCTS = 512 << 20
+_MAX_X_BYTES = 512 << 10
+_MAX_LEVEL_BYTES = 1 << 20
+_MAX_RESULT_BYTES = 8 << 20  # The accumulator and the result's two buffers together.
+_MIN_STEPS = 4  # Nothing hides the first tile's DMA or the last one's arithmetic.
 
 # In bfloat16, 0x4300 is 128, and its last bit is worth 1. So 0x4300 | level is 128 + level.
 _BIAS, _BIAS_PAIR, _LEVEL_PAIR = 128, 0x4300_4300, 0x000F_000F
@@ -56,17 +58,17 @@ class BlockwiseWeight(struct.PyTreeNode):
 
     levels: jax.Array  # 8-bit [in, out], or for int4 uint8 [in / 2, out] in `_pack_nibbles`'s order
     scales: jax.Array  # [in / BLOCK, out]. Float16, which the chip lacks, is here as int16 bits.
-    offsets: jax.Array | None  # As scales; int4 only.
+    offsets: jax.Array | None  # Laid out like `scales`. Only int4 has offsets.
     channels: int = struct.field(pytree_node=False)  # `out`, before padding.
 
 
 def pack(weight: QuantizedArray) -> BlockwiseWeight:
     """Lays a stored weight out for the kernel."""
     channels, blocks = weight.scales.shape
-    padded_blocks = round_up(blocks, _SMALLEST_DEPTH // BLOCK)
+    padded_blocks = round_up(blocks, _MIN_DEPTH // BLOCK)
 
     def pad(array: jax.Array) -> jax.Array:
-        return pad_to(array, round_up(channels, _STRIP), array.shape[1] // blocks * padded_blocks)
+        return pad_to(array, round_up(channels, _SUBTILE), array.shape[1] // blocks * padded_blocks)
 
     def by_block(array: jax.Array) -> jax.Array:
         return pad(array.view(jnp.int16) if array.dtype == jnp.float16 else array).T
@@ -80,8 +82,8 @@ def pack(weight: QuantizedArray) -> BlockwiseWeight:
 def _pack_nibbles(stored: Leaf) -> Leaf:
     """Reorders uint8 [out, in / 2], so that `_load_levels` needs no shuffle.
 
-    The kernel reads four bytes along `in` as one word. A register of bfloat16 holds 16 rows: sublane
-    s has row 2s in its low half and row 2s + 1 in its high half. Eight words hold four such
+    The kernel reads four bytes along `in` as one word. A register of bfloat16 holds 16 rows:
+    sublane s has row 2s in its low half and row 2s + 1 in its high half. Eight words hold four such
     registers, which is 64 columns of the weight. For j from 0 to 3, word s has column 16j + 2s at
     bit 4j, and column 16j + 2s + 1 at bit 16 + 4j.
     """
@@ -96,30 +98,30 @@ def _pack_nibbles(stored: Leaf) -> Leaf:
 
 class Tile(NamedTuple):
     rows: int
-    depth: int  # Columns of x. It divides their number.
+    depth: int  # Columns of x in a tile. It divides the total.
     channels: int  # The last tile may overhang. What it computes there is never written.
 
 
 def _choose_tile(x: jax.Array, weight: BlockwiseWeight, out_dtype: Any, cores: int) -> Tile:
-    """As wide as the limits allow, with the same number for each core, and then as deep."""
+    """The widest tile within the limits that gives each core as many, and then the deepest."""
     blocks, channels = weight.scales.shape
     columns = blocks * BLOCK
-    rows = _even_share(len(x), ceil_div(len(x), _MOST_ROWS), SUBLANES)
+    rows = _even_share(len(x), ceil_div(len(x), _MAX_ROWS), SUBLANES)
 
     bytes_per_channel = rows * (4 + 2 * jnp.dtype(out_dtype).itemsize)
-    widest = min(_MOST_CHANNELS, _MOST_RESULT_BYTES // bytes_per_channel // _STRIP * _STRIP)
-    width = _even_share(channels, round_up(ceil_div(channels, widest), cores), _STRIP)
+    widest = min(_MAX_CHANNELS, _MAX_RESULT_BYTES // bytes_per_channel // _SUBTILE * _SUBTILE)
+    width = _even_share(channels, round_up(ceil_div(channels, widest), cores), _SUBTILE)
 
     levels_per_byte = columns // len(weight.levels)
     deepest = min(
-        _MOST_DEPTH,
-        _MOST_PRODUCTS // (rows * width),
-        _MOST_X_BYTES // (rows * x.dtype.itemsize),
-        _MOST_LEVEL_BYTES * levels_per_byte // width,
-        columns * channels // (width * _FEWEST_STEPS),
+        _MAX_DEPTH,
+        _MAX_PRODUCTS // (rows * width),
+        _MAX_X_BYTES // (rows * x.dtype.itemsize),
+        _MAX_LEVEL_BYTES * levels_per_byte // width,
+        columns * channels // (width * _MIN_STEPS),
     )
-    depths = range(_SMALLEST_DEPTH, deepest + 1, _SMALLEST_DEPTH)
-    depth = max((each for each in depths if columns % each == 0), default=_SMALLEST_DEPTH)
+    depths = range(_MIN_DEPTH, deepest + 1, _MIN_DEPTH)
+    depth = max((each for each in depths if columns % each == 0), default=_MIN_DEPTH)
     return Tile(rows, depth, width)
 
 
@@ -128,35 +130,35 @@ def _even_share(size: int, parts: int, multiple: int) -> int:
 
 
 class Scratch(NamedTuple):
-    """All float32. A load can repeat a row of 32-bit values for free, but not one of bfloat16."""
+    """Float32 buffers. A load can repeat a row of 32-bit values for free, but not of bfloat16."""
 
-    totals: Ref  # [rows, channels]
+    acc: Ref  # [rows, channels]
     scales: Ref  # [blocks, channels]
-    offsets: Ref | None  # As scales, less what the levels' bias adds.
+    offsets: Ref | None  # [blocks, channels]: the offsets, less what the levels' bias adds.
 
 
 def scratch_for(tile: Tile, weight: BlockwiseWeight) -> Scratch:
     by_block = pltpu.VMEM((tile.depth // BLOCK, tile.channels), jnp.float32)
     return Scratch(
-        totals=pltpu.VMEM((tile.rows, tile.channels), jnp.float32),
+        acc=pltpu.VMEM((tile.rows, tile.channels), jnp.float32),
         scales=by_block,
         offsets=None if weight.offsets is None else by_block,
     )
 
 
 def _load_levels(weight: BlockwiseWeight, first_channel: jax.Array) -> jax.Array:
-    """A strip, [depth, _STRIP]: 8 bits as they are, or int4 as bfloat16 with _BIAS added."""
-    stored: jax.Array = weight.levels[:, pl.ds(first_channel, _STRIP)]
+    """Loads a subtile [depth, _SUBTILE]: 8 bits as they are, or int4 as bfloat16 plus _BIAS."""
+    stored: jax.Array = weight.levels[:, pl.ds(first_channel, _SUBTILE)]
     if weight.offsets is None:
         return stored
-    words = pltpu.bitcast(stored, jnp.uint32).reshape(-1, SUBLANES, _STRIP)
+    words = pltpu.bitcast(stored, jnp.uint32).reshape(-1, SUBLANES, _SUBTILE)
     registers = [(words >> shift) & _LEVEL_PAIR | _BIAS_PAIR for shift in _SHIFTS]
-    pairs = jnp.concatenate(registers, axis=1).reshape(-1, _STRIP)
+    pairs = jnp.concatenate(registers, axis=1).reshape(-1, _SUBTILE)
     return jnp.asarray(pltpu.bitcast(pairs, jnp.bfloat16))
 
 
 def _load_floats(ref: Ref) -> jax.Array:
-    """Scales or offsets, as float32. Float16's subnormals would be lost by only shifting the bits."""
+    """Loads scales or offsets as float32. Only shifting float16's bits would lose subnormals."""
     stored: jax.Array = ref[...]
     if stored.dtype != jnp.int16:
         return stored.astype(jnp.float32)
@@ -168,7 +170,7 @@ def _load_floats(ref: Ref) -> jax.Array:
 
 
 def _load_repeated(ref: Ref, first_channel: jax.Array, times: int) -> jax.Array:
-    """A strip with each block's row repeated: [blocks * times, _STRIP].
+    """Loads a subtile with each block's row repeated: [blocks * times, _SUBTILE].
 
     Only a load of one register's width does the repeating itself; a wider one adds two shuffles.
     """
@@ -178,36 +180,36 @@ def _load_repeated(ref: Ref, first_channel: jax.Array, times: int) -> jax.Array:
         rows = [ref[block : block + 1, lanes] for block in range(ref.shape[0])]
         return jnp.concatenate([jnp.broadcast_to(row, (times, LANES)) for row in rows])
 
-    return jnp.concatenate([lanes_from(first_channel + n) for n in range(0, _STRIP, LANES)], 1)
+    return jnp.concatenate([lanes_from(first_channel + n) for n in range(0, _SUBTILE, LANES)], 1)
 
 
-def _add_strips(totals: Ref, product: Callable[[jax.Array], jax.Array]) -> None:
-    """Unrolled, so that one strip's unpacking overlaps another's time in the MXU."""
+def _add_subtiles(acc: Ref, product: Callable[[jax.Array], jax.Array]) -> None:
+    """Adds each subtile's product to `acc`, unrolled so that unpacking overlaps MXU work."""
 
-    def add(strip: jax.Array, _: None) -> None:
-        first_channel = pl.multiple_of(strip * _STRIP, _STRIP)
-        totals[:, pl.ds(first_channel, _STRIP)] += product(first_channel)
+    def add(subtile: jax.Array, _: None) -> None:
+        first_channel = pl.multiple_of(subtile * _SUBTILE, _SUBTILE)
+        acc[:, pl.ds(first_channel, _SUBTILE)] += product(first_channel)
 
-    lax.fori_loop(0, totals.shape[1] // _STRIP, add, None, unroll=True)
+    lax.fori_loop(0, acc.shape[1] // _SUBTILE, add, None, unroll=True)
 
 
 def _scale_weights(x: Ref, weight: BlockwiseWeight, scratch: Scratch, precision: Any) -> None:
-    """Adds x @ (levels * scales + offsets) to the totals."""
+    """Adds x @ (levels * scales + offsets) to the accumulator."""
 
     def product(first_channel: jax.Array) -> jax.Array:
-        strip = _load_levels(weight, first_channel).astype(jnp.float32)
-        strip *= _load_repeated(scratch.scales, first_channel, BLOCK)
+        subtile = _load_levels(weight, first_channel).astype(jnp.float32)
+        subtile *= _load_repeated(scratch.scales, first_channel, BLOCK)
         if scratch.offsets is not None:
-            strip += _load_repeated(scratch.offsets, first_channel, BLOCK)
+            subtile += _load_repeated(scratch.offsets, first_channel, BLOCK)
         return jnp.dot(
-            x[...], strip.astype(x.dtype), precision=precision, preferred_element_type=jnp.float32
+            x[...], subtile.astype(x.dtype), precision=precision, preferred_element_type=jnp.float32
         )
 
-    _add_strips(scratch.totals, product)
+    _add_subtiles(scratch.acc, product)
 
 
 def _scale_products(x: Ref, weight: BlockwiseWeight, scratch: Scratch) -> None:
-    """Adds, for each block, (x @ levels) * scale + sum(x) * offset to the totals.
+    """Adds, for each block, (x @ levels) * scale + sum(x) * offset to the accumulator.
 
     The MXU sums over a span of four blocks. To keep their products apart, it is given four copies
     of the rows, each with zeros outside one block:
@@ -232,13 +234,13 @@ def _scale_products(x: Ref, weight: BlockwiseWeight, scratch: Scratch) -> None:
         by_block = jnp.concatenate(by_span) * _load_repeated(scratch.scales, first_channel, rows)
         if scratch.offsets is not None:
             by_block += block_sums * _load_repeated(scratch.offsets, first_channel, rows)
-        return by_block.reshape(-1, rows, _STRIP).sum(axis=0)
+        return by_block.reshape(-1, rows, _SUBTILE).sum(axis=0)
 
-    _add_strips(scratch.totals, product)
+    _add_subtiles(scratch.acc, product)
 
 
 def _block_diagonal(span: jax.Array) -> jax.Array:
-    """[rows, _SPAN] to [4 * rows, _SPAN]."""
+    """Stacks four copies of [rows, _SPAN], each with zeros outside one block."""
     column = lax.broadcasted_iota(jnp.int32, span.shape, 1)
     masks = [(start <= column) & (column < start + BLOCK) for start in range(0, _SPAN, BLOCK)]
     return jnp.concatenate([jnp.where(mask, span, 0) for mask in masks])
@@ -256,8 +258,8 @@ def multiply_tile(
     """Multiplies one tile, which is in VMEM."""
 
     @pl.when(depth_step == 0)
-    def clear_totals() -> None:
-        scratch.totals[...] = jnp.zeros(scratch.totals.shape, jnp.float32)
+    def clear_acc() -> None:
+        scratch.acc[...] = jnp.zeros(scratch.acc.shape, jnp.float32)
 
     scales = _load_floats(weight.scales)
     scratch.scales[...] = scales
@@ -271,12 +273,12 @@ def multiply_tile(
         _scale_weights(x, weight, scratch, precision)
 
     @pl.when(depth_step == depth_steps - 1)
-    def write_totals() -> None:
-        out[...] = scratch.totals[...].astype(out.dtype)
+    def write_result() -> None:
+        out[...] = scratch.acc[...].astype(out.dtype)
 
 
 def _as_on_a_chip() -> AbstractContextManager[None]:
-    """For the interpreter. `emit_pipeline` asks which chip it is traced for, and refuses a CPU."""
+    """Traces as for a TPU v4, for the interpreter: `emit_pipeline` refuses to trace for a CPU."""
     chip = jax.sharding.AbstractDevice("TPU v4", num_cores=1, platform="tpu")
     mesh = jax.sharding.get_abstract_mesh().update(abstract_device=chip)
     return jax.sharding.use_abstract_mesh(mesh)
@@ -295,11 +297,11 @@ def _kernel(
     """One core's part of the pipeline, over whole arrays."""
     rows, columns = x.shape
     depth_steps = columns // tile.depth
-    ahead = pl.Buffered(_BUFFERS)
+    buffering = pl.Buffered(_BUFFERS)
 
     def weight_spec(array: Ref) -> pl.BlockSpec:
         shape = (array.shape[0] // depth_steps, tile.channels)
-        return pl.BlockSpec(shape, lambda i, j, k: (k, j), pipeline_mode=ahead)
+        return pl.BlockSpec(shape, lambda i, j, k: (k, j), pipeline_mode=buffering)
 
     def step(x: Ref, weight: BlockwiseWeight, out: Ref) -> None:
         multiply_tile(x, weight, out, scratch, precision, pl.program_id(2), pl.num_programs(2))
@@ -308,7 +310,7 @@ def _kernel(
         step,
         grid=(rows // tile.rows, ceil_div(out.shape[1], tile.channels), depth_steps),
         in_specs=[
-            pl.BlockSpec((tile.rows, tile.depth), lambda i, j, k: (i, k), pipeline_mode=ahead),
+            pl.BlockSpec((tile.rows, tile.depth), lambda i, j, k: (i, k), pipeline_mode=buffering),
             jax.tree.map(weight_spec, weight),
         ],
         out_specs=[pl.BlockSpec((tile.rows, tile.channels), lambda i, j, k: (i, j))],

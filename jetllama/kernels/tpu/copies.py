@@ -1,7 +1,7 @@
-"""DMAs between the cache and VMEM. Each takes `Pages` of refs, and moves values and scales alike.
+"""DMAs between the KV cache and VMEM. Each takes `Pages` of refs, and moves values and scales.
 
-A DMA adds its size to a semaphore, and a wait takes the size of its refs away. So one wait can stand
-for many DMAs, and is given a part of the buffers that is as large as they were together.
+A DMA adds its size to a semaphore, and a wait subtracts the size of its refs. So one wait can stand
+for many DMAs, if it is given a part of the buffers that is as large as those DMAs together.
 """
 
 from typing import Any
@@ -23,7 +23,7 @@ from jetllama.kernels.tpu.geometry import (
 
 
 def buffers_for(geometry: Geometry, counts: tuple[int, ...], kv_heads: int, rows: int) -> Pages:
-    """Scratch for parts of strips. Each has its `rows` rows, and its whole strip's scales."""
+    """VMEM buffers that each hold `rows` rows of a strip, and the whole strip's scales."""
     values = pltpu.VMEM((*counts, kv_heads, rows, 2 * geometry.head_lanes), geometry.page_dtype)
     scales = pltpu.VMEM((*counts, kv_heads, 2, STRIP), jnp.float32)
     return Pages(values, scales if geometry.quantized else None)
@@ -39,12 +39,12 @@ def first_rows(strip: Pages, rows: Scalar) -> Pages:
 
 
 def heads_of_step(kv_cache: Pages, step: Scalar, heads: int) -> Any:
-    """A grid step's slice of the KV heads. Where it is all of them, no DMA's address depends on it."""
+    """A grid step's slice of KV heads. If that is all, no DMA's address depends on `step`."""
     return slice(None) if heads == kv_cache.values.shape[1] else pl.ds(step * heads, heads)
 
 
 def part_of_page(kv_cache: Pages, page: Scalar, heads: Any, slot: Scalar, rows: Scalar) -> Pages:
-    """`rows` rows from `slot` on, and the scales of the strip that they are in."""
+    """Refs to `rows` rows of a page from `slot` on, and to the scales of their strip."""
     values = kv_cache.values.at[page, heads, pl.ds(slot, rows)]
     if kv_cache.scales is None or kv_cache.scales.shape[-1] == STRIP:
         return Pages(values, None if kv_cache.scales is None else kv_cache.scales.at[page, heads])
@@ -52,25 +52,27 @@ def part_of_page(kv_cache: Pages, page: Scalar, heads: Any, slot: Scalar, rows: 
     return Pages(values, kv_cache.scales.at[page, heads, :, lanes])
 
 
-def locate(table: Ref, table_row: Scalar, strip: Scalar, page_size: int) -> tuple[Scalar, Scalar]:
+def locate(
+    table: Ref, table_offset: Scalar, strip: Scalar, page_size: int
+) -> tuple[Scalar, Scalar]:
     """The page that holds a sequence's `strip`, and the slot where it begins."""
     strips = page_size // STRIP
     if strips == 1:
-        return table[table_row + strip], 0
+        return table[table_offset + strip], 0
     slot = pl.multiple_of(remainder(strip, strips) * STRIP, STRIP)
-    return table[table_row + quotient(strip, strips)], slot
+    return table[table_offset + quotient(strip, strips)], slot
 
 
 def start_copy(source: Pages, target: Pages, semaphore: Ref) -> None:
-    for each, into in zip(jax.tree.leaves(source), jax.tree.leaves(target)):
-        pltpu.make_async_copy(each, into, semaphore).start()
+    for source_ref, target_ref in zip(jax.tree.leaves(source), jax.tree.leaves(target)):
+        pltpu.make_async_copy(source_ref, target_ref, semaphore).start()
 
 
-def await_copies(as_large_as: Pages, semaphore: Ref) -> None:
-    for ref in jax.tree.leaves(as_large_as):
+def await_copies(same_size: Pages, semaphore: Ref) -> None:
+    for ref in jax.tree.leaves(same_size):
         pltpu.make_async_copy(ref, ref, semaphore).wait()
 
 
-def await_several(buffers: Pages, count: Scalar, semaphore: Ref) -> None:
-    """Waits for as much as `count` of the buffers hold."""
+def await_buffers(buffers: Pages, count: Scalar, semaphore: Ref) -> None:
+    """Waits for DMAs whose total size is that of `count` of the buffers."""
     pl.when(count > 0)(lambda: await_copies(at(buffers, pl.ds(0, count)), semaphore))

@@ -1,8 +1,8 @@
 """The shapes that the attention kernels share.
 
-A page's values are [K, tokens, width], and each row is a key and then its value. Int8 pages also have
-scales [K, 2, tokens], for keys and for values. They multiply scores and weights, so that the rows
-themselves reach the MXU unscaled.
+A page's values are [K, tokens, width], and each row is a key and then its value. Int8 pages also
+have scales [K, 2, tokens], for keys and for values. The scales multiply scores and softmax weights,
+so that the rows themselves reach the MXU unscaled.
 
 A *strip* is 128 tokens of a page, the unit in which the kernels fetch and compute. A page is one
 strip, unless the page table would outgrow scalar memory.
@@ -24,32 +24,32 @@ Scalar: TypeAlias = Any  # An int, or an int32 on the scalar unit.
 
 LANES, SUBLANES = 128, 8  # The shape of a vector register, in 32-bit words.
 STRIP = 128
-MASKED = -1e30  # The score of a slot that is not seen. It is finite, so differences are too.
+MASKED = -1e30  # The score of a masked slot. It is finite, so that differences are too.
 
 _LOG2_E = math.log2(math.e)
 
 
-def padded_head(head_dim: int) -> int:
+def padded_head_dim(head_dim: int) -> int:
     """The lanes that a head takes: half a register, or whole ones."""
     return LANES // 2 if head_dim <= LANES // 2 else round_up(head_dim, LANES)
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """All that is static in one device's attention call."""
+    """The static shapes and options of one device's attention call."""
 
     kv_heads: int
-    group: int  # Query heads to a KV head.
+    group: int  # Query heads per KV head.
     head_dim: int
     page_size: int
-    dtype: Any  # Of activations, and of pages that are not quantized.
+    dtype: Any  # The type of activations, and of pages that are not quantized.
     quantized: bool
     window: int | None
     softcap: float | None
 
     @property
     def head_lanes(self) -> int:
-        return padded_head(self.head_dim)
+        return padded_head_dim(self.head_dim)
 
     @property
     def narrow(self) -> bool:
@@ -58,7 +58,7 @@ class Geometry:
 
     @property
     def register_lanes(self) -> int:
-        """The width of a head that stands alone. A narrow one is there twice, side by side."""
+        """The lanes of one head in registers of its own. A narrow head is repeated to fill one."""
         return max(self.head_lanes, LANES)
 
     @property
@@ -68,41 +68,41 @@ class Geometry:
     def strip_bytes(self, kv_heads: int) -> int:
         return int(kv_heads * STRIP * 2 * self.head_lanes * self.page_dtype.itemsize)
 
-    def aligned(self, kv_heads: int) -> int:
-        """Counts a spare head after an odd number of narrow ones, so that registers are whole."""
+    def padded_heads(self, kv_heads: int) -> int:
+        """Rounds a count of narrow heads up to an even number, so that registers are whole."""
         return round_up(kv_heads, 2) if self.narrow else kv_heads
 
-    def heads_per_step(self, most: int) -> int:
-        """How many KV heads a grid step takes: at most `most`, if their columns can be cut so."""
+    def heads_per_step(self, limit: int) -> int:
+        """How many KV heads a grid step takes: at most `limit`, if their columns split that way."""
         counts = [n for n in range(1, self.kv_heads) if self.kv_heads % n == 0]
-        possible = [n for n in counts if self.aligned(n) == n] + [self.kv_heads]
-        return max((n for n in possible if n <= most), default=possible[0])
+        possible = [n for n in counts if self.padded_heads(n) == n] + [self.kv_heads]
+        return max((n for n in possible if n <= limit), default=possible[0])
 
     @property
     def query_scale(self) -> float:
         """Scores are in units of log 2, because the chip's exponential has base 2."""
         return _LOG2_E / math.sqrt(self.head_dim)
 
-    def capped(self, scores: jax.Array) -> jax.Array:
+    def apply_softcap(self, scores: jax.Array) -> jax.Array:
         if self.softcap is None:
             return scores
         cap = self.softcap * _LOG2_E
         return cap * jnp.tanh(scores * (1 / cap))
 
-    def oldest_seen(self, position: Scalar) -> Scalar:
+    def window_start(self, position: Scalar) -> Scalar:
         """The first position that the token at `position` attends to."""
         return 0 if self.window is None else jnp.maximum(position - self.window + 1, 0)
 
-    def visible(self, behind: jax.Array) -> jax.Array:
-        """Whether a token sees the slots that lie `behind` positions before its own."""
-        return behind >= 0 if self.window is None else (behind >= 0) & (behind < self.window)
+    def visible(self, distance: jax.Array) -> jax.Array:
+        """Whether a token attends to the slots that lie `distance` positions before its own."""
+        return distance >= 0 if self.window is None else (distance >= 0) & (distance < self.window)
 
-    def score(self, queries: jax.Array, keys: jax.Array) -> jax.Array:
-        """[rows, lanes] and [tokens, lanes] give float32 [rows, tokens]."""
+    def dot_keys(self, queries: jax.Array, keys: jax.Array) -> jax.Array:
+        """Q @ K.T: [rows, lanes] and [tokens, lanes] give float32 [rows, tokens]."""
         return self._dot(queries, keys, contracted=1)
 
-    def mix(self, weights: jax.Array, values: jax.Array) -> jax.Array:
-        """[rows, tokens] and [tokens, lanes] give float32 [rows, lanes]."""
+    def dot_values(self, weights: jax.Array, values: jax.Array) -> jax.Array:
+        """P @ V: [rows, tokens] and [tokens, lanes] give float32 [rows, lanes]."""
         return self._dot(weights, values, contracted=0)
 
     def _dot(self, left: jax.Array, right: jax.Array, contracted: int) -> jax.Array:
@@ -116,7 +116,7 @@ class Geometry:
 
 
 def quotient(number: Scalar, power_of_two: int) -> Scalar:
-    """In one operation. `//` spends several more on signs, and the scalar unit is busy."""
+    """Divides with one shift. `//` spends several operations on signs, on a busy scalar unit."""
     return number >> (power_of_two.bit_length() - 1)
 
 
@@ -124,7 +124,7 @@ def remainder(number: Scalar, power_of_two: int) -> Scalar:
     return number & (power_of_two - 1)
 
 
-def inverse(x: jax.Array) -> jax.Array:
+def reciprocal(x: jax.Array) -> jax.Array:
     """1 / x, without the operations that would get zeros and infinities right."""
     return jnp.asarray(pl.reciprocal(x, full_range=False))
 
@@ -145,6 +145,6 @@ def join_lanes(parts: list[jax.Array]) -> jax.Array:
     return jnp.concatenate(parts, axis=1)
 
 
-def widen(x: jax.Array, lanes: int) -> jax.Array:
+def repeat_lanes(x: jax.Array, lanes: int) -> jax.Array:
     """Repeats whole registers side by side, which costs nothing."""
     return join_lanes([x] * (lanes // x.shape[1]))

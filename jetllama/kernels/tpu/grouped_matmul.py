@@ -1,10 +1,10 @@
-"""A matmul in which each row meets only its own expert's weight.
+"""The grouped matmul of a mixture of experts: each row is multiplied by its own expert's weight.
 
-The schedule. XLA sorts the rows by expert, and pads each expert's to whole row tiles, so that a tile
-has one expert. The grid is (channel tile, row tile, depth tile), and a table in scalar memory says
-whose weight a row tile fetches. The grid has room for the most tiles that any routing could need.
-Steps past the last one in use name the blocks that are in VMEM already, so they fetch nothing, and
-they do no arithmetic.
+The schedule. XLA sorts the rows by expert, and pads each expert's rows to whole row tiles, so that
+a tile has one expert. The grid is (channel tile, row tile, depth tile), and a table in scalar
+memory says whose weight a row tile fetches. The grid has room for the most tiles that any routing
+could need. Steps past the last one in use name the blocks that are in VMEM already, so they fetch
+nothing, and they do no arithmetic.
 """
 
 from collections.abc import Callable
@@ -26,11 +26,11 @@ from jetllama.quantization.array import Matrix, QuantizedArray
 from jetllama.quantization.schemes import BLOCK
 from jetllama.util.arrays import Leaf, ceil_div, pad_to, round_up
 
-_ROW_MULTIPLE = 16  # A register of bfloat16.
-_MOST_ROWS = 256
-_MOST_CHANNELS = 1024
-_MOST_DEPTH = 1024
-_BLOCKWISE_MULTIPLE = 256  # Of both sides of a blockwise tile.
+_ROW_MULTIPLE = 16  # The rows in a register of bfloat16.
+_MAX_ROWS = 256
+_MAX_CHANNELS = 1024
+_MAX_DEPTH = 1024
+_BLOCKWISE_MULTIPLE = 256  # A blockwise tile's depth and channels are multiples of this.
 
 
 class PlainExperts(struct.PyTreeNode):
@@ -41,7 +41,7 @@ class PlainExperts(struct.PyTreeNode):
     channels: int = struct.field(pytree_node=False)  # `out`, before padding.
 
 
-Experts = PlainExperts | BlockwiseWeight  # The latter's arrays have a first axis of experts here.
+Experts = PlainExperts | BlockwiseWeight  # Here both have a leading axis of experts.
 
 
 def pack(stacked: Matrix, count: int) -> Experts:
@@ -64,50 +64,50 @@ def pack(stacked: Matrix, count: int) -> Experts:
     )
 
 
-class _Sorted(NamedTuple):
-    places: jax.Array  # [rows]: where each row goes. One with no expert goes past the end.
+class _Routing(NamedTuple):
+    destinations: jax.Array  # [rows]: each row's sorted index; past the end for NO_EXPERT.
     tile_experts: jax.Array  # [row tiles]
     tiles_used: jax.Array  # [1]
 
 
-def _sort(experts: jax.Array, count: int, tile_rows: int) -> _Sorted:
+def _sort(experts: jax.Array, count: int, tile_rows: int) -> _Routing:
     rows = len(experts)
-    most_tiles = (rows + min(rows, count) * (tile_rows - 1)) // tile_rows
-    chose = experts[:, None] == jnp.arange(count)
-    tiles_each = (chose.sum(0) + tile_rows - 1) // tile_rows
+    max_tiles = (rows + min(rows, count) * (tile_rows - 1)) // tile_rows
+    one_hot = experts[:, None] == jnp.arange(count)
+    tiles_each = (one_hot.sum(0) + tile_rows - 1) // tile_rows
     ends = jnp.cumsum(tiles_each)
-    places = (ends - tiles_each) * tile_rows + jnp.cumsum(chose, axis=0) - 1
-    own_places = jnp.where(chose, places, 0).sum(1)
-    tile_experts = (jnp.arange(most_tiles)[:, None] >= ends[:-1]).sum(1)
-    own_places = jnp.where(experts == NO_EXPERT, most_tiles * tile_rows, own_places)
-    return _Sorted(own_places, tile_experts, tiles_used=ends[-1:])
+    destinations = (ends - tiles_each) * tile_rows + jnp.cumsum(one_hot, axis=0) - 1
+    own_destinations = jnp.where(one_hot, destinations, 0).sum(1)
+    tile_experts = (jnp.arange(max_tiles)[:, None] >= ends[:-1]).sum(1)
+    own_destinations = jnp.where(experts == NO_EXPERT, max_tiles * tile_rows, own_destinations)
+    return _Routing(own_destinations, tile_experts, tiles_used=ends[-1:])
 
 
-def _largest_divisor(size: int, multiple: int, most: int) -> int:
-    return max(each for each in range(multiple, most + 1, multiple) if size % each == 0)
+def _largest_divisor(size: int, multiple: int, limit: int) -> int:
+    return max(each for each in range(multiple, limit + 1, multiple) if size % each == 0)
 
 
 def _multiply_plain(
     x: Ref,
     weight: PlainExperts,
     out: Ref,
-    totals: Ref,
+    acc: Ref,
     precision: Any,
     depth_step: Scalar,
     depth_steps: Scalar,
 ) -> None:
-    """As `blockwise_matmul.multiply_tile`."""
+    """Multiplies one tile in VMEM, like `blockwise_matmul.multiply_tile`."""
 
     @pl.when(depth_step == 0)
-    def clear_totals() -> None:
-        totals[...] = jnp.zeros(totals.shape, jnp.float32)
+    def clear_acc() -> None:
+        acc[...] = jnp.zeros(acc.shape, jnp.float32)
 
     values = weight.values[...].astype(x.dtype)
-    totals[...] += jnp.dot(x[...], values, precision=precision, preferred_element_type=jnp.float32)
+    acc[...] += jnp.dot(x[...], values, precision=precision, preferred_element_type=jnp.float32)
 
     @pl.when(depth_step == depth_steps - 1)
-    def write_totals() -> None:
-        scaled = totals[...] if weight.scales is None else totals[...] * weight.scales[...]
+    def write_result() -> None:
+        scaled = acc[...] if weight.scales is None else acc[...] * weight.scales[...]
         out[...] = scaled.astype(out.dtype)
 
 
@@ -132,32 +132,36 @@ def _kernel(
 def _specs(
     weights: Experts, tile: Tile, depth_steps: int
 ) -> tuple[pl.BlockSpec, Any, pl.BlockSpec]:
-    """For x, the weights and the result."""
+    """The block specs of x, the weights and the result."""
 
     def block(row: Scalar, depth: Scalar, tiles_used: Ref) -> tuple[Scalar, Scalar]:
-        """The step's own, or past the tiles in use, the last one's."""
+        """The step's row and depth tiles. Steps past the tiles in use repeat the last step's."""
         last = jnp.maximum(tiles_used[0] - 1, 0)
         return jnp.minimum(row, last), jnp.where(row <= last, depth, depth_steps - 1)
 
-    def of_x(_: Scalar, row: Scalar, depth: Scalar, __: Ref, used: Ref) -> Any:
+    def x_index_map(_: Scalar, row: Scalar, depth: Scalar, __: Ref, used: Ref) -> Any:
         return block(row, depth, used)
 
-    def of_out(channel: Scalar, row: Scalar, depth: Scalar, _: Ref, used: Ref) -> Any:
+    def out_index_map(channel: Scalar, row: Scalar, depth: Scalar, _: Ref, used: Ref) -> Any:
         return block(row, depth, used)[0], channel
 
     def weight_spec(array: Leaf) -> pl.BlockSpec:
         per_channel = array.shape[1] == 1
 
-        def of_weight(channel: Scalar, row: Scalar, depth: Scalar, experts: Ref, used: Ref) -> Any:
+        def weight_index_map(
+            channel: Scalar, row: Scalar, depth: Scalar, experts: Ref, used: Ref
+        ) -> Any:
             row, depth = block(row, depth, used)
             return experts[row], 0 if per_channel else depth, channel
 
-        return pl.BlockSpec((None, ceil_div(array.shape[1], depth_steps), tile.channels), of_weight)
+        return pl.BlockSpec(
+            (None, ceil_div(array.shape[1], depth_steps), tile.channels), weight_index_map
+        )
 
     return (
-        pl.BlockSpec((tile.rows, tile.depth), of_x),
+        pl.BlockSpec((tile.rows, tile.depth), x_index_map),
         jax.tree.map(weight_spec, weights),
-        pl.BlockSpec((tile.rows, tile.channels), of_out),
+        pl.BlockSpec((tile.rows, tile.channels), out_index_map),
     )
 
 
@@ -170,18 +174,18 @@ def matmul(
     interpret: Any,
     bounds_checks: bool,
 ) -> jax.Array:
-    """As `Backend.grouped_matmul`."""
+    """Implements `Backend.grouped_matmul`."""
     if isinstance(weights, BlockwiseWeight):
         count, blocks, channels = weights.scales.shape
         columns, multiple = blocks * BLOCK, _BLOCKWISE_MULTIPLE
     else:
         count, columns, channels = weights.values.shape
         multiple = LANES
-    # Twice an even share, so that few experts need a second tile and are read twice.
+    # A row tile holds twice an expert's average rows, so few experts need two and are read twice.
     tile = Tile(
-        rows=min(round_up(ceil_div(2 * len(x), count), _ROW_MULTIPLE), _MOST_ROWS),
-        depth=_largest_divisor(columns, multiple, _MOST_DEPTH),
-        channels=_largest_divisor(channels, multiple, _MOST_CHANNELS),
+        rows=min(round_up(ceil_div(2 * len(x), count), _ROW_MULTIPLE), _MAX_ROWS),
+        depth=_largest_divisor(columns, multiple, _MAX_DEPTH),
+        channels=_largest_divisor(channels, multiple, _MAX_CHANNELS),
     )
     multiply: Callable[..., None] = _multiply_plain
     scratch: Any = pltpu.VMEM((tile.rows, tile.channels), jnp.float32)
@@ -189,9 +193,9 @@ def matmul(
         multiply = blockwise_matmul.multiply_tile
         scratch = blockwise_matmul.scratch_for(tile, weights)
 
-    places, tile_experts, tiles_used = _sort(experts, count, tile.rows)
+    destinations, tile_experts, tiles_used = _sort(experts, count, tile.rows)
     size = len(tile_experts) * tile.rows
-    sources = jnp.zeros(size, jnp.int32).at[places].set(jnp.arange(len(x)), mode="drop")
+    sources = jnp.zeros(size, jnp.int32).at[destinations].set(jnp.arange(len(x)), mode="drop")
     x_spec, weight_specs, out_spec = _specs(weights, tile, columns // tile.depth)
     out: jax.Array = pl.pallas_call(
         partial(_kernel, multiply=multiply, precision=precision),
@@ -210,4 +214,4 @@ def matmul(
         interpret=interpret,
         name="grouped_matmul",
     )(tile_experts, tiles_used, pad_to(x, len(x), columns)[sources], weights)
-    return out.at[places].get(mode="fill", fill_value=0)[:, : weights.channels]
+    return out.at[destinations].get(mode="fill", fill_value=0)[:, : weights.channels]

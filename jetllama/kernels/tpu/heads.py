@@ -1,4 +1,4 @@
-"""Heads on their way into a kernel and out of it: columns, RoPE, and halves of registers.
+"""The layout of heads going into and out of the attention kernels, and RoPE.
 
 The kernels read the QKV matmul's result as it is, a row for each token and heads side by side, and
 write what the output matmul reads. XLA would transpose both, which costs more than it does here.
@@ -15,13 +15,13 @@ _HALF = LANES // 2
 
 
 def to_columns(qkv: jax.Array, geometry: Geometry) -> jax.Array:
-    """[T, H + 2K, D] as [T, columns]. With heads of 64, 128 or 256 this is nearly always a reshape.
+    """Flattens [T, H + 2K, D] to [T, columns]: nearly always a reshape, if D is 64, 128 or 256.
 
-    Other heads are padded. In a query or a key each half is, so that RoPE still pairs the halves.
+    Other heads are padded. Each half of a query or key is padded alone, so RoPE still pairs them.
     """
     tokens, kv_heads, lanes = len(qkv), geometry.kv_heads, geometry.head_lanes
-    aligned = geometry.aligned(kv_heads)
-    if lanes == geometry.head_dim and aligned == kv_heads:
+    padded_heads = geometry.padded_heads(kv_heads)
+    if lanes == geometry.head_dim and padded_heads == kv_heads:
         return qkv.reshape(tokens, -1)
 
     def pad_halves(x: jax.Array, heads: int) -> jax.Array:
@@ -29,9 +29,9 @@ def to_columns(qkv: jax.Array, geometry: Geometry) -> jax.Array:
         return jnp.asarray(pad_to(halves, tokens, heads, 2, lanes // 2))
 
     parts = [
-        pad_halves(qkv[:, : -2 * kv_heads], aligned * geometry.group),
-        pad_halves(qkv[:, -2 * kv_heads : -kv_heads], aligned),
-        pad_to(qkv[:, -kv_heads:], tokens, aligned, lanes),
+        pad_halves(qkv[:, : -2 * kv_heads], padded_heads * geometry.group),
+        pad_halves(qkv[:, -2 * kv_heads : -kv_heads], padded_heads),
+        pad_to(qkv[:, -kv_heads:], tokens, padded_heads, lanes),
     ]
     return join_lanes([part.reshape(tokens, -1) for part in parts])
 
@@ -42,8 +42,8 @@ def from_columns(out: jax.Array, geometry: Geometry) -> jax.Array:
     return heads[:, : geometry.kv_heads * geometry.group, : geometry.head_dim]
 
 
-def turns_of(rotation: jax.Array, geometry: Geometry) -> jax.Array:
-    """[2, T, register_lanes]: what RoPE multiplies each lane by, and what its partner by."""
+def rope_cos_sin(rotation: jax.Array, geometry: Geometry) -> jax.Array:
+    """RoPE's factors [2, T, register_lanes]: cosine for a lane, signed sine for its partner."""
     shape = len(rotation), geometry.head_lanes // 2
     cos, sin = (pad_to(half, *shape) for half in jnp.split(rotation, 2, axis=1))
     repeats = geometry.register_lanes // geometry.head_lanes
@@ -59,7 +59,7 @@ def pick_halves(low: jax.Array, high: jax.Array) -> jax.Array:
     return jnp.where(lane_index(low.shape) < _HALF, low, high)
 
 
-def _partners(x: jax.Array, geometry: Geometry) -> jax.Array:
+def _rope_partners(x: jax.Array, geometry: Geometry) -> jax.Array:
     if not geometry.narrow:
         return swap_halves(x)
     in_first_half = lane_index(x.shape) & (_HALF // 2) == 0
@@ -67,13 +67,13 @@ def _partners(x: jax.Array, geometry: Geometry) -> jax.Array:
     return jnp.where(in_first_half, ahead, behind)
 
 
-def read_heads(block: Ref, geometry: Geometry, turns: jax.Array | None = None) -> list[jax.Array]:
-    """Each head of a block of columns as float32 [tokens, register_lanes], turned if asked."""
+def read_heads(block: Ref, geometry: Geometry, cos_sin: jax.Array | None = None) -> list[jax.Array]:
+    """Each head of a block of columns as float32 [tokens, register_lanes], with RoPE if given."""
     heads = []
     for x in split_lanes(block[...], geometry.register_lanes):
         x = x.astype(jnp.float32)
-        if turns is not None:
-            x = x * turns[0] + _partners(x, geometry) * turns[1]
+        if cos_sin is not None:
+            x = x * cos_sin[0] + _rope_partners(x, geometry) * cos_sin[1]
         if geometry.narrow:
             swapped = swap_halves(x)
             heads += [pick_halves(x, swapped), pick_halves(swapped, x)]

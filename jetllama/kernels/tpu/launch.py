@@ -14,11 +14,11 @@ from jetllama.kernels.batch import Pages
 from jetllama.kernels.tpu.geometry import SUBLANES
 from jetllama.util.arrays import round_up
 
-_SMALLEST_VMEM = 16 << 20  # v4's. The interpreter is given as little.
-_INTERPRETED_BANDWIDTH = 200 * 10**9  # It makes loops short, so that small tests go round them.
-_MOST_RESULT_BYTES = 1 << 20
-_MOST_VMEM = 64 << 20  # XLA keeps the rest, to fetch the next matmul's weights into.
-# More tokens than this are padded to a multiple of it, so that a fair tile divides them.
+_MIN_VMEM = 16 << 20  # The VMEM of v4, which the interpreter is also given.
+_INTERPRETED_BANDWIDTH = 200 * 10**9  # Low, so that even small tests take several loop trips.
+_MAX_RESULT_BYTES = 1 << 20
+_MAX_VMEM = 64 << 20  # XLA keeps the rest, to fetch the next matmul's weights into.
+# A batch larger than this is padded to a multiple of it, so that a tile of useful size divides it.
 _TILE_UNIT = 64
 
 
@@ -26,9 +26,9 @@ def padded_tokens(tokens: int) -> int:
     return round_up(tokens, _TILE_UNIT if tokens > _TILE_UNIT else SUBLANES)
 
 
-def tile_size(tokens: int, most: int) -> int:
+def tile_size(tokens: int, limit: int) -> int:
     """The largest tile of whole registers that divides `tokens`."""
-    tiles = range(SUBLANES, max(most, SUBLANES) + 1, SUBLANES)
+    tiles = range(SUBLANES, max(limit, SUBLANES) + 1, SUBLANES)
     return max(tile for tile in tiles if tokens % tile == 0)
 
 
@@ -39,28 +39,28 @@ class Launch:
 
     @property
     def cores(self) -> int:
-        """Two on v4 and v5p, which share out the steps of a grid's `parallel` axis."""
+        """Cores per chip: two on v4 and v5p, which split the steps of a grid's `parallel` axis."""
         if self.interpret:
             return int(self.interpret.num_cores_per_device)
         return int(pltpu.get_tpu_info().num_cores)
 
     @property
     def vmem_bytes(self) -> int:
-        """What a kernel may take on each core."""
+        """The VMEM that a kernel may use on each core."""
         if self.interpret:
-            return _SMALLEST_VMEM
+            return _MIN_VMEM
         capacity = int(pltpu.get_tpu_info().vmem_capacity_bytes)
-        return capacity if capacity <= _SMALLEST_VMEM else min(capacity * 3 // 4, _MOST_VMEM)
+        return capacity if capacity <= _MIN_VMEM else min(capacity * 3 // 4, _MAX_VMEM)
 
     @property
     def bandwidth(self) -> int:
-        """Of HBM, in bytes a second for each core."""
+        """The HBM bandwidth of each core, in bytes per second."""
         if self.interpret:
             return _INTERPRETED_BANDWIDTH
         return int(pltpu.get_tpu_info().mem_bw_bytes_per_second)
 
     def in_hbm(self, kv_cache: Pages) -> Pages:
-        """Left to itself, XLA copies a layer's scales to VMEM whole, to read a few of them."""
+        """Pins the cache to HBM. XLA would copy all of a layer's scales to VMEM to read a few."""
         if self.interpret:
             return kv_cache
         pinned: Pages = jax.tree.map(
@@ -74,9 +74,9 @@ class Launch:
         return shapes
 
     def result(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        """A small one stays in VMEM. XLA would send it through HBM, to the very next operation."""
-        is_small = math.prod(shape) * np.dtype(dtype).itemsize <= _MOST_RESULT_BYTES
-        has_room = self.vmem_bytes == _MOST_VMEM
+        """An `out_shape` that keeps a small result in VMEM. XLA would pass it on through HBM."""
+        is_small = math.prod(shape) * np.dtype(dtype).itemsize <= _MAX_RESULT_BYTES
+        has_room = self.vmem_bytes == _MAX_VMEM
         return (pltpu.VMEM if is_small and has_room else jax.ShapeDtypeStruct)(shape, dtype)
 
     def call(
@@ -114,6 +114,6 @@ class Launch:
         )
 
 
-def left_in_place(kv_cache: Pages) -> Any:
-    """The block specs of a cache that the kernel reaches by its own DMAs."""
+def manual_dma_specs(kv_cache: Pages) -> Any:
+    """The block specs of a KV cache that the kernel reaches by its own DMAs."""
     return jax.tree.map(lambda _: pl.BlockSpec(memory_space=pl.ANY), kv_cache)

@@ -1,18 +1,18 @@
-"""Attention for prompts, with an online softmax. It is bound by the MXU and the vector unit.
+"""Prefill attention, with an online softmax. It is bound by the MXU and the vector unit.
 
-A *visit* is an aligned tile of the batch's tokens with one sequence that has rows in it. The whole
-tile is computed, and only that sequence's rows are kept. A grid step takes one visit for some KV heads,
-and walks the strips that the visit sees, a *block* at a time:
+A *work item* pairs an aligned tile of the batch's tokens with one sequence that has rows in it. The
+whole tile is computed, and only that sequence's rows are kept. A grid step takes one item for some
+KV heads, and walks the strips that the item attends to, a *block* at a time:
 
     | block 1 | block 2 | ... | block 0 |      oldest strips on the left
 
 Block 0 holds the tile's own positions, so it is the one that needs a causal mask. It also takes up
-the strips that do not fill a block, and going first, it has no earlier softmax to rescale. That leaves
-the other blocks with one size and, unless there is a window, no mask.
+the strips that do not fill a block, and going first, it has no earlier softmax to rescale. That
+leaves the other blocks with one size and, unless there is a window, no mask.
 
-The schedule. A core's blocks, over all its steps, pass through a ring of buffers. A cursor in scalar
-memory runs ahead of the arithmetic, and each time a block is begun it fetches one more. With two
-cores, each takes every other tile and has a list of its own, so it knows which steps are to come.
+The schedule. A core's blocks, over all its steps, pass through a ring of buffers. A cursor in
+scalar memory runs ahead of the arithmetic, and fetches one more block each time one is begun. With
+two cores, each takes every other tile and has its own list, so it knows which steps are to come.
 """
 
 from dataclasses import dataclass
@@ -27,8 +27,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.tpu.copies import (
     at,
+    await_buffers,
     await_copies,
-    await_several,
     buffers_for,
     heads_of_step,
     locate,
@@ -42,37 +42,37 @@ from jetllama.kernels.tpu.geometry import (
     Geometry,
     Ref,
     Scalar,
-    inverse,
     join_lanes,
     lane_index,
     quotient,
+    reciprocal,
     remainder,
+    repeat_lanes,
     row_index,
     split_lanes,
-    widen,
 )
 from jetllama.kernels.tpu.heads import join_heads, pick_halves, read_heads, swap_halves
-from jetllama.kernels.tpu.launch import Launch, left_in_place, tile_size
-from jetllama.kernels.tpu.work import LONGEST_DECODED, Tokens, compact
+from jetllama.kernels.tpu.launch import Launch, manual_dma_specs, tile_size
+from jetllama.kernels.tpu.work import MAX_DECODE_QUERY_LEN, TokenInfo, compact
 
-_MOST_ROWS = 1024  # Tokens times query heads, for one KV head.
-_MOST_HEADS = 8  # KV heads in a step. They share its scalar work.
-_MOST_TOKENS = 256
-_OWN_STRIPS = _MOST_TOKENS // STRIP + 1  # The most that a tile's own positions can touch.
+_MAX_ROWS = 1024  # Tokens times query heads, for one KV head.
+_MAX_HEADS = 8  # KV heads in a grid step. They share its scalar work.
+_MAX_TOKENS = 256
+_OWN_STRIPS = _MAX_TOKENS // STRIP + 1  # The most strips that a tile's own positions touch.
 _BLOCK_STRIPS = 4
-_WIDEST_BLOCK = _OWN_STRIPS + _BLOCK_STRIPS - 1
+_MAX_BLOCK_STRIPS = _OWN_STRIPS + _BLOCK_STRIPS - 1
 _RING = 4
 
 
 class _Work(NamedTuple):
-    """The cores' lists of visits, one after the other. All have the same room."""
+    """The cores' lists of work items, one after the other. All have the same capacity."""
 
-    visits: Ref  # By core.
-    tile: Ref  # After a list's end, its last tile again, so that no other is written.
-    first_row: Ref  # Of the sequence, in the tile.
+    item_count: Ref  # The length of each core's list.
+    tile: Ref  # Past a list's end, its last tile repeats, so that no other tile is written.
+    first_row: Ref  # The sequence's first row in the tile.
     rows: Ref
-    position: Ref  # Of the first row.
-    table_row: Ref
+    position: Ref  # The position of that first row.
+    table_offset: Ref
     table: Ref
 
 
@@ -80,25 +80,28 @@ class _Cursor(NamedTuple):
     """The next block to fetch, and the buffer that it will go into."""
 
     head_step: Ref
-    visit: Ref  # In the core's list.
+    item: Ref  # An index into the core's list.
     block: Ref
     buffer: Ref
 
 
 class _Scratch(NamedTuple):
-    """The last four are [KV heads, group * tile, lanes]. `totals` and `sums` are over 2 ** peak."""
+    """The last four fields are [KV heads, group * tile, lanes].
+
+    `row_sum` and `acc` are divided by 2 ** row_max.
+    """
 
     blocks: Pages  # [ring, strips of a block, KV heads, ...]
-    arrived: Ref  # A semaphore for each buffer.
+    semaphores: Ref  # A semaphore for each buffer.
     cursor: _Cursor
     queries: Ref
-    peaks: Ref  # Equal along the lanes.
-    totals: Ref  # Their lanes are added up only at the end.
-    sums: Ref
+    row_max: Ref  # Equal along the lanes.
+    row_sum: Ref  # Its lanes are added up only at the end.
+    acc: Ref
 
 
 class _Block(NamedTuple):
-    """One head's. Narrow keys and values are the same rows."""
+    """One head's keys and values in a block. For a narrow head, both are the same rows."""
 
     keys: jax.Array  # [slots, register_lanes]
     values: jax.Array
@@ -106,8 +109,8 @@ class _Block(NamedTuple):
     value_scales: jax.Array | None = None
 
 
-class _Reach(NamedTuple):
-    """The positions that a visit's rows see between them."""
+class _KvRange(NamedTuple):
+    """The range of positions that at least one of a work item's rows attends to."""
 
     oldest: Scalar
     newest: Scalar
@@ -118,19 +121,19 @@ class _Reach(NamedTuple):
         return 1 + quotient(jnp.maximum(strips - _OWN_STRIPS, 0), _BLOCK_STRIPS)
 
     def first_strip(self, block: Scalar) -> Scalar:
-        place = jnp.where(block == 0, self.blocks, block) - 1
-        return quotient(self.oldest, STRIP) + place * _BLOCK_STRIPS
+        order = jnp.where(block == 0, self.blocks, block) - 1
+        return quotient(self.oldest, STRIP) + order * _BLOCK_STRIPS
 
     def strips(self, block: Scalar) -> Scalar:
         up_to_newest = quotient(self.newest, STRIP) + 1 - self.first_strip(block)
         return jnp.where(block == 0, up_to_newest, _BLOCK_STRIPS)
 
-    def holds(self, positions: jax.Array) -> jax.Array:
+    def contains(self, positions: jax.Array) -> jax.Array:
         return jnp.logical_and(positions >= self.oldest, positions <= self.newest)
 
 
 @dataclass(frozen=True)
-class _Visit:
+class _WorkItem:
     geometry: Geometry
     work: _Work
     kv_cache: Pages
@@ -146,32 +149,34 @@ class _Visit:
         return int(self.scratch.queries.shape[1]) // self.geometry.group
 
     @property
-    def reach(self) -> _Reach:
+    def kv_range(self) -> _KvRange:
         position = self.work.position[self.entry]
-        return _Reach(
-            self.geometry.oldest_seen(position), position + self.work.rows[self.entry] - 1
+        return _KvRange(
+            self.geometry.window_start(position), position + self.work.rows[self.entry] - 1
         )
 
     def fetch(self, head_step: Scalar, block: Scalar, buffer: Scalar) -> None:
-        reach, table_row = self.reach, self.work.table_row[self.entry]
+        kv_range, table_offset = self.kv_range, self.work.table_offset[self.entry]
         heads = heads_of_step(self.kv_cache, head_step, self.heads)
 
         def start(n: int) -> None:
-            strip = reach.first_strip(block) + n
-            page, slot = locate(self.work.table, table_row, strip, self.geometry.page_size)
+            strip = kv_range.first_strip(block) + n
+            page, slot = locate(self.work.table, table_offset, strip, self.geometry.page_size)
             source = part_of_page(self.kv_cache, page, heads, slot, STRIP)
-            start_copy(source, at(self.scratch.blocks, buffer, n), self.scratch.arrived.at[buffer])
+            start_copy(
+                source, at(self.scratch.blocks, buffer, n), self.scratch.semaphores.at[buffer]
+            )
 
-        for n in range(_WIDEST_BLOCK):
-            pl.when(n < reach.strips(block))(partial(start, n))
+        for n in range(_MAX_BLOCK_STRIPS):
+            pl.when(n < kv_range.strips(block))(partial(start, n))
 
-    def stage_queries(self, queries: Ref, turns: Ref) -> None:
+    def stage_queries(self, queries: Ref, cos_sin: Ref) -> None:
         geometry, scratch = self.geometry, self.scratch
-        turned = read_heads(queries, geometry, turns[...] * geometry.query_scale)
+        rotated = read_heads(queries, geometry, cos_sin[...] * geometry.query_scale)
         for index in range(self.heads * geometry.group):
             head, member = divmod(index, geometry.group)
-            query = turned[index]
-            if geometry.narrow:  # Its zeros meet the values, which share the keys' registers.
+            query = rotated[index]
+            if geometry.narrow:  # Zeros cancel the values, which share the keys' registers.
                 query = pick_halves(query, jnp.zeros_like(query))
             scratch.queries[head, pl.ds(member * self.tile, self.tile)] = query.astype(
                 geometry.dtype
@@ -179,16 +184,18 @@ class _Visit:
 
     def add_first_block(self, buffer: Scalar) -> None:
         """There is code for each even number of strips, so that at most one is wasted."""
-        strips = self.reach.strips(0)
-        await_several(at(self.scratch.blocks, buffer), strips, self.scratch.arrived.at[buffer])
-        for width in range(2, _WIDEST_BLOCK + 1, 2):
-            add = partial(self._add_strips, buffer, width, self.reach.first_strip(0), is_first=True)
+        strips = self.kv_range.strips(0)
+        await_buffers(at(self.scratch.blocks, buffer), strips, self.scratch.semaphores.at[buffer])
+        for width in range(2, _MAX_BLOCK_STRIPS + 1, 2):
+            add = partial(
+                self._add_strips, buffer, width, self.kv_range.first_strip(0), is_first=True
+            )
             pl.when((strips + 1) & -2 == width)(partial(pl.loop(0, self.heads), add))
 
     def add_block(self, block: Scalar, buffer: Scalar) -> None:
         filled = at(self.scratch.blocks, buffer, pl.ds(0, _BLOCK_STRIPS))
-        await_copies(filled, self.scratch.arrived.at[buffer])
-        first_strip = self.reach.first_strip(block)
+        await_copies(filled, self.scratch.semaphores.at[buffer])
+        first_strip = self.kv_range.first_strip(block)
         add = partial(self._add_strips, buffer, _BLOCK_STRIPS, first_strip, is_first=False)
         pl.loop(0, self.heads)(add)
 
@@ -197,28 +204,28 @@ class _Visit:
     ) -> None:
         geometry, scratch, first_slot = self.geometry, self.scratch, first_strip * STRIP
         cached = self._read(at(scratch.blocks, buffer, pl.ds(0, width), head))
-        scores = geometry.score(scratch.queries[head], cached.keys)
+        scores = geometry.dot_keys(scratch.queries[head], cached.keys)
         if cached.key_scales is not None:
             scores *= cached.key_scales
-        scores = geometry.capped(scores)
+        scores = geometry.apply_softcap(scores)
         if is_first or geometry.window is not None:
             scores = self._masked(scores, first_slot)
             cached = self._without_stale_values(cached, first_slot)
 
-        peak = jnp.broadcast_to(scores.max(1, keepdims=True), (len(scores), LANES))
+        row_max = jnp.broadcast_to(scores.max(1, keepdims=True), (len(scores), LANES))
         if not is_first:
-            peak = jnp.maximum(peak, scratch.peaks[head])
-        weights = jnp.exp2(scores - widen(peak, width * STRIP))
-        total = reduce(jnp.add, split_lanes(weights))
+            row_max = jnp.maximum(row_max, scratch.row_max[head])
+        weights = jnp.exp2(scores - repeat_lanes(row_max, width * STRIP))
+        row_sum = reduce(jnp.add, split_lanes(weights))
         if cached.value_scales is not None:
             weights *= cached.value_scales
-        sums = geometry.mix(weights, cached.values)
+        acc = geometry.dot_values(weights, cached.values)
 
         if not is_first:
-            decay = jnp.exp2(scratch.peaks[head] - peak)
-            total += scratch.totals[head] * decay
-            sums += scratch.sums[head] * widen(decay, geometry.register_lanes)
-        scratch.peaks[head], scratch.totals[head], scratch.sums[head] = peak, total, sums
+            rescale = jnp.exp2(scratch.row_max[head] - row_max)
+            row_sum += scratch.row_sum[head] * rescale
+            acc += scratch.acc[head] * repeat_lanes(rescale, geometry.register_lanes)
+        scratch.row_max[head], scratch.row_sum[head], scratch.acc[head] = row_max, row_sum, acc
 
     def _read(self, strips: Pages) -> _Block:
         count, lanes = strips.values.shape[0], self.geometry.register_lanes
@@ -234,25 +241,25 @@ class _Visit:
     def _masked(self, scores: jax.Array, first_slot: Scalar) -> jax.Array:
         shape = self.tile, scores.shape[1]
         top_row = self.work.position[self.entry] - self.work.first_row[self.entry]
-        behind = top_row - first_slot - (lane_index(shape) - row_index(shape))
+        distance = top_row - first_slot - (lane_index(shape) - row_index(shape))
         by_member = scores.reshape(self.geometry.group, *shape)
-        return jnp.where(self.geometry.visible(behind), by_member, MASKED).reshape(scores.shape)
+        return jnp.where(self.geometry.visible(distance), by_member, MASKED).reshape(scores.shape)
 
     def _without_stale_values(self, cached: _Block, first_slot: Scalar) -> _Block:
         """A NaN would survive a weight of zero. A stale key spoils only its own, masked, score."""
         if cached.value_scales is None:
-            fresh = self.reach.holds(first_slot + row_index(cached.values.shape))
-            return cached._replace(values=jnp.where(fresh, cached.values, 0))
-        fresh = self.reach.holds(first_slot + lane_index(cached.value_scales.shape))
-        return cached._replace(value_scales=jnp.where(fresh, cached.value_scales, 0))
+            is_valid = self.kv_range.contains(first_slot + row_index(cached.values.shape))
+            return cached._replace(values=jnp.where(is_valid, cached.values, 0))
+        is_valid = self.kv_range.contains(first_slot + lane_index(cached.value_scales.shape))
+        return cached._replace(value_scales=jnp.where(is_valid, cached.value_scales, 0))
 
     def finish(self, out: Ref) -> None:
         geometry, scratch, results = self.geometry, self.scratch, []
         for head in range(self.heads):
             for member in range(geometry.group):
                 rows = head, pl.ds(member * self.tile, self.tile)
-                result = scratch.sums[rows] * inverse(scratch.totals[rows].sum(1, keepdims=True))
-                if geometry.narrow:  # It is in the lanes of the values.
+                result = scratch.acc[rows] * reciprocal(scratch.row_sum[rows].sum(1, keepdims=True))
+                if geometry.narrow:  # The result is in the values' half of the lanes.
                     result = pick_halves(swap_halves(result), result)
                 results.append(result)
         row = row_index(out.shape) - self.work.first_row[self.entry]
@@ -264,29 +271,29 @@ class _Visit:
 def _kernel(
     work: _Work,
     queries: Ref,
-    turns: Ref,
+    cos_sin: Ref,
     kv_cache: Pages,
-    others: Ref,  # The results of other tokens, in the same memory as `out`.
+    decode_out: Ref,  # The decode kernel's results, in the same memory as `out`.
     out: Ref,
     scratch: _Scratch,
     *,
     geometry: Geometry,
 ) -> None:
     core, head_step, index = (pl.program_id(axis) for axis in range(3))
-    visits, head_steps, cursor = work.visits[core], pl.num_programs(1), scratch.cursor
+    item_count, head_steps, cursor = work.item_count[core], pl.num_programs(1), scratch.cursor
 
-    def visit_number(number: Scalar) -> _Visit:
-        return _Visit(geometry, work, kv_cache, scratch, _entry(work, core, number))
+    def item_at(number: Scalar) -> _WorkItem:
+        return _WorkItem(geometry, work, kv_cache, scratch, _entry(work, core, number))
 
     def fetch_next() -> Scalar:
-        """Returns the buffer after the one that it fills, which holds the oldest block."""
+        """Fetches one more block. Returns the next buffer, which holds the oldest block."""
         heads, number, block, buffer = (ref[0] for ref in cursor)
-        visit = visit_number(number)
-        pl.when(heads < head_steps)(partial(visit.fetch, heads, block, buffer))
-        ends_visit = block + 1 == visit.reach.blocks
-        ends_list = ends_visit & (number + 1 == visits)  # It begins again, with the next heads.
-        cursor.block[0] = jnp.where(ends_visit, 0, block + 1)
-        cursor.visit[0] = jnp.where(ends_list, 0, number + ends_visit.astype(jnp.int32))
+        item = item_at(number)
+        pl.when(heads < head_steps)(partial(item.fetch, heads, block, buffer))
+        ends_item = block + 1 == item.kv_range.blocks
+        ends_list = ends_item & (number + 1 == item_count)  # The list restarts for the next heads.
+        cursor.block[0] = jnp.where(ends_item, 0, block + 1)
+        cursor.item[0] = jnp.where(ends_list, 0, number + ends_item.astype(jnp.int32))
         cursor.head_step[0] = heads + ends_list.astype(jnp.int32)
         cursor.buffer[0] = oldest = remainder(buffer + 1, _RING)
         return oldest
@@ -303,40 +310,40 @@ def _kernel(
 
     @pl.when((index == 0) | (work.tile[entry] != work.tile[jnp.maximum(entry - 1, 0)]))
     def _() -> None:
-        out[...] = others[...]
+        out[...] = decode_out[...]
 
-    @pl.when(index < visits)
+    @pl.when(index < item_count)
     def _() -> None:
         pl.when((index == 0) & (head_step == 0))(fill_ring)
-        visit = visit_number(index)
-        visit.stage_queries(queries, turns)
-        visit.add_first_block(buffer=fetch_next())
+        item = item_at(index)
+        item.stage_queries(queries, cos_sin)
+        item.add_first_block(buffer=fetch_next())
 
-        @pl.loop(1, visit.reach.blocks)
+        @pl.loop(1, item.kv_range.blocks)
         def _(block: Scalar) -> None:
-            visit.add_block(block, buffer=fetch_next())
+            item.add_block(block, buffer=fetch_next())
 
-        visit.finish(out)
+        item.finish(out)
 
 
 def _entry(work: _Work, core: Scalar, index: Scalar) -> Scalar:
-    return core * (work.tile.shape[0] // work.visits.shape[0]) + index
+    return core * (work.tile.shape[0] // work.item_count.shape[0]) + index
 
 
-def _list_work(tokens: Tokens, batch: Batch, tile: int, cores: int) -> _Work:
+def _list_work(tokens: TokenInfo, batch: Batch, tile: int, cores: int) -> _Work:
     size = len(tokens.index)
-    room = min(batch.sequences, size // (LONGEST_DECODED + 1)) + size // tile
+    capacity = min(batch.sequences, size // (MAX_DECODE_QUERY_LEN + 1)) + size // tile
     tiles, in_tile = tokens.index // tile, tokens.index % tile
-    begins = tokens.prefilled & ((tokens.index == tokens.first) | (in_tile == 0))
-    rows = jnp.minimum(tokens.left, tile - in_tile)
-    columns = tiles, in_tile, rows, tokens.position, tokens.table_row
+    begins = tokens.is_prefill & ((tokens.index == tokens.first) | (in_tile == 0))
+    rows = jnp.minimum(tokens.remaining, tile - in_tile)
+    columns = tiles, in_tile, rows, tokens.position, tokens.table_offset
 
     def list_for(core: int) -> list[jax.Array]:
         chosen = begins & (tiles % cores == core)
-        visited, *rest = compact(chosen, room, *columns)
-        last = jnp.maximum(visited.max(), core)
-        visits = chosen.sum(keepdims=True)
-        return [visits, jnp.where(jnp.arange(room) < visits, visited, last), *rest]
+        item_tiles, *rest = compact(chosen, capacity, *columns)
+        last = jnp.maximum(item_tiles.max(), core)
+        item_count = chosen.sum(keepdims=True)
+        return [item_count, jnp.where(jnp.arange(capacity) < item_count, item_tiles, last), *rest]
 
     joined = map(jnp.concatenate, zip(*map(list_for, range(cores))))
     return _Work._make([*joined, batch.table.ravel()])
@@ -345,66 +352,66 @@ def _list_work(tokens: Tokens, batch: Batch, tile: int, cores: int) -> _Work:
 def _scratch_for(geometry: Geometry, heads: int, tile: int) -> _Scratch:
     rows = heads, geometry.group * tile
     return _Scratch(
-        blocks=buffers_for(geometry, (_RING, _WIDEST_BLOCK), heads, STRIP),
-        arrived=pltpu.SemaphoreType.DMA((_RING,)),
+        blocks=buffers_for(geometry, (_RING, _MAX_BLOCK_STRIPS), heads, STRIP),
+        semaphores=pltpu.SemaphoreType.DMA((_RING,)),
         cursor=_Cursor._make(pltpu.SMEM((1,), jnp.int32) for _ in _Cursor._fields),
         queries=pltpu.VMEM((*rows, geometry.register_lanes), geometry.dtype),
-        peaks=pltpu.VMEM((*rows, LANES), jnp.float32),
-        totals=pltpu.VMEM((*rows, LANES), jnp.float32),
-        sums=pltpu.VMEM((*rows, geometry.register_lanes), jnp.float32),
+        row_max=pltpu.VMEM((*rows, LANES), jnp.float32),
+        row_sum=pltpu.VMEM((*rows, LANES), jnp.float32),
+        acc=pltpu.VMEM((*rows, geometry.register_lanes), jnp.float32),
     )
 
 
 def _bytes_per_head(geometry: Geometry, tile: int) -> int:
-    """In VMEM: its part of the ring, its softmaxes, and five copies of its queries or results."""
+    """A KV head's VMEM: its part of the ring, its softmaxes, and 5 query or result buffers."""
     lanes = geometry.register_lanes
     row = 4 * (2 * LANES + lanes) + 5 * lanes * jnp.dtype(geometry.dtype).itemsize
-    return int(_RING * _WIDEST_BLOCK * geometry.strip_bytes(1) + geometry.group * tile * row)
+    return int(_RING * _MAX_BLOCK_STRIPS * geometry.strip_bytes(1) + geometry.group * tile * row)
 
 
 def attend(
     columns: jax.Array,
-    turns: jax.Array,
-    others: jax.Array,
+    cos_sin: jax.Array,
+    decode_out: jax.Array,
     kv_cache: Pages,
     batch: Batch,
-    tokens: Tokens,
+    tokens: TokenInfo,
     geometry: Geometry,
     launch: Launch,
 ) -> jax.Array:
-    """Fills in the rows of `others` that belong to prompts."""
+    """Fills in the rows of `decode_out` that belong to prefill tokens."""
     size = len(columns)
-    tile = tile_size(size, min(_MOST_ROWS // geometry.group, _MOST_TOKENS))
+    tile = tile_size(size, min(_MAX_ROWS // geometry.group, _MAX_TOKENS))
     fitting = launch.vmem_bytes * 3 // 5 // _bytes_per_head(geometry, tile)
-    heads = geometry.heads_per_step(min(fitting, _MOST_HEADS))
+    heads = geometry.heads_per_step(min(fitting, _MAX_HEADS))
     cores, head_steps = min(launch.cores, size // tile), geometry.kv_heads // heads
-    lanes = geometry.aligned(heads) * geometry.group * geometry.head_lanes
+    lanes = geometry.padded_heads(heads) * geometry.group * geometry.head_lanes
     work = _list_work(tokens, batch, tile, cores)
 
-    def place_of_queries(
+    def query_index_map(
         core: Scalar, heads: Scalar, index: Scalar, work: _Work
     ) -> tuple[Scalar, ...]:
         return work.tile[_entry(work, core, index)], heads
 
-    def place_of_turns(core: Scalar, _: Scalar, index: Scalar, work: _Work) -> tuple[Scalar, ...]:
+    def rope_index_map(core: Scalar, _: Scalar, index: Scalar, work: _Work) -> tuple[Scalar, ...]:
         return 0, work.tile[_entry(work, core, index)], 0
 
-    block = pl.BlockSpec((tile, lanes), place_of_queries)
-    inputs = (work, columns, turns, launch.in_hbm(kv_cache))
+    block = pl.BlockSpec((tile, lanes), query_index_map)
+    inputs = (work, columns, cos_sin, launch.in_hbm(kv_cache))
     out: jax.Array = launch.call(
         partial(_kernel, geometry=geometry),
         name="prefill_attention",
-        grid=(cores, head_steps, work.visits.max()),
+        grid=(cores, head_steps, work.item_count.max()),
         semantics=("parallel", "arbitrary", "arbitrary"),
         in_specs=[
             block,
-            pl.BlockSpec((2, tile, geometry.register_lanes), place_of_turns),
-            left_in_place(kv_cache),
+            pl.BlockSpec((2, tile, geometry.register_lanes), rope_index_map),
+            manual_dma_specs(kv_cache),
             block,
         ],
         out_specs=block,
-        out_shape=launch.result(others.shape, others.dtype),
+        out_shape=launch.result(decode_out.shape, decode_out.dtype),
         scratch=_scratch_for(geometry, heads, tile),
         aliases={len(jax.tree.leaves(inputs)): 0},
-    )(*inputs, others)
+    )(*inputs, decode_out)
     return out

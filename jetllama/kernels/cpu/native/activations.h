@@ -1,4 +1,4 @@
-// The forms in which rows of x meet weights. A row is held as blocks, each kRows from the last.
+// The activation formats that a matmul converts x to. A row is stored as blocks, kRows apart.
 //
 // `fill_row` converts a row. `multiply_rows` adds to a register tile the products of R rows with
 // V vectors of channels, whose weights have the format W.
@@ -17,7 +17,7 @@ constexpr int kBlockWords = (kBlock / W::kPerWord + W::kBlockwise) * kPanel;
 
 constexpr int kPanelVectors = kPanel / kLanes;
 
-// A tile's place in the weights. One with more vectors than a panel has spans adjacent panels.
+// A tile's position in the weights. A tile that is wider than a panel spans adjacent panels.
 struct Lines {
   const uint32_t* first;
   int64_t panel_words;
@@ -28,7 +28,7 @@ struct Lines {
 
   INLINE Words at(int64_t line, int vector) const { return load<Words>(address(line, vector * kLanes)); }
 
-  // Value i of those that each channel has in the line.
+  // Each channel's i-th value in the line, as floats.
   template <class W>
   INLINE Floats value(int64_t line, int vector, int i) const {
     if constexpr (std::is_same_v<W, Float16>) {
@@ -41,7 +41,7 @@ struct Lines {
   }
 };
 
-// Walks ahead of the arithmetic, a little for each block, so that memory is never idle.
+// Prefetches weights ahead of the arithmetic, a little per block, so that memory is never idle.
 struct Prefetcher {
   uintptr_t next;
   int64_t stride;
@@ -57,7 +57,7 @@ struct Prefetcher {
   }
 };
 
-// The base of a form whose blocks are independent. Its `fill` takes `count` floats, and then zeros.
+// The base of a format with independent blocks. Its `fill` takes `count` floats, and pads with 0.
 template <class Block>
 struct BlockByBlock {
   static INLINE void fill_row(const float* x, int64_t columns, Block* to) {
@@ -92,10 +92,10 @@ struct FloatBlock : BlockByBlock<FloatBlock> {
           Floats weight = w.value<W>(line, v, i);
           if constexpr (W::kBlockwise) {
             Words pair = w.at(kLines, v);
-            weight = fused(weight, W::scale(pair), W::offset(pair));
+            weight = fmadd(weight, W::scale(pair), W::offset(pair));
           }
           UNROLL for (int r = 0; r < R; ++r) {
-            sums[r][v] = fused(weight, x[r].values[line * W::kPerWord + i], sums[r][v]);
+            sums[r][v] = fmadd(weight, x[r].values[line * W::kPerWord + i], sums[r][v]);
           }
         }
       }
@@ -104,19 +104,19 @@ struct FloatBlock : BlockByBlock<FloatBlock> {
 };
 
 // Llama's activations have outlier channels, so each block of a row has its own scale.
-struct ByteBlock : BlockByBlock<ByteBlock> {
+struct Int8Block : BlockByBlock<Int8Block> {
   int8_t values[kBlock];
   float scale;
-  float total;       // Of the rounded values, times scale: what a weight's offset multiplies.
+  float total;       // The rounded values' sum times scale: what a weight's offset multiplies.
   int32_t unbiased;  // The starting sum that cancels kDotBias.
 
   INLINE void fill(const float* x, int64_t count) {
-    Floats parts[kBlock / kLanes], peaks{};
+    Floats parts[kBlock / kLanes], maxima{};
     UNROLL for (int i = 0; i < kBlock; i += kLanes) {
       parts[i / kLanes] = load_first(x + std::min<int64_t>(i, count), count - i);
-      peaks = max(peaks, magnitude(parts[i / kLanes]));
+      maxima = max(maxima, magnitude(parts[i / kLanes]));
     }
-    scale = max_lane(peaks) * (1.0f / 127);
+    scale = max_lane(maxima) * (1.0f / 127);
     const float inverse = scale > 1e-30f ? 1 / scale : 0;
     Floats sums{};
     UNROLL for (int i = 0; i < kBlock; i += kLanes) {
@@ -131,7 +131,7 @@ struct ByteBlock : BlockByBlock<ByteBlock> {
   }
 
   template <class W, int R, int V, int Stride = 1>
-  static INLINE void multiply(const ByteBlock* x, Lines w, Floats (&sums)[R][V]) {
+  static INLINE void multiply(const Int8Block* x, Lines w, Floats (&sums)[R][V]) {
     constexpr bool kNibbles = W::kPerWord == 8;
     Ints dots[R][V];
     UNROLL for (int r = 0; r < R; ++r) {
@@ -156,50 +156,51 @@ struct ByteBlock : BlockByBlock<ByteBlock> {
         if constexpr (W::kBlockwise) {
           Words pair = w.at(kBlock / W::kPerWord, v);
           dot *= W::scale(pair);
-          if constexpr (kNibbles) sums[r][v] = fused(W::offset(pair), x[r * Stride].total, sums[r][v]);
+          if constexpr (kNibbles) sums[r][v] = fmadd(W::offset(pair), x[r * Stride].total, sums[r][v]);
         }
-        sums[r][v] = fused(dot, x[r * Stride].scale, sums[r][v]);
+        sums[r][v] = fmadd(dot, x[r * Stride].scale, sums[r][v]);
       }
     }
   }
 };
 
-// A ByteBlock, and another for what its rounding lost.
-struct FineBlock : BlockByBlock<FineBlock> {
-  ByteBlock terms[2];
+// An Int8Block, and a second one for its rounding error.
+struct TwoTermInt8Block : BlockByBlock<TwoTermInt8Block> {
+  Int8Block terms[2];
 
   INLINE void fill(const float* x, int64_t count) {
-    float lost[kBlock];
+    float residual[kBlock];
     terms[0].fill(x, count);
     count = std::min<int64_t>(count, kBlock);
-    for (int i = 0; i < count; ++i) lost[i] = x[i] - terms[0].values[i] * terms[0].scale;
-    terms[1].fill(lost, count);
+    for (int i = 0; i < count; ++i) residual[i] = x[i] - terms[0].values[i] * terms[0].scale;
+    terms[1].fill(residual, count);
   }
 
   template <class W, int R, int V>
-  static INLINE void multiply(const FineBlock* x, Lines w, Floats (&sums)[R][V]) {
+  static INLINE void multiply(const TwoTermInt8Block* x, Lines w, Floats (&sums)[R][V]) {
     _Pragma("GCC unroll 1") for (int term = 0; term < 2; ++term) {
-      ByteBlock::multiply<W, R, V, 2>(reinterpret_cast<const ByteBlock*>(x) + term, w, sums);
+      Int8Block::multiply<W, R, V, 2>(reinterpret_cast<const Int8Block*>(x) + term, w, sums);
     }
   }
 };
 
 // For int8 weights on a CPU that multiplies 16-bit numbers as fast as bytes. That is precision
 // enough for a whole row to share a scale, so sums can stay integers from one block to the next.
-struct ShortBlock {
-  int16_t values[kBlock];  // Each four in the order 0, 2, 1, 3: a word's even bytes, then its odd ones.
+struct Int16Block {
+  // Each four values are in the order 0, 2, 1, 3: a word's even bytes, then its odd ones.
+  int16_t values[kBlock];
   float scale;
 
-  static constexpr int64_t kRun = 16;  // Blocks whose products are sure to fit 32 bits.
+  static constexpr int64_t kRun = 16;  // The products of this many blocks are sure to fit 32 bits.
 
-  static INLINE void fill_row(const float* x, int64_t columns, ShortBlock* to) {
-    Floats peaks{}, flaws{};
+  static INLINE void fill_row(const float* x, int64_t columns, Int16Block* to) {
+    Floats maxima{}, nans{};
     for (int64_t at = 0; at < columns; at += kLanes) {
       const Floats part = load_first(x + at, columns - at);
-      peaks = max(peaks, magnitude(part));
-      flaws = (Floats)((Words)flaws | (Words)(part - part));  // Zero, unless x holds a NaN.
+      maxima = max(maxima, magnitude(part));
+      nans = (Floats)((Words)nans | (Words)(part - part));  // Zero, unless x holds a NaN.
     }
-    const float scale = max_lane(peaks) * (1.0f / 32767) + sum_lanes(flaws);
+    const float scale = max_lane(maxima) * (1.0f / 32767) + sum_lanes(nans);
     const float inverse = scale > 1e-30f ? 1 / scale : 0;
     for (int64_t first = 0; first < columns; first += kBlock, to += kRows) {
       to->scale = scale;
@@ -215,11 +216,11 @@ struct ShortBlock {
   }
 
   template <class W, int R, int V>
-  static INLINE void multiply_rows(const ShortBlock* x, Lines w, int64_t blocks,
+  static INLINE void multiply_rows(const Int16Block* x, Lines w, int64_t blocks,
                                    Floats (&sums)[R][V], Prefetcher& ahead) {
     for (int64_t run; blocks; blocks -= run) {
       run = W::kBlockwise ? 1 : std::min(kRun, blocks);
-      const ShortBlock* const first = x;
+      const Int16Block* const first = x;
       Ints dots[R][V] = {};
       for (; x < first + run * kRows; x += kRows, w.first += kBlockWords<W>) {
         ahead.step<V>(w);
@@ -229,7 +230,7 @@ struct ShortBlock {
         Floats scale = splat(1.0f);
         if constexpr (W::kBlockwise) scale = W::scale(w.at(-1, v));
         UNROLL for (int r = 0; r < R; ++r) {
-          sums[r][v] = fused(to_floats(dots[r][v]) * scale, first[r].scale, sums[r][v]);
+          sums[r][v] = fmadd(to_floats(dots[r][v]) * scale, first[r].scale, sums[r][v]);
         }
       }
     }
@@ -237,7 +238,7 @@ struct ShortBlock {
 
  private:
   template <int R, int V>
-  static INLINE void add_block(const ShortBlock* x, Lines w, Ints (&dots)[R][V]) {
+  static INLINE void add_block(const Int16Block* x, Lines w, Ints (&dots)[R][V]) {
     // Unrolled, this loop is slower.
     _Pragma("GCC unroll 1") for (int64_t quad = 0; quad < kBlock / 4; ++quad) {
       UNROLL for (int odd = 0; odd < 2; ++odd) {
@@ -250,7 +251,7 @@ struct ShortBlock {
           const Ints two = splat(load<int32_t>(x[r].values + 4 * quad + 2 * odd));
           UNROLL for (int v = 0; v < V; ++v) dots[r][v] = dot_pairs(dots[r][v], weights[v], two);
         }
-        asm volatile("" ::: "memory");  // The weights are loaded again, for want of registers.
+        asm volatile("" ::: "memory");  // Reloads the weights, as registers are scarce.
       }
     }
   }

@@ -1,4 +1,4 @@
-// RoPE, the cache write and causal attention over pages, with an optional window and cap.
+// RoPE, the KV cache write and causal paged attention, with an optional window and soft cap.
 #pragma once
 
 #include "attention_floats.h"

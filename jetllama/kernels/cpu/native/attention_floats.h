@@ -12,7 +12,7 @@ INLINE void encode(float x, BFloat16Bits* to) {
   *to = BFloat16Bits((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-// What is too large becomes the largest float16, since an infinity would spoil every later token.
+// Saturates at the largest float16, since an infinity would spoil every later token.
 INLINE void encode(float x, Float16Bits* to) { *to = to_float16(std::clamp(x, -65504.0f, 65504.0f)); }
 
 template <class T>
@@ -29,13 +29,13 @@ struct FloatPages {
   template <int R>
   static INLINE void accumulate(Floats (&sums)[R][kVectors], const float* left, int64_t left_stride,
                                 const T* const (&right)[kVectors], int64_t right_stride, int64_t count,
-                                const T* const (&upcoming)[kVectors]) {
+                                const T* const (&prefetch)[kVectors]) {
     for (int64_t i = 0; i < count; ++i) {
       UNROLL for (int v = 0; v < kVectors; ++v) {
         const Floats column = load_floats(right[v] + i * right_stride);
-        UNROLL for (int r = 0; r < R; ++r) sums[r][v] = fused(column, left[r * left_stride + i], sums[r][v]);
+        UNROLL for (int r = 0; r < R; ++r) sums[r][v] = fmadd(column, left[r * left_stride + i], sums[r][v]);
       }
-      __builtin_prefetch(upcoming[i % kVectors] + i * right_stride);
+      __builtin_prefetch(prefetch[i % kVectors] + i * right_stride);
     }
   }
 
@@ -50,14 +50,14 @@ struct FloatPages {
 
     for (int r = 0; r < R; ++r) tile.load_query(r, queries + r * width);
     for (int64_t at = 0; at < length; at += kSpan) {
-      const T *keys[kVectors], *upcoming[kVectors];
+      const T *keys[kVectors], *prefetch[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) {
         keys[v] = keys_at(at + v * kLanes) + (at + v * kLanes) % kPage;
         const int64_t next = at + kSpan + v * kLanes;
-        upcoming[v] = next < length ? keys_at(next) : values_at(v * kLanes);
+        prefetch[v] = next < length ? keys_at(next) : values_at(v * kLanes);
       }
       Floats sums[R][kVectors] = {};
-      accumulate<R>(sums, queries, width, keys, kPage, a.head_dim, upcoming);
+      accumulate<R>(sums, queries, width, keys, kPage, a.head_dim, prefetch);
       UNROLL for (int v = 0; v < kVectors; ++v) {
         UNROLL for (int r = 0; r < R; ++r) store(scores + r * stride + at + v * kLanes, sums[r][v]);
       }
@@ -69,14 +69,14 @@ struct FloatPages {
     for (int64_t channel = 0; channel < a.head_dim; channel += kSpan) {
       Floats sums[R][kVectors] = {};
       // Slots before the window or past the end may hold NaN, so they are never read.
-      for (int64_t at = 0, slot = tile.skipped(0); at < length; at += kPage, slot = 0) {
-        const T *values[kVectors], *upcoming[kVectors];
+      for (int64_t at = 0, slot = tile.visible_begin(0); at < length; at += kPage, slot = 0) {
+        const T *values[kVectors], *prefetch[kVectors];
         UNROLL for (int v = 0; v < kVectors; ++v) {
           values[v] = values_at(at) + slot * width + channel + v * kLanes;
-          upcoming[v] = values_at(at + 4 * kPage) + channel;
+          prefetch[v] = values_at(at + 4 * kPage) + channel;
         }
         const int64_t count = std::min<int64_t>(kPage, length - at) - slot;
-        accumulate<R>(sums, scores + at + slot, stride, values, width, count, upcoming);
+        accumulate<R>(sums, scores + at + slot, stride, values, width, count, prefetch);
       }
       UNROLL for (int r = 0; r < R; ++r) {
         UNROLL for (int v = 0; v < kVectors; ++v) {

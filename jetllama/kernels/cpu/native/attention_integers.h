@@ -6,21 +6,21 @@
 
 namespace jetllama::attention_detail {
 
-// Rounds `count` floats, a multiple of kLanes, to an integer type. Returns the scale that restores them.
-// The largest of their magnitudes is among `peaks`.
+// Quantizes `count` floats, a multiple of kLanes, to an integer type, and returns their scale.
+// One lane of `maxima` must hold the largest of their magnitudes.
 template <class T>
-INLINE float round_to(const float* x, int64_t count, Floats peaks, T* to) {
+INLINE float quantize(const float* x, int64_t count, Floats maxima, T* to) {
   constexpr float kLargest = std::numeric_limits<T>::max();
-  const float peak = max_lane(max(splat(1e-30f), peaks)), inverse = kLargest / peak;
+  const float maximum = max_lane(max(splat(1e-30f), maxima)), inverse = kLargest / maximum;
   for (int64_t i = 0; i < count; i += kLanes) narrow(to + i, nearest(load<Floats>(x + i) * inverse));
-  return peak / kLargest;
+  return maximum / kLargest;
 }
 
 template <class T>
-INLINE float round_to(const float* x, int64_t count, T* to) {
-  Floats peaks{};
-  for (int64_t i = 0; i < count; i += kLanes) peaks = max(peaks, magnitude(load<Floats>(x + i)));
-  return round_to(x, count, peaks, to);
+INLINE float quantize(const float* x, int64_t count, T* to) {
+  Floats maxima{};
+  for (int64_t i = 0; i < count; i += kLanes) maxima = max(maxima, magnitude(load<Floats>(x + i)));
+  return quantize(x, count, maxima, to);
 }
 
 struct IntegerPages {
@@ -34,9 +34,9 @@ struct IntegerPages {
     const int64_t width = a.width();
     int8_t* row = scratch<int8_t>(width);
     int8_t *keys = a.page<int8_t>(half), *values = a.page<int8_t>(half + 1);
-    a.scales(half)[slot] = round_to(key, width, row);
+    a.scales(half)[slot] = quantize(key, width, row);
     for (int64_t d = 0; d < width; d += 2) store(keys + d * kPage + 2 * slot, load<int16_t>(row + d));
-    a.scales(half + 1)[slot] = round_to(value, width, row);
+    a.scales(half + 1)[slot] = quantize(value, width, row);
     for (int64_t d = 0; d < width; ++d) values[slot / 2 * 2 * width + 2 * d + slot % 2] = row[d];
   }
 
@@ -63,11 +63,11 @@ struct IntegerPages {
   }
 
   // sums[r][v] += the sum over i of left[r][i] * right[v][i], where right[v][i] is a vector. The
-  // vectors for an even i and the next are interleaved. As many bytes are fetched from `upcoming`.
+  // vectors for an even i and the next are interleaved. It prefetches as many bytes as it reads.
   template <int R>
   static INLINE void accumulate(Ints (&sums)[R][kVectors], const int16_t* left, int64_t left_stride,
                                 const int8_t* const (&right)[kVectors], int64_t right_stride,
-                                int64_t count, const int8_t* const (&upcoming)[kSpanPages]) {
+                                int64_t count, const int8_t* const (&prefetch)[kSpanPages]) {
     _Pragma("GCC unroll 2") for (int64_t i = 0; i < count; i += 2) {
       Ints columns[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = widen_pairs(right[v] + i * right_stride);
@@ -75,7 +75,7 @@ struct IntegerPages {
         const Ints pair = splat(load<int32_t>(left + r * left_stride + i));
         UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = dot_pairs(sums[r][v], columns[v], pair);
       }
-      UNROLL for (const int8_t* bytes : upcoming) __builtin_prefetch(bytes + i * kPage);
+      UNROLL for (const int8_t* bytes : prefetch) __builtin_prefetch(bytes + i * kPage);
     }
   }
 
@@ -84,17 +84,17 @@ struct IntegerPages {
                            const float* query_scales, float* scores) {
     const int64_t width = tile.a.width(), head_dim = tile.a.head_dim, stride = tile.stride();
     for (int64_t at = 0, end = tile.length; at < end; at += kSpan, pages += kSpanPages) {
-      const int8_t *keys[kVectors], *upcoming[kSpanPages];
+      const int8_t *keys[kVectors], *prefetch[kSpanPages];
       UNROLL for (int v = 0; v < kVectors; ++v) {
         keys[v] = pages[v * kLanes / kPage].keys.bytes + v * kLanes % kPage * 2;
       }
       UNROLL for (int p = 0; p < kSpanPages; ++p) {
-        upcoming[p] = pages[kPagesAhead + p].keys.bytes;
+        prefetch[p] = pages[kPagesAhead + p].keys.bytes;
         __builtin_prefetch(pages[kPagesAhead + p].keys.scales);
         __builtin_prefetch(pages[p].values.scales);
       }
       Ints sums[R][kVectors] = {};
-      accumulate<R>(sums, queries, width, keys, kPage, head_dim, upcoming);
+      accumulate<R>(sums, queries, width, keys, kPage, head_dim, prefetch);
       UNROLL for (int v = 0; v < kVectors; ++v) {
         const Floats scale = load<Floats>(pages[v * kLanes / kPage].keys.scales + v * kLanes % kPage);
         UNROLL for (int r = 0; r < R; ++r) {
@@ -106,39 +106,39 @@ struct IntegerPages {
 
   // Adds the values of `count` slots, which are whole pages, to results [R][width].
   template <int R>
-  static INLINE void mix(const Tile& tile, const Page* pages, const float* weights, int64_t count,
-                         float* results) {
+  static INLINE void add_values(const Tile& tile, const Page* pages, const float* weights,
+                                int64_t count, float* results) {
     const int64_t width = tile.a.width(), head_dim = tile.a.head_dim, stride = tile.stride();
     alignas(kCacheLine) float scaled[R][kRun];
     alignas(kCacheLine) int16_t levels[R][kRun];
-    Floats peaks[R] = {};
+    Floats maxima[R] = {};
     for (uint64_t at = 0; at < uint64_t(count); at += kLanes) {
       const Floats scale = load<Floats>(pages[at / kPage].values.scales + at % kPage);
       UNROLL for (int r = 0; r < R; ++r) {
         const Floats weight = load<Floats>(weights + r * stride + at);
         const Floats product = weight > 0 ? weight * scale : Floats{};  // A stale scale may be NaN.
         store(scaled[r] + at, product);
-        peaks[r] = max(peaks[r], product);
+        maxima[r] = max(maxima[r], product);
       }
     }
     float scales[R];
-    for (int r = 0; r < R; ++r) scales[r] = round_to(scaled[r], count, peaks[r], levels[r]);
+    for (int r = 0; r < R; ++r) scales[r] = quantize(scaled[r], count, maxima[r], levels[r]);
     for (int64_t channel = 0; channel < head_dim; channel += kSpan) {
       Ints sums[R][kVectors] = {};
       for (int64_t page = 0; page < count / kPage; ++page) {
-        const int8_t *values[kVectors], *upcoming[kSpanPages];
+        const int8_t *values[kVectors], *prefetch[kSpanPages];
         UNROLL for (int v = 0; v < kVectors; ++v) {
           values[v] = pages[page].values.bytes + 2 * (channel + v * kLanes);
         }
         UNROLL for (int p = 0; p < kSpanPages; ++p) {
-          upcoming[p] = pages[page + kPagesAhead].values.bytes + (channel + p * kPage) * kPage;
+          prefetch[p] = pages[page + kPagesAhead].values.bytes + (channel + p * kPage) * kPage;
         }
-        accumulate<R>(sums, levels[0] + page * kPage, kRun, values, width, kPage, upcoming);
+        accumulate<R>(sums, levels[0] + page * kPage, kRun, values, width, kPage, prefetch);
       }
       UNROLL for (int r = 0; r < R; ++r) {
         UNROLL for (int v = 0; v < kVectors; ++v) {
           float* result = results + r * width + channel + v * kLanes;
-          store(result, fused(to_floats(sums[r][v]), scales[r], load<Floats>(result)));
+          store(result, fmadd(to_floats(sums[r][v]), scales[r], load<Floats>(result)));
         }
       }
     }
@@ -153,7 +153,7 @@ struct IntegerPages {
     float query_scales[R], totals[R];
     for (int r = 0; r < R; ++r) {
       tile.load_query(r, results);
-      query_scales[r] = round_to(results, width, queries + r * width);
+      query_scales[r] = quantize(results, width, queries + r * width);
     }
     const Page* pages = find_pages(tile);
     score<R>(tile, pages, queries, query_scales, scores);
@@ -168,7 +168,7 @@ struct IntegerPages {
     const int64_t end = ceil_div(tile.length, kPage) * kPage;
     for (int64_t from = 0, to; from < end; from = to) {
       to = std::min(end, from + kRun - (tile.origin + from) % kRun);
-      mix<R>(tile, pages + from / kPage, scores + from, to - from, results);
+      add_values<R>(tile, pages + from / kPage, scores + from, to - from, results);
     }
     for (int r = 0; r < R; ++r) {
       for (int64_t channel = 0; channel < width; channel += kLanes) {

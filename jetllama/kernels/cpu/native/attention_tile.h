@@ -1,8 +1,9 @@
-// What attention's two kinds of arithmetic share: the call, a tile of queries, and the softmax.
+// What float and int8 attention share: the call's arguments, a tile of queries, and the softmax.
 //
 // For each KV head a page holds keys [width][kPage], so that one vector spans tokens, and then
 // values [kPage][width], so that one vector spans channels. `width` is head_dim padded with zeros.
-// In int8 pages, each two rows of those are interleaved, and each is followed by kPage scales.
+// The keys and the values are the two *halves* of the page. In int8 pages, a half has its rows
+// interleaved in pairs, and is followed by kPage scales.
 #pragma once
 
 #include <cmath>
@@ -14,7 +15,7 @@ namespace jetllama {
 
 constexpr int kPage = 16, kHeadMultiple = 64;
 constexpr int64_t kNoWindow = 0;
-constexpr float kNoCap = 0;
+constexpr float kNoSoftcap = 0;
 
 struct Attention {
   const float* qkv;       // [tokens, heads + 2 * kv_heads, head_dim]
@@ -24,10 +25,10 @@ struct Attention {
   float* out;    // [tokens, heads, head_dim]
   int64_t tokens, sequences, table_width, pages, heads, kv_heads, head_dim;
   int64_t window;  // How many positions a token sees, its own among them, or kNoWindow.
-  float softcap;   // Scores become softcap * tanh(score / softcap), unless this is kNoCap.
+  float softcap;   // Scores become softcap * tanh(score / softcap), unless this is kNoSoftcap.
 
   // The earliest position that the token at `position` sees.
-  int64_t oldest(int64_t position) const {
+  int64_t window_start(int64_t position) const {
     return window == kNoWindow ? 0 : std::max<int64_t>(0, position - window + 1);
   }
 
@@ -35,7 +36,7 @@ struct Attention {
 
   const int32_t* page_ids(int64_t sequence) const { return table + sequence * table_width; }
 
-  // The index of the keys that hold slot `at` of the pages `ids`; its values come next.
+  // The index of the half with the key of slot `at` in the pages `ids`. The next has its value.
   int64_t half(const int32_t* ids, int64_t head, uint64_t at) const {
     return (ids[at / kPage] * kv_heads + head) * 2;
   }
@@ -63,7 +64,8 @@ struct Attention {
     std::fill(to + head_dim, to + width(), 0.0f);
   }
 
-  // Whether every page that will be touched is in the pool. Those before a window are not touched.
+  // Whether every page that will be touched is in the KV cache. Pages before a window are not
+  // touched.
   bool in_bounds() const {
     if (starts[0] != 0 || window < 0) return false;
     for (int64_t s = 0; s < sequences; ++s) {
@@ -72,7 +74,7 @@ struct Attention {
       if (count == 0) continue;
       if (lengths[s] < count || lengths[s] > table_width * kPage) return false;
       const int32_t* row = page_ids(s);
-      const int64_t first_page = oldest(lengths[s] - count) / kPage;
+      const int64_t first_page = window_start(lengths[s] - count) / kPage;
       auto [low, high] = std::minmax_element(row + first_page, row + ceil_div(lengths[s], kPage));
       if (*low < 0 || *high >= pages) return false;
     }
@@ -89,7 +91,7 @@ constexpr int kVectors = kAttentionVectors, kSpan = kVectors * kLanes;
 // Slots are counted from `origin`, the start of the first page that any of the queries sees.
 struct Tile {
   const Attention& a;
-  int64_t head, first, group, start, before, origin, length, padded;
+  int64_t head, first, group, start, cached, origin, length, padded;
   const int32_t* ids;
 
   Tile(const Attention& a, int64_t sequence, int64_t head, int64_t first, int rows)
@@ -98,19 +100,19 @@ struct Tile {
         first(first),
         group(a.heads / a.kv_heads),
         start(a.starts[sequence]),
-        before(a.lengths[sequence] - (a.starts[sequence + 1] - start)),
-        origin(a.oldest(position(0)) / kPage * kPage),
-        length(seen(rows - 1)),
+        cached(a.lengths[sequence] - (a.starts[sequence + 1] - start)),
+        origin(a.window_start(position(0)) / kPage * kPage),
+        length(visible_end(rows - 1)),
         padded(ceil_div(length, kSpan) * kSpan),
         ids(a.page_ids(sequence) + origin / kPage) {}
 
-  int64_t position(int r) const { return before + (first + r) / group; }
-  int64_t skipped(int r) const { return a.oldest(position(r)) - origin; }
-  int64_t seen(int r) const { return position(r) + 1 - origin; }
+  int64_t position(int r) const { return cached + (first + r) / group; }
+  int64_t visible_begin(int r) const { return a.window_start(position(r)) - origin; }
+  int64_t visible_end(int r) const { return position(r) + 1 - origin; }
   int64_t token(int r) const { return start + (first + r) / group; }
   int64_t query_head(int r) const { return head * group + (first + r) % group; }
   int64_t half(int64_t slot) const { return a.half(ids, head, std::min(slot, length - 1)); }
-  int64_t stride() const { return padded + kPage; }  // Between rows of scores.
+  int64_t stride() const { return padded + kPage; }  // The distance between rows of scores.
 
   void load_query(int r, float* to) const {
     a.rotate(token(r), query_head(r), 1 / std::sqrt(float(a.head_dim)), to);
@@ -122,27 +124,30 @@ struct Tile {
   }
 };
 
-// Squeezes the first `count` scores, and the rest of their last vector, into (-softcap, softcap).
-inline void cap(float* scores, int64_t count, float softcap) {
+// Soft-caps the first `count` scores, and the rest of their last vector.
+inline void apply_softcap(float* scores, int64_t count, float softcap) {
   const float inverse = 1 / softcap;
   for (int64_t i = 0; i < count; i += kLanes) {
     store(scores + i, softcap * hyperbolic_tangent(load<Floats>(scores + i) * inverse));
   }
 }
 
-// Turns scores[skipped:seen] into unnormalised weights, zeroes the rest of the `count`, and
-// returns the weights' sum.
-inline float softmax_weights(float* scores, int64_t skipped, int64_t seen, int64_t count) {
-  const int64_t end = ceil_div(seen, kLanes) * kLanes;
-  std::fill(scores, scores + skipped, -INFINITY);
-  std::fill(scores + seen, scores + end, -INFINITY);
-  Floats peaks = splat(-INFINITY), sums{};
-  for (int64_t i = 0; i < end; i += 2 * kLanes) {  // From both ends, so that fewer steps wait on the last.
-    peaks = max(peaks, max(load<Floats>(scores + i / 2), load<Floats>(scores + end - kLanes - i / 2)));
+// Turns scores[visible_begin:visible_end] into unnormalised weights, zeroes the rest of the
+// `count`, and returns the weights' sum.
+inline float softmax_weights(float* scores, int64_t visible_begin, int64_t visible_end,
+                             int64_t count) {
+  const int64_t end = ceil_div(visible_end, kLanes) * kLanes;
+  std::fill(scores, scores + visible_begin, -INFINITY);
+  std::fill(scores + visible_end, scores + end, -INFINITY);
+  Floats maxima = splat(-INFINITY), sums{};
+  // Reading from both ends halves the chain of dependent `max` instructions.
+  for (int64_t i = 0; i < end; i += 2 * kLanes) {
+    maxima = max(maxima,
+                 max(load<Floats>(scores + i / 2), load<Floats>(scores + end - kLanes - i / 2)));
   }
-  const float peak = max_lane(peaks);
+  const float maximum = max_lane(maxima);
   for (int64_t i = 0; i < end; i += kLanes) {
-    const Floats weights = softmax_weight(load<Floats>(scores + i) - peak);
+    const Floats weights = softmax_weight(load<Floats>(scores + i) - maximum);
     store(scores + i, weights);
     sums += weights;
   }
@@ -151,8 +156,8 @@ inline float softmax_weights(float* scores, int64_t skipped, int64_t seen, int64
 }
 
 inline float softmax_weights(const Tile& tile, int r, float* scores) {
-  if (tile.a.softcap != kNoCap) cap(scores, tile.seen(r), tile.a.softcap);
-  return softmax_weights(scores, tile.skipped(r), tile.seen(r), tile.padded);
+  if (tile.a.softcap != kNoSoftcap) apply_softcap(scores, tile.visible_end(r), tile.a.softcap);
+  return softmax_weights(scores, tile.visible_begin(r), tile.visible_end(r), tile.padded);
 }
 
 }  // namespace attention_detail

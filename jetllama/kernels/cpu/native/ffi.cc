@@ -29,16 +29,16 @@ ffi::Error guarded(const Kernel& kernel) {
   return ffi::Error::Success();
 }
 
-ffi::Error Multiply(F32 x, U32 words, ffi::Result<F32> out, int64_t format,
-                    int64_t terms) {
+ffi::Error MatmulImpl(F32 x, U32 words, ffi::Result<F32> out, int64_t format,
+                      int64_t terms) {
   return guarded([&] {
     matmul({x.typed_data(), words.typed_data(), out->typed_data(), x.dimensions()[0],
             x.dimensions()[1], out->dimensions()[1], Format(format), terms});
   });
 }
 
-ffi::Error MultiplyGrouped(F32 x, U32 words, S32 experts, ffi::Result<F32> out, int64_t format,
-                           int64_t terms) {
+ffi::Error GroupedMatmulImpl(F32 x, U32 words, S32 experts, ffi::Result<F32> out, int64_t format,
+                             int64_t terms) {
   return guarded([&] {
     const int64_t channels = out->dimensions()[1];
     grouped_matmul({x.typed_data(), words.typed_data(), out->typed_data(), x.dimensions()[0],
@@ -48,15 +48,15 @@ ffi::Error MultiplyGrouped(F32 x, U32 words, S32 experts, ffi::Result<F32> out, 
 }
 
 // The result aliases the first argument, so only the result is used.
-ffi::Error AddLowRank(F32, F32 x, Any a, Any b, S32 places, ffi::Result<F32> y,
-                      ffi::Span<const int64_t> widths) {
+ffi::Error LowRankImpl(F32, F32 x, Any a, Any b, S32 lora_slots, ffi::Result<F32> y,
+                       ffi::Span<const int64_t> widths) {
   auto run = [&](auto element) {
     using T = decltype(element);
     return guarded([&] {
       add_low_rank<T>({x.typed_data(), y->typed_data(), static_cast<const T*>(a.untyped_data()),
-                       static_cast<const T*>(b.untyped_data()), places.typed_data(), widths.begin(),
-                       x.dimensions()[0], x.dimensions()[1], y->dimensions()[1], a.dimensions()[0],
-                       a.dimensions()[1], a.dimensions()[2]});
+                       static_cast<const T*>(b.untyped_data()), lora_slots.typed_data(),
+                       widths.begin(), x.dimensions()[0], x.dimensions()[1], y->dimensions()[1],
+                       a.dimensions()[0], a.dimensions()[1], a.dimensions()[2]});
     });
   };
   switch (a.element_type()) {
@@ -67,26 +67,26 @@ ffi::Error AddLowRank(F32, F32 x, Any a, Any b, S32 places, ffi::Result<F32> y,
   }
 }
 
-ffi::Error Normalize(F32 x, F32 gain, ffi::Result<F32> out, float epsilon) {
+ffi::Error RmsNormImpl(F32 x, F32 gain, ffi::Result<F32> out, float epsilon) {
   return guarded([&] {
     rms_norm(x.typed_data(), gain.typed_data(), out->typed_data(), x.dimensions()[0],
              x.dimensions()[1], epsilon);
   });
 }
 
-ffi::Error SumRows(F32 x, ffi::Result<F32> out) {
+ffi::Error RowSumsImpl(F32 x, ffi::Result<F32> out) {
   return guarded([&] { row_sums(x.typed_data(), out->typed_data(), x.dimensions()[0], x.dimensions()[1]); });
 }
 
-ffi::Error Gate(F32 x, ffi::Result<F32> out) {
+ffi::Error SwigluImpl(F32 x, ffi::Result<F32> out) {
   return guarded([&] {
     swiglu(x.typed_data(), out->typed_data(), out->dimensions()[0], out->dimensions()[1]);
   });
 }
 
 // The results for `last` and `counts` alias their arguments, so only the results are used.
-ffi::Error Sample(F32 logits, S32 rows, U32 masks, F32 bias, S32, S32, ffi::Result<S32> out,
-                  ffi::Result<S32> last, ffi::Result<S32> counts, int64_t vocab) {
+ffi::Error SampleImpl(F32 logits, S32 rows, U32 masks, F32 bias, S32, S32, ffi::Result<S32> out,
+                      ffi::Result<S32> last, ffi::Result<S32> counts, int64_t vocab) {
   if (rows.dimensions()[1] * 4 != sizeof(SampleRow) || out->dimensions()[1] * 4 != sizeof(SampleOutput)) {
     return ffi::Error::InvalidArgument("the kernels are out of date; reinstall jetllama");
   }
@@ -98,8 +98,8 @@ ffi::Error Sample(F32 logits, S32 rows, U32 masks, F32 bias, S32, S32, ffi::Resu
   });
 }
 
-// The pool goes on huge pages, where it is quicker both to fault in and to read at random.
-ffi::Error Zeros(ffi::Result<Any> out) {
+// The KV cache goes on huge pages, where it is quicker both to fault in and to read at random.
+ffi::Error ZerosImpl(ffi::Result<Any> out) {
   constexpr size_t kHugePage = 2 << 20;
   char* data = static_cast<char*>(out->untyped_data());
   const size_t size = out->size_bytes();
@@ -115,15 +115,15 @@ ffi::Error Zeros(ffi::Result<Any> out) {
 }
 
 // The pages' result aliases their argument, so only the result is used.
-ffi::Error Attend(F32 qkv, F32 rotation, S32 starts, S32 lengths, S32 table, Any,
-                  ffi::Result<F32> out, ffi::Result<Any> values, int64_t window, float softcap) {
+ffi::Error AttendImpl(F32 qkv, F32 rotation, S32 starts, S32 lengths, S32 table, Any,
+                      ffi::Result<F32> out, ffi::Result<Any> values, int64_t window, float softcap) {
   const Attention a{qkv.typed_data(), rotation.typed_data(), starts.typed_data(),
                     lengths.typed_data(), table.typed_data(), values->untyped_data(),
                     out->typed_data(), qkv.dimensions()[0], table.dimensions()[0],
                     table.dimensions()[1], values->dimensions()[0], out->dimensions()[1],
                     values->dimensions()[1], qkv.dimensions()[2], window, softcap};
-  if (!a.in_bounds()) return ffi::Error::InvalidArgument("the batch points outside the pool");
-  switch (values->element_type()) {  // As in PAGE_BITS, in kernels/batch.py.
+  if (!a.in_bounds()) return ffi::Error::InvalidArgument("the batch points outside the KV cache");
+  switch (values->element_type()) {  // The types are those of PAGE_BITS in kernels/batch.py.
     case ffi::F32: return guarded([&] { attention<float>(a); });
     case ffi::U16: return guarded([&] { attention<BFloat16Bits>(a); });
     case ffi::S16: return guarded([&] { attention<Float16Bits>(a); });
@@ -141,25 +141,26 @@ using namespace jetllama;
 
 extern "C" void jetllama_set_threads(int threads) { ThreadPool::requested_threads = threads; }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_matmul, Multiply,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_matmul, MatmulImpl,
                               ffi::Ffi::Bind().Arg<F32>().Arg<U32>().Ret<F32>()
                                   .Attr<int64_t>("format").Attr<int64_t>("terms"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_grouped_matmul, MultiplyGrouped,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_grouped_matmul, GroupedMatmulImpl,
                               ffi::Ffi::Bind().Arg<F32>().Arg<U32>().Arg<S32>().Ret<F32>()
                                   .Attr<int64_t>("format").Attr<int64_t>("terms"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_low_rank, AddLowRank,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_low_rank, LowRankImpl,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<Any>().Arg<Any>()
                                   .Arg<S32>().Ret<F32>().Attr<ffi::Span<const int64_t>>("widths"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_rms_norm, Normalize,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_rms_norm, RmsNormImpl,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Ret<F32>()
                                   .Attr<float>("epsilon"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_row_sums, SumRows, ffi::Ffi::Bind().Arg<F32>().Ret<F32>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_swiglu, Gate, ffi::Ffi::Bind().Arg<F32>().Ret<F32>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_sample, Sample,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_row_sums, RowSumsImpl,
+                              ffi::Ffi::Bind().Arg<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_swiglu, SwigluImpl, ffi::Ffi::Bind().Arg<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_sample, SampleImpl,
                               ffi::Ffi::Bind().Arg<F32>().Arg<S32>().Arg<U32>().Arg<F32>().Arg<S32>()
                                   .Arg<S32>().Ret<S32>().Ret<S32>().Ret<S32>().Attr<int64_t>("vocab"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_zeros, Zeros, ffi::Ffi::Bind().Ret<Any>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_attend, Attend,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_zeros, ZerosImpl, ffi::Ffi::Bind().Ret<Any>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_attend, AttendImpl,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>()
                                   .Arg<S32>().Arg<Any>().Ret<F32>().Ret<Any>()
                                   .Attr<int64_t>("window").Attr<float>("softcap"));

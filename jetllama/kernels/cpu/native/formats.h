@@ -14,7 +14,7 @@ struct Traits {
   static constexpr int kPerWord = PerWord;
   static constexpr bool kBlockwise = Blockwise, kInteger = Integer;
 
-  // From the word that follows a block.
+  // A block's scale and offset, from the word that follows it.
   static INLINE Floats scale(Words w) { return (Floats)w; }
   static INLINE Floats offset(Words) { return Floats{}; }
 };
@@ -27,7 +27,7 @@ struct BFloat16 : Traits<2> {
   static INLINE Floats value(Words w, int i) { return (Floats)(i ? w & 0xffff0000u : w << 16); }
 };
 
-// The exception to that order, so that the CPU can convert straight from memory: each kRun words
+// Float16 has its own order, so that the CPU can convert straight from memory: each kRun words
 // of a line hold the first value of as many channels, and then the second.
 struct Float16 : Traits<2> {
   static constexpr int kRun = 16;

@@ -1,7 +1,7 @@
-// A matmul in which each row has an expert, and meets only that expert's weight.
+// The grouped matmul of a mixture of experts: each row is multiplied by its own expert's weight.
 //
-// The experts' weights lie end to end, each in whole panels. Those with rows become one Product
-// each, and the threads share all their items in one loop. The others are never read.
+// The experts' weights lie end to end, each in whole panels. Each expert that has rows becomes a
+// Product, and the threads share all their items in one loop. Other experts are never read.
 #pragma once
 
 #include "matmul.h"
@@ -29,7 +29,7 @@ inline void grouped_matmul(const Matmul& m, const int32_t* experts, int64_t coun
       Matmul& part = parts.emplace_back(m);
       part.words += expert * ceil_div(m.channels, kPanel) * Part::panel_words(m);
       part.rows = rows_of[expert].size();
-      part.chosen = rows_of[expert].data();
+      part.row_ids = rows_of[expert].data();
       blocks += Part::blocks_of_x(part);
     }
 

@@ -18,18 +18,19 @@ struct Matmul {
   float* out;  // [rows, channels]
   int64_t rows, columns, channels;
   Format format;
-  int64_t terms;  // Against integer weights, x keeps at least 1 or 2 bytes of precision; 0 keeps floats.
-  const int32_t* chosen = nullptr;  // If set, only these `rows` rows of x and out are used.
+  // Against integer weights, x keeps at least this many bytes of precision, 1 or 2. 0 keeps floats.
+  int64_t terms;
+  const int32_t* row_ids = nullptr;  // If set, only these `rows` rows of x and out are used.
 
-  int64_t row_at(int64_t place) const { return chosen ? chosen[place] : place; }
+  int64_t row_at(int64_t index) const { return row_ids ? row_ids[index] : index; }
 };
 
 namespace matmul_detail {
 
-constexpr int64_t kActivationBytes = 384 << 10;  // Of x, kept in L2 while the panels stream by.
-constexpr int64_t kItemBytes = 16 << 10;         // Of weights, at least, for one hand-off.
-constexpr int64_t kLookAhead = 4 << 10;          // In bytes, over all the panels that a tile spans.
-constexpr int64_t kItemsPerThread = 3;           // At least, if panels are to be read abreast.
+constexpr int64_t kActivationBytes = 384 << 10;  // The part of x kept in L2 as panels stream by.
+constexpr int64_t kItemBytes = 16 << 10;         // The least weight bytes in a thread's work item.
+constexpr int64_t kPrefetchDistance = 4 << 10;   // In bytes, over all the panels that a tile spans.
+constexpr int64_t kItemsPerThread = 3;           // The fewest at which wide tiles are used.
 
 // A tile of few rows has the registers to span more channels, and so reads its panel in order.
 constexpr int tile_vectors(int64_t rows) { return rows <= 2 ? std::min(4, kPanelVectors) : kMatmulVectors; }
@@ -74,9 +75,9 @@ class Product {
         groups_(ceil_div(m.rows, kRows)),
         panels_(ceil_div(m.channels, kPanel)),
         panel_bytes_(panel_words(m) * 4),
-        abreast_(kGainsAbreast && m.rows == 1 &&
-                 panels_ >= kPanelsAbreast * kItemsPerThread * ThreadPool::requested_threads),
-        item_panels_(abreast_ ? kPanelsAbreast : ceil_div(kItemBytes, panel_bytes_)),
+        wide_(kUsesWideTile && m.rows == 1 &&
+              panels_ >= kWidePanels * kItemsPerThread * ThreadPool::requested_threads),
+        item_panels_(wide_ ? kWidePanels : ceil_div(kItemBytes, panel_bytes_)),
         band_items_(ceil_div(panels_, item_panels_)),
         bands_(std::min(groups_, ceil_div(blocks_of_x(m) * sizeof(Block), kActivationBytes))) {}
 
@@ -90,27 +91,27 @@ class Product {
   void multiply(int64_t item) const {
     const int64_t band = item / band_items_, first = item % band_items_ * item_panels_;
     const int64_t end = std::min(panels_, first + item_panels_);
-    if constexpr (kGainsAbreast) {
-      if (abreast_ && end - first == kPanelsAbreast) return multiply_abreast(first);
+    if constexpr (kUsesWideTile) {
+      if (wide_ && end - first == kWidePanels) return multiply_wide(first);
     }
     for (int64_t panel = first; panel < end; ++panel) multiply_band(band, panel);
   }
 
  private:
-  // One row waits on memory, which is faster when it is read in several places at once. The exception
-  // is narrow weights that are widened to floats, where it waits on the arithmetic.
-  static constexpr bool kGainsAbreast =
-      kPanelsAbreast > 1 && !(W::kPerWord > 2 && std::is_same_v<Block, FloatBlock>);
+  // A single row is bound by memory, which is faster when several panels are read at once. The
+  // exception is narrow weights that are converted to floats, where it is bound by arithmetic.
+  static constexpr bool kUsesWideTile =
+      kWidePanels > 1 && !(W::kPerWord > 2 && std::is_same_v<Block, FloatBlock>);
 
   Lines lines(int64_t panel, int lane) const {
     return {m_.words + panel * panel_bytes_ / 4 + lane, panel_bytes_ / 4};
   }
 
-  void multiply_abreast(int64_t panel) const {
+  void multiply_wide(int64_t panel) const {
     const Lines w = lines(panel, 0);
-    Prefetcher ahead{reinterpret_cast<uintptr_t>(w.first) + kLookAhead / kPanelsAbreast,
-                     follows_streams_unaided() ? 0 : kBlockWords<W> * 4};
-    tile<W, Block, 1, kPanelsAbreast * kPanelVectors>(m_, x_, w, 0, panel * kPanel, ahead);
+    Prefetcher ahead{reinterpret_cast<uintptr_t>(w.first) + kPrefetchDistance / kWidePanels,
+                     hardware_prefetch_suffices() ? 0 : kBlockWords<W> * 4};
+    tile<W, Block, 1, kWidePanels * kPanelVectors>(m_, x_, w, 0, panel * kPanel, ahead);
   }
 
   void multiply_band(int64_t band, int64_t panel) const {
@@ -118,7 +119,7 @@ class Product {
     const int64_t sweeps = (last - first) * kPanelVectors / tile_vectors(m_.rows);
     // One sweep fetches just ahead of itself; several share the fetching of the next panel.
     const uintptr_t start = reinterpret_cast<uintptr_t>(lines(panel, 0).first);
-    Prefetcher ahead{start + (sweeps == 1 ? kLookAhead : panel_bytes_),
+    Prefetcher ahead{start + (sweeps == 1 ? kPrefetchDistance : panel_bytes_),
                      ceil_div(kBlockWords<W> * 4, sweeps)};
     for (int64_t group = first; group < last; ++group) {
       with_constant<kRows>(std::min<int64_t>(kRows, m_.rows - group * kRows), [&](auto rows) {
@@ -134,20 +135,20 @@ class Product {
   Matmul m_;
   Block* x_;
   int64_t blocks_, groups_, panels_, panel_bytes_;
-  bool abreast_;
+  bool wide_;
   int64_t item_panels_, band_items_, bands_;
 };
 
-// Calls `body` with the types of the weights and of the blocks of x that meet them.
+// Calls `body` with the types of the weights and of the blocks of x that they multiply.
 template <class Body>
 void with_types(const Matmul& m, Body body) {
   with_format(m.format, [&](auto format) {
     using W = decltype(format);
-    if constexpr (W::kInteger && W::kPerWord == 4 && !kDotsBytes) {
-      if (m.terms > 0) return body(format, ShortBlock{});
+    if constexpr (W::kInteger && W::kPerWord == 4 && !kHasInt8Dot) {
+      if (m.terms > 0) return body(format, Int16Block{});
     } else if constexpr (W::kInteger) {
-      if (m.terms == 1) return body(format, ByteBlock{});
-      if (m.terms == 2) return body(format, FineBlock{});
+      if (m.terms == 1) return body(format, Int8Block{});
+      if (m.terms == 2) return body(format, TwoTermInt8Block{});
     }
     body(format, FloatBlock{});
   });
@@ -169,8 +170,8 @@ inline void matmul(Matmul m) {
   }
   with_types(m, [&](auto format, auto block) {
     using Block = decltype(block);
-    using Whole = Product<decltype(format), Block>;
-    const Whole product(m, scratch<Block>(Whole::blocks_of_x(m)));
+    using TypedProduct = Product<decltype(format), Block>;
+    const TypedProduct product(m, scratch<Block>(TypedProduct::blocks_of_x(m)));
     parallel_rows(m.rows, [&](int64_t row) { product.fill_row(row); });
     parallel_for(product.items(), [&](int64_t item) { product.multiply(item); });
   });

@@ -13,7 +13,7 @@ constexpr int kCacheLine = 64;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// The first `count` floats, then zeros.
+// Loads the first `count` floats, and pads with zeros.
 INLINE Floats load_first(const float* from, int64_t count) {
   if (count >= kLanes) return load<Floats>(from);
   Floats x{};
@@ -30,34 +30,36 @@ INLINE void store_first(float* to, Floats x, int64_t count) {
 INLINE Floats load_floats(const float* p) { return load<Floats>(p); }
 INLINE Floats load_floats(const BFloat16Bits* p) { return (Floats)(widen(p) << 16); }
 
-INLINE Floats fused(Floats a, float b, Floats c) { return fused(a, splat(b), c); }
+INLINE Floats fmadd(Floats a, float b, Floats c) { return fmadd(a, splat(b), c); }
 
-// By Horner's rule, from the highest power's coefficient down.
+// Evaluates a polynomial by Horner's rule, from the highest power's coefficient down.
 template <class... Lower>
 INLINE Floats polynomial(Floats x, float highest, Lower... lower) {
   Floats sum = splat(highest);
-  ((sum = fused(sum, x, splat(lower))), ...);
+  ((sum = fmadd(sum, x, splat(lower))), ...);
   return sum;
 }
 
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffffu); }
 
-// To the nearest integer, ties to even, for |x| < 2^22: adding 1.5 * 2^23 leaves it in the low bits.
+// Rounds |x| < 2^22 to the nearest integer, ties to even. Adding 1.5 * 2^23 leaves that integer in
+// the low bits.
 INLINE Ints nearest(Floats x) { return (Ints)((Words)(x + 12582912.0f) - 0x4b400000u); }
 
 // e^x as 2^n * e^r with |r| <= ln(2) / 2. Saturates near the ends of float's range.
 INLINE Floats exponential(Floats x) {
   x = min(splat(87.0f), max(splat(-87.0f), x));
   Ints n = nearest(x * 1.44269504f);
-  Floats r = fused(to_floats(n), 2.12194440e-4f, fused(to_floats(n), -0.693359375f, x));
+  Floats r = fmadd(to_floats(n), 2.12194440e-4f, fmadd(to_floats(n), -0.693359375f, x));
   Floats series = polynomial(r, 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f);
   return series * (Floats)(((Words)n + 127) << 23);
 }
 
-// e^x for x <= 0, to a part in a million, in fewer steps. Below -60 it is 0, and so never a slow subnormal.
+// e^x for x <= 0, to a part in a million, in fewer steps than `exponential`. Below -60 it is 0,
+// and so never a slow subnormal.
 INLINE Floats softmax_weight(Floats x) {
   constexpr float kLog2E = 1.44269504f, kBiased = 12582912.0f + 127;  // See `nearest`.
-  const Floats whole = fused(x, kLog2E, splat(kBiased)), fraction = fused(x, kLog2E, kBiased - whole);
+  const Floats whole = fmadd(x, kLog2E, splat(kBiased)), fraction = fmadd(x, kLog2E, kBiased - whole);
   const Floats power =  // A least-squares fit of 2^fraction.
       polynomial(fraction, 0.00132186773f, 0.00967170722f, 0.0555089306f, 0.240222379f, 0.693146856f, 1.0f);
   return x < -60.0f ? Floats{} : power * (Floats)((Words)whole << 23);
@@ -69,10 +71,10 @@ INLINE Floats logarithm(Floats x) {
   const Floats m = (Floats)((Words)x - ((Words)n << 23));
   const Floats z = (m - 1.0f) / (m + 1.0f);
   const Floats series = polynomial(z * z, 2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f);
-  return fused(to_floats(n), 0.693147181f, series * z);
+  return fmadd(to_floats(n), 0.693147181f, series * z);
 }
 
-// 0, 1, 2 and so on.
+// Each lane's own index: 0, 1, 2 and so on.
 INLINE Ints lane_numbers() {
   Ints numbers;
   UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
@@ -90,14 +92,14 @@ INLINE Floats hyperbolic_tangent(Floats x) {
   return magnitude(x) < 0.25f ? series * x : far;
 }
 
-// Calls body with `rows` (1..Most) as a compile-time constant, so that a tile stays in registers.
-template <int Most, class Body>
+// Calls body with `rows` (1..Max) as a compile-time constant, so that a tile stays in registers.
+template <int Max, class Body>
 INLINE void with_constant(int rows, Body body) {
-  if (rows == Most) return body(std::integral_constant<int, Most>{});
-  if constexpr (Most > 1) with_constant<Most - 1>(rows, body);
+  if (rows == Max) return body(std::integral_constant<int, Max>{});
+  if constexpr (Max > 1) with_constant<Max - 1>(rows, body);
 }
 
-// Uninitialised room for `count` values, which this thread keeps until it next asks for a T.
+// An uninitialised buffer of `count` values, valid until this thread next asks for one of type T.
 template <class T>
 T* scratch(size_t count) {
   struct alignas(kCacheLine) Line { char bytes[kCacheLine]; };

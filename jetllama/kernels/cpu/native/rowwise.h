@@ -1,5 +1,5 @@
-// Sums, RMSNorm and SwiGLU. Here rather than in XLA so that they share the kernels' threads, compile
-// instantly, and sum in one order whatever the batch's size.
+// Row sums, RMSNorm and SwiGLU. They are not left to XLA, so that they share the kernels' threads,
+// compile instantly, and sum in one order whatever the batch's size.
 #pragma once
 
 #include <cmath>
@@ -15,7 +15,7 @@ inline void rms_norm(const float* x, const float* gain, float* out, int64_t rows
     Floats squares{};
     for (int64_t i = 0; i < width; i += kLanes) {
       Floats value = load_first(in + i, width - i);
-      squares = fused(value, value, squares);
+      squares = fmadd(value, value, squares);
     }
     const float scale = 1 / std::sqrt(sum_lanes(squares) / width + epsilon);
     for (int64_t i = 0; i < width; ++i) out[row * width + i] = in[i] * scale * gain[i];

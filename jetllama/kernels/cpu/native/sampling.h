@@ -12,7 +12,7 @@ namespace jetllama {
 constexpr int kTopCandidates = 32;
 constexpr int32_t kNoToken = -1, kInPrompt = 1, kOneUse = 2;
 
-// A packed Row and its Options: see step.py.
+// A packed Row and its SamplingOptions: see step.py.
 struct SampleRow {
   int32_t hidden, position, slot, target;
   uint32_t seed_low, seed_high, top_k, logprobs, adjusted, masked;
@@ -33,12 +33,12 @@ struct Sampling {
   int32_t* counts;        // [slots, width]
   int32_t* last;          // [slots]
   SampleOutput* out;
-  int64_t rows, slots, width, vocab;  // Tokens from `vocab` up to `width`, a multiple of 32, pad.
+  int64_t rows, slots, width, vocab;  // `width` is `vocab` with padding, a multiple of 32.
 };
 
 namespace sampling_detail {
 
-constexpr float kNever = -INFINITY;
+constexpr float kNegInf = -INFINITY;
 
 // The hash Threefry-2x32-20, for one number or for a vector of them.
 template <class T>
@@ -57,7 +57,7 @@ INLINE void threefry(uint32_t key_high, uint32_t key_low, T number, T& high, T& 
   }
 }
 
-// As engine/sampling/noise.py.
+// The same Gumbel noise as engine/sampling/noise.py.
 class Noise {
  public:
   explicit Noise(const SampleRow& row) {
@@ -75,12 +75,12 @@ class Noise {
   uint32_t high_, low_;
 };
 
-// The best of the scores that it is shown, and the first token to have that score.
-struct Best {
-  Floats scores = splat(kNever);
+// A running argmax: the best score so far, and the first token to have that score.
+struct ArgMax {
+  Floats scores = splat(kNegInf);
   Ints tokens = splat(kNoToken);
 
-  INLINE void show(Floats score, Ints token) {
+  INLINE void update(Floats score, Ints token) {
     tokens = score > scores ? token : tokens;
     scores = score > scores ? score : scores;
   }
@@ -88,11 +88,11 @@ struct Best {
   float score() const { return max_lane(scores); }
 
   int32_t token() const {
-    return -max_lane(scores == score() ? -to_floats(tokens) : splat(kNever));
+    return -max_lane(scores == score() ? -to_floats(tokens) : splat(kNegInf));
   }
 };
 
-INLINE Floats penalise(Floats score, const SampleRow& row, Ints counts) {
+INLINE Floats apply_penalties(Floats score, const SampleRow& row, Ints counts) {
   const Floats uses = to_floats(counts / kOneUse);
   const float factor = row.repetition_penalty;
   score = counts > 0 ? (score > 0 ? score / factor : score * factor) : score;
@@ -100,57 +100,57 @@ INLINE Floats penalise(Floats score, const SampleRow& row, Ints counts) {
 }
 
 // Writes the logits with their mask, bias and penalties. If one is NaN, no token is the best.
-inline Best score(const Sampling& s, int64_t index, float* scores) {
+inline ArgMax score(const Sampling& s, int64_t index, float* scores) {
   const SampleRow& row = s.requests[index];
   const bool adjusted = row.adjusted && row.slot >= 0 && row.slot < s.slots;
-  Best best;
-  Ints broken{};
+  ArgMax best;
+  Ints is_nan{};
   for (int32_t at = 0; at < s.width; at += kLanes) {
     const Ints tokens = at + lane_numbers();
     Floats score = load<Floats>(s.logits + index * s.width + at);
     if (adjusted) {
       const int64_t own = row.slot * s.width + at;
-      score = penalise(score + load<Floats>(s.bias + own), row, load<Ints>(s.counts + own));
+      score = apply_penalties(score + load<Floats>(s.bias + own), row, load<Ints>(s.counts + own));
     }
     if (row.masked) {
       const Words bits = Words{} + s.masks[(index * s.width + at) / 32];
-      score = (bits >> (Words)(tokens & 31) & 1u) != 0 ? score : splat(kNever);
+      score = (bits >> (Words)(tokens & 31) & 1u) != 0 ? score : splat(kNegInf);
     }
-    score = tokens < int32_t(s.vocab) ? score : splat(kNever);
-    broken |= score != score;
-    best.show(score, tokens);
+    score = tokens < int32_t(s.vocab) ? score : splat(kNegInf);
+    is_nan |= score != score;
+    best.update(score, tokens);
     store(scores + at, score);
   }
-  return any(broken) ? Best{} : best;
+  return any(is_nan) ? ArgMax{} : best;
 }
 
 // Vectors of a row's scores, each with its first token, that are still in the running.
 struct Candidates {
-  float* scores;  // Less the best, over the temperature. So each is the logarithm of a weight.
+  float* scores;  // (score - best) / temperature, so each is the logarithm of a weight.
   int32_t* firsts;
   int64_t vectors;
 
   Floats at(int64_t vector) const { return load<Floats>(scores + vector * kLanes); }
 
   // Hides the scores below `floor`, and drops the vectors that have no other.
-  void keep_from(float floor) {
+  void keep_at_least(float floor) {
     int64_t kept = 0;
     for (int64_t v = 0; v < vectors; ++v) {
       const Floats score = at(v);
-      store(scores + kept * kLanes, score >= floor ? score : splat(kNever));
+      store(scores + kept * kLanes, score >= floor ? score : splat(kNegInf));
       firsts[kept] = firsts[v];
       kept += max_lane(score) >= floor;
     }
     vectors = kept;
   }
 
-  // At least k scores reach the k-th best of the vectors' peaks, so only those need be ranked.
-  void keep_best(int64_t k) {
+  // At least k scores reach the k-th best of the vectors' maxima, so only those need be ranked.
+  void keep_top_k(int64_t k) {
     std::vector<float> ranked(vectors);
     auto keep_from_kth = [&] {
       if (k > int64_t(ranked.size())) return;
       std::nth_element(ranked.begin(), ranked.begin() + k - 1, ranked.end(), std::greater<>());
-      keep_from(ranked[k - 1]);
+      keep_at_least(ranked[k - 1]);
     };
     for (int64_t v = 0; v < vectors; ++v) ranked[v] = max_lane(at(v));
     keep_from_kth();
@@ -161,24 +161,25 @@ struct Candidates {
 
 INLINE Floats weight_of(Floats score) { return score < -87.0f ? Floats{} : exponential(score); }
 
-// engine/sampling/truncation.py says why testing the winners in turn is exact. `noisy` has room for a row.
+// Draws a token under top-k, top-p and min-p. engine/sampling/truncation.py says why testing the
+// winners in turn is exact. `noisy` has room for a row.
 inline int32_t draw(const SampleRow& row, Candidates candidates, float* noisy) {
-  if (row.top_k) candidates.keep_best(row.top_k);
+  if (row.top_k) candidates.keep_top_k(row.top_k);
   const Noise noise(row);
-  const float least = row.min_p > 0 ? std::log(row.min_p) : kNever;
+  const float min_score = row.min_p > 0 ? std::log(row.min_p) : kNegInf;
   for (int64_t v = 0; v < candidates.vectors; ++v) {
     const Floats score = candidates.at(v);
     const Floats sum = score + noise.gumbel(candidates.firsts[v] + lane_numbers());
-    store(noisy + v * kLanes, score >= least ? sum : splat(kNever));
+    store(noisy + v * kLanes, score >= min_score ? sum : splat(kNegInf));
   }
   float total = 0;
-  int32_t winner = kNoToken;  // Its place among the candidates.
-  for (float above = kNever;; above = candidates.scores[winner]) {
-    Best heavier;
+  int32_t winner = kNoToken;  // An index into the candidates.
+  for (float above = kNegInf;; above = candidates.scores[winner]) {
+    ArgMax heavier;
     Floats masses{};
     for (int32_t v = 0; v < candidates.vectors; ++v) {
       const Floats score = candidates.at(v);
-      heavier.show(score > above ? load<Floats>(noisy + v * kLanes) : splat(kNever),
+      heavier.update(score > above ? load<Floats>(noisy + v * kLanes) : splat(kNegInf),
                    v * kLanes + lane_numbers());
       if (row.top_p < 1) masses += score > above ? weight_of(score) : Floats{};
     }
@@ -195,56 +196,56 @@ inline int32_t choose(const Sampling& s, int64_t index) {
   const SampleRow& row = s.requests[index];
   const int64_t vectors = s.width / kLanes;
   float* scores = scratch<float>(2 * s.width);
-  const Best best = score(s, index, scores);
+  const ArgMax best = score(s, index, scores);
   if (!(row.temperature > 0) || best.token() == kNoToken) return best.token();
   int32_t* firsts = scratch<int32_t>(vectors);
-  const float peak = best.score();
+  const float maximum = best.score();
   for (int64_t v = 0; v < vectors; ++v) {
-    store(scores + v * kLanes, (load<Floats>(scores + v * kLanes) - peak) / row.temperature);
+    store(scores + v * kLanes, (load<Floats>(scores + v * kLanes) - maximum) / row.temperature);
     firsts[v] = v * kLanes;
   }
   return draw(row, {scores, firsts, vectors}, scores + s.width);
 }
 
-// The model's own logprobs: of the row's token, and of the likeliest.
-inline void report(const float* logits, int64_t vocab, SampleOutput& out) {
+// Writes the logprobs of the row's token and of the likeliest tokens, from the raw logits.
+inline void write_logprobs(const float* logits, int64_t vocab, SampleOutput& out) {
   float* top = out.top_logprobs;
-  std::fill_n(top, kTopCandidates, kNever);
+  std::fill_n(top, kTopCandidates, kNegInf);
   auto vector = [&](int32_t at) {
-    return at + lane_numbers() < int32_t(vocab) ? load<Floats>(logits + at) : splat(kNever);
+    return at + lane_numbers() < int32_t(vocab) ? load<Floats>(logits + at) : splat(kNegInf);
   };
   for (int32_t at = 0; at < vocab; at += kLanes) {
     if (!any(vector(at) > top[kTopCandidates - 1])) continue;
     for (int32_t token = at; token < std::min<int64_t>(vocab, at + kLanes); ++token) {
-      int place = kTopCandidates - 1;
-      if (!(logits[token] > top[place])) continue;
-      for (; place > 0 && logits[token] > top[place - 1]; --place) {
-        top[place] = top[place - 1];
-        out.top_tokens[place] = out.top_tokens[place - 1];
+      int rank = kTopCandidates - 1;
+      if (!(logits[token] > top[rank])) continue;
+      for (; rank > 0 && logits[token] > top[rank - 1]; --rank) {
+        top[rank] = top[rank - 1];
+        out.top_tokens[rank] = out.top_tokens[rank - 1];
       }
-      top[place] = logits[token];
-      out.top_tokens[place] = token;
+      top[rank] = logits[token];
+      out.top_tokens[rank] = token;
     }
   }
-  const float peak = top[0];
+  const float maximum = top[0];
   Floats masses{};
-  for (int32_t at = 0; at < vocab; at += kLanes) masses += weight_of(vector(at) - peak);
+  for (int32_t at = 0; at < vocab; at += kLanes) masses += weight_of(vector(at) - maximum);
   const float normalizer = std::log(sum_lanes(masses));
-  for (int place = 0; place < kTopCandidates; ++place) top[place] = top[place] - peak - normalizer;
-  if (out.token >= 0 && out.token < vocab) out.logprob = logits[out.token] - peak - normalizer;
+  for (int rank = 0; rank < kTopCandidates; ++rank) top[rank] = top[rank] - maximum - normalizer;
+  if (out.token >= 0 && out.token < vocab) out.logprob = logits[out.token] - maximum - normalizer;
 }
 
 }  // namespace sampling_detail
 
-// No two rows have the same slot.
+// No two rows may have the same slot.
 inline void sample(const Sampling& s) {
   using namespace sampling_detail;
   parallel_for(s.rows, [&](int64_t index) {
     const SampleRow& row = s.requests[index];
     SampleOutput& out = s.out[index] = {};
-    if (row.hidden < 0) return;  // It only pads the batch.
+    if (row.hidden < 0) return;  // The row only pads the batch.
     out.token = row.target >= 0 ? row.target : choose(s, index);
-    if (row.logprobs) report(s.logits + index * s.width, s.vocab, out);
+    if (row.logprobs) write_logprobs(s.logits + index * s.width, s.vocab, out);
     if (row.slot < 0 || row.slot >= s.slots) return;
     s.last[row.slot] = out.token;
     if (row.adjusted && out.token >= 0 && out.token < s.width) {

@@ -26,14 +26,14 @@ constexpr int kLanes = 8, kRows = 6, kMatmulVectors = 2, kAttentionVectors = 2;
 constexpr int kLanes = 4, kRows = 4, kMatmulVectors = 4, kAttentionVectors = 4;
 #endif
 
-// A tile of one row reads kPanelsAbreast panels of weights at once. AMD's processors follow those
-// streams fastest on their own, and Intel's when they are told what comes next.
+// A *wide tile* has one row, and reads kWidePanels panels of weights at once. AMD's processors read
+// those streams fastest with hardware prefetching alone, and Intel's with software prefetching.
 #if defined(__AVX2__)
-constexpr int kPanelsAbreast = 4;
-INLINE bool follows_streams_unaided() { return __builtin_cpu_is("amd"); }
+constexpr int kWidePanels = 4;
+INLINE bool hardware_prefetch_suffices() { return __builtin_cpu_is("amd"); }
 #else
-constexpr int kPanelsAbreast = 1;
-INLINE bool follows_streams_unaided() { return false; }
+constexpr int kWidePanels = 1;
+INLINE bool hardware_prefetch_suffices() { return false; }
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
@@ -59,11 +59,12 @@ INLINE Ints splat(int32_t x) { return x - Ints{}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
 // dot_bytes adds to each lane the products of its four signed bytes of w and x, plus kDotBias
-// times the sum of x's bytes. It exists only where kDotsBytes.
-// dot_nibbles is the same for w in 0..15, with no bias. After at most eight, finish_nibbles gives the sum.
+// times the sum of x's bytes. It exists only where kHasInt8Dot.
+// dot_nibbles is the same for w in 0..15, with no bias. After at most eight calls, finish_nibbles
+// gives the sum.
 // dot_pairs does the same for two signed 16-bit numbers in each lane.
 #if defined(__AVX512VNNI__)
-constexpr bool kDotsBytes = true;
+constexpr bool kHasInt8Dot = true;
 constexpr int kDotBias = 128;
 INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) {
   // GCC 12 wraps the intrinsic in two register moves.
@@ -85,12 +86,12 @@ INLINE Ints multiply_shorts(Ints a, Ints b) { return (Ints)_mm512_madd_epi16((__
 INLINE Shorts multiply_bytes(Words a, Ints b) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
 INLINE Ints multiply_shorts(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 #endif
-constexpr bool kDotsBytes = false;  // It would take as many instructions as two of dot_pairs.
+constexpr bool kHasInt8Dot = false;  // dot_bytes would cost as much as two dot_pairs.
 constexpr int kDotBias = 0;
 // Each half of a lane sums its own products in 16 bits.
 INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) {
   sum = (Ints)((Shorts)sum + multiply_bytes(w, x));
-  asm("" : "+v"(sum));  // Or the compiler reorders a block's sums and spills every product.
+  asm("" : "+v"(sum));  // Stops the compiler reordering a block's sums and spilling each product.
   return sum;
 }
 INLINE Ints finish_nibbles(Ints sum) { return multiply_shorts(sum, splat(0x00010001)); }
@@ -100,7 +101,7 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
   return sum;
 }
 #else
-constexpr bool kDotsBytes = true;
+constexpr bool kHasInt8Dot = true;
 constexpr int kDotBias = 0;
 INLINE Ints dot_bytes(Ints sum, Words w, Ints x) {
   return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x);
@@ -114,12 +115,12 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
 }
 #endif
 
-// widen_pairs makes dot_pairs' numbers of bytes.
+// widen_pairs sign-extends bytes to the 16-bit numbers that dot_pairs takes.
 // halves_to_floats reads the float16 in the low half of each word.
-// fused is a * b + c, rounded once. The compiler is told not to fuse on its own, since it would choose
+// fmadd is a * b + c, rounded once. The compiler is told not to fuse on its own: it would choose
 // differently for tiles of different sizes, and a row's result would then depend on its batch.
 #if defined(__AVX512BW__)
-INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats fmadd(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Floats load_floats(const Float16Bits* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
 INLINE Float16Bits to_float16(float x) { return Float16Bits(_cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE Ints widen_pairs(const int8_t* p) { return (Ints)_mm512_cvtepi8_epi16(load<__m256i>(p)); }
@@ -131,9 +132,9 @@ INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 INLINE float max_lane(Floats x) { return _mm512_reduce_max_ps(x); }
 INLINE float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
-INLINE void relax() { _mm_pause(); }
+INLINE void cpu_relax() { _mm_pause(); }
 #elif defined(__AVX2__)
-INLINE Floats fused(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats fmadd(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats load_floats(const Float16Bits* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
 INLINE Float16Bits to_float16(float x) { return Float16Bits(_cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE Ints widen_pairs(const int8_t* p) { return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(p)); }
@@ -162,9 +163,9 @@ INLINE float sum_lanes(Floats x) {
   x += _mm256_permute_ps(x, 0x4e);
   return x[0] + x[1];
 }
-INLINE void relax() { _mm_pause(); }
+INLINE void cpu_relax() { _mm_pause(); }
 #else
-INLINE Floats fused(Floats a, Floats b, Floats c) {
+INLINE Floats fmadd(Floats a, Floats b, Floats c) {
   return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 }
 INLINE Floats load_floats(const Float16Bits* p) { return (Floats)vcvt_f32_f16(load<float16x4_t>(p)); }
@@ -186,7 +187,7 @@ INLINE Floats max(Floats a, Floats b) { return (Floats)vmaxq_f32((float32x4_t)a,
 INLINE Floats min(Floats a, Floats b) { return (Floats)vminq_f32((float32x4_t)a, (float32x4_t)b); }
 INLINE float max_lane(Floats x) { return vmaxvq_f32((float32x4_t)x); }
 INLINE float sum_lanes(Floats x) { return vaddvq_f32((float32x4_t)x); }
-INLINE void relax() { asm volatile("yield"); }
+INLINE void cpu_relax() { asm volatile("yield"); }
 #endif
 
 }  // namespace jetllama

@@ -15,7 +15,7 @@ namespace jetllama {
 
 class ThreadPool {
  public:
-  // Read once, when the first parallel loop runs.
+  // The thread count. It is read once, when the first parallel loop runs.
   static inline std::atomic<int> requested_threads{1};
 
   static ThreadPool& shared() {
@@ -23,10 +23,11 @@ class ThreadPool {
     return *pool;
   }
 
-  // Callers take turns. Each works too, and never waits for a worker that has not yet started.
+  // Runs one caller's loop at a time. The caller works too, and never waits for a worker that has
+  // not yet started.
   template <class Body>
   void run(int64_t count, const Body& body) {
-    std::lock_guard<std::mutex> turn(turn_);
+    std::lock_guard<std::mutex> run_lock(run_mutex_);
     const int64_t threads = shares_.size();
     for (int64_t t = 0; t < threads; ++t) {
       shares_[t].next.store(count * t / threads, std::memory_order_relaxed);
@@ -36,7 +37,7 @@ class ThreadPool {
     call_ = [](const void* erased, int64_t item) { (*static_cast<const Body*>(erased))(item); };
     ++epoch_;
     if (sleepers_ > 0) {
-      std::lock_guard<std::mutex> lock(sleep_);
+      std::lock_guard<std::mutex> lock(sleep_mutex_);
       wake_.notify_all();
     }
     drain(0);
@@ -58,11 +59,11 @@ class ThreadPool {
   explicit ThreadPool(int threads) : shares_(threads) {
     try {
       for (int t = 1; t < threads; ++t) std::thread([this, t] { work(t); }).detach();
-    } catch (const std::system_error&) {  // Those that started take the others' shares.
+    } catch (const std::system_error&) {  // The threads that started take the others' shares.
     }
   }
 
-  static void pause(int spins) { spins % kSpinsPerYield ? relax() : std::this_thread::yield(); }
+  static void pause(int spins) { spins % kSpinsPerYield ? cpu_relax() : std::this_thread::yield(); }
 
   void drain(size_t thread) {
     for (size_t i = 0; i < shares_.size(); ++i) {
@@ -83,7 +84,7 @@ class ThreadPool {
     for (int spins = 1; epoch_ == seen; ++spins) {
       pause(spins);
       if (spins % kSpinsPerYield || std::chrono::steady_clock::now() < deadline) continue;
-      std::unique_lock<std::mutex> lock(sleep_);
+      std::unique_lock<std::mutex> lock(sleep_mutex_);
       ++sleepers_;
       wake_.wait(lock, [&] { return epoch_ != seen; });
       --sleepers_;
@@ -96,7 +97,7 @@ class ThreadPool {
       seen = epoch_;
       if (seen % 2 == 0) continue;
       ++working_;
-      if (epoch_ == seen) drain(thread);  // Still open, so the caller will wait for us.
+      if (epoch_ == seen) drain(thread);  // The loop is still open, so its caller will wait.
       --working_;
     }
   }
@@ -108,7 +109,7 @@ class ThreadPool {
   alignas(kCacheLine) std::atomic<int> working_{0};
   alignas(kCacheLine) std::atomic<int> sleepers_{0};
   std::atomic<bool> out_of_memory_{false};
-  std::mutex turn_, sleep_;
+  std::mutex run_mutex_, sleep_mutex_;
   std::condition_variable wake_;
 };
 
@@ -118,7 +119,7 @@ void parallel_for(int64_t count, const Body& body) {
   if (count == 1) body(0);
 }
 
-// Rows go out in runs, so that an item is worth a hand-off.
+// Hands out rows kRows at a time, so that an item is worth giving to another thread.
 template <class Body>
 void parallel_rows(int64_t rows, const Body& body) {
   parallel_for(ceil_div(rows, kRows), [&](int64_t run) {
