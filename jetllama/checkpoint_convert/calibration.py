@@ -1,7 +1,7 @@
-"""Quantizes a model by what its matrices see of a text, with one layer in memory at a time.
+"""Quantizes a model with GPTQ on a calibration text, with one layer in memory at a time.
 
-Each layer runs unquantized, through the family's own code, on a backend that takes note of the
-inputs of every matmul.
+Each layer runs unquantized, through the family's own code, on a backend that records the inputs of
+every matmul.
 """
 
 from array import array
@@ -19,21 +19,21 @@ from jetllama.checkpoint_convert.checkpoint import Checkpoint
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.select import select_backend
-from jetllama.models.config import Declared, ModelConfig
+from jetllama.models.config import ModelConfig, Placeholder
 from jetllama.models.decoder import Layer
 from jetllama.models.layers import scaled
-from jetllama.models.mesh import unsplit
+from jetllama.models.mesh import run_unsharded
 from jetllama.models.tensors import Tensor
 from jetllama.quantization.array import Matrix
-from jetllama.quantization.compensation import Inputs, quantize_compensating
+from jetllama.quantization.gptq import InputStatistics, quantize_gptq
 from jetllama.quantization.schemes import Formats
 from jetllama.step import Span
 from jetllama.util.arrays import HostArray, ceil_div, pad_to, round_up
 from jetllama.util.progress import track
 
 _WINDOW = 1024  # Tokens that are run as one sequence.
-_FEWEST_TOKENS = 4096
-_USUAL_TOKENS = 32768
+_MIN_TOKENS = 4096
+_DEFAULT_TOKENS = 32768
 
 
 def window_length(config: ModelConfig) -> int:
@@ -41,24 +41,27 @@ def window_length(config: ModelConfig) -> int:
 
 
 def token_range(config: ModelConfig) -> tuple[int, int]:
-    """The fewest that will do, and the most that are used. A matrix needs one for each of its inputs."""
+    """The fewest calibration tokens that suffice, and the most that are used.
+
+    A matrix needs at least one token for each of its input channels.
+    """
     widest = max(config.shape(name)[-1] for name in config.tensors)
-    fewest = round_up(max(_FEWEST_TOKENS, widest), window_length(config))
-    return fewest, max(_USUAL_TOKENS, 2 * fewest)
+    fewest = round_up(max(_MIN_TOKENS, widest), window_length(config))
+    return fewest, max(_DEFAULT_TOKENS, 2 * fewest)
 
 
 @jax.jit
-def _times(x: jax.Array, weight: jax.Array) -> jax.Array:
+def _matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
     return x @ weight.T
 
 
 @jax.jit
-def _mirrored(triangle: jax.Array) -> jax.Array:
+def _symmetrize(triangle: jax.Array) -> jax.Array:
     return triangle + triangle.T - jnp.diag(jnp.diagonal(triangle))
 
 
-class _Moments:
-    """The sum of x.T @ x over inputs x. BLAS adds to one triangle in place, four times as fast as XLA."""
+class _Hessian:
+    """Sums x.T @ x over inputs x. BLAS adds to one triangle in place, four times as fast as XLA."""
 
     def __init__(self, width: int) -> None:
         self._triangle = np.zeros((width, width), np.float32, order="F")
@@ -66,30 +69,30 @@ class _Moments:
     def add(self, x: jax.Array) -> None:
         self._triangle = blas.ssyrk(1, np.asarray(x).T, beta=1, c=self._triangle, overwrite_c=True)
 
-    def finish(self) -> Inputs:
-        whole = _mirrored(self._triangle.T).block_until_ready()
-        del self._triangle  # The analysis needs the room.
-        return Inputs.of(whole)
+    def finish(self) -> InputStatistics:
+        whole = _symmetrize(self._triangle.T).block_until_ready()
+        del self._triangle  # Frees memory for the factorization.
+        return InputStatistics.from_hessian(whole)
 
 
 @dataclass(eq=False)
-class _Watched:
-    """Tensors that share their inputs, stacked by rows, and the moments of those inputs."""
+class _ObservedMatrix:
+    """Tensors that share their inputs, stacked by rows, and the Hessian of those inputs."""
 
     tensors: Sequence[Tensor]
     weight: jax.Array
-    moments: _Moments = field(init=False)
+    hessian: _Hessian = field(init=False)
 
     def __post_init__(self) -> None:
-        self.moments = _Moments(self.weight.shape[1])
+        self.hessian = _Hessian(self.weight.shape[1])
 
     def multiply(self, x: jax.Array) -> jax.Array:
-        self.moments.add(x)
-        return jnp.asarray(_times(x, self.weight))
+        self.hessian.add(x)
+        return jnp.asarray(_matmul(x, self.weight))
 
 
-class _Watching:
-    """A backend for `_Watched` weights. It leaves all but the matmuls to a real one."""
+class _ObservingBackend:
+    """A backend that multiplies by `_ObservedMatrix` weights, and delegates all else."""
 
     def __init__(self, real: Backend) -> None:
         self._real = real
@@ -97,17 +100,18 @@ class _Watching:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
-    def matmul(self, x: jax.Array, weight: _Watched, precise: bool = False) -> jax.Array:
+    def matmul(self, x: jax.Array, weight: _ObservedMatrix, precise: bool = False) -> jax.Array:
         return weight.multiply(x)
 
     def grouped_matmul(
-        self, x: jax.Array, weights: list[_Watched], experts: jax.Array
+        self, x: jax.Array, weights: list[_ObservedMatrix], experts: jax.Array
     ) -> jax.Array:
         inputs = np.asarray(x)
         results = np.zeros((len(x), len(weights[0].weight)), np.float32)
         for expert, weight in enumerate(weights):
             if len(rows := np.flatnonzero(np.asarray(experts) == expert)):
-                padded = pad_to(inputs[rows], 1 << (len(rows) - 1).bit_length())  # To compile less.
+                size = 1 << (len(rows) - 1).bit_length()  # A power of two, for fewer compiles.
+                padded = pad_to(inputs[rows], size)
                 results[rows] = np.asarray(weight.multiply(jnp.asarray(padded)))[: len(rows)]
         return jnp.asarray(results)
 
@@ -123,19 +127,19 @@ class Calibration:
 
     def weights(self) -> Iterator[tuple[str, Matrix]]:
         """Every tensor of the model, by name, as it is to be stored."""
-        outline = self._config.outline
-        left = dict.fromkeys(self._config.tensors)
+        skeleton = self._config.skeleton
+        remaining = dict.fromkeys(self._config.tensors)
         states = self._embed()
-        for index in track(range(len(outline.layers)), "Calibrating"):
-            watched = self._run_layer(index, states)
-            while watched:  # Each is let go as soon as it is done.
-                for name, matrix in self._quantize(watched.pop()):
-                    del left[name]
+        for index in track(range(len(skeleton.layers)), "Calibrating"):
+            observed = self._run_layer(index, states)
+            while observed:  # Popping frees each matrix as soon as it is quantized.
+                for name, matrix in self._quantize(observed.pop()):
+                    del remaining[name]
                     yield name, matrix
         head = self._config.tensors["embedding" if self._config.tied else "head"]
-        del left[head.name]
+        del remaining[head.name]
         yield head.name, self._round(head, self._head_inputs(states))
-        for name in left:
+        for name in remaining:
             scheme = self._formats[name].scheme
             yield name, self._checkpoint.read_as(name, self._checkpoint.whole(name), scheme)
 
@@ -146,70 +150,73 @@ class Calibration:
         return jnp.asarray(np.concatenate(list(map(self._read, tensors)), dtype=np.float32))
 
     def _embed(self) -> list[jax.Array]:
-        """Each window's hidden states. The table is not widened to float32, since it is large."""
-        outline = self._config.outline
-        (table,) = outline.embedding.table.tensors
+        """Each window's hidden states. The embedding table is large, so it is not made float32."""
+        skeleton = self._config.skeleton
+        (table,) = skeleton.embedding.table.tensors
         found = self._read(table)[self._windows].astype(np.float32)
-        states = [scaled(jnp.asarray(window), outline.embedding.scale) for window in found]
-        if outline.positions is None:
+        states = [scaled(jnp.asarray(window), skeleton.embedding.scale) for window in found]
+        if skeleton.positions is None:
             return states
-        positions = self._stack(outline.positions.tensors)[: self._windows.shape[1]]
+        positions = self._stack(skeleton.positions.tensors)[: self._windows.shape[1]]
         return [state + positions for state in states]
 
-    def _load(self, block: Any, watched: list[_Watched]) -> Any:
-        """A part of the outline, with its weights. Its matrices are added to `watched`."""
+    def _load(self, block: Any, observed: list[_ObservedMatrix]) -> Any:
+        """Loads the weights of a block of the skeleton, and appends its matrices to `observed`."""
 
-        def watch(tensors: Sequence[Tensor]) -> _Watched:
-            watched.append(_Watched(tensors, self._stack(tensors)))
-            return watched[-1]
+        def observe(tensors: Sequence[Tensor]) -> _ObservedMatrix:
+            observed.append(_ObservedMatrix(tensors, self._stack(tensors)))
+            return observed[-1]
 
-        def load(declared: Declared) -> Any:
-            tensors = declared.tensors
-            if declared.kind == "vector":
+        def load(placeholder: Placeholder) -> Any:
+            tensors = placeholder.tensors
+            if placeholder.kind == "vector":
                 return self._stack(tensors)
-            if declared.kind == "matrix":
-                return watch(tensors)
+            if placeholder.kind == "matrix":
+                return observe(tensors)
             assert self._config.experts is not None
-            each = len(tensors) // self._config.experts.count
-            return [watch(tensors[first : first + each]) for first in range(0, len(tensors), each)]
+            per_expert = len(tensors) // self._config.experts.count
+            return [
+                observe(tensors[first : first + per_expert])
+                for first in range(0, len(tensors), per_expert)
+            ]
 
         return jax.tree.map(load, block)
 
-    def _run_layer(self, index: int, states: list[jax.Array]) -> list[_Watched]:
+    def _run_layer(self, index: int, states: list[jax.Array]) -> list[_ObservedMatrix]:
         """Replaces `states` with the layer's outputs."""
         config, backend = self._config, self._backend
-        outline = config.outline
-        watched: list[_Watched] = []
-        layer: Layer = self._load(outline.layers[index], watched)
+        skeleton = config.skeleton
+        observed: list[_ObservedMatrix] = []
+        layer: Layer = self._load(skeleton.layers[index], observed)
         length = self._windows.shape[1]
         size = backend.page_size(1, length)
         table = array("i", range(ceil_div(length, size)))
         batch = Batch.pack([Span([0] * length, length, table)], length, 1, len(table))
         batch = jax.tree.map(jnp.asarray, batch)
-        rope = outline.layer_ropes[index] if outline.layer_ropes else outline.rope
+        rope = skeleton.layer_ropes[index] if skeleton.layer_ropes else skeleton.rope
         rotation = rope.rotation(batch.positions, config.head_dim)
         shapes = backend.page_shapes(len(table), config.kv_heads, size, config.head_dim, int8=False)
         pages: Pages = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-        ops = cast(Backend, _Watching(backend))
+        ops = cast(Backend, _ObservingBackend(backend))
         for window, state in enumerate(states):
-            outputs, _ = unsplit(partial(layer, ops, state, rotation, pages, batch))
+            outputs, _ = run_unsharded(partial(layer, ops, state, rotation, pages, batch))
             states[window] = outputs.block_until_ready()
-        return watched
+        return observed
 
-    def _head_inputs(self, states: list[jax.Array]) -> Inputs:
-        norm = self._load(self._config.outline.head.norm, [])
-        moments = _Moments(self._config.embed)
+    def _head_inputs(self, states: list[jax.Array]) -> InputStatistics:
+        norm = self._load(self._config.skeleton.head.norm, [])
+        hessian = _Hessian(self._config.embed)
         for state in states:
-            moments.add(norm(self._backend, state))
-        return moments.finish()
+            hessian.add(norm(self._backend, state))
+        return hessian.finish()
 
-    def _quantize(self, watched: _Watched) -> Iterator[tuple[str, Matrix]]:
-        tensors, inputs = watched.tensors, watched.moments.finish()
-        del watched
+    def _quantize(self, observed: _ObservedMatrix) -> Iterator[tuple[str, Matrix]]:
+        tensors, inputs = observed.tensors, observed.hessian.finish()
+        del observed
         for tensor in tensors:
             yield tensor.name, self._round(tensor, inputs)
 
-    def _round(self, tensor: Tensor, inputs: Inputs) -> Matrix:
+    def _round(self, tensor: Tensor, inputs: InputStatistics) -> Matrix:
         scheme = self._formats[tensor.name].scheme
         matrix = self._read(tensor)
-        return quantize_compensating(matrix, inputs, scheme) if scheme else matrix
+        return quantize_gptq(matrix, inputs, scheme) if scheme else matrix

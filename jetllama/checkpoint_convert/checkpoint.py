@@ -1,4 +1,4 @@
-"""What every reader provides: a config, and any rectangle of any tensor, in one common layout."""
+"""What every reader provides: a config, and any slice of any tensor, in one common layout."""
 
 import math
 import time
@@ -20,7 +20,7 @@ from jetllama.util.arrays import HostArray
 from jetllama.util.files import Folder
 
 Index = tuple[slice, ...]
-_FLOAT_TYPES = {  # As files spell them, each with the nearest that an engine computes in.
+_FLOAT_TYPES = {  # Each spelling in files, and the nearest dtype that an engine computes in.
     **dict.fromkeys(("bf16", "bfloat16"), "bfloat16"),
     **dict.fromkeys(("f16", "float16"), "float16"),
     **dict.fromkeys(("f32", "float32", "f64", "float64"), "float32"),
@@ -29,15 +29,15 @@ _FLOAT_TYPES = {  # As files spell them, each with the nearest that an engine co
 
 class Checkpoint(ABC):
     config: ModelConfig
-    scheme: str | None = None  # If it is stored quantized: that of most of its weights.
-    dtype = "bfloat16"  # Of most of its plain weights. `open_weights` may correct it.
+    scheme: str | None = None  # The scheme of most of its weights, if it is stored quantized.
+    dtype = "bfloat16"  # The dtype of most unquantized weights. `open_weights` may correct it.
     quantizing_seconds = 0.0  # Seconds spent quantizing in `read_as`.
-    side_files: Folder | None = None  # Where its tokenizer and their settings are.
+    side_files: Folder | None = None  # The folder of its tokenizer and the tokenizer's settings.
     origin: str | None = None  # What it was converted from.
 
     @abstractmethod
     def read(self, name: str, index: Index) -> Matrix:
-        """Part of a tensor. Query and key rows are in Hugging Face's order for Llama."""
+        """Reads a slice of a tensor. Query and key rows are in Hugging Face's order for Llama."""
 
     def whole(self, name: str) -> Index:
         return tuple(slice(0, size) for size in self.config.shape(name))
@@ -46,15 +46,18 @@ class Checkpoint(ABC):
         """Finds and checks the tensors, which may take a download. It may correct `config`."""
 
     def stored_formats(self) -> Formats:
-        """`open_weights` may correct these too."""
+        """Each tensor's format in the files. It may be a guess until `open_weights` has run."""
         return self.config.formats(scheme_named(self.scheme))
 
     def column_order(self, name: str) -> HostArray:
-        """For a tensor whose format has an `order`: the input that each column from `read` takes."""
+        """The input index of each column that `read` gives, if the format has an `order`."""
         raise KeyError(name)
 
     def formats(self, scheme: str | None, quantize_all: bool = False) -> Formats:
-        """For a model in `scheme`. With `quantize_all`, what a quantized file left out becomes int8."""
+        """Each tensor's format when the model is loaded in `scheme`.
+
+        With `quantize_all`, the tensors that a quantized file left as floats become int8.
+        """
         if not self.scheme:
             return self.config.formats(scheme_named(scheme))
         rest = self.config.formats(DEFAULT_SCHEME if quantize_all else None)
@@ -64,7 +67,7 @@ class Checkpoint(ABC):
         }
 
     def read_as(self, name: str, index: Index, scheme: Scheme | None) -> Matrix:
-        """As `read`, but quantized if it is not yet. A scale for each row needs whole rows."""
+        """Reads a slice, and quantizes it unless it already is. Per-row scales need whole rows."""
         part = self.read(name, index)
         if scheme is None or isinstance(part, QuantizedArray):
             return part
@@ -74,7 +77,10 @@ class Checkpoint(ABC):
         return quantized
 
     def checksum(self) -> int:
-        """Of a few rows of each matrix in the first and last layers: it tells a fine-tune from its base."""
+        """A checksum of a few rows of each matrix in the first and last layers.
+
+        That is enough to tell a fine-tune from its base.
+        """
         self.open_weights()
         config = self.config
         checksum = zlib.crc32(f"{config.family.name} {config.parameters}".encode())
@@ -105,8 +111,8 @@ def float_type(spelling: object) -> str | None:
     return _FLOAT_TYPES.get(str(spelling).lower().removeprefix("torch."))
 
 
-def commonest_float_type(tensors: Iterable[tuple[object, Sequence[int]]]) -> str:
-    """Of most of the weights in matrices, given each tensor's type and shape."""
+def most_common_float_type(tensors: Iterable[tuple[object, Sequence[int]]]) -> str:
+    """The float dtype that most matrix weights have, given each tensor's type and shape."""
     sizes: Counter[str] = Counter()
     for spelling, shape in tensors:
         if len(shape) > 1 and (name := float_type(spelling)):
@@ -123,7 +129,7 @@ def check_float(label: str, dtype: str) -> None:
 
 
 @contextmanager
-def interpreting(what: str) -> Iterator[None]:
+def parsing(what: str) -> Iterator[None]:
     """Turns a missing or mistyped field of a JSON file into a message."""
     try:
         yield
@@ -136,7 +142,7 @@ def interpreting(what: str) -> Iterator[None]:
 
 
 class RandomCheckpoint(Checkpoint):
-    """Real shapes with no download. Rows are windows on one seeded run of noise."""
+    """Random weights of real shapes. Each row is a window on one seeded array of noise."""
 
     def __init__(
         self, config: ModelConfig, side_files: Folder | None = None, dtype: str = Checkpoint.dtype

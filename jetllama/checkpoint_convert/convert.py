@@ -14,7 +14,7 @@ import orbax.checkpoint as orbax
 
 from jetllama.checkpoint_convert.checkpoint import Checkpoint
 from jetllama.checkpoint_convert.side_files import copy_side_files
-from jetllama.checkpoint_convert.stored.arrays import ORDER, PARTS, Groups, array_name
+from jetllama.checkpoint_convert.stored.arrays import ORDER, PARTS, OrbaxGroups, array_name
 from jetllama.checkpoint_convert.stored.digests import chunk_digests, digest
 from jetllama.checkpoint_convert.stored.manifest import (
     ArrayEntry,
@@ -22,7 +22,7 @@ from jetllama.checkpoint_convert.stored.manifest import (
     ModelEntry,
     TensorEntry,
 )
-from jetllama.checkpoint_convert.stored.output import Output
+from jetllama.checkpoint_convert.stored.output import OutputFolder
 from jetllama.errors import ConfigError, JetllamaError, first_line
 from jetllama.quantization.array import Matrix, QuantizedArray
 from jetllama.quantization.schemes import Format, Formats
@@ -34,19 +34,19 @@ _GROUP_VALUES = 1 << 26  # Tensors are saved about this many values at a time, w
 _CHUNK_BYTES = 2 << 20  # The unit of reading, so that a device can fetch its shard alone.
 
 
-class Sizes(NamedTuple):
+class ByteSizes(NamedTuple):
     before: int
     after: int
 
 
-Weights = Iterable[tuple[str, Matrix]]  # Every tensor of a model, by name, in any order.
+NamedTensors = Iterable[tuple[str, Matrix]]  # Every tensor of a model, by name, in any order.
 
 
 def _parts_of(
-    checkpoint: Checkpoint, name: str, tensor: Matrix, held: Format
+    checkpoint: Checkpoint, name: str, tensor: Matrix, tensor_format: Format
 ) -> dict[str, HostArray]:
     parts = dict(zip(PARTS, map(np.ascontiguousarray, jax.tree.leaves(tensor))))
-    if held.order:
+    if tensor_format.order:
         parts[ORDER] = checkpoint.column_order(name).astype(np.int32)
     return parts
 
@@ -64,7 +64,7 @@ def _save_group(
     handler = orbax.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=False, use_compression=False)
     with orbax.Checkpointer(handler) as checkpointer:
         checkpointer.save(folder / group, args=orbax.args.PyTreeSave(arrays, save_args=chunks))
-    saved = Groups(str(folder))
+    saved = OrbaxGroups(str(folder))
 
     def describe(name: str, array: HostArray) -> ArrayEntry:
         stored = saved.open(group, name, array.shape)
@@ -86,25 +86,25 @@ def _save_group(
     }
 
 
-def _as_read(checkpoint: Checkpoint, formats: Formats) -> Weights:
+def _read_weights(checkpoint: Checkpoint, formats: Formats) -> NamedTensors:
     for name in track(checkpoint.config.tensors, "Converting"):
         yield name, checkpoint.read_as(name, checkpoint.whole(name), formats[name].scheme)
 
 
 def _write_weights(
-    checkpoint: Checkpoint, weights: Weights, formats: Formats, output: Output
+    checkpoint: Checkpoint, weights: NamedTensors, formats: Formats, output: OutputFolder
 ) -> dict[str, TensorEntry]:
     entries: dict[str, TensorEntry] = {}
-    held: dict[str, Matrix] = {}
+    pending: dict[str, Matrix] = {}
     groups = 0
     for name, matrix in weights:
-        held[name] = matrix
-        del matrix  # Or it would outlive its group, while the next is read.
-        values = sum(math.prod(tensor.shape) for tensor in held.values())
-        if values >= _GROUP_VALUES or len(entries) + len(held) == len(formats):
+        pending[name] = matrix
+        del matrix  # Or it would stay in memory while the next group is read.
+        values = sum(math.prod(tensor.shape) for tensor in pending.values())
+        if values >= _GROUP_VALUES or len(entries) + len(pending) == len(formats):
             with output.staged() as folder:
-                entries |= _save_group(folder, f"weights-{groups}", checkpoint, held, formats)
-            held.clear()
+                entries |= _save_group(folder, f"weights-{groups}", checkpoint, pending, formats)
+            pending.clear()
             groups += 1
     return entries
 
@@ -115,7 +115,7 @@ def _file_digests(folder: Path) -> dict[str, str]:
 
 
 def _size_before(checkpoint: Checkpoint) -> int:
-    """An estimate in bytes, from one row of a layer's matrix."""
+    """Estimates the checkpoint's size in bytes, from one row of a layer's matrix."""
     config = checkpoint.config
     name = next(t.name for t in config.tensors.values() if t.in_layer and len(t.axes) == 2)
     _, columns = checkpoint.whole(name)
@@ -130,7 +130,7 @@ def _size_after(manifest: Manifest) -> int:
 
 
 def _cause(error: Exception) -> str:
-    """TensorStore buries the system's error number in a long message, worded in two ways."""
+    """The reason for a failed write. TensorStore buries errno in a long message, in two ways."""
     number = re.search(r"(?:OS error |os_error_code=\W?)(\d+)", str(error))
     return os.strerror(int(number[1])) if number else first_line(error)
 
@@ -142,23 +142,23 @@ def convert(
     tokenizer_path: str | None,
     scheme: str | None,
     formats: Formats,
-    weights: Weights | None,
+    weights: NamedTensors | None,
     origin: str,
     location: str,
     overwrite: bool,
-) -> Sizes:
-    """The checkpoint's weights have been opened. Give `weights` to store others in their place."""
+) -> ByteSizes:
+    """Writes a checkpoint whose `open_weights` has run. `weights`, if given, replace its own."""
     source = checkpoint.side_files
     if source and Path(source.location).resolve() == Path(location).expanduser().resolve():
         raise ConfigError("--output_checkpoint_dir is the input; give another folder")
     before = _size_before(checkpoint)
     try:
         with ExitStack() as stack:
-            output = Output(location, stack)
+            output = OutputFolder(location, stack)
             if not overwrite and output.occupied:
                 raise ConfigError(f"{location} is not empty; give another folder, or --overwrite")
-            output.sweep()
-            stack.callback(output.sweep)
+            output.remove_stale_data()
+            stack.callback(output.remove_stale_data)
             with output.staged() as folder:
                 copy_side_files(tokenizer, source, tokenizer_path, folder)
                 files = _file_digests(folder)
@@ -169,7 +169,7 @@ def convert(
                 data=output.data,
                 files=files,
                 tensors=_write_weights(
-                    checkpoint, weights or _as_read(checkpoint, formats), formats, output
+                    checkpoint, weights or _read_weights(checkpoint, formats), formats, output
                 ),
             )
             output.commit(manifest.to_json())
@@ -178,4 +178,4 @@ def convert(
     except Exception as error:  # Orbax, TensorStore and each storage client have their own.
         cause = _cause(error)
         raise ConfigError(f"cannot write {location}, which is unchanged: {cause}") from error
-    return Sizes(before, _size_after(manifest))
+    return ByteSizes(before, _size_after(manifest))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jetllama.checkpoint_convert.checkpoint import Checkpoint
 from jetllama.checkpoint_convert.readers.gguf.checkpoint import GgufCheckpoint
-from jetllama.checkpoint_convert.readers.gguf.header import parts_of
+from jetllama.checkpoint_convert.readers.gguf.header import split_file_names
 from jetllama.checkpoint_convert.readers.hugging_face import HuggingFaceCheckpoint
 from jetllama.checkpoint_convert.readers.meta import MetaCheckpoint
 from jetllama.checkpoint_convert.readers.peft import ADAPTER_CONFIG
@@ -41,9 +41,9 @@ def locate(location: str, revision: str | None = None) -> tuple[Folder, str | No
 
 
 def _only_gguf(folder: Folder) -> str | None:
-    """The one model among a local folder's GGUF files. A vision tower's file is not one."""
+    """The name of the only GGUF model in a local folder. Vision towers (mmproj) do not count."""
     found = (path.name for path in Path(folder.location).glob("*.gguf"))
-    names = sorted({parts_of(name)[0] for name in found if "mmproj" not in name})
+    names = sorted({split_file_names(name)[0] for name in found if "mmproj" not in name})
     if len(names) > 1:
         raise ConfigError(f"{folder.location} has {', '.join(names):.300}; give one of those files")
     return names[0] if names else None

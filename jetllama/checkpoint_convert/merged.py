@@ -21,13 +21,13 @@ class MergedCheckpoint(Checkpoint):
         self.dtype = base.dtype
         self.side_files = base.side_files
         self._base = base
-        self._factors = adapter.read("", base.config, np.float32, max_rank=None).factors
-        self._keeps_types = False
+        self._factors = adapter.read_factors(base.config, np.float32, max_rank=None)
+        self._keeps_dtypes = False
 
     def in_stored_types(self) -> "MergedCheckpoint":
-        """One whose sums are rounded from float32 to the types that the base stores."""
+        """A copy that rounds the merged weights from float32 to the dtypes that the base stores."""
         rounded = copy(self)
-        rounded._keeps_types = True
+        rounded._keeps_dtypes = True
         return rounded
 
     def open_weights(self) -> None:
@@ -43,4 +43,4 @@ class MergedCheckpoint(Checkpoint):
         rows, columns = index
         weight = np.asarray(part)
         merged = weight.astype(np.float32) + b[rows] @ a[:, columns]
-        return merged.astype(weight.dtype) if self._keeps_types else merged
+        return merged.astype(weight.dtype) if self._keeps_dtypes else merged

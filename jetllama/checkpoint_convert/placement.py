@@ -1,6 +1,6 @@
-"""Builds a model on a mesh, a tensor at a time, each device's part going straight to that device.
+"""Loads a model onto a mesh, a tensor at a time, each shard going straight to its device.
 
-Each array of the result is the devices' packed parts end to end along axis 0, whatever that axis
+Each array of the result is the devices' packed shards concatenated along axis 0, whatever that axis
 means to the backend, so one partition spec serves them all.
 """
 
@@ -19,7 +19,7 @@ from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index
 from jetllama.kernels.backend import Backend, PackedMatrix
 from jetllama.models.config import ModelConfig
 from jetllama.models.decoder import Decoder
-from jetllama.models.layers import Piece, Pieces
+from jetllama.models.layers import MatrixSegment, SegmentedMatrix
 from jetllama.models.mesh import MESH_AXIS
 from jetllama.models.sharding import Partition
 from jetllama.models.tensors import Axis, Tensor
@@ -33,8 +33,8 @@ WEIGHT_SPEC = P(MESH_AXIS)
 
 
 @dataclass
-class _PartReader:
-    """Reads one tensor's part for each device in turn, and no weight twice."""
+class _ShardReader:
+    """Reads one tensor's shard for each device in turn, without reading any weight twice."""
 
     checkpoint: Checkpoint
     partition: Partition
@@ -45,39 +45,41 @@ class _PartReader:
     _last: Matrix = None
 
     def _read(self, index: Index) -> Matrix:
-        """Devices that share a KV head, or a vector, ask for the same part one after another."""
+        """Keeps the last read, since devices that share a KV head or a vector ask in turn."""
         if index != self._last_index:
             self._last = self.checkpoint.read_as(self.tensor.name, index, self.scheme)
             self._last_index = index
         return self._last
 
-    def part_for(self, device: int) -> Matrix:
+    def shard_for(self, device: int) -> Matrix:
         rows, *columns = self.partition.index(self.tensor, device)
         whole_rows, *whole_columns = self.checkpoint.whole(self.tensor.name)
         stop = min(rows.stop, whole_rows.stop)
-        # A part that is all padding still needs its types: it reads one row, and keeps none.
+        # A shard that is all padding still needs its dtypes, so it reads one row and keeps none.
         stored_rows = slice(min(rows.start, stop - 1), stop)
         if self.needs_whole_rows:
-            part = self._read((stored_rows, *whole_columns))[:, columns[0]]
+            shard = self._read((stored_rows, *whole_columns))[:, columns[0]]
         else:
-            part = self._read((stored_rows, *columns))
+            shard = self._read((stored_rows, *columns))
         kept = max(stop - rows.start, 0)
-        return jax.tree.map(lambda leaf: pad_to(leaf[:kept], rows.stop - rows.start), part)
+        return jax.tree.map(lambda leaf: pad_to(leaf[:kept], rows.stop - rows.start), shard)
 
 
-def _in_pieces(
+def _pack_segments(
     tensors: tuple[Tensor, ...],
     formats: Formats,
     matrix: Callable[[tuple[Tensor, ...]], PackedMatrix],
     order: Callable[[Tensor], jax.Array],
-) -> PackedMatrix | Pieces:
-    """One matrix, unless the tensors differ in format or have their columns in another order."""
-    pieces = []
+) -> PackedMatrix | SegmentedMatrix:
+    """One packed matrix, or segments if the tensors differ in format or have permuted columns."""
+    segments = []
     for shared, group in groupby(tensors, key=lambda tensor: formats[tensor.name]):
-        alike = tuple(group)
-        pieces.append(Piece(matrix(alike), order(alike[0]) if shared.order else None))
-    is_plain = len(pieces) == 1 and pieces[0].order is None
-    return pieces[0].weight if is_plain else Pieces(tuple(pieces))
+        same_format = tuple(group)
+        segments.append(
+            MatrixSegment(matrix(same_format), order(same_format[0]) if shared.order else None)
+        )
+    is_plain = len(segments) == 1 and segments[0].order is None
+    return segments[0].weight if is_plain else SegmentedMatrix(tuple(segments))
 
 
 def _is_tied(config: ModelConfig, table: Tensor) -> bool:
@@ -85,8 +87,8 @@ def _is_tied(config: ModelConfig, table: Tensor) -> bool:
 
 
 @dataclass
-class _Loader:
-    """The `Supplier` that reads a checkpoint."""
+class _CheckpointProvider:
+    """The `ArrayProvider` that reads a checkpoint."""
 
     checkpoint: Checkpoint
     partition: Partition
@@ -102,54 +104,56 @@ class _Loader:
         return self.partition.local_size(axis)
 
     def vector(self, *tensors: Tensor) -> jax.Array:
-        def join(parts: list[HostArray]) -> HostArray:
-            return np.concatenate(parts, dtype=np.float32)
+        def join(shards: list[HostArray]) -> HostArray:
+            return np.concatenate(shards, dtype=np.float32)
 
-        placed: jax.Array = self._place(tensors, join)
-        return placed
+        array: jax.Array = self._load(tensors, join)
+        return array
 
     def matrix(self, *tensors: Tensor) -> PackedMatrix:
-        def matrix(alike: tuple[Tensor, ...]) -> PackedMatrix:
-            return self._place(alike, lambda parts: self.backend.pack(self._stack(parts)))
+        def matrix(same_format: tuple[Tensor, ...]) -> PackedMatrix:
+            return self._load(same_format, lambda shards: self.backend.pack(self._stack(shards)))
 
-        return _in_pieces(tensors, self.formats, matrix, self._order)
+        return _pack_segments(tensors, self.formats, matrix, self._order)
 
     def _order(self, tensor: Tensor) -> jax.Array:
         order = self.checkpoint.column_order(tensor.name).astype(np.int32)
-        placed: jax.Array = self._on_each(lambda n: order[self.partition.index(tensor, n)[1]])
-        return placed
+        array: jax.Array = self._put_shards(lambda n: order[self.partition.index(tensor, n)[1]])
+        return array
 
     def table(self, tensor: Tensor) -> PackedMatrix:
         tied = _is_tied(self.partition.config, tensor)
-        return self._place(
-            (tensor,), lambda parts: self.backend.pack_table(self._stack(parts), tied)
+        return self._load(
+            (tensor,), lambda shards: self.backend.pack_table(self._stack(shards), tied)
         )
 
     def experts(self, each: Sequence[Sequence[Tensor]]) -> PackedMatrix:
-        def pack(parts: list[Matrix]) -> PackedMatrix:
-            return self.backend.pack_experts(self._stack(parts), len(each))
+        def pack(shards: list[Matrix]) -> PackedMatrix:
+            return self.backend.pack_experts(self._stack(shards), len(each))
 
-        return self._place(tuple(chain.from_iterable(each)), pack)
+        return self._load(tuple(chain.from_iterable(each)), pack)
 
-    def _stack(self, parts: list[Matrix]) -> Matrix:
-        if not isinstance(parts[0], QuantizedArray):
-            parts = [np.asarray(part, self.backend.dtype) for part in parts]
-        return stack_rows(parts)
+    def _stack(self, shards: list[Matrix]) -> Matrix:
+        if not isinstance(shards[0], QuantizedArray):
+            shards = [np.asarray(shard, self.backend.dtype) for shard in shards]
+        return stack_rows(shards)
 
-    def _place(self, tensors: tuple[Tensor, ...], combine: Callable[[list[Any]], Any]) -> Any:
+    def _load(self, tensors: tuple[Tensor, ...], combine: Callable[[list[Any]], Any]) -> Any:
         readers = []
         for tensor in tensors:
             scheme = self.formats[tensor.name].scheme
             by_row = bool(scheme and not scheme.block and not self._stored[tensor.name].scheme)
-            readers.append(_PartReader(self.checkpoint, self.partition, tensor, scheme, by_row))
+            readers.append(_ShardReader(self.checkpoint, self.partition, tensor, scheme, by_row))
             next(self.progress)
-        return self._on_each(lambda number: combine([each.part_for(number) for each in readers]))
+        return self._put_shards(
+            lambda number: combine([each.shard_for(number) for each in readers])
+        )
 
-    def _on_each(self, part_for: Callable[[int], Any]) -> Any:
+    def _put_shards(self, shard_for: Callable[[int], Any]) -> Any:
         shards = []
         for number, device in enumerate(np.ravel(self.sharding.mesh.devices)):
             if device in self.sharding.addressable_devices:
-                shards.append(jax.device_put(part_for(number), device, may_alias=True))
+                shards.append(jax.device_put(shard_for(number), device, may_alias=True))
         return jax.tree.map(self._join, *jax.block_until_ready(shards))
 
     def _join(self, *shards: jax.Array) -> jax.Array:
@@ -161,9 +165,10 @@ class _Loader:
 def _packed_shapes(
     backend: Backend, method: str, shape: tuple[int, ...], scheme: Scheme | None, *options: Any
 ) -> PackedMatrix:
-    """What the backend's `method` makes of such a matrix.
+    """The shapes that the backend's packing `method` gives for a matrix of this shape and scheme.
 
-    The method is given by name, since equal backends have unequal bound methods and would miss the cache.
+    The method is given by name, since equal backends have unequal bound methods, which would miss
+    the `lru_cache`.
     """
     plain = jax.ShapeDtypeStruct(shape, backend.dtype)
     unpacked = abstract_quantized(shape, scheme) if scheme else plain
@@ -171,8 +176,8 @@ def _packed_shapes(
 
 
 @dataclass
-class _Shapes:
-    """The `Supplier` that gives what `_Loader` would, as shapes alone."""
+class _ShapeProvider:
+    """The `ArrayProvider` that gives only the shapes of what `_CheckpointProvider` would load."""
 
     partition: Partition
     sharding: NamedSharding
@@ -186,18 +191,20 @@ class _Shapes:
         rows = sum(self.local_size(tensor.axes[0]) for tensor in tensors)
         return rows, *map(self.local_size, tensors[0].axes[1:])
 
-    def _spread(self, part: Any) -> Any:
-        shape = (self.partition.devices * part.shape[0], *part.shape[1:])
-        return jax.ShapeDtypeStruct(shape, part.dtype, sharding=self.sharding)
+    def _global_shape(self, shard: Any) -> Any:
+        shape = (self.partition.devices * shard.shape[0], *shard.shape[1:])
+        return jax.ShapeDtypeStruct(shape, shard.dtype, sharding=self.sharding)
 
     def vector(self, *tensors: Tensor) -> Any:
-        return self._spread(jax.ShapeDtypeStruct(self._stacked_shape(tensors), np.float32))
+        return self._global_shape(jax.ShapeDtypeStruct(self._stacked_shape(tensors), np.float32))
 
     def matrix(self, *tensors: Tensor) -> PackedMatrix:
         def order(tensor: Tensor) -> Any:
-            return self._spread(jax.ShapeDtypeStruct((self.local_size(tensor.axes[1]),), np.int32))
+            return self._global_shape(
+                jax.ShapeDtypeStruct((self.local_size(tensor.axes[1]),), np.int32)
+            )
 
-        return _in_pieces(tensors, self.formats, partial(self._pack, "pack"), order)
+        return _pack_segments(tensors, self.formats, partial(self._pack, "pack"), order)
 
     def table(self, tensor: Tensor) -> PackedMatrix:
         tied = _is_tied(self.partition.config, tensor)
@@ -209,7 +216,7 @@ class _Shapes:
     def _pack(self, method: str, tensors: tuple[Tensor, ...], *options: Any) -> Any:
         shape, scheme = self._stacked_shape(tensors), self.formats[tensors[0].name].scheme
         packed = _packed_shapes(self.backend, method, shape, scheme, *options)
-        return jax.tree.map(self._spread, packed)
+        return jax.tree.map(self._global_shape, packed)
 
 
 def load_model(
@@ -218,12 +225,12 @@ def load_model(
     sharding = NamedSharding(mesh, WEIGHT_SPEC)
     progress = track(list(partition.config.tensors), "Loading weights")
     try:
-        loader = _Loader(checkpoint, partition, sharding, backend, formats, progress)
-        return partition.config.build(loader)
+        provider = _CheckpointProvider(checkpoint, partition, sharding, backend, formats, progress)
+        return partition.config.build(provider)
     finally:
         progress.close()
 
 
 def abstract_model(partition: Partition, mesh: Mesh, backend: Backend, formats: Formats) -> Decoder:
     sharding = NamedSharding(mesh, WEIGHT_SPEC)
-    return partition.config.build(_Shapes(partition, sharding, backend, formats))
+    return partition.config.build(_ShapeProvider(partition, sharding, backend, formats))

@@ -1,4 +1,4 @@
-"""Copies a checkpoint's tokenizer and the settings around it, whole, into a stored checkpoint."""
+"""Copies a checkpoint's tokenizer and its settings files into a stored checkpoint."""
 
 import json
 import shutil
@@ -33,8 +33,8 @@ def copy_side_files(
             if found := folder.find(name):
                 (target / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(found, target / name)
-    if _behaviour(load_tokenizer(Folder(str(target)))) != _behaviour(tokenizer):
-        _write_over(tokenizer, target)
+    if _effective_settings(load_tokenizer(Folder(str(target)))) != _effective_settings(tokenizer):
+        _write_merged_settings(tokenizer, target)
 
 
 def _named_templates(folder: Folder) -> list[str]:
@@ -42,7 +42,7 @@ def _named_templates(folder: Folder) -> list[str]:
     return [f"{_NAMED_TEMPLATES}/{path.name}" for path in paths]
 
 
-def _behaviour(tokenizer: Tokenizer) -> tuple[object, ...]:
+def _effective_settings(tokenizer: Tokenizer) -> tuple[object, ...]:
     return (
         tokenizer.bos_token,
         tokenizer.eos_token,
@@ -57,8 +57,8 @@ def _behaviour(tokenizer: Tokenizer) -> tuple[object, ...]:
     )
 
 
-def _write_over(tokenizer: Tokenizer, target: Path) -> None:
-    """Where two folders' settings were merged, the merged values go over those that were copied."""
+def _write_merged_settings(tokenizer: Tokenizer, target: Path) -> None:
+    """Writes settings that were merged from two folders over the files that were copied."""
     copied = Folder(str(target))
     with tempfile.TemporaryDirectory() as scratch:
         save_tokenizer(tokenizer, Path(scratch))

@@ -13,78 +13,78 @@ from jetllama.errors import ConfigError
 from jetllama.models.decoder import Decoder
 from jetllama.models.rope import Rope
 from jetllama.models.tensors import Axis, Tensor
-from jetllama.models.weights import Supplier, Weights
+from jetllama.models.weights import ArrayProvider, Weights
 from jetllama.quantization.schemes import Format, Formats, Scheme
 
 
 class Settings(pydantic.BaseModel):
-    """What a family needs to know beyond the shape. Stored checkpoints hold its fields by name."""
+    """A family's options beyond the shape. Stored checkpoints hold these fields by name."""
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @classmethod
-    def among(cls, raw: dict[str, Any], **worked_out: Any) -> Self:
-        """From the keys of config.json that have its fields' names. A null counts as absent."""
+    def from_config(cls, raw: dict[str, Any], **derived: Any) -> Self:
+        """Reads the fields from config.json, where null counts as absent. `derived` ones win."""
         given = {name: raw[name] for name in cls.model_fields if raw.get(name) is not None}
         try:
-            return cls(**given | worked_out)
+            return cls(**given | derived)
         except pydantic.ValidationError as error:
-            fault = error.errors()[0]
-            raise ConfigError(f"`{fault['loc'][0]}` in config.json: {fault['msg']}") from error
+            problem = error.errors()[0]
+            raise ConfigError(f"`{problem['loc'][0]}` in config.json: {problem['msg']}") from error
 
 
 @dataclass(frozen=True)
 class Family:
-    """`build` is the one place where its tensors are declared.
+    """A model architecture: how to read its config.json, and how to build its decoder.
 
-    It runs three ways, by the `Weights` that it is given: to load them, to give their shapes, and to
-    list them. So it must not look at what `Weights` returns.
+    `build` alone declares the tensors. Depending on the `Weights` that it is given, it loads them,
+    gives their shapes or lists them, so it must not inspect what `Weights` returns.
     """
 
-    name: str  # As `model_type` in config.json.
-    # Reads config.json, with the family's own defaults, and refuses the settings that it lacks.
+    name: str  # The `model_type` in config.json.
+    # Reads config.json with the family's defaults, and refuses unsupported settings.
     parse_config: Callable[[dict[str, Any]], "ModelConfig"] = field(repr=False)
     build: Callable[["ModelConfig", Weights], Decoder] = field(repr=False)
     settings_type: type[Settings] = field(default=Settings, repr=False)
-    # Other ways in which files start a label, each with the start that `build` declares.
-    other_prefixes: tuple[tuple[str, str], ...] = field(default=(), repr=False)
-    # A pattern for the labels of what files may hold and the model does not need.
-    unneeded: str | None = field(default=None, repr=False)
+    # Pairs of a label prefix that some files use, and the prefix that `build` declares for it.
+    prefix_aliases: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    # A regex for the labels of tensors that files may hold and the model does not need.
+    ignored_labels: str | None = field(default=None, repr=False)
     # Whether its activations pass 65,504, the largest float16.
     overflows_float16: bool = field(default=False, repr=False)
-    # Whether its keys are large numbers that differ by little, which bfloat16 rounds together.
+    # Whether its attention keys are large and differ by so little that bfloat16 merges them.
     too_fine_for_bfloat16: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)
-class Declared:
-    """Stands for an array in a model's `outline`."""
+class Placeholder:
+    """Takes the place of an array in `ModelConfig.skeleton`, and names the tensors in it."""
 
-    kind: Literal["vector", "matrix", "table", "experts"]  # The method of `Supplier` that gives it.
+    kind: Literal["vector", "matrix", "table", "experts"]  # The `ArrayProvider` method to call.
     tensors: tuple[Tensor, ...]
 
 
 @dataclass
-class _Lister:
-    """The `Supplier` that only takes note of what is declared."""
+class _TensorRecorder:
+    """The `ArrayProvider` that records the declared tensors, and loads nothing."""
 
     tensors: list[Tensor] = field(default_factory=list)
 
-    def _note(self, declared: Declared) -> Any:
-        self.tensors += declared.tensors
-        return declared
+    def _record(self, placeholder: Placeholder) -> Any:
+        self.tensors += placeholder.tensors
+        return placeholder
 
     def vector(self, *tensors: Tensor) -> Any:
-        return self._note(Declared("vector", tensors))
+        return self._record(Placeholder("vector", tensors))
 
     def matrix(self, *tensors: Tensor) -> Any:
-        return self._note(Declared("matrix", tensors))
+        return self._record(Placeholder("matrix", tensors))
 
     def table(self, tensor: Tensor) -> Any:
-        return self._note(Declared("table", (tensor,)))
+        return self._record(Placeholder("table", (tensor,)))
 
     def experts(self, each: Sequence[Sequence[Tensor]]) -> Any:
-        return self._note(Declared("experts", tuple(chain.from_iterable(each))))
+        return self._record(Placeholder("experts", tuple(chain.from_iterable(each))))
 
     def local_size(self, axis: Axis) -> int:
         return 0
@@ -93,8 +93,8 @@ class _Lister:
 @dataclass(frozen=True)
 class Experts:
     count: int
-    chosen: int  # For each token.
-    mlp: int  # The width of each.
+    chosen: int  # The number of experts that each token is routed to.
+    mlp: int  # The intermediate size of each expert.
 
     def __post_init__(self) -> None:
         if not 1 <= self.chosen <= self.count:
@@ -113,11 +113,11 @@ class ModelConfig:
     max_length: int
     rope: Rope
     norm_epsilon: float = 1e-5
-    tied: bool = False  # Whether the head is the embedding again.
+    tied: bool = False  # Whether the head shares the embedding's weights.
     _: KW_ONLY
     family: Family
-    settings: Any = None  # Of the family's `settings_type`. None stands for its defaults.
-    windows: tuple[int | None, ...] = ()  # How far back each layer attends, if any has a limit.
+    settings: Any = None  # An instance of `family.settings_type`, or None for its defaults.
+    windows: tuple[int | None, ...] = ()  # Each layer's sliding window. Empty if no layer has one.
     experts: Experts | None = None
 
     def __post_init__(self) -> None:
@@ -143,23 +143,23 @@ class ModelConfig:
     def window(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None
 
-    def build(self, supplier: Supplier) -> Decoder:
-        return self.family.build(self, Weights(supplier))
+    def build(self, provider: ArrayProvider) -> Decoder:
+        return self.family.build(self, Weights(provider))
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        """By name, in the order that the family declares them."""
-        lister = _Lister()
-        self.build(lister)
-        return {tensor.name: tensor for tensor in lister.tensors}
+        """The tensors by name, in the order that the family declares them."""
+        recorder = _TensorRecorder()
+        self.build(recorder)
+        return {tensor.name: tensor for tensor in recorder.tensors}
 
     @cached_property
-    def outline(self) -> Decoder:
-        """The decoder with a `Declared` in place of each array."""
-        return self.build(_Lister())
+    def skeleton(self) -> Decoder:
+        """The decoder with a `Placeholder` in place of each array."""
+        return self.build(_TensorRecorder())
 
     def formats(self, scheme: Scheme | None) -> Formats:
-        """Those of the tensors, when we quantize the model ourselves."""
+        """Each tensor's format when jetllama itself quantizes the model to `scheme`."""
         return {name: Format(tensor.scheme(scheme)) for name, tensor in self.tensors.items()}
 
     def size(self, axis: Axis) -> int:
@@ -183,7 +183,7 @@ class ModelConfig:
         return sum(math.prod(self.shape(name)) for name in self.tensors)
 
     def share_used(self, tensor: Tensor, tokens: int = 1) -> float:
-        """The chance that some of this many tokens use a tensor, if experts are chosen evenly."""
+        """The chance that any of `tokens` tokens uses a tensor, if routing is uniform."""
         if self.experts is None or Axis.EXPERT_MLP not in tensor.axes:
             return 1.0
         return 1 - (1 - self.experts.chosen / self.experts.count) ** tokens

@@ -15,10 +15,10 @@ _ACTIVATIONS = {
 }
 
 
-def size_of(
+def read_size(
     raw: dict[str, Any], key: str, default: int | None = None, file: str = "config.json"
 ) -> int:
-    """A positive integer. A null counts as absent."""
+    """Reads a positive integer from a config. A null counts as absent."""
     size = raw.get(key)
     if size is None and default is not None:
         return default
@@ -29,8 +29,8 @@ def size_of(
     return size
 
 
-def refuse_unless(raw: dict[str, Any], **expected: object) -> None:
-    """For settings that would change the arithmetic: each must be absent or have the one value."""
+def check_supported(raw: dict[str, Any], **expected: object) -> None:
+    """Refuses a config unless each of these keys is absent or has the one supported value."""
     for key, value in expected.items():
         if raw.get(key) not in (None, value):
             raise ConfigError(
@@ -40,7 +40,7 @@ def refuse_unless(raw: dict[str, Any], **expected: object) -> None:
 
 
 def parse_activation(raw: dict[str, Any], key: str, default: str) -> str:
-    """One of `layers.ACTIVATIONS`."""
+    """Reads the activation's name, and returns its key in `layers.ACTIVATIONS`."""
     name = raw.get(key) or default
     if name not in _ACTIVATIONS:
         raise ConfigError(
@@ -51,7 +51,7 @@ def parse_activation(raw: dict[str, Any], key: str, default: str) -> str:
 
 
 def parse_windows(raw: dict[str, Any], sliding: list[bool]) -> tuple[int | None, ...]:
-    """Each layer's window. `sliding` says which have one, unless the config lists their types."""
+    """Each layer's sliding window. `sliding` says which have one, unless `layer_types` does."""
     if types := raw.get("layer_types"):
         if len(types) != len(sliding) or set(types) - {"sliding_attention", "full_attention"}:
             raise ConfigError(
@@ -61,11 +61,11 @@ def parse_windows(raw: dict[str, Any], sliding: list[bool]) -> tuple[int | None,
         sliding = [each == "sliding_attention" for each in types]
     if not raw.get("sliding_window"):
         return ()
-    return tuple(size_of(raw, "sliding_window") if each else None for each in sliding)
+    return tuple(read_size(raw, "sliding_window") if each else None for each in sliding)
 
 
 def rope_settings(raw: dict[str, Any]) -> dict[str, Any]:
-    """Versions of `transformers` spell them in several ways."""
+    """Collects the RoPE settings, which versions of `transformers` keep under different keys."""
     older = {key: raw[key] for key in ("rope_theta", "partial_rotary_factor") if raw.get(key)}
     newer = {**(raw.get("rope_parameters") or {}), **(raw.get("rope_scaling") or {})}
     return older | {key: value for key, value in newer.items() if value is not None}
@@ -87,13 +87,13 @@ def parse_rope(raw: dict[str, Any]) -> Rope:
             original_length=int(given["original_max_position_embeddings"]),
         )
     if kind == "yarn":
-        return _parse_yarn(theta, given, size_of(raw, "max_position_embeddings"))
+        return _parse_yarn(theta, given, read_size(raw, "max_position_embeddings"))
     return Rope(theta, kind)
 
 
 def _parse_yarn(theta: float, given: dict[str, Any], positions: int) -> Rope:
-    refuse_unless(given, truncate=True)
-    original_length = size_of(given, "original_max_position_embeddings", default=positions)
+    check_supported(given, truncate=True)
+    original_length = read_size(given, "original_max_position_embeddings", default=positions)
     factor = float(given.get("factor", positions / original_length))
 
     def magnitude(weight: float) -> float:
@@ -113,8 +113,8 @@ def _parse_yarn(theta: float, given: dict[str, Any], positions: int) -> Rope:
     )
 
 
-def longest_sequence(positions: int, rope: Rope) -> int:
-    """A config that stretches RoPE often keeps the number of positions that it had before."""
+def scaled_max_length(positions: int, rope: Rope) -> int:
+    """The context length after RoPE scaling, which `max_position_embeddings` often leaves out."""
     if rope.kind == "linear":
         return max(positions, int(positions * rope.factor))
     if rope.kind == "yarn":

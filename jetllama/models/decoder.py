@@ -24,24 +24,24 @@ class Layer(Protocol):
 def _run_layer(
     layer: Layer, ops: Backend, x: jax.Array, rotation: jax.Array, pages: Pages, batch: Batch
 ) -> tuple[jax.Array, Pages]:
-    """It is jitted so that layers which are alike are traced only once."""
+    """Runs one layer. It is jitted so that layers of the same structure are traced only once."""
     return layer(ops, x, rotation, pages, batch)
 
 
 class Decoder(struct.PyTreeNode):
     embedding: Embedding
     layers: tuple[Layer, ...]
-    head: Head  # It runs apart, on the rows that are sampled.
+    head: Head  # Called separately, on only the rows that are sampled.
     rope: Rope = struct.field(pytree_node=False)
     head_dim: int = struct.field(pytree_node=False)
-    # Each layer's own, where they differ from `rope`.
+    # Each layer's RoPE, if they are not all `rope`.
     layer_ropes: tuple[Rope, ...] = struct.field(pytree_node=False, default=())
-    positions: PackedMatrix | None = None  # A learned row for each, added to the embedding.
+    positions: PackedMatrix | None = None  # Learned position embeddings, added to the tokens'.
 
     def __call__(
         self, ops: Backend, tokens: jax.Array, kv_cache: KVCache, batch: Batch
     ) -> tuple[jax.Array, KVCache]:
-        """Hidden states [T, E], and the cache with the batch's keys and values in it."""
+        """Returns hidden states [T, E], and the KV cache with the batch's keys and values added."""
         x = self.embedding(ops, tokens, batch.live)
         if self.positions is not None:
             x += ops.lookup(self.positions, batch.positions)

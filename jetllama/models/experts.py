@@ -17,20 +17,20 @@ class MixtureOfExperts(struct.PyTreeNode):
     gate_and_up: PackedMatrix
     down: PackedMatrix
     chosen: int = struct.field(pytree_node=False)
-    # Whether the chosen experts' shares add up to 1, or stay as they were among all the experts.
+    # Whether the routing weights are a softmax over only the top k experts, or over them all.
     renormalized: bool = struct.field(pytree_node=False, default=True)
 
     def __call__(self, ops: Backend, x: jax.Array, live: jax.Array) -> jax.Array:
         scores = self.router(ops, x, precise=True)
-        best, experts = jax.lax.top_k(scores, self.chosen)  # [T, chosen]
-        among = best if self.renormalized else scores
-        peak = best[:, :1]
-        shares = jnp.exp(best - peak) / ops.row_sums(jnp.exp(among - peak))
+        top_scores, experts = jax.lax.top_k(scores, self.chosen)  # [T, chosen]
+        softmax_over = top_scores if self.renormalized else scores
+        peak = top_scores[:, :1]
+        routing_weights = jnp.exp(top_scores - peak) / ops.row_sums(jnp.exp(softmax_over - peak))
 
         experts = jnp.where(live[:, None], experts, NO_EXPERT).reshape(-1)
         copies = jnp.repeat(x, self.chosen, axis=0)
         hidden = ops.swiglu(ops.grouped_matmul(copies, self.gate_and_up, experts))
         results = ops.grouped_matmul(hidden, self.down, experts).reshape(len(x), self.chosen, -1)
         # Added one by one, so that the order does not depend on the size of the batch.
-        mixed = sum(shares[:, n, None] * results[:, n] for n in range(self.chosen))
+        mixed = sum(routing_weights[:, n, None] * results[:, n] for n in range(self.chosen))
         return sum_over_devices(jnp.asarray(mixed, x.dtype))

@@ -1,4 +1,4 @@
-"""The blocks that families share, as one device sees them: its own heads, columns and vocabulary."""
+"""The blocks that families share. Each computes on one device's shard of the weights."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,45 +20,49 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 def scaled(x: jax.Array, factor: float) -> jax.Array:
-    """The factor is not rounded to x's type first. One of 1 adds nothing to the program."""
+    """Multiplies in float32, so the factor is not rounded first. A factor of 1 costs nothing."""
     return x if factor == 1 else (x.astype(jnp.float32) * factor).astype(x.dtype)
 
 
-class Piece(struct.PyTreeNode):
-    """Some rows of an imported matrix, whose projections are not all stored in the same way."""
+class MatrixSegment(struct.PyTreeNode):
+    """The rows of a `SegmentedMatrix` that share one format."""
 
     weight: PackedMatrix
-    # If its columns are stored in another order: which input each of this device's takes.
+    # If the columns are permuted (act-order): the input index of each column on this device.
     order: jax.Array | None = None
 
 
-class Pieces(struct.PyTreeNode):
-    each: tuple[Piece, ...]
+class SegmentedMatrix(struct.PyTreeNode):
+    """An imported matrix whose projections differ in format, or have permuted columns."""
+
+    segments: tuple[MatrixSegment, ...]
 
     def multiply(self, ops: Backend, x: jax.Array, precise: bool, is_split: bool) -> jax.Array:
-        """Where x `is_split`, a reordered column may need its input from another device."""
+        """If x is split over devices, a permuted column may need its input from another one."""
         results = []
-        for piece in self.each:
+        for segment in self.segments:
             inputs = x
-            if piece.order is not None:
-                whole = jax.lax.all_gather(x, MESH_AXIS, axis=1, tiled=True) if is_split else x
-                inputs = whole.at[:, piece.order].get(mode="promise_in_bounds", unique_indices=True)
-            results.append(ops.matmul(inputs, piece.weight, precise))
+            if segment.order is not None:
+                gathered = jax.lax.all_gather(x, MESH_AXIS, axis=1, tiled=True) if is_split else x
+                inputs = gathered.at[:, segment.order].get(
+                    mode="promise_in_bounds", unique_indices=True
+                )
+            results.append(ops.matmul(inputs, segment.weight, precise))
         return jnp.concatenate(results, axis=1)
 
 
 class Linear(struct.PyTreeNode):
-    """Every matrix of a model, quantized or not."""
+    """A linear layer, whose weight may be quantized."""
 
-    weight: PackedMatrix | Pieces
+    weight: PackedMatrix | SegmentedMatrix
     bias: jax.Array | None = None
-    # If so, each device has only a part of the sum, and the bias is added after the all-reduce.
+    # Row-parallel: each device has a partial sum, and the bias is added after the all-reduce.
     has_split_inputs: bool = struct.field(pytree_node=False, default=False)
-    # For one step: the adapters' factors, and which adapter each row has. See `adapters.py`.
+    # Set for one step by `lora.with_adapters`: the LoRA factors, and each token's LoRA slot.
     adapters: tuple[LowRank, jax.Array] | None = None
 
     def __call__(self, ops: Backend, x: jax.Array, precise: bool = False) -> jax.Array:
-        if isinstance(self.weight, Pieces):
+        if isinstance(self.weight, SegmentedMatrix):
             y = self.weight.multiply(ops, x, precise, self.has_split_inputs)
         else:
             y = ops.matmul(x, self.weight, precise)
@@ -75,11 +79,11 @@ class Embedding(struct.PyTreeNode):
     scale: float = struct.field(pytree_node=False, default=1.0)
 
     def __call__(self, ops: Backend, tokens: jax.Array, live: jax.Array) -> jax.Array:
-        """[T, E]. Rows that are not `live` are zero, which lets the CPU's matmul skip them."""
+        """Returns [T, E]. Rows that are not `live` are zero, so the CPU's matmul can skip them."""
         rows = tokens - jax.lax.axis_index(MESH_AXIS) * self.local_rows
-        mine = live & (rows >= 0) & (rows < self.local_rows)
-        found = ops.lookup(self.table, jnp.where(mine, rows, 0))
-        return scaled(sum_over_devices(jnp.where(mine[:, None], found, 0)), self.scale)
+        is_local = live & (rows >= 0) & (rows < self.local_rows)
+        found = ops.lookup(self.table, jnp.where(is_local, rows, 0))
+        return scaled(sum_over_devices(jnp.where(is_local[:, None], found, 0)), self.scale)
 
     def transposed(self) -> Linear:
         """The projection of a tied head, which shares this table's memory."""
@@ -89,10 +93,11 @@ class Embedding(struct.PyTreeNode):
 class RMSNorm(struct.PyTreeNode):
     gain: jax.Array
     epsilon: float = struct.field(pytree_node=False)
-    gain_is_less_one: bool = struct.field(pytree_node=False, default=False)  # As Gemma stores it.
+    # Whether it multiplies by 1 + `gain`, as Gemma's does.
+    add_unit_offset: bool = struct.field(pytree_node=False, default=False)
 
     def __call__(self, ops: Backend, x: jax.Array) -> jax.Array:
-        return ops.rms_norm(x, self.gain + 1 if self.gain_is_less_one else self.gain, self.epsilon)
+        return ops.rms_norm(x, self.gain + 1 if self.add_unit_offset else self.gain, self.epsilon)
 
 
 class LayerNorm(struct.PyTreeNode):
@@ -109,8 +114,8 @@ class LayerNorm(struct.PyTreeNode):
 class Attention(struct.PyTreeNode):
     qkv: Linear
     output: Linear
-    head_norms: tuple[RMSNorm, RMSNorm] | None = None  # For each query, and for each key.
-    query_scale: float = struct.field(pytree_node=False, default=1.0)  # Beyond 1 / sqrt(D).
+    qk_norms: tuple[RMSNorm, RMSNorm] | None = None  # The queries' norm, and the keys'.
+    query_scale: float = struct.field(pytree_node=False, default=1.0)  # On top of 1 / sqrt(D).
     window: int | None = struct.field(pytree_node=False, default=None)
     softcap: float | None = struct.field(pytree_node=False, default=None)
 
@@ -119,7 +124,7 @@ class Attention(struct.PyTreeNode):
     ) -> tuple[jax.Array, Pages]:
         head_dim = rotation.shape[-1]
         qkv = self.qkv(ops, x).reshape(len(x), -1, head_dim)
-        if self.head_norms or self.query_scale != 1:
+        if self.qk_norms or self.query_scale != 1:
             qkv = self._adjust_heads(ops, qkv, kv_heads=pages.values.shape[1])
         heads, pages = ops.attend(
             qkv, rotation, pages, batch, window=self.window, softcap=self.softcap
@@ -132,8 +137,8 @@ class Attention(struct.PyTreeNode):
 
         queries = qkv[:, : -2 * kv_heads]
         keys = qkv[:, -2 * kv_heads : -kv_heads]
-        if self.head_norms:
-            query_norm, key_norm = self.head_norms
+        if self.qk_norms:
+            query_norm, key_norm = self.qk_norms
             queries = each_head(query_norm, queries)
             keys = each_head(key_norm, keys)
         return jnp.concatenate([scaled(queries, self.query_scale), keys, qkv[:, -kv_heads:]], 1)
@@ -148,13 +153,13 @@ class Mlp(Protocol):
 class FeedForward(struct.PyTreeNode):
     gate_and_up: Linear
     down: Linear
-    activation: str | None = struct.field(pytree_node=False, default=None)  # In place of SiLU.
+    activation: str | None = struct.field(pytree_node=False, default=None)  # None means SiLU.
 
     def __call__(self, ops: Backend, x: jax.Array, live: jax.Array) -> jax.Array:
-        both = self.gate_and_up(ops, x)
+        gate_and_up = self.gate_and_up(ops, x)
         if self.activation is None:
-            return self.down(ops, ops.swiglu(both))
-        gate, up = jnp.split(both.astype(jnp.float32), 2, axis=-1)
+            return self.down(ops, ops.swiglu(gate_and_up))
+        gate, up = jnp.split(gate_and_up.astype(jnp.float32), 2, axis=-1)
         return self.down(ops, _materialize(ACTIVATIONS[self.activation](gate) * up, x))
 
 
@@ -169,7 +174,7 @@ class UngatedFeedForward(struct.PyTreeNode):
 
 
 def _materialize(hidden: jax.Array, like: jax.Array) -> jax.Array:
-    """Without the barrier, XLA computes an activation inside the next matmul, again for each tile."""
+    """Adds a barrier, or XLA would recompute the activation for each tile of the next matmul."""
     return jnp.asarray(jax.lax.optimization_barrier(hidden.astype(like.dtype)))
 
 
@@ -180,6 +185,6 @@ class Head(struct.PyTreeNode):
     softcap: float | None = struct.field(pytree_node=False, default=None)
 
     def __call__(self, ops: Backend, hidden: jax.Array) -> jax.Array:
-        """[S, E] gives float32 logits [S, V]."""
+        """Turns hidden states [S, E] into float32 logits [S, V]."""
         logits = scaled(self.projection(ops, self.norm(ops, hidden), precise=True), self.scale)
         return logits if self.softcap is None else self.softcap * jnp.tanh(logits / self.softcap)

@@ -1,8 +1,9 @@
-"""Which of a model's matmuls LoRA adapters can change, and how they join it for a step.
+"""Which of a model's matmuls LoRA adapters can change, and how they are applied for a step.
 
-An adapter is split as the weight is. Where a matmul's outputs are split, every device has all of `a`
-and its own part of `b`. Where its inputs are, it is the other way round, and the change joins the
-partial sums before their all-reduce. So adapters add no traffic between devices.
+An adapter is sharded as its weight is. Where a matmul's outputs are split, every device has all of
+`a` and its own shard of `b`. Where the inputs are split, it has all of `b` and a shard of `a`, and
+the update is added to the partial sums before their all-reduce. So adapters add no traffic between
+devices.
 """
 
 from typing import Any
@@ -15,7 +16,7 @@ from jetllama.models.decoder import Decoder
 from jetllama.models.layers import Linear
 from jetllama.models.tensors import Axis, Tensor
 
-LoraBank = tuple[LowRank, ...]  # The loaded adapters, with an entry for each of `adaptable`.
+LoraBank = tuple[LowRank, ...]  # The loaded adapters, with an entry for each adaptable matmul.
 
 
 def _is_linear(node: Any) -> bool:
@@ -23,8 +24,11 @@ def _is_linear(node: Any) -> bool:
 
 
 def _adaptable_by_position(config: ModelConfig) -> dict[int, tuple[Tensor, ...]]:
-    """By position among the layers' `Linear`s. Routers are left out, and experts are not among them."""
-    linears = filter(_is_linear, jax.tree.leaves(config.outline.layers, is_leaf=_is_linear))
+    """The tensors of each `Linear` in the layers, by its position. Routers are left out.
+
+    Experts are not `Linear`s, so they are left out too.
+    """
+    linears = filter(_is_linear, jax.tree.leaves(config.skeleton.layers, is_leaf=_is_linear))
     return {
         position: linear.weight.tensors
         for position, linear in enumerate(linears)
@@ -40,7 +44,7 @@ def adaptable(config: ModelConfig) -> list[tuple[Tensor, ...]]:
 def with_adapters(
     model: Decoder, config: ModelConfig, bank: LoraBank, lora_slots: jax.Array
 ) -> Decoder:
-    """The model in which token t goes through the adapter in places[t]."""
+    """Returns the model in which token t goes through the adapter in `lora_slots[t]`."""
     nodes, structure = jax.tree.flatten(model.layers, is_leaf=_is_linear)
     linears = [index for index, node in enumerate(nodes) if _is_linear(node)]
     for position, factors in zip(_adaptable_by_position(config), bank, strict=True):

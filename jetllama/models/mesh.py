@@ -13,6 +13,6 @@ def sum_over_devices(x: jax.Array) -> jax.Array:
     return x if jax.lax.axis_size(MESH_AXIS) == 1 else jax.lax.psum(x, MESH_AXIS)
 
 
-def unsplit(work: Callable[[], T]) -> T:
-    """Runs layers as on a mesh of one device, but with no `shard_map`, so that values are not traced."""
+def run_unsharded(work: Callable[[], T]) -> T:
+    """Runs layers as on a one-device mesh, but with no `shard_map`, so values are not traced."""
     return jax.vmap(work, out_axes=None, axis_name=MESH_AXIS, axis_size=1)()

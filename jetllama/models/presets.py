@@ -16,10 +16,10 @@ _LLAMA_31, _LLAMA_32 = Rope(500_000.0, "llama3", 8.0), Rope(500_000.0, "llama3",
 _llama = partial(ModelConfig, family=LLAMA)
 
 
-def _parsed(
+def _from_sizes(
     family: str, layers: int, embed: int, mlp: int, heads: int, kv_heads: int, **rest: Any
 ) -> ModelConfig:
-    """From a config.json with these sizes, and with `rest` where it differs from the defaults."""
+    """Parses a config.json that has these sizes, the keys in `rest`, and otherwise defaults."""
     sizes = {
         "num_hidden_layers": layers,
         "hidden_size": embed,
@@ -40,7 +40,7 @@ _QWEN3_EXPERTS = {"num_experts": 128, "moe_intermediate_size": 768, "norm_topk_p
 _GEMMA_3 = {"sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 _GPT_J = {"n_layer": 28, "n_embd": 4096, "n_head": 16, "vocab_size": 50400}
 
-# A Llama's are layers, embed, mlp, heads, kv_heads, head_dim, vocab, max_length, rope
+# `_llama` takes layers, embed, mlp, heads, kv_heads, head_dim, vocab, max_length and rope.
 PRESETS = {
     "llama-2": {
         "7b": _llama(32, 4096, 11008, 32, 32, 128, 32000, 4096, _LLAMA_2),
@@ -64,26 +64,26 @@ PRESETS = {
         "70b": _llama(80, 8192, 28672, 64, 8, 128, 128256, 131072, _LLAMA_31),
     },
     "gemma": {
-        "2b": _parsed("gemma", 18, 2048, 16384, 8, 1, vocab_size=256000),
-        "7b": _parsed("gemma", 28, 3072, 24576, 16, 16, vocab_size=256000),
+        "2b": _from_sizes("gemma", 18, 2048, 16384, 8, 1, vocab_size=256000),
+        "7b": _from_sizes("gemma", 28, 3072, 24576, 16, 16, vocab_size=256000),
     },
-    "gemma-3": {"4b": _parsed("gemma3_text", 34, 2560, 10240, 8, 4, **_GEMMA_3)},
+    "gemma-3": {"4b": _from_sizes("gemma3_text", 34, 2560, 10240, 8, 4, **_GEMMA_3)},
     "mixtral": {
-        "8x7b": _parsed(
+        "8x7b": _from_sizes(
             "mixtral", 32, 4096, 14336, 32, 8, vocab_size=32000, max_position_embeddings=32768
         ),
     },
     "qwen3": {
-        "32b": _parsed("qwen3", 64, 5120, 25600, 64, 8, **_QWEN3),
-        "30b-a3b": _parsed("qwen3_moe", 48, 2048, 6144, 32, 4, **_QWEN3, **_QWEN3_EXPERTS),
+        "32b": _from_sizes("qwen3", 64, 5120, 25600, 64, 8, **_QWEN3),
+        "30b-a3b": _from_sizes("qwen3_moe", 48, 2048, 6144, 32, 4, **_QWEN3, **_QWEN3_EXPERTS),
     },
-    "opt": {"6.7b": _parsed("opt", 32, 4096, 16384, 32, 32, ffn_dim=16384, vocab_size=50272)},
+    "opt": {"6.7b": _from_sizes("opt", 32, 4096, 16384, 32, 32, ffn_dim=16384, vocab_size=50272)},
     "gpt-j": {"6b": FAMILIES["gptj"].parse_config(_GPT_J)},
 }
 
 
-def _matching(model: str | None, size: str | None) -> dict[str, ModelConfig]:
-    """A size with no model is a size of Llama."""
+def _matching_presets(model: str | None, size: str | None) -> dict[str, ModelConfig]:
+    """The presets that match. A size with no model is taken as a size of Llama."""
     family = model and re.sub(r"^llama[-_ ]?", "llama-", model.strip().lower())
     if family and family not in PRESETS:
         raise ConfigError(f"--model={model} is not a preset; use one of {', '.join(PRESETS)}")
@@ -103,21 +103,22 @@ def _matching(model: str | None, size: str | None) -> dict[str, ModelConfig]:
 
 
 def find_preset(model: str | None, size: str | None) -> ModelConfig:
-    found = _matching(model, size)
+    found = _matching_presets(model, size)
     if len(found) > 1:
         raise ConfigError(f"give --model and --size to choose one of: {', '.join(found)}")
     return next(iter(found.values()))
 
 
 def check_preset(config: ModelConfig, model: str | None, size: str | None) -> None:
-    """Fine-tunes add a few tokens and stretch the context, so only the layers' shapes must agree."""
+    """Checks the layers' shapes alone, since fine-tunes add tokens and extend the context."""
 
-    def outline(of: ModelConfig) -> tuple[object, ...]:
-        """It leaves out the KV heads, which Meta's 16-way 405B repeats."""
-        return of.family.build, of.layers, of.embed, of.mlp, of.heads, of.head_dim, of.vocab // 1000
+    def signature(each: ModelConfig) -> tuple[object, ...]:
+        """The sizes to compare. KV heads are left out, since Meta's 16-way 405B repeats them."""
+        sizes = each.layers, each.embed, each.mlp, each.heads, each.head_dim, each.vocab // 1000
+        return each.family.build, *sizes
 
-    found = _matching(model, size)
-    if (model or size) and outline(config) not in map(outline, found.values()):
+    found = _matching_presets(model, size)
+    if (model or size) and signature(config) not in map(signature, found.values()):
         raise ConfigError(
             f"the checkpoint ({config.layers} layers, width {config.embed}, vocabulary "
             f"{config.vocab}) is not {' or '.join(found)}; correct --model and --size, or drop them"

@@ -18,14 +18,15 @@ class Rope:
     theta: float = 10_000.0
     kind: str = "default"
     factor: float = 1.0
-    # llama3 and yarn: channels that turn fewer than `low` times over `original_length` positions are
-    # slowed by `factor`, those that turn more than `high` times are kept, and the rest are blended.
+    # For llama3 and yarn. Channels that rotate fewer than `low` times in `original_length`
+    # positions are slowed by `factor`, those that rotate more than `high` times are unchanged, and
+    # the rest are interpolated.
     low: float = 1.0
     high: float = 4.0
     original_length: int = 8192
-    magnitude: float = 1.0  # Of the turned channels. Only yarn changes it.
-    turned: int | None = None  # How many of a head's channels turn, if not all.
-    divisors: tuple[float, ...] = ()  # Of the frequencies. GGUF holds Llama 3's scaling as these.
+    magnitude: float = 1.0  # Scales the rotated channels. Only yarn changes it.
+    turned: int | None = None  # `rotary_dim`: how many of a head's channels rotate, if not all.
+    divisors: tuple[float, ...] = ()  # Divide the frequencies: GGUF's form of Llama 3's scaling.
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -38,18 +39,18 @@ class Rope:
             raise ConfigError(f"the model's RoPE settings are invalid: {self!s:.200}")
 
     def rotation(self, positions: jax.Array, head_dim: int) -> jax.Array:
-        """[T, D]: cosines, then sines. Always float32: bfloat16 cannot count past 256.
+        """Returns [T, D]: cosines, then sines. In float32, since bfloat16 cannot count past 256.
 
-        Channel i turns with i + D / 2. The pairs that do not turn are the last, at a frequency of 0.
+        Channel i is paired with i + D / 2. Pairs that do not rotate come last, with frequency 0.
         """
-        turning = self._frequencies(head_dim if self.turned is None else self.turned)
-        still = (0, head_dim // 2 - len(turning))
-        frequencies = np.pad(turning, still).astype(np.float32)
+        rotating = self._frequencies(head_dim if self.turned is None else self.turned)
+        padding = (0, head_dim // 2 - len(rotating))
+        frequencies = np.pad(rotating, padding).astype(np.float32)
         angles = positions[:, None].astype(jnp.float32) * frequencies
         rotation = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
         if self.magnitude == 1:
             return rotation
-        magnitudes = np.pad(np.full(len(turning), self.magnitude), still, constant_values=1)
+        magnitudes = np.pad(np.full(len(rotating), self.magnitude), padding, constant_values=1)
         return rotation * np.tile(magnitudes, 2).astype(np.float32)
 
     def _frequencies(self, channels: int) -> NDArray[np.float64]:
@@ -61,20 +62,24 @@ class Rope:
         if self.kind == "linear":
             return np.asarray(frequencies / self.factor)
         if self.kind == "llama3":
-            turns = self.original_length * frequencies / (2 * np.pi)
-            kept = np.clip((turns - self.low) / (self.high - self.low), 0, 1)
+            rotations = self.original_length * frequencies / (2 * np.pi)
+            kept = np.clip((rotations - self.low) / (self.high - self.low), 0, 1)
         else:
             kept = self._kept_by_yarn(channels)
         return np.asarray(frequencies * (kept + (1 - kept) / self.factor))
 
     def _kept_by_yarn(self, channels: int) -> NDArray[np.float64]:
-        """YaRN blends by a pair's number, where Llama 3 blends by its turns."""
+        """The share of each frequency left unscaled. YaRN ramps it by index, not by rotations."""
 
-        def pair_that_turns(times: float) -> float:
-            return channels / 2 * math.log(self.original_length / (2 * math.pi * times), self.theta)
+        def pair_index(rotations: float) -> float:
+            return (
+                channels
+                / 2
+                * math.log(self.original_length / (2 * math.pi * rotations), self.theta)
+            )
 
-        first = max(math.floor(pair_that_turns(self.high)), 0)
-        last = min(math.ceil(pair_that_turns(self.low)), channels - 1)
+        first = max(math.floor(pair_index(self.high)), 0)
+        last = min(math.ceil(pair_index(self.low)), channels - 1)
         slowed = (np.arange(channels // 2) - first) / (last - first or 0.001)
         return np.asarray(1 - np.clip(slowed, 0, 1))
 
@@ -82,17 +87,17 @@ class Rope:
 NO_ROPE = Rope(turned=0)
 
 
-def head_order(head_dim: int, turned: int, *, interleaved: bool) -> tuple[int, ...]:
-    """Reorders a head whose first `turned` channels turn, so that they pair as `rotation` has them.
+def rope_channel_order(head_dim: int, rotary_dim: int, *, interleaved: bool) -> tuple[int, ...]:
+    """The order of a head's channels that pairs them as `Rope.rotation` expects.
 
-    In the file, each turns with its neighbour if they are `interleaved`, and otherwise the first
-    half of them turns with the second.
+    In the file, the first `rotary_dim` channels rotate. If `interleaved`, each is paired with its
+    neighbour. Otherwise their first half is paired with their second.
     """
-    if turned % 2 or not 0 < turned <= head_dim:
-        raise ConfigError(f"RoPE cannot turn {turned} of a head's {head_dim} channels")
+    if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
+        raise ConfigError(f"RoPE cannot turn {rotary_dim} of a head's {head_dim} channels")
     if interleaved:
-        left, right = range(0, turned, 2), range(1, turned, 2)
+        left, right = range(0, rotary_dim, 2), range(1, rotary_dim, 2)
     else:
-        left, right = range(turned // 2), range(turned // 2, turned)
-    middle = (turned + head_dim) // 2
-    return (*left, *range(turned, middle), *right, *range(middle, head_dim))
+        left, right = range(rotary_dim // 2), range(rotary_dim // 2, rotary_dim)
+    middle = (rotary_dim + head_dim) // 2
+    return (*left, *range(rotary_dim, middle), *right, *range(middle, head_dim))

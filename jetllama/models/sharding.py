@@ -1,7 +1,7 @@
-"""Tensor parallelism: which part of each tensor a device holds.
+"""Tensor parallelism: which shard of each tensor a device holds.
 
-Heads, the hidden axis of the MLP or of each expert, and the vocabulary are split over the mesh's one
-axis, which costs two all-reduces a layer. Every other axis is whole on every device.
+Heads, the hidden axis of the MLP or of each expert, and the vocabulary are split over the mesh's
+one axis, which costs two all-reduces a layer. Every other axis is replicated.
 """
 
 from dataclasses import dataclass
@@ -22,12 +22,12 @@ class Partition:
 
     @property
     def kv_heads(self) -> int:
-        """Over all devices. Heads are repeated when devices outnumber them."""
+        """The KV heads on all devices together. They are repeated when devices outnumber them."""
         return max(self.config.kv_heads, self.devices)
 
     @property
     def vocab(self) -> int:
-        """Over all devices, with padding."""
+        """The vocabulary size on all devices together, with padding."""
         return round_up(self.config.vocab, _VOCAB_MULTIPLE * self.devices)
 
     def local_size(self, axis: Axis) -> int:
@@ -45,7 +45,7 @@ class Partition:
         return device * self.local_size(axis)
 
     def index(self, tensor: Tensor, device: int) -> tuple[slice, ...]:
-        """The device's part of a tensor. On the vocabulary axis it may run past the end."""
+        """The slices of a device's shard. On the vocabulary axis they may run past the end."""
         starts = {axis: self._start(axis, device) for axis in tensor.axes}
         return tuple(
             slice(starts[axis], starts[axis] + self.local_size(axis)) for axis in tensor.axes

@@ -10,7 +10,7 @@ from jetllama.quantization.schemes import DEFAULT_SCHEME, Scheme
 
 
 class Axis(StrEnum):
-    """HEADS and KV_HEADS count channels, head after head."""
+    """A logical axis of a tensor. HEADS and KV_HEADS count channels, head after head."""
 
     # These are split over devices.
     HEADS = "heads"
@@ -18,7 +18,7 @@ class Axis(StrEnum):
     MLP = "mlp"
     EXPERT_MLP = "expert_mlp"
     VOCAB = "vocab"
-    # These are whole on every device.
+    # These are replicated on every device.
     EMBED = "embed"
     HEAD_DIM = "head_dim"
     EXPERTS = "experts"
@@ -31,27 +31,27 @@ class Axis(StrEnum):
 
 @dataclass(frozen=True)
 class View:
-    """Which rows of a Hugging Face tensor are ours, where that holds more or has another order.
+    """Selects a declared tensor's rows from a Hugging Face tensor that is fused or permuted.
 
-    Ours are `first + order`, then the same `stride` further on, and so on. With the defaults they
-    are the rows from `first` up. The query of a fused [query, key, value] for each head of size 2
-    is `View(rows, order=(0, 1), stride=6)`.
+    The rows are `first + order`, then the same `stride` further on, and so on. With the defaults
+    they are the rows from `first` up. The query of a fused [query, key, value] for each head of
+    size 2 is `View(rows, order=(0, 1), stride=6)`.
     """
 
     stored_rows: int
     first: int = 0
     order: tuple[int, ...] = (0,)
     stride: int = 1
-    expert: tuple[int, int] | None = None  # Which of how many, if the tensor has an axis for them.
+    expert: tuple[int, int] | None = None  # (index, count), if the tensor has an expert axis.
 
-    def rows(self, ours: slice) -> NDArray[np.intp]:
-        runs, places = np.divmod(np.arange(ours.start, ours.stop), len(self.order))
-        return np.asarray(self.first + runs * self.stride + np.array(self.order)[places])
+    def rows(self, wanted: slice) -> NDArray[np.intp]:
+        runs, offsets = np.divmod(np.arange(wanted.start, wanted.stop), len(self.order))
+        return np.asarray(self.first + runs * self.stride + np.array(self.order)[offsets])
 
 
 @dataclass(frozen=True)
 class Tensor:
-    name: str  # Ours, as stored checkpoints have it: "head", or "3.query" in a layer.
+    name: str  # Its name in stored checkpoints: "head", or "3.query" in a layer.
     label: str  # Its key in a Hugging Face file.
     axes: tuple[Axis, ...]  # A matrix is [out, in].
     view: View | None = None
@@ -60,15 +60,16 @@ class Tensor:
     def in_layer(self) -> bool:
         return "." in self.name
 
-    def scheme(self, of_model: Scheme | None) -> Scheme | None:
-        """The embedding and head, which suffer most, are always int8.
+    def scheme(self, model_scheme: Scheme | None) -> Scheme | None:
+        """This tensor's scheme in a model that is quantized to `model_scheme`.
 
-        Vectors, routers and tables of positions are small, and are never quantized.
+        The embedding and head, which lose the most accuracy, are always int8. Vectors, routers and
+        position embeddings are small, and are never quantized.
         """
         if (
-            of_model is None
+            model_scheme is None
             or len(self.axes) == 1
             or self.axes[0] in (Axis.EXPERTS, Axis.POSITIONS)
         ):
             return None
-        return DEFAULT_SCHEME if Axis.VOCAB in self.axes else of_model
+        return DEFAULT_SCHEME if Axis.VOCAB in self.axes else model_scheme

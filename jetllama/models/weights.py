@@ -11,20 +11,20 @@ from jetllama.models.layers import Embedding, LayerNorm, Linear, RMSNorm
 from jetllama.models.tensors import Axis, Tensor, View
 
 
-class Supplier(Protocol):
+class ArrayProvider(Protocol):
     """Gives the arrays for tensors, or their shapes."""
 
     def vector(self, *tensors: Tensor) -> jax.Array:
-        """In float32, end to end on each device."""
+        """The vectors in float32, concatenated on each device."""
 
     def matrix(self, *tensors: Tensor) -> PackedMatrix:
-        """Stacked by rows on each device."""
+        """The matrices, stacked by rows on each device and packed for `Backend.matmul`."""
 
     def table(self, tensor: Tensor) -> PackedMatrix:
-        """For `lookup`."""
+        """An embedding table, packed for `Backend.lookup`."""
 
     def experts(self, each: Sequence[Sequence[Tensor]]) -> PackedMatrix:
-        """For `grouped_matmul`. Each expert's tensors are stacked by rows."""
+        """Each expert's matrices, stacked by rows and packed for `Backend.grouped_matmul`."""
 
     def local_size(self, axis: Axis) -> int:
         """How much of an axis each device holds."""
@@ -41,12 +41,12 @@ class Projection(NamedTuple):
 
 @dataclass(frozen=True)
 class Weights:
-    supplier: Supplier
+    provider: ArrayProvider
     name_prefix: str = ""
     label_prefix: str = ""
 
-    def of_layer(self, index: int, label: str) -> "Weights":
-        """For the tensors of one layer. `label` is that of the module which lists the layers."""
+    def for_layer(self, index: int, label: str) -> "Weights":
+        """The `Weights` for one layer's tensors. `label` names the module list of the layers."""
         return replace(self, name_prefix=f"{index}.", label_prefix=f"{label}.{index}.")
 
     def _tensor(self, name: str, label: str, *axes: Axis, view: View | None = None) -> Tensor:
@@ -59,19 +59,19 @@ class Weights:
         ]
 
     def embedding(self, name: str, label: str) -> Embedding:
-        table = self.supplier.table(self._tensor(name, f"{label}.weight", Axis.VOCAB, Axis.EMBED))
-        return Embedding(table, local_rows=self.supplier.local_size(Axis.VOCAB))
+        table = self.provider.table(self._tensor(name, f"{label}.weight", Axis.VOCAB, Axis.EMBED))
+        return Embedding(table, local_rows=self.provider.local_size(Axis.VOCAB))
 
     def table(self, rows: Projection) -> PackedMatrix:
-        """For `lookup`."""
-        return self.supplier.table(*self._matrices([rows], Axis.EMBED))
+        """Declares an embedding table, for `Backend.lookup`."""
+        return self.provider.table(*self._matrices([rows], Axis.EMBED))
 
     def rms_norm(self, name: str, label: str, epsilon: float, over: Axis = Axis.EMBED) -> RMSNorm:
-        return RMSNorm(self.supplier.vector(self._tensor(name, f"{label}.weight", over)), epsilon)
+        return RMSNorm(self.provider.vector(self._tensor(name, f"{label}.weight", over)), epsilon)
 
     def layer_norm(self, name: str, label: str, epsilon: float) -> LayerNorm:
-        gain = self.supplier.vector(self._tensor(name, f"{label}.weight", Axis.EMBED))
-        bias = self.supplier.vector(self._tensor(f"{name}_bias", f"{label}.bias", Axis.EMBED))
+        gain = self.provider.vector(self._tensor(name, f"{label}.weight", Axis.EMBED))
+        bias = self.provider.vector(self._tensor(f"{name}_bias", f"{label}.bias", Axis.EMBED))
         return LayerNorm(gain, bias, epsilon)
 
     def linear(
@@ -83,13 +83,13 @@ class Weights:
             for p in projections
         ]
         return Linear(
-            weight=self.supplier.matrix(*self._matrices(projections, inputs)),
-            bias=self.supplier.vector(*biases) if bias else None,
+            weight=self.provider.matrix(*self._matrices(projections, inputs)),
+            bias=self.provider.vector(*biases) if bias else None,
             has_split_inputs=inputs.is_split,
         )
 
     def experts(
         self, each: Sequence[Sequence[Projection]], inputs: Axis = Axis.EMBED
     ) -> PackedMatrix:
-        """As `linear`, for each expert's projections."""
-        return self.supplier.experts([self._matrices(one, inputs) for one in each])
+        """Declares each expert's projections, which are fused as in `linear`."""
+        return self.provider.experts([self._matrices(one, inputs) for one in each])

@@ -13,15 +13,15 @@ from jetllama.util.arrays import HostArray, Leaf, ceil_div
 
 
 class QuantizedArray(struct.PyTreeNode):
-    """Element [n, k] is values[n, k] * scale + offset, with those of its row or block of BLOCK.
+    """Element [n, k] is values[n, k] * scale + offset, where each row or block has its own two.
 
-    Blockwise values are padded to whole blocks. Int4 values are unsigned and two to a byte, the
-    even column in the low half.
+    Blockwise values are padded to whole blocks of BLOCK. Int4 values are unsigned and two to a
+    byte, the even column in the low half.
     """
 
     values: Leaf  # [rows, columns]
     scales: Leaf  # float32 [rows, 1], or [rows, blocks] of the scheme's `scale_type`
-    offsets: Leaf | None  # As scales; int4 only.
+    offsets: Leaf | None  # Shaped like `scales`. Only int4 has them.
     scheme: Scheme = struct.field(pytree_node=False)
     columns: int = struct.field(pytree_node=False)
 
@@ -34,7 +34,7 @@ class QuantizedArray(struct.PyTreeNode):
         return self.scheme.block is not None
 
     def __getitem__(self, index: tuple[slice, slice]) -> "QuantizedArray":
-        """A rectangle. Blockwise columns must start on a block's edge."""
+        """Slices rows and columns. Blockwise columns must start on a block's edge."""
         rows, columns = index
         start, stop, _ = columns.indices(self.columns)
         values, scales = slice(start, stop), slice(None)
@@ -51,7 +51,7 @@ class QuantizedArray(struct.PyTreeNode):
         )
 
     def dequantize(self) -> jax.Array:
-        """float32 [rows, columns]."""
+        """Returns float32 [rows, columns]."""
         values, rows = jnp.asarray(self.values), self.shape[0]
         if self.offsets is not None:
             values = jnp.stack([values & 15, values >> 4], axis=-1)
@@ -76,5 +76,5 @@ def take_rows(matrix: Matrix, rows: Leaf) -> Matrix:
 
 
 def pack_nibbles(levels: HostArray) -> HostArray:
-    """uint8 [rows, columns], from 0 to 15, as the `values` of an int4 matrix."""
+    """Packs uint8 [rows, columns], from 0 to 15, into the `values` of an int4 matrix."""
     return np.asarray(levels[:, 0::2] | levels[:, 1::2] << 4)

@@ -16,11 +16,11 @@ from jetllama.quantization.schemes import BLOCK, Scheme
 from jetllama.util.arrays import HostArray, pad_to, round_up
 
 _TINY = 1e-30
-_CHUNK_VALUES = 1 << 19  # Quantized at a time, which bounds memory and stays in cache.
-_FEW_BLOCKS = 1 << 11  # The smaller of the two sizes that the int4 search is compiled for.
+_CHUNK_VALUES = 1 << 19  # Weights quantized at a time, to bound memory and stay in CPU cache.
+_SMALL_SEARCH_BLOCKS = 1 << 11  # The smaller of the int4 search's two compiled sizes.
 
 
-class Parts(NamedTuple):
+class QuantizedRows(NamedTuple):
     """The arrays of some rows of a QuantizedArray."""
 
     values: HostArray
@@ -28,41 +28,41 @@ class Parts(NamedTuple):
     offsets: HostArray | None = None
 
 
-def _largest(element: np.dtype) -> float:
+def _max_value(element: np.dtype) -> float:
     return float((jnp.iinfo if element.kind == "i" else jnp.finfo)(element).max)
 
 
-def _per_channel(rows: HostArray, scheme: Scheme) -> Parts:
+def _per_channel(rows: HostArray, scheme: Scheme) -> QuantizedRows:
     element = np.dtype(scheme.element)
     peaks = np.maximum(np.maximum(rows.max(1), -rows.min(1)), _TINY)
-    scales = peaks[:, None] / _largest(element)
+    scales = peaks[:, None] / _max_value(element)
     scaled = rows / scales
     rounded = np.rint(scaled, out=scaled) if element.kind == "i" else scaled
-    return Parts(rounded.astype(element), scales)
+    return QuantizedRows(rounded.astype(element), scales)
 
 
 def _blocks(rows: HostArray) -> HostArray:
     return pad_to(rows, len(rows), round_up(rows.shape[1], BLOCK)).reshape(len(rows), -1, BLOCK)
 
 
-def _symmetric_blocks(rows: HostArray, scheme: Scheme) -> Parts:
-    blocks, largest = _blocks(rows), _largest(np.dtype(scheme.element))
+def _symmetric_blocks(rows: HostArray, scheme: Scheme) -> QuantizedRows:
+    blocks, largest = _blocks(rows), _max_value(np.dtype(scheme.element))
     least = max(_TINY, float(ml_dtypes.finfo(scheme.scale_type).smallest_subnormal))
     scales = np.maximum(np.abs(blocks).max(-1) / largest, least).astype(scheme.scale_type)
     values = (blocks / scales[..., None].astype(np.float32)).clip(-largest, largest)
     if np.dtype(scheme.element).kind == "i":
         np.rint(values, out=values)
-    return Parts(values.astype(scheme.element).reshape(len(rows), -1), scales)
+    return QuantizedRows(values.astype(scheme.element).reshape(len(rows), -1), scales)
 
 
 @partial(jax.jit, static_argnames="scale_type")
 def search_int4(
     blocks: jax.Array, scale_type: str, importance: jax.Array | None = None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each column of [BLOCK, n], the grid of 16 levels with the least weighted error.
+    """For each column of [BLOCK, n], finds the grid of 16 levels with the least weighted error.
 
-    Each candidate rounds to a grid, then refits scale and offset by least squares. Unless their
-    `importance` is known, large weights count for more, because they move the output most.
+    Each candidate rounds to a grid, then refits scale and offset by least squares. Unless
+    `importance` is given, large weights count for more, because they move the output most.
     """
     low, high = blocks.min(0), blocks.max(0)
     if importance is None:
@@ -94,21 +94,25 @@ def search_int4(
     return levels(scale, offset).astype(jnp.uint8), scale, offset
 
 
-def _int4_blocks(rows: HostArray, scheme: Scheme) -> Parts:
+def _int4_blocks(rows: HostArray, scheme: Scheme) -> QuantizedRows:
     blocks = _blocks(rows).reshape(-1, BLOCK)
     count = len(blocks)
     # Padding to fixed sizes saves compiles, and a small matrix need not search a whole chunk.
-    size = _FEW_BLOCKS if count <= _FEW_BLOCKS else round_up(count, _CHUNK_VALUES // BLOCK)
+    size = (
+        _SMALL_SEARCH_BLOCKS
+        if count <= _SMALL_SEARCH_BLOCKS
+        else round_up(count, _CHUNK_VALUES // BLOCK)
+    )
     found = search_int4(pad_to(blocks, size).T, scheme.scale_type)
     levels, scales, offsets = (np.asarray(x)[..., :count] for x in found)
     packed = (levels[0::2] | levels[1::2] << 4).T.reshape(len(rows), -1)
     scales, offsets = (
         x.astype(scheme.scale_type).reshape(len(rows), -1) for x in (scales, offsets)
     )
-    return Parts(packed, scales, offsets)
+    return QuantizedRows(packed, scales, offsets)
 
 
-def round_rows(rows: HostArray, scheme: Scheme) -> Parts:
+def round_rows(rows: HostArray, scheme: Scheme) -> QuantizedRows:
     if scheme.block is None:
         return _per_channel(rows, scheme)
     return _int4_blocks(rows, scheme) if scheme.has_offsets else _symmetric_blocks(rows, scheme)
@@ -124,10 +128,10 @@ def abstract_quantized(shape: tuple[int, ...], scheme: Scheme) -> QuantizedArray
     return QuantizedArray(values, scales, scales if scheme.has_offsets else None, scheme, columns)
 
 
-def by_chunks(
-    shape: tuple[int, ...], scheme: Scheme, make: Callable[[slice], Parts]
+def build_in_chunks(
+    shape: tuple[int, ...], scheme: Scheme, make: Callable[[slice], QuantizedRows]
 ) -> QuantizedArray:
-    """A matrix whose rows come from `make`, a few at a time, on all cores."""
+    """Builds a quantized matrix from the rows that `make` gives, in chunks, on all cores."""
     rows, columns = shape
     shapes = abstract_quantized(shape, scheme)
     result: QuantizedArray = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), shapes)
@@ -144,6 +148,6 @@ def by_chunks(
 
 
 def quantize(matrix: HostArray, scheme: Scheme) -> QuantizedArray:
-    return by_chunks(
+    return build_in_chunks(
         matrix.shape, scheme, lambda rows: round_rows(np.asarray(matrix[rows], np.float32), scheme)
     )

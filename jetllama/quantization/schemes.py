@@ -1,4 +1,4 @@
-"""The formats in which weights can be quantized. This file imports no JAX, since flags list them."""
+"""The schemes in which weights can be quantized. It imports no JAX, since flags list them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,9 +14,9 @@ class Scheme:
     name: str  # As flags and manifests spell it.
     element: str  # A NumPy type's name, or "uint4".
     bits: int
-    block: int | None = None  # Weights to a scale. With None, each row has one scale.
+    block: int | None = None  # How many weights share a scale. With None, a whole row does.
     has_offsets: bool = False
-    scale_type: str = "float32"  # Of offsets too.
+    scale_type: str = "float32"  # The dtype of the scales and the offsets.
 
     @property
     def is_integer(self) -> bool:
@@ -31,7 +31,7 @@ INT4_BLOCKWISE = Scheme(
 FP8_E4M3 = Scheme("fp8_e4m3", "float8_e4m3fn", bits=8)
 FP8_E5M2 = Scheme("fp8_e5m2", "float8_e5m2", bits=8)
 
-# These hold other tools' quantized weights as they are. Users do not choose them.
+# These hold other tools' quantized weights without loss. Users do not choose them.
 INT8_BLOCKS_F16 = replace(INT8_BLOCKWISE, name="int8_blocks_f16", scale_type="float16")
 INT4_BLOCKS_F16 = replace(INT4_BLOCKWISE, name="int4_blocks_f16", scale_type="float16")
 FP8_BLOCKS = replace(FP8_E4M3, name="fp8_blocks_f32", block=BLOCK)
@@ -47,16 +47,16 @@ STORED_SCHEMES = SCHEMES | {
 
 
 def scheme_named(name: str | None) -> Scheme | None:
-    """None stands for unquantized weights."""
+    """Looks up a scheme by its name. None stands for unquantized weights."""
     return None if name is None else STORED_SCHEMES[name]
 
 
 class Format(NamedTuple):
-    """How one tensor is held. Matrices can share a matmul only if this is the same."""
+    """How one tensor is stored. Matrices can be fused into one matmul only if this is equal."""
 
     scheme: Scheme | None = None
-    # Set if its columns are stored in another order, and the same for tensors with the same order.
+    # A digest of the column permutation (act-order), or None if the columns are in order.
     order: str | None = None
 
 
-Formats = Mapping[str, Format]  # By the tensor's name.
+Formats = Mapping[str, Format]  # Each tensor's format, by its name.

@@ -8,7 +8,7 @@ _TINY = 1e-30
 
 
 def vector_scales(x: jax.Array) -> jax.Array:
-    """What each float32 vector is divided by, to fill int8. The last axis is kept."""
+    """The scale that maps each float32 vector onto int8's range. The last axis is kept."""
     return jnp.maximum(jnp.abs(x).max(-1, keepdims=True), _TINY) / 127
 
 

@@ -20,16 +20,16 @@ _DECODERS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip
 
 
 def _byte_level_alphabet() -> dict[int, int]:
-    """A table for `str.translate`, from a byte-level vocabulary's letters to the bytes they mean.
+    """A `str.translate` table from a byte-level vocabulary's characters to the bytes they mean.
 
-    It spells visible Latin-1 as itself, and the other bytes in order from U+0100 up.
+    Such a vocabulary spells visible Latin-1 as itself, and the other bytes in order from U+0100 up.
     """
     hidden = [byte for byte in range(256) if not chr(byte).isprintable() or chr(byte) == " "]
     return {256 + index: byte for index, byte in enumerate(hidden)}
 
 
 def _added_piece(name: str, alphabet: dict[int, int]) -> bytes:
-    """An added token may be spelt in a byte-level vocabulary's letters, or be the text itself."""
+    """The bytes of an added token, whose name is in the byte-level alphabet or plain text."""
     if name.isprintable() and " " not in name:
         with suppress(UnicodeError):
             piece = name.translate(alphabet).encode("latin-1")
@@ -41,21 +41,21 @@ def _added_piece(name: str, alphabet: dict[int, int]) -> bytes:
 class JsonTokenizer(Tokenizer):
     def __init__(self, path: Path, source: str | None = None) -> None:
         """`source` is what a tokenizer.json would hold, if `path` is a file of another kind."""
-        self._is_built = source is not None
+        self._is_generated = source is not None
         content = json.loads(read_text(path) if source is None else source)
         for entry in content.get("added_tokens") or ():
             # Normalized, as in early Llama 2 files, a name would match only after a space.
             entry["normalized"] = bool(entry.get("normalized") and not entry.get("special"))
         self._source = json.dumps(content)
-        self._marked = self._build()
-        self._stand_in = secrets.token_hex(16)  # For a special token, where none can be matched.
+        self._with_specials = self._build()
+        self._dummy_special = secrets.token_hex(16)  # Acts as a special token in `_plain`.
         decoder = content.get("decoder") or {"type": "none"}
         steps = {step["type"]: step for step in decoder.get("decoders", [decoder])}
         if unknown := steps.keys() - _DECODERS:
             raise ValueError(f"its decoder ({', '.join(unknown)}) is not supported")
 
-        vocabulary = self._marked.get_vocab(with_added_tokens=True)
-        added = self._marked.get_added_tokens_decoder()
+        vocabulary = self._with_specials.get_vocab(with_added_tokens=True)
+        added = self._with_specials.get_added_tokens_decoder()
         alphabet = _byte_level_alphabet()
         self.pieces = [b""] * (max(vocabulary.values()) + 1)
         byte_tokens = []
@@ -77,8 +77,8 @@ class JsonTokenizer(Tokenizer):
         self.adds_space = bool(steps.get("Strip", {}).get("start")) or (
             "Metaspace" in steps and steps["Metaspace"].get("prepend_scheme") != "never"
         )
-        # The file says whether a prompt starts with BOS only by what it does to one.
-        first = self._marked.encode("a", add_special_tokens=True).tokens[:1]
+        # The file has no setting for BOS, so encode a prompt and see whether one is added.
+        first = self._with_specials.encode("a", add_special_tokens=True).tokens[:1]
         self.adds_bos = bool(first) and first[0] in self.specials
         self.bos_token = first[0] if self.adds_bos else ""
 
@@ -91,33 +91,33 @@ class JsonTokenizer(Tokenizer):
 
     @cached_property
     def _plain(self) -> tokenizers.Tokenizer:
-        """A second copy for plain text, since threads cannot share one and switch its mode."""
+        """A copy that encodes special tokens as text, since threads cannot share a mode switch."""
         tokenizer = self._build()
         tokenizer.encode_special_tokens = True  # That is, encode their names as text.
-        tokenizer.add_tokens([tokenizers.AddedToken(self._stand_in, normalized=False)])
+        tokenizer.add_tokens([tokenizers.AddedToken(self._dummy_special, normalized=False)])
         return tokenizer
 
     def __getstate__(self) -> dict[str, Any]:
-        """The library's pickle loses that mode, so a copy builds `_plain` afresh."""
+        """Leaves out `_plain`, to be built again, since pickling loses `encode_special_tokens`."""
         return {name: value for name, value in vars(self).items() if name != "_plain"}
 
-    # Of the library's calls, only the batch ones let other threads run.
+    # Only the library's batch calls release the GIL.
     def encode_plain(self, text: str) -> list[int]:
         return list(self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def encode_marked(self, text: str) -> list[int]:
-        return list(self._marked.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return list(self._with_specials.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def encode_after_special(self, text: str) -> list[int]:
-        return self.encode_plain(self._stand_in + text)[1:]
+        return self.encode_plain(self._dummy_special + text)[1:]
 
     def encode_parts(self, parts: Sequence[str]) -> list[int]:
-        """A special token may take in the spaces beside it, so each text is encoded between its two."""
+        """Encodes each text with the special tokens around it, since they may strip its spaces."""
         ids: list[int] = []
-        for place in range(0, len(parts), 2):
-            before = parts[place - 1 : place] if place else ()
-            after = parts[place + 1 : place + 2]
-            text = parts[place]
+        for index in range(0, len(parts), 2):
+            before = parts[index - 1 : index] if index else ()
+            after = parts[index + 1 : index + 2]
+            text = parts[index]
             if self.special_pattern.search(text):
                 ids += self.encode_after_special(text) if before else self.encode_plain(text)
                 ids += [self.specials[name] for name in after]
@@ -126,7 +126,7 @@ class JsonTokenizer(Tokenizer):
         return ids
 
     def save_file(self, folder: Path) -> None:
-        if self._is_built:
+        if self._is_generated:
             (folder / "tokenizer.json").write_text(self._source)
         else:
             shutil.copyfile(self.file, folder / "tokenizer.json")

@@ -21,29 +21,30 @@ from jetllama.tokenization.tokenizer import Tokenizer, builtin_template
 from jetllama.util.files import Folder, checked, open_folder, read_text
 
 # Meta's Llama 2 download keeps one tokenizer above its model folders.
-_NAMES = ("tokenizer.json", "tokenizer.model", "vocab.json", "../tokenizer.model")
-# Files of text are told apart by how they start. Any other is SentencePiece's, unless it is named .json.
+_FILE_NAMES = ("tokenizer.json", "tokenizer.model", "vocab.json", "../tokenizer.model")
+# Text files are told apart by how they start. Any other is SentencePiece's, unless it is named
+# .json.
 _KINDS = (
     (re.compile(r'\s*\{\s*"'), JsonTokenizer),
     (re.compile(r"[A-Za-z0-9+/=]+ \d+\s"), TiktokenTokenizer),
 )
 _END_OF_TURN = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
-_LLAMA_2_SIZES = (32000, 32001)  # Of its vocabulary, to which many add a token for padding.
-_WITH_LLAMA_2_FORMAT = ("llama", "mistral", "mixtral")  # By `model_type`.
+_LLAMA_2_SIZES = (32000, 32001)  # Its vocabulary size, without and with a padding token.
+_WITH_LLAMA_2_FORMAT = ("llama", "mistral", "mixtral")  # Values of `model_type`.
 
 
-def _kind(path: Path) -> Callable[[Path], Tokenizer]:
-    otherwise = JsonTokenizer if path.suffix == ".json" else SentencePieceTokenizer
+def _detect_kind(path: Path) -> Callable[[Path], Tokenizer]:
+    fallback = JsonTokenizer if path.suffix == ".json" else SentencePieceTokenizer
     try:
         text = read_text(path)
     except ConfigError:  # It is not text.
-        return otherwise
-    return next((kind for start, kind in _KINDS if start.match(text)), otherwise)
+        return fallback
+    return next((kind for start, kind in _KINDS if start.match(text)), fallback)
 
 
 def read_tokenizer(path: Path, folders: list[Folder]) -> Tokenizer:
-    """Reads a tokenizer's file, of whatever kind. It is in one of `folders`."""
-    kind = _kind(checked(path))
+    """Reads a tokenizer file of any kind. `path` is in one of `folders`."""
+    kind = _detect_kind(checked(path))
     try:
         if path.name == "vocab.json":
             home = next(folder for folder in folders if folder.find(path.name) == path.absolute())
@@ -58,7 +59,7 @@ def read_tokenizer(path: Path, folders: list[Folder]) -> Tokenizer:
 
 
 def has_tokenizer(folder: Folder) -> bool:
-    return any(folder.find(name) for name in _NAMES if not name.startswith(".."))
+    return any(folder.find(name) for name in _FILE_NAMES if not name.startswith(".."))
 
 
 def locate_tokenizer(checkpoint: Folder | None, path: str | None) -> tuple[Path, list[Folder]]:
@@ -72,7 +73,7 @@ def locate_tokenizer(checkpoint: Folder | None, path: str | None) -> tuple[Path,
         return Path(path).expanduser(), [*folders, open_folder(path)]
     if path:
         folders = [open_folder(path), *folders]
-    for name in _NAMES:
+    for name in _FILE_NAMES:
         if found := folders[0].find(name):
             return found, folders
     raise ConfigError(
@@ -81,7 +82,7 @@ def locate_tokenizer(checkpoint: Folder | None, path: str | None) -> tuple[Path,
     )
 
 
-def _apply(settings: TokenizerSettings, tokenizer: Tokenizer) -> None:
+def _apply_settings(settings: TokenizerSettings, tokenizer: Tokenizer) -> None:
     named = settings.named_tokens()
     tokenizer.bos_token = named.pop("bos_token", tokenizer.bos_token)
     tokenizer.eos_token = named.pop("eos_token", tokenizer.eos_token)
@@ -93,18 +94,18 @@ def _apply(settings: TokenizerSettings, tokenizer: Tokenizer) -> None:
         for added in settings.added_tokens():
             tokenizer.add_token(*added)
     if isinstance(tokenizer, SentencePieceTokenizer):
-        if settings.values.get("added_tokens_decoder"):  # Which lists every special token.
+        if settings.values.get("added_tokens_decoder"):  # It lists every special token.
             tokenizer.keep_special_only([added.name for added in settings.added_tokens()])
         for name in settings.special_names():
             tokenizer.make_special(name)
         if isinstance(spaced := settings.values.get("add_prefix_space"), bool):
             tokenizer.adds_space = spaced
         if isinstance(legacy := settings.values.get("legacy"), bool):
-            tokenizer.spaces_every_part = legacy
+            tokenizer.adds_space_after_special = legacy
 
 
-def _usual_template(tokenizer: Tokenizer, checkpoint: Folder | None) -> str | None:
-    """For a checkpoint that has none. Llama 2's vocabulary implies Llama 2's format."""
+def _default_template(tokenizer: Tokenizer, checkpoint: Folder | None) -> str | None:
+    """The chat template for a checkpoint with none. Llama 2's vocabulary implies its format."""
     model_type = checkpoint.json("config.json").get("model_type") if checkpoint else None
     if model_type not in (None, *_WITH_LLAMA_2_FORMAT):
         return None
@@ -129,9 +130,9 @@ def load_tokenizer(checkpoint: Folder | None, path: str | None = None) -> Tokeni
     file, folders = locate_tokenizer(checkpoint, path)
     tokenizer = read_tokenizer(file, folders)
     tokenizer.file = file
-    tokenizer.chat_template = _usual_template(tokenizer, checkpoint)
+    tokenizer.chat_template = _default_template(tokenizer, checkpoint)
     for folder in reversed(folders):  # The best comes last, so that its settings win.
-        _apply(TokenizerSettings(folder), tokenizer)
+        _apply_settings(TokenizerSettings(folder), tokenizer)
     names = [name for name in (tokenizer.eos_token, *_END_OF_TURN) if name in tokenizer.specials]
     from_model = _eos_ids(checkpoint) if checkpoint else []
     tokenizer.stop_ids = frozenset([tokenizer.specials[name] for name in names] + from_model)
@@ -140,7 +141,7 @@ def load_tokenizer(checkpoint: Folder | None, path: str | None = None) -> Tokeni
 
 
 def read_template(location: str) -> str:
-    """The template that a user gives in place of the checkpoint's."""
+    """Reads and checks the chat template that a user gives in place of the checkpoint's."""
     template = read_text(Path(location).expanduser())
     if "messages" not in template or re.match(r'\s*\{\s*"', template):
         raise ConfigError(
@@ -156,7 +157,7 @@ def read_template(location: str) -> str:
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    """So that `load_tokenizer` on the folder gives the same, wherever the settings came from."""
+    """Writes the tokenizer and its merged settings, for `load_tokenizer` to read back."""
     tokenizer.save_file(folder)
     settings = {
         name: getattr(tokenizer, name) for name in ("bos_token", "eos_token", "chat_template")
@@ -171,7 +172,7 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     }
     if isinstance(tokenizer, SentencePieceTokenizer):
         settings["add_prefix_space"] = tokenizer.adds_space
-        settings["legacy"] = tokenizer.spaces_every_part
+        settings["legacy"] = tokenizer.adds_space_after_special
     for name, content in (
         ("tokenizer_config.json", {**settings, "add_bos_token": tokenizer.adds_bos}),
         (

@@ -1,4 +1,4 @@
-"""What chat formats write around reasoning and tool calls. A tokenizer may have a token for each."""
+"""The markers that chat formats put around reasoning and tool calls. Each may be a token."""
 
 THINK = "<think>"
 END_THINK = "</think>"
@@ -19,7 +19,7 @@ DEEPSEEK_CALL = "<｜tool▁call▁begin｜>"
 DEEPSEEK_END_CALL = "<｜tool▁call▁end｜>"
 DEEPSEEK_SEPARATOR = "<｜tool▁sep｜>"
 
-# Where an answer is parsed or follows a grammar, these count as text even if they are special tokens.
+# Where an answer is parsed or follows a grammar, these are text even if they are special tokens.
 WRITTEN_BY_MODELS = (
     *(THINK, END_THINK, TOOL_CALL, END_TOOL_CALL, GRANITE_CALLS),
     *(MISTRAL_CALLS, MISTRAL_CALL_ID, MISTRAL_ARGUMENTS, PYTHON_TAG, PYTHON_START, PYTHON_END),

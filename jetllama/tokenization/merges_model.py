@@ -8,11 +8,11 @@ from jetllama.tokenization.json_model import JsonTokenizer
 from jetllama.tokenization.settings import TokenizerSettings
 from jetllama.util.files import Folder, read_text
 
-_END_OF_TEXT = "<|endoftext|>"  # It has every role that the settings do not give to another.
+_END_OF_TEXT = "<|endoftext|>"  # The BOS and EOS token, unless the settings name others.
 
 
 def read_merges_tokenizer(path: Path, folder: Folder) -> JsonTokenizer:
-    """Builds the tokenizer.json that says the same as the folder's files."""
+    """Builds a tokenizer.json from the folder's vocab.json, merges.txt and settings."""
     settings = TokenizerSettings(folder)
     vocabulary = folder.json(path.name)
     added = [each for each in settings.added_tokens() if each.name not in vocabulary]

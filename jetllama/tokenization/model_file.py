@@ -1,4 +1,4 @@
-"""What the two kinds of tokenizer.model share: a fine-tune's tokens come from the settings beside it."""
+"""The base of both kinds of tokenizer.model, whose added tokens come from the settings."""
 
 import re
 from abc import abstractmethod
@@ -9,27 +9,27 @@ from jetllama.tokenization.tokenizer import Tokenizer, any_of
 
 class ModelFileTokenizer(Tokenizer):
     def add_token(self, name: str, token: int, special: bool | None) -> None:
-        """Past the file's end, in a reserved place, or to make one of its own pieces special.
+        """Adds a token past the file's end or at a reserved id, or makes a file's piece special.
 
-        With None, the settings do not say whether it is special, and a new one is taken to be.
+        `special` is None if the settings do not say, and a new token is then taken to be special.
         """
-        if self.piece(token) and not (special and self.piece(token) == self.spell(name)):
+        if self.piece(token) and not (special and self.piece(token) == self.name_to_bytes(name)):
             return
         self.pieces += [b""] * (token + 1 - len(self.pieces))
         if special is False and self.specials.get(name) != token:
-            self.pieces[token] = self.spell(name)
+            self.pieces[token] = self.name_to_bytes(name)
             self.added = {**self.added, name: token}
         else:
             self.pieces[token] = b""
             self.specials[name] = token
 
-    def spell(self, name: str) -> bytes:
-        """What an ordinary token of this name adds to the output."""
+    def name_to_bytes(self, name: str) -> bytes:
+        """The bytes that an ordinary token of this name adds to the output."""
         return name.encode()
 
     @abstractmethod
-    def encode_own(self, text: str, at_start: bool) -> list[int]:
-        """With the file's own pieces alone."""
+    def encode_base(self, text: str, at_start: bool) -> list[int]:
+        """Encodes text with the file's own vocabulary, ignoring added tokens."""
 
     def encode_plain(self, text: str) -> list[int]:
         return self._encode(text, at_start=True)
@@ -39,9 +39,9 @@ class ModelFileTokenizer(Tokenizer):
 
     def _encode(self, text: str, at_start: bool) -> list[int]:
         first, *rest = self._added_pattern.split(text) if self.added else [text]
-        ids = self.encode_own(first, at_start)
+        ids = self.encode_base(first, at_start)
         for name, after in zip(rest[::2], rest[1::2]):
-            ids += [self.added[name], *self.encode_own(after, at_start=False)]
+            ids += [self.added[name], *self.encode_base(after, at_start=False)]
         return ids
 
     @cached_property

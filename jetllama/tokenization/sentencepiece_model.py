@@ -10,7 +10,7 @@ from jetllama.tokenization.tokenizer import builtin_template, byte_of_piece
 
 
 class SentencePieceTokenizer(ModelFileTokenizer):
-    spaces_every_part = True  # Whether text after a special token gets a space in front too.
+    adds_space_after_special = True  # The `legacy` setting of `transformers`.
 
     def __init__(self, path: Path) -> None:
         model = sentencepiece.SentencePieceProcessor(model_proto=path.read_bytes())
@@ -35,32 +35,32 @@ class SentencePieceTokenizer(ModelFileTokenizer):
             return b""
         if self._model.is_byte(token):
             return byte_of_piece(name)
-        return self.spell(name)
+        return self.name_to_bytes(name)
 
-    def spell(self, name: str) -> bytes:
+    def name_to_bytes(self, name: str) -> bytes:
         return name.replace("▁", " ").encode()
 
     def keep_special_only(self, names: Collection[str]) -> None:
-        """The file's other control tokens become text, as they do in `transformers`."""
+        """Turns all other control tokens of the file into text, as `transformers` does."""
         kept = {*names, self.bos_token, self.eos_token, *self.other_tokens.values()}
         for name, token in list(self.specials.items()):
             if name not in kept and token < self._model.get_piece_size():
-                self.pieces[token] = self.spell(name)
+                self.pieces[token] = self.name_to_bytes(name)
                 del self.specials[name]
 
     def make_special(self, name: str) -> None:
-        """If the file has a piece of that name."""
+        """Makes the piece of this name special, if the file has one."""
         token = self._model.piece_to_id(name)
         if not self._model.is_unknown(token):
             self.add_token(name, token, special=True)
 
-    def encode_own(self, text: str, at_start: bool) -> list[int]:
-        spaced = self.adds_space and (at_start or self.spaces_every_part)
+    def encode_base(self, text: str, at_start: bool) -> list[int]:
+        spaced = self.adds_space and (at_start or self.adds_space_after_special)
         if not text or spaced == self._file_adds_space:
             ids = self._model.encode(text)
         elif spaced:
             ids = self._model.encode(text if text.startswith(" ") else f" {text}")
-        else:  # A line break takes the space, and is cut off.
+        else:  # Encode after a line break, which takes the prefix space, and drop the line break.
             ids = self._model.encode(f"\n{text}")[len(self._model.encode("\n")) :]
         return [each for token in ids for each in self._as_text(token)]
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from jetllama.util.files import Folder, read_text
 
-_MAX_VOCABULARY = 1 << 20  # An added token's id sizes a table, so an absurd one is passed over.
+_MAX_VOCABULARY = 1 << 20  # An added token's id sizes a table, so a larger id is ignored.
 _LISTS_OF_SPECIALS = ("additional_special_tokens", "extra_special_tokens")
 
 
@@ -14,10 +14,10 @@ class AddedToken(NamedTuple):
     special: bool | None  # None if the settings do not say.
 
 
-def _token_name(entry: Any) -> str:
+def _token_name(entry: Any) -> str | None:
     """A token's name, which settings give as a string or as an object's `content`."""
     name = entry.get("content") if isinstance(entry, dict) else entry
-    return name if isinstance(name, str) else ""
+    return name if isinstance(name, str) else None
 
 
 class TokenizerSettings:
@@ -26,15 +26,15 @@ class TokenizerSettings:
         self.values = folder.json("tokenizer_config.json")
 
     def _entries(self) -> list[tuple[str, Any]]:
-        """Older checkpoints name some tokens only in a file of their own."""
+        """The settings, after special_tokens_map.json's, where older checkpoints name tokens."""
         return [*self._folder.json("special_tokens_map.json").items(), *self.values.items()]
 
     def named_tokens(self) -> dict[str, str]:
-        """By role, such as `eos_token`."""
+        """The tokens' names by their role, such as `eos_token`."""
         return {
-            role: _token_name(entry)
+            role: name
             for role, entry in self._entries()
-            if role.endswith("_token") and _token_name(entry)
+            if role.endswith("_token") and (name := _token_name(entry))
         }
 
     def special_names(self) -> list[str]:
@@ -56,7 +56,7 @@ class TokenizerSettings:
         ]
 
     def chat_template(self, name: str = "default") -> str | None:
-        """In a file of its own, or else among the values. Most checkpoints have only the default."""
+        """The named template, from its own file or the JSON settings. Most have only a default."""
         is_default = name == "default"
         file = "chat_template.jinja" if is_default else f"additional_chat_templates/{name}.jinja"
         if path := self._folder.find(file):

@@ -22,7 +22,7 @@ _SPECIALS = (
 )
 _BYTE_VALUES = 256  # Each has a token of its own.
 # tiktoken overflows its stack on a very long run of one kind of character, so runs are cut.
-_LONGEST_RUN = 25_000
+_MAX_RUN = 25_000
 _RUN = re.compile(r"\s+|\S+")
 
 
@@ -42,10 +42,10 @@ class TiktokenTokenizer(ModelFileTokenizer):
         self.specials = {f"<|{name}|>": len(ranks) + i for i, name in enumerate(_SPECIALS)}
         self.chat_template = builtin_template("llama3")
 
-    def encode_own(self, text: str, at_start: bool) -> list[int]:
+    def encode_base(self, text: str, at_start: bool) -> list[int]:
         cuts = [0]
-        if len(text) > _LONGEST_RUN:
+        if len(text) > _MAX_RUN:
             for run in _RUN.finditer(text):
-                cuts += range(run.start() + _LONGEST_RUN, run.end(), _LONGEST_RUN)
+                cuts += range(run.start() + _MAX_RUN, run.end(), _MAX_RUN)
         parts = (text[start:end] for start, end in zip(cuts, [*cuts[1:], len(text)]))
         return [token for part in parts for token in self._encoding.encode_ordinary(part)]

@@ -27,7 +27,7 @@ def byte_of_piece(name: str) -> bytes:
 def any_of(names: Iterable[str]) -> re.Pattern[str]:
     """Matches any of the names, in a group so that `split` keeps them."""
     choices = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    return re.compile(f"({choices or '(?!)'})")  # The latter never matches.
+    return re.compile(f"({choices or '(?!)'})")  # `(?!)` never matches.
 
 
 class Tokenizer(ABC):
@@ -37,14 +37,14 @@ class Tokenizer(ABC):
     pieces: list[bytes]  # What each id adds to the output. Special tokens add nothing.
     specials: dict[str, int]  # The id of each special token, by its name.
     added: Mapping[str, int] = {}  # Tokens that a fine-tune added, which are ordinary text.
-    byte_tokens: frozenset[int] = frozenset()  # Those that spell what no other token can.
+    byte_tokens: frozenset[int] = frozenset()  # Byte fallback tokens, such as `<0x41>`.
     bos_token = ""
     eos_token = ""
-    other_tokens: Mapping[str, str] = {}  # Such as `pad_token`, for the template.
+    other_tokens: Mapping[str, str] = {}  # Names by role, such as `pad_token`, for the template.
     adds_bos = True  # Whether a prompt starts with BOS.
-    adds_space = False  # Whether encoding puts a space in front, for decoding to take off.
+    adds_space = False  # Whether encoding adds a prefix space, which decoding removes.
     stop_ids: frozenset[int] = frozenset()
-    generation_config: Mapping[str, Any] = {}  # The checkpoint's, which suggests how to sample.
+    generation_config: Mapping[str, Any] = {}  # The checkpoint's generation_config.json.
     chat_template: str | None = None
     tool_template: str | None = None  # Replaces `chat_template` when a request has tools.
 
@@ -64,14 +64,14 @@ class Tokenizer(ABC):
         return ids
 
     def encode_after_special(self, text: str) -> list[int]:
-        """As `encode_plain`, for text that is not at the start, and so may get no space in front."""
+        """Encodes plain text that follows a special token, and so may get no prefix space."""
         return self.encode_plain(text)
 
     def encode_continuing(self, text: str) -> list[int]:
-        """As `encode_plain`, for text that goes on from other text, and so gets no space in front."""
+        """Encodes plain text that continues other text, and so gets no prefix space."""
         if not self.adds_space:
             return self.encode_plain(text)
-        # A line break takes the space, and is cut off.
+        # Encode after a line break, which takes the prefix space, and drop the line break.
         return self.encode_plain(f"\n{text}")[len(self.encode_plain("\n")) :]
 
     def save_file(self, folder: Path) -> None:
@@ -94,9 +94,9 @@ class Tokenizer(ABC):
         return self.pieces[token] if token < len(self.pieces) else b""
 
     def decode(self, ids: Iterable[int], *, specials: bool = False) -> str:
-        """The text of whole tokens, and with `specials` the names of special ones.
+        """Decodes tokens to text. With `specials`, special tokens are written by name.
 
-        `TextStream` decodes tokens as they come.
+        `TextStream` decodes tokens as they arrive.
         """
         names = self._special_names if specials else {}
         pieces = (names[token].encode() if token in names else self.piece(token) for token in ids)
@@ -104,17 +104,17 @@ class Tokenizer(ABC):
         return text.removeprefix(" ") if self.adds_space else text
 
     def label(self, token: int) -> str:
-        """One token, for people: as `piece`, but a special token has its name. No two are alike."""
+        """A readable string for a token, unique in the vocabulary. A special token has its name."""
         piece = self.piece(token)
         if not piece:
             return self._special_names.get(token, f"token_id:{token}")
-        if token not in self.byte_tokens or self._spellings[piece] == 1:
+        if token not in self.byte_tokens or self._single_byte_counts[piece] == 1:
             with suppress(UnicodeDecodeError):
                 return piece.decode()
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)  # OpenAI's spelling.
 
     @cached_property
-    def _spellings(self) -> Counter[bytes]:
+    def _single_byte_counts(self) -> Counter[bytes]:
         return Counter(piece for piece in self.pieces if len(piece) == 1)
 
     @cached_property
@@ -139,7 +139,7 @@ class Tokenizer(ABC):
 
 
 class ByteTokenizer(Tokenizer):
-    """For random weights, which come with no tokenizer: text is bytes, and other ids show as [id]."""
+    """The tokenizer for random weights: text is encoded as bytes, and other ids show as [id]."""
 
     chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 

@@ -8,21 +8,21 @@ from gguf import GGMLQuantizationType as Kind
 from safetensors.numpy import load_file
 
 ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
-# Where a block keeps its float16 numbers. Its other bytes can be anything.
-HALVES = {Kind.Q4_K: (0, 2), Kind.Q5_K: (0, 2), Kind.Q6_K: (208,), Kind.IQ4_NL: (0,)}
+# The offsets of a block's float16 numbers. Its other bytes can be anything.
+FLOAT16_OFFSETS = {Kind.Q4_K: (0, 2), Kind.Q5_K: (0, 2), Kind.Q6_K: (208,), Kind.IQ4_NL: (0,)}
 
 
 def quantized(weight, kind):
-    """The package cannot round to every type, so some get random blocks of about the right size."""
-    if kind not in HALVES:
+    """Quantizes a weight, or makes random blocks of its scale where `gguf` cannot quantize."""
+    if kind not in FLOAT16_OFFSETS:
         return gguf.quantize(weight, kind)
     block, size = gguf.GGML_QUANT_SIZES[kind]
     random = np.random.default_rng(weight.view(np.uint32)[0, 0])
     blocks = random.integers(0, 256, (len(weight), weight.shape[1] // block, size), np.uint8)
     scale = {Kind.IQ4_NL: 1e-3, Kind.Q6_K: 1e-4}.get(kind, 3e-4)
-    for at, factor in zip(HALVES[kind], (1, 8)):
+    for offset, factor in zip(FLOAT16_OFFSETS[kind], (1, 8)):
         halves = random.uniform(0.5, 1, (*blocks.shape[:2], 1)) * scale * factor
-        blocks[..., at : at + 2] = halves.astype(np.float16).view(np.uint8)
+        blocks[..., offset : offset + 2] = halves.astype(np.float16).view(np.uint8)
     return blocks.reshape(len(weight), -1)
 
 
@@ -84,13 +84,13 @@ def finish(writer):
 
 
 def write(folder, path, architecture="llama", kind_of=lambda name: Kind.F32, edit=None, **options):
-    """Returns the weights that the file stands for, under Hugging Face's labels."""
+    """Writes a GGUF file, and returns its dequantized weights under Hugging Face's labels."""
     config = json.loads((folder / "config.json").read_text())
     writer = gguf.GGUFWriter(path, architecture, **options)
     size = _add_shape(writer, config)
     add_tokenizer(writer, folder)
     names = gguf.get_tensor_name_map(ARCHITECTURES[architecture], config["num_hidden_layers"])
-    meant = {}
+    dequantized = {}
     for label, weight in load_file(folder / "model.safetensors").items():
         name = names.get_name(label, try_suffixes=(".weight", ".bias"))
         order = np.arange(len(weight))
@@ -105,8 +105,8 @@ def write(folder, path, architecture="llama", kind_of=lambda name: Kind.F32, edi
         kind = kind_of(name) if weight.ndim == 2 else Kind.F32
         data = quantized(weight[order] + shift, kind)
         writer.add_tensor(name, data, raw_dtype=kind)
-        meant[label] = gguf.dequantize(data, kind)[np.argsort(order)] - shift
+        dequantized[label] = gguf.dequantize(data, kind)[np.argsort(order)] - shift
     if edit:
         edit(writer)
     finish(writer)
-    return meant
+    return dequantized

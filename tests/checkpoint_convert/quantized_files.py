@@ -1,6 +1,6 @@
 """Quantizes a Hugging Face folder as other tools do.
 
-Each writer takes a matrix and its module's name, and returns its tensors and what they stand for.
+Each writer takes a matrix and its module's name, and returns its tensors and their dequantization.
 """
 
 import zlib
@@ -11,17 +11,17 @@ from safetensors.torch import load_file, save_file
 from tests import checkpoints as ck
 
 
-def _words(levels, bits, places=None):
+def _words(levels, bits, order=None):
     """Packs along the last axis."""
     per_word = 32 // bits
     runs = levels.long().reshape(*levels.shape[:-1], -1, per_word)
     return sum(
-        runs[..., place] << bits * n for n, place in enumerate(places or range(per_word))
+        runs[..., index] << bits * n for n, index in enumerate(order or range(per_word))
     ).int()
 
 
 def _round(weight, bits, groups, symmetric=False):
-    """Levels, scales [out, groups], zeros, and the weights that they stand for."""
+    """Returns levels, scales [out, groups], zero points, and the dequantized weights."""
     top = 2**bits - 1
     peaks = torch.stack([weight[:, groups == n].abs().amax(1) for n in groups.unique()], 1)
     scales = (2 * peaks / top).half()
@@ -34,22 +34,25 @@ def _round(weight, bits, groups, symmetric=False):
 
 
 def awq(weight, _):
-    levels, scales, zeros, meant = _round(weight, 4, torch.arange(weight.shape[1]) // 64)
-    places = [0, 2, 4, 6, 1, 3, 5, 7]
-    words = {"qweight": _words(levels.T, 4, places), "qzeros": _words(zeros.T, 4, places)}
-    return words | {"scales": scales.T}, meant
+    levels, scales, zeros, dequantized = _round(weight, 4, torch.arange(weight.shape[1]) // 64)
+    order = [0, 2, 4, 6, 1, 3, 5, 7]
+    words = {"qweight": _words(levels.T, 4, order), "qzeros": _words(zeros.T, 4, order)}
+    return words | {"scales": scales.T}, dequantized
 
 
-def gptq(bits=4, size=64, shuffled=False, zeros_less=1):
+def gptq(bits=4, size=64, shuffled=False, zero_point_offset=1):
     def write(weight, module):
         columns = weight.shape[1]
         groups = torch.arange(columns) // (size or columns)
         if shuffled:  # The query and key share an order, and the value has its own.
             seed = zlib.crc32(module.replace("k_proj", "q_proj").encode())
             groups = groups[torch.randperm(columns, generator=torch.Generator().manual_seed(seed))]
-        levels, scales, zeros, meant = _round(weight, bits, groups, symmetric=bits == 8)
-        tensors = {"qweight": _words(levels, bits).T, "qzeros": _words(zeros.T - zeros_less, bits)}
-        return tensors | {"scales": scales.T, "g_idx": groups.int()}, meant
+        levels, scales, zeros, dequantized = _round(weight, bits, groups, symmetric=bits == 8)
+        tensors = {
+            "qweight": _words(levels, bits).T,
+            "qzeros": _words(zeros.T - zero_point_offset, bits),
+        }
+        return tensors | {"scales": scales.T, "g_idx": groups.int()}, dequantized
 
     return write
 
@@ -68,25 +71,25 @@ def fp8(tile=None):
 
 
 def write(base, folder, writer, settings):
-    """Returns the quantized folder, and one of the float weights that it stands for."""
+    """Returns the quantized folder, and a reference folder of its dequantized weights."""
     torch.manual_seed(0)
-    stored, meant = {}, {}
+    stored, dequantized = {}, {}
     for label, weight in load_file(base / "model.safetensors").items():
         module = label.removesuffix(".weight")
         if weight.ndim == 2 and ".layers." in label and not module.endswith(".gate"):
-            tensors, meant[label] = writer(weight, module)
+            tensors, dequantized[label] = writer(weight, module)
             stored |= {f"{module}.{part}": each.contiguous() for part, each in tensors.items()}
         else:
-            stored[label] = meant[label] = weight
+            stored[label] = dequantized[label] = weight
     quantized = ck.edited_copy(base, folder / "quantized", quantization_config=settings)
-    same = ck.edited_copy(base, folder / "same")
+    reference = ck.edited_copy(base, folder / "same")
     save_file(stored, quantized / "model.safetensors")
-    save_file(meant, same / "model.safetensors")
-    return quantized, same
+    save_file(dequantized, reference / "model.safetensors")
+    return quantized, reference
 
 
 def compressed_tensors(layout, **arguments):
-    """A writer that is that package's own compressor, and the settings that go with it."""
+    """A writer that uses that package's own compressor, and the settings that go with it."""
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
     from compressed_tensors.quantization.utils import calculate_qparams

@@ -9,7 +9,7 @@ from jetllama import ConfigError
 from jetllama.checkpoint_convert import calibration
 from jetllama.cli.calibration_text import calibration_windows
 from jetllama.engine.loading.model_loader import ModelLoader
-from jetllama.quantization.compensation import Inputs, quantize_compensating
+from jetllama.quantization.gptq import InputStatistics, quantize_gptq
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import SCHEMES
 from tests import checkpoints as ck
@@ -26,8 +26,8 @@ def prose(count, seed=0):
 
 @pytest.fixture
 def text(tmp_path, monkeypatch):
-    monkeypatch.setattr(calibration, "_FEWEST_TOKENS", 512)
-    monkeypatch.setattr(calibration, "_USUAL_TOKENS", 512)
+    monkeypatch.setattr(calibration, "_MIN_TOKENS", 512)
+    monkeypatch.setattr(calibration, "_DEFAULT_TOKENS", 512)
     (path := tmp_path / "text.txt").write_text(prose(600))
     return str(path)
 
@@ -39,11 +39,11 @@ def test_outputs_change_less_than_with_plain_rounding(scheme):
     seen, unseen = random.standard_normal((2, 2000, 100)) @ mixing
     seen[:, 7] = unseen[:, 7] = 0  # An input that is never used.
     weight = random.standard_normal((40, 100), np.float32)
-    inputs = Inputs.of((seen.T @ seen).astype(np.float32))
+    inputs = InputStatistics.from_hessian((seen.T @ seen).astype(np.float32))
     compensated, plain = (
         np.linalg.norm(unseen @ (np.asarray(each.dequantize()) - weight).T)
         for each in (
-            quantize_compensating(weight, inputs, SCHEMES[scheme]),
+            quantize_gptq(weight, inputs, SCHEMES[scheme]),
             quantize(weight, SCHEMES[scheme]),
         )
     )
@@ -66,11 +66,11 @@ def test_each_kind_of_layer_runs_as_served_and_loses_less(tmp_path, text, monkey
 
     monkeypatch.setattr(calibration.Calibration, "_head_inputs", spy)
     stored = convert(folder, tmp_path / "out", quantize_type=INTEGERS[2], calibration_text=text)
-    source = ModelLoader.open(ck.small_config(folder, max_batch_tokens=256))
+    loader = ModelLoader.open(ck.small_config(folder, max_batch_tokens=256))
     ((window, hidden),) = seen
-    assert np.abs(hidden - ck.our_hidden_states(source, window)).max() < 1e-4 * np.abs(hidden).max()
+    assert np.abs(hidden - ck.our_hidden_states(loader, window)).max() < 1e-4 * np.abs(hidden).max()
 
-    ids = source.tokenizer().encode(prose(100, seed=1))[:200]
+    ids = loader.tokenizer().encode(prose(100, seed=1))[:200]
     expected = families.oracle_logits(folder, ids)
     plain = ck.mean_kl(expected, ck.our_logits(folder, ids, quantize_type=INTEGERS[2]))
     assert ck.mean_kl(expected, ck.our_logits(stored, ids)) < 0.9 * plain
@@ -79,9 +79,9 @@ def test_each_kind_of_layer_runs_as_served_and_loses_less(tmp_path, text, monkey
 def test_conversations_go_through_the_chat_template(tiny, tmp_path, text):
     turns = [{"from": "human", "value": prose(9)}, {"from": "gpt", "value": prose(9, 1)}]
     (path := tmp_path / "chats.json").write_text(json.dumps([{"conversations": turns}] * 40))
-    source = ModelLoader.open(ck.small_config(tiny))
-    first, *_ = calibration_windows(str(path), source.tokenizer(), source.checkpoint.config)
-    assert f"user: {prose(9)}assistant:{prose(9, 1)}" in source.tokenizer().decode(first)
+    loader = ModelLoader.open(ck.small_config(tiny))
+    first, *_ = calibration_windows(str(path), loader.tokenizer(), loader.checkpoint.config)
+    assert f"user: {prose(9)}assistant:{prose(9, 1)}" in loader.tokenizer().decode(first)
 
 
 def test_what_cannot_be_calibrated_is_refused(tiny, tmp_path):

@@ -154,9 +154,9 @@ def test_nothing_is_overwritten_unasked_and_other_files_are_kept(tiny, tmp_path)
 
 KILLED = """
 import os, sys
-from jetllama.checkpoint_convert.stored.output import Output
+from jetllama.checkpoint_convert.stored.output import OutputFolder
 from jetllama.cli.main import main
-Output.commit = lambda *_: os.kill(os.getpid(), 9)
+OutputFolder.commit = lambda *_: os.kill(os.getpid(), 9)
 main(["convert", *sys.argv[1:]])
 """
 
@@ -204,7 +204,7 @@ def test_writes_that_come_after_a_failure_cannot_land(tiny, tmp_path, monkeypatc
 
 
 def cut_in_half(path):
-    """A smaller cut may take only an index that is never read."""
+    """Truncates by half, since a smaller cut may remove only an index that is never read."""
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
 

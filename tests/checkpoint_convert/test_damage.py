@@ -13,15 +13,15 @@ from tests.converting import convert
 
 @pytest.fixture
 def stored(tiny, tmp_path, monkeypatch):
-    """In small chunks, so that a tensor has several along each axis."""
+    """A checkpoint stored in small chunks, so that a tensor has several along each axis."""
     monkeypatch.setattr(writer, "_CHUNK_BYTES", 4096)
     return convert(tiny, tmp_path, quantize_type="int4_blockwise")
 
 
 def contents(folder):
-    """All that an engine takes from it."""
-    source = ModelLoader.open(ck.small_config(folder))
-    checkpoint, tokenizer = source.checkpoint, source.tokenizer()
+    """Everything that an engine reads from a checkpoint."""
+    loader = ModelLoader.open(ck.small_config(folder))
+    checkpoint, tokenizer = loader.checkpoint, loader.tokenizer()
     tensors = [checkpoint.read(name, checkpoint.whole(name)) for name in checkpoint.config.tensors]
     weights = [(leaf.dtype, leaf.tobytes()) for leaf in jax.tree.leaves(tensors)]
     text = tokenizer.pieces, tokenizer.specials, tokenizer.stop_ids, tokenizer.chat_template
@@ -58,12 +58,12 @@ def test_a_flipped_bit_is_refused_or_changes_nothing(stored):
 def test_every_digit_of_the_models_settings_is_guarded(stored):
     manifest = stored / "jetllama.json"
     text = manifest.read_bytes()
-    for place in range(text.index(b'"model"'), text.index(b'"converted_from"')):
-        if text[place : place + 1].isdigit():
-            flip(manifest, 8 * place)
+    for offset in range(text.index(b'"model"'), text.index(b'"converted_from"')):
+        if text[offset : offset + 1].isdigit():
+            flip(manifest, 8 * offset)
             with pytest.raises(ConfigError, match=r"jetllama\.json"):
                 ModelLoader.open(ck.small_config(stored))
-            flip(manifest, 8 * place)
+            flip(manifest, 8 * offset)
 
 
 def test_zeros_in_one_chunk_name_their_tensor_and_spoil_no_other_read(stored):

@@ -1,4 +1,4 @@
-"""GGUF files, against what the `gguf` package dequantizes and `transformers` makes of that."""
+"""GGUF files, against the `gguf` package's dequantized weights run by `transformers`."""
 
 import logging
 import struct
@@ -41,22 +41,22 @@ def mixed(name):
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    """Its rows hold whole blocks of 256."""
+    """A tiny Llama whose rows hold whole super-blocks of 256."""
     sizes = {"hidden_size": 256, "intermediate_size": 512, "tie_word_embeddings": True}
     return ck.write_tiny(tmp_path_factory.mktemp("wide"), num_attention_heads=4, **sizes)
 
 
 @pytest.fixture(scope="module")
 def model(wide, tmp_path_factory):
-    """A file of mixed types, and a Hugging Face folder of the weights that it stands for."""
+    """A GGUF file of mixed types, and a Hugging Face folder of its dequantized weights."""
     root = tmp_path_factory.mktemp("gguf")
-    meant = gguf_files.write(wide, root / "model.gguf", kind_of=mixed)
-    same = ck.edited_copy(wide, root / "same")
-    save_file(meant, same / "model.safetensors")
-    return root / "model.gguf", same
+    dequantized = gguf_files.write(wide, root / "model.gguf", kind_of=mixed)
+    reference = ck.edited_copy(wide, root / "same")
+    save_file(dequantized, reference / "model.safetensors")
+    return root / "model.gguf", reference
 
 
-def opened(path, **flags):
+def open_loader(path, **flags):
     return ModelLoader.open(ck.small_config(path, **flags))
 
 
@@ -72,12 +72,12 @@ def opened(path, **flags):
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_each_type_reads_as_its_makers_dequantize_it(wide, tmp_path, caplog, kind, bits, error):
-    meant = gguf_files.write(wide, tmp_path / "m.gguf", kind_of=lambda _: kind)
+    dequantized = gguf_files.write(wide, tmp_path / "m.gguf", kind_of=lambda _: kind)
     with caplog.at_level(logging.INFO, "jetllama"):
-        checkpoint = opened(tmp_path).checkpoint
+        checkpoint = open_loader(tmp_path).checkpoint
     assert (f"of {kind.name}" in caplog.text) == (bits == 8 and kind != Kind.Q8_0)
     for name in ("embedding", "1.query", "1.key", "0.down"):
-        expected = meant[checkpoint.config.tensors[name].label]
+        expected = dequantized[checkpoint.config.tensors[name].label]
         for index in (checkpoint.whole(name), (slice(64, 128), slice(96, 224))):
             ours = checkpoint.read(name, index)
             assert (ours.scheme.bits if bits else None) == bits
@@ -87,8 +87,8 @@ def test_each_type_reads_as_its_makers_dequantize_it(wide, tmp_path, caplog, kin
 
 
 def test_mixed_types_run_shard_and_convert(model, tmp_path):
-    path, same = model
-    expected = ck.oracle_logits(same, IDS)
+    path, reference = model
+    expected = ck.oracle_logits(reference, IDS)
     direct = ck.our_logits(path, IDS)
     assert ck.mean_kl(expected, direct) < 1e-3  # Q6_K has been rounded again.
     for source, flags in (
@@ -105,11 +105,11 @@ def test_the_tpu_kernels_generate_the_same_tokens(model, monkeypatch):
     monkeypatch.setattr(blockwise_matmul, "_as_on_a_chip", nullcontext)
     chip = tpu_info.get_tpu_info_for_chip(tpu_info.ChipVersion.TPU_V4, 1)
     monkeypatch.setitem(tpu_info.registry, "cpu", lambda: chip)
-    path, same = model
-    source = opened(path, batch_size=1)
+    path, reference = model
+    source = open_loader(path, batch_size=1)
     loop = EngineLoop(interpreting.load(source), source.tokenizer())
     (tokens,) = ck.run_on(loop, [IDS[:9]], ck.greedy(2))
-    assert tokens == ck.oracle_choices(same, IDS[:9], tokens)
+    assert tokens == ck.oracle_choices(reference, IDS[:9], tokens)
 
 
 GEMMA_3 = {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 20}
@@ -162,12 +162,12 @@ def test_split_files_open_by_any_one_of_them_or_by_their_folder(tiny, tmp_path):
         assert np.abs(ck.our_logits(path, IDS) - ck.oracle_logits(tiny, IDS)).max() < 1e-3
     third.unlink()
     with pytest.raises(ConfigError, match=f"{third.name} is missing"):
-        opened(first)
+        open_loader(first)
     first.rename(tmp_path / "renamed.gguf")
     with pytest.raises(ConfigError, match="is one of 3 files"):
-        opened(tmp_path / "renamed.gguf")
+        open_loader(tmp_path / "renamed.gguf")
     with pytest.raises(ConfigError, match="give one of those files"):
-        opened(tmp_path)
+        open_loader(tmp_path)
 
 
 def test_a_file_in_a_hub_repository_or_a_bucket_is_found_there():
@@ -221,7 +221,7 @@ def test_llama_2s_tokenizer_comes_out_as_it_went_in(data, tmp_path):
 
 def test_what_cannot_be_read_is_named(tiny, tmp_path):
     path = tmp_path / "m.gguf"
-    for edit, words in (
+    for edit, message in (
         (lambda w: w.add_string("general.architecture", "mamba"), "mamba in GGUF"),
         (lambda w: w.add_expert_count(8), "llama with experts"),
         (lambda w: w.add_feed_forward_length(999), r"ffn_gate.weight of shape \(999, 128\)"),
@@ -231,9 +231,9 @@ def test_what_cannot_be_read_is_named(tiny, tmp_path):
         (lambda w: w.add_tokenizer_pre("novel"), "novel.*--tokenizer_path"),
     ):
         gguf_files.write(tiny, path, edit=edit)
-        with pytest.raises(ConfigError, match=words):
-            opened(path).tokenizer()
-    assert opened(path, tokenizer_path=str(tiny)).tokenizer().encode("Why")
+        with pytest.raises(ConfigError, match=message):
+            open_loader(path).tokenizer()
+    assert open_loader(path, tokenizer_path=str(tiny)).tokenizer().encode("Why")
 
 
 def test_a_cut_or_lying_header_is_refused_or_changes_nothing_that_matters(tiny, tmp_path):
@@ -244,21 +244,21 @@ def test_a_cut_or_lying_header_is_refused_or_changes_nothing_that_matters(tiny, 
     for size in (0, 3, 20, end // 2, end, len(whole) - 1):
         path.write_bytes(whole[:size])
         with pytest.raises(ConfigError, match="truncated or damaged"):
-            opened(path)
+            open_loader(path)
     tokens, kinds = (
         whole.index(f"ggml.{key}".encode()) + len(key) + 13 for key in ("tokens", "token_type")
     )
     for count_at in (8, 16, 24, tokens, kinds):
         path.write_bytes(whole[:count_at] + struct.pack("<Q", 2**40) + whole[count_at + 8 :])
         with pytest.raises(ConfigError, match="truncated or damaged"):
-            opened(path)
+            open_loader(path)
     random, refused = np.random.default_rng(0), 0
     for _ in range(300):
         damaged = bytearray(whole)
         damaged[random.choice([random.integers(700), random.integers(end)])] = random.integers(256)
         path.write_bytes(damaged)
         try:
-            opened(path).tokenizer()
+            open_loader(path).tokenizer()
         except ConfigError:
             refused += 1
     assert refused > 150
@@ -271,7 +271,7 @@ def test_a_refusal_quotes_the_files_text_without_its_control_characters(tiny, tm
     path = tmp_path / "m.gguf"
     gguf_files.write(tiny, path, edit=lambda writer: writer.add_string(key, "é\n\x1b[2J\x9b"))
     with pytest.raises(ConfigError) as refusal:
-        opened(path).tokenizer()
+        open_loader(path).tokenizer()
     assert r"é\n\x1b[2J\x9b" in str(refusal.value)
 
 
@@ -295,7 +295,7 @@ def test_a_number_that_no_model_could_have_is_refused(tiny, tmp_path, numbers, c
 
     gguf_files.write(tiny, tmp_path / "m.gguf", edit=edit)
     with pytest.raises(ConfigError, match=cause):
-        opened(tmp_path / "m.gguf")
+        open_loader(tmp_path / "m.gguf")
 
 
 @pytest.mark.parametrize(("key", "factor"), [("yarn_attn_factor", 1), ("attn_factor", 0.878)])
@@ -306,7 +306,7 @@ def test_yarn_has_the_magnitude_that_llama_cpp_gives_it(tiny, tmp_path, key, fac
         writer.add_float32(f"llama.rope.scaling.{key}", 0.878)
 
     gguf_files.write(tiny, tmp_path / "m.gguf", edit=edit)
-    rope = opened(tmp_path / "m.gguf").checkpoint.config.rope
+    rope = open_loader(tmp_path / "m.gguf").checkpoint.config.rope
     assert rope.magnitude == pytest.approx(1.13863 * factor, 1e-5)
 
 

@@ -19,22 +19,22 @@ FILE = "adapter_model.safetensors"
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 
 
-def gap(first, second):
+def max_difference(first, second):
     return np.abs(first - second).max()
 
 
 def load(base, adapter, **flags):
     config = ck.small_config(base, lora={"it": adapter}, **flags)
-    source = ModelLoader.open(config)
-    return LoraRegistry(config, source.checkpoint.config, source.dtype("cpu"))
+    loader = ModelLoader.open(config)
+    return LoraRegistry(config, loader.checkpoint.config, loader.dtype("cpu"))
 
 
 @pytest.mark.parametrize("kind", lora_files.KINDS)
 @pytest.mark.parametrize("flags", [{}, {"tensor_parallel": 4, "portable_kernels": True}], ids=str)
 def test_logits_match_peft(tiny, adapters, kind, flags):
     expected = lora_files.logits(tiny, adapters[kind], IDS)
-    assert gap(expected, ck.oracle_logits(tiny, IDS)) > 0.1
-    assert gap(ck.our_logits(tiny, IDS, adapters[kind], **flags), expected) < 1e-3
+    assert max_difference(expected, ck.oracle_logits(tiny, IDS)) > 0.1
+    assert max_difference(ck.our_logits(tiny, IDS, adapters[kind], **flags), expected) < 1e-3
 
 
 @pytest.mark.parametrize("case", ["gpt_neox", "gptj", "opt", "granitemoehybrid", "gemma3", "qwen3"])
@@ -42,8 +42,8 @@ def test_fused_permuted_and_wrapped_tensors_are_adapted_too(tmp_path, case):
     base = families.write(tmp_path / "base", case)
     adapter = lora_files.write(base, tmp_path / "adapter", r=5)
     expected = lora_files.logits(base, adapter, IDS)
-    assert gap(expected, families.oracle_logits(base, IDS)) > 0.1
-    assert gap(ck.our_logits(base, IDS, adapter, tensor_parallel=2), expected) < 1e-3
+    assert max_difference(expected, families.oracle_logits(base, IDS)) > 0.1
+    assert max_difference(ck.our_logits(base, IDS, adapter, tensor_parallel=2), expected) < 1e-3
 
 
 @pytest.mark.parametrize("scheme", ["int8_per_channel", "int4_blockwise"])
@@ -59,7 +59,7 @@ def test_an_adapter_can_be_merged_or_be_the_checkpoint(tiny, adapters, tmp_path)
     expected = lora_files.logits(tiny, adapter, IDS)
     merged = convert(tiny, tmp_path / "merged", lora=str(adapter))
     for folder in (adapter, merged, convert(adapter, tmp_path / "again")):
-        assert gap(ck.our_logits(folder, IDS, tensor_parallel=2), expected) < 1e-3
+        assert max_difference(ck.our_logits(folder, IDS, tensor_parallel=2), expected) < 1e-3
     quantized = convert(tiny, tmp_path / "int8", quantize_weights=True)
     with pytest.raises(ConfigError, match="cannot be merged into weights that are stored as int8"):
         convert(quantized, tmp_path / "never", lora=str(adapter))
@@ -80,12 +80,15 @@ def test_an_older_pytorch_file_reads_the_same(tiny, adapters, tmp_path):
     torch.save(tensors, folder / "adapter_model.bin")
     (folder / FILE).unlink()
     assert (
-        gap(ck.our_logits(tiny, IDS, folder), lora_files.logits(tiny, adapters["qv"], IDS)) < 1e-3
+        max_difference(
+            ck.our_logits(tiny, IDS, folder), lora_files.logits(tiny, adapters["qv"], IDS)
+        )
+        < 1e-3
     )
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("changes", "message"),
     [
         ({"use_dora": True}, "DoRA"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
@@ -97,14 +100,14 @@ def test_an_older_pytorch_file_reads_the_same(tiny, adapters, tmp_path):
         ({"alpha_pattern": {"(": 1}}, "pattern '\\('"),
     ],
 )
-def test_settings_that_cannot_be_served_are_named(tiny, adapters, tmp_path, changes, words):
+def test_settings_that_cannot_be_served_are_named(tiny, adapters, tmp_path, changes, message):
     folder = ck.edited_copy(adapters["qv"], tmp_path, "adapter_config.json", **changes)
-    with pytest.raises(ConfigError, match=f"the adapter {folder} cannot be used: .*{words}"):
+    with pytest.raises(ConfigError, match=f"the adapter {folder} cannot be used: .*{message}"):
         load(tiny, folder)
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("changes", "message"),
     [
         ({"base_model.model.lm_head.lora_A.weight": np.ones((4, 128))}, "changes lm_head.lora_A"),
         ({QUERY.replace(".0.", ".7.") + ".lora_A.weight": np.ones((4, 128))}, "layers.7"),
@@ -113,11 +116,11 @@ def test_settings_that_cannot_be_served_are_named(tiny, adapters, tmp_path, chan
         ({f"{QUERY}.lora_B.weight": np.full((128, 4), np.inf)}, "not finite"),
     ],
 )
-def test_tensors_that_cannot_be_served_are_named(tiny, adapters, tmp_path, changes, words):
+def test_tensors_that_cannot_be_served_are_named(tiny, adapters, tmp_path, changes, message):
     folder = shutil.copytree(adapters["qv"], tmp_path / "edited")
     tensors = load_file(folder / FILE) | changes
     save_file({label: each for label, each in tensors.items() if each is not None}, folder / FILE)
-    with pytest.raises(ConfigError, match=words):
+    with pytest.raises(ConfigError, match=message):
         load(tiny, folder)
 
 
@@ -126,6 +129,6 @@ def test_limits_and_flags(tiny, adapters):
         load(tiny, adapters["patterns"], max_lora_rank=8)
     with pytest.raises(ConfigError, match=r"has no adapter_config\.json"):
         load(tiny, tiny)
-    for lora, words in ((["a"], "NAME=PATH"), (["a=x", "a=y"], "twice"), ("a=x", "NAME=PATH")):
-        with pytest.raises(ConfigError, match=words):
+    for lora, message in ((["a"], "NAME=PATH"), (["a=x", "a=y"], "twice"), ("a=x", "NAME=PATH")):
+        with pytest.raises(ConfigError, match=message):
             EngineConfig(lora=lora)

@@ -26,7 +26,7 @@ CASES = {  # A writer and its settings, and our scheme for them.
     "gptq, by row": (files.gptq(size=None), GPTQ | {"group_size": -1}, "int4_blocks_f16"),
     "gptq, 8 bits": (files.gptq(bits=8), GPTQ | {"bits": 8}, "int8_blocks_f16"),
     "gptq 2": (
-        files.gptq(zeros_less=0),
+        files.gptq(zero_point_offset=0),
         GPTQ | {"checkpoint_format": "gptq_v2"},
         "int4_blocks_f16",
     ),
@@ -56,7 +56,7 @@ CASES = {  # A writer and its settings, and our scheme for them.
 }
 
 
-def weights_of(folder):
+def open_checkpoint(folder):
     checkpoint = ModelLoader.open(ck.small_config(folder)).checkpoint
     checkpoint.open_weights()
     return checkpoint
@@ -65,11 +65,11 @@ def weights_of(folder):
 @pytest.mark.parametrize("case", CASES)
 def test_the_weights_are_the_tools_own_to_float16s_precision(tiny, tmp_path, case):
     *how, scheme = CASES[case]
-    quantized, same = files.write(tiny, tmp_path, *how)
-    checkpoint, meant = weights_of(quantized), load_file(same / "model.safetensors")
+    quantized, reference = files.write(tiny, tmp_path, *how)
+    checkpoint, dequantized = open_checkpoint(quantized), load_file(reference / "model.safetensors")
     assert checkpoint.scheme == scheme
     for name in ("0.query", "1.value", "1.down"):
-        expected = meant[checkpoint.config.tensors[name].label].numpy()
+        expected = dequantized[checkpoint.config.tensors[name].label].numpy()
         if checkpoint.stored_formats()[name].order:
             expected = expected[:, checkpoint.column_order(name)]
         for index in (checkpoint.whole(name), (slice(3, 29), slice(32, 96))):
@@ -82,9 +82,9 @@ def test_the_weights_are_the_tools_own_to_float16s_precision(tiny, tmp_path, cas
 
 @pytest.mark.parametrize("case", ["awq", "gptq, act-order", "w8a8", "fp8 block"])
 def test_they_run_shard_and_convert(tiny, tmp_path, case):
-    quantized, same = files.write(tiny, tmp_path, *CASES[case][:2])
+    quantized, reference = files.write(tiny, tmp_path, *CASES[case][:2])
     direct = ck.our_logits(quantized, IDS)
-    assert ck.mean_kl(ck.oracle_logits(same, IDS), direct) < 1e-5
+    assert ck.mean_kl(ck.oracle_logits(reference, IDS), direct) < 1e-5
     for source, flags in (
         (quantized, {"tensor_parallel": 4, "portable_kernels": True}),
         (convert(quantized, tmp_path / "out"), {"tensor_parallel": 2}),
@@ -93,19 +93,19 @@ def test_they_run_shard_and_convert(tiny, tmp_path, case):
 
 
 def test_an_adapter_runs_over_reordered_columns(tiny, tmp_path):
-    quantized, same = files.write(tiny, tmp_path, *CASES["gptq, act-order"][:2])
-    adapter = lora_files.write(same, tmp_path / "adapter")
+    quantized, reference = files.write(tiny, tmp_path, *CASES["gptq, act-order"][:2])
+    adapter = lora_files.write(reference, tmp_path / "adapter")
     ours = ck.our_logits(quantized, IDS, adapter, tensor_parallel=2)
-    assert ck.mean_kl(lora_files.logits(same, adapter, IDS), ours) < 1e-5
+    assert ck.mean_kl(lora_files.logits(reference, adapter, IDS), ours) < 1e-5
 
 
 @pytest.mark.parametrize("case", ["gpt_neox", "mixtral"])
 def test_fused_tensors_and_experts_are_read(tmp_path, case):
     sizes = {"hidden_size": 192, "intermediate_size": 128, "initializer_range": 0.05}
     base = families.write(tmp_path / "base", case, **sizes)
-    quantized, same = files.write(base, tmp_path, files.awq, AWQ)
+    quantized, reference = files.write(base, tmp_path, files.awq, AWQ)
     ours = ck.our_logits(quantized, IDS, tensor_parallel=2)
-    assert ck.mean_kl(families.oracle_logits(same, IDS), ours) < 1e-5
+    assert ck.mean_kl(families.oracle_logits(reference, IDS), ours) < 1e-5
 
 
 def test_quantize_weights_takes_in_what_the_tool_left_out(tiny, tmp_path):
@@ -122,7 +122,7 @@ def test_quantize_weights_takes_in_what_the_tool_left_out(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "words"),
+    ("settings", "message"),
     [
         ({"quant_method": "bitsandbytes"}, "quant_method=bitsandbytes"),
         (AWQ | {"version": "gemv"}, "version=gemv"),
@@ -134,10 +134,10 @@ def test_quantize_weights_takes_in_what_the_tool_left_out(tiny, tmp_path):
         ({"quant_method": "fp8"}, "no tensor is quantized so"),
     ],
 )
-def test_what_cannot_be_read_is_named(tiny, tmp_path, settings, words):
+def test_what_cannot_be_read_is_named(tiny, tmp_path, settings, message):
     quantized, _ = files.write(tiny, tmp_path, files.gptq(), settings)
-    with pytest.raises(ConfigError, match=words):
-        weights_of(quantized)
+    with pytest.raises(ConfigError, match=message):
+        open_checkpoint(quantized)
 
 
 def test_a_bias_of_zeros_is_passed_over_and_false_groups_are_refused(tiny, tmp_path):
@@ -145,7 +145,7 @@ def test_a_bias_of_zeros_is_passed_over_and_false_groups_are_refused(tiny, tmp_p
     file, module = quantized / "model.safetensors", "model.layers.0.mlp.up_proj"
     tensors = {label: each.clone() for label, each in load_file(file).items()}
     save_file(tensors | {f"{module}.bias": torch.zeros(256)}, file)
-    weights_of(quantized)
+    open_checkpoint(quantized)
     save_file(tensors | {f"{module}.g_idx": torch.zeros(128, dtype=torch.int32)}, file)
     with pytest.raises(ConfigError, match="g_idx"):
-        weights_of(quantized)
+        open_checkpoint(quantized)

@@ -225,16 +225,16 @@ def test_a_stored_head_that_equals_its_tied_embedding_takes_no_memory(tiny, tmp_
 
 
 @pytest.mark.parametrize(
-    ("label", "words"),
+    ("label", "message"),
     [
         ("model.layers.1.self_attn.q_proj.bias", "does not use"),
         ("model.layers.0.self_attn.k_norm.weight", "does not use"),
         ("model.layers.2.input_layernorm.weight", "too few layers"),
     ],
 )
-def test_an_unread_tensor_inside_a_layer_is_refused_by_name(tiny, tmp_path, label, words):
+def test_an_unread_tensor_inside_a_layer_is_refused_by_name(tiny, tmp_path, label, message):
     folder = with_tensors(tiny, tmp_path, lambda tensors: tensors.update({label: torch.ones(128)}))
-    with pytest.raises(ConfigError, match=f"{label}.*{words}"):
+    with pytest.raises(ConfigError, match=f"{label}.*{message}"):
         ck.our_logits(folder, IDS)
 
 
@@ -263,8 +263,8 @@ def test_a_bad_size_is_named_as_config_json_has_it(tiny, key, value):
 
 @pytest.mark.parametrize("scheme", ["int8_per_channel", "int8_blockwise", None])
 def test_eight_devices_read_each_weight_of_the_layers_once(tiny, monkeypatch, scheme):
-    source = ModelLoader.open(ck.small_config(tiny, tensor_parallel=None, quantize_type=scheme))
-    checkpoint, layout, counts = source.checkpoint, source.layout(), Counter()
+    loader = ModelLoader.open(ck.small_config(tiny, tensor_parallel=None, quantize_type=scheme))
+    checkpoint, layout, counts = loader.checkpoint, loader.layout(), Counter()
     read = checkpoint.read
 
     def counting_read(name, index):
@@ -273,7 +273,7 @@ def test_eight_devices_read_each_weight_of_the_layers_once(tiny, monkeypatch, sc
         return part
 
     monkeypatch.setattr(checkpoint, "read", counting_read)
-    source.load(layout)
+    loader.load(layout)
     assert layout.partition.devices == (4 if scheme == "int8_blockwise" else 8)
     for name, tensor in checkpoint.config.tensors.items():
         assert not tensor.in_layer or counts[name] == np.prod(checkpoint.config.shape(name)), name
@@ -283,7 +283,7 @@ UP = "model.layers.1.mlp.up_proj.weight"
 
 
 @pytest.mark.parametrize(
-    ("change", "words"),
+    ("change", "message"),
     [
         (lambda t: t.pop("lm_head.weight"), "no tensor lm_head.weight"),
         (lambda t: t.pop(UP), f"no tensor {UP}"),
@@ -291,8 +291,8 @@ UP = "model.layers.1.mlp.up_proj.weight"
         (lambda t: t.update({UP: t[UP].to(torch.int8)}), f"{UP} is I8"),
     ],
 )
-def test_a_missing_or_misshapen_tensor_is_named(tiny, tmp_path, change, words):
-    with pytest.raises(ConfigError, match=words):
+def test_a_missing_or_misshapen_tensor_is_named(tiny, tmp_path, change, message):
+    with pytest.raises(ConfigError, match=message):
         ck.our_logits(with_tensors(tiny, tmp_path, change), IDS)
 
 
@@ -356,11 +356,11 @@ def test_a_padded_vocabulary_is_never_sampled(tiny):
 def test_metas_fp8_release_is_read_with_each_ranks_scales(tmp_path, shards):
     source = ck.write_tiny(tmp_path / "hf", vocab_size=304)
     folder = write_meta(source, tmp_path / "meta", shards, 0)
-    meant = {"w1": [], "w2": [], "w3": []}
+    dequantized = {"w1": [], "w2": [], "w3": []}
     for rank in range(shards):
         file = folder / f"consolidated.{rank:02}.pth"
         tensors, scales = torch.load(file), {}
-        for key, parts in meant.items():
+        for key, parts in dequantized.items():
             label = f"layers.1.feed_forward.{key}.weight"
             scales[f"1_feed_forward.{key}_{rank}"] = scale = tensors[label].abs().amax(1) / 448
             tensors[label] = (tensors[label] / scale[:, None]).to(torch.float8_e4m3fn)
@@ -368,9 +368,9 @@ def test_metas_fp8_release_is_read_with_each_ranks_scales(tmp_path, shards):
         torch.save(tensors, file)
         torch.save(scales, folder / f"fp8_scales_{rank}.pt")
     changed = {
-        f"model.layers.1.mlp.{name}_proj.weight": torch.cat(meant[key], axis)
+        f"model.layers.1.mlp.{name}_proj.weight": torch.cat(dequantized[key], axis)
         for name, key, axis in (("gate", "w1", 0), ("down", "w2", 1), ("up", "w3", 0))
     }
-    same = with_tensors(source, tmp_path / "same", lambda tensors: tensors.update(changed))
+    reference = with_tensors(source, tmp_path / "same", lambda tensors: tensors.update(changed))
     ours = ck.our_logits(folder, IDS, tensor_parallel=4)
-    assert np.abs(ours - ck.oracle_logits(same, IDS)).max() < 1e-3
+    assert np.abs(ours - ck.oracle_logits(reference, IDS)).max() < 1e-3

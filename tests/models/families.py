@@ -50,7 +50,7 @@ VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
 VISION |= {"num_attention_heads": 1, "image_size": 28, "patch_size": 14}
 NEOX = SHAPE | {"intermediate_size": 86}
 
-CASES = {  # By `model_type`, and after a colon, what else is special.
+CASES = {  # Keys are a `model_type`, and after a colon, the name of a variant.
     "llama": GQA | {"attention_bias": True, "mlp_bias": True, "rope_parameters": YARN},
     "mistral": GQA | WINDOW | {"head_dim": 16},
     "mixtral": GQA | WINDOW | EXPERTS,
@@ -102,7 +102,7 @@ def write(folder, case, **changes):
 
 
 def oracle_logits(folder, ids):
-    """In its plain form. Fused attention leaves out Gemma 2's cap, and fused experts need even sizes."""
+    """Runs eagerly: fused attention omits Gemma 2's soft cap, and fused experts need even sizes."""
     ck.oracle(folder).set_attn_implementation("eager")
     ck.oracle(folder).set_experts_implementation("eager")
     return ck.oracle_logits(folder, ids)

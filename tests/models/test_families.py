@@ -64,7 +64,7 @@ def test_experts_and_fused_tensors_take_every_scheme(tmp_path, case, scheme):
     assert 0 < ck.mean_kl(families.oracle_logits(folder, IDS), at_load) < 0.02
 
 
-def relabelled(folder, change, extra=()):
+def relabel(folder, change, extra=()):
     tensors = {
         change(label): each for label, each in load_file(folder / "model.safetensors").items()
     }
@@ -83,7 +83,7 @@ def relabelled(folder, change, extra=()):
 def test_older_and_newer_ways_of_saving_load_alike(tmp_path, case, change, extra, caplog):
     folder = families.write(tmp_path, case)
     expected = families.oracle_logits(folder, IDS[:8])
-    relabelled(folder, change, extra)
+    relabel(folder, change, extra)
     assert np.abs(ck.our_logits(folder, IDS[:8]) - expected).max() < 1e-3
     assert "Ignoring" not in caplog.text
 
@@ -120,7 +120,7 @@ def test_a_config_that_leaves_out_its_defaults_means_what_transformers_says(olde
 
 
 @pytest.mark.parametrize(
-    ("case", "changes", "words"),
+    ("case", "changes", "message"),
     [
         ("llama", {"model_type": "phi3"}, "model_type=phi3; jetllama runs llama, mistral"),
         ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
@@ -135,8 +135,8 @@ def test_a_config_that_leaves_out_its_defaults_means_what_transformers_says(olde
         ("mixtral", {"num_experts_per_tok": 6}, "6 of its 5 experts"),
     ],
 )
-def test_what_we_lack_is_refused_by_name(case, changes, words):
-    with pytest.raises(ConfigError, match=words):
+def test_what_we_lack_is_refused_by_name(case, changes, message):
+    with pytest.raises(ConfigError, match=message):
         parse_config({"model_type": case} | families.CASES[case] | changes)
 
 

@@ -61,7 +61,7 @@ def test_each_int8_switch_works_alone(tiny, flag, portable):
 
 
 @pytest.mark.optimized
-def test_bfloat16_keeps_its_place_at_position_8191(tiny):
+def test_bfloat16_is_accurate_at_position_8191(tiny):
     ids = ck.random_ids(8192)
     ours = ck.our_logits(tiny, ids, dtype="bfloat16", max_cache_length=8192, max_batch_tokens=512)
     assert ck.mean_kl(ck.oracle_logits(tiny, ids)[-8:], ours[-8:]) < 1e-3

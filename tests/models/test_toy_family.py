@@ -56,7 +56,7 @@ def build_layer(epsilon, weights):
 
 
 def build(config, weights):
-    layers = [weights.of_layer(index, "model.layers") for index in range(config.layers)]
+    layers = [weights.for_layer(index, "model.layers") for index in range(config.layers)]
     return Decoder(
         weights.embedding("embedding", "model.embed_tokens"),
         tuple(build_layer(config.norm_epsilon, layer) for layer in layers),
@@ -88,7 +88,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def oracle(folder):
-    """The toy in `transformers`, whose weights are then saved in `folder`."""
+    """The toy family's logits from `transformers`. Its weights are saved in `folder`."""
     model = ck.oracle(folder)
     for layer in model.model.layers:
         norm = layer.self_attn.extra_norm = torch.nn.RMSNorm(128, model.config.rms_norm_eps)

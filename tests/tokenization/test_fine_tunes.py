@@ -32,7 +32,7 @@ def turns(*texts):
 
 
 def loaded_and_saved(folder, tmp_path):
-    """The tokenizer, and what a converted checkpoint would give back."""
+    """The tokenizer as loaded, and as a converted checkpoint would give it back."""
     tokenizer = load_tokenizer(open_folder(folder))
     (saved := tmp_path / "saved").mkdir()
     save_tokenizer(tokenizer, saved)

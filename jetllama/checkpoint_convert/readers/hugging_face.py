@@ -13,18 +13,22 @@ from jetllama.checkpoint_convert.checkpoint import (
     Checkpoint,
     Index,
     check_float,
-    commonest_float_type,
     float_type,
-    interpreting,
+    most_common_float_type,
+    parsing,
 )
-from jetllama.checkpoint_convert.readers.quantized.methods import UNUSED_PARTS, Method, parse_method
+from jetllama.checkpoint_convert.readers.quantized.methods import (
+    UNUSED_PARTS,
+    QuantMethod,
+    parse_method,
+)
 from jetllama.checkpoint_convert.readers.quantized.module import QuantizedModule
 from jetllama.checkpoint_convert.readers.tensor_files import (
+    FileTensor,
     Readable,
-    Stored,
-    by_label,
+    index_by_label,
+    list_tensors,
     read_view,
-    scan,
 )
 from jetllama.checkpoint_convert.readers.unread import check_unread
 from jetllama.errors import ConfigError
@@ -42,15 +46,15 @@ _COMPARED_ROWS = 4096  # At a time, which bounds memory.
 
 def parse_config(raw: dict[str, Any]) -> ModelConfig:
     family = find_family(str(raw.get("model_type") or LLAMA.name))
-    with interpreting("config.json"):
+    with parsing("config.json"):
         return family.parse_config(raw)
 
 
-def _method(raw: dict[str, Any]) -> Method | None:
+def _method(raw: dict[str, Any]) -> QuantMethod | None:
     settings = raw.get("quantization_config") or raw.get("compression_config")
     if not settings:
         return None
-    with interpreting("`quantization_config` in config.json"):
+    with parsing("`quantization_config` in config.json"):
         return parse_method(settings)
 
 
@@ -59,12 +63,12 @@ def _weight_files(folder: Folder) -> list[Path]:
         if single := folder.find(name):
             return [single]
         if index := folder.json(f"{name}.index.json"):
-            with interpreting(f"{name}.index.json"):
+            with parsing(f"{name}.index.json"):
                 return [folder.require(shard) for shard in sorted({*index["weight_map"].values()})]
     raise ConfigError(f"{folder.location} has no model.safetensors or pytorch_model.bin")
 
 
-def _are_equal(first: Stored, second: Stored) -> bool:
+def _are_equal(first: FileTensor, second: FileTensor) -> bool:
     if tuple(first.shape) != tuple(second.shape):
         return False
     rows, columns = first.shape
@@ -76,7 +80,7 @@ def _are_equal(first: Stored, second: Stored) -> bool:
 
 
 class HuggingFaceCheckpoint(Checkpoint):
-    """Its weights are opened only when needed, so that a plan or a refusal costs no download."""
+    """A Hugging Face folder. Weights open lazily, so a plan or a config error downloads none."""
 
     def __init__(self, folder: Folder) -> None:
         raw = folder.json("config.json")
@@ -91,9 +95,11 @@ class HuggingFaceCheckpoint(Checkpoint):
         if self._stored:
             return
         files = _weight_files(self._folder)
-        stored = by_label(self.config.family, (each for path in files for each in scan(path)))
+        stored = index_by_label(
+            self.config.family, (each for path in files for each in list_tensors(path))
+        )
         if self.config.tied:
-            self._settle_tie(stored)
+            self._resolve_tied_weights(stored)
         found: dict[str, Readable] = (
             dict(self._take_quantized(self._method, stored)) if self._method else {}
         )
@@ -108,19 +114,22 @@ class HuggingFaceCheckpoint(Checkpoint):
         layer_prefix = re.split(r"(?<=\.)\d+\.", in_a_layer)[0]
         check_unread(stored, found, layer_prefix)
         self._stored = found
-        plain = (each for each in found.values() if isinstance(each, Stored))
-        self.dtype = commonest_float_type((each.dtype, each.shape) for each in plain)
+        plain = (each for each in found.values() if isinstance(each, FileTensor))
+        self.dtype = most_common_float_type((each.dtype, each.shape) for each in plain)
         self._check_experts()
 
     def _take_quantized(
-        self, method: Method, stored: dict[str, Stored]
+        self, method: QuantMethod, stored: dict[str, FileTensor]
     ) -> dict[str, QuantizedModule]:
-        """By label. Their tensors are taken out of `stored`, and so are those that serve no purpose."""
+        """Returns the quantized modules by label, and removes their tensors from `stored`.
+
+        Tensors that serve no purpose here, such as activation scales, are removed too.
+        """
         declared = {tensor.label for tensor in self.config.tensors.values()}
         modules = {}
         for name, tensor in self.config.tensors.items():
             module = tensor.label.removesuffix(".weight")
-            if not any(f"{module}.{mark}" in stored for mark in method.marks):
+            if not any(f"{module}.{marker}" in stored for marker in method.marker_tensors):
                 continue
             rows, columns = self.config.shape(name)
             shape = (tensor.view.stored_rows if tensor.view else rows, columns)
@@ -137,9 +146,9 @@ class HuggingFaceCheckpoint(Checkpoint):
         return modules
 
     def _check_experts(self) -> None:
-        """Those of a layer are multiplied together."""
+        """Checks that a layer's experts share a format, since they run as one grouped matmul."""
         formats = self.stored_formats()
-        for array in jax.tree.leaves(self.config.outline):
+        for array in jax.tree.leaves(self.config.skeleton):
             kinds = {formats[tensor.name] for tensor in array.tensors}
             if array.kind == "experts" and (len(kinds) > 1 or kinds.pop().order):
                 raise ConfigError(
@@ -148,7 +157,7 @@ class HuggingFaceCheckpoint(Checkpoint):
                 )
 
     def stored_formats(self) -> Formats:
-        """Until the files are open, this takes it that the tool quantized the layers alone."""
+        """Until the files are open, this assumes that only the layers were quantized."""
         formats = {}
         for name, tensor in self.config.tensors.items():
             stored = self._stored.get(tensor.label)
@@ -163,8 +172,8 @@ class HuggingFaceCheckpoint(Checkpoint):
         assert isinstance(module, QuantizedModule) and module.order is not None
         return module.order
 
-    def _settle_tie(self, stored: dict[str, Stored]) -> None:
-        """A tied model may store either matrix or both. If they differ, it is not tied after all."""
+    def _resolve_tied_weights(self, stored: dict[str, FileTensor]) -> None:
+        """A tied model may store either matrix or both. If the two differ, it is untied."""
         untied = replace(self.config, tied=False)
         embedding, head = untied.tensors["embedding"].label, untied.tensors["head"].label
         if head not in stored:

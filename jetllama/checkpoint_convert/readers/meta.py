@@ -10,14 +10,14 @@ from jetllama.checkpoint_convert.checkpoint import (
     Checkpoint,
     Index,
     check_float,
-    commonest_float_type,
-    interpreting,
+    most_common_float_type,
+    parsing,
 )
 from jetllama.checkpoint_convert.readers import torch_files
 from jetllama.checkpoint_convert.readers.unread import check_unread
 from jetllama.errors import ConfigError
 from jetllama.models.config import ModelConfig
-from jetllama.models.config_json import size_of
+from jetllama.models.config_json import read_size
 from jetllama.models.families.llama import LLAMA
 from jetllama.models.rope import Rope
 from jetllama.models.tensors import Axis
@@ -48,12 +48,15 @@ _OTHER_ARCHITECTURES = (
     "quantization_args",
     "sliding_window",
 )
-_ABSENT = -1  # How params.json sometimes says so.
-_LENGTHS = {10_000.0: 4096, 1_000_000.0: 16384}  # By theta: Llama 2, and Code Llama.
+_ABSENT = -1  # params.json sometimes writes this for a setting that is not used.
+_CONTEXT_LENGTHS = {
+    10_000.0: 4096,
+    1_000_000.0: 16384,
+}  # Context length by theta: Llama 2, Code Llama.
 _LLAMA_32_SHAPES = {(2048, 16), (3072, 28)}  # Width and layers of the 1B and the 3B.
 
 
-def _kind_of(name: str) -> str:
+def _without_layer(name: str) -> str:
     """A tensor's name without its layer."""
     return name.rpartition(".")[2]
 
@@ -65,10 +68,10 @@ def _label_of(name: str) -> str:
 
 
 def rope_and_length(raw: dict[str, Any]) -> tuple[Rope, int]:
-    """params.json says only whether RoPE is scaled. The rest follows from the release."""
+    """The RoPE and context length. params.json has few of their settings, so they go by release."""
     theta = float(raw.get("rope_theta") or 10_000)
     if not raw.get("use_scaled_rope"):
-        return Rope(theta), raw.get("max_seq_len") or _LENGTHS.get(theta, 8192)
+        return Rope(theta), raw.get("max_seq_len") or _CONTEXT_LENGTHS.get(theta, 8192)
     factor = 32.0 if (raw["dim"], raw["n_layers"]) in _LLAMA_32_SHAPES else 8.0
     return Rope(theta, "llama3", float(raw.get("rope_scaling_factor") or factor)), 131072
 
@@ -84,7 +87,7 @@ def _shard_name(rank: int) -> str:
 
 
 def _shard_files(folder: Folder) -> list[Path]:
-    """Nothing says how many there are, so they are taken until one is absent."""
+    """Finds the shards. Nothing says how many there are, so they are taken until one is absent."""
     paths = [folder.require(_shard_name(0))]
     while path := folder.find(_shard_name(len(paths))):
         paths.append(path)
@@ -92,7 +95,7 @@ def _shard_files(folder: Folder) -> list[Path]:
 
 
 def _fp8_scales(folder: Folder, ranks: int) -> dict[str, Any]:
-    """An FP8 release has a file of them for each rank, for the MLPs of all but two layers."""
+    """Loads an FP8 release's scales: a file for each rank, for the MLPs of all but two layers."""
     if not folder.find("fp8_scales_0.pt"):
         return {}
     files = [torch_files.load_tensors(folder.require(f"fp8_scales_{n}.pt")) for n in range(ranks)]
@@ -110,7 +113,7 @@ class MetaCheckpoint(Checkpoint):
         raw = folder.json("params.json")
         _refuse_other_architectures(raw)
         self._shards = [torch_files.load_tensors(path) for path in _shard_files(folder)]
-        with interpreting("params.json"):
+        with parsing("params.json"):
             self.config = self._parse_config(raw)
         if self._rows("0.query") < self.config.size(Axis.HEADS):
             raise ConfigError(f"{_shard_name(len(self._shards))} is missing from {folder.location}")
@@ -120,12 +123,12 @@ class MetaCheckpoint(Checkpoint):
         check_unread(self._shards[0], set(map(_label_of, self.config.tensors)), "layers.")
         for name in self.config.tensors:
             self._check_tensor(name)
-        self.dtype = commonest_float_type((t.dtype, t.shape) for t in self._shards[0].values())
+        self.dtype = most_common_float_type((t.dtype, t.shape) for t in self._shards[0].values())
 
     def _parse_config(self, raw: dict[str, Any]) -> ModelConfig:
-        """The sizes of the MLP and the vocabulary are not in params.json, so the weights give them."""
+        """Reads params.json. It lacks the MLP and vocabulary sizes, so the weights give those."""
         rope, length = rope_and_length(raw)
-        size = partial(size_of, raw, file="params.json")
+        size = partial(read_size, raw, file="params.json")
         embed, heads = size("dim"), size("n_heads")
         return ModelConfig(
             family=LLAMA,
@@ -145,7 +148,7 @@ class MetaCheckpoint(Checkpoint):
         return sum(len(part) for part in self._all_parts(name))
 
     def _scheme_of(self, name: str) -> Scheme | None:
-        """Each rank scaled its own part of a row, so a row that is split has several scales."""
+        """A tensor's FP8 scheme. Each rank has its own scales, so a split row needs blocks."""
         if _scales_key(name, 0) not in self._scales:
             return None
         parts, axis = self._parts(name)
@@ -173,9 +176,10 @@ class MetaCheckpoint(Checkpoint):
         return [shard[_label_of(name)] for shard in self._shards]
 
     def _parts(self, name: str) -> tuple[list[Any], int]:
-        """The distinct parts, and the axis that they were split on, which differs between releases."""
+        """The ranks' distinct parts of a tensor, and their split axis, which varies by release."""
         parts, whole = self._all_parts(name), self.config.shape(name)
-        if _kind_of(name) in ("key", "value"):  # Heads are repeated when ranks outnumber them.
+        if _without_layer(name) in ("key", "value"):
+            # Heads are repeated when ranks outnumber them.
             parts = parts[:: max(1, len(parts) // self.config.kv_heads)]
         split = [
             axis for axis, (have, want) in enumerate(zip(parts[0].shape, whole)) if have != want
@@ -208,8 +212,8 @@ class MetaCheckpoint(Checkpoint):
                 torch_files.to_numpy(parts[rank][(*index[:axis], local, *index[axis + 1 :])])
             )
         tensor = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis)
-        if _kind_of(name) not in ("query", "key"):
+        if _without_layer(name) not in ("query", "key"):
             return tensor
-        # Meta turns channels (2i, 2i + 1) together, and we turn (i, i + D / 2).
+        # Meta's RoPE pairs channels (2i, 2i + 1), and ours pairs (i, i + D / 2).
         pairs = tensor.reshape(-1, self.config.head_dim // 2, 2, tensor.shape[1])
         return pairs.swapaxes(1, 2).reshape(tensor.shape)

@@ -10,7 +10,11 @@ import pydantic
 import regex
 
 from jetllama.checkpoint_convert.checkpoint import check_float
-from jetllama.checkpoint_convert.readers.tensor_files import Stored, by_label, scan
+from jetllama.checkpoint_convert.readers.tensor_files import (
+    FileTensor,
+    index_by_label,
+    list_tensors,
+)
 from jetllama.errors import ConfigError
 from jetllama.models.config import ModelConfig
 from jetllama.models.lora import adaptable
@@ -37,8 +41,8 @@ _VARIANTS = {
     "arrow_config": "Arrow routing",
     "kasa_config": "KaSA",
 }
-# These ways to start training also change the base's weights, which the adapter does not hold.
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+# These initializations also change the base's weights, which the adapter does not hold.
+_BASE_CHANGING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
 class AdapterSettings(pydantic.BaseModel):
@@ -47,7 +51,7 @@ class AdapterSettings(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(allow_inf_nan=False)
 
     base_model_name_or_path: str = ""
-    revision: str | None = None  # Of the base.
+    revision: str | None = None  # The base model's revision.
     r: pydantic.PositiveInt = 8
     lora_alpha: float = 8
     use_rslora: bool = False
@@ -83,7 +87,7 @@ def _refuse_variants(raw: dict[str, Any]) -> None:
             raise ConfigError(f"it uses {known_as} (`{name}`); {merge}")
     if raw.get("bias") not in (None, "none"):
         raise ConfigError(f"it has trained the base's biases (`bias`); {merge}")
-    if (start := str(raw.get("init_lora_weights")).lower()).startswith(_CHANGE_THE_BASE):
+    if (start := str(raw.get("init_lora_weights")).lower()).startswith(_BASE_CHANGING_INITS):
         raise ConfigError(f"it needs a base changed by {start:.40} (`init_lora_weights`); {merge}")
 
 
@@ -95,8 +99,8 @@ def _settings(folder: Folder) -> AdapterSettings:
     try:
         return AdapterSettings(**{name: value for name, value in raw.items() if value is not None})
     except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        raise ConfigError(f"`{fault['loc'][0]}` in {ADAPTER_CONFIG}: {fault['msg']}") from error
+        problem = error.errors()[0]
+        raise ConfigError(f"`{problem['loc'][0]}` in {ADAPTER_CONFIG}: {problem['msg']}") from error
 
 
 class PeftAdapter:
@@ -107,15 +111,24 @@ class PeftAdapter:
         try:
             self.settings = _settings(folder)
         except ConfigError as error:
-            raise self._refusal(error) from error
+            raise self._error(error) from error
 
-    def _refusal(self, cause: ConfigError) -> ConfigError:
+    def _error(self, cause: ConfigError) -> ConfigError:
         return ConfigError(f"the adapter {self.folder.location} cannot be used: {cause}")
 
     def read(self, name: str, model: ModelConfig, dtype: Any, max_rank: int | None) -> Adapter:
-        """Its factors, in `dtype`. Every shape is checked before any of them is read."""
-        factors = {}
+        factors = self.read_factors(model, dtype, max_rank)
         digest = blake2b(digest_size=DIGEST_BYTES)
+        for tensor_name, pair in factors.items():
+            digest.update(f"{tensor_name} {len(pair.a)} ".encode())
+            digest.update(pair.a.tobytes() + pair.b.tobytes())
+        return Adapter(name, digest.digest(), factors)
+
+    def read_factors(
+        self, model: ModelConfig, dtype: Any, max_rank: int | None
+    ) -> dict[str, Factors]:
+        """Reads the factors in `dtype`, by tensor name. Every shape is checked first."""
+        factors = {}
         try:
             for tensor, (module, a, b) in self._match(model, max_rank).items():
                 rows = b.read_all().astype(np.float32) * np.float32(self.settings.scale(module))
@@ -126,32 +139,30 @@ class PeftAdapter:
                 )
                 if not all(np.isfinite(factor).all() for factor in pair):
                     raise ConfigError(f"{module} holds values that are not finite")
-                digest.update(f"{tensor.name} {len(pair.a)} ".encode())
-                digest.update(pair.a.tobytes() + pair.b.tobytes())
         except ConfigError as error:
-            raise self._refusal(error) from error
-        return Adapter(name, digest.digest(), factors)
+            raise self._error(error) from error
+        return factors
 
-    def _stored(self, model: ModelConfig) -> dict[str, Stored]:
+    def _stored(self, model: ModelConfig) -> dict[str, FileTensor]:
         find = self.folder.find
         path = find("adapter_model.safetensors") or find("adapter_model.bin")
         if path is None:
             raise ConfigError("it has no adapter_model.safetensors or adapter_model.bin")
-        return by_label(model.family, scan(path), _WRAPPER)
+        return index_by_label(model.family, list_tensors(path), _WRAPPER)
 
     def _match(
         self, model: ModelConfig, max_rank: int | None
-    ) -> dict[Tensor, tuple[str, Stored, Stored]]:
-        """For each tensor that it changes: the module's name in the file, and its two factors."""
+    ) -> dict[Tensor, tuple[str, FileTensor, FileTensor]]:
+        """For each adapted tensor: the module's name in the file, and its two factors."""
         tensors = [tensor for projections in adaptable(model) for tensor in projections]
         labels = {tensor.label for tensor in tensors}
-        pairs: dict[str, dict[str, Stored]] = {}
+        pairs: dict[str, dict[str, FileTensor]] = {}
         for label, stored in self._stored(model).items():
             factor = _FACTOR.fullmatch(label)
             if not factor or f"{factor[1]}.weight" not in labels:
                 raise ConfigError(
                     f"it changes {label:.120}, which is not an attention or MLP projection of this "
-                    f"model{self._its_base()}"
+                    f"model{self._base_model_hint()}"
                 )
             check_float(label, stored.dtype)
             pairs.setdefault(f"{factor[1]}.weight", {})[factor[2]] = stored
@@ -164,8 +175,8 @@ class PeftAdapter:
         }
 
     def _checked(
-        self, model: ModelConfig, tensor: Tensor, pair: dict[str, Stored], max_rank: int | None
-    ) -> tuple[str, Stored, Stored]:
+        self, model: ModelConfig, tensor: Tensor, pair: dict[str, FileTensor], max_rank: int | None
+    ) -> tuple[str, FileTensor, FileTensor]:
         written = next(iter(pair.values())).label.removeprefix(_WRAPPER)
         module = written.rpartition(".lora_")[0]
         if len(pair) < 2 or any(len(stored.shape) != 2 for stored in pair.values()):
@@ -176,7 +187,7 @@ class PeftAdapter:
         if (outputs, inputs) != expected:
             raise ConfigError(
                 f"its {module} has shape {(outputs, inputs)}, and this model's has {expected}"
-                f"{self._its_base()}"
+                f"{self._base_model_hint()}"
             )
         if not rank == rank_of_b == self.settings.rank(module):
             raise ConfigError(
@@ -191,6 +202,6 @@ class PeftAdapter:
             )
         return module, pair["A"], pair["B"]
 
-    def _its_base(self) -> str:
+    def _base_model_hint(self) -> str:
         base = self.settings.base_model_name_or_path
         return f"; it was trained on {base:.100}" if base else ""

@@ -1,4 +1,4 @@
-"""The tensors in a safetensors or PyTorch file, read a rectangle at a time."""
+"""The tensors in a safetensors or PyTorch file, read a slice at a time."""
 
 import json
 import re
@@ -19,7 +19,7 @@ from jetllama.quantization.array import Matrix, take_rows
 from jetllama.util.arrays import HostArray
 
 _FLOAT8 = "F8_E4M3"
-_LENGTH_BYTES = 8  # Before a safetensors file's header.
+_LENGTH_BYTES = 8  # The size of the header's length, which starts a safetensors file.
 
 
 class Readable(Protocol):
@@ -32,7 +32,7 @@ class Readable(Protocol):
 
 
 def read_view(tensor: Readable, view: View | None, index: Index) -> Matrix:
-    """Reads from the first of the view's rows to the last, and picks them out."""
+    """Reads a slice of a view: it reads the span of the view's rows, and picks them out."""
     if view is None:
         return tensor.read(index)
     rows = view.rows(index[0])
@@ -45,7 +45,7 @@ def read_view(tensor: Readable, view: View | None, index: Index) -> Matrix:
 
 
 def _map_float8(path: Path, label: str, shape: Sequence[int]) -> HostArray:
-    """The library has checked the file, but cannot give this type to NumPy."""
+    """Maps an FP8 tensor, which `safetensors` has checked but cannot give to NumPy."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         start, _ = json.loads(file.read(length))[label]["data_offsets"]
@@ -53,7 +53,7 @@ def _map_float8(path: Path, label: str, shape: Sequence[int]) -> HostArray:
     return np.memmap(path, ml_dtypes.float8_e4m3fn, "r", offset, tuple(shape))
 
 
-class Stored(NamedTuple):
+class FileTensor(NamedTuple):
     label: str
     shape: Sequence[int]
     dtype: str
@@ -73,32 +73,36 @@ class Stored(NamedTuple):
             return np.asarray(file.get_slice(self.label)[index])
 
 
-def scan(path: Path) -> list[Stored]:
-    """Reads a file's header."""
+def list_tensors(path: Path) -> list[FileTensor]:
+    """Lists a file's tensors, without reading their data."""
     if path.suffix != ".safetensors":
         tensors = torch_files.load_tensors(path)
-        return [Stored(label, t.shape, str(t.dtype), t) for label, t in tensors.items()]
+        return [FileTensor(label, t.shape, str(t.dtype), t) for label, t in tensors.items()]
     try:
         with safe_open(path, "numpy") as file:
             headers = {label: file.get_slice(label) for label in file.keys()}  # noqa: SIM118
-            return [Stored(key, h.get_shape(), h.get_dtype(), path) for key, h in headers.items()]
+            return [
+                FileTensor(key, h.get_shape(), h.get_dtype(), path) for key, h in headers.items()
+            ]
     except SafetensorError as error:
         message = f"{path} is truncated or damaged ({first_line(error)}); download it again"
         raise ConfigError(message) from error
 
 
-def by_label(family: Family, stored: Iterable[Stored], wrapper: str = "") -> dict[str, Stored]:
-    """Under the labels that the family declares, and without what it does not need.
+def index_by_label(
+    family: Family, stored: Iterable[FileTensor], wrapper: str = ""
+) -> dict[str, FileTensor]:
+    """The tensors by the labels that the family declares, without those that it ignores.
 
-    `wrapper` is what a model that holds this one has put in front of every label.
+    `wrapper` is a prefix to remove from every label, such as the one that PEFT adds.
     """
     found = {}
     for each in stored:
         label = written = each.label.removeprefix(wrapper)
-        if family.unneeded and re.fullmatch(family.unneeded, label):
+        if family.ignored_labels and re.fullmatch(family.ignored_labels, label):
             continue
-        for other, declared in family.other_prefixes:
-            if written.startswith(other):
-                label = declared + written.removeprefix(other)
+        for alias, declared in family.prefix_aliases:
+            if written.startswith(alias):
+                label = declared + written.removeprefix(alias)
         found[label] = each
     return found

@@ -11,7 +11,7 @@ from jetllama.util.arrays import HostArray
 
 
 def load_tensors(path: Path) -> dict[str, Any]:
-    """Memory-mapped, unless the file predates PyTorch's zip format."""
+    """Loads a file's tensors, memory-mapped unless it predates PyTorch's zip format."""
     try:
         import torch
     except ImportError as error:
@@ -30,11 +30,11 @@ def load_tensors(path: Path) -> dict[str, Any]:
 def to_numpy(tensor: Any) -> HostArray:
     import torch
 
-    # NumPy lacks these types, so they cross as their bits.
-    crossings = {
+    # NumPy lacks these types, so they are passed as integers with the same bits.
+    bit_casts = {
         torch.bfloat16: (torch.int16, ml_dtypes.bfloat16),
         torch.float8_e4m3fn: (torch.int8, ml_dtypes.float8_e4m3fn),
     }
-    bits, dtype = crossings.get(tensor.dtype, (tensor.dtype, None))
+    bits, dtype = bit_casts.get(tensor.dtype, (tensor.dtype, None))
     array: HostArray = tensor.detach().view(bits).numpy()
     return array.view(dtype) if dtype else array

@@ -6,14 +6,17 @@ from collections.abc import Collection, Iterable
 from jetllama.errors import ConfigError
 
 logger = logging.getLogger(__name__)
-_HARMLESS = ("inv_freq", "rope.freqs")  # RoPE's tables, which the config determines.
-_MOST_NAMED = 3
+_ROPE_BUFFERS = ("inv_freq", "rope.freqs")  # RoPE's tables, which the config determines.
+_MAX_NAMES_SHOWN = 3
 
 
 def check_unread(stored: Iterable[str], read: Collection[str], layer_prefix: str) -> None:
-    """One inside a layer would have changed the logits. One outside, like a value head, would not."""
+    """Refuses an unread tensor inside a layer, since it would have changed the logits.
+
+    One outside the layers, such as a value head, only gets a warning.
+    """
     unread = sorted(
-        label for label in stored if label not in read and not label.endswith(_HARMLESS)
+        label for label in stored if label not in read and not label.endswith(_ROPE_BUFFERS)
     )
     for label in unread:
         if not label.startswith(layer_prefix):
@@ -28,5 +31,9 @@ def check_unread(stored: Iterable[str], read: Collection[str], layer_prefix: str
             "without it the answers would be wrong"
         )
     if unread:
-        more = f" and {len(unread) - _MOST_NAMED} more" if len(unread) > _MOST_NAMED else ""
-        logger.warning("Ignoring %s%s, outside the layers", ", ".join(unread[:_MOST_NAMED]), more)
+        more = (
+            f" and {len(unread) - _MAX_NAMES_SHOWN} more" if len(unread) > _MAX_NAMES_SHOWN else ""
+        )
+        logger.warning(
+            "Ignoring %s%s, outside the layers", ", ".join(unread[:_MAX_NAMES_SHOWN]), more
+        )

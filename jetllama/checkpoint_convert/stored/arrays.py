@@ -1,4 +1,4 @@
-"""The arrays of a stored checkpoint, in every format version: their names, and how one is opened."""
+"""The arrays of a stored checkpoint, in every format version: their names, and how to open one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ import tensorstore
 from jetllama.errors import ConfigError, first_line
 
 PARTS = ("values", "scales", "offsets")  # In the order of a QuantizedArray's leaves.
-ORDER = "order"  # One more part, of a tensor whose columns are stored in another order.
+ORDER = "order"  # An extra part, which only a tensor with permuted columns has.
 _INDEX_CACHE = "cache_pool#index"
 _INDEX_CACHE_BYTES = 64 << 20
 
@@ -20,18 +20,18 @@ def array_name(tensor: str, part: str) -> str:
     return f"{tensor.replace('.', '_')}_{part}"
 
 
-class Groups:
+class OrbaxGroups:
     """The Orbax checkpoints in a data folder, read through TensorStore."""
 
     def __init__(self, location: str) -> None:
         self._location = location
-        # Without a cache of its index, each chunk costs a group's index again. Chunks are not kept.
+        # Without this cache, a group's index is read again for each chunk. Chunks are not cached.
         self._context = tensorstore.Context(
             {_INDEX_CACHE: {"total_bytes_limit": _INDEX_CACHE_BYTES}}
         )
 
     def open(self, group: str, name: str, shape: tuple[int, ...]) -> Any:
-        """Slicing the result reads nothing, and reading a slice fetches only the chunks under it."""
+        """Opens an array lazily. Reading a slice of it fetches only the chunks that it overlaps."""
         path = f"{self._location}/{group}/"
         base = quote(path, safe=":/") if "://" in path else {"driver": "file", "path": path}
         spec = {

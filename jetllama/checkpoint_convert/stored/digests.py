@@ -20,7 +20,7 @@ def digest(data: bytes) -> str:
 
 
 def _digest_of_array(array: HostArray) -> str:
-    """Of its bytes in C order."""
+    """The digest of the array's bytes in C order."""
     return digest(array.view(f"u{array.itemsize}").tobytes())
 
 
@@ -30,7 +30,7 @@ def _chunks(shape: Sequence[int], chunk: Sequence[int]) -> Iterator[Index]:
 
 
 def chunk_digests(array: HostArray, chunk: Sequence[int]) -> list[str]:
-    """In C order of the grid of chunks."""
+    """The digest of each chunk, in C order of the grid of chunks."""
     return [_digest_of_array(array[index]) for index in _chunks(array.shape, chunk)]
 
 
@@ -45,15 +45,15 @@ class VerifiedArray:
         self._digests = np.array(digests).reshape(grid)
 
     def __getitem__(self, index: Index) -> HostArray:
-        """Reads whole chunks, as storage would have to anyway. Raises ValueError if one is damaged."""
-        whole, within, places = [], [], []
+        """Reads whole chunks, as storage must anyway. Raises ValueError if one is damaged."""
+        whole, within, grid_index = [], [], []
         for wanted, size, step in zip(index, self.shape, self._chunk):
             start, stop, _ = wanted.indices(size)
             first = start - start % step
             whole.append(slice(first, min(round_up(stop, step), size)))
             within.append(slice(start - first, stop - first))
-            places.append(slice(first // step, ceil_div(stop, step)))
+            grid_index.append(slice(first // step, ceil_div(stop, step)))
         array = self._stored[tuple(whole)].read().result()
-        if chunk_digests(array, self._chunk) != self._digests[tuple(places)].ravel().tolist():
+        if chunk_digests(array, self._chunk) != self._digests[tuple(grid_index)].ravel().tolist():
             raise ValueError("its checksum differs")
         return np.ascontiguousarray(array[tuple(within)])

@@ -57,7 +57,7 @@ class ModelEntry(_Entry):
     tied: bool
     windows: tuple[int | None, ...] = ()
     experts: ExpertsEntry | None = None
-    settings: dict[str, Any] = {}  # The family's own.
+    settings: dict[str, Any] = {}  # The fields of the family's `Settings`.
 
     @classmethod
     def of(cls, config: ModelConfig) -> "ModelEntry":
@@ -92,14 +92,14 @@ class TensorEntry(_Entry):
     shape: tuple[int, ...]
     scheme: str | None
     group: str
-    arrays: dict[str, ArrayEntry]  # By part.
-    order: str | None = None  # As in `Format`.
+    arrays: dict[str, ArrayEntry]  # By part: values, scales, offsets or order.
+    order: str | None = None  # See `Format.order`.
 
 
 class Manifest(_Entry):
     format_version: Literal[2] = 2
     model: ModelEntry
-    scheme: str | None  # What was asked for. Each tensor has its own.
+    scheme: str | None  # The scheme that was requested. Each tensor records its own.
     converted_from: str
     data: str
     files: dict[str, str]  # The digest of each file that came with the tokenizer.
@@ -127,5 +127,5 @@ class Manifest(_Entry):
 
 
 def _digest_of(content: dict[str, Any]) -> str:
-    """It does not depend on how the file is laid out."""
+    """The digest of the manifest's content, whatever its key order and whitespace."""
     return digest(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())

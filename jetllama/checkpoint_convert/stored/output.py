@@ -25,8 +25,8 @@ from jetllama.errors import ConfigError
 _DATA_FOLDER = re.compile(r"data-[0-9a-f]{12}")
 
 
-class Output:
-    """For a bucket, files are staged on disk a few at a time."""
+class OutputFolder:
+    """A local folder or a bucket. Files for a bucket are staged on disk, a few at a time."""
 
     def __init__(self, location: str, stack: ExitStack) -> None:
         self.remote = location.startswith("gs://")
@@ -50,7 +50,7 @@ class Output:
 
     @property
     def occupied(self) -> bool:
-        """What an interrupted conversion left does not count."""
+        """Whether the folder has anything but data folders, which an interrupted run may leave."""
         return any(not _DATA_FOLDER.fullmatch(name) for name in self._entries())
 
     def _entries(self) -> list[str]:
@@ -61,7 +61,7 @@ class Output:
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
-        """What is written to this folder is safely in the data folder afterwards."""
+        """Yields a folder to write to. On exit its new files are durably in the data folder."""
         self._staging.mkdir(exist_ok=True)
         before = set(self._staging.rglob("*"))
         with _revocable_path(self._staging) as path:
@@ -83,14 +83,14 @@ class Output:
         if not self.remote:
             _sync(Path(self._root))
 
-    def sweep(self) -> None:
+    def remove_stale_data(self) -> None:
         """Removes the data folders that the manifest does not name, and nothing else."""
         current = None
         if MANIFEST in self._entries():
             try:
                 current = json.loads(self._files.cat_file(f"{self._root}/{MANIFEST}"))["data"]
             except (ValueError, KeyError, TypeError):
-                return  # There is no telling which one is wanted.
+                return  # An unreadable manifest does not say which data folder to keep.
         for name in self._entries():
             if _DATA_FOLDER.fullmatch(name) and name != current:
                 with suppress(OSError):  # What is left is harmless, and is tried again next time.
@@ -99,10 +99,10 @@ class Output:
 
 @contextmanager
 def _revocable_path(folder: Path) -> Iterator[Path]:
-    """A link to the folder, which leads nowhere once the block has failed.
+    """Yields a symlink to the folder, which is pointed at /dev/null if the block fails.
 
-    When a save fails, TensorStore's other writes go on, and Orbax has no way to wait for them. By
-    the folder's own path, they would put files back while it is being removed.
+    When a save fails, TensorStore's other writes go on, and Orbax has no way to wait for them. If
+    they used the folder's own path, they would put files back while it is being removed.
     """
     scratch = Path(tempfile.mkdtemp(prefix="jetllama-"))
     link = scratch / "data"

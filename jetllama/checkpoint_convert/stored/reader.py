@@ -3,10 +3,10 @@
 from jetllama.checkpoint_convert.checkpoint import (
     Checkpoint,
     Index,
-    commonest_float_type,
-    interpreting,
+    most_common_float_type,
+    parsing,
 )
-from jetllama.checkpoint_convert.stored.arrays import ORDER, Groups, array_name
+from jetllama.checkpoint_convert.stored.arrays import ORDER, OrbaxGroups, array_name
 from jetllama.checkpoint_convert.stored.digests import VerifiedArray, digest
 from jetllama.checkpoint_convert.stored.manifest import FORMAT_VERSION, MANIFEST, Manifest
 from jetllama.checkpoint_convert.stored.reader_version_1 import Version1Checkpoint
@@ -19,7 +19,7 @@ from jetllama.util.files import Folder
 
 def open_stored(folder: Folder) -> Checkpoint:
     content, location = folder.json(MANIFEST), f"{folder.location}/{MANIFEST}"
-    with interpreting(location):
+    with parsing(location):
         version = content["format_version"]
         if version > FORMAT_VERSION:
             raise ConfigError(
@@ -40,9 +40,9 @@ class StoredCheckpoint(Checkpoint):
         self.origin = manifest.converted_from
         self.side_files = folder.child(manifest.data)
         self._tensors = manifest.tensors
-        self._groups = Groups(self.side_files.location)
+        self._groups = OrbaxGroups(self.side_files.location)
         self._check_tensors()
-        self.dtype = commonest_float_type(
+        self.dtype = most_common_float_type(
             (array.dtype, array.shape)
             for entry in manifest.tensors.values()
             for array in entry.arrays.values()
@@ -56,7 +56,7 @@ class StoredCheckpoint(Checkpoint):
                 )
 
     def _check_tensors(self) -> None:
-        """They must be just those that this release's family declares, in schemes that it knows."""
+        """Checks that the tensors are exactly those that the family declares, in known schemes."""
         stored = {name: entry.shape for name, entry in self._tensors.items()}
         expected = {name: self.config.shape(name) for name in self.config.tensors}
         for name in sorted({*stored, *expected}):

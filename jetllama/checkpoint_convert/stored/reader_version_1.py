@@ -1,6 +1,6 @@
 """Checkpoints in format version 1, which are all Llamas and have no checksums.
 
-What this file takes the format to mean must never change. tests/released has samples of it.
+This file's reading of the format must never change. tests/released has samples of it.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index, float_type
-from jetllama.checkpoint_convert.stored.arrays import PARTS, Groups, array_name
+from jetllama.checkpoint_convert.stored.arrays import PARTS, OrbaxGroups, array_name
 from jetllama.errors import ConfigError
 from jetllama.models.config import ModelConfig
 from jetllama.models.families.llama import LLAMA
@@ -39,7 +39,7 @@ class Version1Checkpoint(Checkpoint):
             raise ConfigError(f"{folder.location} is stored as {self.scheme}, which is no scheme")
         self.origin = manifest["converted_from"]
         self.side_files = folder.child(manifest["data"])
-        self._groups = Groups(self.side_files.location)
+        self._groups = OrbaxGroups(self.side_files.location)
         self._group_of = {name: manifest["groups"][name] for name in self.config.tensors}
 
     def open_weights(self) -> None:

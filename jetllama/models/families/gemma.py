@@ -1,4 +1,4 @@
-"""Gemma 1: Llama, with GELU, a scaled embedding, and norms whose gains are stored less one."""
+"""Gemma 1: Llama, with GELU, a scaled embedding, and norms that multiply by 1 + gain."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,8 +6,8 @@ from typing import Any
 
 from jetllama.models.config import Family, ModelConfig, Settings
 from jetllama.models.config_json import (
+    check_supported,
     parse_activation,
-    refuse_unless,
 )
 from jetllama.models.decoder import Decoder, Layer
 from jetllama.models.families import llama
@@ -28,7 +28,7 @@ class GemmaSettings(Settings):
 def build_norm(
     config: ModelConfig, weights: Weights, name: str, label: str, over: Axis = Axis.EMBED
 ) -> RMSNorm:
-    return weights.rms_norm(name, label, config.norm_epsilon, over).replace(gain_is_less_one=True)
+    return weights.rms_norm(name, label, config.norm_epsilon, over).replace(add_unit_offset=True)
 
 
 def build_decoder(
@@ -37,7 +37,7 @@ def build_decoder(
     decoder = llama.build_decoder(config, weights, layer)
     return decoder.replace(
         embedding=decoder.embedding.replace(scale=config.embed**0.5),
-        head=decoder.head.replace(norm=decoder.head.norm.replace(gain_is_less_one=True)),
+        head=decoder.head.replace(norm=decoder.head.norm.replace(add_unit_offset=True)),
     )
 
 
@@ -54,11 +54,11 @@ def _layer(config: ModelConfig, weights: Weights, _: int) -> Layer:
 
 def _parse_config(raw: dict[str, Any]) -> ModelConfig:
     raw = DEFAULTS | {"num_key_value_heads": 16} | raw
-    refuse_unless(raw, use_bidirectional_attention=False)
+    check_supported(raw, use_bidirectional_attention=False)
     activation = parse_activation(raw, "hidden_act", default="gelu")
-    if activation == "gelu":  # Google's configs say so, and mean its approximation.
+    if activation == "gelu":  # Google's configs say "gelu", but mean the tanh approximation.
         activation = "gelu_tanh"
-    return llama.parse_shape(raw, GEMMA, GemmaSettings.among(raw, activation=activation))
+    return llama.parse_shape(raw, GEMMA, GemmaSettings.from_config(raw, activation=activation))
 
 
 GEMMA = Family(

@@ -1,4 +1,4 @@
-"""Gemma 2: Gemma, with a norm after each block, capped scores, and a window in every other layer."""
+"""Gemma 2: Gemma, with a norm after each block, soft caps, and a window in every other layer."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,9 +13,9 @@ from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.models.config import Family, ModelConfig
 from jetllama.models.config_json import (
+    check_supported,
     parse_activation,
     parse_windows,
-    refuse_unless,
 )
 from jetllama.models.decoder import Decoder, Layer
 from jetllama.models.families import gemma, llama
@@ -31,7 +31,7 @@ _CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 
 
 class Gemma2Settings(gemma.GemmaSettings):
-    query_pre_attn_scalar: pydantic.PositiveFloat = 256  # Scores are divided by its root.
+    query_pre_attn_scalar: pydantic.PositiveFloat = 256  # Attention scores are divided by its root.
     attn_logit_softcapping: pydantic.PositiveFloat | None = None
     final_logit_softcapping: pydantic.PositiveFloat | None = None
 
@@ -49,8 +49,8 @@ class Gemma2Layer(struct.PyTreeNode):
     ) -> tuple[jax.Array, Pages]:
         attended, pages = self.attention(ops, self.attention_norm(ops, x), rotation, pages, batch)
         x += self.after_attention_norm(ops, attended)
-        fed = self.mlp(ops, self.mlp_norm(ops, x), batch.live)
-        return x + self.after_mlp_norm(ops, fed), pages
+        mlp_output = self.mlp(ops, self.mlp_norm(ops, x), batch.live)
+        return x + self.after_mlp_norm(ops, mlp_output), pages
 
 
 def build_layer(config: ModelConfig, weights: Weights, index: int) -> Gemma2Layer:
@@ -81,9 +81,9 @@ def build_decoder(
 
 def _parse_config(raw: dict[str, Any]) -> ModelConfig:
     raw = DEFAULTS | _CAPS | raw
-    refuse_unless(raw, use_bidirectional_attention=False)
+    check_supported(raw, use_bidirectional_attention=False)
     activation = parse_activation(raw, "hidden_activation", default="gelu_pytorch_tanh")
-    config = llama.parse_shape(raw, GEMMA2, Gemma2Settings.among(raw, activation=activation))
+    config = llama.parse_shape(raw, GEMMA2, Gemma2Settings.from_config(raw, activation=activation))
     sliding = [index % 2 == 0 for index in range(config.layers)]
     return replace(config, windows=parse_windows(raw, sliding))
 

@@ -1,6 +1,6 @@
-"""Gemma 3's text model: Gemma 2, with a norm on each query and key, and a window in five layers of six.
+"""Gemma 3's text model: Gemma 2, with QK norms, and a sliding window in five layers of six.
 
-The layers with a window have a RoPE of their own. A multimodal checkpoint's vision tower is left out.
+The layers with a window have their own RoPE. A multimodal checkpoint's vision tower is ignored.
 """
 
 from dataclasses import replace
@@ -9,11 +9,11 @@ from typing import Any
 
 from jetllama.models.config import Family, ModelConfig
 from jetllama.models.config_json import (
+    check_supported,
     parse_activation,
     parse_rope,
     parse_windows,
-    refuse_unless,
-    size_of,
+    read_size,
 )
 from jetllama.models.decoder import Decoder, Layer
 from jetllama.models.families import gemma, gemma2, llama
@@ -42,7 +42,7 @@ def _layer(config: ModelConfig, weights: Weights, index: int) -> Layer:
     layer = gemma2.build_layer(config, weights, index)
     norm = partial(gemma.build_norm, config, weights, over=Axis.HEAD_DIM)
     norms = norm("query_norm", "self_attn.q_norm"), norm("key_norm", "self_attn.k_norm")
-    return layer.replace(attention=layer.attention.replace(head_norms=norms))
+    return layer.replace(attention=layer.attention.replace(qk_norms=norms))
 
 
 def _build(config: ModelConfig, weights: Weights) -> Decoder:
@@ -52,24 +52,24 @@ def _build(config: ModelConfig, weights: Weights) -> Decoder:
 
 def _parse_text(raw: dict[str, Any]) -> ModelConfig:
     raw = _DEFAULTS | raw
-    refuse_unless(raw, use_bidirectional_attention=False)
+    check_supported(raw, use_bidirectional_attention=False)
     by_layer_type = raw.get("rope_parameters") or {}
     local = {
         "rope_theta": raw["rope_local_base_freq"],
         "rope_parameters": by_layer_type.get("sliding_attention"),
     }
-    settings = Gemma3Settings.among(
+    settings = Gemma3Settings.from_config(
         raw,
         activation=parse_activation(raw, "hidden_activation", default="gelu_pytorch_tanh"),
         local_rope=parse_rope(local),
     )
     raw |= {"rope_parameters": by_layer_type.get("full_attention")}
     config = llama.parse_shape(raw, GEMMA3_TEXT, settings)
-    every = size_of(raw, "sliding_window_pattern", default=6)
+    every = read_size(raw, "sliding_window_pattern", default=6)
     return replace(
         config,
         windows=parse_windows(raw, [(index + 1) % every != 0 for index in range(config.layers)]),
-        max_length=size_of(raw, "max_position_embeddings"),  # It counts RoPE's stretch already.
+        max_length=read_size(raw, "max_position_embeddings"),  # It already includes RoPE's scaling.
     )
 
 
@@ -83,7 +83,7 @@ GEMMA3 = Family(
     _parse_multimodal,
     _build,
     Gemma3Settings,
-    other_prefixes=(("language_model.", ""), ("model.language_model.", "model.")),
-    unneeded=r"(model\.)?(vision_tower|multi_modal_projector)\..*",
+    prefix_aliases=(("language_model.", ""), ("model.language_model.", "model.")),
+    ignored_labels=r"(model\.)?(vision_tower|multi_modal_projector)\..*",
     overflows_float16=True,
 )

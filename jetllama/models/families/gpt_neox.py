@@ -1,4 +1,4 @@
-"""GPT-NeoX, which Pythia and Dolly are: attention and the MLP side by side, and RoPE on part of a head."""
+"""GPT-NeoX, as in Pythia and Dolly: attention and the MLP in parallel, and partial RoPE."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,11 +10,11 @@ from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.models.config import Family, ModelConfig, Settings
 from jetllama.models.config_json import (
-    longest_sequence,
     parse_activation,
     parse_rope,
+    read_size,
     rope_settings,
-    size_of,
+    scaled_max_length,
 )
 from jetllama.models.decoder import Decoder
 from jetllama.models.layers import (
@@ -23,7 +23,7 @@ from jetllama.models.layers import (
     LayerNorm,
     UngatedFeedForward,
 )
-from jetllama.models.rope import head_order
+from jetllama.models.rope import rope_channel_order
 from jetllama.models.tensors import Axis, View
 from jetllama.models.weights import Projection, Weights
 
@@ -50,20 +50,20 @@ class NeoXLayer(struct.PyTreeNode):
 
 
 def _build_attention(config: ModelConfig, weights: Weights) -> Attention:
-    """One tensor has the first head's query, key and value, then the second head's, and so on."""
+    """The fused QKV tensor has the first head's query, key and value, then the second head's."""
     size = config.head_dim
     bias = config.settings.attention_bias
-    paired = head_order(size, config.rope.turned or 0, interleaved=False)
+    paired = rope_channel_order(size, config.rope.turned or 0, interleaved=False)
 
-    def part(name: str, outputs: Axis, place: int, order: tuple[int, ...]) -> Projection:
-        view = View(3 * config.embed, first=place * size, order=order, stride=3 * size)
+    def projection(name: str, outputs: Axis, qkv_index: int, order: tuple[int, ...]) -> Projection:
+        view = View(3 * config.embed, first=qkv_index * size, order=order, stride=3 * size)
         return Projection(name, "attention.query_key_value", outputs, view)
 
     return Attention(
         qkv=weights.linear(
-            part("query", Axis.HEADS, 0, paired),
-            part("key", Axis.KV_HEADS, 1, paired),
-            part("value", Axis.KV_HEADS, 2, tuple(range(size))),
+            projection("query", Axis.HEADS, 0, paired),
+            projection("key", Axis.KV_HEADS, 1, paired),
+            projection("value", Axis.KV_HEADS, 2, tuple(range(size))),
             bias=bias,
         ),
         output=weights.linear(
@@ -97,7 +97,7 @@ def _build(config: ModelConfig, weights: Weights) -> Decoder:
         projection = weights.linear(Projection("head", "embed_out", Axis.VOCAB))
     norm = weights.layer_norm("final_norm", "gpt_neox.final_layer_norm", config.norm_epsilon)
     layers = tuple(
-        _build_layer(config, weights.of_layer(index, "gpt_neox.layers"))
+        _build_layer(config, weights.for_layer(index, "gpt_neox.layers"))
         for index in range(config.layers)
     )
     return Decoder(embedding, layers, Head(norm, projection), config.rope, config.head_dim)
@@ -109,22 +109,24 @@ def _parse_config(raw: dict[str, Any]) -> ModelConfig:
         "partial_rotary_factor": raw.get("rotary_pct", 0.25),
     }
     raw = older | raw
-    embed = size_of(raw, "hidden_size")
-    heads = size_of(raw, "num_attention_heads")
+    embed = read_size(raw, "hidden_size")
+    heads = read_size(raw, "num_attention_heads")
     head_dim = embed // heads
-    turned = int(head_dim * rope_settings(raw)["partial_rotary_factor"])
-    rope = replace(parse_rope(raw), turned=turned)
+    rotary_dim = int(head_dim * rope_settings(raw)["partial_rotary_factor"])
+    rope = replace(parse_rope(raw), turned=rotary_dim)
     return ModelConfig(
         family=GPT_NEOX,
-        settings=NeoXSettings.among(raw, activation=parse_activation(raw, "hidden_act", "gelu")),
-        layers=size_of(raw, "num_hidden_layers"),
+        settings=NeoXSettings.from_config(
+            raw, activation=parse_activation(raw, "hidden_act", "gelu")
+        ),
+        layers=read_size(raw, "num_hidden_layers"),
         embed=embed,
-        mlp=size_of(raw, "intermediate_size"),
+        mlp=read_size(raw, "intermediate_size"),
         heads=heads,
         kv_heads=heads,
         head_dim=head_dim,
-        vocab=size_of(raw, "vocab_size"),
-        max_length=longest_sequence(size_of(raw, "max_position_embeddings", default=2048), rope),
+        vocab=read_size(raw, "vocab_size"),
+        max_length=scaled_max_length(read_size(raw, "max_position_embeddings", default=2048), rope),
         rope=rope,
         norm_epsilon=float(raw.get("layer_norm_eps", 1e-5)),
         tied=bool(raw.get("tie_word_embeddings")),
@@ -136,7 +138,7 @@ GPT_NEOX = Family(
     _parse_config,
     _build,
     NeoXSettings,
-    other_prefixes=(("lm_head.", "embed_out."),),
-    unneeded=r".*\.attention\.(masked_)?bias",  # The causal mask.
+    prefix_aliases=(("lm_head.", "embed_out."),),
+    ignored_labels=r".*\.attention\.(masked_)?bias",  # The causal mask.
     too_fine_for_bfloat16=True,
 )

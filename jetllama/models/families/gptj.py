@@ -1,4 +1,4 @@
-"""GPT-J: attention and the MLP side by side after one norm, and RoPE on neighbouring channels."""
+"""GPT-J: attention and the MLP in parallel after one norm, and interleaved RoPE."""
 
 from typing import Any
 
@@ -9,9 +9,9 @@ from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.models.config import Family, ModelConfig, Settings
 from jetllama.models.config_json import (
+    check_supported,
     parse_activation,
-    refuse_unless,
-    size_of,
+    read_size,
 )
 from jetllama.models.decoder import Decoder
 from jetllama.models.layers import (
@@ -20,7 +20,7 @@ from jetllama.models.layers import (
     LayerNorm,
     UngatedFeedForward,
 )
-from jetllama.models.rope import Rope, head_order
+from jetllama.models.rope import Rope, rope_channel_order
 from jetllama.models.tensors import Axis, View
 from jetllama.models.weights import Projection, Weights
 
@@ -43,7 +43,7 @@ class GptJLayer(struct.PyTreeNode):
 
 
 def _build_layer(config: ModelConfig, weights: Weights) -> GptJLayer:
-    order = head_order(config.head_dim, config.rope.turned or 0, interleaved=True)
+    order = rope_channel_order(config.head_dim, config.rope.turned or 0, interleaved=True)
     paired = View(config.embed, order=order, stride=config.head_dim)
     return GptJLayer(
         weights.layer_norm("attention_norm", "ln_1", config.norm_epsilon),
@@ -74,28 +74,28 @@ def _build(config: ModelConfig, weights: Weights) -> Decoder:
         weights.linear(Projection("head", "lm_head", Axis.VOCAB), bias=True),
     )
     layers = tuple(
-        _build_layer(config, weights.of_layer(index, "transformer.h"))
+        _build_layer(config, weights.for_layer(index, "transformer.h"))
         for index in range(config.layers)
     )
     return Decoder(embedding, layers, head, config.rope, config.head_dim)
 
 
 def _parse_config(raw: dict[str, Any]) -> ModelConfig:
-    refuse_unless(raw, tie_word_embeddings=False)
-    embed = size_of(raw, "n_embd")
-    heads = size_of(raw, "n_head")
+    check_supported(raw, tie_word_embeddings=False)
+    embed = read_size(raw, "n_embd")
+    heads = read_size(raw, "n_head")
     return ModelConfig(
         family=GPTJ,
         settings=GptJSettings(activation=parse_activation(raw, "activation_function", "gelu_new")),
-        layers=size_of(raw, "n_layer"),
+        layers=read_size(raw, "n_layer"),
         embed=embed,
-        mlp=size_of(raw, "n_inner", default=4 * embed),
+        mlp=read_size(raw, "n_inner", default=4 * embed),
         heads=heads,
         kv_heads=heads,
         head_dim=embed // heads,
-        vocab=size_of(raw, "vocab_size"),
-        max_length=size_of(raw, "n_positions", default=2048),
-        rope=Rope(turned=size_of(raw, "rotary_dim", default=64)),
+        vocab=read_size(raw, "vocab_size"),
+        max_length=read_size(raw, "n_positions", default=2048),
+        rope=Rope(turned=read_size(raw, "rotary_dim", default=64)),
         norm_epsilon=float(raw.get("layer_norm_epsilon", 1e-5)),
     )
 
@@ -105,5 +105,5 @@ GPTJ = Family(
     _parse_config,
     _build,
     GptJSettings,
-    unneeded=r".*\.attn\.(masked_)?bias",  # The causal mask.
+    ignored_labels=r".*\.attn\.(masked_)?bias",  # The causal mask.
 )

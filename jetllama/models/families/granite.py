@@ -17,8 +17,8 @@ from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.models.config import Experts, Family, ModelConfig
 from jetllama.models.config_json import (
-    refuse_unless,
-    size_of,
+    check_supported,
+    read_size,
 )
 from jetllama.models.decoder import Decoder, Layer
 from jetllama.models.experts import MixtureOfExperts
@@ -35,9 +35,9 @@ from jetllama.models.weights import Projection, Weights
 
 class GraniteSettings(llama.LlamaSettings):
     embedding_multiplier: float = 1.0
-    attention_multiplier: float = 1.0  # In place of 1 / sqrt(D).
+    attention_multiplier: float = 1.0  # Scales attention scores, in place of 1 / sqrt(D).
     residual_multiplier: float = 1.0
-    logits_scaling: pydantic.PositiveFloat = 1.0  # They are divided by it.
+    logits_scaling: pydantic.PositiveFloat = 1.0  # The logits are divided by it.
 
 
 class GraniteLayer(llama.LlamaLayer):
@@ -48,8 +48,8 @@ class GraniteLayer(llama.LlamaLayer):
     ) -> tuple[jax.Array, Pages]:
         attended, pages = self.attention(ops, self.attention_norm(ops, x), rotation, pages, batch)
         x += scaled(attended, self.multiplier)
-        fed = self.mlp(ops, self.mlp_norm(ops, x), batch.live)
-        return x + scaled(fed, self.multiplier), pages
+        mlp_output = self.mlp(ops, self.mlp_norm(ops, x), batch.live)
+        return x + scaled(mlp_output, self.multiplier), pages
 
 
 def _plain_mlp(config: ModelConfig, weights: Weights) -> Mlp:
@@ -57,7 +57,7 @@ def _plain_mlp(config: ModelConfig, weights: Weights) -> Mlp:
 
 
 def _fused_mlp(config: ModelConfig, weights: Weights) -> Mlp:
-    """Granite 4.0's, whose gate and up are the halves of one tensor."""
+    """Builds Granite 4.0's MLP, whose gate and up projections are the halves of one tensor."""
     width = config.mlp
     return FeedForward(
         gate_and_up=weights.linear(
@@ -71,7 +71,7 @@ def _fused_mlp(config: ModelConfig, weights: Weights) -> Mlp:
 
 
 def _experts(config: ModelConfig, weights: Weights) -> Mlp:
-    """One tensor has the gate and up of every expert, and another has every down."""
+    """Builds the experts. One tensor has all their gate and up projections, another all downs."""
     assert config.experts is not None
     count, width = config.experts.count, config.experts.mlp
 
@@ -121,8 +121,8 @@ def _build(
 
 
 def _parse(raw: dict[str, Any], family: Family) -> ModelConfig:
-    refuse_unless(raw, hidden_act="silu")
-    return llama.parse_shape(raw, family, GraniteSettings.among(raw))
+    check_supported(raw, hidden_act="silu")
+    return llama.parse_shape(raw, family, GraniteSettings.from_config(raw))
 
 
 def _parse_dense(raw: dict[str, Any]) -> ModelConfig:
@@ -131,8 +131,8 @@ def _parse_dense(raw: dict[str, Any]) -> ModelConfig:
 
 def _parse_mixture(raw: dict[str, Any]) -> ModelConfig:
     config = _parse(raw, GRANITE_MOE)
-    count = size_of(raw, "num_local_experts", default=8)
-    chosen = size_of(raw, "num_experts_per_tok", default=2)
+    count = read_size(raw, "num_local_experts", default=8)
+    chosen = read_size(raw, "num_experts_per_tok", default=2)
     return replace(config, experts=Experts(count, chosen, config.mlp))
 
 
@@ -142,11 +142,11 @@ def _parse_4_0(raw: dict[str, Any]) -> ModelConfig:
             "unsupported architecture: `layer_types` in config.json has Mamba layers; jetllama runs "
             "the Granite 4.0 sizes without an H in their names"
         )
-    refuse_unless({"num_local_experts": 8} | raw, num_local_experts=0)
+    check_supported({"num_local_experts": 8} | raw, num_local_experts=0)
     config = _parse(raw, GRANITE_4_0)
     return replace(
         config,
-        mlp=size_of(raw, "shared_intermediate_size", default=1024),
+        mlp=read_size(raw, "shared_intermediate_size", default=1024),
         rope=config.rope if raw.get("position_embedding_type") == "rope" else NO_ROPE,
     )
 

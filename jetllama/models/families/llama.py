@@ -10,11 +10,11 @@ from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.models.config import Family, ModelConfig, Settings
 from jetllama.models.config_json import (
-    longest_sequence,
+    check_supported,
     parse_rope,
-    refuse_unless,
+    read_size,
     rope_settings,
-    size_of,
+    scaled_max_length,
 )
 from jetllama.models.decoder import Decoder, Layer
 from jetllama.models.layers import Attention, FeedForward, Head, Mlp, RMSNorm
@@ -84,7 +84,7 @@ def build_layer(
 def build_decoder(
     config: ModelConfig, weights: Weights, layer: Callable[[ModelConfig, Weights, int], Layer]
 ) -> Decoder:
-    """`layer` builds the layer of the number that it is given."""
+    """Builds Llama's embedding and head around layers that `layer` builds from their index."""
     embedding = weights.embedding("embedding", "model.embed_tokens")
     if config.tied:
         projection = embedding.transposed()
@@ -92,7 +92,7 @@ def build_decoder(
         projection = weights.linear(Projection("head", "lm_head", Axis.VOCAB))
     head = Head(weights.rms_norm("final_norm", "model.norm", config.norm_epsilon), projection)
     layers = tuple(
-        layer(config, weights.of_layer(index, "model.layers"), index)
+        layer(config, weights.for_layer(index, "model.layers"), index)
         for index in range(config.layers)
     )
     return Decoder(embedding, layers, head, config.rope, config.head_dim)
@@ -107,22 +107,22 @@ def llama_layer(config: ModelConfig, weights: Weights, index: int) -> LlamaLayer
 
 
 def parse_shape(raw: dict[str, Any], family: Family, settings: Settings) -> ModelConfig:
-    """The keys of config.json that Llama's relatives share with it."""
-    refuse_unless(rope_settings(raw), partial_rotary_factor=1)
-    embed = size_of(raw, "hidden_size")
-    heads = size_of(raw, "num_attention_heads")
+    """Reads the keys of config.json that Llama's relatives share with it."""
+    check_supported(rope_settings(raw), partial_rotary_factor=1)
+    embed = read_size(raw, "hidden_size")
+    heads = read_size(raw, "num_attention_heads")
     rope = parse_rope(raw)
     return ModelConfig(
         family=family,
         settings=settings,
-        layers=size_of(raw, "num_hidden_layers"),
+        layers=read_size(raw, "num_hidden_layers"),
         embed=embed,
-        mlp=size_of(raw, "intermediate_size"),
+        mlp=read_size(raw, "intermediate_size"),
         heads=heads,
-        kv_heads=size_of(raw, "num_key_value_heads", default=heads),
-        head_dim=size_of(raw, "head_dim", default=embed // heads),
-        vocab=size_of(raw, "vocab_size"),
-        max_length=longest_sequence(size_of(raw, "max_position_embeddings", default=2048), rope),
+        kv_heads=read_size(raw, "num_key_value_heads", default=heads),
+        head_dim=read_size(raw, "head_dim", default=embed // heads),
+        vocab=read_size(raw, "vocab_size"),
+        max_length=scaled_max_length(read_size(raw, "max_position_embeddings", default=2048), rope),
         rope=rope,
         norm_epsilon=float(raw.get("rms_norm_eps", 1e-6)),
         tied=bool(raw.get("tie_word_embeddings")),
@@ -130,8 +130,8 @@ def parse_shape(raw: dict[str, Any], family: Family, settings: Settings) -> Mode
 
 
 def _parse_config(raw: dict[str, Any]) -> ModelConfig:
-    refuse_unless(raw, hidden_act="silu")
-    return parse_shape(raw, LLAMA, LlamaSettings.among(raw))
+    check_supported(raw, hidden_act="silu")
+    return parse_shape(raw, LLAMA, LlamaSettings.from_config(raw))
 
 
 def _build(config: ModelConfig, weights: Weights) -> Decoder:

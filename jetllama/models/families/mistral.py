@@ -5,8 +5,8 @@ from typing import Any
 
 from jetllama.models.config import Family, ModelConfig
 from jetllama.models.config_json import (
+    check_supported,
     parse_windows,
-    refuse_unless,
 )
 from jetllama.models.families import llama
 
@@ -15,7 +15,7 @@ _DEFAULTS = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "slidi
 
 def _parse_config(raw: dict[str, Any]) -> ModelConfig:
     raw = _DEFAULTS | raw
-    refuse_unless(raw, hidden_act="silu")
+    check_supported(raw, hidden_act="silu")
     config = llama.parse_shape(raw, MISTRAL, llama.LlamaSettings())
     return replace(config, windows=parse_windows(raw, [True] * config.layers))
 

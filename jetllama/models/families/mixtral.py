@@ -6,9 +6,9 @@ from typing import Any
 
 from jetllama.models.config import Experts, Family, ModelConfig, Settings
 from jetllama.models.config_json import (
+    check_supported,
     parse_windows,
-    refuse_unless,
-    size_of,
+    read_size,
 )
 from jetllama.models.decoder import Layer
 from jetllama.models.experts import MixtureOfExperts
@@ -27,20 +27,23 @@ _DEFAULTS = {
 
 
 def _build_experts(experts: Experts, weights: Weights) -> MixtureOfExperts:
-    def of(expert: int, name: str, label: str, outputs: Axis) -> Projection:
+    def projection(expert: int, name: str, label: str, outputs: Axis) -> Projection:
         return Projection(f"{name}_{expert}", f"block_sparse_moe.experts.{expert}.{label}", outputs)
 
-    numbers = range(experts.count)
+    indices = range(experts.count)
     return MixtureOfExperts(
         router=weights.linear(Projection("router", "block_sparse_moe.gate", Axis.EXPERTS)),
         gate_and_up=weights.experts(
             [
-                [of(n, "gate", "w1", Axis.EXPERT_MLP), of(n, "up", "w3", Axis.EXPERT_MLP)]
-                for n in numbers
+                [
+                    projection(n, "gate", "w1", Axis.EXPERT_MLP),
+                    projection(n, "up", "w3", Axis.EXPERT_MLP),
+                ]
+                for n in indices
             ]
         ),
         down=weights.experts(
-            [[of(n, "down", "w2", Axis.EMBED)] for n in numbers], inputs=Axis.EXPERT_MLP
+            [[projection(n, "down", "w2", Axis.EMBED)] for n in indices], inputs=Axis.EXPERT_MLP
         ),
         chosen=experts.chosen,
     )
@@ -55,10 +58,10 @@ def _layer(config: ModelConfig, weights: Weights, index: int) -> Layer:
 
 def _parse_config(raw: dict[str, Any]) -> ModelConfig:
     raw = _DEFAULTS | raw
-    refuse_unless(raw, hidden_act="silu")
+    check_supported(raw, hidden_act="silu")
     config = llama.parse_shape(raw, MIXTRAL, Settings())
     experts = Experts(
-        size_of(raw, "num_local_experts"), size_of(raw, "num_experts_per_tok"), config.mlp
+        read_size(raw, "num_local_experts"), read_size(raw, "num_experts_per_tok"), config.mlp
     )
     return replace(config, experts=experts, windows=parse_windows(raw, [True] * config.layers))
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from jetllama.models.config import Family, ModelConfig, Settings
 from jetllama.models.config_json import (
+    check_supported,
     parse_activation,
-    refuse_unless,
-    size_of,
+    read_size,
 )
 from jetllama.models.decoder import Decoder
 from jetllama.models.families.gpt_neox import NeoXLayer
@@ -20,7 +20,7 @@ from jetllama.models.rope import NO_ROPE
 from jetllama.models.tensors import Axis, View
 from jetllama.models.weights import Projection, Weights
 
-_UNUSED_POSITIONS = 2  # At the start of the table.
+_UNUSED_POSITIONS = 2  # Rows at the start of the position table that OPT never reads.
 
 
 class OptSettings(Settings):
@@ -65,7 +65,7 @@ def _build(config: ModelConfig, weights: Weights) -> Decoder:
         projection = weights.linear(Projection("head", "lm_head", Axis.VOCAB))
     norm = weights.layer_norm("final_norm", "model.decoder.final_layer_norm", config.norm_epsilon)
     layers = tuple(
-        _build_layer(config, weights.of_layer(index, "model.decoder.layers"))
+        _build_layer(config, weights.for_layer(index, "model.decoder.layers"))
         for index in range(config.layers)
     )
     head = Head(norm, projection)
@@ -73,9 +73,9 @@ def _build(config: ModelConfig, weights: Weights) -> Decoder:
 
 
 def _parse_config(raw: dict[str, Any]) -> ModelConfig:
-    embed = size_of(raw, "hidden_size")
-    heads = size_of(raw, "num_attention_heads")
-    refuse_unless(
+    embed = read_size(raw, "hidden_size")
+    heads = read_size(raw, "num_attention_heads")
+    check_supported(
         raw,
         word_embed_proj_dim=embed,
         do_layer_norm_before=True,
@@ -85,20 +85,20 @@ def _parse_config(raw: dict[str, Any]) -> ModelConfig:
     activation = parse_activation(raw, "activation_function", default="relu")
     return ModelConfig(
         family=OPT,
-        settings=OptSettings.among(raw, activation=activation),
-        layers=size_of(raw, "num_hidden_layers"),
+        settings=OptSettings.from_config(raw, activation=activation),
+        layers=read_size(raw, "num_hidden_layers"),
         embed=embed,
-        mlp=size_of(raw, "ffn_dim"),
+        mlp=read_size(raw, "ffn_dim"),
         heads=heads,
         kv_heads=heads,
         head_dim=embed // heads,
-        vocab=size_of(raw, "vocab_size"),
-        max_length=size_of(raw, "max_position_embeddings", default=2048),
+        vocab=read_size(raw, "vocab_size"),
+        max_length=read_size(raw, "max_position_embeddings", default=2048),
         rope=NO_ROPE,
         tied=bool(raw.get("tie_word_embeddings", True)),
     )
 
 
 OPT = Family(
-    "opt", _parse_config, _build, OptSettings, other_prefixes=(("decoder.", "model.decoder."),)
+    "opt", _parse_config, _build, OptSettings, prefix_aliases=(("decoder.", "model.decoder."),)
 )

@@ -6,8 +6,8 @@ from typing import Any
 
 from jetllama.models.config import Family, ModelConfig, Settings
 from jetllama.models.config_json import (
+    check_supported,
     parse_windows,
-    refuse_unless,
 )
 from jetllama.models.decoder import Layer
 from jetllama.models.families import llama
@@ -17,7 +17,7 @@ DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_windo
 
 
 def with_windows(config: ModelConfig, raw: dict[str, Any]) -> ModelConfig:
-    """A Qwen's config has a window whether or not it is used. If it is, the first layers lack it."""
+    """Sets the windows if `use_sliding_window` is on. The first `max_window_layers` have none."""
     if not raw.get("use_sliding_window"):
         return config
     sliding = [index >= raw["max_window_layers"] for index in range(config.layers)]
@@ -32,7 +32,7 @@ def _layer(config: ModelConfig, weights: Weights, index: int) -> Layer:
 
 def _parse_config(raw: dict[str, Any]) -> ModelConfig:
     raw = DEFAULTS | raw
-    refuse_unless(raw, hidden_act="silu", dual_chunk_attention_config=None)
+    check_supported(raw, hidden_act="silu", dual_chunk_attention_config=None)
     return with_windows(llama.parse_shape(raw, QWEN2, Settings()), raw)
 
 

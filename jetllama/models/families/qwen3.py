@@ -1,4 +1,4 @@
-"""Qwen3: Llama, with a norm on each query and key. It comes dense, or with experts."""
+"""Qwen3: Llama, with a norm on each query and key (QK norm). It comes dense, or with experts."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,8 +6,8 @@ from typing import Any
 
 from jetllama.models.config import Experts, Family, ModelConfig, Settings
 from jetllama.models.config_json import (
-    refuse_unless,
-    size_of,
+    check_supported,
+    read_size,
 )
 from jetllama.models.decoder import Layer
 from jetllama.models.experts import MixtureOfExperts
@@ -26,17 +26,20 @@ class Qwen3Settings(Settings):
 
 
 def _build_experts(experts: Experts, weights: Weights, renormalized: bool) -> MixtureOfExperts:
-    def of(expert: int, name: str, outputs: Axis) -> Projection:
+    def projection(expert: int, name: str, outputs: Axis) -> Projection:
         return Projection(f"{name}_{expert}", f"mlp.experts.{expert}.{name}_proj", outputs)
 
-    numbers = range(experts.count)
+    indices = range(experts.count)
     return MixtureOfExperts(
         router=weights.linear(Projection("router", "mlp.gate", Axis.EXPERTS)),
         gate_and_up=weights.experts(
-            [[of(n, "gate", Axis.EXPERT_MLP), of(n, "up", Axis.EXPERT_MLP)] for n in numbers]
+            [
+                [projection(n, "gate", Axis.EXPERT_MLP), projection(n, "up", Axis.EXPERT_MLP)]
+                for n in indices
+            ]
         ),
         down=weights.experts(
-            [[of(n, "down", Axis.EMBED)] for n in numbers], inputs=Axis.EXPERT_MLP
+            [[projection(n, "down", Axis.EMBED)] for n in indices], inputs=Axis.EXPERT_MLP
         ),
         chosen=experts.chosen,
         renormalized=renormalized,
@@ -48,7 +51,7 @@ def _layer(config: ModelConfig, weights: Weights, index: int) -> Layer:
     bias = settings.attention_bias
     norm = partial(weights.rms_norm, epsilon=config.norm_epsilon, over=Axis.HEAD_DIM)
     attention = llama.build_attention(weights, bias=bias, output_bias=bias).replace(
-        head_norms=(norm("query_norm", "self_attn.q_norm"), norm("key_norm", "self_attn.k_norm")),
+        qk_norms=(norm("query_norm", "self_attn.q_norm"), norm("key_norm", "self_attn.k_norm")),
         window=config.window(index),
     )
     mlp: Mlp
@@ -61,25 +64,25 @@ def _layer(config: ModelConfig, weights: Weights, index: int) -> Layer:
 
 def _parse_dense(raw: dict[str, Any]) -> ModelConfig:
     raw = qwen2.DEFAULTS | {"head_dim": 128} | raw
-    refuse_unless(raw, hidden_act="silu", dual_chunk_attention_config=None)
-    return qwen2.with_windows(llama.parse_shape(raw, QWEN3, Qwen3Settings.among(raw)), raw)
+    check_supported(raw, hidden_act="silu", dual_chunk_attention_config=None)
+    return qwen2.with_windows(llama.parse_shape(raw, QWEN3, Qwen3Settings.from_config(raw)), raw)
 
 
 def _parse_mixture(raw: dict[str, Any]) -> ModelConfig:
     raw = qwen2.DEFAULTS | {"num_key_value_heads": 4} | raw
-    refuse_unless(raw, hidden_act="silu", dual_chunk_attention_config=None)
-    every = size_of(raw, "decoder_sparse_step", default=1)
+    check_supported(raw, hidden_act="silu", dual_chunk_attention_config=None)
+    every = read_size(raw, "decoder_sparse_step", default=1)
     with_experts = tuple(
         index
-        for index in range(every - 1, size_of(raw, "num_hidden_layers"), every)
+        for index in range(every - 1, read_size(raw, "num_hidden_layers"), every)
         if index not in (raw.get("mlp_only_layers") or ())
     )
     experts = Experts(
-        count=size_of(raw, "num_experts" if "num_experts" in raw else "num_local_experts"),
-        chosen=size_of(raw, "num_experts_per_tok", default=8),
-        mlp=size_of(raw, "moe_intermediate_size"),
+        count=read_size(raw, "num_experts" if "num_experts" in raw else "num_local_experts"),
+        chosen=read_size(raw, "num_experts_per_tok", default=8),
+        mlp=read_size(raw, "moe_intermediate_size"),
     )
-    settings = Qwen3Settings.among(raw, layers_with_experts=with_experts)
+    settings = Qwen3Settings.from_config(raw, layers_with_experts=with_experts)
     config = replace(llama.parse_shape(raw, QWEN3_MOE, settings), experts=experts)
     return qwen2.with_windows(config, raw | {"max_window_layers": 0})
 

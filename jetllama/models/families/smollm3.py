@@ -6,9 +6,9 @@ from typing import Any
 from jetllama.errors import ConfigError
 from jetllama.models.config import Family, ModelConfig
 from jetllama.models.config_json import (
+    check_supported,
     parse_windows,
-    refuse_unless,
-    size_of,
+    read_size,
 )
 from jetllama.models.decoder import Decoder
 from jetllama.models.families import llama
@@ -24,7 +24,7 @@ _DEFAULTS = {
 
 
 class SmolLM3Settings(llama.LlamaSettings):
-    has_rope: tuple[bool, ...]  # For each layer.
+    has_rope: tuple[bool, ...]  # Whether each layer applies RoPE.
 
 
 def _build(config: ModelConfig, weights: Weights) -> Decoder:
@@ -34,14 +34,16 @@ def _build(config: ModelConfig, weights: Weights) -> Decoder:
 
 def _parse_config(raw: dict[str, Any]) -> ModelConfig:
     raw = _DEFAULTS | raw
-    refuse_unless(raw, hidden_act="silu")
-    layers = size_of(raw, "num_hidden_layers")
-    every = size_of(raw, "no_rope_layer_interval", default=4)
+    check_supported(raw, hidden_act="silu")
+    layers = read_size(raw, "num_hidden_layers")
+    every = read_size(raw, "no_rope_layer_interval", default=4)
     # Despite its name, the list has a 1 for each layer that does have RoPE.
     has_rope = raw.get("no_rope_layers") or [(index + 1) % every != 0 for index in range(layers)]
     if len(has_rope) < layers:
         raise ConfigError(f"`no_rope_layers` in config.json is shorter than the {layers} layers")
-    config = llama.parse_shape(raw, SMOLLM3, SmolLM3Settings.among(raw, has_rope=has_rope[:layers]))
+    config = llama.parse_shape(
+        raw, SMOLLM3, SmolLM3Settings.from_config(raw, has_rope=has_rope[:layers])
+    )
     if not raw.get("use_sliding_window"):
         return config
     return replace(config, windows=parse_windows(raw, [not each for each in has_rope[:layers]]))

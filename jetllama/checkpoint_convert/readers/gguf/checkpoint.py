@@ -10,15 +10,15 @@ import numpy as np
 from jetllama.checkpoint_convert.checkpoint import (
     Checkpoint,
     Index,
-    commonest_float_type,
-    interpreting,
+    most_common_float_type,
+    parsing,
 )
-from jetllama.checkpoint_convert.readers.gguf.config import translate
+from jetllama.checkpoint_convert.readers.gguf.config import to_hf_config
 from jetllama.checkpoint_convert.readers.gguf.header import (
     GgufTensor,
     Header,
-    parts_of,
     read_header,
+    split_file_names,
 )
 from jetllama.checkpoint_convert.readers.gguf.vocabulary import TokenizerFolder
 from jetllama.checkpoint_convert.readers.gguf.weights import GgufWeight
@@ -26,14 +26,14 @@ from jetllama.checkpoint_convert.readers.hugging_face import parse_config
 from jetllama.checkpoint_convert.readers.tensor_files import read_view
 from jetllama.checkpoint_convert.readers.unread import check_unread
 from jetllama.errors import ConfigError
-from jetllama.models.rope import head_order
+from jetllama.models.rope import rope_channel_order
 from jetllama.models.tensors import Tensor, View
 from jetllama.quantization.array import Matrix
 from jetllama.quantization.schemes import Format, Formats
 from jetllama.util.files import Folder
 
 logger = logging.getLogger(__name__)
-_LABELS = {  # By our name for a tensor, without its layer.
+_LABELS = {  # GGUF's name for each tensor, by our name without the layer.
     "embedding": "token_embd",
     "head": "output",
     "final_norm": "output_norm",
@@ -51,13 +51,13 @@ _LABELS = {  # By our name for a tensor, without its layer.
     "down": "ffn_down",
     "after_mlp_norm": "post_ffw_norm",
 }
-_FUSED = ("query", "key", "value")  # In this order, in `attn_qkv`.
-_LARGEST_HEAD = 4096  # Tables are made of that size, before any shape is checked.
+_FUSED = ("query", "key", "value")  # Their order in `attn_qkv`.
+_MAX_HEAD_DIM = 4096  # A limit, since tables of head_dim are made before shapes are checked.
 _ROPE_DIVISORS = "rope_freqs.weight"
 
 
-def _read_all_parts(folder: Folder, name: str) -> Header:
-    first, *others = (read_header(folder.require(part)) for part in parts_of(name))
+def _read_split_headers(folder: Folder, name: str) -> Header:
+    first, *others = (read_header(folder.require(part)) for part in split_file_names(name))
     if (count := first.metadata.get("split.count")) and count != 1 + len(others):
         raise ConfigError(
             f"{name} is one of {count!s:.20} files; they must keep names like NAME-00001-of-00002.gguf"
@@ -70,21 +70,21 @@ def _read_all_parts(folder: Folder, name: str) -> Header:
 class GgufCheckpoint(Checkpoint):
     def __init__(self, folder: Folder, name: str) -> None:
         self.origin = f"{folder.location}/{name}"
-        with interpreting(name):
-            header = _read_all_parts(folder, name)
-            self._architecture, raw = translate(header)
+        with parsing(name):
+            header = _read_split_headers(folder, name)
+            self._architecture, raw = to_hf_config(header)
             if raw["num_hidden_layers"] > len(header.tensors):
                 raise ConfigError(f"{name} has too few tensors for its layers; download it again")
-            if not 0 < raw["head_dim"] <= _LARGEST_HEAD:
+            if not 0 < raw["head_dim"] <= _MAX_HEAD_DIM:
                 raise ConfigError(f"{name} has heads of {raw['head_dim']}; download it again")
             self.config = parse_config(raw)
             self._take_rope_divisors(header.tensors.pop(_ROPE_DIVISORS, None))
             self.side_files = TokenizerFolder(header.metadata, self.config.family.name)
         self._weights: dict[str, tuple[GgufWeight, View | None]] = {}
-        labels = {self._find(tensor, header) for tensor in self.config.tensors.values()}
+        labels = {self._locate(tensor, header) for tensor in self.config.tensors.values()}
         check_unread(header.tensors, labels, "blk.")
-        self._survey()
-        self.dtype = commonest_float_type((t.kind.name, t.shape) for t in header.tensors.values())
+        self._summarize_schemes()
+        self.dtype = most_common_float_type((t.kind.name, t.shape) for t in header.tensors.values())
 
     def _take_rope_divisors(self, stored: GgufTensor | None) -> None:
         if stored is None:
@@ -98,19 +98,19 @@ class GgufCheckpoint(Checkpoint):
             raise ConfigError(f"tensor {_ROPE_DIVISORS} has values that are not above 0")
         self.config = replace(self.config, rope=replace(rope, divisors=tuple(divisors.tolist())))
 
-    def _find(self, tensor: Tensor, header: Header) -> str:
-        """Notes where a tensor is and which rows there are its own. Returns its label."""
+    def _locate(self, tensor: Tensor, header: Header) -> str:
+        """Records a tensor's GGUF weight and its rows there, and returns its GGUF name."""
         config = self.config
         layer, _, name = tensor.name.rpartition(".")
         kind = name.removesuffix("_bias")
         rows, *columns = config.shape(tensor.name)
         label, view = _LABELS[kind], None
-        if tensor.view:  # Hugging Face fuses them head by head, and GGUF one whole after another.
+        if tensor.view:  # Hugging Face fuses Q, K and V by head, and GGUF as three whole matrices.
             label = "attn_qkv"
             first = _FUSED.index(kind) * rows
             view = replace(tensor.view, first=first, stride=config.head_dim)
         elif self._architecture.interleaved and kind in ("query", "key"):
-            order = head_order(config.head_dim, config.head_dim, interleaved=True)
+            order = rope_channel_order(config.head_dim, config.head_dim, interleaved=True)
             view = View(rows, order=order, stride=config.head_dim)
         label = (
             (f"blk.{layer}." if layer else "") + label + (".weight" if kind == name else ".bias")
@@ -125,8 +125,8 @@ class GgufCheckpoint(Checkpoint):
         self._weights[tensor.name] = GgufWeight.checked(label, stored), view
         return label
 
-    def _survey(self) -> None:
-        """Finds the scheme of most of the weights, and says which are held wider than they came."""
+    def _summarize_schemes(self) -> None:
+        """Sets `scheme` to that of most weights, and logs the types that are widened to int8."""
         sizes: Counter[str] = Counter()
         widened: Counter[str] = Counter()
         for name, (weight, _) in self._weights.items():
@@ -144,6 +144,6 @@ class GgufCheckpoint(Checkpoint):
 
     def read(self, name: str, index: Index) -> Matrix:
         part = read_view(*self._weights[name], index)
-        if self._architecture.gains_have_one and name.endswith("_norm"):
+        if self._architecture.gains_include_one and name.endswith("_norm"):
             return np.asarray(part, np.float32) - 1
         return part

@@ -1,4 +1,4 @@
-"""Turns GGUF's metadata into the config.json that the same model would have, for its family to read."""
+"""Turns GGUF's metadata into the config.json that the same model would have."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from jetllama.checkpoint_convert.readers.gguf.header import Header
 from jetllama.errors import ConfigError
 
 Json = dict[str, Any]
-_KEYS = {  # After the architecture's name.
+_KEYS = {  # GGUF's keys without the architecture's prefix, and config.json's for each.
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -38,61 +38,65 @@ _SCALING_KEYS = {
 }
 
 
-def _nothing(config: Json, given: Json) -> Json:
+def _no_extra_keys(config: Json, metadata: Json) -> Json:
     return {}
 
 
-def _gemma_27b_has(layers: int) -> Callable[[Json, Json], Json]:
-    """GGUF does not say what scores are divided by. It is the head's size, but for the 27B."""
+def _gemma_keys(layers_of_27b: int) -> Callable[[Json, Json], Json]:
+    """GGUF omits `query_pre_attn_scalar`. It is the head size, except in the 27B model."""
 
-    def rest(config: Json, given: Json) -> Json:
+    def extra_keys(config: Json, metadata: Json) -> Json:
         by_width = config["hidden_size"] // config["num_attention_heads"]
-        is_27b = config["num_hidden_layers"] == layers
+        is_27b = config["num_hidden_layers"] == layers_of_27b
         window = config.get("sliding_window")
         return {
             "query_pre_attn_scalar": by_width if is_27b else config["head_dim"],
             "sliding_window": window,
         }
 
-    return rest
+    return extra_keys
 
 
-def _granite(config: Json, given: Json) -> Json:
-    if given.get("rope.scaling.finetuned") is False:
+def _granite_keys(config: Json, metadata: Json) -> Json:
+    if metadata.get("rope.scaling.finetuned") is False:
         raise ConfigError("this Granite has no RoPE, which cannot be read from GGUF")
     return {"attention_multiplier": config.get("attention_multiplier", config["head_dim"] ** -0.5)}
 
 
-def _neox(config: Json, given: Json) -> Json:
-    turned = given["rope.dimension_count"] + 0.5  # The family rounds the product down.
-    return {"partial_rotary_factor": turned / config["head_dim"], "attention_bias": True}
+def _neox_keys(config: Json, metadata: Json) -> Json:
+    rotary_dim = metadata["rope.dimension_count"] + 0.5  # The family rounds the product down.
+    return {"partial_rotary_factor": rotary_dim / config["head_dim"], "attention_bias": True}
 
 
 class Architecture(NamedTuple):
     family: str
-    interleaved: bool = False  # Whether a head's channel 2i turns with 2i + 1.
-    gains_have_one: bool = False  # Whether the norms' gains have had 1 added, unlike the family's.
-    rest: Callable[[Json, Json], Json] = _nothing  # What only this one's config needs.
+    interleaved: bool = False  # Whether RoPE pairs a head's channel 2i with 2i + 1.
+    gains_include_one: bool = False  # Whether the file's norm gains have Gemma's 1 already added.
+    extra_keys: Callable[[Json, Json], Json] = _no_extra_keys  # Its own keys of config.json.
 
 
 ARCHITECTURES = {
     "llama": Architecture("llama", interleaved=True),
     "smollm3": Architecture("smollm3", interleaved=True),
-    "granite": Architecture("granite", interleaved=True, rest=_granite),
+    "granite": Architecture("granite", interleaved=True, extra_keys=_granite_keys),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
-    "gemma": Architecture("gemma", gains_have_one=True),
-    "gemma2": Architecture("gemma2", gains_have_one=True, rest=_gemma_27b_has(layers=46)),
-    "gemma3": Architecture("gemma3_text", gains_have_one=True, rest=_gemma_27b_has(layers=62)),
-    "gptneox": Architecture("gpt_neox", rest=_neox),
+    "gemma": Architecture("gemma", gains_include_one=True),
+    "gemma2": Architecture(
+        "gemma2", gains_include_one=True, extra_keys=_gemma_keys(layers_of_27b=46)
+    ),
+    "gemma3": Architecture(
+        "gemma3_text", gains_include_one=True, extra_keys=_gemma_keys(layers_of_27b=62)
+    ),
+    "gptneox": Architecture("gpt_neox", extra_keys=_neox_keys),
 }
 
 
-def _renamed(given: Json, names: dict[str, str]) -> Json:
-    """A number may be given for each layer, which will do if they are all the same."""
+def _rename_keys(metadata: Json, names: dict[str, str]) -> Json:
+    """Renames keys. A value may be given for each layer, as long as they are all the same."""
     renamed = {}
-    for key in given.keys() & names.keys():
-        value = given[key]
+    for key in metadata.keys() & names.keys():
+        value = metadata[key]
         each = set(value.tolist()) if hasattr(value, "tolist") else {value}
         if len(each) != 1:
             raise ConfigError(f"unsupported architecture: its layers differ in {key}")
@@ -100,39 +104,39 @@ def _renamed(given: Json, names: dict[str, str]) -> Json:
     return renamed
 
 
-def _yarn_magnitude(given: Json) -> float:
-    """In GGUF, `attn_factor` multiplies YaRN's own magnitude. In config.json it would replace it."""
-    own = 1 + 0.1 * math.log(max(given.get("rope.scaling.factor", 1), 1))
-    return float(own * given.get("rope.scaling.attn_factor", 1))
+def _yarn_magnitude(metadata: Json) -> float:
+    """GGUF's `attn_factor` multiplies YaRN's own magnitude, where config.json's replaces it."""
+    own = 1 + 0.1 * math.log(max(metadata.get("rope.scaling.factor", 1), 1))
+    return float(own * metadata.get("rope.scaling.attn_factor", 1))
 
 
-def translate(header: Header) -> tuple[Architecture, Json]:
+def to_hf_config(header: Header) -> tuple[Architecture, Json]:
     name = str(header.metadata.get("general.architecture"))
-    given = {key.removeprefix(f"{name}."): value for key, value in header.metadata.items()}
+    metadata = {key.removeprefix(f"{name}."): value for key, value in header.metadata.items()}
     if header.metadata.get("general.type") == "adapter":
         raise ConfigError("this GGUF file is an adapter; --lora takes adapters as PEFT saves them")
-    if name not in ARCHITECTURES or given.get("expert_count"):
+    if name not in ARCHITECTURES or metadata.get("expert_count"):
         experts = " with experts" if name in ARCHITECTURES else ""
         raise ConfigError(
             f"unsupported architecture: {name:.60}{experts} in GGUF; jetllama reads "
             f"{', '.join(ARCHITECTURES)}, without experts"
         )
     architecture = ARCHITECTURES[name]
-    config = _renamed(given, _KEYS)
+    config = _rename_keys(metadata, _KEYS)
     config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
-    scaling = _renamed(given, _SCALING_KEYS)
-    if factor := given.get("rope.scale_linear"):
+    scaling = _rename_keys(metadata, _SCALING_KEYS)
+    if factor := metadata.get("rope.scale_linear"):
         scaling = {"rope_type": "linear", "factor": factor}
     if scaling.get("rope_type") == "yarn":
-        scaling["attention_factor"] = _yarn_magnitude(given)
+        scaling["attention_factor"] = _yarn_magnitude(metadata)
     config |= {
         "model_type": architecture.family,
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "attention_bias": "blk.0.attn_q.bias" in header.tensors,
         "mlp_bias": "blk.0.ffn_up.bias" in header.tensors,
-        "partial_rotary_factor": given.get("rope.dimension_count", config["head_dim"])
+        "partial_rotary_factor": metadata.get("rope.dimension_count", config["head_dim"])
         / config["head_dim"],
         "rope_scaling": scaling if scaling.get("rope_type", "none") != "none" else None,
     }
-    return architecture, config | architecture.rest(config, given)
+    return architecture, config | architecture.extra_keys(config, metadata)

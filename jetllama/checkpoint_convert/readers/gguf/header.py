@@ -1,7 +1,7 @@
 """A GGUF file's metadata, and where its tensors are.
 
 The `gguf` package gives the types and their sizes. Its own reader is not used, because it takes
-seconds over a vocabulary, and follows a false length without end.
+seconds to read a vocabulary, and may never finish if a length is corrupt.
 """
 
 import math
@@ -17,19 +17,19 @@ import numpy as np
 from jetllama.errors import ConfigError
 from jetllama.util.arrays import HostArray, round_up
 
-_LARGEST_HEADER = 64 << 20  # Bytes. Real ones have up to about 15 MiB.
-_MOST_STRINGS = 2 << 20
-_MOST_ENTRIES = 1 << 16  # Of metadata, and of tensors.
-_MOST_PARTS = 1000
+_MAX_HEADER_BYTES = 64 << 20  # Bytes. Real ones have up to about 15 MiB.
+_MAX_STRINGS = 2 << 20
+_MAX_ENTRIES = 1 << 16  # The limit on metadata entries, and on tensors.
+_MAX_SPLIT_FILES = 1000
 _VERSIONS = (2, 3)
-_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _NUMBERS = gguf.GGUFReader.gguf_scalar_to_np
 _U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
 
 
 class GgufTensor(NamedTuple):
     path: Path
-    offset: int  # In the file.
+    offset: int  # In bytes, from the start of the file.
     kind: gguf.GGMLQuantizationType
     shape: tuple[int, ...]  # Rows first.
 
@@ -38,8 +38,8 @@ class GgufTensor(NamedTuple):
         block, size = gguf.GGML_QUANT_SIZES[self.kind]
         return self.shape[-1] // block * size
 
-    def bytes_of(self, rows: slice) -> HostArray:
-        """uint8 [rows, row_bytes]. A vector is one row."""
+    def read_rows(self, rows: slice) -> HostArray:
+        """Reads rows as uint8 [rows, row_bytes]. A vector is one row."""
         count = rows.stop - rows.start
         start = self.offset + rows.start * self.row_bytes
         return np.fromfile(self.path, np.uint8, count * self.row_bytes, offset=start).reshape(
@@ -53,33 +53,33 @@ class Header(NamedTuple):
 
 
 class _Cursor:
-    """Raises ValueError rather than read past the end of a header."""
+    """Reads a header's fields in turn. Raises ValueError rather than read past its end."""
 
     def __init__(self, data: mmap.mmap) -> None:
-        self.at = 0
+        self.offset = 0
         self._data = data
-        self._end = min(len(data), _LARGEST_HEADER)
-        self._strings_left = _MOST_STRINGS
+        self._end = min(len(data), _MAX_HEADER_BYTES)
+        self._strings_left = _MAX_STRINGS
 
     def take(self, size: int) -> bytes:
-        if self.at + size > self._end:
+        if self.offset + size > self._end:
             raise ValueError("its header is longer than the file, or than any real one")
-        self.at += size
-        return self._data[self.at - size : self.at]
+        self.offset += size
+        return self._data[self.offset - size : self.offset]
 
     def number(self, layout: struct.Struct) -> int:
         return int(layout.unpack(self.take(layout.size))[0])
 
-    def count(self, layout: struct.Struct, most: int) -> int:
-        if (count := self.number(layout)) > most:
-            raise ValueError(f"its header counts {count} of something, and the limit is {most}")
+    def count(self, layout: struct.Struct, limit: int) -> int:
+        if (count := self.number(layout)) > limit:
+            raise ValueError(f"its header counts {count} of something, and the limit is {limit}")
         return count
 
     def text(self) -> str:
         return self.take(self.number(_U64)).decode(errors="replace")
 
     def value(self) -> Any:
-        """A string, a number, a list of strings or an array of numbers."""
+        """Reads a string, a number, a list of strings or an array of numbers."""
         kind = gguf.GGUFValueType(self.number(_U32))
         if kind == gguf.GGUFValueType.STRING:
             return self.text()
@@ -107,8 +107,8 @@ def _parse(path: Path, data: mmap.mmap) -> Header:
         raise ConfigError(
             f"{path} is GGUF version {version}; jetllama reads 2 and 3, little-endian"
         )
-    tensor_count = cursor.count(_U64, _MOST_ENTRIES)
-    metadata = {cursor.text(): cursor.value() for _ in range(cursor.count(_U64, _MOST_ENTRIES))}
+    tensor_count = cursor.count(_U64, _MAX_ENTRIES)
+    metadata = {cursor.text(): cursor.value() for _ in range(cursor.count(_U64, _MAX_ENTRIES))}
     tensors = {}
     for _ in range(tensor_count):
         name = cursor.text()
@@ -123,11 +123,15 @@ def _parse(path: Path, data: mmap.mmap) -> Header:
     alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 1:
         raise ValueError("its alignment is not a positive integer")
-    return Header(metadata, _placed(tensors, round_up(cursor.at, alignment), len(data)))
+    return Header(
+        metadata, _with_file_offsets(tensors, round_up(cursor.offset, alignment), len(data))
+    )
 
 
-def _placed(tensors: dict[str, GgufTensor], start: int, size: int) -> dict[str, GgufTensor]:
-    """With offsets from the file's start. None may overlap, so no more is read than the file holds."""
+def _with_file_offsets(
+    tensors: dict[str, GgufTensor], start: int, size: int
+) -> dict[str, GgufTensor]:
+    """Makes offsets absolute. Overlaps are refused, so no more is read than the file holds."""
     end = 0
     for name, tensor in sorted(tensors.items(), key=lambda entry: entry[1].offset):
         block, _ = gguf.GGML_QUANT_SIZES[tensor.kind]
@@ -153,10 +157,10 @@ def read_header(path: Path) -> Header:
         raise ConfigError(f"{path} is truncated or damaged ({error}); download it again") from error
 
 
-def parts_of(name: str) -> list[str]:
+def split_file_names(name: str) -> list[str]:
     """The names of all the files of a model, given that of any one."""
-    match = _PART.fullmatch(name)
+    match = _SPLIT_NAME.fullmatch(name)
     count = int(match[2]) if match else 0
-    if not (match and 0 < count <= _MOST_PARTS):
+    if not (match and 0 < count <= _MAX_SPLIT_FILES):
         return [name]
     return [f"{match[1]}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]

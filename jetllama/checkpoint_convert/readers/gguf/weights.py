@@ -12,58 +12,64 @@ from jetllama.checkpoint_convert.checkpoint import Index
 from jetllama.checkpoint_convert.readers.gguf.header import GgufTensor
 from jetllama.errors import ConfigError
 from jetllama.quantization.array import Matrix, pack_nibbles
-from jetllama.quantization.rounding import Parts, by_chunks, round_rows
+from jetllama.quantization.rounding import QuantizedRows, build_in_chunks, round_rows
 from jetllama.quantization.schemes import BLOCK, INT4_BLOCKS_F16, INT8_BLOCKS_F16, Scheme
 from jetllama.util.arrays import HostArray
 
 _FLOATS = {Kind.F32: np.float32, Kind.F16: np.float16, Kind.BF16: ml_dtypes.bfloat16}
 
 
-# Each of these takes uint8 [rows, blocks, the bytes of a block].
+# Each function below takes uint8 [rows, blocks, the bytes of a block].
 
 
-def _half(blocks: HostArray, at: int) -> HostArray:
-    return np.ascontiguousarray(blocks[..., at : at + 2]).view(np.float16)[..., 0]
+def _float16_at(blocks: HostArray, offset: int) -> HostArray:
+    return np.ascontiguousarray(blocks[..., offset : offset + 2]).view(np.float16)[..., 0]
 
 
-def _nibbles(runs: HostArray) -> HostArray:
-    """A run of bytes holds one stretch of a row in its low halves, and the next in its high ones."""
+def _repack_nibbles(runs: HostArray) -> HostArray:
+    """Repacks GGUF's nibbles: a run's low halves are consecutive weights, then its high halves."""
     return pack_nibbles(np.concatenate([runs & 15, runs >> 4], axis=-1).reshape(len(runs), -1))
 
 
-def _q8_0(blocks: HostArray) -> Parts:
-    return Parts(blocks[..., 2:].reshape(len(blocks), -1).view(np.int8), _half(blocks, 0))
+def _q8_0(blocks: HostArray) -> QuantizedRows:
+    return QuantizedRows(
+        blocks[..., 2:].reshape(len(blocks), -1).view(np.int8), _float16_at(blocks, 0)
+    )
 
 
-def _q5_0(blocks: HostArray) -> Parts:
-    """Each level's fifth bit is apart from the other four."""
+def _q5_0(blocks: HostArray) -> QuantizedRows:
+    """Each level's fifth bit is stored apart from its other four."""
     low = np.concatenate([blocks[..., 6:] & 15, blocks[..., 6:] >> 4], axis=-1)
     high = np.unpackbits(blocks[..., 2:6], axis=-1, bitorder="little")
     levels = (low | high << 4).view(np.int8) - 16
-    return Parts(levels.reshape(len(blocks), -1), _half(blocks, 0))
+    return QuantizedRows(levels.reshape(len(blocks), -1), _float16_at(blocks, 0))
 
 
-def _q4_0(blocks: HostArray) -> Parts:
-    scales = _half(blocks, 0)
-    return Parts(_nibbles(blocks[..., 2:]), scales, -8 * scales)
+def _q4_0(blocks: HostArray) -> QuantizedRows:
+    scales = _float16_at(blocks, 0)
+    return QuantizedRows(_repack_nibbles(blocks[..., 2:]), scales, -8 * scales)
 
 
-def _q4_1(blocks: HostArray) -> Parts:
-    return Parts(_nibbles(blocks[..., 4:]), _half(blocks, 0), _half(blocks, 2))
+def _q4_1(blocks: HostArray) -> QuantizedRows:
+    return QuantizedRows(
+        _repack_nibbles(blocks[..., 4:]), _float16_at(blocks, 0), _float16_at(blocks, 2)
+    )
 
 
-def _q4_k(blocks: HostArray) -> Parts:
-    """A block has 256 weights, and each 32 of them a multiple of its scale and of its minimum."""
+def _q4_k(blocks: HostArray) -> QuantizedRows:
+    """A super-block has 256 weights. Each 32 have their own multiples of its scale and minimum."""
     rows, count, _ = blocks.shape
     multiples = gguf.quants.Q4_K.get_scale_min(blocks[..., 4:16].reshape(rows * count, -1))
     scales, minima = (
-        (_half(blocks, at).astype(np.float32).reshape(-1, 1) * each).reshape(rows, -1)
-        for at, each in zip((0, 2), multiples)
+        (_float16_at(blocks, offset).astype(np.float32).reshape(-1, 1) * each).reshape(rows, -1)
+        for offset, each in zip((0, 2), multiples)
     )
-    return Parts(_nibbles(blocks[..., 16:].reshape(rows, -1, BLOCK)), scales, -minima)
+    return QuantizedRows(
+        _repack_nibbles(blocks[..., 16:].reshape(rows, -1, BLOCK)), scales, -minima
+    )
 
 
-_REPACKERS: dict[Kind, tuple[Scheme, Callable[[HostArray], Parts]]] = {
+_REPACKERS: dict[Kind, tuple[Scheme, Callable[[HostArray], QuantizedRows]]] = {
     Kind.Q8_0: (INT8_BLOCKS_F16, _q8_0),
     Kind.Q5_0: (INT8_BLOCKS_F16, _q5_0),
     Kind.Q4_0: (INT4_BLOCKS_F16, _q4_0),
@@ -103,7 +109,7 @@ class GgufWeight(NamedTuple):
         return self.scheme == INT8_BLOCKS_F16 and self.stored.kind != Kind.Q8_0
 
     def _floats(self, rows: slice) -> HostArray:
-        data, kind = self.stored.bytes_of(rows), self.stored.kind
+        data, kind = self.stored.read_rows(rows), self.stored.kind
         return data.view(_FLOATS[kind]) if kind in _FLOATS else gguf.dequantize(data, kind)
 
     def read(self, index: Index) -> Matrix:
@@ -114,11 +120,11 @@ class GgufWeight(NamedTuple):
         if scheme is None:
             return self._floats(rows)[:, columns]
 
-        def repack(chunk: slice) -> Parts:
+        def repack(chunk: slice) -> QuantizedRows:
             chunk = slice(rows.start + chunk.start, rows.start + chunk.stop)
             if kind not in _REPACKERS:
                 return round_rows(self._floats(chunk), INT8_BLOCKS_F16)
-            data = self.stored.bytes_of(chunk)
+            data = self.stored.read_rows(chunk)
             return _REPACKERS[kind][1](data.reshape(len(data), -1, gguf.GGML_QUANT_SIZES[kind][1]))
 
-        return by_chunks((rows.stop - rows.start, self.shape[1]), scheme, repack)[:, columns]
+        return build_in_chunks((rows.stop - rows.start, self.shape[1]), scheme, repack)[:, columns]
