@@ -6,6 +6,7 @@ setting that a family has is away from its default in at least one case.
 
 import json
 
+from jetllama.engine.compile_cache import use_compile_cache
 from tests import checkpoints as ck
 
 SHAPE = {
@@ -106,3 +107,11 @@ def oracle_logits(folder, ids):
     ck.oracle(folder).set_attn_implementation("eager")
     ck.oracle(folder).set_experts_implementation("eager")
     return ck.oracle_logits(folder, ids)
+
+
+def uncached_logits(folder, ids, **flags):
+    """Our logits with the compile cache off, since other tests put unoptimized programs in it."""
+    try:
+        return ck.our_logits(folder, ids, compile_cache_dir="", **flags)
+    finally:
+        use_compile_cache(None)  # An engine sets the cache for its whole process.

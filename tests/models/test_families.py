@@ -28,14 +28,20 @@ def folder(request, tmp_path_factory):
 
 
 def test_every_family_has_a_case():
+    """Every test that takes `folder` therefore runs on every family."""
     assert {case.partition(":")[0] for case in families.CASES} == set(FAMILIES)
 
 
-def test_logits_match_on_one_device_and_two_and_after_conversion(folder, tmp_path):
+@pytest.mark.optimized
+def test_logits_match_when_compiled_as_users_do(folder):
+    ours = families.uncached_logits(folder, IDS)
+    assert np.abs(ours - families.oracle_logits(folder, IDS)).max() < 1e-3
+
+
+def test_logits_match_on_two_devices_and_after_conversion(folder, tmp_path):
     expected = families.oracle_logits(folder, IDS)
     stored = convert(folder, tmp_path)
     for source, flags in (
-        (folder, {}),
         (folder, {"tensor_parallel": 2, "portable_kernels": True}),
         (stored, {"tensor_parallel": 2}),
     ):

@@ -5,6 +5,7 @@ from jetllama.chat.templates import encode_chat
 from jetllama.errors import ConfigError
 from jetllama.models.presets import PRESETS, check_preset, find_preset
 from tests import checkpoints as ck
+from tests.models.families import uncached_logits
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -33,14 +34,14 @@ VARIANTS = {
 )
 def test_logits_match_transformers(tmp_path, variant, portable):
     folder, ids = ck.write_tiny(tmp_path, **VARIANTS[variant]), ck.random_ids(96)
-    ours = ck.our_logits(folder, ids, portable_kernels=portable)
+    ours = uncached_logits(folder, ids, portable_kernels=portable)
     assert np.abs(ours - ck.oracle_logits(folder, ids)).max() < 1e-3
 
 
 @pytest.mark.optimized
 def test_real_logits_match_transformers(smol):
     ids = ck.small_llm(smol).tokenizer.encode(" ".join(ck.QUESTIONS))
-    assert np.abs(ck.our_logits(smol, ids) - ck.oracle_logits(smol, ids)).max() < 1e-3
+    assert np.abs(uncached_logits(smol, ids) - ck.oracle_logits(smol, ids)).max() < 1e-3
 
 
 @pytest.mark.optimized
