@@ -212,7 +212,7 @@ class _Translator:
             return self._member(subschemas, syntax)
 
         prefixes = [each.get("prefixItems", ()) for each in clauses]
-        least, most = bounds(clauses, "FailFastList")
+        least, most = bounds(clauses, "Items")
         # The last of these stands for all later items.
         items = list(map(item, range(max([1, *map(len, prefixes)]) + 1)))
         if None in items:
