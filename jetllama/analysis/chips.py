@@ -11,9 +11,9 @@ from jetllama.errors import ConfigError, first_line
 class Chip:
     """One device's figures. A v7x chip is two devices, which each have half of it."""
 
-    memory: int  # What libtpu lets programs use, which is less than what is fitted.
+    memory: int  # Bytes of HBM that libtpu lets programs use, which is less than is installed.
     bandwidth: float  # Bytes a second.
-    flops: float  # bfloat16. Activations are never int8, so the int8 rate does not apply.
+    flops: float  # The bfloat16 rate. Activations are never int8, so that rate does not apply.
     link_bandwidth: float  # Bytes a second, one way, on one link to a neighbouring chip.
 
 
@@ -36,7 +36,7 @@ TOPOLOGIES = {
 
 
 def find_topology(name: str) -> tuple[Chip, list[Any]]:
-    """The slice's devices can be compiled for, though they are not here."""
+    """A slice's chip and devices. Programs can be compiled for these without the hardware."""
     name = name.strip().lower().replace("v5litepod", "v5e").replace("tpu7x", "v7x")
     if name not in TOPOLOGIES:
         raise ConfigError(f"--topology={name} is not known; use one of {', '.join(TOPOLOGIES)}")

@@ -1,4 +1,4 @@
-"""Reads a compiled program for what would make it slow."""
+"""Inspects a compiled program's HLO for copies and collectives that would make it slow."""
 
 import math
 import re
@@ -12,8 +12,8 @@ from jetllama.engine.layout import Layout
 
 _INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%([\w.-]+) = (.+?) ([a-z][\w-]*)\((.*)$", re.MULTILINE)
 _SHAPE = re.compile(r"(\w+)\[([\d,]+)\](\{[^}]*\})?")
-_NARROW = {"s8", "u8", "f8e4m3fn", "f8e5m2"}
-_VIEWS = {
+_8_BIT_TYPES = {"s8", "u8", "f8e4m3fn", "f8e5m2"}
+_VIEW_OPCODES = {
     "parameter",
     "get-tuple-element",
     "tuple",
@@ -25,7 +25,7 @@ _VIEWS = {
 
 
 @dataclass(frozen=True)
-class Findings:
+class ProgramStats:
     temp_bytes: int
     all_reduces: int
     all_gathers: int
@@ -35,7 +35,10 @@ class Findings:
 
 
 def _instructions(text: str) -> Iterator[tuple[str, str, str, str]]:
-    """(name, result, opcode, the rest), outside fusions: only those results are ever stored."""
+    """(name, result, opcode, the rest) of each instruction outside a fusion.
+
+    Only the results of those instructions are ever stored.
+    """
     fused = set(re.findall(r" fusion\(.*calls=%?([\w.-]+)", text))
     for body in re.split(r"^(?=\S)", text, flags=re.MULTILINE):
         if body.strip() and body.split()[0].lstrip("%") not in fused:
@@ -45,8 +48,8 @@ def _instructions(text: str) -> Iterator[tuple[str, str, str, str]]:
 def _shapes(result: str) -> list[tuple[str, list[int], bool]]:
     """(type, sorted sizes other than 1, whether it is in HBM) for each array of a result."""
     return [
-        (kind, _sizes(map(int, sizes.split(","))), "S(" not in layout)
-        for kind, sizes, layout in _SHAPE.findall(result)
+        (dtype, _sizes(map(int, sizes.split(","))), "S(" not in layout)
+        for dtype, sizes, layout in _SHAPE.findall(result)
     ]
 
 
@@ -54,7 +57,7 @@ def _sizes(shape: Any) -> list[int]:
     return sorted(size for size in shape if size > 1)
 
 
-def inspect(compiled: jax.stages.Compiled, layout: Layout) -> Findings:
+def inspect(compiled: jax.stages.Compiled, layout: Layout) -> ProgramStats:
     memory = compiled.memory_analysis()
     assert memory is not None
     instructions = list(_instructions(compiled.as_text() or ""))
@@ -66,29 +69,30 @@ def inspect(compiled: jax.stages.Compiled, layout: Layout) -> Findings:
     narrow = [a for a in jax.tree.leaves(layout.abstract_weights) if a.dtype.itemsize == 1]
     smallest = min(map(math.prod, local_sizes(narrow)), default=math.inf)
     opcodes, copies, dequantized = [], 0, 0
-    quantized: set[str] = set()  # Weights, and whatever has been made of them without a matmul.
+    # Names of quantized weights, and of 8-bit arrays derived from them without a matmul.
+    quantized: set[str] = set()
     for name, result, opcode, rest in instructions:
         pallas = "tpu_custom_call" in rest
         opcodes.append("pallas" if pallas else opcode.removesuffix("-start"))
         in_place = "output_to_operand_aliasing" in rest or "dynamic_update_slice" in rest
         operands = re.findall(r"%([\w.-]+)", rest.split(")")[0])
         multiplies = pallas or opcode == "convolution" or "kind=kOutput" in rest
-        looks_up = "/gather" in rest  # The embedding.
+        looks_up = "/gather" in rest  # The embedding lookup.
         converts = not (multiplies or looks_up) and quantized.intersection(operands)
-        for kind, sizes, in_hbm in _shapes(result):
-            copies += sizes in kv_cache and opcode not in _VIEWS and not in_place
+        for dtype, sizes, in_hbm in _shapes(result):
+            copies += sizes in kv_cache and opcode not in _VIEW_OPCODES and not in_place
             large = math.prod(sizes) >= smallest
             if (
                 large
-                and kind in _NARROW
+                and dtype in _8_BIT_TYPES
                 and (converts or opcode == "parameter")
                 and sizes not in kv_cache
             ):
                 quantized.add(name)
-            dequantized += bool(large and converts and in_hbm and kind in ("bf16", "f32"))
+            dequantized += bool(large and converts and in_hbm and dtype in ("bf16", "f32"))
     all_reduces, all_gathers, pallas_calls = map(
         opcodes.count, ("all-reduce", "all-gather", "pallas")
     )
-    return Findings(
+    return ProgramStats(
         memory.temp_size_in_bytes, all_reduces, all_gathers, pallas_calls, copies, dequantized
     )

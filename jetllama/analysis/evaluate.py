@@ -1,4 +1,4 @@
-"""What quantization costs, measured through the kernels and the cache that would serve."""
+"""Measures the accuracy lost to quantization, with the kernels and KV cache used in serving."""
 
 import gc
 import math
@@ -32,7 +32,7 @@ _QUESTIONS = (
 
 @dataclass(frozen=True)
 class Evaluation:
-    tokens: int  # Those that were predicted: all but the first of each window.
+    tokens: int  # Tokens that were predicted: all but the first of each window.
     window: int
     perplexity: float
     baseline_perplexity: float
@@ -42,7 +42,7 @@ class Evaluation:
 
 
 class Scores(NamedTuple):
-    """Each is a mean over the predicted tokens."""
+    """Comparison metrics, each a mean over the predicted tokens."""
 
     loss: float
     baseline_loss: float
@@ -57,7 +57,7 @@ def _all_pages(runner: Runner) -> "array[int]":
 def logprobs_of(
     runner: Runner, windows: list[list[int]], label: str
 ) -> Iterator[NDArray[np.float32]]:
-    """The distribution [tokens, V] after all but the last token of each window, a chunk at a time."""
+    """Yields logprobs [tokens, V] after all but the last token of each window, chunk by chunk."""
     state = runner.new_state()
     pages = _all_pages(runner)
     for window in track(windows, label):
@@ -110,15 +110,15 @@ def _baseline(loader: ModelLoader, path: str | None) -> ModelLoader:
 
 
 def compare(
-    logprobs: Iterable[NDArray[np.float32]], windows: list[list[int]], spill: IO[bytes]
+    logprobs: Iterable[NDArray[np.float32]], windows: list[list[int]], baseline_file: IO[bytes]
 ) -> Scores:
-    """Scores the windows beside the baseline's logprobs, which `spill` holds in the same chunks."""
+    """Scores `logprobs` against the baseline's, which `baseline_file` holds in the same chunks."""
     targets = np.array([token for each in windows for token in each[1:]])
     totals = np.zeros(len(Scores._fields))
     done = 0
-    spill.seek(0)
+    baseline_file.seek(0)
     for ours in logprobs:
-        theirs = np.load(spill)
+        theirs = np.load(baseline_file)
         picks = (np.arange(len(ours)), targets[done : done + len(ours)])
         agreed = ours.argmax(1) == theirs.argmax(1)
         measures = -ours[picks], -theirs[picks], np.exp(theirs) * (theirs - ours), agreed
@@ -136,7 +136,7 @@ def for_scoring(config: EngineConfig, window: int) -> EngineConfig:
 def evaluate_each(
     configs: Sequence[EngineConfig], text: str, max_tokens: int, baseline_path: str | None = None
 ) -> Iterator[Evaluation]:
-    """Variants of one checkpoint, loaded one at a time. The baseline's logprobs are kept on disk."""
+    """Evaluates variants of one checkpoint in turn. The baseline's logprobs are kept on disk."""
     first = ModelLoader.open(configs[0])
     asked = first.config.max_cache_length or first.config.context_length
     window = asked or min(_WINDOW, first.checkpoint.config.max_length)
@@ -152,16 +152,16 @@ def evaluate_each(
     if not (count and text.strip()):
         raise ConfigError("the text is too short to score; give a longer one")
 
-    with tempfile.TemporaryFile() as spill:
+    with tempfile.TemporaryFile() as baseline_file:
         runner = baseline.load(baseline.layout())
         for logprobs in logprobs_of(runner, windows, "Scoring the baseline"):
-            np.save(spill, logprobs)
+            np.save(baseline_file, logprobs)
         expected = [_greedy_answer(runner, tokenizer, question) for question in _QUESTIONS]
         for loader in loaders:
             del runner
             gc.collect()
             runner = loader.load(loader.layout())
-            scores = compare(logprobs_of(runner, windows, "Scoring"), windows, spill)
+            scores = compare(logprobs_of(runner, windows, "Scoring"), windows, baseline_file)
             answers = [
                 {
                     "prompt": question,

@@ -18,11 +18,11 @@ _RING_LINKS = 2  # Half of the data goes each way round the ring.
 
 @dataclass(frozen=True)
 class Floors:
-    """In seconds."""
+    """The minimum time of each part of a step, in seconds."""
 
     attention: float
     all_reduces: float
-    matmuls: float  # Of the layers.
+    matmuls: float  # The matmuls inside the layers.
     sampling: float  # The matmul that makes the logits.
 
     @property
@@ -39,7 +39,7 @@ class Work(NamedTuple):
 
 
 def cached_token_bytes(layout: Layout) -> int:
-    """One token's keys and values in one layer, without any padding."""
+    """Bytes of one token's keys and values in one layer, without any padding."""
     head_dim = layout.model.head_dim
     plain = head_dim * layout.backend.dtype.itemsize
     vector = head_dim + SCALE_BYTES if layout.int8_cache else plain
@@ -47,7 +47,7 @@ def cached_token_bytes(layout: Layout) -> int:
 
 
 def attention_work(layout: Layout, cached_tokens: int, scores: int) -> Work:
-    """`scores` counts the pairs of a query and a key, for one head.
+    """The work of attention in all layers. `scores` counts one head's query-key pairs.
 
     A layer with a window is charged for at most a window of each sequence in the batch.
     """
@@ -64,7 +64,7 @@ def attention_work(layout: Layout, cached_tokens: int, scores: int) -> Work:
 
 
 def matmul_work(layout: Layout, tokens: int) -> Work:
-    """Experts are charged for as if tokens chose them evenly."""
+    """The work of the layers' matmuls, assuming that tokens choose experts evenly."""
     model, partition = layout.model, layout.partition
     matrices = [each for each in model.tensors.values() if each.in_layer and len(each.axes) == 2]
     sizes = {each: math.prod(map(partition.local_size, each.axes)) for each in matrices}
@@ -85,7 +85,7 @@ def sampling_work(layout: Layout, rows: int) -> Work:
 def links_used(layout: Layout) -> int:
     """How many of a chip's links an all-reduce keeps busy.
 
-    The compiled program calls them colors. There are three if the chips extend along three axes.
+    The compiled program calls them colors. There are three if the chips span three axes.
     """
     coordinates = [device.coords for device in layout.mesh.devices.flat]
     return max(_RING_LINKS, sum(len(set(axis)) > 1 for axis in zip(*coordinates)))
@@ -99,7 +99,7 @@ def all_reduce_seconds(
     links: int = _RING_LINKS,
     hop_seconds: float = HOP_SECONDS,
 ) -> float:
-    """One all-reduce of `size` bytes on each device, as a synchronous ring.
+    """The time of one all-reduce of `size` bytes on each device, as a synchronous ring.
 
     Each device's share goes round once to be summed, and once more to be handed out. On larger
     slices XLA goes round one axis after another, which sends as many bytes in fewer hops.
@@ -117,7 +117,7 @@ def step_floors(
     sampled_rows: int | None = None,
     scores: int | None = None,
 ) -> Floors:
-    """For a step of `tokens`, whose sequences' lengths add up to `cached_tokens`.
+    """The floors of a step of `tokens`, whose sequences' lengths add up to `cached_tokens`.
 
     The defaults are a decode step's, in which every token is sampled and every cached token meets
     one query. All-reduces are charged for their bytes alone, since latency could be hidden.

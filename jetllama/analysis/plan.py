@@ -6,7 +6,7 @@ import jax
 
 from jetllama.analysis import floors
 from jetllama.analysis.chips import Chip, find_topology
-from jetllama.analysis.compiled import Findings, inspect
+from jetllama.analysis.compiled import ProgramStats, inspect
 from jetllama.api.config import EngineConfig
 from jetllama.engine import programs
 from jetllama.engine.devices import idle_devices_advice, replica_devices
@@ -18,9 +18,10 @@ from jetllama.engine.operations import Lowering
 
 @dataclass
 class SlicePlan:
-    """Bytes are per device, and all else but the last ceiling is per replica.
+    """The result of `jetllama plan`.
 
-    The compiler's findings are None when the model does not fit.
+    Bytes are per device, and all else but `ceiling_tokens_per_s` is per replica. The figures from
+    compiled programs are None when the model does not fit.
     """
 
     topology: str
@@ -32,38 +33,39 @@ class SlicePlan:
     hbm_bytes: int
     weight_bytes: int
     cache_bytes: int
-    working_bytes: int  # What the memory plan sets aside: an estimate.
+    working_bytes: int  # The estimate of working memory that the memory plan sets aside.
     largest_batch: int
     ceilings: dict[str, float]  # Tokens a second, if only this resource limited a decode step.
-    floors_ms: dict[str, float]  # The least that each part of a decode step can take.
-    ceiling_tokens_per_s: float  # By the sum of those floors, for all the replicas.
+    floors_ms: dict[str, float]  # The minimum time of each part of a decode step.
+    ceiling_tokens_per_s: float  # The throughput of all replicas, from the sum of `floors_ms`.
     data_parallel: int = 1
-    idle_devices: str | None = None  # How many there are, and flags that would use them.
+    # Says how many devices are idle, and which flags would use them.
+    idle_devices: str | None = None
     would_fit_with: list[str] = field(default_factory=list)
-    # Of the decode forward pass:
+    # Figures for the decode forward pass:
     temp_bytes: int | None = None
     all_reduces: int | None = None
     all_gathers: int | None = None
     pallas_calls: int | None = None
-    # Over the decode and the largest prefill pass:
+    # Totals for the decode pass and the largest prefill pass:
     cache_copies: int | None = None
     dequantized_weights: int | None = None
-    prefill: Findings | None = None
-    sampling: Findings | None = None
+    prefill: ProgramStats | None = None
+    sampling: ProgramStats | None = None
 
 
-def _half_full(layout: Layout) -> int:
-    """The cached tokens that ceilings assume."""
+def _assumed_cached_tokens(layout: Layout) -> int:
+    """Throughput ceilings assume that the KV cache is half full."""
     return layout.sequences * layout.length // 2
 
 
 def decode_floors(layout: Layout, chip: Chip) -> floors.Floors:
-    return floors.step_floors(layout, chip, layout.sequences, _half_full(layout))
+    return floors.step_floors(layout, chip, layout.sequences, _assumed_cached_tokens(layout))
 
 
 def ceilings(layout: Layout, chip: Chip) -> dict[str, float]:
-    """Tokens a second by each resource alone, as if the others cost nothing."""
-    batch, cached = layout.sequences, _half_full(layout)
+    """The tokens a second that each resource allows, as if the others cost nothing."""
+    batch, cached = layout.sequences, _assumed_cached_tokens(layout)
     parts = (
         floors.attention_work(layout, cached, scores=cached),
         floors.matmul_work(layout, batch),
@@ -77,7 +79,7 @@ def ceilings(layout: Layout, chip: Chip) -> dict[str, float]:
     return {resource: batch / time for resource, time in seconds.items() if time}
 
 
-def compile_and_inspect(layout: Layout, lowering: Lowering, size: int) -> Findings:
+def compile_and_inspect(layout: Layout, lowering: Lowering, size: int) -> ProgramStats:
     return inspect(lowering(layout, size).compile(), layout)
 
 
@@ -88,7 +90,7 @@ def plan(config: EngineConfig, topology: str) -> SlicePlan:
     replicas = config.data_parallel
     planner = loader.planner(replica_devices(devices, replicas, config.tensor_parallel)[0])
     layout = planner(replace(config, cache_tokens=None))
-    least = decode_floors(layout, chip)
+    step_floors = decode_floors(layout, chip)
     result = SlicePlan(
         topology=topology,
         chips=len({tuple(device.coords) for device in layout.mesh.devices.flat}),
@@ -102,8 +104,8 @@ def plan(config: EngineConfig, topology: str) -> SlicePlan:
         working_bytes=layout.working_bytes,
         largest_batch=memory.largest_batch(config, planner, chip.memory),
         ceilings=ceilings(layout, chip),
-        floors_ms={part: 1e3 * seconds for part, seconds in asdict(least).items()},
-        ceiling_tokens_per_s=replicas * layout.sequences / least.total,
+        floors_ms={part: 1e3 * seconds for part, seconds in asdict(step_floors).items()},
+        ceiling_tokens_per_s=replicas * layout.sequences / step_floors.total,
         data_parallel=replicas,
         idle_devices=idle_devices_advice(len(devices), replicas, layout.partition.devices),
     )

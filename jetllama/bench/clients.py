@@ -13,7 +13,7 @@ import grpc
 import httpx
 
 from jetllama.bench.config import BenchConfig
-from jetllama.bench.datasets import Sample
+from jetllama.bench.datasets import SampleRequest
 from jetllama.errors import ConfigError, first_line
 from jetllama.server.grpc import protocol
 from jetllama.util.files import checked
@@ -21,7 +21,7 @@ from jetllama.util.files import checked
 _GRPC_PORT = 9000
 _HTTP_PORT = 8000
 _CONNECT_SECONDS = 30
-_LONGEST_ERROR = 200  # Characters of a server's error that a report keeps.
+_MAX_ERROR_CHARS = 200  # Characters of a server's error that a report keeps.
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Reply:
     input_tokens: int
     sent_at: float
     ended_at: float = 0
-    arrivals: list[tuple[float, int]] = field(default_factory=list)  # When, and how many tokens.
+    arrivals: list[tuple[float, int]] = field(default_factory=list)  # (time, token count) pairs.
     output_tokens: int = 0
     error: str | None = None
 
@@ -72,7 +72,7 @@ class GrpcClient:
                     f"no gRPC server answers at {self.target}; check --server and --port"
                 ) from error
 
-    async def send(self, sample: Sample, reply: Reply) -> None:
+    async def send(self, sample: SampleRequest, reply: Reply) -> None:
         """Fills in `reply` as the answer comes, so that a timeout keeps what had arrived."""
         content: dict[str, Any]
         if isinstance(sample.prompt, str):
@@ -132,13 +132,13 @@ class OpenAIClient:
                 "and --api_key, or give --model"
             ) from error
 
-    def _body(self, sample: Sample) -> dict[str, Any]:
+    def _body(self, sample: SampleRequest) -> dict[str, Any]:
         body = {
             "model": self._model,
             "prompt": sample.prompt,
             "max_tokens": sample.max_tokens,
             "temperature": 0,
-            "repetition_penalty": 1,  # Or a server may take one from its checkpoint.
+            "repetition_penalty": 1,  # Otherwise a server may use its checkpoint's default.
         }
         if self._config.ignore_eos:
             body["ignore_eos"] = True
@@ -146,7 +146,7 @@ class OpenAIClient:
             return body | {"num_beams": self._config.num_beams}
         return body | {"stream": True, "stream_options": {"include_usage": True}}
 
-    async def send(self, sample: Sample, reply: Reply) -> None:
+    async def send(self, sample: SampleRequest, reply: Reply) -> None:
         """Fills in `reply` as the answer comes, so that a timeout keeps what had arrived."""
         body = self._body(sample)
         finished = False
@@ -155,12 +155,12 @@ class OpenAIClient:
             async with self._http.stream("POST", "/v1/completions", json=body) as response:
                 if response.is_error:
                     await response.aread()
-                    reply.error = f"HTTP {response.status_code}: {response.text[:_LONGEST_ERROR]}"
+                    reply.error = f"HTTP {response.status_code}: {response.text[:_MAX_ERROR_CHARS]}"
                     return
                 async for line in _data_lines(response, streamed="stream" in body):
                     chunk = json.loads(line)
                     if chunk.get("error"):
-                        reply.error = str(chunk["error"])[:_LONGEST_ERROR]
+                        reply.error = str(chunk["error"])[:_MAX_ERROR_CHARS]
                         return
                     usage = chunk.get("usage") or usage
                     for choice in chunk.get("choices") or ():

@@ -1,4 +1,4 @@
-"""The requests of a benchmark: read from a file, or made up."""
+"""The requests of a benchmark: read from a file, or synthetic."""
 
 import json
 import logging
@@ -15,14 +15,14 @@ from jetllama.tokenization.tokenizer import Tokenizer
 from jetllama.util.files import read_text
 
 logger = logging.getLogger(__name__)
-_DEFAULT_OUTPUT = 128
+_DEFAULT_OUTPUT_TOKENS = 128
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _PROMPT_KEYS = ("prompt", "text", "question", "instruction", "input")
 _TURN_KEYS = ("value", "content")
 _ANSWER_KEYS = ("completion", "response", "answer", "output")
 
 
-class Sample(NamedTuple):
+class SampleRequest(NamedTuple):
     """A request to send."""
 
     prompt: str | list[int]
@@ -31,7 +31,7 @@ class Sample(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """A record of a file. Its answer only tells how many tokens to ask for."""
+    """One record of a dataset file. Its answer is used only to set `max_tokens`."""
 
     prompt: str
     answer: str = ""
@@ -42,13 +42,13 @@ def _records(text: str, path: Path) -> list[Any]:
     """Parses a JSON array, or JSON values one after another."""
     decoder = json.JSONDecoder()
     records: list[Any] = []
-    at = 0
+    offset = 0
     while True:
-        start = _NOT_SPACE.search(text, at)
+        start = _NOT_SPACE.search(text, offset)
         if start is None:
             return records[0] if len(records) == 1 and isinstance(records[0], list) else records
         try:
-            record, at = decoder.raw_decode(text, start.start())
+            record, offset = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             raise ConfigError(
                 f"{path} is not valid JSON: {error}; if it is plain text, end its name with .txt"
@@ -72,7 +72,7 @@ def _first_exchange(turns: list[Any]) -> Entry | None:
 
 
 def _entry(record: Any) -> Entry | None:
-    """Reads a string, a conversation or a prompt's object. Raises TypeError if it is none."""
+    """Reads a string, a conversation or an object with a prompt. Otherwise raises TypeError."""
     if isinstance(record, str):
         return Entry(record)
     turns = record.get("conversations", record.get("messages"))
@@ -88,7 +88,7 @@ def _entry(record: Any) -> Entry | None:
 
 
 def read_dataset_text(path: Path) -> str:
-    """Any line passes for a prompt, so a binary file has to be caught here."""
+    """Reads a dataset file. A binary file is refused here, since any line is a valid prompt."""
     text = read_text(path)
     if "\0" in text:
         raise ConfigError(f"{path} is not text; save it as UTF-8")
@@ -101,7 +101,7 @@ def is_json(path: Path, text: str) -> bool:
 
 
 def read_entries(path: Path, kind: str | None) -> list[Entry]:
-    """Reads JSON records or a prompt to a line. With no `kind`, the file's look decides which."""
+    """Reads JSON records, or one prompt per line. With no `kind`, the format is detected."""
     text = read_dataset_text(path)
     entries = []
     plain = kind == "text" or (kind is None and not is_json(path, text))
@@ -127,7 +127,7 @@ def read_entries(path: Path, kind: str | None) -> list[Entry]:
 
 def _from_file(
     config: BenchConfig, path: Path, tokenizer: Tokenizer, rng: random.Random
-) -> list[Sample]:
+) -> list[SampleRequest]:
     """Samples a file's entries, and goes through them again if there are too few."""
     entries = read_entries(path, config.dataset)
     samples = []
@@ -136,13 +136,20 @@ def _from_file(
             render_chat(tokenizer, [{"role": "user", "content": prompt}]) if config.chat else prompt
         )
         wanted = (
-            config.output_length or limit or len(tokenizer.encode_plain(answer)) or _DEFAULT_OUTPUT
+            config.output_length
+            or limit
+            or len(tokenizer.encode_plain(answer))
+            or _DEFAULT_OUTPUT_TOKENS
         )
-        samples.append(Sample(text, input_tokens=len(tokenizer.encode(text)), max_tokens=wanted))
+        samples.append(
+            SampleRequest(text, input_tokens=len(tokenizer.encode(text)), max_tokens=wanted)
+        )
     return list(islice(cycle(samples), config.num_prompts))
 
 
-def _made_up(config: BenchConfig, tokenizer: Tokenizer, rng: random.Random) -> list[Sample]:
+def _synthetic(
+    config: BenchConfig, tokenizer: Tokenizer, rng: random.Random
+) -> list[SampleRequest]:
     """Prompts of random tokens, after a shared prefix if the dataset has one."""
     ordinary = [token for token, piece in enumerate(tokenizer.pieces) if piece]
     prefix = rng.choices(
@@ -156,22 +163,24 @@ def _made_up(config: BenchConfig, tokenizer: Tokenizer, rng: random.Random) -> l
         prefix + rng.choices(ordinary, k=near(config.input_length))
         for _ in range(config.num_prompts)
     ]
-    output = config.output_length or _DEFAULT_OUTPUT
-    return [Sample(ids, input_tokens=len(ids), max_tokens=near(output)) for ids in prompts]
+    output = config.output_length or _DEFAULT_OUTPUT_TOKENS
+    return [SampleRequest(ids, input_tokens=len(ids), max_tokens=near(output)) for ids in prompts]
 
 
-def make_samples(config: BenchConfig, tokenizer: Tokenizer, round_: int = 0) -> list[Sample]:
+def make_samples(
+    config: BenchConfig, tokenizer: Tokenizer, round_index: int = 0
+) -> list[SampleRequest]:
     """The requests of one round.
 
-    Made-up prompts differ by round, so that a server's prefix cache cannot carry over.
+    Synthetic prompts differ by round, so that a server's prefix cache cannot carry over.
     """
-    made_up = config.dataset in ("random", "shared_prefix")
-    if config.dataset and made_up == bool(config.dataset_path):
+    is_synthetic = config.dataset in ("random", "shared_prefix")
+    if config.dataset and is_synthetic == bool(config.dataset_path):
         raise ConfigError(
-            f"--dataset={config.dataset} {'takes no' if made_up else 'needs'} --dataset_path"
+            f"--dataset={config.dataset} {'takes no' if is_synthetic else 'needs'} --dataset_path"
         )
     if config.dataset_path:
         return _from_file(
             config, Path(config.dataset_path).expanduser(), tokenizer, random.Random(config.seed)
         )
-    return _made_up(config, tokenizer, random.Random(f"{config.seed} {round_}"))
+    return _synthetic(config, tokenizer, random.Random(f"{config.seed} {round_index}"))

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from jetllama.bench.clients import GrpcClient, OpenAIClient, Reply
 from jetllama.bench.config import BenchConfig
-from jetllama.bench.datasets import Sample, make_samples
-from jetllama.bench.report import Report, summarize
+from jetllama.bench.datasets import SampleRequest, make_samples
+from jetllama.bench.report import BenchReport, summarize
 from jetllama.tokenization.tokenizer import Tokenizer
 from jetllama.util.progress import track
 
@@ -18,16 +18,16 @@ Client = GrpcClient | OpenAIClient
 
 
 async def _send_all(
-    client: Client, samples: list[Sample], config: BenchConfig, label: str
+    client: Client, samples: list[SampleRequest], config: BenchConfig, label: str
 ) -> list[Reply]:
-    """Sends the samples at the configured rate, and returns their replies as they ended.
+    """Sends the samples at the configured rate, and returns the replies in order of completion.
 
     A request's clock starts when it is sent, so waiting for --concurrency is not latency.
     """
-    room = asyncio.Semaphore(config.concurrency or len(samples))
+    in_flight = asyncio.Semaphore(config.concurrency or len(samples))
     ended: asyncio.Queue[Reply] = asyncio.Queue()
 
-    async def send(sample: Sample) -> None:
+    async def send(sample: SampleRequest) -> None:
         reply = Reply(sample.input_tokens, time.perf_counter())
         try:
             async with asyncio.timeout(config.timeout):
@@ -35,7 +35,7 @@ async def _send_all(
         except TimeoutError:
             reply.error = f"no end after {config.timeout:g} s"
         reply.ended_at = time.perf_counter()
-        room.release()
+        in_flight.release()
         ended.put_nowait(reply)
 
     async def arrive(group: asyncio.TaskGroup) -> None:
@@ -43,7 +43,7 @@ async def _send_all(
         due = time.perf_counter()
         for sample in samples:
             await asyncio.sleep(due - time.perf_counter())
-            await room.acquire()
+            await in_flight.acquire()
             group.create_task(send(sample))
             if config.request_rate:
                 due += rng.expovariate(config.request_rate)
@@ -64,11 +64,11 @@ async def _warm_up(client: Client, config: BenchConfig, tokenizer: Tokenizer) ->
         output_length=8,
         request_rate=0.0,
     )
-    await _send_all(client, make_samples(short, tokenizer, round_=-1), short, "Warming up")
+    await _send_all(client, make_samples(short, tokenizer, round_index=-1), short, "Warming up")
 
 
-async def run_benchmark(config: BenchConfig, tokenizer: Tokenizer) -> list[Report]:
-    """Loads the server, and returns a report for each level of concurrency."""
+async def run_benchmark(config: BenchConfig, tokenizer: Tokenizer) -> list[BenchReport]:
+    """Runs the benchmark, and returns a report for each level of concurrency."""
     rounds = [make_samples(config, tokenizer, number) for number in range(len(config.levels))]
     client = OpenAIClient(config) if config.over_http else GrpcClient(config)
     try:

@@ -11,7 +11,7 @@ import numpy as np
 from jetllama.bench.clients import Reply
 from jetllama.util.tables import markdown_table
 
-Spread = dict[str, float] | None  # Milliseconds; None when no reply qualifies.
+LatencyStats = dict[str, float] | None  # Milliseconds; None when no reply qualifies.
 _ERRORS_LISTED = 5
 _LATENCIES = {
     "ttft_ms": "time to first token",
@@ -23,7 +23,7 @@ _LATENCIES = {
 
 
 @dataclass(frozen=True)
-class Report:
+class BenchReport:
     """One round's figures.
 
     Counts and rates cover all successes. Latencies cover the replies of two tokens or more.
@@ -41,57 +41,59 @@ class Report:
     request_throughput: float
     input_throughput: float
     output_throughput: float
-    ttft_ms: Spread
-    tpot_ms: Spread
-    itl_ms: Spread
-    e2e_ms: Spread
-    jetstream_tpot_ms: Spread
+    ttft_ms: LatencyStats
+    tpot_ms: LatencyStats
+    itl_ms: LatencyStats
+    e2e_ms: LatencyStats
+    jetstream_tpot_ms: LatencyStats
 
 
-def _spread(seconds: list[float]) -> Spread:
+def _latency_stats(seconds: list[float]) -> LatencyStats:
     if not seconds:
         return None
     figures = [np.mean(seconds), *np.percentile(seconds, [50, 90, 99])]
     return {name: 1e3 * float(x) for name, x in zip(("mean", "median", "p90", "p99"), figures)}
 
 
-def summarize(replies: list[Reply], concurrency: int | None) -> Report:
-    good = [r for r in replies if r.error is None]
-    timed = [r for r in good if r.output_tokens > 1 and r.arrivals]
+def summarize(replies: list[Reply], concurrency: int | None) -> BenchReport:
+    successful = [r for r in replies if r.error is None]
+    timed = [r for r in successful if r.output_tokens > 1 and r.arrivals]
     streamed = [r for r in timed if len(r.arrivals) > 1]
     duration = max(r.ended_at for r in replies) - min(r.sent_at for r in replies)
-    inputs = sum(r.input_tokens for r in good)
-    outputs = sum(r.output_tokens for r in good)
+    inputs = sum(r.input_tokens for r in successful)
+    outputs = sum(r.output_tokens for r in successful)
     errors = Counter(r.error for r in replies if r.error is not None)
-    return Report(
+    return BenchReport(
         concurrency=concurrency,
-        successful_requests=len(good),
-        failed_requests=len(replies) - len(good),
-        empty_replies=sum(r.output_tokens == 0 for r in good),
-        single_token_replies=sum(r.output_tokens == 1 for r in good),
+        successful_requests=len(successful),
+        failed_requests=len(replies) - len(successful),
+        empty_replies=sum(r.output_tokens == 0 for r in successful),
+        single_token_replies=sum(r.output_tokens == 1 for r in successful),
         errors=dict(errors.most_common(_ERRORS_LISTED)),
         duration_s=duration,
         input_tokens=inputs,
         output_tokens=outputs,
-        request_throughput=len(good) / duration,
+        request_throughput=len(successful) / duration,
         input_throughput=inputs / duration,
         output_throughput=outputs / duration,
-        ttft_ms=_spread([r.arrivals[0][0] - r.sent_at for r in timed]),
-        tpot_ms=_spread(
+        ttft_ms=_latency_stats([r.arrivals[0][0] - r.sent_at for r in timed]),
+        tpot_ms=_latency_stats(
             [(r.arrivals[-1][0] - r.arrivals[0][0]) / (r.output_tokens - 1) for r in streamed]
         ),
-        # Between messages, as a reader sees it: tokens that arrive together make one gap.
-        itl_ms=_spread([b - a for r in streamed for (a, _), (b, _) in pairwise(r.arrivals)]),
-        e2e_ms=_spread([r.ended_at - r.sent_at for r in timed]),
-        jetstream_tpot_ms=_spread([(r.ended_at - r.sent_at) / r.output_tokens for r in timed]),
+        # Measured between messages, as a reader sees it: tokens that arrive together make one gap.
+        itl_ms=_latency_stats([b - a for r in streamed for (a, _), (b, _) in pairwise(r.arrivals)]),
+        e2e_ms=_latency_stats([r.ended_at - r.sent_at for r in timed]),
+        jetstream_tpot_ms=_latency_stats(
+            [(r.ended_at - r.sent_at) / r.output_tokens for r in timed]
+        ),
     )
 
 
-def _cells(spread: Spread, *names: str) -> list[str]:
-    return [f"{spread[name]:.1f}" if spread else "-" for name in names]
+def _cells(stats: LatencyStats, *names: str) -> list[str]:
+    return [f"{stats[name]:.1f}" if stats else "-" for name in names]
 
 
-def describe(r: Report) -> str:
+def describe(r: BenchReport) -> str:
     """One report, as text for a terminal."""
     rows = [["Milliseconds", "Mean", "Median", "P90", "P99"]]
     rows += [
@@ -108,7 +110,7 @@ def describe(r: Report) -> str:
     )
 
 
-def sweep_table(reports: list[Report]) -> str:
+def sweep_table(reports: list[BenchReport]) -> str:
     """A Markdown table with a row for each level of concurrency."""
     rows = [["Concurrency", "Failed", "Output tokens/s"]]
     rows[0] += ["Median TTFT, ms", "P99 TTFT", "Median TPOT, ms", "P99 TPOT"]
@@ -119,11 +121,11 @@ def sweep_table(reports: list[Report]) -> str:
     return markdown_table(rows)
 
 
-def as_json(reports: list[Report], swept: bool) -> str:
-    return json.dumps({"sweep": [asdict(r) for r in reports]} if swept else asdict(reports[0]))
+def as_json(reports: list[BenchReport], is_sweep: bool) -> str:
+    return json.dumps({"sweep": [asdict(r) for r in reports]} if is_sweep else asdict(reports[0]))
 
 
-def plot(reports: list[Report], path: Path) -> None:
+def plot(reports: list[BenchReport], path: Path) -> None:
     """Draws median latencies against throughput, with a point for each level of concurrency."""
     from matplotlib.figure import Figure
 

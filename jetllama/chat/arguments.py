@@ -1,4 +1,4 @@
-"""Reads a call's arguments as JSON, while they arrive. There is a reader for each syntax."""
+"""Converts a tool call's arguments to JSON as they stream in, with a reader for each syntax."""
 
 import json
 from abc import ABC, abstractmethod
@@ -17,7 +17,7 @@ def _quoted(text: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    """As it is written inside a JSON string."""
+    """The text as it is written inside a JSON string."""
     return _quoted(text)[1:-1]
 
 
@@ -25,33 +25,34 @@ class ArgumentReader(ABC):
     has_ended = False
 
     def __init__(self, schema: str) -> None:
-        """`schema` is the tool's, as JSON."""
+        """`schema` is the JSON schema of the tool's parameters, serialized."""
         self._schema = schema
 
     def read(self, text: str) -> tuple[str, str]:
-        """Returns more of the arguments' JSON, and the text to give again with whatever follows."""
+        """Returns the next part of the arguments' JSON, and unread text to pass in again."""
         parts = []
-        at = 0
-        while not self.has_ended and at < len(text) and (step := self._next(text, at)):
+        offset = 0
+        while not self.has_ended and offset < len(text) and (step := self._next(text, offset)):
             parts.append(step[0])
-            at = step[1]
-        return "".join(parts), text[at:]
+            offset = step[1]
+        return "".join(parts), text[offset:]
 
     @abstractmethod
-    def _next(self, text: str, at: int) -> tuple[str, int] | None:
+    def _next(self, text: str, offset: int) -> tuple[str, int] | None:
         """The JSON of the next piece and where that piece ends, or None until more has come."""
 
 
 class JsonReader(ArgumentReader):
-    """Passes an object on as it was written."""
+    """Passes a JSON object through as it was written."""
 
     _IN_STRING = regex.compile(r'[^"\\]+|\\.|"', regex.DOTALL)
     _OUTSIDE = regex.compile(r'[^"{}]+|.', regex.DOTALL)
     _depth = 0
     _in_string = False
 
-    def _next(self, text: str, at: int) -> tuple[str, int] | None:
-        if not (match := (self._IN_STRING if self._in_string else self._OUTSIDE).match(text, at)):
+    def _next(self, text: str, offset: int) -> tuple[str, int] | None:
+        pattern = self._IN_STRING if self._in_string else self._OUTSIDE
+        if not (match := pattern.match(text, offset)):
             return None
         piece = match[0]
         if piece == '"':
@@ -68,17 +69,17 @@ class PythonReader(ArgumentReader):
     """Reads `a=1, b='x')`."""
 
     _IN_STRING = regex.compile(r"""[^"'\\]+|["']|\\x..|\\[^x]""", regex.DOTALL)
-    # A word is whole only once something else has come.
+    # A word is complete only once another character follows it.
     _OUTSIDE = regex.compile(
         rf"(?<word>(?>{PLAIN_KEYWORD}))(?=.)| ?=| (?=.)|(?! |{PLAIN_KEYWORD}).", regex.DOTALL
     )
-    _opening = "{"  # Until it has been sent.
-    _depth = 0  # In lists and dicts.
-    _quote = ""  # That began the string which is being read.
+    _opening = "{"  # The opening brace, until it has been emitted.
+    _depth = 0  # Nesting depth in lists and dicts.
+    _quote = ""  # The quote that opened the string being read, if any.
     _at_keyword = True
 
-    def _next(self, text: str, at: int) -> tuple[str, int] | None:
-        if not (match := (self._IN_STRING if self._quote else self._OUTSIDE).match(text, at)):
+    def _next(self, text: str, offset: int) -> tuple[str, int] | None:
+        if not (match := (self._IN_STRING if self._quote else self._OUTSIDE).match(text, offset)):
             return None
         piece = self._in_string(match[0]) if self._quote else self._outside(match)
         opening, self._opening = self._opening, ""
@@ -116,27 +117,27 @@ class TagReader(ArgumentReader):
     _TAG = regex.compile(r"\s*(?:<parameter=(?<name>[^>\n]*)>\n|</function>)")
     _END = regex.compile(rf"\n?{END_PARAMETER}")
     _before_name = "{"
-    _types: frozenset[str] | None = None  # Those of the value that is being read.
+    _types: frozenset[str] | None = None  # The types allowed for the value being read.
 
     @cached_property
     def _tool(self) -> Schema:
         return Schema(json.loads(self._schema), strict=False)
 
-    def _next(self, text: str, at: int) -> tuple[str, int] | None:
+    def _next(self, text: str, offset: int) -> tuple[str, int] | None:
         if self._types is None:
-            return self._tag(text, at)
-        end = self._END.search(text, at, partial=True)
-        is_whole = end is not None and not end.partial
-        value = text[at : end.start() if end else None]
+            return self._tag(text, offset)
+        end = self._END.search(text, offset, partial=True)
+        is_complete = end is not None and not end.partial
+        value = text[offset : end.start() if end else None]
         if self._types != {"string"}:
-            return (self._typed(value), end.end()) if is_whole else None
-        if is_whole:
+            return (self._typed(value), end.end()) if is_complete else None
+        if is_complete:
             self._types = None
             return f'{_escaped(value)}"', end.end()
-        return (_escaped(value), at + len(value)) if value else None
+        return (_escaped(value), offset + len(value)) if value else None
 
-    def _tag(self, text: str, at: int) -> tuple[str, int] | None:
-        if not (tag := self._TAG.match(text, at)):
+    def _tag(self, text: str, offset: int) -> tuple[str, int] | None:
+        if not (tag := self._TAG.match(text, offset)):
             return None
         before, self._before_name = self._before_name, ", "
         if tag["name"] is None:
@@ -147,15 +148,15 @@ class TagReader(ArgumentReader):
         return f"{before}{_quoted(tag['name'])}: {quote}", tag.end()
 
     def _typed(self, text: str) -> str:
-        """The value that the text spells if the schema has that type, and otherwise the text."""
+        """The text as a JSON value if the schema allows its type, and otherwise as a string."""
         types, self._types = self._types or (), None
-        spelt = _PYTHON_CONSTANTS.get(text, text)
+        as_json = _PYTHON_CONSTANTS.get(text, text)
         try:
-            value = json.loads(spelt)
+            value = json.loads(as_json)
             json.dumps(value, allow_nan=False)
         except (ValueError, RecursionError):
             return _quoted(text)
-        return spelt if type_of(value) in types and not isinstance(value, str) else _quoted(text)
+        return as_json if type_of(value) in types and not isinstance(value, str) else _quoted(text)
 
 
 ARGUMENT_READERS: dict[str, type[ArgumentReader]] = {

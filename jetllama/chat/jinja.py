@@ -14,8 +14,8 @@ class TemplateError(RequestError):
     """A template refused a conversation, or failed on it."""
 
 
-class _Turn(dict[str, Any]):
-    """Equal only to itself. Mistral's templates find the last question by comparing messages."""
+class _IdentityDict(dict[str, Any]):
+    """A message equal only to itself. Mistral's templates find the last question with `==`."""
 
     def __eq__(self, other: object) -> bool:
         return self is other
@@ -42,9 +42,9 @@ class ChatTemplate:
         *,
         add_generation_prompt: bool = True,
     ) -> str:
-        """`values` are the caller's own, such as `enable_thinking`."""
+        """Renders the prompt. `values` are extra template variables, such as `enable_thinking`."""
         ours = {
-            "messages": list(map(_Turn, messages)),
+            "messages": list(map(_IdentityDict, messages)),
             "tools": None if tools is None else list(tools),
             "add_generation_prompt": add_generation_prompt,
         }

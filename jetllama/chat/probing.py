@@ -1,4 +1,4 @@
-"""Learns what a chat template does by rendering marked conversations. Its source is never read."""
+"""Learns what a chat template does by rendering test conversations, not reading its source."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -21,9 +21,11 @@ _SYSTEM, _USER, _ASSISTANT = (
 )
 _SHORT_ID = "a1b2c3d4e"
 _LONG_ID = "call_0123456789abcdef01234567"
-# A template that can write these so that they read back can write any.
+# Arguments that are hard to write. If these survive a render and a parse, any will.
 _AWKWARD_ARGUMENTS = {"text": 'It\'s "7",\nor so.', "count": 7, "flags": [True, False]}
-_TOOLBOX = ToolSet(PROBE_TOOLS, (ToolSchema(PROBE_NAME, json.dumps(PROBE_SCHEMA), strict=False),))
+_PROBE_TOOL_SET = ToolSet(
+    PROBE_TOOLS, (ToolSchema(PROBE_NAME, json.dumps(PROBE_SCHEMA), strict=False),)
+)
 
 
 def _call(
@@ -48,7 +50,7 @@ def _rendered(
     *,
     add_generation_prompt: bool = True,
 ) -> str:
-    """Empty if the template fails."""
+    """The rendered prompt, or "" if the template fails."""
     try:
         return profile.render(
             messages, tools, values or {}, add_generation_prompt=add_generation_prompt
@@ -57,59 +59,60 @@ def _rendered(
         return ""
 
 
-def _written_for(profile: TemplateProfile, turn: Message) -> str:
+def _rendered_turn(profile: TemplateProfile, turn: Message) -> str:
     """The text of an assistant's turn, from where plain content would begin."""
     plain, own = (
         _rendered(profile, [_USER, each], PROBE_TOOLS, add_generation_prompt=False)
         for each in (_ASSISTANT, turn)
     )
-    return own[next((at for at, (a, b) in enumerate(zip(plain, own)) if a != b), len(own)) :]
+    start = next((offset for offset, (a, b) in enumerate(zip(plain, own)) if a != b), len(own))
+    return own[start:]
 
 
-def _arguments_in(text: str, form: ToolFormat) -> str | None:
-    """Those of the call that the text holds in this format, if it holds one."""
-    trigger = form.trigger(_TOOLBOX, beside_schema=False)
-    answer_format = AnswerFormat(call_trigger=trigger, tool_format=form.name)
-    parser = AnswerParser(answer_format, _TOOLBOX.allowed)
+def _arguments_in(text: str, tool_format: ToolFormat) -> str | None:
+    """The arguments of the probe call in `text`, or None if it has none in this format."""
+    trigger = tool_format.trigger(_PROBE_TOOL_SET, beside_schema=False)
+    answer_format = AnswerFormat(call_trigger=trigger, tool_format=tool_format.name)
+    parser = AnswerParser(answer_format, _PROBE_TOOL_SET.allowed)
     _, _, calls = parser.push(text, last=True)
     names = [call["function"]["name"] for call in calls if "id" in call]
     arguments = "".join(call["function"]["arguments"] for call in calls)
     return arguments if parser.made_calls and names == [PROBE_NAME] else None
 
 
-def _own_format(profile: TemplateProfile) -> ToolFormat | None:
-    """The one in which it renders a call. If it renders none, the one that it asks the model for."""
+def _detect_tool_format(profile: TemplateProfile) -> ToolFormat | None:
+    """The format in which the template renders calls, or else the one that it prompts for."""
     # Some templates render a call only if it has no content, or has its arguments as a string.
     turns = [
         _call(each, content) for content in ("", None) for each in ({"count": 7}, '{"count": 7}')
     ]
-    written = [text for turn in turns if PROBE_NAME in (text := _written_for(profile, turn))]
-    for form in TOOL_FORMATS.values():
-        if any(_arguments_in(text, form) is not None for text in written):
-            return form
+    written = [text for turn in turns if PROBE_NAME in (text := _rendered_turn(profile, turn))]
+    for tool_format in TOOL_FORMATS.values():
+        if any(_arguments_in(text, tool_format) is not None for text in written):
+            return tool_format
     prompt = "" if written else _rendered(profile, [_USER], PROBE_TOOLS)
-    marked = (form for form in TOOL_FORMATS.values() if form.marker and form.marker in prompt)
+    marked = (each for each in TOOL_FORMATS.values() if each.marker and each.marker in prompt)
     return next(marked, None)
 
 
-def _reads_back(text: str, form: ToolFormat) -> bool:
+def _round_trips(text: str, tool_format: ToolFormat) -> bool:
     try:
-        return bool(json.loads(_arguments_in(text, form) or "") == _AWKWARD_ARGUMENTS)
+        return bool(json.loads(_arguments_in(text, tool_format) or "") == _AWKWARD_ARGUMENTS)
     except ValueError:
         return False
 
 
 def _with_tool_traits(profile: TemplateProfile) -> TemplateProfile:
-    if (form := _own_format(profile)) is None:
+    if (tool_format := _detect_tool_format(profile)) is None:
         return profile
     shows_tools = profile.keeps([_USER], with_tools=True)
 
     def keeps(*messages: Message) -> bool:
         return profile.keeps([_USER, *messages], with_tools=shows_tools)
 
-    known = replace(profile, tool_format=form, has_own_format=True, shows_tools=shows_tools)
-    written = _written_for(profile, _call())
-    if not (_reads_back(written, form) and keeps(_call(), _result(), _call(), _result())):
+    known = replace(profile, tool_format=tool_format, has_own_format=True, shows_tools=shows_tools)
+    written = _rendered_turn(profile, _call())
+    if not (_round_trips(written, tool_format) and keeps(_call(), _result(), _call(), _result())):
         return replace(known, shows_results=keeps(_ASSISTANT, _result(), _ASSISTANT))
     other_id = _SHORT_ID[::-1]
     return replace(
@@ -119,7 +122,7 @@ def _with_tool_traits(profile: TemplateProfile) -> TemplateProfile:
         needs_short_ids=not keeps(_call(ids=[_LONG_ID]), _result(_LONG_ID)),
         takes_parallel_calls=keeps(_call(ids=[_SHORT_ID, other_id]), _result(), _result(other_id)),
         keeps_text_beside_calls=keeps(_call(content="zq"), _result()),
-        before_first_name=written.partition(PROBE_NAME)[0],
+        call_prefix=written.partition(PROBE_NAME)[0],
     )
 
 
@@ -142,8 +145,8 @@ def _with_turn_traits(profile: TemplateProfile) -> TemplateProfile:
     )
 
 
-def _reasons(profile: TemplateProfile) -> bool:
-    """Whether it ever writes the markers of reasoning, or takes reasoning out of a past answer."""
+def _supports_reasoning(profile: TemplateProfile) -> bool:
+    """Whether the template ever writes reasoning markers, or strips a past answer's reasoning."""
     switches = [dict.fromkeys(["enable_thinking", "thinking"], on) for on in (True, False)]
     reasoned = [_USER, {**_ASSISTANT, "reasoning_content": "Hm."}]
     texts = [_rendered(profile, each, (), on) for each in ([_USER], reasoned) for on in switches]
@@ -159,4 +162,5 @@ def probe(template: ChatTemplate) -> TemplateProfile:
     profile = TemplateProfile(template)
     if not _rendered(profile, [_USER]):
         profile = replace(profile, needs_list_of_tools=True)
-    return _with_turn_traits(_with_tool_traits(replace(profile, reasons=_reasons(profile))))
+    profile = replace(profile, reasons=_supports_reasoning(profile))
+    return _with_turn_traits(_with_tool_traits(profile))

@@ -11,7 +11,7 @@ from jetllama.chat.conversation import Message
 from jetllama.chat.jinja import ChatTemplate, TemplateError
 from jetllama.chat.tool_formats import GENERIC_FORMAT, ToolFormat
 
-_MARK = re.compile(r"zq(\d+)qz")
+_PLACEHOLDER = re.compile(r"zq(\d+)qz")
 PROBE_NAME = "probe_tool"
 PROBE_SCHEMA = {
     "type": "object",
@@ -26,38 +26,38 @@ _PROBE_FUNCTION = {"name": PROBE_NAME, "description": "zq-tool-qz", "parameters"
 PROBE_TOOLS = ({"type": "function", "function": _PROBE_FUNCTION},)
 
 
-def leading_systems(messages: Sequence[Message]) -> int:
+def leading_system_count(messages: Sequence[Message]) -> int:
     """How many system messages the conversation begins with."""
     return len(list(takewhile(lambda each: each["role"] == "system", messages)))
 
 
-def _marked(messages: Sequence[Message]) -> tuple[list[Message], int]:
-    """The same turns, with numbered marks for their texts and calls, and how many marks there are."""
+def _with_placeholders(messages: Sequence[Message]) -> tuple[list[Message], int]:
+    """The turns with numbered placeholders for texts and calls, and how many placeholders."""
     numbers = count()
 
-    def mark() -> str:
+    def placeholder() -> str:
         return f"zq{next(numbers)}qz"
 
-    marked: list[Message] = []
+    probe_turns: list[Message] = []
     for message in messages:
-        turn = {**message, "content": mark() if message["content"] else ""}
+        turn = {**message, "content": placeholder() if message["content"] else ""}
         if "reasoning_content" in turn:
             turn["reasoning_content"] = "Hm."
         if "tool_calls" in turn:
             turn["tool_calls"] = [
-                {**call, "function": {"name": PROBE_NAME, "arguments": {"text": mark()}}}
+                {**call, "function": {"name": PROBE_NAME, "arguments": {"text": placeholder()}}}
                 for call in turn["tool_calls"]
             ]
-        marked.append(turn)
-    return marked, next(numbers)
+        probe_turns.append(turn)
+    return probe_turns, next(numbers)
 
 
 @dataclass(frozen=True)
 class TemplateProfile:
-    """`probing.py` fills this in. The defaults are for a template that knows nothing."""
+    """A template's traits, found by `probing.py`. The defaults assume that it supports nothing."""
 
     template: ChatTemplate
-    needs_list_of_tools: bool = False  # Whether it fails if `tools` is none.
+    needs_list_of_tools: bool = False  # Whether the template fails if `tools` is None.
     reasons: bool = False
 
     tool_format: ToolFormat = GENERIC_FORMAT
@@ -68,9 +68,7 @@ class TemplateProfile:
     needs_short_ids: bool = False
     takes_parallel_calls: bool = True
     keeps_text_beside_calls: bool = True
-    before_first_name: str = (
-        ""  # From where an assistant's text would be, up to its first call's name.
-    )
+    call_prefix: str = ""  # What is rendered between an assistant's text and its first call's name.
 
     keeps_system: bool = False
     keeps_several_systems: bool = False
@@ -90,24 +88,24 @@ class TemplateProfile:
         *,
         add_generation_prompt: bool = True,
     ) -> str:
-        """Text that the template would drop beside calls is put where the model wrote it."""
+        """Renders the prompt, restoring any text beside calls that the template would drop."""
         turns = list(messages)
-        dropped = {}  # By the mark that is put before the first call's name.
+        dropped = {}  # Texts, by the placeholder that is put before the first call's name.
         for index, message in enumerate(messages):
             if self.drops_text(message):
-                mark = secrets.token_hex(16)
-                dropped[mark] = message["content"] + (self.tool_format.after_text or "")
+                placeholder = secrets.token_hex(16)
+                dropped[placeholder] = message["content"] + (self.tool_format.after_text or "")
                 first, *others = message["tool_calls"]
-                function = {**first["function"], "name": mark + first["function"]["name"]}
+                function = {**first["function"], "name": placeholder + first["function"]["name"]}
                 calls = [{**first, "function": function}, *others]
                 turns[index] = {**message, "content": "", "tool_calls": calls}
         given = tools if tools or self.needs_list_of_tools else None
         text = self.template.render(
             turns, given, values, add_generation_prompt=add_generation_prompt
         )
-        start = self.before_first_name
-        for mark, content in dropped.items():
-            text = text.replace(start + mark, content + start, 1).replace(mark, "")
+        start = self.call_prefix
+        for placeholder, content in dropped.items():
+            text = text.replace(start + placeholder, content + start, 1).replace(placeholder, "")
         return text
 
     def keeps(
@@ -132,21 +130,21 @@ class TemplateProfile:
             except TemplateError:
                 return ""
 
-        marked, marks = _marked(messages)
-        text = render(marked)
-        found = list(map(int, _MARK.findall(text)))
-        has_system = bool(leading_systems(marked) and marked[0]["content"])
+        probe_turns, placeholder_count = _with_placeholders(messages)
+        text = render(probe_turns)
+        found = list(map(int, _PLACEHOLDER.findall(text)))
+        has_system = bool(leading_system_count(probe_turns) and probe_turns[0]["content"])
         if has_system and found.count(0) == 1:
             found.sort(key=bool)
-        if not text or found != list(range(marks)):
+        if not text or found != list(range(placeholder_count)):
             return False
         if with_tools and str(_PROBE_FUNCTION["description"]) not in text:
             return False
         # Some templates take the turn after the system message for the user's, whatever its role.
-        first = min(leading_systems(marked), 1)
-        if first == len(marked) or marked[first]["role"] == "user":
+        first = min(leading_system_count(probe_turns), 1)
+        if first == len(probe_turns) or probe_turns[first]["role"] == "user":
             return True
-        if "tool_calls" in marked[first]:
-            return not (self.needs_user_first and self.drops_text(marked[first]))
-        marked[first] = {**marked[first], "role": "user"}
-        return render(marked) != text
+        if "tool_calls" in probe_turns[first]:
+            return not (self.needs_user_first and self.drops_text(probe_turns[first]))
+        probe_turns[first] = {**probe_turns[first], "role": "user"}
+        return render(probe_turns) != text

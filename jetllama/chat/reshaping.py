@@ -1,4 +1,4 @@
-"""Folds whatever a template would lose or refuse into turns that it keeps."""
+"""Rewrites whatever a chat template would drop or refuse as turns that it keeps."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from jetllama.chat.conversation import Conversation, Message
-from jetllama.chat.profile import TemplateProfile, leading_systems
+from jetllama.chat.profile import TemplateProfile, leading_system_count
 from jetllama.chat.results import with_results_paired
 from jetllama.chat.tool_formats import ToolFormat
 from jetllama.tokenization import markers
@@ -33,8 +33,8 @@ def _turn(role: str, content: str = "") -> Message:
     return {"role": role, "content": content}
 
 
-def _joined(first: Message, second: Message) -> Message:
-    """One turn, with the role and the calls of the second."""
+def _merged(first: Message, second: Message) -> Message:
+    """Merges two turns' texts into one turn, with the role and the calls of the second."""
     texts = {
         key: "\n\n".join(filter(None, [first.get(key), second.get(key)]))
         for key in ("content", "reasoning_content")
@@ -47,11 +47,11 @@ def _without_calls(message: Message) -> Message:
     return {key: value for key, value in message.items() if key != "tool_calls"}
 
 
-def _with_calls_as_text(message: Message, form: ToolFormat) -> Message:
+def _with_calls_as_text(message: Message, tool_format: ToolFormat) -> Message:
     if "tool_calls" not in message:
         return message
-    calls = form.write([call["function"] for call in message["tool_calls"]])
-    gap = "\n" if form.after_text is None else form.after_text
+    calls = tool_format.write([call["function"] for call in message["tool_calls"]])
+    gap = "\n" if tool_format.after_text is None else tool_format.after_text
     return {
         **_without_calls(message),
         "content": gap.join(filter(None, [message["content"], calls])),
@@ -59,7 +59,7 @@ def _with_calls_as_text(message: Message, form: ToolFormat) -> Message:
 
 
 def _with_results_as_text(messages: Sequence[Message]) -> list[Message]:
-    """Each run of results becomes one turn of the user's."""
+    """Turns each run of tool results into one user turn."""
     turns: list[Message] = []
     for is_result, run in groupby(messages, lambda each: each["role"] == "tool"):
         if is_result:
@@ -112,7 +112,7 @@ def _with_short_ids(message: Message) -> Message:
 
 
 def _with_tool_use(profile: TemplateProfile, messages: Sequence[Message]) -> list[Message]:
-    """With calls and results in a form that the template shows."""
+    """Rewrites tool calls and results in a form that the template renders."""
     turns = with_results_paired(messages)
     if not profile.takes_parallel_calls:
         turns = list(_with_one_call_a_turn(turns))
@@ -129,51 +129,52 @@ def _with_tool_use(profile: TemplateProfile, messages: Sequence[Message]) -> lis
 
 
 def _with_instructions(messages: Sequence[Message], text: str) -> list[Message]:
-    """After the system messages that the conversation begins with."""
-    systems = leading_systems(messages)
-    last = max(systems - 1, 0)
+    """Adds `text` to the last of the leading system messages, or as a new system message."""
+    system_count = leading_system_count(messages)
+    last = max(system_count - 1, 0)
     added = _turn("system", text)
     return [
         *messages[:last],
-        _joined(messages[last], added) if systems else added,
-        *messages[systems:],
+        _merged(messages[last], added) if system_count else added,
+        *messages[system_count:],
     ]
 
 
 def _with_schema(conversation: Conversation, messages: list[Message]) -> list[Message]:
-    """It follows the last question, so that the prefix before that stays in the cache."""
+    """Adds the schema after the last question, so that the prefix before it stays cached."""
     text = _SCHEMA_INSTRUCTIONS.format(schema=_json(conversation.answer_schema))
     finished = messages[:-1] if conversation.continue_final_message else messages
     questions = [n for n, each in enumerate(finished) if each["role"] == "user"]
     if not questions:
         return _with_instructions(messages, text)
     last = questions[-1]
-    return [*messages[:last], _joined(messages[last], _turn("user", text)), *messages[last + 1 :]]
+    return [*messages[:last], _merged(messages[last], _turn("user", text)), *messages[last + 1 :]]
 
 
 def _with_roles(profile: TemplateProfile, messages: Sequence[Message]) -> list[Message]:
-    """A message whose role the template would not keep where it stands becomes the user's."""
-    systems = leading_systems(messages)
-    opening = list(messages[:systems])
-    if systems > 1 and not profile.keeps_several_systems:
-        opening = [_turn("system", "\n\n".join(each["content"] for each in opening))]
+    """Gives the user's role to each message whose own role the template would not keep there."""
+    system_count = leading_system_count(messages)
+    leading = list(messages[:system_count])
+    if system_count > 1 and not profile.keeps_several_systems:
+        leading = [_turn("system", "\n\n".join(each["content"] for each in leading))]
     if not profile.keeps_system:
-        opening = [{**each, "role": "user"} for each in opening]
+        leading = [{**each, "role": "user"} for each in leading]
     kept = {"assistant", "tool", "system"} if profile.keeps_later_system else {"assistant", "tool"}
     later = [
-        each if each["role"] in kept else {**each, "role": "user"} for each in messages[systems:]
+        each if each["role"] in kept else {**each, "role": "user"}
+        for each in messages[system_count:]
     ]
-    turns = [*opening, *later]
-    first = leading_systems(turns)
+    turns = [*leading, *later]
+    first = leading_system_count(turns)
     if profile.needs_user_first and (first == len(turns) or turns[first]["role"] != "user"):
         turns.insert(first, _turn("user"))
     return turns
 
 
 def _with_alternating_roles(messages: Sequence[Message]) -> list[Message]:
-    """Neighbours with one role are joined. Calls and results count as nobody's turn.
+    """Merges neighbouring turns that have the same role. Calls and results count as no turn.
 
-    Where only those lie between two turns of one role, the other role gets an empty turn.
+    If only calls and results separate two turns of one role, the other role gets an empty turn.
     """
     turns: list[Message] = []
     last_speaker = None
@@ -181,7 +182,7 @@ def _with_alternating_roles(messages: Sequence[Message]) -> list[Message]:
         role = message["role"]
         speaks = role in ("user", "assistant") and "tool_calls" not in message
         if turns and turns[-1]["role"] == role == last_speaker and "tool_calls" not in turns[-1]:
-            turns[-1] = _joined(turns[-1], message)
+            turns[-1] = _merged(turns[-1], message)
             last_speaker = role if speaks else "user"
             continue
         if speaks and role == last_speaker:
@@ -199,9 +200,9 @@ def _as_transcript(profile: TemplateProfile, messages: Sequence[Message]) -> lis
 def reshape(
     profile: TemplateProfile, conversation: Conversation, *, shows_tools: bool
 ) -> list[Message]:
-    """Messages of which the template loses nothing. Those that it keeps as they are stay so.
+    """Rewrites the messages so that the template drops nothing, and only where that is needed.
 
-    Unless the template `shows_tools`, they are described in the system message.
+    Unless the template `shows_tools`, the tools are described in the system message.
     """
     messages = list(conversation.messages)
     if conversation.answer_schema is not None:
@@ -215,10 +216,10 @@ def reshape(
         messages = _with_instructions(messages, text)
 
     def candidates() -> Iterator[list[Message]]:
-        # A template that moves the system message to the last turn is left to do so only with a
-        # conversation that needed nothing else. An agent's then keeps its order, and its prefix.
+        # A template may move the system message to the last turn only if nothing else was
+        # rewritten. An agent's conversation therefore keeps its order and its cached prefix.
         is_untouched = messages == list(conversation) and not any(map(profile.drops_text, messages))
-        if profile.keeps_system or not leading_systems(messages) or is_untouched:
+        if profile.keeps_system or not leading_system_count(messages) or is_untouched:
             yield messages
         with_roles = _with_roles(profile, messages)
         yield _with_alternating_roles(with_roles) if profile.alternates else with_roles
@@ -232,5 +233,5 @@ def reshape(
             add_generation_prompt=conversation.add_generation_prompt,
         )
 
-    # If it keeps nothing at all, rendering will show the caller why.
+    # If the template keeps no candidate, rendering the messages will show the caller why.
     return next(filter(is_kept, candidates()), messages)

@@ -11,10 +11,10 @@ from jetllama.errors import ConfigError
 from jetllama.util.options import as_arguments, read_flags, unexpected_argument
 from jetllama.util.yaml_files import read_mapping
 
-Given = dict[str, Any]
+GivenFlags = dict[str, Any]
 
 
-def _from_file(groups: Sequence[type], location: str) -> Given:
+def _from_file(groups: Sequence[type], location: str) -> GivenFlags:
     try:
         values = read_mapping(Path(location).expanduser(), example="batch_size: 16")
         given, _ = read_flags(groups, as_arguments(groups, values))
@@ -25,10 +25,10 @@ def _from_file(groups: Sequence[type], location: str) -> Given:
     return given
 
 
-def _with_model(given: Given, words: Sequence[str]) -> Given:
-    """Takes a word that is no flag as the checkpoint, as in `jetllama serve MODEL`."""
-    for place, word in enumerate(words):
-        if place > 0 or word.lower() in ("true", "false"):
+def _with_model(given: GivenFlags, words: Sequence[str]) -> GivenFlags:
+    """Takes a positional argument as the checkpoint, as in `jetllama serve MODEL`."""
+    for index, word in enumerate(words):
+        if index > 0 or word.lower() in ("true", "false"):
             raise unexpected_argument(word)
     if not words:
         return given
@@ -37,13 +37,13 @@ def _with_model(given: Given, words: Sequence[str]) -> Given:
     return given | {"checkpoint_path": words[0]}
 
 
-def _checkpoint_keys(given: Given) -> list[str]:
+def _checkpoint_keys(given: GivenFlags) -> list[str]:
     """The flags that say where the checkpoint is."""
     keys = ["checkpoint_path", "model"] if "/" in given.get("model", "") else ["checkpoint_path"]
     return [key for key in keys if key in given]
 
 
-def gather(groups: Sequence[type], arguments: Sequence[str], *, takes_model: bool) -> Given:
+def gather(groups: Sequence[type], arguments: Sequence[str], *, takes_model: bool) -> GivenFlags:
     """Every flag that was given, under its own name. The command line overrides the file."""
     known = [*groups, CommonFlags]
     if EngineConfig in groups:

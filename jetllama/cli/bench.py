@@ -16,7 +16,7 @@ GROUPS = (BenchConfig, OutputFlags)
 
 
 def _output_folder(config: BenchConfig) -> Path:
-    """Checked before the run, so that no measurement is lost."""
+    """Creates and checks the folder before the run, so that no measurement is lost."""
     folder = Path(config.output_dir).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -32,19 +32,19 @@ def run(config: BenchConfig, output: OutputFlags) -> int:
     from jetllama.bench.load import run_benchmark
     from jetllama.tokenization.loading import load_tokenizer
 
-    swept = config.sweep is not None
-    folder = _output_folder(config) if swept or config.save_result else None
+    is_sweep = config.sweep is not None
+    folder = _output_folder(config) if is_sweep or config.save_result else None
     reports = asyncio.run(run_benchmark(config, load_tokenizer(None, config.tokenizer)))
-    data = report.as_json(reports, swept)
-    text = report.sweep_table(reports) if swept else report.describe(reports[0])
+    data = report.as_json(reports, is_sweep)
+    text = report.sweep_table(reports) if is_sweep else report.describe(reports[0])
     print(data if output.json else text)
     if folder:
         stem = folder / f"bench-{datetime.now():%Y%m%d-%H%M%S}"
         stem.with_suffix(".json").write_text(data + "\n")
         stem.with_suffix(".md").write_text(text + "\n")
-        if swept and find_spec("matplotlib"):
+        if is_sweep and find_spec("matplotlib"):
             report.plot(reports, stem.with_suffix(".png"))
-        elif swept:
+        elif is_sweep:
             logger.warning("There is no plot without matplotlib: pip install 'jetllama[bench]'")
         logger.info("Wrote %s.*", stem)
     return 0 if all(each.successful_requests for each in reports) else 1

@@ -12,16 +12,16 @@ from jetllama.errors import ConfigError
 from jetllama.models.config import ModelConfig
 from jetllama.tokenization.tokenizer import Tokenizer
 
-_PASSAGE = 1 << 16  # Characters of plain text that are tokenized at a time.
-_READ_PER_USED = 8  # Windows are spread over this many times as much text, if there is that much.
+_PASSAGE_CHARS = 1 << 16  # Characters of plain text that are tokenized at a time.
+_READ_PER_USED = 8  # Up to this many tokens are read per token used, to spread the windows.
 
 
 def _passages(path: Path, tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """Conversations are put through the model's chat template, if it has one."""
+    """Yields the file's tokens. Conversations go through the chat template, if there is one."""
     text = read_dataset_text(path)
     if not is_json(path, text):
-        for start in range(0, len(text), _PASSAGE):
-            yield tokenizer.encode_plain(text[start : start + _PASSAGE])
+        for start in range(0, len(text), _PASSAGE_CHARS):
+            yield tokenizer.encode_plain(text[start : start + _PASSAGE_CHARS])
         return
     for prompt, answer, _ in read_entries(path, kind=None):
         if answer and tokenizer.chat_template:
@@ -33,18 +33,19 @@ def _passages(path: Path, tokenizer: Tokenizer) -> Iterator[list[int]]:
 
 
 def calibration_windows(location: str, tokenizer: Tokenizer, model: ModelConfig) -> list[list[int]]:
-    fewest, most = token_range(model)
+    min_tokens, max_tokens = token_range(model)
     ids: list[int] = []
     for passage in _passages(Path(location).expanduser(), tokenizer):
         ids += (token for token in passage if token < model.vocab)
-        if len(ids) >= _READ_PER_USED * most:
+        if len(ids) >= _READ_PER_USED * max_tokens:
             break
-    if len(ids) < fewest:
+    if len(ids) < min_tokens:
         raise ConfigError(
-            f"{location} has {len(ids):,} tokens, and calibrating this model needs {fewest:,}, which "
-            f"is about {fewest * 3 // 4:,} words; up to {most:,} tokens are used"
+            f"{location} has {len(ids):,} tokens, and calibrating this model needs "
+            f"{min_tokens:,}, which is about {min_tokens * 3 // 4:,} words; "
+            f"up to {max_tokens:,} tokens are used"
         )
-    opening = tokenizer.with_bos([])
+    bos = tokenizer.with_bos([])
     length = window_length(model)
-    starts = np.linspace(0, len(ids) - length, min(len(ids), most) // length, dtype=int)
-    return [opening + ids[start : start + length - len(opening)] for start in starts]
+    starts = np.linspace(0, len(ids) - length, min(len(ids), max_tokens) // length, dtype=int)
+    return [bos + ids[start : start + length - len(bos)] for start in starts]

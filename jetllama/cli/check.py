@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from jetllama.cli.flags import OutputFlags
 
 if TYPE_CHECKING:
-    from jetllama.analysis.check.run import Comparison, ModelComparison
+    from jetllama.analysis.check.run import KernelComparison, ModelComparison
 
 GROUPS = (OutputFlags,)
 _HEADING = ("Case", "Relative error", "ms", "Floor, ms", "Over floor", "Portable, ms")
@@ -17,12 +17,12 @@ def _milliseconds(seconds: float | None) -> str:
     return _ABSENT if seconds is None else f"{seconds * 1e3:.3f}"
 
 
-def _error(row: "Comparison | ModelComparison") -> str:
+def _error(row: "KernelComparison | ModelComparison") -> str:
     error = _ABSENT if row.error is None else f"{row.error:.1e}"
     return f"{error} FAILED" if row.failure else error
 
 
-def _kernel_cells(row: "Comparison") -> tuple[str, ...]:
+def _kernel_cells(row: "KernelComparison") -> tuple[str, ...]:
     return (
         row.kernel,
         _error(row),
@@ -34,7 +34,7 @@ def _kernel_cells(row: "Comparison") -> tuple[str, ...]:
 
 
 def _model_cells(row: "ModelComparison") -> tuple[str, ...]:
-    """A model this small says nothing about speed, so it is not timed."""
+    """A model's row has no times, since a model this small says nothing about speed."""
     cells = (row.model, _error(row))
     return cells + (_ABSENT,) * (len(_HEADING) - len(cells))
 

@@ -60,30 +60,30 @@ def run(flags: ConvertFlags) -> None:
     logging.getLogger("absl").setLevel(logging.CRITICAL)
     sys.unraisablehook = lambda _: None
     shared = {name: value for name, value in vars(flags).items() if hasattr(EngineConfig, name)}
-    del shared["lora"]  # The engine's flag of that name keeps adapters apart.
+    del shared["lora"]  # The engine's `lora` serves adapters without merging them.
     config = EngineConfig(flags.input_checkpoint_dir, **shared)
-    source = ModelLoader.open(config)
+    loader = ModelLoader.open(config)
     if flags.lora:
-        source = source.merging(PeftAdapter(open_folder(flags.lora)))
-    if isinstance(source.checkpoint, MergedCheckpoint) and not config.scheme(None):
-        source = replace(source, checkpoint=source.checkpoint.in_stored_types())
-    checkpoint = source.checkpoint
+        loader = loader.merging(PeftAdapter(open_folder(flags.lora)))
+    if isinstance(loader.checkpoint, MergedCheckpoint) and not config.scheme(None):
+        loader = replace(loader, checkpoint=loader.checkpoint.in_stored_types())
+    checkpoint = loader.checkpoint
     target = flags.output_checkpoint_dir
-    scheme = source.config.scheme(checkpoint.scheme)
+    scheme = loader.config.scheme(checkpoint.scheme)
     origin = checkpoint.origin or open_folder(flags.input_checkpoint_dir).location
-    tokenizer = source.tokenizer()
+    tokenizer = loader.tokenizer()
     windows = None
     if flags.calibration_text:
         _check_calibration(scheme, checkpoint.scheme)
         windows = calibration_windows(flags.calibration_text, tokenizer, checkpoint.config)
     checkpoint.open_weights()
-    formats = source.formats()
+    formats = loader.formats()
     sizes = convert(
         checkpoint,
         tokenizer,
         formats=formats,
         weights=Calibration(checkpoint, formats, windows).weights() if windows else None,
-        tokenizer_path=source.config.tokenizer_path,
+        tokenizer_path=loader.config.tokenizer_path,
         scheme=scheme,
         origin=origin,
         location=target,

@@ -10,7 +10,7 @@ from jetllama.errors import ConfigError
 from jetllama.util.options import check_options, fill, option
 
 logger = logging.getLogger(__name__)
-_THEIR_DEFAULT_LENGTH = 1024  # Of the input, and of the output.
+_THEIR_DEFAULT_LENGTH = 1024  # jetstream-pytorch's default input and output length.
 _OUR_NAMES = {
     "model_id": "checkpoint_path",
     "override_batch_size": "batch_size",
@@ -37,8 +37,8 @@ _UNUSED_VALUES = (
 
 
 @dataclass(frozen=True)
-class Translated:
-    """Those that have a meaning here."""
+class TranslatedFlags:
+    """The jetstream-pytorch flags that have an equivalent here."""
 
     model_id: str | None = option(None, "--checkpoint_path.")
     override_batch_size: int | None = option(None, "--batch_size.", least=1)
@@ -68,25 +68,25 @@ Flags = make_dataclass(
     "Flags",
     [_unused(name, bool) for name in _UNUSED_SWITCHES]
     + [_unused(name, str) for name in _UNUSED_VALUES],
-    bases=(Translated,),
+    bases=(TranslatedFlags,),
     frozen=True,
 )
 
 
 def rename(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Gives our names to the flags that differ in nothing else."""
-    fill(Translated, given)  # Checks them under the names that the user wrote.
+    """Renames the jetstream-pytorch flags that differ from ours only in name."""
+    fill(TranslatedFlags, given)  # Checks them under the names that the user wrote.
     renamed = dict(given)
     for theirs, ours in _OUR_NAMES.items():
         value = renamed.pop(theirs, None)
-        if value in (None, "", -1):  # The last two are how it says "unset".
+        if value in (None, "", -1):  # jetstream-pytorch uses "" and -1 for "unset".
             continue
         if renamed.setdefault(ours, value) != value:
             raise ConfigError(f"--{theirs} and --{ours} are one setting, and differ; drop one")
     return renamed
 
 
-def _sampling(theirs: Translated, temperature: float) -> dict[str, Any]:
+def _sampling(theirs: TranslatedFlags, temperature: float) -> dict[str, Any]:
     match theirs.sampling_algorithm:
         case "greedy":
             return {"temperature": 0.0}
@@ -100,8 +100,8 @@ def _sampling(theirs: Translated, temperature: float) -> dict[str, Any]:
 
 
 def apply(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Works out our flags from the rest of theirs, and warns once of those that do nothing."""
-    theirs: Translated = fill(Translated, given)
+    """Derives our flags from the other jetstream-pytorch flags, and warns of ignored ones."""
+    theirs: TranslatedFlags = fill(TranslatedFlags, given)
     implied: dict[str, Any] = {}
     if theirs.max_output_length:
         longest_prompt = given.get("context_length", _THEIR_DEFAULT_LENGTH)

@@ -17,7 +17,7 @@ _ONLY_SERVE = "only `jetllama serve`, with its own orchestrator, runs on several
 
 
 def tpu_attached() -> bool:
-    """By PCI id, as JAX decides. A network card too may have a file in /dev/vfio."""
+    """Whether a TPU is attached, by PCI id as JAX decides. /dev/vfio lists network cards too."""
     chips, _ = hardware_utils.num_available_tpu_chips_and_device_id()
     return bool(chips)
 
@@ -29,12 +29,12 @@ def tpu_allowed() -> bool:
 
 
 def attached_slice() -> Slice | None:
-    """None unless this host has a TPU, in a slice of several hosts."""
+    """This host's TPU slice, or None unless it has a TPU in a slice of several hosts."""
     return find_slice() if tpu_attached() else None
 
 
 def keep_libtpu_local() -> None:
-    """With no TPU attached, libtpu would ask a cloud metadata server about one, and wait."""
+    """Stops libtpu from asking a cloud metadata server, and waiting, when no TPU is attached."""
     if not tpu_attached():
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
         os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
@@ -54,7 +54,7 @@ def stay_on_cpu() -> None:
 
 
 def refuse_other_hosts(devices: Sequence[Any]) -> None:
-    """A step on another host's devices would wait for ever for that host to launch it too."""
+    """Refuses other hosts' devices: a step would wait for ever for those hosts to launch it."""
     if any(device.process_index != jax.process_index() for device in devices):
         raise ConfigError(
             f"JAX has devices on {jax.process_count()} hosts, and {_ONLY_SERVE}; run that on every "
@@ -63,13 +63,13 @@ def refuse_other_hosts(devices: Sequence[Any]) -> None:
 
 
 @cache
-def _first_claimant() -> int:
+def _jax_owner_pid() -> int:
     return os.getpid()
 
 
 def claim_jax() -> None:
-    """Refuses a fork of the process that first called this. It lacks JAX's threads, and would hang."""
-    if _first_claimant() != os.getpid():
+    """Refuses to run in a fork of the first caller, which lacks JAX's threads and would hang."""
+    if _jax_owner_pid() != os.getpid():
         raise UnavailableError(
             "this process was forked after an engine started, and JAX cannot run in it; use "
             "multiprocessing's `spawn` method, or share one LLM between threads"
@@ -77,7 +77,7 @@ def claim_jax() -> None:
 
 
 def find_devices() -> list[Any]:
-    """For a process that works alone. On a slice of several hosts it refuses, before libtpu waits."""
+    """The devices of a single-host process. Refuses a multi-host slice before libtpu waits."""
     claim_jax()
     keep_libtpu_local()
     if tpu_allowed() and (tpu_slice := attached_slice()):
@@ -92,14 +92,14 @@ def find_devices() -> list[Any]:
 
 def offer_cpu_devices(count: int) -> None:
     """Has JAX split the CPU into this many devices, unless it has started or was told otherwise."""
-    told = jax.config.values["jax_num_cpu_devices"] > 0
-    if count > 1 and not told and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+    is_configured = jax.config.values["jax_num_cpu_devices"] > 0
+    if count > 1 and not is_configured and "device_count" not in os.environ.get("XLA_FLAGS", ""):
         with suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)
 
 
 def replica_devices(devices: list[Any], replicas: int, each: int | None) -> list[list[Any]]:
-    """A run of devices for each replica. JAX numbers a slice so that such runs are neighbours."""
+    """Consecutive devices for each replica. JAX numbers a slice so that these are neighbours."""
     if replicas == 1:
         return [devices]
     size = each or len(devices) // replicas
@@ -124,11 +124,12 @@ def idle_devices_advice(devices: int, replicas: int, each: int) -> str | None:
 
 
 def memory_per_device(devices: list[Any], replicas: int = 1) -> int | None:
-    """Total, not free: the cache's size is a compiled shape, so it must not vary between starts.
+    """Each device's total memory, in bytes.
 
-    None if the device does not say, as with some of CUDA's allocators.
+    Free memory would vary between starts, and the KV cache's size is a compiled shape. None if the
+    device does not report its memory, as with some of CUDA's allocators.
     """
-    here = [d for d in devices if d.process_index == jax.process_index()] or jax.local_devices()
+    local = [d for d in devices if d.process_index == jax.process_index()] or jax.local_devices()
     if devices[0].platform == "cpu":
-        return limits.memory_bytes() // (len(here) * replicas)
-    return (here[0].memory_stats() or {}).get("bytes_limit") or None
+        return limits.memory_bytes() // (len(local) * replicas)
+    return (local[0].memory_stats() or {}).get("bytes_limit") or None

@@ -1,4 +1,4 @@
-"""What `--dtype=auto` means: a type that keeps what the checkpoint's own type held."""
+"""Resolves `--dtype=auto` to a type that keeps the precision of the checkpoint's own."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from jetllama.models.config import Family
 def choose_dtype(
     config: EngineConfig, family: Family, platform: str, stored: str, quantized: bool
 ) -> str:
-    """For a checkpoint whose plain weights are `stored` in that type, and are to be `quantized` or not."""
+    """The dtype to run in. `stored` is the dtype of the checkpoint's unquantized weights."""
     has_float16 = platform != "tpu"
     if config.dtype == "float16" and not has_float16:
         raise ConfigError("a TPU has no float16; drop --dtype, or use bfloat16 or float32")
@@ -19,9 +19,9 @@ def choose_dtype(
         return config.dtype
     backend = select_backend(platform, np.dtype("float16"), config.portable_kernels)
     overflows = family.overflows_float16 and backend.activation_dtype == np.float16
-    float16_serves = has_float16 and not overflows
+    float16_works = has_float16 and not overflows
     if stored == "float32" and not quantized:
         return "float32"
-    if float16_serves and (stored == "float16" or (quantized and family.too_fine_for_bfloat16)):
+    if float16_works and (stored == "float16" or (quantized and family.too_fine_for_bfloat16)):
         return "float16"
     return "float32" if family.too_fine_for_bfloat16 else "bfloat16"

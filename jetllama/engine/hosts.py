@@ -51,7 +51,7 @@ def _confined_to_one_host() -> bool:
 
 
 def _refuse_multislice(slices: str | None) -> None:
-    """Slices have no fast links between them, and libtpu would wait for them all."""
+    """Refuses Multislice: slices have no fast links, and libtpu would wait for them all."""
     if slices not in (None, "", "1"):
         raise ConfigError(
             f"this host is in a Multislice job (MEGASCALE_NUM_SLICES is {slices}), and a model "
@@ -69,7 +69,7 @@ def _slice_of(hosts: list[str], worker: str | None, origin: str) -> Slice:
 
 
 def _from_environment(addresses: str) -> Slice | None:
-    """Each of `addresses` is a host or host:port. Processes that share a host number their tasks."""
+    """Parses comma-separated hosts or host:ports. Processes that share a host use task ids."""
     hosts = [address.strip().partition(":")[0] for address in addresses.strip(", ").split(",")]
     by_task = "TPU_PROCESS_ADDRESSES" in os.environ and "CLOUD_TPU_TASK_ID" in os.environ
     variable = "CLOUD_TPU_TASK_ID" if by_task else "TPU_WORKER_ID"
@@ -77,7 +77,7 @@ def _from_environment(addresses: str) -> Slice | None:
 
 
 def _from_metadata() -> Slice | None:
-    """Each endpoint is a host, or in the older format name:id:address."""
+    """Reads the slice from instance metadata. An endpoint is a host, or name:id:address."""
     slices = re.search(r"^MEGASCALE_NUM_SLICES: *'?(\d+)", _metadata("tpu-env") or "", re.MULTILINE)
     _refuse_multislice(slices[1] if slices else None)
     endpoints = (_metadata("worker-network-endpoints") or "").split(",")
@@ -88,7 +88,7 @@ def _from_metadata() -> Slice | None:
 
 
 def find_slice() -> Slice | None:
-    """None if libtpu will use this host alone. Ask only where a TPU is attached."""
+    """This host's slice, or None if libtpu will use this host alone. A TPU must be attached."""
     if _confined_to_one_host():
         return None
     _refuse_multislice(os.environ.get("MEGASCALE_NUM_SLICES"))

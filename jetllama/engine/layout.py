@@ -27,14 +27,14 @@ from jetllama.models.tensors import Tensor
 from jetllama.quantization.schemes import Formats, scheme_named
 from jetllama.util.arrays import ceil_div, round_up
 
-SPLIT = P(None, MESH_AXIS)  # Pages by KV head, and anything [rows, V] by vocabulary.
-# By default the cache has this many tokens for each place in the batch, and one sequence may use
-# all of it. A small batch gets as much as the default one, so that long prompts still fit.
+SPLIT = P(None, MESH_AXIS)  # Shards KV cache pages by head, and [rows, V] arrays by vocabulary.
+# By default the KV cache has this many tokens per sequence in the batch, and one sequence may use
+# the whole cache. A small batch gets as much as the default batch, so that long prompts still fit.
 _TOKENS_PER_SEQUENCE = 4096
-_FEWEST_CACHE_TOKENS = EngineConfig.batch_size * _TOKENS_PER_SEQUENCE
-_ROOM_FOR_AN_ANSWER = 1024  # After the longest prompt.
+_MIN_DEFAULT_CACHE_TOKENS = EngineConfig.batch_size * _TOKENS_PER_SEQUENCE
+_OUTPUT_HEADROOM = 1024  # Tokens allowed for the answer to the longest prompt.
 _BUCKETS_PER_OCTAVE = 4
-_CLOSEST_BUCKETS = 64
+_MIN_BUCKET_GAP = 64
 
 
 def buckets(smallest: int, largest: int) -> list[int]:
@@ -49,7 +49,7 @@ def fine_buckets(smallest: int, largest: int) -> list[int]:
     """
     sizes: list[int] = []
     for power in buckets(1, largest)[:-1]:
-        sizes += range(power, 2 * power, max(power // _BUCKETS_PER_OCTAVE, _CLOSEST_BUCKETS))
+        sizes += range(power, 2 * power, max(power // _BUCKETS_PER_OCTAVE, _MIN_BUCKET_GAP))
     return [size for size in sizes if smallest <= size < largest] + [largest]
 
 
@@ -58,30 +58,29 @@ def bucket_for(buckets: list[int], size: int) -> int:
 
 
 def nbytes(tree: Any) -> int:
-    """Over all devices. An array that appears twice, as a tied embedding does, counts once."""
+    """Total bytes over all devices. An array that appears twice (a tied embedding) counts once."""
     leaves = {id(leaf): leaf for leaf in jax.tree.leaves(tree)}.values()
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
 
 
-def _even_share(config: EngineConfig, model: ModelConfig) -> int:
-    share = max(_TOKENS_PER_SEQUENCE, (config.context_length or 0) + _ROOM_FOR_AN_ANSWER)
+def _cache_tokens_per_sequence(config: EngineConfig, model: ModelConfig) -> int:
+    share = max(_TOKENS_PER_SEQUENCE, (config.context_length or 0) + _OUTPUT_HEADROOM)
     return min(share, model.max_length)
 
 
 def with_even_shares(config: EngineConfig, model: ModelConfig) -> EngineConfig:
-    """With a length that every sequence can reach at once in the default cache, if none is set."""
-    return replace(config, max_cache_length=config.max_cache_length or _even_share(config, model))
+    """Defaults `max_cache_length` to a length that all sequences can reach at once."""
+    length = config.max_cache_length or _cache_tokens_per_sequence(config, model)
+    return replace(config, max_cache_length=length)
 
 
-def _length_and_cache_tokens(config: EngineConfig, model: ModelConfig) -> tuple[int, int]:
-    """The longest sequence, and the most tokens that the cache may hold."""
-    length = config.max_cache_length
+def _length_and_cache_tokens(config: EngineConfig, model: ModelConfig) -> tuple[int, int | None]:
+    """The longest sequence, and the most tokens that the KV cache may hold (None: no limit)."""
+    length, cache_tokens = config.max_cache_length, config.cache_tokens
     if length is None:
-        shares = config.batch_size * _even_share(config, model)
-        cache_tokens = config.cache_tokens or max(shares, _FEWEST_CACHE_TOKENS)
+        shares = config.batch_size * _cache_tokens_per_sequence(config, model)
+        cache_tokens = cache_tokens or max(shares, _MIN_DEFAULT_CACHE_TOKENS)
         length = max(min(model.max_length, cache_tokens), 2)
-    else:
-        cache_tokens = config.cache_tokens or 1 << 60
     if length > model.max_length:
         raise ConfigError(
             f"--max_cache_length={length} is past the model's limit; use {model.max_length} or less"
@@ -91,7 +90,7 @@ def _length_and_cache_tokens(config: EngineConfig, model: ModelConfig) -> tuple[
             f"--context_length={config.context_length} is more than --max_cache_length={length}; "
             "lower the first or raise the second"
         )
-    if cache_tokens < length:
+    if cache_tokens and cache_tokens < length:
         raise ConfigError(f"--cache_tokens cannot hold one sequence; use {length} or more")
     return length, cache_tokens
 
@@ -111,12 +110,13 @@ class Layout:
     draft_tokens: int
     page_size: int
     pages: int
-    fewest_tokens: int = 1  # Raised where no step decodes, to compile less.
-    queued_prefixes: int = 0  # The most prompts that JetStream keeps on these devices, unslotted.
+    # The smallest token bucket. Prefill-only layouts raise it, to compile less.
+    fewest_tokens: int = 1
+    queued_prefixes: int = 0  # The most prefilled prompts that JetStream queues on these devices.
     lora_slots: int = 0
-    adapter_rank: int = 0
-    draft_bytes: int = 0  # That a draft model takes of each device.
-    imported: Formats | None = None  # Set if they do not all follow from `scheme`.
+    max_lora_rank: int = 0
+    draft_bytes: int = 0  # Memory that a draft model takes on each device.
+    imported: Formats | None = None  # Per-tensor formats, if they do not all follow from `scheme`.
 
     @classmethod
     def of(
@@ -128,17 +128,19 @@ class Layout:
         imported: Formats | None = None,
         stored_dtype: str = "bfloat16",
     ) -> "Layout":
-        """As asked for, whether or not it fits."""
+        """The layout that `config` asks for, whether or not it fits in memory."""
         scheme = config.scheme(stored)
         schemes = {each.scheme for each in (imported or {}).values()} or {scheme_named(scheme)}
-        in_blocks = next((each for each in schemes if each and each.block), None)
-        partition = choose_partition(model, len(devices), config.tensor_parallel, in_blocks)
+        blockwise_scheme = next((each for each in schemes if each and each.block), None)
+        partition = choose_partition(model, len(devices), config.tensor_parallel, blockwise_scheme)
         platform = devices[0].platform
         dtype = choose_dtype(config, model.family, platform, stored_dtype, bool(scheme))
         backend = select_backend(platform, np.dtype(dtype), config.portable_kernels)
         length, cache_tokens = _length_and_cache_tokens(config, model)
         page_size = backend.page_size(config.batch_size, length)
-        each = ceil_div(length, page_size)
+        pages = config.batch_size * ceil_div(length, page_size)
+        if cache_tokens:
+            pages = min(pages, ceil_div(cache_tokens, page_size))
         rows = max(config.batch_size, 1 + config.draft_tokens)
         tokens = max(config.max_batch_tokens, rows)
         return cls(
@@ -154,9 +156,9 @@ class Layout:
             sample_rows=max(rows, min(tokens, 16)),  # Prompt logprobs take a row for each token.
             draft_tokens=config.draft_tokens,
             page_size=page_size,
-            pages=min(config.batch_size * each, ceil_div(cache_tokens, page_size)),
+            pages=pages,
             lora_slots=config.lora_slots,
-            adapter_rank=config.max_lora_rank,
+            max_lora_rank=config.max_lora_rank,
             imported=imported,
         )
 
@@ -205,14 +207,14 @@ class Layout:
 
     @cached_property
     def abstract_adapters(self) -> LoraBank:
-        """As with the weights, each array is the devices' parts end to end."""
+        """The LoRA bank's shapes. As with weights, each array concatenates the devices' shards."""
         lora_slots = self.partition.devices * self.lora_slots
         size = self.partition.local_size
 
         def factors(projections: tuple[Tensor, ...]) -> LowRank:
             widths = tuple(size(tensor.axes[0]) for tensor in projections)
-            a = (lora_slots, len(widths), self.adapter_rank, size(projections[0].axes[1]))
-            b = (lora_slots, self.adapter_rank, sum(widths))
+            a = (lora_slots, len(widths), self.max_lora_rank, size(projections[0].axes[1]))
+            b = (lora_slots, self.max_lora_rank, sum(widths))
             dtype = self.backend.dtype
             return LowRank(
                 self.array(a, dtype, WEIGHT_SPEC), self.array(b, dtype, WEIGHT_SPEC), widths
@@ -222,7 +224,7 @@ class Layout:
 
     @property
     def weight_bytes(self) -> int:
-        """With the room for adapters."""
+        """Bytes per device for the weights and the LoRA slots."""
         return nbytes((self.abstract_weights, self.abstract_adapters)) // self.partition.devices
 
     @property
@@ -236,9 +238,9 @@ class Layout:
 
     @property
     def working_bytes(self) -> int:
-        """An estimate: a few float32 copies of a step's widest activations and of its logits.
+        """Estimated working memory: a few float32 copies of the widest activations and logits.
 
-        All that a draft model takes is counted here too.
+        It includes all of a draft model's memory.
         """
         n, model = self.partition.devices, self.model
         mlp = 4 * model.mlp // n

@@ -1,7 +1,7 @@
 """How each of a step's operations reaches the device.
 
-The host that schedules packs an operation into a `PackedOperation`, which is only a name, a size and arrays.
-Every host then launches that same call, so `cluster.py` need not know one operation from another.
+The host that schedules packs each operation into a `PackedOperation`: a name, a size and arrays.
+Every host then launches it, so `cluster.py` need not know one operation from another.
 """
 
 from abc import ABC, abstractmethod
@@ -33,7 +33,7 @@ from jetllama.step import (
 )
 
 Lowering = Callable[[Layout, int], jax.stages.Lowered]
-ONLY_SIZE = 0  # Of a program that is compiled for one shape.
+ONLY_SIZE = 0  # The size passed for a program that is compiled for only one shape.
 OperationT = TypeVar("OperationT", bound=Operation)
 
 
@@ -47,16 +47,16 @@ class PackedOperation(NamedTuple):
 
 @dataclass
 class State:
-    """What lives on the device between steps. Each call donates it and puts the new one back."""
+    """The device's arrays between steps. Each program donates them and puts the new ones back."""
 
     kv_cache: KVCache
     hidden: jax.Array
     sampler: SamplerState
-    adapters: list[jax.Array]  # The leaves of their bank.
+    adapters: list[jax.Array]  # The leaves of the LoRA bank.
 
 
 class Launcher(ABC, Generic[OperationT]):
-    """All that the engine knows of one type of operation."""
+    """Packs and launches one type of operation."""
 
     operation: ClassVar[type]
     lowering: Lowering
@@ -107,7 +107,7 @@ class _LoadSlotLauncher(Launcher[LoadSlot]):
 
 
 class _LoadAdapterLauncher(Launcher[LoadAdapter]):
-    """A call has each tensor's two factors whole, and each host cuts out its own devices' parts."""
+    """Packs each tensor's two factors unsharded. Each host slices out its devices' shards."""
 
     operation = LoadAdapter
     lowering = staticmethod(programs.lower_load_adapter)
@@ -124,8 +124,8 @@ class _LoadAdapterLauncher(Launcher[LoadAdapter]):
         arrays = [np.array(operation.lora_slot, np.int32)]
         for tensor in self._tensors:
             outputs, inputs = self.layout.model.shape(tensor.name)
-            of_rank_0 = np.empty((0, inputs)), np.empty((outputs, 0))
-            for factor in operation.adapter.factors.get(tensor.name, of_rank_0):
+            empty_factors = np.empty((0, inputs)), np.empty((outputs, 0))
+            for factor in operation.adapter.factors.get(tensor.name, empty_factors):
                 arrays.append(
                     np.ascontiguousarray(factor, self.layout.backend.dtype).view(np.uint8)
                 )
@@ -138,12 +138,12 @@ class _LoadAdapterLauncher(Launcher[LoadAdapter]):
         shape = programs.abstract_adapter(self.layout)
 
         def row(index: Any) -> NDArray[Any]:
-            return self._part(factors, device=index[0].start or 0)
+            return self._device_row(factors, device=index[0].start or 0)
 
         adapter = jax.make_array_from_callback(shape.shape, shape.sharding, row)
         state.adapters = program(state.adapters, lora_slot, adapter)
 
-    def _part(self, factors: dict[Tensor, Factors], device: int) -> NDArray[Any]:
+    def _device_row(self, factors: dict[Tensor, Factors], device: int) -> NDArray[Any]:
         """The device's row of `abstract_adapter`."""
         pieces = []
         for projections, bank in zip(self._matmuls, self.layout.abstract_adapters):
@@ -222,12 +222,12 @@ class _SampleLauncher(Launcher[Sample]):
         return output
 
     def _no_masks(self, size: int) -> jax.Array:
-        """Masks that no row reads. They stay on the device, so that the usual step sends none."""
+        """Placeholder masks. They stay on the device, so that the usual step sends none."""
         if size not in self._blank_masks:
             words = np.zeros((size, self._mask_words), np.uint32)
-            everywhere = self.layout.array(words.shape, words.dtype).sharding
+            replicated = self.layout.array(words.shape, words.dtype).sharding
             self._blank_masks[size] = jax.make_array_from_callback(
-                words.shape, everywhere, words.__getitem__
+                words.shape, replicated, words.__getitem__
             )
         return self._blank_masks[size]
 

@@ -26,7 +26,7 @@ from jetllama.step import ROW_WORDS, fed_from
 
 
 def abstract_hidden(layout: Layout) -> Any:
-    """One buffer for every bucket, so that sampling is not compiled again for each."""
+    """The hidden states' shape. All token buckets share it, to avoid recompiling sampling."""
     shape = (layout.token_buckets[-1], layout.model.embed)
     return layout.array(shape, layout.backend.activation_dtype)
 
@@ -55,10 +55,10 @@ def _lower(
 
 
 def _tpu_compiler_options(layout: Layout) -> dict[str, Any] | None:
-    """Compiler options for a program that takes turns with another.
+    """Compiler options for a program that alternates with another, as forward and sample do.
 
     The TPU compiler expects a program to run again at once, and ends it by fetching its largest
-    weight into VMEM. After another program that is lost, and the weight is waited for again.
+    weight into VMEM. If another program runs next, that fetch is wasted and must be repeated.
     """
     on_tpu = layout.mesh.devices.flat[0].platform == "tpu"
     return {"xla_max_cross_program_prefetches": 0} if on_tpu else None
@@ -79,21 +79,22 @@ def _lower_zeros(layout: Layout, shapes: Any) -> jax.stages.Lowered:
 
 
 def lower_state(layout: Layout, _: int) -> jax.stages.Lowered:
-    """() -> (cache, hidden, sampler state), all zero."""
+    """() -> (KV cache, hidden, sampler state), all zero."""
     shapes = layout.abstract_kv_cache, abstract_hidden(layout), abstract_sampler(layout)
     return _lower_zeros(layout, shapes)
 
 
 def lower_empty_bank(layout: Layout, _: int) -> jax.stages.Lowered:
-    """() -> the leaves of the adapters' bank, all zero."""
+    """() -> the leaves of the LoRA bank, all zero."""
     return _lower_zeros(layout, jax.tree.leaves(layout.abstract_adapters))
 
 
 def lower_forward(layout: Layout, size: int) -> jax.stages.Lowered:
-    """(model, cache, hidden, last, batch) -> (cache, hidden). Token `fed_from(s)` stands for last[s].
+    """(model, KV cache, hidden, last, batch) -> (KV cache, hidden).
 
-    With adapters there are two more arguments: the bank, and each token's place in it. The model and
-    the bank come as their leaves, since flattening them at every step would cost host time.
+    Token `fed_from(s)` stands for last[s]. With adapters there are two more arguments: the LoRA
+    bank, and each token's LoRA slot. The model and the bank come as their leaves, since flattening
+    them at every step would cost host time.
     """
     weights, structure = jax.tree.flatten(layout.abstract_weights)
     factors, bank_structure = jax.tree.flatten(layout.abstract_adapters)
@@ -154,7 +155,7 @@ def lower_sample(layout: Layout, size: int) -> jax.stages.Lowered:
 
 
 def lower_logits(layout: Layout, _: int) -> jax.stages.Lowered:
-    """(head, hidden) -> logits of every row. For evaluation; serving never takes them to the host."""
+    """(head, hidden) -> logits of every row. Only evaluation copies logits to the host."""
     hidden = abstract_hidden(layout)
     arguments = (layout.abstract_weights.head, hidden)
     return _lower(lambda head, x: _logits(layout, head, x), arguments, (), hidden)
@@ -175,13 +176,13 @@ def lower_load_slot(layout: Layout, _: int) -> jax.stages.Lowered:
 
 
 def abstract_adapter(layout: Layout) -> Any:
-    """One adapter as one array: for each device, its part of each of the bank's leaves in turn."""
+    """The shape of one packed adapter: a row per device, with its shard of each bank leaf."""
     values = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(layout.abstract_adapters))
     return layout.array((layout.partition.devices, values), layout.backend.dtype, WEIGHT_SPEC)
 
 
 def lower_load_adapter(layout: Layout, _: int) -> jax.stages.Lowered:
-    """(the bank's leaves, place, adapter) -> the bank's leaves."""
+    """(LoRA bank leaves, LoRA slot, adapter) -> LoRA bank leaves."""
 
     def load_adapter(bank: list[jax.Array], lora_slot: jax.Array, adapter: jax.Array) -> Any:
         ends = np.cumsum([math.prod(leaf.shape[1:]) for leaf in bank])
@@ -197,11 +198,11 @@ def lower_load_adapter(layout: Layout, _: int) -> jax.stages.Lowered:
 
 
 def lower_copy_page(layout: Layout, _: int) -> jax.stages.Lowered:
-    """(cache, [source, target]) -> cache."""
+    """(KV cache, [source, target]) -> KV cache."""
 
     def copy_page(kv_cache: KVCache, pair: jax.Array) -> Any:
         def copy(array: jax.Array) -> jax.Array:
-            # Without the barrier XLA fuses the read into the write, and copies the array for safety.
+            # Without the barrier XLA fuses the read into the write, and copies the whole array.
             page, array = lax.optimization_barrier(
                 (lax.dynamic_slice_in_dim(array, pair[0], 1), array)
             )
@@ -215,7 +216,7 @@ def lower_copy_page(layout: Layout, _: int) -> jax.stages.Lowered:
 
 
 def lower_insert(layout: Layout, pages: int) -> jax.stages.Lowered:
-    """(cache, last, a cache of `pages`, its newest token [1], slot) -> (cache, last)."""
+    """(KV cache, last, a prefix of `pages`, its last token [1], slot) -> (KV cache, last)."""
 
     def insert(
         kv_cache: KVCache, last: Any, prefix: KVCache, token: Any, slot: Any

@@ -41,7 +41,7 @@ def _tour(axes: list[list[int]]) -> list[Coordinates]:
 
 
 def ring_order(devices: Sequence[Any]) -> list[Any]:
-    """Devices that are not TPUs, or whose chips do not fill a box, keep their order.
+    """The devices in ring order. Non-TPUs, and chips that do not fill a box, keep their order.
 
     Only coordinates decide, so every host finds the same order.
     """
@@ -51,5 +51,7 @@ def ring_order(devices: Sequence[Any]) -> list[Any]:
     axes = [list(range(min(values), max(values) + 1)) for values in zip(*chips)]
     if math.prod(map(len, axes)) != len(chips):
         return list(devices)
-    place = {chip: number for number, chip in enumerate(_tour(axes))}
-    return sorted(devices, key=lambda device: (place[tuple(device.coords)], device.core_on_chip))
+    ring_index = {chip: number for number, chip in enumerate(_tour(axes))}
+    return sorted(
+        devices, key=lambda device: (ring_index[tuple(device.coords)], device.core_on_chip)
+    )

@@ -12,7 +12,7 @@ ANYTHING = "(?s:.*)"
 _LEXER_FUEL = 200_000
 _LEXER_FUEL_PER_TOOL = 4_000
 _LONGEST_COMPLAINT = 300  # Characters of llguidance's own message.
-_MOST_REPEATS = 1 << 20  # No answer is longer, so a higher bound is the same as none.
+_MAX_REPEATS = 1 << 20  # No answer is longer, so a higher bound is the same as none.
 _REGEX_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 # How llguidance's messages begin, and what to say where they would mislead.
 _REWORDED = {
@@ -23,7 +23,7 @@ _REWORDED = {
 
 
 class Rules:
-    """A grammar in the making. Each body gets one name, however often it is added."""
+    """A grammar under construction. Each body gets one name, however often it is added."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -42,7 +42,7 @@ class Rules:
         return self._named("rule", body)
 
     def terminal(self, body: str) -> str:
-        """One lexeme. Only a terminal's body may use `&` and `~`."""
+        """Adds a terminal (one lexeme). Only a terminal's body may use `&` and `~`."""
         return self._named("TERMINAL", body)
 
     def _named(self, prefix: str, body: str) -> str:
@@ -64,13 +64,13 @@ def regex(pattern: str) -> str:
     return f"/{llguidance.regex_to_lark(pattern, 'dw')}/" if pattern else '""'
 
 
-def repeats(least: int, most: int | None) -> str:
+def repeats(min_count: int, max_count: int | None) -> str:
     """The suffix for that many repeats, in a rule or in a regex."""
-    return f"{{{least},{'' if most is None or most > _MOST_REPEATS else most}}}"
+    return f"{{{min_count},{'' if max_count is None or max_count > _MAX_REPEATS else max_count}}}"
 
 
 def containing(pattern: str) -> str:
-    """Any text in which a search for the pattern succeeds. Lark's own regexes match whole."""
+    """A regex for any text that contains a match. Lark's own regexes must match in full."""
     branches: list[list[str]] = [[]]
     depth = 0
     for token in _REGEX_TOKEN.findall(pattern):
@@ -86,12 +86,14 @@ def containing(pattern: str) -> str:
     return regex("|".join(whole))
 
 
-def new_matcher(index: llguidance.LLTokenizer, source: str, tools: int = 0) -> llguidance.LLMatcher:
+def new_matcher(
+    tokenizer: llguidance.LLTokenizer, source: str, tools: int = 0
+) -> llguidance.LLMatcher:
     limits = llguidance.LLParserLimits(
         step_lexer_fuel=_LEXER_FUEL + tools * _LEXER_FUEL_PER_TOOL,
         verbose_errors=False,  # Or an error dumps the parser's state.
     )
-    return llguidance.LLMatcher(index, source, log_level=0, limits=limits)
+    return llguidance.LLMatcher(tokenizer, source, log_level=0, limits=limits)
 
 
 def complaint(matcher: llguidance.LLMatcher) -> str:
@@ -107,7 +109,7 @@ def _bytes_as_tokens() -> llguidance.LLTokenizer:
 
 
 class CannotCompileError(ValueError):
-    """llguidance refuses a piece of grammar, for the reason that this gives."""
+    """llguidance cannot compile a piece of grammar. The message gives the reason."""
 
 
 def _can_match(body: str) -> bool:

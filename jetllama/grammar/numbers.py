@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jetllama.grammar import lark
 from jetllama.grammar.schemas import Keywords
 
-_EXPONENTS = range(-324, 309)  # A double's.
+_EXPONENTS = range(-324, 309)  # The decimal exponents of a float64.
 _FRACTION = r"(?:\.[0-9]+)?"
 _UNSIGNED = f"(?:0|[1-9][0-9]*){_FRACTION}"
 
@@ -37,18 +37,18 @@ def _tightest(clauses: Sequence[Keywords], name: str, sign: int) -> _Bound:
 
 
 def _above(value: Decimal, *, or_equal: bool) -> str:
-    """Among unsigned decimals, those that are greater than a value that is not negative."""
+    """A regex for the unsigned decimals above `value`, which is not negative."""
     whole, _, fraction = f"{abs(value):f}".partition(".")
     fraction = fraction.rstrip("0")
     options = [f"[0-9]{{{len(whole) + 1},}}{_FRACTION}"]
     options += [
-        f"{whole[:at]}[{int(digit) + 1}-9][0-9]{{{len(whole) - at - 1}}}{_FRACTION}"
-        for at, digit in enumerate(whole)
+        f"{whole[:index]}[{int(digit) + 1}-9][0-9]{{{len(whole) - index - 1}}}{_FRACTION}"
+        for index, digit in enumerate(whole)
         if digit != "9"
     ]
     options += [
-        rf"{whole}\.{fraction[:at]}[{int(digit) + 1}-9][0-9]*"
-        for at, digit in enumerate(fraction)
+        rf"{whole}\.{fraction[:index]}[{int(digit) + 1}-9][0-9]*"
+        for index, digit in enumerate(fraction)
         if digit != "9"
     ]
     options.append(rf"{whole}\.{fraction}0*[1-9][0-9]*")
@@ -58,7 +58,7 @@ def _above(value: Decimal, *, or_equal: bool) -> str:
 
 
 def _between(low: _Bound, negated_high: _Bound) -> str | None:
-    """Unsigned decimals, from a lower bound that is not negative."""
+    """A terminal for the unsigned decimals within the bounds, or None. `low` is not negative."""
     high = -negated_high.value
     if low.value > high or (low.value == high and (low.exclusive or negated_high.exclusive)):
         return None
@@ -69,8 +69,8 @@ def _between(low: _Bound, negated_high: _Bound) -> str | None:
 
 
 def _magnitudes(low: _Bound, negated_high: _Bound) -> list[str]:
-    """Plain decimals, and those that have one digit before the point and then an exponent."""
-    exponents = defaultdict(list)  # By the range of mantissas that each allows.
+    """Terminals for the magnitudes within the bounds, in plain and in scientific notation."""
+    exponents = defaultdict(list)  # Grouped by the range of mantissas that each allows.
     for exponent in _EXPONENTS:
         first = max(low.scaled(-exponent), _Bound(Decimal(1), False))
         last = max(negated_high.scaled(-exponent), _Bound(Decimal(-10), True))
@@ -86,7 +86,7 @@ def _magnitudes(low: _Bound, negated_high: _Bound) -> list[str]:
 
 def bounded_number(clauses: Sequence[Keywords]) -> str | None:
     """The terminal's body, or None if no number is within the bounds."""
-    least, negated_most = _tightest(clauses, "Minimum", 1), _tightest(clauses, "Maximum", -1)
-    positive = _magnitudes(max(least, _Bound(Decimal(0), False)), negated_most)
-    negative = _magnitudes(max(negated_most, _Bound(Decimal(0), False)), least)
+    lower, negated_upper = _tightest(clauses, "Minimum", 1), _tightest(clauses, "Maximum", -1)
+    positive = _magnitudes(max(lower, _Bound(Decimal(0), False)), negated_upper)
+    negative = _magnitudes(max(negated_upper, _Bound(Decimal(0), False)), lower)
     return " | ".join([*positive, *(f'"-" {each}' for each in negative)]) or None

@@ -12,12 +12,12 @@ from jetllama.grammar.lark import Rules
 from jetllama.grammar.syntax import Json
 
 _BITS = 64
-_COUNTER_BITS = 16  # The highest ones count the members that are not required, if there is a bound.
-_MOST_COUNTED = (1 << _COUNTER_BITS) - 1
+_COUNTER_BITS = 16  # If the count is bounded, the top bits count the non-required members.
+_MAX_COUNTED = (1 << _COUNTER_BITS) - 1
 
 
 class Members(NamedTuple):
-    """Each is Lark for a key and its value."""
+    """An object's members, each as the Lark for a key and its value."""
 
     required: Sequence[str]
     optional: Sequence[str]
@@ -30,37 +30,41 @@ def _all(*conditions: str | None) -> str:
 
 
 def object_rule(
-    rules: Rules, syntax: Json, members: Members, least: int, most: int | None
+    rules: Rules, syntax: Json, members: Members, min_count: int, max_count: int | None
 ) -> str | None:
-    """For `least` to `most` members. None if there is no such object."""
+    """The rule for objects of `min_count` to `max_count` members, or None if there are none."""
     required, optional, unlisted = members
     # From here on, the bounds are on the members that are not required.
-    least = max(least - len(required), 0)
-    most = None if most is None else most - len(required)
-    if (most is not None and most < least) or (least > len(optional) and not unlisted):
+    min_count = max(min_count - len(required), 0)
+    max_count = None if max_count is None else max_count - len(required)
+    if (max_count is not None and max_count < min_count) or (
+        min_count > len(optional) and not unlisted
+    ):
         return None
-    if most == 0:
+    if max_count == 0:
         members = Members(required, (), ())
     if not any(members):
         inside = ""
     elif required or optional:
-        inside = _in_any_order(rules, syntax.comma, members, least, most or None)
+        inside = _in_any_order(rules, syntax.comma, members, min_count, max_count or None)
     else:
         one = rules.rule(" | ".join(unlisted))
-        others = lark.repeats(max(least - 1, 0), most and most - 1)
-        inside = one if most == 1 else f"{one} ({syntax.comma} {one}){others}"
-    if inside and not (required or least):
+        others = lark.repeats(max(min_count - 1, 0), max_count and max_count - 1)
+        inside = one if max_count == 1 else f"{one} ({syntax.comma} {one}){others}"
+    if inside and not (required or min_count):
         inside = f"{rules.rule(inside)}?"
     return rules.rule(f"{syntax.open_object} {inside} {syntax.close_object}")
 
 
-def _in_any_order(rules: Rules, comma: str, members: Members, least: int, most: int | None) -> str:
-    """One member or more.
+def _in_any_order(
+    rules: Rules, comma: str, members: Members, min_count: int, max_count: int | None
+) -> str:
+    """The Lark for one member or more, in any order.
 
-    Past the bits that there are, the first required members keep their order, and the last
+    If there are more members than bits, the first required members keep their order, and the last
     optional ones may repeat.
     """
-    counts = bool(least or most)
+    counts = bool(min_count or max_count)
     bits = _BITS - _COUNTER_BITS * counts
     in_order, required = members.required[:-bits], members.required[-bits:]
     optional = members.optional[: bits - len(required)]
@@ -72,12 +76,19 @@ def _in_any_order(rules: Rules, comma: str, members: Members, least: int, most: 
     member = rules.new_name()
 
     def has_room(uncounted: int) -> str | None:
-        return f"lt({counter}, {most - uncounted})" if most and most < _MOST_COUNTED else None
+        return (
+            f"lt({counter}, {max_count - uncounted})"
+            if max_count and max_count < _MAX_COUNTED
+            else None
+        )
 
     def after_member(uncounted: int) -> str:
-        """The end, or a comma and another member. A rule can change the bits only one way, so a
-        member sets its own bit, and is counted here."""
-        needed = min(least, _MOST_COUNTED) - uncounted
+        """The rule after a member: the end, or a comma and another member.
+
+        A rule can change the bits in only one way, so a member sets its own bit, and is counted
+        here.
+        """
+        needed = min(min_count, _MAX_COUNTED) - uncounted
         may_end = _all(has_required, f"ge({counter}, {needed})" if needed > 0 else None)
         may_go_on = _all(has_unused, has_room(uncounted))
         if has_required:

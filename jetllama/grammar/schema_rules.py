@@ -1,7 +1,7 @@
 """Turns a JSON schema into Lark rules.
 
 llguidance's own translation fixes the order of an object's keys, so a model that writes them in
-another order loses one. Here, llguidance is left only integers, multiples, and the patterns and
+another order loses one. Here llguidance handles only integers, multiples, and the patterns and
 formats of strings.
 
 An object that lists its properties takes no others, unless its schema says that it does.
@@ -28,7 +28,7 @@ from jetllama.grammar.schemas import (
 )
 from jetllama.grammar.syntax import Json, json_rule
 
-_MOST_RULES = 50_000  # Unions that apply together multiply.
+_MAX_RULES = 50_000  # Unions on the same value multiply the number of rules.
 _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 
@@ -47,19 +47,19 @@ def schema_rule(rules: Rules, root: Any, syntax: Json, *, strict: bool) -> str:
     return name
 
 
-def _picked(clauses: Sequence[Keywords], names: Sequence[str]) -> list[Keywords]:
+def _select_keywords(clauses: Sequence[Keywords], names: Sequence[str]) -> list[Keywords]:
     """Each of the named keywords that the clauses have, as a schema of its own."""
     return [{name: each[name]} for each in clauses for name in names if name in each]
 
 
-def _identity(value: Any) -> tuple[str, Any]:
-    """Equal for the values that JSON holds equal. In Python, True equals 1."""
+def _equality_key(value: Any) -> tuple[str, Any]:
+    """A key that is equal for values that JSON holds equal. In Python, True equals 1."""
     is_scalar = not isinstance(value, list | dict)
     return type_of(value), value if is_scalar else json.dumps(value, sort_keys=True)
 
 
-def _exactly(value: list[Any] | dict[str, Any]) -> Keywords:
-    """A schema for that value alone."""
+def _const_schema(value: list[Any] | dict[str, Any]) -> Keywords:
+    """A schema that only this value fits."""
     if isinstance(value, list):
         items = [{"const": each} for each in value]
         return {"type": "array", "prefixItems": items, "items": False, "minItems": len(value)}
@@ -69,30 +69,30 @@ def _exactly(value: list[Any] | dict[str, Any]) -> Keywords:
 
 
 class _Translator:
-    """Its methods give None, or no alternatives, where no value fits."""
+    """Translates clauses to rules. Methods give None, or no alternatives, where no value fits."""
 
-    def __init__(self, rules: Rules, schema: Schema, *, only_asks_what_fits: bool = False) -> None:
+    def __init__(self, rules: Rules, schema: Schema, *, overlap_check: bool = False) -> None:
         self._rules = rules
         self._schema = schema
-        self._only_asks_what_fits = only_asks_what_fits
-        # By the clauses' ids. The clauses are kept too, so that no others can take those ids.
-        self._known: dict[tuple[Json, frozenset[int]], tuple[str | None, list[Clause]]] = {}
-        self._overlaps: _Translator | None = None
+        self._overlap_check = overlap_check
+        # Rule names by the clauses' ids. The clauses are kept so that their ids are not reused.
+        self._memo: dict[tuple[Json, frozenset[int]], tuple[str | None, list[Clause]]] = {}
+        self._overlap_checker: _Translator | None = None
 
     def value(self, clauses: Sequence[Clause], syntax: Json) -> str | None:
         """The rule for values that fit all the clauses."""
         clauses = list({id(each): each for each in clauses}.values())
         key = (syntax, frozenset(map(id, clauses)))
-        if key not in self._known:
-            if len(self._known) > _MOST_RULES:
+        if key not in self._memo:
+            if len(self._memo) > _MAX_RULES:
                 raise SchemaError("it has too many combinations of unions")
             name = self._rules.new_name()
-            self._known[key] = (name, clauses)  # At once, since a schema may refer to itself.
+            self._memo[key] = (name, clauses)  # Stored first, since a schema may refer to itself.
             if alternatives := [each for each in self._alternatives(clauses, syntax) if each]:
                 self._rules.define(name, " | ".join(alternatives))
             else:
-                self._known[key] = (None, clauses)
-        return self._known[key][0]
+                self._memo[key] = (None, clauses)
+        return self._memo[key][0]
 
     def _member(self, subschemas: Sequence[Any], syntax: Json) -> str | None:
         return self.value(self._schema.clauses(*subschemas), syntax.inner)
@@ -117,7 +117,7 @@ class _Translator:
             self._array(plain, syntax) if "array" in types else None,
             self._object(plain, syntax) if "object" in types else None,
         ]
-        yield from (syntax.ended(self._rules, each) for each in others if each)
+        yield from (syntax.terminated(self._rules, each) for each in others if each)
 
     def _branches(self, union: Union, rest: list[Clause], syntax: Json) -> list[list[Clause]]:
         """The clauses of each branch. A tag is required even if it has a default."""
@@ -128,7 +128,7 @@ class _Translator:
             required: list[Clause] = [] if tag is None else [{"required": [tag]}]
             return [[*each, *required] for each in branches]
 
-        if self._only_asks_what_fits or not (union.exclusive and schema.strict):
+        if self._overlap_check or not (union.exclusive and schema.strict):
             return tagged(union.tag)
         plain = (each for branch in branches[:1] for each in branch if isinstance(each, dict))
         for tag in (union.tag, *(name for each in plain for name in each.get("properties", ()))):
@@ -137,13 +137,13 @@ class _Translator:
         raise SchemaError("`oneOf` works only where its branches cannot overlap; use `anyOf`")
 
     def _overlap(self, branches: list[list[Clause]], syntax: Json) -> bool:
-        if self._overlaps is None:
-            self._overlaps = _Translator(Rules(), self._schema, only_asks_what_fits=True)
-        return any(self._overlaps.value(a + b, syntax) for a, b in combinations(branches, 2))
+        if self._overlap_checker is None:
+            self._overlap_checker = _Translator(Rules(), self._schema, overlap_check=True)
+        return any(self._overlap_checker.value(a + b, syntax) for a, b in combinations(branches, 2))
 
     def _constants(self, clauses: list[Keywords], syntax: Json) -> Iterator[str | None]:
         first, *others = [
-            {_identity(value): value for value in each["enum"]}
+            {_equality_key(value): value for value in each["enum"]}
             for each in clauses
             if "enum" in each
         ]
@@ -154,54 +154,58 @@ class _Translator:
             if kind not in types or not all((kind, same) in each for each in others):
                 continue
             if isinstance(value, list | dict):
-                yield self.value([*rest, *self._schema.clauses(_exactly(value))], syntax)
+                yield self.value([*rest, *self._schema.clauses(_const_schema(value))], syntax)
                 continue
-            limits = _picked(rest, _STRING_KEYWORDS if kind == "string" else _NUMBER_KEYWORDS)
-            if not limits or self._leaf({"const": value}, limits):
+            limits = _select_keywords(
+                rest, _STRING_KEYWORDS if kind == "string" else _NUMBER_KEYWORDS
+            )
+            if not limits or self._scalar({"const": value}, limits):
                 scalars.append(syntax.constant(value))
         if scalars:
             yield self._rules.terminal(" | ".join(scalars))
 
-    def _leaf(self, kind: Keywords, limits: list[Keywords]) -> str | None:
+    def _scalar(self, kind: Keywords, limits: list[Keywords]) -> str | None:
         """llguidance's rule for a scalar, with those of the limits that it can compile."""
-        usable = []
+        supported = []
         for limit in limits:
             try:
                 self._rules.can_match(json_rule({"allOf": [kind, limit]}))
-                usable.append(limit)
+                supported.append(limit)
             except CannotCompileError as error:
-                if "format" not in limit:  # A format that is unknown is only a remark.
+                if "format" not in limit:  # An unknown format is only an annotation.
                     self._schema.cannot_enforce(str(error))
-        body = json_rule({"allOf": [kind, *usable]})
+        body = json_rule({"allOf": [kind, *supported]})
         return self._rules.rule(body) if self._rules.can_match(body) else None
 
     def _number(self, clauses: list[Keywords], has_fraction: bool) -> str | None:
-        limits = _picked(clauses, _NUMBER_KEYWORDS)
-        if has_fraction and limits and not _picked(clauses, ["multipleOf"]):
+        limits = _select_keywords(clauses, _NUMBER_KEYWORDS)
+        if has_fraction and limits and not _select_keywords(clauses, ["multipleOf"]):
             body = bounded_number(limits)
             return body and self._rules.terminal(body)
-        return self._leaf({"type": "number" if has_fraction else "integer"}, limits)
+        return self._scalar({"type": "number" if has_fraction else "integer"}, limits)
 
     def _string(self, clauses: list[Keywords], syntax: Json) -> str | None:
-        least, most = bounds(clauses, "Length")
-        if most is not None and most < least:
+        min_count, max_count = bounds(clauses, "Length")
+        if max_count is not None and max_count < min_count:
             return None
-        if syntax.has_json_strings and _picked(clauses, ["pattern", "format"]):
-            return self._leaf({"type": "string"}, _picked(clauses, _STRING_KEYWORDS))
-        patterns = self._usable([each["pattern"] for each in clauses if "pattern" in each])
-        body = syntax.string(least, most, patterns)
+        if syntax.has_json_strings and _select_keywords(clauses, ["pattern", "format"]):
+            return self._scalar({"type": "string"}, _select_keywords(clauses, _STRING_KEYWORDS))
+        patterns = self._supported_patterns(
+            [each["pattern"] for each in clauses if "pattern" in each]
+        )
+        body = syntax.string(min_count, max_count, patterns)
         return self._rules.terminal(body) if not patterns or self._rules.can_match(body) else None
 
-    def _usable(self, patterns: Sequence[str]) -> list[str]:
-        """llguidance lacks some of what a regex may have, such as a look ahead."""
-        usable = []
+    def _supported_patterns(self, patterns: Sequence[str]) -> list[str]:
+        """The patterns that llguidance can compile. It lacks some features, such as lookahead."""
+        supported = []
         for pattern in patterns:
             try:
                 self._rules.can_match(lark.containing(pattern))
-                usable.append(pattern)
+                supported.append(pattern)
             except CannotCompileError as error:
                 self._schema.cannot_enforce(str(error))
-        return usable
+        return supported
 
     def _array(self, clauses: list[Keywords], syntax: Json) -> str | None:
         def item(index: int) -> str | None:
@@ -212,28 +216,32 @@ class _Translator:
             return self._member(subschemas, syntax)
 
         prefixes = [each.get("prefixItems", ()) for each in clauses]
-        least, most = bounds(clauses, "Items")
+        min_count, max_count = bounds(clauses, "Items")
         # The last of these stands for all later items.
         items = list(map(item, range(max([1, *map(len, prefixes)]) + 1)))
         if None in items:
-            most = items.index(None) if most is None else min(most, items.index(None))
-        if most is not None and most < least:
+            max_count = (
+                items.index(None) if max_count is None else min(max_count, items.index(None))
+            )
+        if max_count is not None and max_count < min_count:
             return None
         *first, later = items
         inside = ""
-        if most is None or most > len(first):
-            count = lark.repeats(max(least - len(first), 0), most and most - len(first))
+        if max_count is None or max_count > len(first):
+            count = lark.repeats(
+                max(min_count - len(first), 0), max_count and max_count - len(first)
+            )
             inside = f"({syntax.comma} {later}){count}"
-        for index, each in reversed(list(enumerate(first[:most]))):
+        for index, each in reversed(list(enumerate(first[:max_count]))):
             inside = self._rules.rule(f"{syntax.comma if index else ''} {each} {inside}")
-            inside += "?" if index >= least else ""
+            inside += "?" if index >= min_count else ""
         return self._rules.rule(f"{syntax.open_array} {inside} {syntax.close_array}")
 
     def _object(self, clauses: list[Keywords], syntax: Json) -> str | None:
         required = [str(name) for each in clauses for name in each.get("required", ())]
         listed = [name for each in clauses for name in each.get("properties", ())]
         given = [pattern for each in clauses for pattern in each.get("patternProperties", ())]
-        patterns = self._usable(given)
+        patterns = self._supported_patterns(given)
 
         def member(key: str, name: str | None, matched: Sequence[str]) -> str | None:
             subschemas = []
@@ -242,7 +250,8 @@ class _Translator:
                 own = [by_pattern[pattern] for pattern in matched if pattern in by_pattern]
                 if name in each.get("properties", ()):
                     own.append(each["properties"][name])
-                is_known = by_pattern.keys() <= set(patterns)  # Or else a name may match unseen.
+                # Otherwise a name may match a pattern that was dropped.
+                is_known = by_pattern.keys() <= set(patterns)
                 subschemas += own or [each.get("additionalProperties", True) if is_known else True]
             value = self._member(subschemas, syntax)
             return value and f"{self._rules.terminal(key)} {value}"
@@ -257,13 +266,15 @@ class _Translator:
             if members[name] is None and name in required:
                 return None
 
-        opening = _picked(clauses, ["additionalProperties", "unevaluatedProperties"])
-        said = [value is not False for each in opening for value in each.values()]
-        is_open = any(said) or not (said or listed) or len(patterns) < len(given)
+        extra_keywords = _select_keywords(
+            clauses, ["additionalProperties", "unevaluatedProperties"]
+        )
+        allows_extra = [value is not False for each in extra_keywords for value in each.values()]
+        is_open = any(allows_extra) or not (allows_extra or listed) or len(patterns) < len(given)
         unlisted = [
             member(syntax.key_matching(characters), None, matched)
             for characters, matched in _other_keys(self._rules, list(members), patterns, syntax)
-            if matched or is_open or self._only_asks_what_fits
+            if matched or is_open or self._overlap_check
         ]
         parts = Members(
             required=[each for name, each in members.items() if each and name in required],

@@ -24,7 +24,7 @@ _ENFORCED: dict[str, Any] = {  # Each keyword, and what its value must be.
     "items": (*_SCHEMA, list),
     "unevaluatedProperties": bool,
 }
-_UNENFORCED: dict[str, list[Any]] = {  # Each keyword, and the values with which it asks nothing.
+_UNENFORCED: dict[str, list[Any]] = {  # Each keyword, and the values at which it is a no-op.
     **{name: [] for name in ("not", "if", "contains", "$dynamicRef", "$recursiveRef")},
     **{name: [{}] for name in ("dependencies", "dependentRequired", "dependentSchemas")},
     "uniqueItems": [False],
@@ -34,7 +34,7 @@ _UNENFORCED: dict[str, list[Any]] = {  # Each keyword, and the values with which
 
 
 class SchemaError(ValueError):
-    """A schema cannot be enforced, for the reason that this gives."""
+    """A schema cannot be enforced. The message gives the reason."""
 
 
 class Union(NamedTuple):
@@ -44,7 +44,7 @@ class Union(NamedTuple):
 
 
 Clause = Keywords | Union
-_NOTHING: Keywords = {"type": frozenset()}
+_FALSE_SCHEMA: Keywords = {"type": frozenset()}
 
 
 def type_of(value: Any) -> str:
@@ -71,8 +71,8 @@ class Schema:
     def __init__(self, root: Any, *, strict: bool) -> None:
         self.root = root
         self.strict = strict
-        # By the id of a subschema, which is kept too so that no other can take its id.
-        self._read: dict[int, tuple[Any, list[Clause], list[Any]]] = {}
+        # Keyed by a subschema's id. The subschema is kept too, so that its id is not reused.
+        self._parsed: dict[int, tuple[Any, list[Clause], list[Any]]] = {}
         self._types: dict[int, frozenset[str]] = {}
 
     def cannot_enforce(self, reason: str) -> None:
@@ -80,7 +80,7 @@ class Schema:
             raise SchemaError(reason)
 
     def clauses(self, *subschemas: Any) -> list[Clause]:
-        """Those of all the subschemas. A subschema always gives the same objects."""
+        """The clauses of all the subschemas. A subschema always gives the same objects."""
         clauses: list[Clause] = []
         seen = set()
         unread = list(subschemas)
@@ -88,19 +88,19 @@ class Schema:
             if id(subschema) in seen:
                 continue
             seen.add(id(subschema))
-            if id(subschema) not in self._read:
-                self._read[id(subschema)] = (subschema, *self._split(subschema))
-            _, own, included = self._read[id(subschema)]
+            if id(subschema) not in self._parsed:
+                self._parsed[id(subschema)] = (subschema, *self._split(subschema))
+            _, own, included = self._parsed[id(subschema)]
             clauses += own
             unread += included
         return clauses
 
     def _split(self, subschema: Any) -> tuple[list[Clause], list[Any]]:
-        """Its own clauses, and the other subschemas that it includes."""
+        """A subschema's own clauses, and the other subschemas that it includes."""
         if not isinstance(subschema, dict):
             if not isinstance(subschema, bool):
                 self.cannot_enforce(f"{subschema!r:.40} is not a schema")
-            return [_NOTHING] if subschema is False else [], []
+            return [_FALSE_SCHEMA] if subschema is False else [], []
         keywords = self._keywords(subschema)
         included = list(keywords.pop("allOf", ()))
         if "$ref" in keywords:
@@ -114,7 +114,7 @@ class Schema:
         return [keywords, *unions] if keywords else [*unions], included
 
     def _keywords(self, subschema: Keywords) -> Keywords:
-        """Those that constrain a value, each in its one modern form."""
+        """The keywords that constrain a value, with older spellings converted to the current."""
         keywords = {}
         for name, value in subschema.items():
             if name in _ENFORCED and isinstance(value, _ENFORCED[name]):
@@ -146,7 +146,7 @@ class Schema:
         return frozenset(types)
 
     def _resolve(self, reference: str) -> Any:
-        """An empty registry fetches nothing, so only the schema's own parts are found."""
+        """Looks up a `$ref` within the schema. The registry is empty, so nothing is fetched."""
         try:
             resource = DRAFT202012.create_resource(self.root)
             return referencing.Registry().resolver_with_root(resource).lookup(reference).contents
@@ -191,9 +191,11 @@ class Schema:
         return self._types[id(subschema)]
 
 
-def bounds(clauses: Iterable[Keywords], what: str) -> tuple[int, int | None]:
-    """The tightest `min` and `max` of Length, Items or Properties."""
+def bounds(clauses: Iterable[Keywords], suffix: str) -> tuple[int, int | None]:
+    """The tightest `min` and `max` keywords that end in `suffix`: Length, Items or Properties."""
     clauses = list(clauses)
-    least = max((int(each.get(f"min{what}", 0)) for each in clauses), default=0)
-    most = min((int(each[f"max{what}"]) for each in clauses if f"max{what}" in each), default=None)
-    return max(least, 0), most
+    min_count = max((int(each.get(f"min{suffix}", 0)) for each in clauses), default=0)
+    max_count = min(
+        (int(each[f"max{suffix}"]) for each in clauses if f"max{suffix}" in each), default=None
+    )
+    return max(min_count, 0), max_count

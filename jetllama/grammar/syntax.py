@@ -32,7 +32,7 @@ def json_rule(schema: dict[str, Any]) -> str:
 
 
 class Json:
-    """With `space` as the pattern of what may come inside brackets and after a comma."""
+    """JSON. `space` is the pattern of whitespace allowed inside brackets and after a comma."""
 
     key_characters = f"{_JSON_CHARACTER}*"
     unescaped_key_characters = f"{_UNESCAPED}*"
@@ -48,28 +48,32 @@ class Json:
         self.inner: Json = self  # The syntax of an object's or an array's members.
 
     def spellings(self, value: Any) -> list[str]:
-        """Of a scalar. Models that learnt from `json.dumps` write an accented letter as an escape."""
+        """The ways to write a scalar. Models trained on `json.dumps` escape non-ASCII letters."""
         numbers = [int(value), float(value)] if _is_small_whole_number(value) else [value]
-        return [json.dumps(each, ensure_ascii=only) for each in numbers for only in (False, True)]
+        return [
+            json.dumps(each, ensure_ascii=ascii_only)
+            for each in numbers
+            for ascii_only in (False, True)
+        ]
 
     def constant(self, value: Any) -> str:
         return lark.any_literal(self.spellings(value))
 
-    def string(self, least: int, most: int | None, patterns: Sequence[str] = ()) -> str:
-        """`patterns` are given only to a syntax without JSON's strings."""
-        return lark.regex(f'"{_JSON_CHARACTER}{lark.repeats(least, most)}"')
+    def string(self, min_count: int, max_count: int | None, patterns: Sequence[str] = ()) -> str:
+        """A string of bounded length. `patterns` are given only if not `has_json_strings`."""
+        return lark.regex(f'"{_JSON_CHARACTER}{lark.repeats(min_count, max_count)}"')
 
     def key(self, name: str) -> str:
         return f"{self.constant(name)} /: ?/"
 
     def key_spellings(self, name: str) -> list[str]:
-        """As `key_characters` would match it."""
-        return [json.dumps(name, ensure_ascii=only)[1:-1] for only in (False, True)]
+        """The ways to write a key, without quotes, as `key_characters` would match it."""
+        return [json.dumps(name, ensure_ascii=ascii_only)[1:-1] for ascii_only in (False, True)]
 
     def key_matching(self, characters: str) -> str:
         return rf'"\"" ({characters}) /": ?/'
 
-    def ended(self, rules: Rules, value: str) -> str:
+    def terminated(self, rules: Rules, value: str) -> str:
         """A number, an array or an object, with whatever must follow it."""
         return value
 
@@ -79,7 +83,7 @@ def _is_small_whole_number(value: Any) -> bool:
 
 
 class PythonLiteral(Json):
-    """Takes JSON's spellings too, since models mix the two.
+    """Python literals, and JSON's spellings too, since models mix the two.
 
     A string with a pattern or a format must have double quotes.
     """
@@ -88,11 +92,11 @@ class PythonLiteral(Json):
         is_plain = not isinstance(value, str) or value.isprintable()
         return [*super().spellings(value), *([repr(value)] if is_plain else [])]
 
-    def string(self, least: int, most: int | None, patterns: Sequence[str] = ()) -> str:
+    def string(self, min_count: int, max_count: int | None, patterns: Sequence[str] = ()) -> str:
         # Python keeps an escape that it does not know, which then counts as two characters.
-        letters = r"[^xuUN0-7av\n]" if most is None else r"""["'\\bfnrt]"""
+        letters = r"[^xuUN0-7av\n]" if max_count is None else r"""["'\\bfnrt]"""
         escape = rf"\\{letters}|\\x{_HEX}{{2}}|{_UNICODE_ESCAPE}"
-        count = lark.repeats(least, most)
+        count = lark.repeats(min_count, max_count)
         return lark.regex("|".join(rf"{q}(?:[^{q}\\]|{escape}){count}{q}" for q in "\"'"))
 
     def key_matching(self, characters: str) -> str:
@@ -119,7 +123,7 @@ class PythonArguments(Json):
 
 
 def python_keyword(name: str) -> str:
-    """A name that could not be told from the syntax around it is quoted."""
+    """An argument's name, quoted if it could not be told from the syntax around it."""
     return name if re.fullmatch(PLAIN_KEYWORD, name) else json.dumps(name, ensure_ascii=False)
 
 
@@ -134,22 +138,22 @@ class ParameterValue(Json):
         self.inner = Json(SPACE)
 
     def constant(self, value: Any) -> str:
-        """Templates print a scalar as Python does."""
+        """Accepts Python's spelling of a scalar too, since templates print it that way."""
         texts = [value] if isinstance(value, str) else [*self.spellings(value), repr(value)]
         return f"{lark.any_literal(texts)} {self._END}"
 
     def key(self, name: str) -> str:
         return self.inner.key(name)
 
-    def string(self, least: int, most: int | None, patterns: Sequence[str] = ()) -> str:
+    def string(self, min_count: int, max_count: int | None, patterns: Sequence[str] = ()) -> str:
         text = lark.regex(ANYTHING)
-        if least or most is not None or patterns:
-            length = lark.regex(f"(?s:.){lark.repeats(least, most)}")
+        if min_count or max_count is not None or patterns:
+            length = lark.regex(f"(?s:.){lark.repeats(min_count, max_count)}")
             text = rf'({" & ".join([length, *map(lark.containing, patterns)])}) "\n"'
         overrun = lark.regex(f"{ANYTHING}{END_PARAMETER}(?s:.+)")
         return f"({text} {lark.literal(END_PARAMETER)}) & ~{overrun}"
 
-    def ended(self, rules: Rules, value: str) -> str:
+    def terminated(self, rules: Rules, value: str) -> str:
         return rules.rule(f"{value} {self._END}")
 
 
@@ -175,5 +179,5 @@ class Parameters(Json):
 
 
 ONE_LINE_JSON = Json(" ?")
-# By the names that a `GrammarSpec` has for them.
+# The syntaxes of tool arguments, by the names that a `GrammarSpec` uses.
 ARGUMENT_SYNTAXES = {"json": Json(SPACE), "python": PythonArguments(), "tags": Parameters()}

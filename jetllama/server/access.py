@@ -1,7 +1,7 @@
-"""Who may call a server that has no key: programs, and the server's own page, but no other page.
+"""Who may call a server that has no API key: programs and its own page, but no other page.
 
-A browser sends any page's requests to loopback. It names that page in `Origin`, unless the page has
-had its own name resolve to this server, and then that name is in `Host`.
+A browser lets any web page send requests to loopback. It names that page in `Origin`, unless the
+page has made its own name resolve to this server (DNS rebinding), and then that name is in `Host`.
 """
 
 import ipaddress
@@ -24,7 +24,7 @@ def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def is_remote(host: str) -> bool:
-    """Whether it is an IP address beyond loopback."""
+    """Whether `host` is an IP address other than loopback."""
     address = _address(host)
     return address is not None and not address.is_loopback
 
@@ -38,35 +38,35 @@ def _hostname(url: str) -> str:
 
 @dataclass(frozen=True)
 class AccessPolicy:
-    origins: Sequence[str] = ()  # Other web pages that may call it.
-    hosts: Sequence[str] = ()  # Its names, as patterns. An IP address needs no listing.
+    origins: Sequence[str] = ()  # Other web pages that may call the server.
+    hosts: Sequence[str] = ()  # The server's names, as patterns. IP addresses are always allowed.
     remote: bool = False  # Whether clients may be on other machines.
 
     def check(self, client: str, host: str | None, origin: str | None) -> None:
-        """Takes the client's address, and the request's `Host` and `Origin`."""
+        """Refuses a request by its client's address, or its `Host` or `Origin` header."""
         if is_remote(client) and not self.remote:
             raise ForbiddenError(
                 "this server has no API key, so it answers only its own machine; start it with "
                 "a key, or with --allow_anonymous"
             )
-        if host is not None and not self._is_our_name(_hostname(f"//{host}")):
+        if host is not None and not self._is_allowed_host(_hostname(f"//{host}")):
             raise ForbiddenError(
                 f"this server has no API key, and is not known as {host!r:.100}; add that name "
                 "to --allowed_hosts"
             )
-        if origin is not None and not self._is_welcome(origin.lower(), (host or "").lower()):
+        if origin is not None and not self._is_allowed_origin(origin.lower(), (host or "").lower()):
             raise ForbiddenError(
                 f"this server has no API key, and the page at {origin!r:.100} may not call it; "
                 "add that origin to --cors_origins"
             )
 
-    def _is_our_name(self, name: str) -> bool:
+    def _is_allowed_host(self, name: str) -> bool:
         patterns = (*_LOCAL_NAMES, *self.hosts)
         return bool(_address(name)) or any(fnmatchcase(name, each) for each in patterns)
 
-    def _is_welcome(self, origin: str, host: str) -> bool:
-        is_our_own = origin in (f"http://{host}", f"https://{host}")
-        return is_our_own or origin in self.origins or "*" in self.origins
+    def _is_allowed_origin(self, origin: str, host: str) -> bool:
+        is_same_origin = origin in (f"http://{host}", f"https://{host}")
+        return is_same_origin or origin in self.origins or "*" in self.origins
 
 
 THIS_MACHINE = AccessPolicy()

@@ -1,4 +1,4 @@
-"""Ports and certificates. They are checked first, so that a mistake does not wait for the weights."""
+"""Ports and certificates. They are checked before the weights load, so mistakes show early."""
 
 import logging
 import socket
@@ -27,7 +27,7 @@ def _address(host: str, port: int) -> str:
 
 
 def _bind(host: str, port: int, flag: str) -> socket.socket:
-    """Takes a port without listening, so that nobody connects before the server can answer."""
+    """Binds a port without listening, so that nobody connects before the server can answer."""
     listener = None
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
@@ -75,7 +75,7 @@ class Ports:
     def reserve(
         cls, config: ServerConfig, stack: ExitStack, *, has_key: bool, needs_http: bool = True
     ) -> "Ports":
-        """They are let go when `stack` closes. Unless it `needs_http`, a server can do without."""
+        """Binds the ports until `stack` closes. Without `needs_http`, HTTP may fail to bind."""
         tls = _tls_files(config)
         ports = cls(tls, stack.enter_context(_bind(config.host, config.port, "port")), http=None)
         if is_remote(ports.grpc_port.getsockname()[0]) and not (has_key or config.allow_anonymous):
@@ -99,7 +99,7 @@ class Ports:
     def hand_to_grpc(self, server: grpc.aio.Server) -> str:
         """Gives gRPC its port, and returns the address.
 
-        gRPC takes an address and not a socket, so the port is let go and taken again.
+        gRPC takes an address and not a socket, so the port is released and bound again.
         """
         target = _address(*self.grpc_port.getsockname()[:2])
         self.grpc_port.close()

@@ -14,7 +14,7 @@ _NAME = re.compile(r"\w[\w.@-]{0,63}", re.ASCII)  # Nothing that could break a l
 
 
 class Permission(StrEnum):
-    ADAPTERS = "adapters"  # To load and unload them, and to see which are in use.
+    ADAPTERS = "adapters"  # To load and unload LoRA adapters, and see which are in use.
     METRICS = "metrics"  # To see other tenants' names and figures.
 
 
@@ -35,12 +35,12 @@ NamedKey = tuple[str, Tenant]
 
 
 def _digest(key: str) -> bytes:
-    """Keys are looked up by this, so the time that a lookup takes tells nothing of them."""
+    """The hash by which a key is looked up, so that a lookup's timing reveals nothing of keys."""
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
 def _checked(key: str, whose: str) -> str:
-    key = key.strip()  # One that came from a file often ends in a newline.
+    key = key.strip()  # A key that came from a file often ends in a newline.
     if not key:
         raise ConfigError(f"{whose} is empty; give one, or unset it to serve without")
     if not (key.isascii() and key.isprintable()):
@@ -56,7 +56,7 @@ def unnamed_keys(keys: Sequence[str]) -> list[NamedKey]:
 
 
 def _entry(number: int, name: str, entry: Any) -> NamedKey:
-    """An entry is known by its number, since a name that is wrong may be a key."""
+    """Parses an entry. Errors give its number, since an invalid name may really be a key."""
     fields = entry if isinstance(entry, dict) else {"key": entry}
     key = fields.get("key")
     permissions = fields.get("permissions") or []
@@ -88,7 +88,7 @@ def read_keys_file(location: str) -> list[NamedKey]:
 
 
 class Tenants:
-    """A server's keys. With none, everyone is `ANYONE`. An only key has every permission."""
+    """A server's API keys. With none, everyone is `ANYONE`. A sole key has every permission."""
 
     def __init__(self, keys: Iterable[NamedKey] = ()) -> None:
         self._by_digest: dict[bytes, Tenant] = {}

@@ -5,9 +5,9 @@ from typing import Any, TypeAlias, TypeVar
 from numpy.typing import NDArray
 
 HostArray: TypeAlias = NDArray[Any]
-# A leaf of a pytree that travels: a NumPy array, then a JAX array, or only the shape of one.
+# A pytree leaf that may be a NumPy array, a JAX array or only the shape of one.
 Leaf: TypeAlias = Any
-AnyArray = TypeVar("AnyArray", bound=Any)  # NumPy's or JAX's.
+AnyArray = TypeVar("AnyArray", bound=Any)  # A NumPy or JAX array.
 Size = TypeVar("Size", bound=Any)  # An integer, or an array of them.
 
 

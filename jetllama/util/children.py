@@ -1,4 +1,4 @@
-"""Starts the server's helper processes. Each talks to its parent on stdin, and ends when that does."""
+"""Starts the server's child processes. Each talks to its parent on stdin, and exits with it."""
 
 import ctypes
 import os
@@ -14,7 +14,7 @@ _PR_SET_PDEATHSIG = 1
 def start_child(
     module: str, *, sockets: Sequence[socket.socket] = (), quiet: bool = False
 ) -> tuple["subprocess.Popen[bytes]", socket.socket]:
-    """Runs a module, and returns our end of its stdin. Its arguments are the sockets' descriptors."""
+    """Runs a module with the sockets' descriptors as arguments. Also returns its stdin socket."""
     descriptors = [each.fileno() for each in sockets]
     environment = {
         **os.environ,
@@ -35,7 +35,7 @@ def start_child(
 
 
 def link_to_parent() -> socket.socket:
-    """On Linux, the parent's end also kills this process, even if it is stopped or hung."""
+    """The socket to the parent. On Linux the parent's exit kills this process, even if hung."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     return socket.socket(fileno=0)

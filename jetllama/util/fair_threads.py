@@ -1,4 +1,4 @@
-"""A pool of threads that one tenant cannot keep from the others."""
+"""A thread pool that one tenant cannot monopolize."""
 
 import asyncio
 from collections import defaultdict
@@ -10,13 +10,15 @@ T = TypeVar("T")
 
 
 class FairThreads:
-    """A tenant hands over no more work than there are threads. The rest waits in its own line."""
+    """Each tenant submits at most one task per thread. Its other tasks wait in its own queue."""
 
     def __init__(self, count: int) -> None:
         self._pool = ThreadPoolExecutor(count)
-        self._lines: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(count))
+        self._semaphores: dict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(count)
+        )
 
     async def run(self, tenant: str, work: Callable[[], T]) -> T:
-        """If the caller is cancelled before the work starts, it never does."""
-        async with self._lines[tenant]:
+        """Runs `work` on a thread. It never starts if the caller is cancelled first."""
+        async with self._semaphores[tenant]:
             return await asyncio.wrap_future(self._pool.submit(work))

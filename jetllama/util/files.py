@@ -19,7 +19,7 @@ def cache_folder() -> Path:
 
 
 def checked(path: Path) -> Path:
-    """Returns the path of a file that can be read and is no Git LFS pointer, or says why not."""
+    """Returns `path`. Raises ConfigError if it is unreadable or a Git LFS pointer."""
     try:
         with path.open("rb") as file:
             start = file.read(len(_LFS_POINTER))
@@ -116,7 +116,7 @@ class HubFolder(Folder):
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
         revision = self._commit or self._revision
-        cached = None  # Or a path, or the client's mark that the commit has no such file.
+        cached = None  # May become a path, or the client's sentinel for a missing file.
         try:
             cached = try_to_load_from_cache(self.location, name, revision=revision)
             if cached is None or not self._commit:
@@ -158,7 +158,7 @@ class HubFolder(Folder):
 def _hub_has_no_such_file(error: Exception) -> bool:
     """Whether a download failed only because the file does not exist.
 
-    An outage or a refusal must not pass for that, or a template or a stop token would be lost.
+    An outage or a refusal must not count as that, or a template or a stop token would be lost.
     """
     from huggingface_hub import errors
 
@@ -171,7 +171,7 @@ def _hub_has_no_such_file(error: Exception) -> bool:
 
 
 def _is_file(bucket: Any, path: str) -> bool:
-    """Unlike fsspec's `isfile`, lets a refusal or an outage through: neither is a missing file."""
+    """Whether the file exists. Unlike fsspec's `isfile`, raises on a refusal or an outage."""
     try:
         return bool(bucket.info(path)["type"] == "file")
     except FileNotFoundError:

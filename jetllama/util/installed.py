@@ -9,15 +9,15 @@ def source_files() -> list[Path]:
     return sorted(_PACKAGE.rglob("*.py"))
 
 
-def _stamps() -> list[tuple[Path, int, int]] | None:
+def _file_versions() -> list[tuple[Path, int, int]] | None:
     try:
         return [(path, (stat := path.stat()).st_ino, stat.st_ctime_ns) for path in source_files()]
-    except OSError:  # It is being replaced at this moment.
+    except OSError:  # The package is being replaced at this moment.
         return None
 
 
-_AT_IMPORT = _stamps()
+_VERSIONS_AT_IMPORT = _file_versions()
 
 
 def is_unchanged() -> bool:
-    return _AT_IMPORT is not None and _stamps() == _AT_IMPORT
+    return _VERSIONS_AT_IMPORT is not None and _file_versions() == _VERSIONS_AT_IMPORT

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from logging.handlers import QueueHandler, QueueListener
 
-_MOST_WAITING = 10_000  # Lines. Later ones are dropped.
+_MAX_QUEUED_LINES = 10_000  # Later lines are dropped.
 
 
 class _JsonFormatter(logging.Formatter):
@@ -25,18 +25,18 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(entry)
 
 
-def configure(level: str, form: str) -> None:
-    """Other libraries stay at `warning` or above, since their debug lines may quote a request."""
+def configure(level: str, log_format: str) -> None:
+    """Sets up logging. Other libraries stay at `warning` or above, since they may log requests."""
     number = logging.getLevelNamesMapping()[level.upper()]
     handler = logging.StreamHandler()
-    handler.setFormatter(_JsonFormatter() if form == "json" else logging.Formatter())
+    handler.setFormatter(_JsonFormatter() if log_format == "json" else logging.Formatter())
     logging.basicConfig(handlers=[handler], level=max(number, logging.WARNING))
     logging.getLogger("jetllama").setLevel(number)
-    logging.captureWarnings(form == "json")
+    logging.captureWarnings(log_format == "json")
 
 
 def current() -> tuple[str, str]:
-    """What to give `configure` in a child process, so that it logs as this one does."""
+    """The arguments for `configure` that make a child process log as this one does."""
     level = logging.getLogger("jetllama").getEffectiveLevel()
     is_json = any(isinstance(each.formatter, _JsonFormatter) for each in logging.root.handlers)
     return logging.getLevelName(level), "json" if is_json else "text"
@@ -48,7 +48,7 @@ class _DroppingHandler(QueueHandler):
         self._lines = lines
 
     def enqueue(self, record: logging.LogRecord) -> None:
-        if self._lines.qsize() < _MOST_WAITING:
+        if self._lines.qsize() < _MAX_QUEUED_LINES:
             self._lines.put_nowait(record)
 
 

@@ -16,9 +16,9 @@ from contextlib import suppress
 
 _SHOW_CURSOR = b"\x1b[?25h"  # A progress bar hides it.
 _STDIN, _STDERR = 0, 2
-_LONGEST_WAIT = 1e6  # Seconds.
+_MAX_WAIT_SECONDS = 1e6
 _deadlines: list[float] = []
-_actions: list[Callable[[], None]] = []  # The last one answers the signal.
+_actions: list[Callable[[], None]] = []  # The last action handles the signal.
 
 
 def _quiet_exit() -> Callable[[], None]:
@@ -36,32 +36,32 @@ def _quiet_exit() -> Callable[[], None]:
     return leave
 
 
-def _wait() -> None:
+def _wait_for_sigterm() -> None:
     while True:
         signal.sigwait({signal.SIGTERM})
         _actions[-1]()
 
 
-def _forward_strays(numbers: int) -> None:
-    """Python's handler writes a signal's number to this pipe, on whichever thread it is run."""
+def _watch_wakeup_pipe(reading_end: int) -> None:
+    """Handles a SIGTERM that reached another thread, where Python writes it to this pipe."""
     while True:
-        if os.read(numbers, 1)[0] == signal.SIGTERM:
+        if os.read(reading_end, 1)[0] == signal.SIGTERM:
             _actions[-1]()
 
 
 def take_over() -> None:
-    """Makes SIGTERM a quiet exit. Call it on the main thread, before a library starts others."""
+    """Makes SIGTERM a quiet exit. Call it on the main thread, before other threads start."""
     if _actions:
         return
     _actions.append(_quiet_exit())
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    threading.Thread(target=_wait, name="jetllama-sigterm", daemon=True).start()
+    threading.Thread(target=_wait_for_sigterm, name="jetllama-sigterm", daemon=True).start()
     # A thread that had started already does not block the signal, and may be given it.
-    numbers, writing_end = os.pipe()
+    reading_end, writing_end = os.pipe()
     os.set_blocking(writing_end, False)
     signal.set_wakeup_fd(writing_end, warn_on_full_buffer=False)
     signal.signal(signal.SIGTERM, lambda *_: None)
-    threading.Thread(target=_forward_strays, args=[numbers], daemon=True).start()
+    threading.Thread(target=_watch_wakeup_pipe, args=[reading_end], daemon=True).start()
 
 
 def on_sigterm(action: Callable[[], None]) -> None:
@@ -76,7 +76,7 @@ def exit_within(seconds: float) -> None:
     A later call can bring that forward, but cannot put it off.
     """
     now = time.monotonic()
-    _deadlines.append(now + min(seconds, _LONGEST_WAIT))
+    _deadlines.append(now + min(seconds, _MAX_WAIT_SECONDS))
     left = max(min(_deadlines) - now, 0.01)
-    # It writes out each thread's stack first. To stderr, that could block too.
+    # faulthandler writes each thread's stack first, which could block on stderr.
     faulthandler.dump_traceback_later(left, exit=True, file=os.open(os.devnull, os.O_WRONLY))

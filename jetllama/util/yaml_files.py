@@ -1,4 +1,4 @@
-"""Reads the YAML files that users write. They may hold keys, so no message quotes them."""
+"""Reads the YAML files that users write. They may hold API keys, so no message quotes them."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 
 
 class _Loader(yaml.BaseLoader):
-    """Every value stays text, so that a key of 0123 is not the number 83. A blank one is None."""
+    """Keeps values as text, so that an API key of 0123 is not the number 83. Blank is None."""
 
     def construct_scalar(self, node: Any) -> Any:
         return None if node.style is None and node.value in _NULLS else node.value
@@ -41,7 +41,7 @@ class _Loader(yaml.BaseLoader):
 
 
 def read_mapping(path: Path, example: str) -> dict[str, Any]:
-    """Values are text, None, or lists and mappings of those. `example` is a valid line."""
+    """Reads a mapping of text, None, lists and mappings. Errors show `example` as a valid line."""
     try:
         content = yaml.load(read_text(path), _Loader) or {}
     except yaml.MarkedYAMLError as error:

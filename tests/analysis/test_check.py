@@ -5,8 +5,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jetllama.analysis.check import model_case as check_model
-from jetllama.analysis.check import run as check
+from jetllama.analysis.check import model_case, run
 from jetllama.analysis.check.kernel_cases import (
     ACCELERATOR_SIZES,
     BFLOAT16,
@@ -16,9 +15,9 @@ from jetllama.analysis.check.kernel_cases import (
     kernel_cases,
 )
 from jetllama.analysis.check.model_case import ModelCase
-from jetllama.analysis.check.timing import KernelCall, Program
+from jetllama.analysis.check.timing import KernelCall, TimedProgram
 from jetllama.analysis.chips import CHIPS
-from jetllama.cli import check as command
+from jetllama.cli import check
 from jetllama.cli.flags import OutputFlags
 from jetllama.kernels.cpu import library
 from jetllama.kernels.cpu.backend import CpuBackend
@@ -64,8 +63,8 @@ class ScaledMatmul(CpuBackend):
 
 
 def test_a_wrong_matmul_fails():
-    assert check.check_kernel(MATMUL, CpuBackend(BFLOAT16), None).failure is None
-    row = check.check_kernel(MATMUL, ScaledMatmul(BFLOAT16), None)
+    assert run.check_kernel(MATMUL, CpuBackend(BFLOAT16), None).failure is None
+    row = run.check_kernel(MATMUL, ScaledMatmul(BFLOAT16), None)
     assert row.error == pytest.approx(0.02, abs=0.005) and "must be under 0.01" in row.failure
 
 
@@ -92,22 +91,22 @@ def faulty_attention(spoil=lambda out: out, **options):
     ],
 )
 def test_a_wrong_attention_fails(backend, reason):
-    assert reason in check.check_kernel(ATTENTION, backend, None).failure
+    assert reason in run.check_kernel(ATTENTION, backend, None).failure
 
 
 @pytest.mark.slow
 def test_the_portable_backend_is_not_its_own_reference(monkeypatch):
-    right = check.check_kernel(ATTENTION, PortableBackend(BFLOAT16), None)
+    right = run.check_kernel(ATTENTION, PortableBackend(BFLOAT16), None)
     assert right.failure is None
-    assert right.error < check.TOLERANCE / 2, "bfloat16 activations must leave a margin"
+    assert right.error < run.TOLERANCE / 2, "bfloat16 activations must leave a margin"
     attend = portable_attention.attend
     monkeypatch.setattr(portable_attention, "attend", lambda q, *rest: attend(q * 1.1, *rest))
-    assert "the error is" in check.check_kernel(ATTENTION, PortableBackend(BFLOAT16), None).failure
+    assert "the error is" in run.check_kernel(ATTENTION, PortableBackend(BFLOAT16), None).failure
 
 
 @dataclass(frozen=True)
-class Switchable(CpuBackend):
-    """Has a TPU's switch, notes how it is set at each trace, and is wrong in one setting."""
+class BoundsCheckedBackend(CpuBackend):
+    """Has the TPU backend's `bounds_checks`, records it at each trace, and can be wrong."""
 
     bounds_checks: bool = False
     wrong_when: bool | None = None
@@ -130,21 +129,23 @@ class Switchable(CpuBackend):
 def test_a_kernel_is_checked_with_bounds_checks_and_only_then_as_served(
     wrong_when, traces, failure
 ):
-    backend = Switchable(BFLOAT16, wrong_when=wrong_when)
-    row = check.check_kernel(MATMUL, backend, None)
+    backend = BoundsCheckedBackend(BFLOAT16, wrong_when=wrong_when)
+    row = run.check_kernel(MATMUL, backend, None)
     assert (backend.traces, row.failure) == (traces, failure)
     assert (row.seconds is None) == (wrong_when is True)
 
 
 def test_a_timed_program_really_makes_its_call_once_for_each_layer():
-    program = Program(KernelCall(lambda x, state, _: (x @ x, state), jnp.ones((8, 8))), layers=3)
+    program = TimedProgram(
+        KernelCall(lambda x, state, _: (x @ x, state), jnp.ones((8, 8))), layers=3
+    )
     assert program._step.as_text().count(" dot(") == 3
 
 
 @pytest.mark.slow
 def test_a_whole_model_passes_on_every_device_with_bounds_checks_and_without():
-    backend = Switchable(BFLOAT16)
-    row = check.check_model(ModelCase(jax.devices(), quantized=True), backend)
+    backend = BoundsCheckedBackend(BFLOAT16)
+    row = run.check_model(ModelCase(jax.devices(), quantized=True), backend)
     assert (row.model, row.failure) == ("whole model, int8, 8 device(s)", None)
     assert backend.traces[0] and not backend.traces[-1]
 
@@ -156,21 +157,21 @@ def test_a_model_with_a_wrong_layer_fails_though_no_kernel_case_covers_it():
             gate, up = jnp.split(gate_and_up, 2, axis=-1)
             return jax.nn.relu(gate) * up
 
-    row = check.check_model(ModelCase(jax.devices()[:1], quantized=False), ReluGate(BFLOAT16))
+    row = run.check_model(ModelCase(jax.devices()[:1], quantized=False), ReluGate(BFLOAT16))
     assert "must be under 0.05" in row.failure
 
 
 @pytest.mark.slow
 def test_a_wrong_token_fails_though_the_logits_are_right(monkeypatch):
-    generate = check_model._generate
+    generate = model_case._generate
 
     def with_one_poor_choice(runner, prompts):
         answers = generate(runner, prompts)
         answers[0].token_ids[-1] = list(answers[0].logprobs[-1].top)[-1]
         return answers
 
-    monkeypatch.setattr(check_model, "_generate", with_one_poor_choice)
-    row = check.check_model(ModelCase(jax.devices()[:1], quantized=False), CpuBackend(BFLOAT16))
+    monkeypatch.setattr(model_case, "_generate", with_one_poor_choice)
+    row = run.check_model(ModelCase(jax.devices()[:1], quantized=False), CpuBackend(BFLOAT16))
     assert row.failure == "1 of 48 greedy tokens are not the reference's"
 
 
@@ -178,10 +179,10 @@ def test_a_kernel_that_raises_fails_its_rows_with_no_traceback(monkeypatch, caps
     def refuse(_):
         raise RuntimeError("Mosaic failed to compile\nat length")
 
-    monkeypatch.setattr(check, "find_devices", lambda: jax.devices()[:1])
-    monkeypatch.setattr(check, "select_backend", lambda *_: faulty_attention(refuse))
-    monkeypatch.setattr(check, "kernel_cases", lambda _: [ATTENTION, MATMUL])
-    assert command.run(OutputFlags()) == 1
+    monkeypatch.setattr(run, "find_devices", lambda: jax.devices()[:1])
+    monkeypatch.setattr(run, "select_backend", lambda *_: faulty_attention(refuse))
+    monkeypatch.setattr(run, "kernel_cases", lambda _: [ATTENTION, MATMUL])
+    assert check.run(OutputFlags()) == 1
     out = capsys.readouterr().out
     assert "1 of 4 agree" in out and "unknown" in out
     assert out.count(": RuntimeError: Mosaic failed to compile\n") == 3
@@ -189,19 +190,20 @@ def test_a_kernel_that_raises_fails_its_rows_with_no_traceback(monkeypatch, caps
 
 
 def test_the_table_puts_the_time_beside_the_floor(monkeypatch, capsys):
-    row = check.Comparison("matmul", 1e-3, seconds=3e-4, portable_seconds=9e-4, floor_seconds=2e-4)
-    monkeypatch.setattr(check, "check", lambda: check.Report("tpu kernels on TPU v4", [row], []))
-    assert command.run(OutputFlags()) == 0
+    row = run.KernelComparison(
+        "matmul", 1e-3, seconds=3e-4, portable_seconds=9e-4, floor_seconds=2e-4
+    )
+    monkeypatch.setattr(run, "check", lambda: run.CheckReport("tpu kernels on TPU v4", [row], []))
+    assert check.run(OutputFlags()) == 0
     cells = capsys.readouterr().out.splitlines()[-1].replace("|", " ").split()
     assert cells == ["matmul", "1.0e-03", "0.300", "0.200", "1.5x", "0.900"]
 
 
 def test_the_floor_is_the_longer_of_reading_and_multiplying():
-    chip = check.chip_of("TPU v5 lite")
+    chip = run.chip_of("TPU v5 lite")
     few, many = (MatmulCase(TINY, None, rows) for rows in (8, 256))
     assert (
-        check.check_kernel(few, PortableBackend(BFLOAT16), chip).floor_seconds
-        == 64 * 96 * 2 / 819e9
+        run.check_kernel(few, PortableBackend(BFLOAT16), chip).floor_seconds == 64 * 96 * 2 / 819e9
     )
     assert many.work.seconds(chip) == 2 * 256 * 64 * 96 / 197e12
 
@@ -216,8 +218,8 @@ def test_attentions_floor_counts_only_what_the_window_sees():
 
 def test_every_chip_is_known_by_its_device_kind_and_nothing_else_is():
     kinds = ["TPU v4", "TPU v5 lite", "TPU v5", "TPU v6 lite", "TPU7x"]
-    assert [check.chip_of(kind) for kind in kinds] == list(CHIPS.values())
-    assert [check.chip_of(kind) for kind in ("cpu", "NVIDIA H100", "TPU v4 lite")] == [None] * 3
+    assert [run.chip_of(kind) for kind in kinds] == list(CHIPS.values())
+    assert [run.chip_of(kind) for kind in ("cpu", "NVIDIA H100", "TPU v4 lite")] == [None] * 3
 
 
 def test_on_a_chip_each_attention_program_outlasts_a_launch():

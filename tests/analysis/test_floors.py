@@ -63,8 +63,8 @@ def test_an_all_reduce_pays_for_its_bytes_and_its_hops():
 def test_the_links_that_are_charged_are_those_that_the_compiler_uses(topology):
     layout, _ = llama_8b_int8(topology)
     parts = layout.array((256, layout.partition.devices, 4096), jnp.bfloat16, SPLIT)
-    everywhere = layout.array((), jnp.bfloat16).sharding
-    program = jax.jit(lambda x: x.sum(1), out_shardings=everywhere).lower(parts).compile()
+    replicated = layout.array((), jnp.bfloat16).sharding
+    program = jax.jit(lambda x: x.sum(1), out_shardings=replicated).lower(parts).compile()
     assert re.findall(r"colors:(\d) phases", program.as_text()) == [str(links_used(layout))]
 
 

@@ -74,7 +74,7 @@ def test_decode_and_prefill_compile_clean(configuration):
 @pytest.mark.parametrize(
     ("lowering", "size"), [(programs.lower_insert, 4), (programs.lower_copy_page, 0)]
 )
-def test_page_copies_leave_the_pool_in_place(lowering, size):
+def test_page_copies_update_the_kv_cache_in_place(lowering, size):
     found = compile_and_inspect(two_layers("llama-3", "8b", "v5e-8", 256, True), lowering, size)
     assert found.cache_copies == 0 and found.temp_bytes < 1 << 20
 
@@ -133,7 +133,7 @@ def test_attention_compiles_with_a_window_and_a_cap(
 
 
 def test_the_step_is_clean_with_drafts_on():
-    """Beams, drafts and masks are data: they add the page copy, and otherwise use the same programs."""
+    """Beams, drafts and masks are data: they add only the page copy to the programs."""
     layout = two_layers("llama-3", "8b", "v5e-8", 4, True, speculative_tokens=7)
     assert_clean(compile_and_inspect(layout, programs.lower_forward, layout.sample_rows))
     assert compile_and_inspect(layout, programs.lower_sample, layout.sample_rows).cache_copies == 0

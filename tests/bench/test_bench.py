@@ -1,4 +1,4 @@
-"""The load generator against scripted servers. Time is scripted too: the servers move the clock."""
+"""The load generator against scripted servers, which also advance a fake clock."""
 
 import asyncio
 import json
@@ -28,18 +28,18 @@ class Script:
     """A prompt says how many spaces to send: the first after 1 s, and then one every 10 ms."""
 
     def __init__(self):
-        self.now, self.looked = 0.0, threading.Event()
+        self.now, self.clock_was_read = 0.0, threading.Event()
 
     def perf_counter(self):
-        self.looked.set()
+        self.clock_was_read.set()
         return self.now
 
     def tokens(self, prompt):
         for index in range(int(prompt)):
-            self.looked.clear()
+            self.clock_was_read.clear()
             self.now += 0.01 if index else 1
             yield " "
-            assert self.looked.wait(30)
+            assert self.clock_was_read.wait(30)
 
 
 @contextmanager
@@ -194,7 +194,7 @@ def test_records_with_no_prompt_are_counted_in_a_warning(tmp_path, caplog):
     assert "2 of the 3 records" in caplog.text
 
 
-def test_made_up_prompts_follow_the_seed_and_share_only_their_prefix():
+def test_synthetic_prompts_follow_the_seed_and_share_only_their_prefix():
     config = BenchConfig(dataset="shared_prefix", prefix_length=10, input_length=40)
     samples = make_samples(config, TOKENIZER)
     assert samples == make_samples(config, TOKENIZER) != make_samples(config, TOKENIZER, 1)

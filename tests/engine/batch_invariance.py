@@ -1,4 +1,4 @@
-"""Random requests, alone and then mixed. As a program, so that each instruction set gets a process.
+"""Compares random requests alone and batched. Each instruction set needs its own process.
 
 python -m tests.engine.batch_invariance FOLDER FLAGS_AS_JSON
 """
@@ -14,10 +14,10 @@ from jetllama.kernels.cpu import library
 ROUNDS = 4
 
 
-def random_request(random, stem, adapters):
-    """Prompts begin alike, so that they find each other's pages."""
+def random_request(random, prefix, adapters):
+    """A request whose prompt begins with part of `prefix`, so that the prefix cache gets hits."""
     prompt = (
-        stem[: random.integers(0, len(stem))]
+        prefix[: random.integers(0, len(prefix))]
         + random.integers(2, 300, random.integers(1, 30)).tolist()
     )
     options = {
@@ -45,11 +45,11 @@ def main(folder, flags):
     compared = hits = 0
     with LLM(folder, **flags) as llm:
         for number in range(ROUNDS):
-            stem = random.integers(2, 300, 70).tolist()
-            requests = [random_request(random, stem, flags.get("lora", ())) for _ in range(12)]
+            prefix = random.integers(2, 300, 70).tolist()
+            requests = [random_request(random, prefix, flags.get("lora", ())) for _ in range(12)]
             mixed = answers(llm, requests, [None] * len(requests))
-            for place, (request, among_others) in enumerate(zip(requests, mixed)):
-                (alone,) = answers(llm, [request], [f"{number} {place}"])
+            for index, (request, among_others) in enumerate(zip(requests, mixed)):
+                (alone,) = answers(llm, [request], [f"{number} {index}"])
                 assert alone.outputs == among_others.outputs, request
                 assert alone.prompt_logprobs == among_others.prompt_logprobs, request
                 compared += 1

@@ -1,4 +1,4 @@
-"""On CPU, tokens and logprobs are the very same alone, in any batch, in any chunks and from the cache."""
+"""On CPU, tokens and logprobs are identical alone, in any batch or chunks, and when cached."""
 
 import json
 import os

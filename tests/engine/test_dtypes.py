@@ -40,7 +40,7 @@ def test_a_tpu_refuses_float16():
 
 @pytest.fixture(scope="module")
 def half(tiny, tmp_path_factory):
-    """Its tensors are float16, and its config says otherwise."""
+    """A checkpoint whose tensors are float16, though its config says bfloat16."""
     import torch
     import transformers
 

@@ -22,7 +22,7 @@ GOOGLE, V5E, NETWORK_CARD = "0x1ae0", "0x0063", "0x0042"
 
 @pytest.fixture
 def metadata(monkeypatch):
-    """That of worker 2 of 4."""
+    """A mock metadata server for worker 2 of 4."""
     with metadata_server(2, ",".join(FOUR)) as server:
         for name in os.environ.keys() - server.env.keys():
             monkeypatch.delenv(name)

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(not find_spec("libtpu"), reason="needs jax[tpu]"
 
 
 def longest_step(ring):
-    """In links, between one device and the next."""
+    """The most links between one device of the ring and the next."""
     pairs = zip(ring, [*ring[1:], ring[0]])
     return max(sum(abs(p - q) for p, q in zip(a.coords, b.coords)) for a, b in pairs)
 

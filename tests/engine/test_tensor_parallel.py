@@ -43,8 +43,8 @@ def test_int8_logits_barely_depend_on_the_number_of_devices(request, model, coun
 
 
 def test_each_device_holds_only_its_share(tiny):
-    source = ModelLoader.open(ck.small_config(tiny, tensor_parallel=None))
-    runner = source.load(source.layout())
+    loader = ModelLoader.open(ck.small_config(tiny, tensor_parallel=None))
+    runner = loader.load(loader.layout())
     held = np.zeros(8)
     for leaf in jax.tree.leaves(runner.model):
         for shard in leaf.addressable_shards:

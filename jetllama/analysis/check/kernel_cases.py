@@ -1,4 +1,4 @@
-"""The kernel cases of `jetllama check`: their inputs, their right answers and their least work."""
+"""The kernel cases of `jetllama check`: their inputs, expected results and minimum work."""
 
 from array import array
 from collections.abc import Iterator
@@ -36,13 +36,13 @@ class Sizes:
     """How large the cases are, and how often they are repeated to be timed."""
 
     weight: tuple[int, int]  # [out, in]
-    decode: tuple[int, ...]  # The tokens that each sequence adds in a decode step,
-    mixed: tuple[int, ...]  # and in a step that also has parts of prompts.
-    context: int  # Sequences already hold from half to one and a half times this.
+    decode: tuple[int, ...]  # Tokens that each sequence adds in a decode step.
+    mixed: tuple[int, ...]  # Tokens that each adds in a step that mixes prefill and decode.
+    context: int  # Mean cached tokens; a sequence has from 0.5 to 1.5 times this.
     window: int
-    layers: int  # Calls in one program.
-    portable_layers: int  # Fewer when the portable kernel is timed beside it: it compiles slowly.
-    launches: int  # Programs in one timing.
+    layers: int  # Kernel calls in one timed program.
+    portable_layers: int  # Fewer calls for the portable kernel, which compiles slowly.
+    launches: int  # Program launches in one timing.
 
 
 CPU_SIZES = Sizes(
@@ -73,14 +73,15 @@ def _bucket(tokens: int) -> int:
     return 1 << (tokens - 1).bit_length()
 
 
-def _noise(*shape: int) -> HostArray:
-    """Seeded by its shape, and in bfloat16, so that every backend gets the very same numbers."""
+def _random_normal(*shape: int) -> HostArray:
+    """Random bfloat16 values, seeded by the shape, so every backend gets the same numbers."""
     return np.random.default_rng(shape).standard_normal(shape, np.float32).astype(BFLOAT16)
 
 
 @lru_cache(maxsize=1)  # Cases that share a weight are neighbours.
 def _weight(shape: tuple[int, int], scheme: str | None) -> Matrix:
-    return quantize(_noise(*shape), STORED_SCHEMES[scheme]) if scheme else _noise(*shape)
+    weight = _random_normal(*shape)
+    return quantize(weight, STORED_SCHEMES[scheme]) if scheme else weight
 
 
 @dataclass(frozen=True)
@@ -105,14 +106,14 @@ class MatmulCase:
         return Work(bytes_read=nbytes(self.weight), flops=2 * self.rows * channels * columns)
 
     def _activations(self) -> HostArray:
-        return _noise(self.rows, self.weight.shape[1])
+        return _random_normal(self.rows, self.weight.shape[1])
 
-    def right_answers(self) -> list[Floats]:
+    def expected_results(self) -> list[Floats]:
         x: Floats = self._activations().astype(np.float32)
         return [x @ reference.dequantize(self.weight).T]
 
-    def call(self, backend: Backend, only_to_time: bool = False) -> KernelCall:
-        """`only_to_time` saves nothing here, since a matmul needs no earlier steps."""
+    def call(self, backend: Backend, timing_only: bool = False) -> KernelCall:
+        """The kernel and its inputs. `timing_only` is unused: a matmul has no cache to fill."""
 
         def kernel(inputs: tuple[jax.Array, Any], state: None, _: None) -> tuple[jax.Array, None]:
             return backend.matmul(*inputs), state
@@ -121,7 +122,7 @@ class MatmulCase:
         return KernelCall(kernel, inputs=(x, backend.pack(self.weight)))
 
 
-class _Run(NamedTuple):
+class _Segment(NamedTuple):
     """The tokens at positions start:stop of one sequence."""
 
     sequence: int
@@ -131,7 +132,7 @@ class _Run(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionCase:
-    """One step of RoPE, cache write and attention, on scattered pages whose stale slots are NaN."""
+    """One step of RoPE, cache write and attention, on scattered pages with NaN in stale slots."""
 
     sizes: Sizes
     head_dim: int
@@ -155,26 +156,28 @@ class AttentionCase:
         return ", ".join(parts)
 
     @cached_property
-    def _runs(self) -> list[_Run]:
-        """The step that is checked."""
+    def _segments(self) -> list[_Segment]:
+        """The tokens that each sequence adds in the step that is checked."""
         added = self.sizes.mixed if self.mixed else self.sizes.decode
         cached = np.linspace(0.5, 1.5, len(added)) * self.sizes.context
-        return [_Run(s, int(at), int(at) + n) for s, (at, n) in enumerate(zip(cached, added))]
+        return [_Segment(s, int(at), int(at) + n) for s, (at, n) in enumerate(zip(cached, added))]
 
     @property
-    def _longest(self) -> int:
-        return max(run.stop for run in self._runs)
+    def _max_length(self) -> int:
+        return max(segment.stop for segment in self._segments)
 
     @property
     def _step_tokens(self) -> int:
-        return _bucket(sum(run.stop - run.start for run in self._runs))
+        return _bucket(sum(segment.stop - segment.start for segment in self._segments))
 
     @property
     def work(self) -> Work:
-        """Each key and value that is seen is read once, and meets each query that sees it."""
-        window = self.window or self._longest
-        tokens_read = sum(run.stop - max(0, run.start + 1 - window) for run in self._runs)
-        pairs = sum(min(at + 1, window) for run in self._runs for at in range(run.start, run.stop))
+        """Each visible key and value is read once, and multiplied by each query that sees it."""
+        window = self.window or self._max_length
+        tokens_read = sum(stop - max(0, start + 1 - window) for _, start, stop in self._segments)
+        pairs = sum(
+            min(at + 1, window) for _, start, stop in self._segments for at in range(start, stop)
+        )
         vector = self.head_dim + SCALE_BYTES if self.int8 else self.head_dim * BFLOAT16.itemsize
         return Work(
             bytes_read=tokens_read * _KV_HEADS * 2 * vector,
@@ -183,21 +186,24 @@ class AttentionCase:
 
     @cached_property
     def _tokens(self) -> HostArray:
-        return _noise(self._longest + len(self._runs), _HEADS + 2 * _KV_HEADS, self.head_dim)
+        return _random_normal(
+            self._max_length + len(self._segments), _HEADS + 2 * _KV_HEADS, self.head_dim
+        )
 
-    def _qkv(self, run: _Run) -> HostArray:
-        """Sequence s starts s tokens into one stretch of noise: all differ, and little is drawn."""
-        return self._tokens[run.sequence :][run.start : run.stop]
+    def _qkv(self, segment: _Segment) -> HostArray:
+        """The segment's inputs. Sequence s is offset s tokens into one shared random array."""
+        return self._tokens[segment.sequence :][segment.start : segment.stop]
 
-    def right_answers(self) -> list[Floats]:
-        """int8 pages have two, since keys may or may not be rounded to bfloat16 on their way there.
+    def expected_results(self) -> list[Floats]:
+        """The acceptable results. With int8 pages, keys may or may not pass through bfloat16.
 
-        That rounding tips some keys to the next int8 level, which would use up most of the tolerance.
+        That rounding tips some keys to the next int8 level, which would use up most of the
+        tolerance, so both results are accepted.
         """
         roundings = (False, True) if self.int8 else (False,)
-        return [self._answer(bfloat16_keys) for bfloat16_keys in roundings]
+        return [self._expected_result(bfloat16_keys) for bfloat16_keys in roundings]
 
-    def _answer(self, bfloat16_keys: bool) -> Floats:
+    def _expected_result(self, bfloat16_keys: bool) -> Floats:
         attention = partial(
             reference.attention,
             bfloat16_keys=bfloat16_keys,
@@ -206,19 +212,22 @@ class AttentionCase:
             softcap=self.softcap,
         )
         results = []
-        for run in self._runs:
-            queries = self._qkv(run)[:, :_HEADS].astype(np.float32)
-            cached = self._qkv(run._replace(start=0))[:, _HEADS:].astype(np.float32)
+        for segment in self._segments:
+            queries = self._qkv(segment)[:, :_HEADS].astype(np.float32)
+            cached = self._qkv(segment._replace(start=0))[:, _HEADS:].astype(np.float32)
             keys, values = np.split(cached, 2, axis=1)
             results.append(attention(queries, keys, values))
         return np.asarray(pad_to(np.concatenate(results), self._step_tokens))
 
-    def call(self, backend: Backend, only_to_time: bool = False) -> KernelCall:
-        """The backend owns the layout of a page, so it fills the cache itself, unless `only_to_time`."""
-        sequences = len(self._runs)
-        page_size = backend.page_size(sequences, self._longest)
-        table_width = ceil_div(self._longest, page_size)
-        page_ends = np.cumsum([ceil_div(run.stop, page_size) for run in self._runs])
+    def call(self, backend: Backend, timing_only: bool = False) -> KernelCall:
+        """The kernel and its inputs, with the KV cache filled unless `timing_only`.
+
+        The backend fills the cache itself, since only it knows the layout of a page.
+        """
+        sequences = len(self._segments)
+        page_size = backend.page_size(sequences, self._max_length)
+        table_width = ceil_div(self._max_length, page_size)
+        page_ends = np.cumsum([ceil_div(segment.stop, page_size) for segment in self._segments])
         page_count = int(page_ends[-1])
         table = np.split(np.random.default_rng(0).permutation(page_count), page_ends[:-1])
 
@@ -230,14 +239,14 @@ class AttentionCase:
                 qkv, rotation, pages, batch, window=self.window, softcap=self.softcap
             )
 
-        def step(runs: list[_Run], size: int, pages: Pages) -> KernelCall:
+        def step(segments: list[_Segment], size: int, pages: Pages) -> KernelCall:
             spans = [
-                Span([0] * (run.stop - run.start), run.stop, array("i", table[run.sequence]))
-                for run in runs
+                Span([0] * (stop - start), stop, array("i", table[sequence]))
+                for sequence, start, stop in segments
             ]
             batch = Batch.pack(spans, size, min(size, sequences), table_width)
-            qkv = np.concatenate([self._qkv(run) for run in runs]).astype(backend.activation_dtype)
-            positions = np.concatenate([np.arange(run.start, run.stop) for run in runs])
+            qkv = np.concatenate(list(map(self._qkv, segments))).astype(backend.activation_dtype)
+            positions = np.concatenate([np.arange(start, stop) for _, start, stop in segments])
             rotation = reference.rotation(pad_to(positions, size), self.head_dim)
             return KernelCall(
                 kernel, inputs=pad_to(qkv, size), state=pages, shared=(rotation, batch)
@@ -245,25 +254,25 @@ class AttentionCase:
 
         shapes = backend.page_shapes(page_count, _KV_HEADS, page_size, self.head_dim, self.int8)
         pages = jax.tree.map(_all_bits_set, shapes)
-        if not only_to_time:
+        if not timing_only:
             fill = jax.jit(kernel, donate_argnums=1)
             chunk = _bucket(sum(self.sizes.mixed))
-            for run in self._earlier_runs(chunk):
-                earlier = step([run], chunk, pages)
+            for segment in self._cached_segments(chunk):
+                earlier = step([segment], chunk, pages)
                 _, pages = fill(earlier.inputs, earlier.state, earlier.shared)
-        return step(self._runs, self._step_tokens, pages)
+        return step(self._segments, self._step_tokens, pages)
 
-    def _earlier_runs(self, most: int) -> Iterator[_Run]:
-        """All that is cached before the step, in runs of up to `most` tokens."""
-        for run in self._runs:
-            for start in range(0, run.start, most):
-                yield _Run(run.sequence, start, min(start + most, run.start))
+    def _cached_segments(self, max_tokens: int) -> Iterator[_Segment]:
+        """The tokens that are cached before the step, in segments of up to `max_tokens`."""
+        for segment in self._segments:
+            for start in range(0, segment.start, max_tokens):
+                yield _Segment(segment.sequence, start, min(start + max_tokens, segment.start))
 
 
 def _all_bits_set(like: jax.ShapeDtypeStruct) -> jax.Array:
-    """NaN as a float of any width, however a backend packs its values and scales."""
-    octets = np.full(nbytes(like), 0xFF, np.uint8)
-    return jnp.array(octets.view(like.dtype).reshape(like.shape))
+    """An array that reads as NaN at any float width, however a backend packs its pages."""
+    raw_bytes = np.full(nbytes(like), 0xFF, np.uint8)
+    return jnp.array(raw_bytes.view(like.dtype).reshape(like.shape))
 
 
 KernelCase = MatmulCase | AttentionCase

@@ -38,11 +38,11 @@ _STEP_TOKENS = 64
 # page to the next, whether those hold 16 tokens or 128.
 _PROMPT_LENGTHS = (3, 20, 38, 124)
 _ANSWER_LENGTH = 12
-_LONGEST = 256
+_MAX_LENGTH = 256
 
 
 class _SeededCheckpoint(Checkpoint):
-    """Random weights that keep activations near 1, so that every part of a layer moves the logits."""
+    """Random weights that keep activations near 1, so each part of a layer affects the logits."""
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
@@ -66,13 +66,13 @@ class Agreement(NamedTuple):
 
     error: float  # Root mean square, over the likeliest tokens of each step of the worst answer.
     tokens: int
-    wrong_tokens: int  # Neither the reference's greedy choice nor in a near tie with it.
+    wrong_tokens: int  # Tokens that are not the reference's greedy choice, nor nearly tied.
 
 
 @dataclass(frozen=True, eq=False)
 class ModelCase:
     devices: list[Any]
-    quantized: bool  # Both the weights and the pages, to int8.
+    quantized: bool  # Whether the weights and the KV cache are both int8.
 
     @property
     def name(self) -> str:
@@ -81,7 +81,7 @@ class ModelCase:
 
     @cached_property
     def _config(self) -> ModelConfig:
-        """It has a head for each device, as far as a power of two goes, and a padded vocabulary."""
+        """A model with a padded vocabulary and a head per device, down to a power of two."""
         heads = max(8, 1 << (len(self.devices).bit_length() - 1))
         return ModelConfig(
             family=LLAMA,
@@ -92,7 +92,7 @@ class ModelCase:
             kv_heads=heads // 4,
             head_dim=128,
             vocab=2000,
-            max_length=_LONGEST,
+            max_length=_MAX_LENGTH,
             rope=Rope(),
         )
 
@@ -111,14 +111,14 @@ class ModelCase:
         return Layout.of(flags, self._config, None, self.devices)
 
     def _runner(self, backend: Backend) -> Runner:
-        page_size = backend.page_size(self._layout.sequences, _LONGEST)
-        pages = self._layout.sequences * ceil_div(_LONGEST, page_size)
+        page_size = backend.page_size(self._layout.sequences, _MAX_LENGTH)
+        pages = self._layout.sequences * ceil_div(_MAX_LENGTH, page_size)
         layout = replace(self._layout, backend=backend, page_size=page_size, pages=pages)
         model = load_model(self._checkpoint, layout.partition, layout.mesh, backend, layout.formats)
         return Runner(layout, model)
 
     def agreement(self, backend: Backend) -> Agreement:
-        """Generates greedily. Logits are compared as logprobs, which is how they leave the device."""
+        """Generates greedily, and compares logprobs, since logits never leave the device."""
         config, checkpoint = self._config, self._checkpoint
         rng = np.random.default_rng(0)
         prompts = [rng.integers(config.vocab, size=length).tolist() for length in _PROMPT_LENGTHS]
@@ -135,15 +135,15 @@ class ModelCase:
             tokens = prompt + answer.token_ids[:-1]
             logits = reference.llama_logits(config, tensors, tokens, int8_cache=self.quantized)
             expected = reference.log_softmax(logits[len(prompt) - 1 :])
-            spread = logits.std()
+            logit_std = logits.std()
             differences = [
                 logprob - row[token]
                 for row, reported in zip(expected, answer.logprobs, strict=True)
                 for token, logprob in reported.top.items()
             ]
-            errors.append(np.sqrt(np.mean(np.square(differences))) / spread)
+            errors.append(np.sqrt(np.mean(np.square(differences))) / logit_std)
             chosen = expected[np.arange(len(expected)), answer.token_ids]
-            wrong_tokens += int(np.sum(expected.max(1) - chosen > _NEAR_TIE * spread))
+            wrong_tokens += int(np.sum(expected.max(1) - chosen > _NEAR_TIE * logit_std))
         generated = sum(len(answer.token_ids) for answer in answers)
         return Agreement(float(np.max(errors)), generated, wrong_tokens)
 
@@ -169,7 +169,7 @@ def _generate(runner: Runner, prompts: list[list[int]]) -> list[Completion]:
 
 @contextmanager
 def _step_failures() -> Iterator[list[BaseException]]:
-    """Collects the exceptions that the engine would log. Its requests hear only that a step failed."""
+    """Collects the exceptions that the engine would log. Requests get only a generic error."""
     failures: list[BaseException] = []
 
     def should_log(record: logging.LogRecord) -> bool:

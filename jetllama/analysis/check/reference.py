@@ -1,4 +1,4 @@
-"""The right answers for `jetllama check`, in float32 NumPy on the host.
+"""The expected results for `jetllama check`, in float32 NumPy on the host.
 
 Nothing here runs through JAX or shares arithmetic with a backend, so a fault in the device, its
 compiler or the portable kernels cannot be on both sides of a comparison.
@@ -40,14 +40,14 @@ def rotation(positions: Integers, head_dim: int, theta: float = _THETA) -> Float
 
 
 def _rotate(x: Floats, positions: Integers, theta: float) -> Floats:
-    """Turns channel i of x [T, heads, D] with channel i + D / 2."""
+    """Applies RoPE to x [T, heads, D], pairing channel i with channel i + D / 2."""
     cos, sin = np.split(rotation(positions, x.shape[-1], theta)[:, None], 2, axis=-1)
     first, second = np.split(x, 2, axis=-1)
     return np.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
 
 
 def _round_to_int8(vectors: Floats) -> Floats:
-    """What an int8 page keeps of each vector: 127 steps from zero to its largest magnitude."""
+    """Rounds each vector as an int8 page does: 127 steps from zero to its largest magnitude."""
     step = np.abs(vectors).max(-1, keepdims=True) / 127
     return np.asarray(np.rint(vectors / step) * step, np.float32)
 

@@ -21,7 +21,7 @@ from jetllama.analysis.check.kernel_cases import (
 )
 from jetllama.analysis.check.model_case import LOGIT_TOLERANCE, ModelCase
 from jetllama.analysis.check.reference import Floats
-from jetllama.analysis.check.timing import Program
+from jetllama.analysis.check.timing import TimedProgram
 from jetllama.analysis.chips import CHIPS, Chip
 from jetllama.engine.devices import find_devices
 from jetllama.errors import first_line
@@ -45,11 +45,11 @@ _CHIP_OF_KIND = {
 
 
 @dataclass
-class Comparison:
+class KernelComparison:
     """One kernel's row. A figure is None if it is unknown, or the case failed before it."""
 
     kernel: str
-    error: float | None = None  # Relative L2, of the worst token.
+    error: float | None = None  # The relative L2 error of the worst token.
     seconds: float | None = None
     portable_seconds: float | None = None
     floor_seconds: float | None = None
@@ -68,9 +68,9 @@ class ModelComparison:
 
 
 @dataclass(frozen=True)
-class Report:
+class CheckReport:
     device: str
-    kernels: list[Comparison]
+    kernels: list[KernelComparison]
     models: list[ModelComparison]
 
     @property
@@ -86,7 +86,7 @@ class _WrongResultError(Exception):
 
 
 def chip_of(device_kind: str) -> Chip | None:
-    """The figures for one of JAX's names of a TPU, or None for any other device."""
+    """The specifications of a TPU, by JAX's `device_kind`. None for any other device."""
     return CHIPS[_CHIP_OF_KIND[device_kind]] if device_kind in _CHIP_OF_KIND else None
 
 
@@ -102,7 +102,7 @@ def _variants(backend: Backend) -> list[Backend]:
 
 
 def _worst_token_error(actual: Floats, expected: Floats) -> float:
-    """The largest relative L2 error of any row, since one bad token would vanish in a batch's mean.
+    """The largest relative L2 error of any row, since a mean would hide one bad token.
 
     A padding row, which should be zero, is measured against the largest row.
     """
@@ -113,7 +113,7 @@ def _worst_token_error(actual: Floats, expected: Floats) -> float:
     return float(np.max(errors / np.where(norms > 0, norms, norms.max())))
 
 
-def _record_error(row: Comparison | ModelComparison, error: float, tolerance: float) -> None:
+def _record_error(row: KernelComparison | ModelComparison, error: float, tolerance: float) -> None:
     """Keeps the larger of the row's errors, and raises unless it is within the tolerance."""
     if not math.isfinite(error):
         row.error = None
@@ -131,29 +131,29 @@ def _describe(error: Exception, with_bounds_checks: bool) -> str:
 
 
 def _portable_seconds(case: KernelCase) -> float | None:
-    """The portable kernel is here only for comparison, so its failure is not the row's."""
+    """Times the portable kernel for comparison. Its failure does not fail the case."""
     try:
-        call = case.call(PortableBackend(BFLOAT16), only_to_time=True)
-        return Program(call, case.sizes.portable_layers).seconds(case.sizes.launches)
+        call = case.call(PortableBackend(BFLOAT16), timing_only=True)
+        return TimedProgram(call, case.sizes.portable_layers).seconds(case.sizes.launches)
     except Exception as error:
         logger.warning("No portable time for %s: %s", case.name, first_line(error))
         return None
 
 
-def check_kernel(case: KernelCase, backend: Backend, chip: Chip | None) -> Comparison:
+def check_kernel(case: KernelCase, backend: Backend, chip: Chip | None) -> KernelComparison:
     """Checks a kernel with bounds checks on, times it as served, and checks what was timed."""
-    row = Comparison(case.name)
-    right_answers = cache(case.right_answers)
+    row = KernelComparison(case.name)
+    expected_results = cache(case.expected_results)
     for variant in _variants(backend):
         served = variant is backend
         try:
             row.floor_seconds = case.work.seconds(chip) if chip else None
-            program = Program(case.call(variant), case.sizes.layers if served else 1)
+            program = TimedProgram(case.call(variant), case.sizes.layers if served else 1)
             if served:
                 row.seconds = program.seconds(case.sizes.launches)
             result = program.result()
-            del program  # Its pages take gigabytes on a chip.
-            errors = [_worst_token_error(result, answer) for answer in right_answers()]
+            del program  # Its KV cache takes gigabytes on a TPU.
+            errors = [_worst_token_error(result, answer) for answer in expected_results()]
             _record_error(row, min(errors), TOLERANCE)
         except Exception as error:  # Compilers and devices raise all kinds.
             row.failure = _describe(error, with_bounds_checks=not served)
@@ -182,7 +182,7 @@ def check_model(case: ModelCase, backend: Backend) -> ModelComparison:
     return row
 
 
-def check() -> Report:
+def check() -> CheckReport:
     """Checks the kernels on the first device, and the whole model on all that it can use."""
     devices = find_devices()
     device = devices[0]
@@ -193,4 +193,4 @@ def check() -> Report:
         check_kernel(case, backend, chip) for case in track(kernel_cases(sizes), "Checking kernels")
     ]
     models = [check_model(ModelCase(devices, quantized), backend) for quantized in (False, True)]
-    return Report(f"{backend.name} kernels on {device.device_kind}", kernels, models)
+    return CheckReport(f"{backend.name} kernels on {device.device_kind}", kernels, models)

@@ -21,15 +21,15 @@ class KernelCall(NamedTuple):
     """
 
     kernel: Callable[[Any, Any, Any], tuple[jax.Array, Any]]
-    inputs: Any  # What each layer of a model has for itself, such as activations and a weight.
-    state: Any = None  # What a layer updates in place: its pages.
-    shared: Any = None  # What all the layers of a step have in common, such as the batch.
+    inputs: Any  # Per-layer inputs, such as activations and a weight.
+    state: Any = None  # Per-layer state that is updated in place: the KV cache pages.
+    shared: Any = None  # Inputs that all layers share, such as the batch.
 
 
-class Program:
+class TimedProgram:
     """One program that makes a call `layers` times, as a model's step does.
 
-    On a chip one call takes about as long as a launch. Each layer has its own copy of the arguments,
+    On a TPU one call takes about as long as a launch. Each layer has its own copy of the arguments,
     so the compiler can neither merge the calls nor keep a weight in fast memory between them.
     """
 

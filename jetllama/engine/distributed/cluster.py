@@ -39,10 +39,10 @@ logger = logging.getLogger(__name__)
 _COORDINATOR_PORT = "8482"  # JAX's own choice on TPU.
 _JOIN_SECONDS = 300
 _HEARTBEAT_SECONDS = 20
-_START_MS = 3600 * 1000  # The slowest host may be downloading or compiling.
-_KEPT = 256  # Steps. Collectives keep a follower within a few of the leader.
-_LARGE_BYTES = 1 << 20  # A step that brings an adapter is kept for less long:
-_LARGE_KEPT = 64
+_WAIT_MS = 3600 * 1000  # The slowest host may be downloading or compiling.
+_STEPS_KEPT = 256  # Collectives keep a follower within a few steps of the leader.
+_LARGE_STEP_BYTES = 1 << 20  # Larger steps, which carry an adapter, are deleted sooner.
+_LARGE_STEPS_KEPT = 64
 _STOP = b"stop"
 _LOCAL_SETTINGS = (
     "checkpoint_path",
@@ -88,7 +88,7 @@ def _membership_of_slice(
 def find_membership(
     address: str | None, processes: int | None, process_id: int | None
 ) -> Membership | None:
-    """From the flags, and from the TPU slice if there is one. None for a process that is alone."""
+    """This process's membership, from the flags and any TPU slice. None if it runs alone."""
     if (tpu_allowed() or processes is None) and (tpu_slice := attached_slice()):
         return _membership_of_slice(tpu_slice, address, processes, process_id)
     if address is None and (processes or 1) == 1 and not process_id:
@@ -99,14 +99,14 @@ def find_membership(
 
 
 def join(address: str | None, processes: int | None, process_id: int | None) -> bool:
-    """Whether this process is one of several. If so, it returns when all have come."""
+    """Joins the other hosts, if any, and waits for them all. Returns whether there are any."""
     keep_libtpu_local()
     member = find_membership(address, processes, process_id)
     if member is None:
         return False
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
-    # Hosts compile from different call stacks. Left in the programs, those make them differ, and
-    # collectives then wait for ever for their other halves.
+    # Hosts compile from different call stacks. If those are recorded, the hosts' programs differ,
+    # and collectives then wait for ever.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     logger.info(
         "Process %d of %d, waiting up to %d s for the other hosts at %s",
@@ -130,7 +130,7 @@ def join(address: str | None, processes: int | None, process_id: int | None) -> 
 
 
 def is_leader() -> bool:
-    """Whether the user called this process 0. `jax.process_index()` follows the slice's wiring."""
+    """Whether this is the user's process 0. `jax.process_index()` follows the slice's wiring."""
     return global_state.process_id == 0
 
 
@@ -138,8 +138,8 @@ def _store() -> Any:
     return global_state.client
 
 
-def _agree(loader: ModelLoader, layout: Layout) -> None:
-    """Every host sees every other's settings, so all refuse together."""
+def _check_same_settings(loader: ModelLoader, layout: Layout) -> None:
+    """Refuses hosts whose settings differ. Each sees all the settings, so all refuse together."""
     mine = {f"--{k}": v for k, v in asdict(loader.config).items() if k not in _LOCAL_SETTINGS}
     mine |= {
         "the model": repr(loader.checkpoint.config),
@@ -154,7 +154,7 @@ def _agree(loader: ModelLoader, layout: Layout) -> None:
     _store().key_value_set(f"jetllama/settings/{global_state.process_id}", json.dumps(mine))
     hosts = range(global_state.num_processes)
     first, *others = [
-        json.loads(_store().blocking_key_value_get(f"jetllama/settings/{i}", _START_MS))
+        json.loads(_store().blocking_key_value_get(f"jetllama/settings/{i}", _WAIT_MS))
         for i in hosts
     ]
     for host, theirs in enumerate(others, 1):
@@ -166,66 +166,66 @@ def _agree(loader: ModelLoader, layout: Layout) -> None:
                 )
 
 
-class _Host(Runner):
+class _HostRunner(Runner):
     cipher: StepCipher  # Set once every host is ready.
 
 
-HostT = TypeVar("HostT", bound=_Host)
+HostRunnerT = TypeVar("HostRunnerT", bound=_HostRunner)
 
 
 def _share_key() -> bytes:
-    """Process 0's, on every host."""
+    """Broadcasts process 0's random encryption key to every host."""
     own = np.frombuffer(secrets.token_bytes(KEY_BYTES), np.uint32)
     return np.asarray(multihost_utils.broadcast_one_to_all(own, is_source=is_leader())).tobytes()
 
 
-def _load(kind: type[HostT], loader: ModelLoader) -> HostT:
-    """This host's shards, compiled. Returns when every host is ready."""
+def _load(runner_type: type[HostRunnerT], loader: ModelLoader) -> HostRunnerT:
+    """Loads this host's shards and compiles its programs. Returns when every host is ready."""
     layout = loader.layout(list(jax.devices()))
-    _agree(loader, layout)
+    _check_same_settings(loader, layout)
     if len({device.process_index for device in layout.mesh.devices.flat}) < jax.process_count():
         raise ConfigError(
             f"the model splits over {layout.partition.devices} of {jax.device_count()} devices, which "
             "leaves a host idle; use fewer hosts, or change --tensor_parallel"
         )
     loaded = loader.load(layout)
-    runner = kind(layout, loaded.model, loaded.profiler)
+    runner = runner_type(layout, loaded.model, loaded.profiler)
     runner.load_seconds = loaded.load_seconds
     warm_up([(runner, *program) for program in runner.step_programs()])
-    _store().wait_at_barrier("jetllama/ready", _START_MS)
+    _store().wait_at_barrier("jetllama/ready", _WAIT_MS)
     runner.cipher = StepCipher(_share_key())
     return runner
 
 
 def _step_key(number: int) -> str:
-    """In folders, so that old steps are deleted many at a time."""
-    return f"jetllama/steps/{number // _KEPT}/{number}"
+    """A step's key in the store. Keys are grouped in folders, to delete old steps in bulk."""
+    return f"jetllama/steps/{number // _STEPS_KEPT}/{number}"
 
 
-class Leader(_Host):
-    """Process 0's runner, which sends the other hosts every call before it launches it."""
+class Leader(_HostRunner):
+    """Process 0's runner, which sends each step to the other hosts before launching it."""
 
-    _sent = 0
+    _steps_sent = 0
 
     @cached_property
-    def _large(self) -> set[int]:
+    def _large_steps(self) -> set[int]:
         return set()
 
     def _send(self, message: bytes) -> None:
         _store().key_value_set_bytes(
-            _step_key(self._sent), self.cipher.encrypt(self._sent, message)
+            _step_key(self._steps_sent), self.cipher.encrypt(self._steps_sent, message)
         )
-        if len(message) > _LARGE_BYTES:
-            self._large.add(self._sent)
-        self._sent += 1
-        if (old := self._sent - _LARGE_KEPT) in self._large:
-            self._large.remove(old)
+        if len(message) > _LARGE_STEP_BYTES:
+            self._large_steps.add(self._steps_sent)
+        self._steps_sent += 1
+        if (old := self._steps_sent - _LARGE_STEPS_KEPT) in self._large_steps:
+            self._large_steps.remove(old)
             _store().key_value_delete(_step_key(old))
-        if self._sent % _KEPT == 0 and self._sent >= 2 * _KEPT:
-            _store().key_value_delete(f"jetllama/steps/{self._sent // _KEPT - 2}/")
+        if self._steps_sent % _STEPS_KEPT == 0 and self._steps_sent >= 2 * _STEPS_KEPT:
+            _store().key_value_delete(f"jetllama/steps/{self._steps_sent // _STEPS_KEPT - 2}/")
 
     def new_state(self) -> State:
-        if self._sent:
+        if self._steps_sent:
             raise StepError("hosts cannot be brought back in step after a failure")
         return super().new_state()
 
@@ -240,7 +240,7 @@ class Leader(_Host):
 def _receive(number: int) -> bytes:
     while True:
         try:
-            return bytes(_store().blocking_key_value_get_bytes(_step_key(number), _START_MS))
+            return bytes(_store().blocking_key_value_get_bytes(_step_key(number), _WAIT_MS))
         except jax.errors.JaxRuntimeError as error:
             if "DEADLINE_EXCEEDED" not in str(error):
                 raise
@@ -250,12 +250,12 @@ def load_leader(loader: ModelLoader) -> Leader:
     return _load(Leader, loader)
 
 
-def load_follower(loader: ModelLoader) -> _Host:
-    return _load(_Host, loader)
+def load_follower(loader: ModelLoader) -> _HostRunner:
+    return _load(_HostRunner, loader)
 
 
-def follow(runner: _Host) -> None:
-    """Launches the leader's steps, until it has drained and says so."""
+def follow(runner: _HostRunner) -> None:
+    """Launches the leader's steps, until the leader has drained and sends the stop message."""
     state = runner.new_state()
     previous: list[jax.Array] = []
     logger.info("Following process 0")

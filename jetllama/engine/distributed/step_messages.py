@@ -11,26 +11,29 @@ KEY_BYTES = 32
 _NONCE_BYTES = 12
 
 
-def encode_step(calls: list[PackedOperation]) -> bytes:
-    """Each array's name says which call it is for, and sorts in order."""
+def encode_step(operations: list[PackedOperation]) -> bytes:
+    """Serializes a step. Each array's name identifies its operation, and names sort in order."""
     arrays = {
-        f"{place:05} {call.operation} {call.size} {argument:05}": array
-        for place, call in enumerate(calls)
-        for argument, array in enumerate(call.arrays)
+        f"{index:05} {packed.operation} {packed.size} {argument:05}": array
+        for index, packed in enumerate(operations)
+        for argument, array in enumerate(packed.arrays)
     }
     return safetensors.numpy.save(arrays)
 
 
 def decode_step(message: bytes) -> list[PackedOperation]:
-    calls: dict[str, PackedOperation] = {}
+    operations: dict[str, PackedOperation] = {}
     for name, array in sorted(safetensors.numpy.load(message).items()):
-        place, operation, size, _ = name.split()
-        calls.setdefault(place, PackedOperation(operation, int(size), [])).arrays.append(array)
-    return list(calls.values())
+        index, operation, size, _ = name.split()
+        operations.setdefault(index, PackedOperation(operation, int(size), [])).arrays.append(array)
+    return list(operations.values())
 
 
 class StepCipher:
-    """The key is new at each start, and a step's number is its nonce, so no step can be replayed."""
+    """Encrypts the steps that travel between hosts.
+
+    The key is new at each start and a step's number is its nonce, so no step can be replayed.
+    """
 
     def __init__(self, key: bytes) -> None:
         self._aead = ChaCha20Poly1305(key)

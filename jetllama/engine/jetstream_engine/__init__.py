@@ -1,4 +1,4 @@
-"""JetStream's Engine: prefill, insert and generate, each as the one step or a page copy.
+"""JetStream's Engine API: prefill and generate run our step, and insert copies pages.
 
 That API can neither refuse nor preempt, so each slot owns a fixed range of pages.
 """
@@ -37,13 +37,14 @@ from jetllama.util.arrays import ceil_div, round_up
 logger = logging.getLogger(__name__)
 api = import_jetstream("engine.engine_api")
 _Base: Any = api.Engine
-_LONGEST_PREFILL = 32768  # JetStream keeps only the end of a longer list of ids.
+_MAX_PREFILL_LENGTH = 32768  # JetStream keeps only the end of a longer list of ids.
 
 
 @dataclass
 class _Slot:
-    prompt: int
-    sent: int  # Tokens that the orchestrator has. At 0, the first is waiting in `sampler.last`.
+    prompt_length: int
+    # Tokens that the orchestrator has received. At 0, the first is waiting in `sampler.last`.
+    tokens_sent: int
     options: bytes
     lora_slot: int
 
@@ -51,12 +52,14 @@ class _Slot:
 @dataclass
 class DecodeState:
     device: State
-    adapters: LoraSlots
+    lora_slots: LoraSlots
     slots: dict[int, _Slot] = field(default_factory=dict)
 
     def replace(self, *, lora_state: Any) -> "DecodeState":
-        """JetStream's record of adapters is not needed, and is wrong once a slot has gone back to the
-        base model. Each `Prefix` brings its own."""
+        """Ignores JetStream's record of adapters, since each `Prefix` carries its own adapter.
+
+        That record is also wrong once a slot has gone back to the base model.
+        """
         return self
 
 
@@ -77,9 +80,11 @@ def _shapes(params: Any) -> object:
 
 
 @jax.jit
-def _report(tokens: jax.Array, counts: jax.Array, stops: jax.Array, filler: int) -> jax.Array:
-    """[slots, 3]: token, valid, length. JetStream's metrics divide by the length."""
-    stops_at_once = (counts == 1) & (tokens[:, None] == stops).any(1)
+def _result_rows(
+    tokens: jax.Array, counts: jax.Array, stop_ids: jax.Array, filler: int
+) -> jax.Array:
+    """Each slot's (token, valid, length). JetStream's metrics divide by the length."""
+    stops_at_once = (counts == 1) & (tokens[:, None] == stop_ids).any(1)
     has_token = (counts > 0) & (tokens != NO_TOKEN)
     valid = has_token & ~stops_at_once
     return jnp.stack([jnp.where(has_token, tokens, filler), valid, jnp.maximum(counts, 1)], axis=1)
@@ -98,17 +103,17 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         self.runner = runner
         self.layout = runner.layout
         self.tokenizer = tokenizer
-        self._loaded = runner.model
+        self._loaded_model = runner.model
         self._options = options or SamplingOptions()
-        self._stops = np.array(sorted(tokenizer.stop_ids), np.int32)
-        # Later JetStreams send the client even an invalid row's token, so it is a stop token.
+        self._stop_ids = np.array(sorted(tokenizer.stop_ids), np.int32)
+        # Later JetStream versions send the client an invalid row's token too, so use a stop token.
         self._filler = min(tokenizer.stop_ids, default=0)
         self._random = np.random.default_rng()
         self._prefiller = Prefiller(self.layout, runner.model)
-        self._handles = LoraHandles(self.layout)
-        self._applied: Adapter | None = None  # For the prefill that comes next.
+        self._lora_handles = LoraHandles(self.layout)
+        self._active_adapter: Adapter | None = None  # The adapter of the next prefill.
         # Every slot may have an adapter of its own, since no request can be made to wait.
-        self._with_adapters = replace(self.layout, lora_slots=self.layout.sequences)
+        self._lora_layout = replace(self.layout, lora_slots=self.layout.sequences)
 
     @classmethod
     def create(
@@ -120,7 +125,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         top_k: int = 0,
         top_p: float = 1.0,
     ) -> "JetStreamEngine":
-        """JetStream's requests carry no sampling options, so these hold for all of them."""
+        """Loads an engine. Sampling options apply to all requests, since JetStream's carry none."""
         try:
             SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p)  # Checks them.
         except RequestError as error:
@@ -143,7 +148,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         return cls(runner, tokenizer, SamplingOptions.sampling(temperature, top_k, top_p))
 
     def warm_up(self, prefill: bool = True, generate: bool = True) -> None:
-        """Compiles all that serving will run. JetStream's own warm-up steps no filled slot."""
+        """Compiles every program used in serving. JetStream's warm-up never runs a filled slot."""
         work = self._prefiller.programs(self.use_chunked_prefill) if prefill else []
         if generate:
             layout = self.layout
@@ -166,9 +171,9 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
 
     @property
     def max_prefill_length(self) -> int:
-        """JetStream takes only these powers of two. There must be room for the two marks."""
+        """A power of two, as JetStream requires, with room for `BOS_IF_NEEDED` and `VERBATIM`."""
         return bucket_for(
-            buckets(16, _LONGEST_PREFILL), min(self.layout.context + 2, _LONGEST_PREFILL)
+            buckets(16, _MAX_PREFILL_LENGTH), min(self.layout.context + 2, _MAX_PREFILL_LENGTH)
         )
 
     @property
@@ -180,19 +185,19 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         return self.layout.mesh
 
     def load_params(self, *_: Any, **__: Any) -> Decoder:
-        return self._loaded
+        return self._loaded_model
 
-    def _run_with(self, params: Decoder | None, runner: Runner | Prefiller) -> None:
-        """None stands for the weights that were loaded."""
-        model = self._loaded if params is None else params
+    def _use_params(self, params: Decoder | None, runner: Runner | Prefiller) -> None:
+        """Makes `runner` use `params`, or the weights that were loaded if `params` is None."""
+        model = self._loaded_model if params is None else params
         if model is runner.model:
             return
-        if _shapes(model) != _shapes(self._loaded):
+        if _shapes(model) != _shapes(self._loaded_model):
             raise ConfigError("`params` must have the shapes and types that `load_params` gives")
         runner.use_weights(model)
 
     def get_prefix_destination_sharding(self) -> Any:
-        """Split as the cache is, so that each device queues only its own heads."""
+        """Shards prefixes like the KV cache, so that each device queues only its own heads."""
         return jax.sharding.NamedSharding(self.mesh, SPLIT)
 
     def get_tokenizer(self) -> Any:
@@ -205,25 +210,25 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         return DecodeState(self.runner.new_state(), LoraSlots(self.layout.sequences))
 
     def load_single_adapter(self, adapter_path: str) -> tuple[Any, dict[str, Any]]:
-        return self._handles.issue(adapter_path)
+        return self._lora_handles.issue(adapter_path)
 
     def apply_adapter(self, params: Any, adapter_config: Any, adapter_params: Any) -> None:
-        """Prefills use the adapter from now on. The weights stay as they are, for `generate`."""
-        adapter = self._handles.find(adapter_params)
+        """Makes later prefills use the adapter. The weights stay unchanged, for `generate`."""
+        adapter = self._lora_handles.find(adapter_params)
         if not self._prefiller.takes_adapters:
-            self._prefiller = Prefiller(self._with_adapters, self._prefiller.model)
-        self._applied = adapter
+            self._prefiller = Prefiller(self._lora_layout, self._prefiller.model)
+        self._active_adapter = adapter
 
     def unapply_adapter(self, params: Any, adapter_config: Any, adapter_params: Any) -> None:
-        self._applied = None
+        self._active_adapter = None
 
     def print_stats(self, label: str) -> None:
         logger.info(
             "%r: weights and adapters take %s", label, memory.gib(self.runner.layout.weight_bytes)
         )
 
-    def _prompt(self, ids: list[int], was_cut: bool) -> list[int]:
-        """Empty if it cannot be run. An exception here would kill JetStream's process."""
+    def _checked_prompt(self, ids: list[int], was_cut: bool) -> list[int]:
+        """The ids to run, or [] if they cannot run. An exception would kill JetStream's process."""
         if ids[:2] == [BOS_IF_NEEDED, VERBATIM]:
             ids = ids[2:]
         elif ids[:1] == [BOS_IF_NEEDED]:
@@ -246,43 +251,46 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         rng: Any = None,
         num_samples: int = 1,
     ) -> tuple[Prefix, Any]:
-        """With an `existing_prefix`, the tokens go on from its `common_prefix_tokens`."""
+        """Runs a prompt, or with an `existing_prefix` the tokens after its common prefix."""
         if sampler is not None:
             raise NotImplementedError("`sampler` is not supported")
-        self._run_with(params, self._prefiller)
+        self._use_params(params, self._prefiller)
         new: list[int] = np.asarray(padded_tokens)[: int(true_length)].tolist()
-        earlier = None
+        cached_prefix = None
         if existing_prefix is None:
-            prompt = self._prompt(new, was_cut=len(new) < true_length)
+            prompt = self._checked_prompt(new, was_cut=len(new) < true_length)
         else:
             ids = np.asarray(existing_prefix.common_prefix_tokens).tolist() + new
-            prompt = self._prompt(ids, was_cut=len(ids) == _LONGEST_PREFILL or not new)
-            earlier = CachedPrefix(existing_prefix.cache, length=len(prompt) - len(new))
+            prompt = self._checked_prompt(ids, was_cut=len(ids) == _MAX_PREFILL_LENGTH or not new)
+            cached_prefix = CachedPrefix(existing_prefix.cache, length=len(prompt) - len(new))
         seeds = self._random.integers(1 << 32, size=num_samples)
         options = tuple(self._options._replace(seed_low=int(seed)).pack() for seed in seeds)
-        prefix = self._prefiller.run(prompt, options, self._applied, earlier)
+        prefix = self._prefiller.run(prompt, options, self._active_adapter, cached_prefix)
         return prefix, self._first_tokens(prefix)
 
     @wraps(prefill, assigned=())
     def prefill_multisampling(self, **arguments: Any) -> tuple[Prefix, Any]:
-        """As `prefill`, and turns chunked prefill off.
+        """Runs `prefill`, and turns chunked prefill off.
 
-        JetStream calls this only in the two modes that cannot have chunks. One is multi-sampling. The
-        other is its warm-up, whose wrapper drops `existing_prefix`, so that each chunk would pass
-        for a whole prompt.
+        JetStream calls this only in the two modes that cannot have chunks. One is multi-sampling.
+        The other is its warm-up, whose wrapper drops `existing_prefix`, so that each chunk would be
+        taken for a whole prompt.
         """
         self.use_chunked_prefill = False
         return self.prefill(**arguments)
 
     def _ends_at_once(self, prefix: Prefix) -> bool:
-        """If so, `generate` gives the first token. JetStream would overlook an end from `prefill`."""
-        return any(token == NO_TOKEN or token in self._stops for token in prefix.tokens)
+        """Whether the first token ends the answer.
+
+        `generate` then reports that token, since JetStream overlooks an end from `prefill`.
+        """
+        return any(token == NO_TOKEN or token in self._stop_ids for token in prefix.tokens)
 
     def _first_tokens(self, prefix: Prefix) -> Any:
         first = np.array(prefix.tokens, np.int32)
         valid = first != NO_TOKEN
         data = np.stack([np.where(valid, first, self._filler), valid, np.ones_like(first)], axis=1)
-        # JetStream 0.2.2 gives this the prefix's sharding too, so its columns must split as heads do.
+        # JetStream 0.2.2 shards this like the prefix, so pad the columns to split as KV heads do.
         columns = round_up(data.shape[1], self.layout.partition.kv_heads)
         data = np.pad(data, ((0, 0), (0, columns - data.shape[1])))
         return _result_tokens(jax.device_put(data), len(first), withheld=self._ends_at_once(prefix))
@@ -298,29 +306,34 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         is_whole_result = isinstance(prefix, tuple)
         if is_whole_result:
             prefix, _ = prefix
-        sent = 0 if is_whole_result or self._ends_at_once(prefix) else 1
+        tokens_sent = 0 if is_whole_result or self._ends_at_once(prefix) else 1
         for index, slot in enumerate(slots):
             if not 0 <= slot < self.layout.sequences:
                 raise IndexError(f"slot {slot} is not one of this engine's {self.layout.sequences}")
             if slot in decode_state.slots:
-                decode_state.adapters.release(decode_state.slots[slot].lora_slot)
-            lora_slot = self._hold(prefix.adapter, decode_state)
+                decode_state.lora_slots.release(decode_state.slots[slot].lora_slot)
+            lora_slot = self._acquire_lora_slot(prefix.adapter, decode_state)
             sample = index % len(prefix.options)
             copy_to_slot(
                 self.runner, decode_state.device, prefix.kv_cache, slot, prefix.tokens[sample]
             )
-            decode_state.slots[slot] = _Slot(prefix.length, sent, prefix.options[sample], lora_slot)
+            decode_state.slots[slot] = _Slot(
+                prefix.length, tokens_sent, prefix.options[sample], lora_slot
+            )
         return decode_state
 
-    def _hold(self, adapter: Adapter | None, decode_state: DecodeState) -> int:
-        """The adapter's place. Unless the config asked for them, the first adapter makes the places."""
+    def _acquire_lora_slot(self, adapter: Adapter | None, decode_state: DecodeState) -> int:
+        """Returns the adapter's LoRA slot, loading the adapter if needed.
+
+        Unless the config asked for LoRA slots, they are allocated for the first adapter.
+        """
         state = decode_state.device
         if adapter is not None and not self.runner.layout.lora_slots:
-            self.runner = Runner(self._with_adapters, self.runner.model, self.runner.profiler)
+            self.runner = Runner(self._lora_layout, self.runner.model, self.runner.profiler)
         if self.runner.layout.lora_slots and not state.adapters:
             state.adapters = self.runner.new_bank()
         step = Step()
-        lora_slot = decode_state.adapters.hold(adapter, step.preparations)
+        lora_slot = decode_state.lora_slots.hold(adapter, step.preparations)
         if step.preparations:
             self.runner.run(state, step)
         return lora_slot
@@ -328,32 +341,32 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
     def generate(
         self, params: Decoder | None, decode_state: DecodeState, sampler: Any = None
     ) -> tuple[DecodeState, Any]:
-        """Nobody says when a request has ended, so a slot runs until it is full or used again."""
+        """Decodes one step. No request's end is reported, so a slot runs until full or reused."""
         if sampler is not None:
             raise NotImplementedError("`sampler` is not supported")
-        self._run_with(params, self.runner)
+        self._use_params(params, self.runner)
         state = decode_state.device
         width = self.layout.table_width
         spans: list[Span] = []
         rows: list[Row] = []
         counts = np.zeros(self.layout.sequences, np.int32)
         for index, slot in decode_state.slots.items():
-            length = slot.prompt + slot.sent
-            if slot.prompt == 0 or length >= self.layout.length:
+            length = slot.prompt_length + slot.tokens_sent
+            if slot.prompt_length == 0 or length >= self.layout.length:
                 continue
-            if slot.sent:
+            if slot.tokens_sent:
                 rows.append(
                     Row(hidden=len(spans), position=length, slot=index, options=slot.options)
                 )
                 used = ceil_div(length, self.layout.page_size)
                 pages = array("i", range(index * width, index * width + used))
                 spans.append(Span([fed_from(index)], length, pages, slot.lora_slot))
-            slot.sent += 1
-            counts[index] = slot.sent
+            slot.tokens_sent += 1
+            counts[index] = slot.tokens_sent
         if spans:
             self.runner.run(state, Step(spans, rows))
-        report = _report(state.sampler.last, counts, self._stops, self._filler)
-        return decode_state, _result_tokens(report)
+        result_rows = _result_rows(state.sampler.last, counts, self._stop_ids, self._filler)
+        return decode_state, _result_tokens(result_rows)
 
     def free_resource(self, slot: int) -> None:
-        """Ignored: it comes from another thread, and may arrive after the slot's next insert."""
+        """Does nothing: the call is from another thread, and may follow the slot's next insert."""

@@ -1,8 +1,8 @@
 """LoRA adapters, as JetStream's adapter store asks for them.
 
 The store copies an adapter's parameters for every slot at every insert, and needs all adapters to
-have the same shapes. So the parameters that it is given are only a number, by which we find the real
-ones.
+have the same shapes. So the store is given only an integer handle, by which we find the real
+parameters.
 """
 
 import threading
@@ -17,7 +17,7 @@ from jetllama.errors import ConfigError
 from jetllama.step import Adapter
 from jetllama.util.files import open_folder
 
-_KEPT_PER_SLOT = 2  # Adapters in the host's memory. We are not told when one is unloaded.
+_CACHED_PER_SLOT = 2  # Adapters cached in host memory. JetStream does not report unloads.
 
 
 class LoraHandles:
@@ -25,26 +25,26 @@ class LoraHandles:
         self._layout = layout
         self._issued: list[tuple[str, bytes]] = []  # Each handle's path and digest.
         self._lock = threading.Lock()
-        self._read_again = lru_cache(_KEPT_PER_SLOT * layout.sequences)(self._read_unchanged)
+        self._read_cached = lru_cache(_CACHED_PER_SLOT * layout.sequences)(self._read_unchanged)
 
     def issue(self, path: str) -> tuple[dict[str, Any], dict[str, Any]]:
         """The parameters and config that stand for the adapter at `path`."""
-        source = PeftAdapter(open_folder(path))
-        key = (path, self._read(source).digest)
+        peft = PeftAdapter(open_folder(path))
+        key = (path, self._read(peft).digest)
         with self._lock:
             if key not in self._issued:
                 self._issued.append(key)
             handle = self._issued.index(key)
-        self._read_again(*key)
-        return {"handle": np.array([handle], np.int32)}, source.settings.model_dump()
+        self._read_cached(*key)
+        return {"handle": np.array([handle], np.int32)}, peft.settings.model_dump()
 
     def find(self, parameters: dict[str, Any]) -> Adapter:
-        return self._read_again(*self._issued[int(parameters["handle"][0])])
+        return self._read_cached(*self._issued[int(parameters["handle"][0])])
 
-    def _read(self, source: PeftAdapter) -> Adapter:
+    def _read(self, peft: PeftAdapter) -> Adapter:
         layout = self._layout
-        name = source.folder.location
-        return source.read(name, layout.model, layout.backend.dtype, layout.adapter_rank)
+        name = peft.folder.location
+        return peft.read(name, layout.model, layout.backend.dtype, layout.max_lora_rank)
 
     def _read_unchanged(self, path: str, digest: bytes) -> Adapter:
         adapter = self._read(PeftAdapter(open_folder(path)))

@@ -1,4 +1,4 @@
-"""Runs a prompt in a small cache of its own, which `insert` later copies to a slot."""
+"""Runs a prompt in a small KV cache of its own, which `insert` later copies to a slot."""
 
 from array import array
 from dataclasses import replace
@@ -18,15 +18,15 @@ from jetllama.models.decoder import Decoder
 from jetllama.step import NO_ADAPTER, NO_TOKEN, Adapter, LoadAdapter, Row, Span, Step, StepOutput
 from jetllama.util.arrays import Leaf, ceil_div
 
-_SHORTEST_PREFIX = 256  # Tokens. Each size of Prefix is compiled, and a small one saves little.
+_MIN_PREFIX_TOKENS = 256  # Each size of `Prefix` is compiled, and a smaller one saves little.
 
 
-class Cache(TypedDict):
-    """What JetStream passes from chunk to chunk, and keeps in its prefix cache. Arrays alone."""
+class PrefixCacheEntry(TypedDict):
+    """What JetStream passes from chunk to chunk and keeps in its prefix cache: only arrays."""
 
     kv_cache: KVCache
-    length: Leaf  # How many tokens were written to it.
-    adapter: Leaf  # The digest of the one that they went through.
+    length: Leaf  # The number of tokens in `kv_cache`.
+    adapter: Leaf  # The digest of the adapter that computed those tokens.
 
 
 def _digest(adapter: Adapter | None) -> Leaf:
@@ -34,54 +34,62 @@ def _digest(adapter: Adapter | None) -> Leaf:
 
 
 class Prefix(struct.PyTreeNode):
-    """A prompt's own small cache. It shares nothing, so it can be deleted or moved to another mesh."""
+    """A prompt's own small KV cache. It shares nothing, so it can be deleted or resharded."""
 
     kv_cache: KVCache
-    tokens: tuple[int, ...] = struct.field(pytree_node=False)  # The first of each sample.
+    tokens: tuple[int, ...] = struct.field(pytree_node=False)  # Each sample's first token.
     length: int = struct.field(pytree_node=False)  # 0 if the prompt was refused.
     options: tuple[bytes, ...] = struct.field(pytree_node=False)
     adapter: Adapter | None = struct.field(pytree_node=False, default=None)
 
-    def __getitem__(self, key: str) -> Cache:
+    def __getitem__(self, key: str) -> PrefixCacheEntry:
         """JetStream reads `prefix["cache"]`."""
         if key != "cache":
             raise KeyError(key)
         length = np.array(self.length, np.int32)
-        return Cache(kv_cache=self.kv_cache, length=length, adapter=_digest(self.adapter))
+        return PrefixCacheEntry(
+            kv_cache=self.kv_cache, length=length, adapter=_digest(self.adapter)
+        )
 
 
 class CachedPrefix(NamedTuple):
-    """A cache that is said to hold the first `length` tokens of a prompt."""
+    """A cache entry that JetStream says holds the first `length` tokens of a prompt."""
 
-    cache: Cache
+    cache: PrefixCacheEntry
     length: int
 
     def usable(self, adapter: Adapter | None) -> bool:
-        """JetStream finds a cache by its tokens alone, even one of another adapter or of a refusal."""
+        """Whether the entry is valid for this prompt and adapter.
+
+        JetStream matches by tokens alone, so it may be another adapter's or a refused prompt's.
+        """
         same_adapter = np.array_equal(self.cache["adapter"], _digest(adapter))
         return same_adapter and 0 < self.length <= int(self.cache["length"])
 
 
-def _pages(kv_cache: KVCache) -> int:
+def _page_count(kv_cache: KVCache) -> int:
     return len(kv_cache[0].values)
 
 
 class Prefiller:
-    """It has a runner for each size of cache. With adapters, they share one place for the newest."""
+    """Runs prompts, with a runner for each size of KV cache.
+
+    With adapters, the runners share one LoRA slot, which holds the latest adapter.
+    """
 
     def __init__(self, layout: Layout, model: Decoder) -> None:
-        longest = ceil_div(layout.context, layout.page_size)
-        self.sizes = buckets(_SHORTEST_PREFIX // layout.page_size, longest)  # In pages.
+        max_pages = ceil_div(layout.context, layout.page_size)
+        self.sizes = buckets(_MIN_PREFIX_TOKENS // layout.page_size, max_pages)  # In pages.
         self.takes_adapters = layout.lora_slots > 0
         self._runners = [Runner(self._layout(layout, pages), model) for pages in self.sizes]
         self._bank: list[jax.Array] | None = None
-        self._loaded: Adapter | None = None
+        self._loaded_adapter: Adapter | None = None
 
-    def _layout(self, whole: Layout, pages: int) -> Layout:
-        length = pages * whole.page_size
-        tokens = min(whole.step_tokens, length)
+    def _layout(self, engine_layout: Layout, pages: int) -> Layout:
+        length = pages * engine_layout.page_size
+        tokens = min(engine_layout.step_tokens, length)
         return replace(
-            whole,
+            engine_layout,
             sequences=1,
             pages=pages,
             length=length,
@@ -100,7 +108,7 @@ class Prefiller:
         return self._runners[0].model
 
     def programs(self, chunked: bool) -> list[tuple[Runner, Lowering, int]]:
-        """All that `run` can need."""
+        """Every program that `run` can need."""
         work: list[tuple[Runner, Lowering, int]] = []
         for runner in self._runners:
             layout = runner.layout
@@ -122,17 +130,17 @@ class Prefiller:
         prompt: list[int],
         options: tuple[bytes, ...],
         adapter: Adapter | None,
-        earlier: CachedPrefix | None,
+        cached_prefix: CachedPrefix | None,
     ) -> Prefix:
-        """There is a sample for each of `options`. An empty prompt gives none of them a token."""
-        if not (prompt and earlier and earlier.usable(adapter)):
-            earlier = None
-        runner, state = self._start(len(prompt), adapter, earlier)
+        """Prefills, and samples a token for each of `options`: NO_TOKEN for an empty prompt."""
+        if not (prompt and cached_prefix and cached_prefix.usable(adapter)):
+            cached_prefix = None
+        runner, state = self._start(len(prompt), adapter, cached_prefix)
         chunk = runner.layout.step_tokens
         pages = array("i", range(runner.layout.pages))
         lora_slot = NO_ADAPTER if adapter is None else 0
         tokens: list[int] = []
-        for start in range(earlier.length if earlier else 0, len(prompt), chunk):
+        for start in range(cached_prefix.length if cached_prefix else 0, len(prompt), chunk):
             tokens = prompt[start : start + chunk]
             runner.run(state, Step([Span(tokens, start + len(tokens), pages, lora_slot)]))
 
@@ -144,29 +152,29 @@ class Prefiller:
         return Prefix(state.kv_cache, first, len(prompt), options, adapter)
 
     def _start(
-        self, length: int, adapter: Adapter | None, earlier: CachedPrefix | None
+        self, length: int, adapter: Adapter | None, cached_prefix: CachedPrefix | None
     ) -> tuple[Runner, State]:
-        """A new cache, with a copy of the earlier one in it, since that may be used again."""
-        least = _pages(earlier.cache["kv_cache"]) if earlier else 0
+        """A runner and a new KV cache. `cached_prefix` is copied in, since it may be reused."""
+        min_pages = _page_count(cached_prefix.cache["kv_cache"]) if cached_prefix else 0
         runner = next(
-            r for r in self._runners if r.layout.length >= length and r.layout.pages >= least
+            r for r in self._runners if r.layout.length >= length and r.layout.pages >= min_pages
         )
         if self._bank is None:
             self._bank = self._runners[0].new_bank()
         state = runner.new_state_with(self._bank)
-        if adapter is not None and adapter is not self._loaded:
+        if adapter is not None and adapter is not self._loaded_adapter:
             runner.run(state, Step(preparations=[LoadAdapter(0, adapter)]))
             self._bank = state.adapters
-            self._loaded = adapter
-        if earlier:
-            copy_to_slot(runner, state, earlier.cache["kv_cache"], slot=0, token=0)
+            self._loaded_adapter = adapter
+        if cached_prefix:
+            copy_to_slot(runner, state, cached_prefix.cache["kv_cache"], slot=0, token=0)
         return runner, state
 
 
 def copy_to_slot(runner: Runner, state: State, kv_cache: KVCache, slot: int, token: int) -> None:
-    """Writes a small cache over a slot's pages, and makes `token` the slot's newest."""
+    """Copies a prefix's KV cache to a slot's pages, and makes `token` the slot's last token."""
     placed: Any = jax.device_put(kv_cache, state.kv_cache[0].values.sharding)
-    program = runner.program(programs.lower_insert, _pages(kv_cache))
+    program = runner.program(programs.lower_insert, _page_count(kv_cache))
     newest = np.array([token], np.int32)
     state.kv_cache, last = program(
         state.kv_cache, state.sampler.last, placed, newest, np.int32(slot)

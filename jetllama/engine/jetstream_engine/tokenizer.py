@@ -11,9 +11,9 @@ from jetllama.tokenization.tokenizer import Tokenizer
 from jetllama.util.arrays import HostArray
 
 # JetStream puts `bos_id` before every list of ids, even one that has a BOS, and even for a model
-# that uses none. So it is given this mark, and the Engine decides what the mark becomes.
+# that uses none. So it is given this sentinel, and the Engine adds a BOS if one is needed.
 BOS_IF_NEEDED = -1
-VERBATIM = -2  # After that mark: the ids that follow are complete.
+VERBATIM = -2  # A sentinel after BOS_IF_NEEDED: use the ids that follow as they are.
 _Base: Any = import_jetstream("engine.tokenizer_api").Tokenizer
 
 
@@ -36,7 +36,7 @@ class JetStreamTokenizer(_Base):  # type: ignore[misc]
         """Padded ids and their count. Nothing is cut: the Engine refuses what is too long."""
         tokenizer = self._tokenizer
         ids = tokenizer.encode(s) if options.get("is_bos", True) else tokenizer.encode_marked(s)
-        ids = ids or [BOS_IF_NEEDED, VERBATIM]  # Still empty, but JetStream divides by the count.
+        ids = ids or [BOS_IF_NEEDED, VERBATIM]  # An empty prompt; JetStream divides by the count.
         size = bucket_for(buckets(16, 1 << 24), len(ids))
         return np.pad(np.array(ids, np.int32), (0, size - len(ids))), len(ids)
 

@@ -1,4 +1,4 @@
-"""The draft model of `--draft_checkpoint_path`: its flags, and whether it suits the large one."""
+"""The draft model of `--draft_checkpoint_path`: its config, and whether it suits the target."""
 
 from jetllama.api.config import EngineConfig
 from jetllama.checkpoint_convert.checkpoint import Checkpoint
@@ -6,14 +6,14 @@ from jetllama.engine.layout import Layout
 from jetllama.errors import ConfigError
 from jetllama.tokenization.tokenizer import Tokenizer
 
-_ROWS_PER_SEQUENCE = 4  # With fewer for each, in the large model's step, drafting does not pay.
+_MIN_ROWS_PER_SEQUENCE = 4  # With fewer sample rows in the target's step, drafting does not pay.
 
 
-def draft_config(config: EngineConfig, large: Layout, draft: Checkpoint) -> EngineConfig:
-    """It is quantized as the large model is asked to be, unless it is stored so already."""
-    sequences = max(1, min(large.sequences, large.sample_rows // _ROWS_PER_SEQUENCE))
-    length = min(large.length, draft.config.max_length)
-    share = large.pages * large.page_size * sequences // large.sequences
+def draft_config(config: EngineConfig, target: Layout, draft: Checkpoint) -> EngineConfig:
+    """The draft's config. It takes the target's quantization flags, unless already quantized."""
+    sequences = max(1, min(target.sequences, target.sample_rows // _MIN_ROWS_PER_SEQUENCE))
+    length = min(target.length, draft.config.max_length)
+    share = target.pages * target.page_size * sequences // target.sequences
     return EngineConfig(
         config.draft_checkpoint_path,
         dtype=config.dtype,
@@ -29,13 +29,13 @@ def draft_config(config: EngineConfig, large: Layout, draft: Checkpoint) -> Engi
     )
 
 
-def check_same_vocabulary(large: Tokenizer, draft: Tokenizer) -> None:
-    """Special tokens may have other names, and one of the two may add some at the end."""
+def check_same_vocabulary(target: Tokenizer, draft: Tokenizer) -> None:
+    """Refuses another vocabulary. Special tokens may differ, and either may have extra tokens."""
     differing = (
-        n for n, (a, b) in enumerate(zip(large.pieces, draft.pieces)) if a != b and a and b
+        n for n, (a, b) in enumerate(zip(target.pieces, draft.pieces)) if a != b and a and b
     )
     if (token := next(differing, None)) is not None:
         raise ConfigError(
             f"the draft model has another tokenizer: its token {token} is {draft.pieces[token]!r:.40}, "
-            f"and the model's is {large.pieces[token]!r:.40}; give a draft from the same series"
+            f"and the model's is {target.pieces[token]!r:.40}; give a draft from the same series"
         )

@@ -1,4 +1,4 @@
-"""Decides, before anything is allocated, what fits on a device, and what would."""
+"""Plans device memory before anything is allocated, and suggests flags if it does not fit."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
@@ -11,14 +11,14 @@ from jetllama.errors import ConfigError
 from jetllama.quantization.schemes import INT4_BLOCKWISE
 
 Planner = Callable[[EngineConfig], Layout]
-Changes = dict[str, Any]  # To an `EngineConfig`.
-_QUANTIZATION_LEVELS: tuple[Changes, ...] = (
+ConfigChanges = dict[str, Any]  # New values for fields of an `EngineConfig`.
+_QUANTIZATION_LEVELS: tuple[ConfigChanges, ...] = (
     {},
     {"quantize_kv_cache": True},
     {"quantize_weights": True, "quantize_kv_cache": True},
     {"quantize_weights": True, "quantize_type": INT4_BLOCKWISE.name, "quantize_kv_cache": True},
 )
-_SHORTEST_DEFAULT = 1024  # A length is never cut below this unasked.
+_MIN_DEFAULT_LENGTH = 1024  # The default sequence length is never cut below this.
 _USABLE_ON_CPU = 0.8
 _USABLE_ON_ACCELERATOR = 0.96
 
@@ -32,7 +32,7 @@ def _platform(layout: Layout) -> str:
 
 
 def usable(memory: int, layout: Layout) -> int:
-    """A CPU's memory is shared with the system and with loading; an accelerator's is ours.
+    """The bytes of `memory` to plan for. A CPU's is shared with the system and with loading.
 
     A GPU's `memory` is the share that JAX has claimed, which is 75% of the card by default.
     """
@@ -41,8 +41,10 @@ def usable(memory: int, layout: Layout) -> int:
 
 
 def pages_that_fit(layout: Layout, memory: int) -> int:
-    room = usable(memory, layout) - layout.weight_bytes - layout.working_bytes - layout.prefix_bytes
-    return max(0, room // (layout.cache_bytes // layout.pages))
+    free_bytes = (
+        usable(memory, layout) - layout.weight_bytes - layout.working_bytes - layout.prefix_bytes
+    )
+    return max(0, free_bytes // (layout.cache_bytes // layout.pages))
 
 
 def fits_whole(layout: Layout, memory: int) -> bool:
@@ -58,21 +60,21 @@ def largest_batch(config: EngineConfig, plan: Planner, memory: int) -> int:
     )
 
 
-def _as_flags(changes: Changes) -> str:
+def _as_flags(changes: ConfigChanges) -> str:
     return " ".join(
         f"--{name}" if value is True else f"--{name}={value}" for name, value in changes.items()
     )
 
 
-def _narrower_type(config: EngineConfig, plan: Planner, memory: int) -> Iterator[Changes]:
-    """bfloat16, if float32 is all that keeps the batch from fitting."""
+def _narrower_dtype(config: EngineConfig, plan: Planner, memory: int) -> Iterator[ConfigChanges]:
+    """Suggests bfloat16, if float32 is all that keeps the batch from fitting."""
     is_float32 = plan(config).backend.dtype.name == "float32"
     if is_float32 and fits_whole(plan(replace(config, dtype="bfloat16")), memory):
         yield {"dtype": "bfloat16"}
 
 
-def _smaller_batches(config: EngineConfig, plan: Planner, memory: int) -> Iterator[Changes]:
-    """Each level of quantization that fits more sequences than the level before it."""
+def _smaller_batches(config: EngineConfig, plan: Planner, memory: int) -> Iterator[ConfigChanges]:
+    """Suggests each level of quantization that fits more sequences than the level before it."""
     best = 0
     for level in _QUANTIZATION_LEVELS:
         try:
@@ -84,11 +86,11 @@ def _smaller_batches(config: EngineConfig, plan: Planner, memory: int) -> Iterat
             yield level if batch > config.batch_size else {**level, "batch_size": batch}
 
 
-def _shorter_sequences(config: EngineConfig, plan: Planner, memory: int) -> Iterator[Changes]:
-    """The greatest length at which the whole batch fits, if there is one."""
+def _shorter_sequences(config: EngineConfig, plan: Planner, memory: int) -> Iterator[ConfigChanges]:
+    """Suggests the greatest length at which the whole batch fits, if there is one."""
     layout = plan(config)
 
-    def shortened(length: int) -> Changes:
+    def shortened(length: int) -> ConfigChanges:
         if (config.context_length or 0) > length:
             return {"max_cache_length": length, "context_length": length}
         return {"max_cache_length": length}
@@ -102,35 +104,36 @@ def _shorter_sequences(config: EngineConfig, plan: Planner, memory: int) -> Iter
 
 
 def remedies(config: EngineConfig, plan: Planner, memory: int) -> list[str]:
-    """Flags with which the whole batch would fit. Each set has been planned, so it is not refused."""
-    kinds = (_narrower_type, _smaller_batches, _shorter_sequences)
+    """Sets of flags with which the whole batch would fit. Each has been checked by planning it."""
+    kinds = (_narrower_dtype, _smaller_batches, _shorter_sequences)
     found = [changes for kind in kinds for changes in kind(config, plan, memory)]
     return [_as_flags(changes) for changes in found] or ["more devices, or a smaller model"]
 
 
 def _cut_to_fit(config: EngineConfig, plan: Planner, memory: int) -> Layout:
-    """The longest sequence that fits, with a cache for that one alone."""
+    """The layout with the longest sequence that fits, and a KV cache for just one sequence."""
 
-    def alone(length: int) -> EngineConfig:
+    def single_sequence(length: int) -> EngineConfig:
         return replace(config, max_cache_length=length, cache_tokens=length)
 
     def too_long(length: int) -> bool:
-        layout = plan(alone(length))
+        layout = plan(single_sequence(length))
         return pages_that_fit(layout, memory) < layout.table_width
 
     longest = plan(config)
-    shortest = max(min(_SHORTEST_DEFAULT, longest.length), config.context_length or 0)
+    shortest = max(min(_MIN_DEFAULT_LENGTH, longest.length), config.context_length or 0)
     lengths = range(shortest, longest.length + 1, longest.page_size)
     if fitting := bisect_right(lengths, False, key=too_long):
-        return plan(alone(lengths[fitting - 1]))
+        return plan(single_sequence(lengths[fitting - 1]))
     shared = with_even_shares(replace(config, cache_tokens=None), longest.model)
     return fit(shared, plan, memory, whole=False)  # This refuses, and says what would fit.
 
 
 def fit(config: EngineConfig, plan: Planner, memory: int | None, whole: bool) -> Layout:
-    """Caps the cache at what fits, unless it must be `whole`; refuses what cannot run.
+    """Caps the KV cache at what fits, and refuses what cannot run.
 
-    A length that was left to us is cut to the cache.
+    With `whole`, every sequence must be able to reach its full length at once. If
+    `max_cache_length` is not set, the default length is cut to fit the cache.
     """
     layout = plan(config)
     if config.max_cache_length is None:

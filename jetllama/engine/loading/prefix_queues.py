@@ -6,9 +6,9 @@ fills every queue, so the memory plan must have room for them all.
 
 from enum import Enum, auto
 
-_TRANSFER_QUEUE = 4  # After prefill, on the prefill devices.
-_IN_HAND = 2  # The threads at both ends of a queue each hold one more.
-_INTERLEAVED = 5  # Two queues of one, and three threads.
+_TRANSFER_QUEUE = 4  # The length of the queue after prefill, on the prefill devices.
+_HELD_BY_THREADS = 2  # The threads at both ends of a queue each hold one more.
+_INTERLEAVED_PREFIXES = 5  # Two queues of one, and three threads.
 
 
 def generate_queue(slots: int) -> int:
@@ -26,8 +26,8 @@ class Role(Enum):
 
     def queued_prefixes(self, slots: int) -> int:
         counts = {
-            Role.INTERLEAVED: _INTERLEAVED,
-            Role.PREFILL: _TRANSFER_QUEUE + _IN_HAND,
-            Role.GENERATE: generate_queue(slots) + _IN_HAND,
+            Role.INTERLEAVED: _INTERLEAVED_PREFIXES,
+            Role.PREFILL: _TRANSFER_QUEUE + _HELD_BY_THREADS,
+            Role.GENERATE: generate_queue(slots) + _HELD_BY_THREADS,
         }
         return counts.get(self, max(counts.values()))

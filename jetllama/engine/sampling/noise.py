@@ -31,7 +31,7 @@ def _threefry(key: Words, number: jax.Array) -> Words:
 def gumbel(
     seed_high: jax.Array, seed_low: jax.Array, positions: jax.Array, ids: jax.Array
 ) -> jax.Array:
-    """The arguments are 32-bit integers, which are broadcast together."""
+    """One Gumbel sample per element. The arguments are 32-bit integers, broadcast together."""
     seed = seed_high.view(jnp.uint32), seed_low.view(jnp.uint32)
     high, low = _threefry(_threefry(seed, positions.view(jnp.uint32)), ids.view(jnp.uint32))
     mantissa = (high ^ low) >> (32 - _FLOAT32.nmant)

@@ -1,8 +1,10 @@
 """Chooses tokens on the device. Every option is data, so any mix of requests is one program.
 
-A stage that no row asks for is skipped, by a conditional or by a loop of no trips. On TPU a pass over
-the logits is several times faster from VMEM, and XLA keeps an array there through a conditional or a
-loop only if nothing reads it afterwards. So each stage here is the last to read its large inputs.
+A stage that no row asks for is skipped, by a conditional or by a loop of no iterations. On TPU a
+pass over the logits is several times faster from VMEM, and XLA keeps an array there through a
+conditional or a loop only if nothing reads it afterwards. So each stage here is the last to read
+its large inputs.
+
 `benchmarks/tpu/step_cycles.py` finds the stages by their named scopes.
 """
 
@@ -18,7 +20,7 @@ from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from jetllama.engine.sampling.noise import gumbel
-from jetllama.engine.sampling.truncation import draw_from_nucleus, top_k_floor
+from jetllama.engine.sampling.truncation import draw_from_nucleus, top_k_threshold
 from jetllama.engine.sampling.vocab_shard import VocabShard
 from jetllama.step import (
     HEADER_WORDS,
@@ -33,20 +35,20 @@ MASK_WORD_BITS = 32  # A mask has a bit for each token, in words of this many.
 # A slot's count of a token holds two facts, so that one array as large as the logits will do.
 IN_PROMPT = 1  # The lowest bit says whether the prompt has the token.
 ONE_USE = 2  # The bits above it count the token's uses in the answer.
-_ADJUSTED_AT_ONCE = 8  # Rows. With 32, the TPU compiler fetches all counts and bias in every step.
+_PENALTY_BLOCK_ROWS = 8  # With 32, the TPU compiler fetches all counts and bias in every step.
 
-Columns = Any  # An `SamplingOptions` whose every field is an array, [rows, 1].
+OptionColumns = Any  # A `SamplingOptions` whose every field is an array, [rows, 1].
 
 
 class SamplerState(struct.PyTreeNode):
-    """A slot's counts and bias are kept up only while its request is `adjusted`."""
+    """Per-slot state. Counts and bias are kept up to date only for an `adjusted` request."""
 
     last: jax.Array  # [slots]: the newest token, which the next step reads without the host.
     counts: jax.Array  # [slots, V]: made of IN_PROMPT and ONE_USE.
     bias: jax.Array  # [slots, V]
 
 
-def _unpack_options(rows: jax.Array) -> Columns:
+def _unpack_options(rows: jax.Array) -> OptionColumns:
     """Reads `OPTIONS_DTYPE` from packed rows, each run of fields of one type at a time."""
     columns: list[Any] = []
     for dtype, names in groupby(SamplingOptions._fields, key=OPTIONS_DTYPE.__getitem__):
@@ -62,9 +64,9 @@ def _hide_padding(shard: VocabShard, logits: jax.Array, vocab: int) -> jax.Array
 
 
 def _mask(
-    shard: VocabShard, logits: jax.Array, vocab: int, options: Columns, masks: jax.Array
+    shard: VocabShard, logits: jax.Array, vocab: int, options: OptionColumns, masks: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns scores, with -inf for padding and what a `masked` row does not allow, and the logits.
+    """Returns (scores, logits). Scores are -inf for padding and for tokens that a mask forbids.
 
     Later stages overwrite the scores. The logits are valid only if some row wants logprobs.
     """
@@ -83,7 +85,7 @@ def _mask(
 
         @jax.named_scope("mask")
         def masked() -> jax.Array:
-            # Bits unpack best with the rows innermost. XLA would turn every step's logits so too.
+            # Bits unpack best with rows innermost. Keep that layout from spreading to the logits.
             return keep(with_layout_constraint(unpack(), Layout(major_to_minor=(0, 1))), scores)
 
         return lax.cond(
@@ -105,7 +107,9 @@ def _mask(
     return scores, kept
 
 
-def _penalise(logits: jax.Array, options: Columns, counts: jax.Array, bias: jax.Array) -> jax.Array:
+def _penalise(
+    logits: jax.Array, options: OptionColumns, counts: jax.Array, bias: jax.Array
+) -> jax.Array:
     scores = logits + bias
     uses = counts >> IN_PROMPT.bit_length()
     penalised = jnp.where(
@@ -117,21 +121,23 @@ def _penalise(logits: jax.Array, options: Columns, counts: jax.Array, bias: jax.
 
 
 @jax.named_scope("adjust")
-def _adjust(
-    scores: jax.Array, options: Columns, slots: jax.Array, state: SamplerState
+def _apply_penalties(
+    scores: jax.Array, options: OptionColumns, slots: jax.Array, state: SamplerState
 ) -> jax.Array:
-    """Applies bias and penalties in place, a block of rows at a time, up to the last that has any.
+    """Applies bias and penalties in place, in blocks of rows, up to the last `adjusted` row.
 
     Counts and bias are each as large as the logits, and a step that has no use for them reads none.
     """
-    height = math.gcd(len(scores), _ADJUSTED_AT_ONCE)
-    blocks = jnp.where(options.adjusted[:, 0] > 0, jnp.arange(len(scores)) // height + 1, 0).max()
+    block_rows = math.gcd(len(scores), _PENALTY_BLOCK_ROWS)
+    blocks = jnp.where(
+        options.adjusted[:, 0] > 0, jnp.arange(len(scores)) // block_rows + 1, 0
+    ).max()
 
     def adjust_block(block: jax.Array, scores: jax.Array) -> jax.Array:
-        start = block * height
+        start = block * block_rows
 
         def cut(array: jax.Array) -> jax.Array:
-            return lax.dynamic_slice_in_dim(array, start, height, allow_negative_indices=False)
+            return lax.dynamic_slice_in_dim(array, start, block_rows, allow_negative_indices=False)
 
         # Always true. Without it XLA reads a lone block's counts ahead of the loop, used or not.
         own_slots = jnp.where(block < blocks, cut(slots), 0)
@@ -146,12 +152,16 @@ def _adjust(
 
 @jax.named_scope("draw")
 def _draw(
-    shard: VocabShard, scores: jax.Array, best: jax.Array, options: Columns, positions: jax.Array
+    shard: VocabShard,
+    scores: jax.Array,
+    best: jax.Array,
+    options: OptionColumns,
+    positions: jax.Array,
 ) -> jax.Array:
     """Draws each row's token at its temperature, as the best of the scores with Gumbel noise."""
 
     def scaled() -> jax.Array:
-        """Worked out where it is used, so that a step with no truncation does not store it."""
+        """Computed where it is used, so that a step with no truncation does not store it."""
         return (scores - best[:, None]) / jnp.where(options.temperature > 0, options.temperature, 1)
 
     noisy = scaled() + gumbel(options.seed_high, options.seed_low, positions[:, None], shard.ids)
@@ -160,8 +170,8 @@ def _draw(
     @jax.named_scope("truncate")
     def truncate() -> jax.Array:
         weights = jnp.exp(scaled())
-        floor = top_k_floor(shard, weights, options.top_k[:, 0])
-        return draw_from_nucleus(shard, weights, noisy, floor, options.top_p[:, 0])
+        threshold = top_k_threshold(shard, weights, options.top_k[:, 0])
+        return draw_from_nucleus(shard, weights, noisy, threshold, options.top_p[:, 0])
 
     truncates = (options.top_k > 0) | (options.top_p < 1)
     tokens: jax.Array = lax.cond(truncates.any(), truncate, lambda: shard.argmax(noisy)[1])
@@ -169,7 +179,7 @@ def _draw(
 
 
 def _choose(
-    shard: VocabShard, scores: jax.Array, options: Columns, positions: jax.Array
+    shard: VocabShard, scores: jax.Array, options: OptionColumns, positions: jax.Array
 ) -> jax.Array:
     best, likeliest = shard.argmax(scores)
     sampled = options.temperature[:, 0] > 0
@@ -180,8 +190,8 @@ def _choose(
 
 
 @jax.named_scope("logprobs")
-def _report(shard: VocabShard, logits: jax.Array, tokens: jax.Array) -> jax.Array:
-    """All of a packed StepOutput but its tokens."""
+def _logprob_columns(shard: VocabShard, logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    """The columns of a packed StepOutput after the token: top tokens and logprobs."""
     (peaks,) = shard.exchange(logits.max(1, keepdims=True))
     shifted = logits - peaks.max(0)
     logprobs = shifted - jnp.log(shard.sum(jnp.exp(shifted).sum(1, keepdims=True)))
@@ -190,8 +200,12 @@ def _report(shard: VocabShard, logits: jax.Array, tokens: jax.Array) -> jax.Arra
     return jnp.column_stack([top_tokens, chosen.view(jnp.int32), top_logprobs.view(jnp.int32)])
 
 
-def _remember(
-    shard: VocabShard, state: SamplerState, tokens: jax.Array, options: Columns, slots: jax.Array
+def _update_state(
+    shard: VocabShard,
+    state: SamplerState,
+    tokens: jax.Array,
+    options: OptionColumns,
+    slots: jax.Array,
 ) -> SamplerState:
     """Writes each token to its row's slot. Indices out of range are dropped."""
     slots = jnp.where(slots > NO_SLOT, slots, len(state.last))
@@ -225,14 +239,16 @@ def sample(
     _, positions, slots, targets = rows[:, :HEADER_WORDS].T
     options = _unpack_options(rows)
     scores, logits = _mask(shard, logits, vocab, options, masks)
-    scores = _adjust(scores, options, slots, state)
+    scores = _apply_penalties(scores, options, slots, state)
     tokens = jnp.where(targets > NO_TARGET, targets, _choose(shard, scores, options, positions))
-    report = lax.cond(
+    logprob_columns = lax.cond(
         options.logprobs.any(),
-        lambda: _report(shard, _hide_padding(shard, logits, vocab), tokens),
+        lambda: _logprob_columns(shard, _hide_padding(shard, logits, vocab), tokens),
         lambda: jnp.zeros((len(rows), 2 * TOP_CANDIDATES + 1), jnp.int32),
     )
-    return jnp.column_stack([tokens, report]), _remember(shard, state, tokens, options, slots)
+    return jnp.column_stack([tokens, logprob_columns]), _update_state(
+        shard, state, tokens, options, slots
+    )
 
 
 def sample_natively(

@@ -11,44 +11,44 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jetllama.engine.sampling.vocab_shard import VocabShard, best_and_least, token_or_none
+from jetllama.engine.sampling.vocab_shard import VocabShard, max_with_labels, token_or_none
 
 _WEIGHT_BITS = 30  # The first two bits of a float in [0, 1] are zero.
-# A digit of b bits takes 2 ** b - 1 counts. An accelerator makes them all in one pass, and with two
+# A digit of b bits takes 2 ** b - 1 counts. An accelerator makes them in one pass, and with two
 # bits that takes as long as its all-reduce. The CPU makes a pass for each count.
 _DIGIT_BITS = 2
 _CPU_DIGIT_BITS = 1
 TOP_K_PASSES = _WEIGHT_BITS // _DIGIT_BITS
 
 
-def top_k_floor(shard: VocabShard, weights: jax.Array, k: jax.Array) -> jax.Array:
+def top_k_threshold(shard: VocabShard, weights: jax.Array, k: jax.Array) -> jax.Array:
     """Each row's k-th largest weight, or 0 if k is 0 or more than there are tokens."""
-    floor: jax.Array = lax.platform_dependent(
+    threshold: jax.Array = lax.platform_dependent(
         cpu=lambda: kth_largest(shard, weights, k, _CPU_DIGIT_BITS),
         default=lambda: kth_largest(shard, weights, k, _DIGIT_BITS),
     )
-    return floor
+    return threshold
 
 
 @jax.named_scope("top_k")
 def kth_largest(shard: VocabShard, weights: jax.Array, k: jax.Array, digit_bits: int) -> jax.Array:
-    """Finds `top_k_floor` a digit at a time, since floats in [0, 1] order as their bits do.
+    """Finds `top_k_threshold` a digit at a time, since floats in [0, 1] order as their bits do.
 
     Each pass counts the weights at or above every value that the next digit could give.
     """
     passes = _WEIGHT_BITS // digit_bits
-    # The loop has an array to itself: XLA would move one that is read afterwards out of VMEM.
+    # The loop gets its own array: XLA would move one that is read afterwards out of VMEM.
     ranked = jnp.where(k[:, None] > 0, weights, 0)
 
-    def settle(step: jax.Array, bits: jax.Array) -> jax.Array:
+    def find_digit(step: jax.Array, bits: jax.Array) -> jax.Array:
         shift = digit_bits * (passes - 1 - step)
         trials = [(bits | digit << shift).view(jnp.float32) for digit in range(1, 1 << digit_bits)]
         counts = [jnp.where(ranked >= trial[:, None], 1.0, 0.0).sum(1) for trial in trials]
         digit = (shard.sum(jnp.stack(counts)) >= k).sum(0)
         return bits | digit << shift
 
-    trips = jnp.where((k > 0).any(), passes, 0)
-    bits: jax.Array = lax.fori_loop(0, trips, settle, jnp.zeros_like(k))
+    iterations = jnp.where((k > 0).any(), passes, 0)
+    bits: jax.Array = lax.fori_loop(0, iterations, find_digit, jnp.zeros_like(k))
     return jnp.where(k > 0, bits.view(jnp.float32), 0)
 
 
@@ -61,9 +61,9 @@ class _Winner(NamedTuple):
 
 @jax.named_scope("top_p")
 def draw_from_nucleus(
-    shard: VocabShard, weights: jax.Array, noisy: jax.Array, floor: jax.Array, p: jax.Array
+    shard: VocabShard, weights: jax.Array, noisy: jax.Array, threshold: jax.Array, p: jax.Array
 ) -> jax.Array:
-    """The token with the best noisy score in the nucleus of those that weigh at least `floor`.
+    """The token with the best noisy score in the nucleus of weights at or above `threshold`.
 
     A token is in the nucleus if the heavier ones hold less than p of the mass. So this takes the
     winner and tests it. If it fails, so would any lighter token, and the next to try is the winner
@@ -73,20 +73,20 @@ def draw_from_nucleus(
     most Poisson with mean ln(1 / p). Each is heavier than the last, so the loop ends on any input.
     """
 
-    def survey(kept: jax.Array) -> tuple[jax.Array, _Winner]:
+    def mass_and_winner(kept: jax.Array) -> tuple[jax.Array, _Winner]:
         """The mass of the kept tokens, and their winner."""
         scores = jnp.where(kept, noisy, -jnp.inf)
-        best, token, weight = best_and_least(scores, shard.ids, weights, axis=1)
+        best, token, weight = max_with_labels(scores, shard.ids, weights, axis=1)
         mass = jnp.where(kept, weights, 0).sum(1)
         masses, *winners = shard.exchange(mass, best, token, weight)
-        best, token, weight = best_and_least(*winners, axis=0)
+        best, token, weight = max_with_labels(*winners, axis=0)
         return masses.sum(0), _Winner(token_or_none(token, best), weight)
 
-    total, first = survey(weights >= floor[:, None])
+    total, first = mass_and_winner(weights >= threshold[:, None])
 
     def test(state: tuple[_Winner, jax.Array]) -> tuple[_Winner, jax.Array]:
         winner, untested = state
-        heavier_mass, heavier = survey(weights > winner.weight[:, None])
+        heavier_mass, heavier = mass_and_winner(weights > winner.weight[:, None])
         failed = untested & (heavier_mass >= p * total) & (heavier.weight > winner.weight)
         return jax.tree.map(lambda new, old: jnp.where(failed, new, old), heavier, winner), failed
 

@@ -13,16 +13,16 @@ from jax import lax
 
 from jetllama.step import NO_TOKEN
 
-_CHUNK = 128  # A TPU's lanes.
+_CHUNK = 128  # The number of lanes in a TPU's vector registers.
 _INT32 = np.iinfo(jnp.int32)
 
 
 @dataclass(frozen=True)
 class VocabShard:
-    """One device's run of token ids. Methods take its share of each row, [rows, size]."""
+    """One device's range of token ids. Methods take its shard of each row, [rows, size]."""
 
     size: int
-    axis: str | None = None  # Of the enclosing `shard_map`, if there is one.
+    axis: str | None = None  # The mesh axis of the enclosing `shard_map`, if there is one.
 
     @property
     def devices(self) -> int:
@@ -45,7 +45,7 @@ class VocabShard:
         return x if self.devices == 1 else lax.psum(x, self.axis)
 
     def exchange(self, *arrays: jax.Array) -> list[jax.Array]:
-        """Every device's value of each array, as [devices, ...]. They have one shape, and 32 bits."""
+        """Gathers each array from all devices, as [devices, ...]. All are 32-bit, of one shape."""
         if self.devices == 1:
             return [array[None] for array in arrays]
         words = jnp.stack([array.view(jnp.int32) for array in arrays])
@@ -55,8 +55,8 @@ class VocabShard:
 
     def argmax(self, scores: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each row's best score and the first token that has it, or NO_TOKEN for NaN and -inf."""
-        best, token = best_and_least(scores, self.ids, axis=1)
-        best, token = best_and_least(*self.exchange(best, token), axis=0)
+        best, token = max_with_labels(scores, self.ids, axis=1)
+        best, token = max_with_labels(*self.exchange(best, token), axis=0)
         return best, token_or_none(token, best)
 
     def top(self, scores: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
@@ -66,11 +66,11 @@ class VocabShard:
             return best, index
         best, tokens = map(jnp.hstack, self.exchange(best, self.start + index))
         best, index = _top(best, count)
-        return best, _pick(tokens, index)
+        return best, _take_along_rows(tokens, index)
 
 
-def best_and_least(scores: jax.Array, *labels: jax.Array, axis: int) -> list[jax.Array]:
-    """The best score, and the least of each array of labels among the places that have that score.
+def max_with_labels(scores: jax.Array, *labels: jax.Array, axis: int) -> list[jax.Array]:
+    """The best score, and for each array of labels the smallest label that has that score.
 
     These are separate reductions, and labels are compared as floats, which are exact up to 2 ** 24.
     The CPU compiler vectorizes neither a reduction of tuples nor one of integers.
@@ -83,7 +83,7 @@ def best_and_least(scores: jax.Array, *labels: jax.Array, axis: int) -> list[jax
 
 
 def token_or_none(token: jax.Array, score: jax.Array) -> jax.Array:
-    """NO_TOKEN where the score is NaN or -inf."""
+    """The token, or NO_TOKEN where its score is NaN or -inf."""
     return jnp.where(score > -jnp.inf, token, NO_TOKEN)
 
 
@@ -97,7 +97,7 @@ def _top(scores: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
 
 
 def top_without_sorting(scores: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """Equal to `lax.top_k`, ties included. On TPU that sorts each row, and is slow to compile.
+    """Equal to `lax.top_k`, ties included, which on TPU sorts each row and is slow to compile.
 
     The best `count` scores lie in the `count` chunks with the best maxima, so only those chunks are
     searched, one score at a time.
@@ -106,10 +106,10 @@ def top_without_sorting(scores: jax.Array, count: int) -> tuple[jax.Array, jax.A
     keys = _flip_negatives(scores.view(jnp.int32))
     if size > count * _CHUNK and size % _CHUNK == 0:
         chunks = keys.reshape(rows, -1, _CHUNK)
-        chosen = _take_best(chunks.max(2), count)[1].sort(1)  # In order, which breaks ties.
+        chosen = _take_best(chunks.max(2), count)[1].sort(1)  # Sorted, so ties go to the first.
         searched = jnp.take_along_axis(chunks, chosen[..., None], 1, mode="promise_in_bounds")
         keys, index = _take_best(searched.reshape(rows, -1), count)
-        index = _pick(chosen, index // _CHUNK) * _CHUNK + index % _CHUNK
+        index = _take_along_rows(chosen, index // _CHUNK) * _CHUNK + index % _CHUNK
     else:
         keys, index = _take_best(keys, count)
     return _flip_negatives(keys).view(jnp.float32), index
@@ -122,16 +122,16 @@ def _flip_negatives(bits: jax.Array) -> jax.Array:
 
 def _take_best(keys: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """`lax.top_k` for integers, by taking the best of what is left `count` times."""
-    places = jnp.arange(keys.shape[1])
+    indices = jnp.arange(keys.shape[1])
 
-    def take(left: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        best, index = best_and_least(left, places, axis=1)
-        return jnp.where(places == index[:, None], _INT32.min, left), (best, index)
+    def take(remaining: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        best, index = max_with_labels(remaining, indices, axis=1)
+        return jnp.where(indices == index[:, None], _INT32.min, remaining), (best, index)
 
     _, (best, index) = lax.scan(take, keys, length=count)
     return best.T, index.T
 
 
-def _pick(values: jax.Array, index: jax.Array) -> jax.Array:
+def _take_along_rows(values: jax.Array, index: jax.Array) -> jax.Array:
     """`take_along_axis` for short rows of integers, which a TPU would gather one by one."""
     return jnp.where(index[..., None] == jnp.arange(values.shape[1]), values[:, None], 0).sum(2)

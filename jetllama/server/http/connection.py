@@ -20,21 +20,21 @@ from jetllama.server.limits import MAX_HEADER_BYTES
 
 
 class Waiting(Enum):
-    FOR_REQUEST = auto()  # It has just connected, or has sent part of one.
-    FOR_REUSE = auto()  # It is idle between requests.
-    FOR_READER = auto()  # Its reply has stopped moving.
+    FOR_REQUEST = auto()  # The client has just connected, or has sent part of a request.
+    FOR_REUSE = auto()  # The connection is idle between requests.
+    FOR_READER = auto()  # The client has stopped reading the response.
 
 
-class Owner(Protocol):
-    def changed(self, connection: "HttpConnection") -> None:
-        """It has begun to wait for something else, or for nothing."""
+class ConnectionObserver(Protocol):
+    def on_waiting_changed(self, connection: "HttpConnection") -> None:
+        """The connection's `waiting` state has changed."""
 
-    def closed(self, connection: "HttpConnection", reason: str | None = None) -> None:
-        """It has gone, with a `reason` if the server cut it. This may be said more than once."""
+    def on_closed(self, connection: "HttpConnection", reason: str | None = None) -> None:
+        """The connection has closed, with a `reason` if the server dropped it. Calls may repeat."""
 
 
-def bare_response(status: HTTPStatus, message: str) -> bytes:
-    """A whole reply, for a request that never reached the application."""
+def raw_error_response(status: HTTPStatus, message: str) -> bytes:
+    """A complete HTTP response, for a request that never reached the application."""
     body = json.dumps(error_json(status, message)).encode()
     head = (
         f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\n"
@@ -44,25 +44,25 @@ def bare_response(status: HTTPStatus, message: str) -> bytes:
 
 
 class HttpConnection(H11Protocol):
-    def __init__(self, server: uvicorn.Server, owner: Owner) -> None:
+    def __init__(self, server: uvicorn.Server, observer: ConnectionObserver) -> None:
         super().__init__(server.config, server.server_state, app_state={})
-        self._owner = owner
-        self.opening: asyncio.Task[object] | None = None  # Until any TLS handshake is over.
+        self._observer = observer
+        self.setup_task: asyncio.Task[object] | None = None  # Set until any TLS handshake is over.
         self.waiting: Waiting | None = Waiting.FOR_REQUEST
         self.waiting_since = time.monotonic()
-        self._wire: asyncio.Transport | None = None  # The socket's own transport.
-        self._received = 0  # Of the request that it is waiting for.
-        self._unsent = 0  # When it was last looked at.
+        self._raw_transport: asyncio.Transport | None = None  # The transport beneath any TLS.
+        self._received_bytes = 0  # Bytes of the unfinished request.
+        self._unsent_bytes = 0  # Bytes in the write buffers at the last `check_reader`.
 
     @property
     def buffered_bytes(self) -> int:
-        return self._received + self._unsent
+        return self._received_bytes + self._unsent_bytes
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         # Under TLS a reply waits in the transport beneath, which asyncio gives no public name.
         tls = getattr(transport, "_ssl_protocol", None)
-        self._wire = transport if tls is None else tls._transport
+        self._raw_transport = transport if tls is None else tls._transport
 
     def handle_events(self) -> None:
         """Skips blank lines before a request, which some clients send after a body."""
@@ -75,7 +75,7 @@ class HttpConnection(H11Protocol):
         super().handle_events()
 
     def data_received(self, data: bytes) -> None:
-        self._received += len(data)
+        self._received_bytes += len(data)
         if self.conn.their_state is h11.IDLE:
             # h11 measures only headers that are incomplete, so it is given none that are too long.
             room = MAX_HEADER_BYTES + 1 - len(self.conn.trailing_data[0])
@@ -83,22 +83,22 @@ class HttpConnection(H11Protocol):
             data = data[room:]
         if data and not self.transport.is_closing():
             super().data_received(data)
-        self._review()
+        self._update_waiting()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
-        self._review()
+        self._update_waiting()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._unset_keepalive_if_required()
-        self._owner.closed(self)
+        self._observer.on_closed(self)
 
     def send_400_response(self, msg: str) -> None:
         """uvicorn calls this for whatever h11 cannot parse."""
         is_head = self.conn.our_state is h11.IDLE
-        if is_head and self._wire and self._wire.get_write_buffer_size():
-            self.transport.close()  # The reply before this is still owed in full.
+        if is_head and self._raw_transport and self._raw_transport.get_write_buffer_size():
+            self.transport.close()  # The previous response must still be sent in full.
         elif is_head and len(self.conn.trailing_data[0]) > MAX_HEADER_BYTES:
             message = f"the headers are over the limit of {MAX_HEADER_BYTES} bytes"
             self.drop("headers", HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, message)
@@ -106,48 +106,49 @@ class HttpConnection(H11Protocol):
             self.drop("malformed", HTTPStatus.BAD_REQUEST, "the request is not valid HTTP/1.1")
 
     def check_reader(self) -> None:
-        """Notes whether the reply has moved since this was last called."""
-        if self._wire is None:
+        """Notes whether the client has read any of the response since the last call."""
+        if self._raw_transport is None:
             return
-        unsent = self._wire.get_write_buffer_size()
-        if self._wire is not self.transport and not self.transport.is_closing():
+        unsent = self._raw_transport.get_write_buffer_size()
+        if self._raw_transport is not self.transport and not self.transport.is_closing():
             unsent += self.transport.get_write_buffer_size()
-        stalled = unsent == self._unsent and (unsent > 0 or self.transport.is_closing())
-        self._unsent = unsent
+        stalled = unsent == self._unsent_bytes and (unsent > 0 or self.transport.is_closing())
+        self._unsent_bytes = unsent
         if stalled:
-            self._wait(Waiting.FOR_READER)
+            self._set_waiting(Waiting.FOR_READER)
         elif self.waiting is Waiting.FOR_READER:
-            self._wait(self._awaited())
+            self._set_waiting(self._awaited_input())
 
     def drop(self, reason: str, status: HTTPStatus, message: str) -> None:
-        """Closes at once. A client that is owed the start of a reply is told why."""
-        self._owner.closed(self, reason)
-        if self._wire is None:
-            assert self.opening is not None
-            self.opening.cancel()
+        """Closes at once, with an error response if the client is still waiting for one."""
+        self._observer.on_closed(self, reason)
+        if self._raw_transport is None:
+            assert self.setup_task is not None
+            self.setup_task.cancel()
             return
         owed = self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE)
-        idle = self.waiting is self._awaited() is Waiting.FOR_REUSE
+        idle = self.waiting is self._awaited_input() is Waiting.FOR_REUSE
         if owed and not idle and not self.transport.is_closing():
-            self.transport.write(bare_response(status, message))
+            self.transport.write(raw_error_response(status, message))
         if self.cycle is not None:
             self.cycle.disconnected = True
-        self._wire.abort()
+        self._raw_transport.abort()
 
-    def _awaited(self) -> Waiting | None:
+    def _awaited_input(self) -> Waiting | None:
         state = self.conn.their_state
         if state is h11.SEND_BODY or (state is h11.IDLE and self.conn.trailing_data[0]):
             return Waiting.FOR_REQUEST
         return Waiting.FOR_REUSE if state is h11.IDLE else None
 
-    def _review(self) -> None:
-        if self.waiting is not Waiting.FOR_READER:  # Sending more does not excuse not reading.
-            self._wait(self._awaited())
+    def _update_waiting(self) -> None:
+        # Sending more does not reset the timeout of a client that has stopped reading.
+        if self.waiting is not Waiting.FOR_READER:
+            self._set_waiting(self._awaited_input())
 
-    def _wait(self, waiting: Waiting | None) -> None:
+    def _set_waiting(self, waiting: Waiting | None) -> None:
         if waiting is not Waiting.FOR_REQUEST:
-            self._received = 0
+            self._received_bytes = 0
         if waiting is not self.waiting:
             self.waiting = waiting
             self.waiting_since = time.monotonic()
-            self._owner.changed(self)
+            self._observer.on_waiting_changed(self)

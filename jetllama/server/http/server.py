@@ -1,6 +1,6 @@
-"""Accepts HTTP connections, and sees that clients which dawdle cannot crowd out the others.
+"""Accepts HTTP connections, and keeps slow clients from crowding out the others.
 
-asyncio's own server would accept until the process had no files left, and both protocols with it.
+asyncio's own server would accept until the process ran out of files, which would stop gRPC too.
 """
 
 import asyncio
@@ -19,22 +19,22 @@ import uvicorn
 from fastapi import FastAPI
 
 from jetllama.server import limits
-from jetllama.server.http.connection import HttpConnection, Waiting, bare_response
+from jetllama.server.http.connection import HttpConnection, Waiting, raw_error_response
 from jetllama.server.metrics import Metrics
 from jetllama.server.network import Tls
 
-GRACE_SECONDS = 2  # For the last frames to leave, once the drain is over.
-_KEEP_ALIVE_SECONDS = 75  # Longer than clients keep theirs, or a reuse races the close.
+GRACE_SECONDS = 2  # Time for the last frames to be sent, once the drain is over.
+_KEEP_ALIVE_SECONDS = 75  # Longer than clients' keep-alive, or a reuse races the close.
 _SWEEP_SECONDS = 0.25
 _ACCEPTS_IN_A_ROW = 16
-_A_DAY = 86400
-_FULL = "the server has no room for this connection; try again shortly"
+_DAY_SECONDS = 86400
+_FULL_MESSAGE = "the server has no room for this connection; try again shortly"
 
 
 class _Uvicorn(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # Signals are ours, since both protocols must drain together.
+        yield  # We handle signals ourselves, since HTTP and gRPC must drain together.
 
 
 class HttpServer:
@@ -65,32 +65,33 @@ class HttpServer:
         settings.load()
         self._uvicorn = _Uvicorn(settings)
         self._metrics = metrics
-        self._most = connections
-        self._patience = {
+        self._max_connections = connections
+        self._timeouts = {
             Waiting.FOR_REQUEST: client_timeout,
             Waiting.FOR_READER: limits.READ_PATIENCE * client_timeout,
             Waiting.FOR_REUSE: _KEEP_ALIVE_SECONDS + 1,  # uvicorn closes most of these first.
         }
         self._open: set[HttpConnection] = set()
-        self._waiting: OrderedDict[HttpConnection, None] = OrderedDict()  # Longest first.
+        # The connection that has waited longest comes first.
+        self._waiting: OrderedDict[HttpConnection, None] = OrderedDict()
 
     async def serve(self, listener: socket.socket) -> None:
         """Returns once `stop` has been called and the last replies have left."""
         async with asyncio.TaskGroup() as group:
-            chores = [group.create_task(self._accept(listener)), group.create_task(self._sweep())]
+            tasks = [group.create_task(self._accept(listener)), group.create_task(self._sweep())]
             await self._uvicorn.serve(sockets=[])
-            for chore in chores:
-                chore.cancel()
+            for task in tasks:
+                task.cancel()
 
     def stop(self) -> None:
         self._uvicorn.should_exit = True
 
-    def changed(self, connection: HttpConnection) -> None:
+    def on_waiting_changed(self, connection: HttpConnection) -> None:
         self._waiting.pop(connection, None)
         if connection.waiting and connection in self._open:
             self._waiting[connection] = None
 
-    def closed(self, connection: HttpConnection, reason: str | None = None) -> None:
+    def on_closed(self, connection: HttpConnection, reason: str | None = None) -> None:
         if reason and connection in self._open:
             self._metrics.count_drop(reason)
         self._open.discard(connection)
@@ -102,48 +103,48 @@ class HttpServer:
         for number in count(1):
             try:
                 client, _ = await loop.sock_accept(listener)
-            except OSError:  # The client has gone already, or something else has all the files.
+            except OSError:  # The client has gone already, or the process is out of files.
                 await asyncio.sleep(0.01)
                 continue
             if self._make_room():
-                self._take(client)
+                self._open_connection(client)
             else:
-                self._turn_away(client)
+                self._reject(client)
             if number % _ACCEPTS_IN_A_ROW == 0:
                 await asyncio.sleep(0)  # Streams get their turn, and dropped sockets close.
 
     def _make_room(self) -> bool:
         """When full, drops the connection that has waited longest for its client."""
-        if len(self._open) >= self._most and self._waiting:
-            next(iter(self._waiting)).drop("full", HTTPStatus.SERVICE_UNAVAILABLE, _FULL)
-        return len(self._open) < self._most
+        if len(self._open) >= self._max_connections and self._waiting:
+            next(iter(self._waiting)).drop("full", HTTPStatus.SERVICE_UNAVAILABLE, _FULL_MESSAGE)
+        return len(self._open) < self._max_connections
 
-    def _turn_away(self, client: socket.socket) -> None:
+    def _reject(self, client: socket.socket) -> None:
         self._metrics.count_drop("full")
         with client, contextlib.suppress(OSError):
             if self._uvicorn.config.ssl is None:
-                client.send(bare_response(HTTPStatus.SERVICE_UNAVAILABLE, _FULL))
+                client.send(raw_error_response(HTTPStatus.SERVICE_UNAVAILABLE, _FULL_MESSAGE))
 
-    def _take(self, client: socket.socket) -> None:
+    def _open_connection(self, client: socket.socket) -> None:
         loop = asyncio.get_running_loop()
         connection = HttpConnection(self._uvicorn, self)
         self._open.add(connection)
-        self.changed(connection)
+        self.on_waiting_changed(connection)
         tls = self._uvicorn.config.ssl
         # The sweep decides when a last reply has taken too long to leave.
-        options: Any = {"ssl": tls, "ssl_shutdown_timeout": _A_DAY} if tls else {}
-        connection.opening = loop.create_task(
+        options: Any = {"ssl": tls, "ssl_shutdown_timeout": _DAY_SECONDS} if tls else {}
+        connection.setup_task = loop.create_task(
             loop.connect_accepted_socket(lambda: connection, client, **options)
         )
-        connection.opening.add_done_callback(partial(self._opened, connection, client))
+        connection.setup_task.add_done_callback(partial(self._on_setup_done, connection, client))
 
-    def _opened(
-        self, connection: HttpConnection, client: socket.socket, opening: asyncio.Task[object]
+    def _on_setup_done(
+        self, connection: HttpConnection, client: socket.socket, setup_task: asyncio.Task[object]
     ) -> None:
-        connection.opening = None
-        if opening.cancelled() or opening.exception():
+        connection.setup_task = None
+        if setup_task.cancelled() or setup_task.exception():
             client.close()
-            self.closed(connection)
+            self.on_closed(connection)
 
     async def _sweep(self) -> None:
         while True:
@@ -151,23 +152,23 @@ class HttpServer:
             for connection in self._open:
                 connection.check_reader()
             self._drop_overdue()
-            self._drop_hoarders()
+            self._drop_largest_buffers()
 
     def _drop_overdue(self) -> None:
         now = time.monotonic()
         for connection in list(self._waiting):
             assert connection.waiting is not None
-            seconds = self._patience[connection.waiting]
+            seconds = self._timeouts[connection.waiting]
             if now - connection.waiting_since > seconds:
                 message = f"the request did not arrive in {seconds:g} s"
                 connection.drop("timeout", HTTPStatus.REQUEST_TIMEOUT, message)
 
-    def _drop_hoarders(self) -> None:
-        """Drops those that hold the most, while waiting connections hold too much in all."""
+    def _drop_largest_buffers(self) -> None:
+        """While waiting connections buffer too many bytes in all, drops the largest."""
         excess = sum(each.buffered_bytes for each in self._waiting) - limits.MAX_BUFFERED_BYTES
         if excess <= 0:
             return
         for connection in sorted(self._waiting, key=lambda each: -each.buffered_bytes):
             if excess > 0:
                 excess -= connection.buffered_bytes
-                connection.drop("memory", HTTPStatus.SERVICE_UNAVAILABLE, _FULL)
+                connection.drop("memory", HTTPStatus.SERVICE_UNAVAILABLE, _FULL_MESSAGE)

@@ -31,9 +31,9 @@ def test_two_hosts_give_one_hosts_tokens_and_drain_together(endless, tmp_path):
         leader.wait()
         programs = [{p.read_text() for p in tmp_path.glob(f"{i}/*forward*")} for i in (0, 1)]
         assert programs[0] and not programs[0] ^ programs[1], "the hosts' programs differ"
-        doomed = [call(leader, timeout=300) for _ in range(3)]
+        cancelled = [call(leader, timeout=300) for _ in range(3)]
         others = threads.submit(assert_oracles_tokens, leader, endless)
-        for each in doomed:
+        for each in cancelled:
             for _ in range(10):
                 next(each)
             each.cancel()

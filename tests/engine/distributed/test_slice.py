@@ -35,8 +35,8 @@ def run(script, *arguments, env):
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
 
 
-@pytest.mark.parametrize("place", ["TPU VM", "GKE"])
-def test_hosts_find_each_other_and_worker_0_serves_whatever_its_index(endless, place):
+@pytest.mark.parametrize("environment", ["TPU VM", "GKE"])
+def test_hosts_find_each_other_and_worker_0_serves_whatever_its_index(endless, environment):
     script = WITH_A_TPU + WIRED_IN_REVERSE + MAIN
     flags = [f"--checkpoint_path={endless}", "--port=0", "--http_port=0", *SMALL]
     shared = {"JAX_COORDINATOR_PORT": str(free_port()), "JAX_NUM_CPU_DEVICES": "1"}
@@ -45,7 +45,7 @@ def test_hosts_find_each_other_and_worker_0_serves_whatever_its_index(endless, p
         for worker in (0, 1):
             metadata = stack.enter_context(metadata_server(worker, TWO_HOSTS))
             env = metadata.env | shared
-            if place == "GKE":
+            if environment == "GKE":
                 metadata.attributes = {}
                 env |= {"TPU_WORKER_HOSTNAMES": "127.0.0.1,127.0.0.1", "TPU_WORKER_ID": str(worker)}
             hosts.append(stack.enter_context(launched("-c", script, "serve", *flags, env=env)))

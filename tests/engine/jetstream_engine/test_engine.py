@@ -13,7 +13,7 @@ from tests.engine.jetstream_engine.orchestrating import answer, create, generate
 from tests.reference import listed
 
 pytestmark = pytest.mark.slow
-STOP = 1  # Later JetStreams send the token of an invalid row, so it must be this.
+STOP = 1  # A stop token. Later JetStream versions send even an invalid row's token.
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def test_requests_that_come_and_go_get_their_solo_tokens(tiny, engine, version):
             current[slot] = [] if version == "0.2.2" else [first.convert_to_numpy().data[0, 0]]
             answers.append((ids, current[slot]))
             state = engine.insert(result if version == "0.2.2" else prefix, state, slot=slot)
-            engine.free_resource(slot)  # The slot's last owner, late.
+            engine.free_resource(slot)  # A late call for the slot's previous request.
             for leaf in jax.tree.leaves(result):
                 if isinstance(leaf, jax.Array):
                     leaf.delete()

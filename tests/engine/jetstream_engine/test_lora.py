@@ -28,7 +28,7 @@ def engine(tiny):
 
 
 def in_chunks(engine, ids, cache=None, start=0):
-    """As JetStream feeds a long prompt, going on from `cache` at `start`."""
+    """Prefills a long prompt in chunks as JetStream does, going on from `cache` at `start`."""
     size = engine.prefill_chunk_size
     for at in range(start, len(ids), size):
         existing = cache and SimpleNamespace(cache=cache, common_prefix_tokens=np.array(ids[:at]))
@@ -46,11 +46,11 @@ def finish(engine, prefix, first, count=5):
     return first_tokens(first) + [generate(engine, state)[0][0] for _ in range(count)]
 
 
-@pytest.mark.parametrize("marks", [[], [-1], [-1, -2]])
-def test_chunks_give_the_tokens_of_the_whole_prompt(tiny, engine, marks):
-    ids = LONG[1:] if marks == [-1] else LONG  # That mark asks for a BOS.
+@pytest.mark.parametrize("sentinels", [[], [-1], [-1, -2]])
+def test_chunks_give_the_tokens_of_the_whole_prompt(tiny, engine, sentinels):
+    ids = LONG[1:] if sentinels == [-1] else LONG  # That sentinel asks for a BOS.
     assert engine.use_chunked_prefill
-    assert finish(engine, *in_chunks(engine, marks + ids)) == ck.oracle_greedy(tiny, LONG, 6)
+    assert finish(engine, *in_chunks(engine, sentinels + ids)) == ck.oracle_greedy(tiny, LONG, 6)
 
 
 def test_a_cache_is_used_and_left_as_it_was(tiny, engine):

@@ -18,7 +18,7 @@ BIG = EngineConfig(
 PLAN = ModelLoader.open(BIG).planner(jax.devices("cpu")[:1])
 
 
-def test_the_scheduler_gets_a_capped_pool_and_jetstream_a_refusal():
+def test_the_scheduler_gets_a_capped_kv_cache_and_jetstream_a_refusal():
     layout = memory.fit(BIG, PLAN, 32 << 30, whole=False)
     assert not layout.whole_cache and 0.79 * 32 < layout.total_bytes / 2**30 <= 0.8 * 32
     with pytest.raises(ConfigError, match="--batch_size=40;"):
@@ -43,7 +43,7 @@ def test_a_model_that_cannot_fit_is_refused_before_anything_is_read():
 @pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize("changes", [{"dtype": "bfloat16"}, {"quantize_kv_cache": True}])
 @pytest.mark.optimized
-def test_no_program_copies_the_pool_on_cpu(tiny, portable, changes):
+def test_no_program_copies_the_kv_cache_on_cpu(tiny, portable, changes):
     config = ck.small_config(
         tiny, batch_size=8, max_cache_length=16384, portable_kernels=portable, **changes
     )

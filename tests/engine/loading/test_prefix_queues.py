@@ -19,7 +19,8 @@ from tests.processes import eventually
 BIG = EngineConfig(
     model="llama-3", size="8b", random_weights=True, batch_size=128, max_cache_length=2048
 )
-ROOM = 16 << 30  # The 8B fits four of these with its cache, and not with the queue too.
+# The 8B model and its KV cache fit four such devices, but not with the queue too.
+DEVICE_MEMORY = 16 << 30
 
 
 def planner(role):
@@ -29,13 +30,15 @@ def planner(role):
 def test_the_plan_counts_a_full_queue_and_every_remedy_allows_for_it():
     layout = planner(Role.GENERATE)(BIG)
     assert layout.prefix_bytes == (128 // 3 + 2) * layout.cache_bytes // 128
-    assert memory.fit(BIG, planner(Role.INTERLEAVED), ROOM, whole=True).whole_cache
+    assert memory.fit(BIG, planner(Role.INTERLEAVED), DEVICE_MEMORY, whole=True).whole_cache
     with pytest.raises(ConfigError, match=r"44 prompts queued by JetStream 2\.75 GiB"):
-        memory.fit(BIG, planner(Role.GENERATE), ROOM, whole=True)
-    smaller, _, shorter = memory.remedies(BIG, planner(Role.GENERATE), ROOM)
+        memory.fit(BIG, planner(Role.GENERATE), DEVICE_MEMORY, whole=True)
+    smaller, _, shorter = memory.remedies(BIG, planner(Role.GENERATE), DEVICE_MEMORY)
     for remedy in (smaller, shorter):
         name, value = remedy.removeprefix("--").split("=")
-        assert memory.fits_whole(planner(Role.GENERATE)(replace(BIG, **{name: int(value)})), ROOM)
+        assert memory.fits_whole(
+            planner(Role.GENERATE)(replace(BIG, **{name: int(value)})), DEVICE_MEMORY
+        )
 
 
 def engine_on(folder, devices, **flags):
@@ -89,7 +92,7 @@ def test_a_burst_fills_jetstreams_queues_as_far_as_planned(tiny, monkeypatch, sp
     monkeypatch.setattr(prefill, "prefill", counted_prefill)
     monkeypatch.setattr(generate, "insert", held_insert)
     planned = Role.INTERLEAVED.queued_prefixes(slots)
-    if split:  # The one that is being moved is on both sides.
+    if split:  # The prefix that is being moved is counted on both sides.
         planned = Role.PREFILL.queued_prefixes(slots) + Role.GENERATE.queued_prefixes(slots) - 1
     driver = JetStreamDriver(prefill, generate, max_queue=32)
     try:

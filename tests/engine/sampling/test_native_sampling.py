@@ -1,13 +1,13 @@
-"""The CPU's sampling kernel, against the one in JAX that is held to `transformers`."""
+"""The CPU's sampling kernel, against the JAX sampler, which is tested against transformers."""
 
 import jax
 import numpy as np
 import pytest
 
-from jetllama.engine.sampling import sampler as sampling
+from jetllama.engine.sampling import sampler
 from jetllama.engine.sampling.sampler import SamplerState
 from jetllama.kernels.cpu import library
-from jetllama.step import NO_TOKEN, Row, SamplingOptions, StepOutput, pack_rows
+from jetllama.step import NO_TOKEN, OPTIONS_DTYPE, Row, SamplingOptions, StepOutput, pack_rows
 
 ROWS, VOCAB, WIDTH = 512, 1001, 1024
 
@@ -15,7 +15,7 @@ ROWS, VOCAB, WIDTH = 512, 1001, 1024
 def both(logits, rows, masks, state):
     assert library.load()
     arguments = (logits, pack_rows(rows, len(logits)), masks, state, VOCAB)
-    kinds = (sampling.sample, sampling.sample_natively)
+    kinds = (sampler.sample, sampler.sample_natively)
     results = [jax.jit(kind, static_argnums=4)(*arguments) for kind in kinds]
     return [(StepOutput.unpack(packed), new_state) for packed, new_state in results]
 
@@ -58,9 +58,7 @@ def test_every_mix_of_options_gives_the_same_token_and_logprobs(seed):
     np.testing.assert_allclose(actual.top_logprobs, expected.top_logprobs, atol=1e-4)
     best = np.argsort(-logits[:, :VOCAB], kind="stable")[:, :32]
     np.testing.assert_array_equal(actual.top_tokens, best)
-    adjusted = [
-        np.frombuffer(row.options, sampling.OPTIONS_DTYPE)["adjusted"][0] > 0 for row in rows
-    ]
+    adjusted = [np.frombuffer(row.options, OPTIONS_DTYPE)["adjusted"][0] > 0 for row in rows]
     np.testing.assert_array_equal(
         np.array(actual_state.counts)[adjusted], np.array(expected_state.counts)[adjusted]
     )

@@ -9,8 +9,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from jetllama.engine.sampling import noise
-from jetllama.engine.sampling import sampler as sampling
+from jetllama.engine.sampling import noise, sampler
 from jetllama.engine.sampling.sampler import SamplerState
 from jetllama.engine.sampling.truncation import kth_largest
 from jetllama.engine.sampling.vocab_shard import VocabShard, top_without_sorting
@@ -24,13 +23,13 @@ LOGITS[VOCAB:] = 100  # Padding, which must never win.
 
 
 def run(options, logits=LOGITS):
-    """Padded to one size, which is compiled once."""
+    """Samples a row for each of `options`, padded to one size so that it is compiled once."""
     rows = pack_rows([Row(0, i, options=o.pack()) for i, o in enumerate(options)], DRAWS)
     state = SamplerState(
         np.zeros(1, np.int32), np.zeros((1, PADDED), np.int32), np.zeros((1, PADDED), "f")
     )
     masks = np.zeros((len(rows), PADDED // 32), np.uint32)
-    sample = jax.jit(sampling.sample, static_argnums=4)
+    sample = jax.jit(sampler.sample, static_argnums=4)
     packed, _ = sample(np.tile(logits, (len(rows), 1)), rows, masks, state, VOCAB)
     return StepOutput.unpack(np.asarray(packed)[: len(options)])
 
@@ -99,7 +98,7 @@ def compiled_sampler(devices, path):
     split = P(None, "model")
     specs = SamplerState(P(), split, split)
     function = jax.shard_map(
-        partial(sampling.sample, vocab=WIDE_VOCAB, axis="model"),
+        partial(sampler.sample, vocab=WIDE_VOCAB, axis="model"),
         mesh=Mesh(jax.devices()[:devices], ("model",)),
         in_specs=(split, P(), P(), specs),
         out_specs=(P(), specs),
@@ -133,7 +132,7 @@ def tied_logits(seed):
 
 @pytest.fixture(params=[(1, "cpu"), (8, "cpu"), (1, "tpu"), (8, "tpu")], ids=str)
 def sample_wide(request):
-    """On so many devices, by the CPU's code or by the code that a TPU is given."""
+    """A sampler on 1 or 8 devices, with the CPU's code path or the TPU's."""
 
     def sample(logits, options, masks=None, state=None, slots=(-1,) * ROWS):
         rows = [Row(0, i, slots[i], options=o.pack()) for i, o in enumerate(options)]
