@@ -12,7 +12,7 @@ from typing import ClassVar, Self, TypeVar
 T = TypeVar("T")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _LONGEST_QUOTE = 300  # Characters of another library's message.
-_flag_prefix = ""
+_in_a_command = False
 
 
 class JetllamaError(Exception):
@@ -37,20 +37,22 @@ class ConfigError(JetllamaError, ValueError):
     """A flag, file or checkpoint cannot be used."""
 
 
-def flag(name: str) -> str:
-    """An engine option's name, for a message: a keyword in Python, and `--name` in a command."""
-    return _flag_prefix + name
+def flag(name: str, value: object = None) -> str:
+    """An engine option, for a message: a keyword in Python, and `--name` in a command."""
+    if not _in_a_command:
+        return name if value is None else f"{name}={value!r}"
+    return f"--{name}" if value is None or value is True else f"--{name}={value}"
 
 
 @contextmanager
 def spelling_flags() -> Iterator[None]:
     """Has all of this process's messages spell options as flags. A command runs inside it."""
-    global _flag_prefix
-    usual, _flag_prefix = _flag_prefix, "--"
+    global _in_a_command
+    usual, _in_a_command = _in_a_command, True
     try:
         yield
     finally:
-        _flag_prefix = usual
+        _in_a_command = usual
 
 
 @dataclass(frozen=True)

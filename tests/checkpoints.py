@@ -186,7 +186,7 @@ def random_ids(count, seed=0, vocab=300):
 
 def with_one_size_of_step(layout):
     """Every step is padded to the largest, so that there is one program to compile."""
-    return replace(layout, fewest_tokens=layout.step_tokens)
+    return replace(layout, min_token_bucket=layout.step_tokens)
 
 
 def our_logits(folder, ids, adapter=None, **flags):

@@ -9,11 +9,11 @@ import pytest
 import yaml
 
 from jetllama.cli import serve
-from jetllama.cli.arguments import gather
+from jetllama.cli.arguments import parse_arguments
 from jetllama.runtime.client import Stats
 from jetllama.server.limits import EXIT_SECONDS
 from jetllama.server.metrics import Metrics
-from jetllama.server.tenants import ANYONE
+from jetllama.server.tenants import ANONYMOUS
 from jetllama.util.options import fill
 from tests.processes import ROOT
 
@@ -52,7 +52,7 @@ def test_the_manifests_fit_the_schemas(objects):
 def test_each_pod_starts_the_same_server_and_has_time_to_drain(objects):
     _, _, *entry_flags = json.loads(re.search(r"^ENTRYPOINT (.*)", DOCKERFILE, re.MULTILINE)[1])
     serving, *_ = containers = [pod["spec"]["containers"][0] for pod in pods(objects)]
-    given = gather(serve.GROUPS, [*entry_flags, *serving["args"]], takes_model=True)
+    given = parse_arguments(serve.GROUPS, [*entry_flags, *serving["args"]], takes_model=True)
     _, server, _ = (fill(group, given) for group in serve.GROUPS)
     ports = {port["name"]: port["containerPort"] for port in serving["ports"]}
     assert (server.host, ports) == ("0.0.0.0", {"http": server.http_port, "grpc": server.port})
@@ -70,6 +70,6 @@ def test_traffic_and_scaling_follow_the_serving_pods_and_our_gauges(objects):
     scaling = objects["HorizontalPodAutoscaler"]["spec"]
     target = scaling["scaleTargetRef"]
     assert objects[target["kind"]]["metadata"]["name"] == target["name"]
-    families = Metrics(SimpleNamespace(stats=Stats)).seen_by(ANYONE).collect()
+    families = Metrics(SimpleNamespace(stats=Stats)).seen_by(ANONYMOUS).collect()
     ours = {f"prometheus.googleapis.com|{each.name}|{each.type}" for each in families}
     assert {metric["pods"]["metric"]["name"] for metric in scaling["metrics"]} <= ours

@@ -57,7 +57,7 @@ def of_reply(reply):
 def test_http_a_batch_file_chat_and_stream_give_the_same_reasoning_and_call(folder, tmp_path):
     config = ck.small_config(folder, max_cache_length=1024)
     with LLM(**vars(config)) as llm:
-        (ending,) = llm.tokenizer.encode_marked("</think>")
+        (ending,) = llm.tokenizer.encode_with_specials("</think>")
         sampling = {"max_tokens": 300, "seed": 5, "temperature": 1.0, "logit_bias": {ending: 3}}
         params = SamplingParams(**sampling)
         (whole,) = llm.chat([QUESTION], params, **OPTIONS)[0].outputs

@@ -20,7 +20,7 @@ from jetllama.server.grpc import protocol
 from jetllama.server.http.routes import build_app
 from jetllama.server.metrics import Metrics
 from jetllama.server.served_loras import ServedLoras
-from jetllama.server.tenants import ANYONE
+from jetllama.server.tenants import ANONYMOUS
 from tests.processes import ROOT
 from tests.reference import listed
 
@@ -32,7 +32,7 @@ def fields(*groups):
 def test_python_names():
     assert set(listed("`jetllama`")) == set(jetllama.__all__)
     for name in ("SamplingParams", "Completion"):
-        extra = ["message"] if name == "Completion" else []
+        extra = ["message", "add"] if name == "Completion" else []
         assert listed(f"`{name}`") == fields(getattr(jetllama, name)) + extra
     for name in ("Delta", "Logprob"):
         assert tuple(listed(f"`{name}`")) == getattr(jetllama, name)._fields
@@ -87,7 +87,7 @@ def test_metrics():
     loop = SimpleNamespace(stats=Stats)
     served = {
         family.name + "_total" * (family.type == "counter")
-        for family in Metrics(loop).seen_by(ANYONE).collect()
+        for family in Metrics(loop).seen_by(ANONYMOUS).collect()
         if not family.name.startswith("process_")
     }
     table = (ROOT / "docs/monitoring.md").read_text().split("| Metric |")[1].split("\n\n")[0]

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from jetllama import EngineConfig
-from jetllama.analysis.evaluate import compare, for_scoring, logprobs_of
+from jetllama.analysis.evaluate import compare, logprobs_of, scoring_config
 from jetllama.bench.datasets import is_json, read_entries
 from jetllama.chat.templates import encode_chat
 from jetllama.engine.loading.model_loader import ModelLoader
@@ -33,12 +33,12 @@ def tokens_of(path: Path, tokenizer: Tokenizer) -> list[int]:
     ids = []
     for prompt, answer, _ in read_entries(path, kind=None):
         ids += encode_chat(tokenizer, [{"role": "user", "content": prompt}])
-        ids += tokenizer.encode_plain(answer) + tokenizer.encode_marked(tokenizer.eos_token)
+        ids += tokenizer.encode_plain(answer) + tokenizer.encode_with_specials(tokenizer.eos_token)
     return ids
 
 
 def ours(config: EngineConfig, windows: list[list[int]]) -> Iterator[np.ndarray]:
-    source = ModelLoader.open(for_scoring(config, WINDOW))
+    source = ModelLoader.open(scoring_config(config, WINDOW))
     return logprobs_of(source.load(source.layout()), windows, "Scoring")
 
 

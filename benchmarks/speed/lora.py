@@ -13,7 +13,7 @@ from benchmarks.measuring import decode_rate, prefill_rate
 from jetllama import LLM
 from jetllama.api.config import DEFAULT_CHECKPOINT
 from jetllama.models.config import ModelConfig
-from jetllama.models.lora import adaptable
+from jetllama.models.lora import adaptable_matmuls
 from jetllama.util.tables import markdown_table
 
 ROUNDS = 15
@@ -25,7 +25,7 @@ FLAGS = {"quantize_weights": True, "quantize_kv_cache": True, "max_cache_length"
 def write_adapter(model: ModelConfig, folder: Path, seed: int) -> Path:
     random = np.random.default_rng(seed)
     factors = {}
-    for tensor in (tensor for projections in adaptable(model) for tensor in projections):
+    for tensor in (tensor for projections in adaptable_matmuls(model) for tensor in projections):
         outputs, inputs = model.shape(tensor.name)
         module = "base_model.model." + tensor.label.removesuffix(".weight")
         for name, shape in (("lora_A", (RANK, inputs)), ("lora_B", (outputs, RANK))):

@@ -127,7 +127,7 @@ def compare(
     return Scores(*(totals / done).tolist())
 
 
-def for_scoring(config: EngineConfig, window: int) -> EngineConfig:
+def scoring_config(config: EngineConfig, window: int) -> EngineConfig:
     return replace(
         config, batch_size=1, max_batch_tokens=_CHUNK, max_cache_length=window, context_length=None
     )
@@ -140,7 +140,7 @@ def evaluate_each(
     first = ModelLoader.open(configs[0])
     asked = first.config.max_cache_length or first.config.context_length
     window = asked or min(_WINDOW, first.checkpoint.config.max_length)
-    loaders = [replace(first, config=for_scoring(config, window)) for config in configs]
+    loaders = [replace(first, config=scoring_config(config, window)) for config in configs]
     baseline = _baseline(loaders[0], baseline_path)
     tokenizer = first.tokenizer()
     ids = tokenizer.encode_plain(text[: max_tokens * tokenizer.longest_token])[:max_tokens]

@@ -70,7 +70,7 @@ def matmul_work(layout: Layout, tokens: int) -> Work:
     sizes = {each: math.prod(map(partition.local_size, each.axes)) for each in matrices}
 
     def weights_used(by_tokens: int) -> float:
-        return sum(size * model.share_used(each, by_tokens) for each, size in sizes.items())
+        return sum(size * model.usage_probability(each, by_tokens) for each, size in sizes.items())
 
     held = nbytes(layout.abstract_weights.layers) / partition.devices
     return Work(held * weights_used(tokens) / sum(sizes.values()), 2 * tokens * weights_used(1))

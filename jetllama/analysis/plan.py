@@ -10,7 +10,7 @@ from jetllama.analysis.compiled import ProgramStats, inspect
 from jetllama.api.config import EngineConfig
 from jetllama.engine import programs
 from jetllama.engine.devices import idle_devices_advice, replica_devices
-from jetllama.engine.layout import Layout, bucket_for, with_even_shares
+from jetllama.engine.layout import Layout, bucket_for, with_default_length
 from jetllama.engine.loading import memory
 from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.engine.operations import Lowering
@@ -86,7 +86,7 @@ def compile_and_inspect(layout: Layout, lowering: Lowering, size: int) -> Progra
 def plan(config: EngineConfig, topology: str) -> SlicePlan:
     chip, devices = find_topology(topology)
     loader = ModelLoader.open(replace(config, random_weights=config.checkpoint_path is None))
-    config = with_even_shares(config, loader.checkpoint.config)
+    config = with_default_length(config, loader.checkpoint.config)
     replicas = config.data_parallel
     planner = loader.planner(replica_devices(devices, replicas, config.tensor_parallel)[0])
     layout = planner(replace(config, cache_tokens=None))
@@ -97,7 +97,7 @@ def plan(config: EngineConfig, topology: str) -> SlicePlan:
         devices=layout.partition.devices,
         batch_size=layout.sequences,
         max_cache_length=layout.length,
-        fits=memory.fits_whole(layout, chip.memory),
+        fits=memory.fits_full_batch(layout, chip.memory),
         hbm_bytes=chip.memory,
         weight_bytes=layout.weight_bytes,
         cache_bytes=layout.cache_bytes,

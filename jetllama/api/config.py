@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 
-from jetllama.errors import ConfigError
+from jetllama.errors import ConfigError, flag
 from jetllama.quantization.schemes import DEFAULT_SCHEME, SCHEMES
 from jetllama.util.options import check_options, option
 
@@ -28,7 +28,8 @@ class EngineConfig:
     random_weights: bool = option(False, "Run the preset's shapes with no download.")
     dtype: str = option(
         AUTO,
-        "The type of unquantized weights and cache. `auto` keeps what the checkpoint's own type holds.",
+        "The type of unquantized weights and cache. `auto` keeps what the checkpoint's own type "
+        "holds.",
         among=(AUTO, "bfloat16", "float16", "float32"),
     )
     quantize_weights: bool | None = option(None, "Default: as the checkpoint is stored.")
@@ -101,7 +102,9 @@ class EngineConfig:
         self.adapter_paths()
         if self._model_is_a_location():
             if self.checkpoint_path not in (None, self.model):
-                raise ConfigError("--model and --checkpoint_path name two checkpoints; drop one")
+                raise ConfigError(
+                    f"{flag('model')} and {flag('checkpoint_path')} name two checkpoints; drop one"
+                )
             object.__setattr__(self, "checkpoint_path", self.model)
             object.__setattr__(self, "model", None)
 
@@ -118,9 +121,9 @@ class EngineConfig:
         for entry in self.lora or ():
             name, _, path = entry.partition("=")
             if not (name and path):
-                raise ConfigError(f"--lora is {entry!r:.200}; write it as NAME=PATH")
+                raise ConfigError(f"{flag('lora')} is {entry!r:.200}; write it as NAME=PATH")
             if name in paths:
-                raise ConfigError(f"--lora names {name!r:.80} twice")
+                raise ConfigError(f"{flag('lora')} names {name!r:.80} twice")
             paths[name] = path
         return paths
 
@@ -136,20 +139,20 @@ class EngineConfig:
 
     def refuse_replicas(self, because: str) -> None:
         if self.data_parallel > 1:
-            raise ConfigError(f"--data_parallel cannot be used {because}")
+            raise ConfigError(f"{flag('data_parallel')} cannot be used {because}")
 
     def scheme(self, stored: str | None) -> str | None:
         """The weights' scheme, given the checkpoint's own."""
         if self.quantize_weights is False:
             if stored:
                 raise ConfigError(
-                    f"the checkpoint is stored as {stored}; drop --quantize_weights=False"
+                    f"the checkpoint is stored as {stored}; drop {flag('quantize_weights', False)}"
                 )
             return None
         if stored and self.quantize_type not in (None, stored):
             raise ConfigError(
                 f"the checkpoint is stored as {stored}, not {self.quantize_type}; drop "
-                "--quantize_type, or convert the original checkpoint again"
+                f"{flag('quantize_type')}, or convert the original checkpoint again"
             )
         default = DEFAULT_SCHEME.name if self.quantize_weights else None
         return stored or self.quantize_type or default

@@ -11,7 +11,7 @@ from jetllama.chat.jinja import ChatTemplate, TemplateError
 from jetllama.chat.probing import probe
 from jetllama.chat.profile import TemplateProfile
 from jetllama.chat.reshaping import reshape
-from jetllama.errors import Param, RequestError
+from jetllama.errors import Param, RequestError, flag
 from jetllama.tokenization import markers
 from jetllama.tokenization.tokenizer import Tokenizer
 
@@ -24,7 +24,7 @@ def profile_of(tokenizer: Tokenizer, *, with_tools: bool) -> TemplateProfile:
             return profile
     if tokenizer.chat_template is None:
         raise RequestError(
-            "this model has no chat template; send a raw prompt, or give --chat_template"
+            f"this model has no chat template; send a raw prompt, or give {flag('chat_template')}"
         )
     return probe(ChatTemplate.of(tokenizer.chat_template, tokenizer))
 
@@ -132,7 +132,9 @@ def render_and_encode(tokenizer: Tokenizer, conversation: Conversation) -> Rende
             ids += tokenizer.encode_continuing(parts[0]) + tokenizer.encode_parts(["", *parts[1:]])
         else:
             ids += (
-                tokenizer.encode_parts(parts) if mark in piece else tokenizer.encode_marked(piece)
+                tokenizer.encode_parts(parts)
+                if mark in piece
+                else tokenizer.encode_with_specials(piece)
             )
     profile = profile_of(tokenizer, with_tools=bool(conversation.tools.shown))
     return RenderedChat(

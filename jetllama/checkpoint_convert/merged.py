@@ -6,7 +6,7 @@ import numpy as np
 
 from jetllama.checkpoint_convert.checkpoint import Checkpoint, Index
 from jetllama.checkpoint_convert.readers.peft import PeftAdapter
-from jetllama.errors import ConfigError
+from jetllama.errors import ConfigError, flag
 from jetllama.quantization.array import Matrix
 
 
@@ -15,7 +15,7 @@ class MergedCheckpoint(Checkpoint):
         if base.scheme:
             raise ConfigError(
                 f"an adapter cannot be merged into weights that are stored as {base.scheme}; give "
-                "the unquantized base, or serve the two with --lora=NAME=PATH"
+                f"the unquantized base, or serve the two with {flag('lora')}=NAME=PATH"
             )
         self.config = base.config
         self.dtype = base.dtype
@@ -24,7 +24,7 @@ class MergedCheckpoint(Checkpoint):
         self._factors = adapter.read_factors(base.config, np.float32, max_rank=None)
         self._keeps_dtypes = False
 
-    def in_stored_types(self) -> "MergedCheckpoint":
+    def in_stored_dtypes(self) -> "MergedCheckpoint":
         """A copy that rounds the merged weights from float32 to the dtypes that the base stores."""
         rounded = copy(self)
         rounded._keeps_dtypes = True

@@ -124,7 +124,7 @@ class _CheckpointProvider:
     def table(self, tensor: Tensor) -> PackedMatrix:
         tied = _is_tied(self.partition.config, tensor)
         return self._load(
-            (tensor,), lambda shards: self.backend.pack_table(self._stack(shards), tied)
+            (tensor,), lambda shards: self.backend.pack_embedding(self._stack(shards), tied)
         )
 
     def experts(self, each: Sequence[Sequence[Tensor]]) -> PackedMatrix:
@@ -208,7 +208,7 @@ class _ShapeProvider:
 
     def table(self, tensor: Tensor) -> PackedMatrix:
         tied = _is_tied(self.partition.config, tensor)
-        return self._pack("pack_table", (tensor,), tied)
+        return self._pack("pack_embedding", (tensor,), tied)
 
     def experts(self, each: Sequence[Sequence[Tensor]]) -> PackedMatrix:
         return self._pack("pack_experts", tuple(chain.from_iterable(each)), len(each))

@@ -47,7 +47,7 @@ def _effective_settings(tokenizer: Tokenizer) -> tuple[object, ...]:
         tokenizer.bos_token,
         tokenizer.eos_token,
         tokenizer.adds_bos,
-        tokenizer.adds_space,
+        tokenizer.adds_prefix_space,
         tokenizer.specials,
         tokenizer.added,
         tokenizer.other_tokens,

@@ -43,7 +43,9 @@ def _checkpoint_keys(given: GivenFlags) -> list[str]:
     return [key for key in keys if key in given]
 
 
-def gather(groups: Sequence[type], arguments: Sequence[str], *, takes_model: bool) -> GivenFlags:
+def parse_arguments(
+    groups: Sequence[type], arguments: Sequence[str], *, takes_model: bool
+) -> GivenFlags:
     """Every flag that was given, under its own name. The command line overrides the file."""
     known = [*groups, CommonFlags]
     if EngineConfig in groups:

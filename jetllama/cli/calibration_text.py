@@ -27,7 +27,7 @@ def _passages(path: Path, tokenizer: Tokenizer) -> Iterator[list[int]]:
         if answer and tokenizer.chat_template:
             yield encode_chat(tokenizer, [{"role": "user", "content": prompt}])
             yield tokenizer.encode_plain(answer)
-            yield tokenizer.encode_marked(tokenizer.eos_token)
+            yield tokenizer.encode_with_specials(tokenizer.eos_token)
         else:
             yield tokenizer.encode_plain(f"{prompt}\n{answer}\n")
 

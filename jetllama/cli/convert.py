@@ -66,7 +66,7 @@ def run(flags: ConvertFlags) -> None:
     if flags.lora:
         loader = loader.merging(PeftAdapter(open_folder(flags.lora)))
     if isinstance(loader.checkpoint, MergedCheckpoint) and not config.scheme(None):
-        loader = replace(loader, checkpoint=loader.checkpoint.in_stored_types())
+        loader = replace(loader, checkpoint=loader.checkpoint.in_stored_dtypes())
     checkpoint = loader.checkpoint
     target = flags.output_checkpoint_dir
     scheme = loader.config.scheme(checkpoint.scheme)

@@ -48,7 +48,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
 def _run(name: str, rest: Sequence[str]) -> int:
     # Not before `main` has taken over SIGTERM, since NumPy starts threads as it is imported.
     from jetllama.cli import flags, jetstream_pytorch
-    from jetllama.cli.arguments import gather
+    from jetllama.cli.arguments import parse_arguments
     from jetllama.util.options import fill
 
     command = import_module(f"jetllama.cli.{name}")
@@ -57,7 +57,7 @@ def _run(name: str, rest: Sequence[str]) -> int:
         print(f"usage: jetllama {name}{model} [--flag=value ...]\n\n{COMMANDS[name]}\n")
         print(flags.describe([*command.GROUPS, flags.CommonFlags]))
         return 0
-    given = gather(command.GROUPS, rest, takes_model=name in _TAKE_A_MODEL)
+    given = parse_arguments(command.GROUPS, rest, takes_model=name in _TAKE_A_MODEL)
     common = fill(flags.CommonFlags, given)
     logs.configure(common.log_level, common.log_format)
     given = jetstream_pytorch.apply(given)
@@ -65,7 +65,7 @@ def _run(name: str, rest: Sequence[str]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    termination.take_over()
+    termination.install_sigterm_handler()
     gc.set_threshold(_GC_THRESHOLD)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model writes more than some locales can.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from jetllama.errors import flag
+
 logger = logging.getLogger(__name__)
 PROGRAMS = "programs"  # The subfolder of `program_cache.py`.
 UNFINISHED = "tmp"  # How the name of a file starts while it is being written.
@@ -48,8 +50,8 @@ def prepare(folder: Path) -> bool:
         return False
     if exposed:
         logger.warning(
-            "No compile cache: other users can write to %s; give --compile_cache_dir a folder "
-            "of your own",
+            f"No compile cache: other users can write to %s; give {flag('compile_cache_dir')} a "
+            "folder of your own",
             exposed[0],
         )
     return not exposed

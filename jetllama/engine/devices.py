@@ -10,7 +10,7 @@ import jax
 from jax._src import hardware_utils  # JAX has no public way to ask without starting libtpu.
 
 from jetllama.engine.hosts import ONE_HOST, Slice, find_slice
-from jetllama.errors import ConfigError, UnavailableError
+from jetllama.errors import ConfigError, UnavailableError, flag
 from jetllama.kernels.cpu import limits
 
 _ONLY_SERVE = "only `jetllama serve`, with its own orchestrator, runs on several"
@@ -67,7 +67,7 @@ def _jax_owner_pid() -> int:
     return os.getpid()
 
 
-def claim_jax() -> None:
+def refuse_forked_process() -> None:
     """Refuses to run in a fork of the first caller, which lacks JAX's threads and would hang."""
     if _jax_owner_pid() != os.getpid():
         raise UnavailableError(
@@ -78,7 +78,7 @@ def claim_jax() -> None:
 
 def find_devices() -> list[Any]:
     """The devices of a single-host process. Refuses a multi-host slice before libtpu waits."""
-    claim_jax()
+    refuse_forked_process()
     keep_libtpu_local()
     if tpu_allowed() and (tpu_slice := attached_slice()):
         raise ConfigError(
@@ -90,7 +90,7 @@ def find_devices() -> list[Any]:
     return devices
 
 
-def offer_cpu_devices(count: int) -> None:
+def request_cpu_devices(count: int) -> None:
     """Has JAX split the CPU into this many devices, unless it has started or was told otherwise."""
     is_configured = jax.config.values["jax_num_cpu_devices"] > 0
     if count > 1 and not is_configured and "device_count" not in os.environ.get("XLA_FLAGS", ""):
@@ -104,9 +104,10 @@ def replica_devices(devices: list[Any], replicas: int, each: int | None) -> list
         return [devices]
     size = each or len(devices) // replicas
     if not 0 < replicas * size <= len(devices):
+        also = f" or {flag('tensor_parallel')}" if each else ""
         raise ConfigError(
-            f"--data_parallel={replicas} needs {replicas * (each or 1)} devices, and there are "
-            f"{len(devices)}; lower it{' or --tensor_parallel' if each else ''}"
+            f"{flag('data_parallel', replicas)} needs {replicas * (each or 1)} devices, and "
+            f"there are {len(devices)}; lower it{also}"
         )
     return [devices[start : start + size] for start in range(0, replicas * size, size)]
 
@@ -117,9 +118,9 @@ def idle_devices_advice(devices: int, replicas: int, each: int) -> str | None:
     if not idle:
         return None
     if idle >= each:
-        more = f"--data_parallel={devices // each} --tensor_parallel={each}"
+        more = f"{flag('data_parallel', devices // each)} {flag('tensor_parallel', each)}"
     else:
-        more = f"--data_parallel={devices} --tensor_parallel=1, if the model fits one device,"
+        more = f"{flag('data_parallel', devices)} {flag('tensor_parallel', 1)}, if the model fits one device,"
     return f"{idle} of the {devices} devices are idle; {more} would use more of them"
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jetllama.api.config import AUTO, EngineConfig
-from jetllama.errors import ConfigError
+from jetllama.errors import ConfigError, flag
 from jetllama.kernels.select import select_backend
 from jetllama.models.config import Family
 
@@ -14,7 +14,7 @@ def choose_dtype(
     """The dtype to run in. `stored` is the dtype of the checkpoint's unquantized weights."""
     has_float16 = platform != "tpu"
     if config.dtype == "float16" and not has_float16:
-        raise ConfigError("a TPU has no float16; drop --dtype, or use bfloat16 or float32")
+        raise ConfigError(f"a TPU has no float16; drop {flag('dtype')}, or use bfloat16 or float32")
     if config.dtype != AUTO:
         return config.dtype
     backend = select_backend(platform, np.dtype("float16"), config.portable_kernels)
@@ -22,6 +22,8 @@ def choose_dtype(
     float16_works = has_float16 and not overflows
     if stored == "float32" and not quantized:
         return "float32"
-    if float16_works and (stored == "float16" or (quantized and family.too_fine_for_bfloat16)):
+    if float16_works and (
+        stored == "float16" or (quantized and family.loses_precision_in_bfloat16)
+    ):
         return "float16"
-    return "float32" if family.too_fine_for_bfloat16 else "bfloat16"
+    return "float32" if family.loses_precision_in_bfloat16 else "bfloat16"

@@ -14,20 +14,22 @@ from jetllama.api.config import EngineConfig
 from jetllama.checkpoint_convert.placement import WEIGHT_SPEC, abstract_model
 from jetllama.engine.dtypes import choose_dtype
 from jetllama.engine.ring import ring_order
-from jetllama.errors import ConfigError
-from jetllama.kernels.backend import Backend, LowRank
+from jetllama.errors import ConfigError, flag
+from jetllama.kernels.backend import Backend, LoraWeights
 from jetllama.kernels.batch import KVCache
 from jetllama.kernels.select import select_backend
 from jetllama.models.config import ModelConfig
 from jetllama.models.decoder import Decoder
-from jetllama.models.lora import LoraBank, adaptable
+from jetllama.models.lora import LoraBank, adaptable_matmuls
 from jetllama.models.mesh import MESH_AXIS
 from jetllama.models.sharding import Partition, choose_partition
 from jetllama.models.tensors import Tensor
 from jetllama.quantization.schemes import Formats, scheme_named
 from jetllama.util.arrays import ceil_div, round_up
 
-SPLIT = P(None, MESH_AXIS)  # Shards KV cache pages by head, and [rows, V] arrays by vocabulary.
+SHARDED_SPEC = P(
+    None, MESH_AXIS
+)  # Shards KV cache pages by head, and [rows, V] arrays by vocabulary.
 # By default the KV cache has this many tokens per sequence in the batch, and one sequence may use
 # the whole cache. A small batch gets as much as the default batch, so that long prompts still fit.
 _TOKENS_PER_SEQUENCE = 4096
@@ -68,7 +70,7 @@ def _cache_tokens_per_sequence(config: EngineConfig, model: ModelConfig) -> int:
     return min(share, model.max_length)
 
 
-def with_even_shares(config: EngineConfig, model: ModelConfig) -> EngineConfig:
+def with_default_length(config: EngineConfig, model: ModelConfig) -> EngineConfig:
     """Defaults `max_cache_length` to a length that all sequences can reach at once."""
     length = config.max_cache_length or _cache_tokens_per_sequence(config, model)
     return replace(config, max_cache_length=length)
@@ -83,15 +85,16 @@ def _length_and_cache_tokens(config: EngineConfig, model: ModelConfig) -> tuple[
         length = max(min(model.max_length, cache_tokens), 2)
     if length > model.max_length:
         raise ConfigError(
-            f"--max_cache_length={length} is past the model's limit; use {model.max_length} or less"
+            f"{flag('max_cache_length', length)} is past the model's limit; use "
+            f"{model.max_length} or less"
         )
     if (config.context_length or 0) > length:
         raise ConfigError(
-            f"--context_length={config.context_length} is more than --max_cache_length={length}; "
-            "lower the first or raise the second"
+            f"{flag('context_length', config.context_length)} is more than "
+            f"{flag('max_cache_length', length)}; lower the first or raise the second"
         )
     if cache_tokens and cache_tokens < length:
-        raise ConfigError(f"--cache_tokens cannot hold one sequence; use {length} or more")
+        raise ConfigError(f"{flag('cache_tokens')} cannot hold one sequence; use {length} or more")
     return length, cache_tokens
 
 
@@ -111,7 +114,7 @@ class Layout:
     page_size: int
     pages: int
     # The smallest token bucket. Prefill-only layouts raise it, to compile less.
-    fewest_tokens: int = 1
+    min_token_bucket: int = 1
     queued_prefixes: int = 0  # The most prefilled prompts that JetStream queues on these devices.
     lora_slots: int = 0
     max_lora_rank: int = 0
@@ -175,7 +178,7 @@ class Layout:
         return ceil_div(self.length, self.page_size)
 
     @property
-    def whole_cache(self) -> bool:
+    def has_full_cache(self) -> bool:
         """Whether every sequence can reach its full length at once."""
         return self.pages >= self.sequences * self.table_width
 
@@ -183,7 +186,7 @@ class Layout:
     def token_buckets(self) -> list[int]:
         multiple = self.backend.smallest_bucket
         spaced = fine_buckets if self.backend.fine_buckets else buckets
-        return spaced(max(multiple, self.fewest_tokens), round_up(self.step_tokens, multiple))
+        return spaced(max(multiple, self.min_token_bucket), round_up(self.step_tokens, multiple))
 
     @cached_property
     def row_buckets(self) -> list[int]:
@@ -201,7 +204,7 @@ class Layout:
         shape = (self.pages, self.partition.kv_heads, self.page_size, self.model.head_dim)
         pages = self.backend.page_shapes(*shape, self.int8_cache)
         return tuple(
-            jax.tree.map(lambda leaf: self.array(leaf.shape, leaf.dtype, SPLIT), pages)
+            jax.tree.map(lambda leaf: self.array(leaf.shape, leaf.dtype, SHARDED_SPEC), pages)
             for _ in range(self.model.layers)
         )
 
@@ -211,16 +214,16 @@ class Layout:
         lora_slots = self.partition.devices * self.lora_slots
         size = self.partition.local_size
 
-        def factors(projections: tuple[Tensor, ...]) -> LowRank:
+        def factors(projections: tuple[Tensor, ...]) -> LoraWeights:
             widths = tuple(size(tensor.axes[0]) for tensor in projections)
             a = (lora_slots, len(widths), self.max_lora_rank, size(projections[0].axes[1]))
             b = (lora_slots, self.max_lora_rank, sum(widths))
             dtype = self.backend.dtype
-            return LowRank(
+            return LoraWeights(
                 self.array(a, dtype, WEIGHT_SPEC), self.array(b, dtype, WEIGHT_SPEC), widths
             )
 
-        return tuple(map(factors, adaptable(self.model))) if lora_slots else ()
+        return tuple(map(factors, adaptable_matmuls(self.model))) if lora_slots else ()
 
     @property
     def weight_bytes(self) -> int:

@@ -18,7 +18,7 @@ from jetllama.engine.layout import Layout, bucket_for
 from jetllama.engine.sampling.sampler import IN_PROMPT, MASK_WORD_BITS, ONE_USE, SamplerState
 from jetllama.kernels.batch import Batch, KVCache
 from jetllama.models.decoder import Decoder
-from jetllama.models.lora import adaptable
+from jetllama.models.lora import adaptable_matmuls
 from jetllama.models.tensors import Tensor
 from jetllama.step import (
     NO_ADAPTER,
@@ -52,7 +52,7 @@ class State:
     kv_cache: KVCache
     hidden: jax.Array
     sampler: SamplerState
-    adapters: list[jax.Array]  # The leaves of the LoRA bank.
+    lora_bank: list[jax.Array]  # The leaves of the LoRA bank.
 
 
 class Launcher(ABC, Generic[OperationT]):
@@ -114,7 +114,7 @@ class _LoadAdapterLauncher(Launcher[LoadAdapter]):
 
     def __init__(self, layout: Layout, model: Decoder) -> None:
         super().__init__(layout, model)
-        self._matmuls = adaptable(layout.model) if layout.lora_slots else []
+        self._matmuls = adaptable_matmuls(layout.model) if layout.lora_slots else []
         self._tensors = [tensor for projections in self._matmuls for tensor in projections]
 
     def sizes(self) -> list[int]:
@@ -141,7 +141,7 @@ class _LoadAdapterLauncher(Launcher[LoadAdapter]):
             return self._device_row(factors, device=index[0].start or 0)
 
         adapter = jax.make_array_from_callback(shape.shape, shape.sharding, row)
-        state.adapters = program(state.adapters, lora_slot, adapter)
+        state.lora_bank = program(state.lora_bank, lora_slot, adapter)
 
     def _device_row(self, factors: dict[Tensor, Factors], device: int) -> NDArray[Any]:
         """The device's row of `abstract_adapter`."""
@@ -181,7 +181,7 @@ class _ForwardLauncher(Launcher[Forward]):
 
     def launch(self, program: Any, state: State, packed: PackedOperation) -> None:
         buffer, *lora_slots = packed.arrays
-        adapters = (state.adapters, *lora_slots) if lora_slots else ()
+        adapters = (state.lora_bank, *lora_slots) if lora_slots else ()
         batch = Batch(buffer, packed.size, min(packed.size, self.layout.sequences))
         state.kv_cache, state.hidden = program(
             self._weights, state.kv_cache, state.hidden, state.sampler.last, batch, *adapters

@@ -6,7 +6,7 @@ import os
 
 import jax
 
-from jetllama.errors import ConfigError
+from jetllama.errors import ConfigError, flag
 
 logger = logging.getLogger(__name__)
 _STEPS = 100
@@ -19,7 +19,9 @@ class Profiler:
             if "://" not in folder:
                 os.makedirs(self._folder, exist_ok=True)
         except OSError as error:
-            raise ConfigError(f"cannot create --profile_dir={folder}: {error.strerror}") from error
+            raise ConfigError(
+                f"cannot create {flag('profile_dir', folder)}: {error.strerror}"
+            ) from error
 
     def step(self, previous_result: jax.Array) -> None:
         self._steps += 1

@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jetllama.checkpoint_convert.placement import WEIGHT_SPEC
-from jetllama.engine.layout import SPLIT, Layout
+from jetllama.engine.layout import SHARDED_SPEC, Layout
 from jetllama.engine.sampling import sampler
 from jetllama.engine.sampling.sampler import SamplerState
 from jetllama.kernels.batch import Batch, KVCache
@@ -35,8 +35,8 @@ def abstract_sampler(layout: Layout) -> SamplerState:
     shape = (layout.sequences, layout.partition.vocab)
     return SamplerState(
         layout.array(shape[:1], jnp.int32),
-        layout.array(shape, jnp.int32, SPLIT),
-        layout.array(shape, jnp.float32, SPLIT),
+        layout.array(shape, jnp.int32, SHARDED_SPEC),
+        layout.array(shape, jnp.float32, SHARDED_SPEC),
     )
 
 
@@ -121,16 +121,18 @@ def lower_forward(layout: Layout, size: int) -> jax.stages.Lowered:
     batch = batch.replace(buffer=layout.array(batch.buffer.shape, jnp.int32))
     state = layout.abstract_kv_cache, abstract_hidden(layout)
     arguments = [weights, *state, abstract_sampler(layout).last, batch]
-    specs = [WEIGHT_SPEC, SPLIT, P(), P(), P()]
+    specs = [WEIGHT_SPEC, SHARDED_SPEC, P(), P(), P()]
     if factors:
         arguments += [factors, layout.array((size,), jnp.int32)]
         specs += [WEIGHT_SPEC, P()]
-    function = _per_device(layout, forward, tuple(specs), (SPLIT, P()))
+    function = _per_device(layout, forward, tuple(specs), (SHARDED_SPEC, P()))
     return _lower(function, tuple(arguments), (1, 2), state, _tpu_compiler_options(layout))
 
 
 def _logits(layout: Layout, head: Head, hidden: jax.Array) -> jax.Array:
-    project = _per_device(layout, lambda h, x: h(layout.backend, x), (WEIGHT_SPEC, P()), SPLIT)
+    project = _per_device(
+        layout, lambda h, x: h(layout.backend, x), (WEIGHT_SPEC, P()), SHARDED_SPEC
+    )
     return jnp.asarray(project(head, hidden))
 
 
@@ -211,7 +213,7 @@ def lower_copy_page(layout: Layout, _: int) -> jax.stages.Lowered:
         return jax.tree.map(copy, kv_cache)
 
     kv_cache = layout.abstract_kv_cache
-    function = _per_device(layout, copy_page, (SPLIT, P()), SPLIT)
+    function = _per_device(layout, copy_page, (SHARDED_SPEC, P()), SHARDED_SPEC)
     return _lower(function, (kv_cache, layout.array((2,), jnp.int32)), (0,), kv_cache)
 
 
@@ -227,7 +229,11 @@ def lower_insert(layout: Layout, pages: int) -> jax.stages.Lowered:
         return jax.tree.map(write, kv_cache, prefix), last.at[slot].set(token[0])
 
     state = layout.abstract_kv_cache, abstract_sampler(layout).last
-    prefix = jax.tree.map(lambda a: layout.array((pages, *a.shape[1:]), a.dtype, SPLIT), state[0])
+    prefix = jax.tree.map(
+        lambda a: layout.array((pages, *a.shape[1:]), a.dtype, SHARDED_SPEC), state[0]
+    )
     arguments = (*state, prefix, layout.array((1,), jnp.int32), layout.array((), jnp.int32))
-    function = _per_device(layout, insert, (SPLIT, P(), SPLIT, P(), P()), (SPLIT, P()))
+    function = _per_device(
+        layout, insert, (SHARDED_SPEC, P(), SHARDED_SPEC, P(), P()), (SHARDED_SPEC, P())
+    )
     return _lower(function, arguments, (0, 1), state)

@@ -14,14 +14,14 @@ from cachetools import LRUCache, cached
 
 from jetllama.errors import Param, RequestError
 from jetllama.grammar.constraint import Constraint, allows
-from jetllama.grammar.lark import Rules, complaint, new_matcher
+from jetllama.grammar.lark import Rules, error_message, new_matcher
 from jetllama.grammar.schema_rules import schema_rule
 from jetllama.grammar.schemas import SchemaError
 from jetllama.grammar.spec import GrammarSpec, ToolSchema
 from jetllama.grammar.syntax import ARGUMENT_SYNTAXES, ONE_LINE_JSON, Json
 from jetllama.tokenization.tokenizer import Tokenizer, any_of
 
-_LONGEST_COMPLAINT = 300  # Characters of llguidance's own message.
+_MAX_ERROR_CHARS = 300  # Characters of llguidance's own message.
 _MAY_NAME_A_CONTROL = re.compile(r"\\[xuUafv]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 # A compiled grammar's memory cannot be asked for, but it grows with the time that compiling took.
 _KEPT_GRAMMARS = 256
@@ -64,7 +64,9 @@ class Vocabulary:
         """
         if self._tokenizer is not None:
             encode = self._encode
-            lead = "\n" if self._tokenizer.adds_space else ""  # It takes the space, and is cut off.
+            lead = (
+                "\n" if self._tokenizer.adds_prefix_space else ""
+            )  # It takes the space, and is cut off.
             ids = encode(lead + data.decode())[len(encode(lead)) :]
             if b"".join(map(self.tokens.__getitem__, ids)) == data:
                 return ids
@@ -99,7 +101,7 @@ class _GrammarConstraint:
             self.mask = matcher.compute_bitmask()
         if matcher.is_error():
             raise RequestError(
-                f"the schema or regex cannot be followed further: {complaint(matcher)}"
+                f"the schema or regex cannot be followed further: {error_message(matcher)}"
             )
         return matcher.is_stopped()
 
@@ -160,13 +162,13 @@ class Compiler:
         except RequestError:
             raise
         except ValueError as error:
-            raise spec.error(f"is invalid: {str(error)[:_LONGEST_COMPLAINT]}") from error
+            raise spec.error(f"is invalid: {str(error)[:_MAX_ERROR_CHARS]}") from error
         mask = matcher.compute_bitmask()  # The first is the slow one, and shows up some faults.
         if not matcher.is_error():
             return Grammar(matcher, mask)
         if spec.loosened() != spec:
             return self.compile(spec.loosened())
-        raise spec.error(f"is invalid or too complex: {complaint(matcher)}")
+        raise spec.error(f"is invalid or too complex: {error_message(matcher)}")
 
     def _lark(self, spec: GrammarSpec) -> str:
         rules = Rules()

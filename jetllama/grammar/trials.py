@@ -25,7 +25,7 @@ from jetllama.grammar.spec import GrammarSpec
 from jetllama.grammar.trial_worker import READY, STARTED, SURVIVED, TRIAL_BYTES, TRIAL_SECONDS
 from jetllama.tokenization.tokenizer import Tokenizer
 from jetllama.util.children import start_child
-from jetllama.util.fair_threads import FairThreads
+from jetllama.util.fair_threads import FairThreadPool
 
 # The work to follow a run of optional parts grows with its square. If the run comes in mid-answer,
 # no trial meets it, and the engine's own thread would.
@@ -102,7 +102,7 @@ class GrammarTrials:
         self._tokenizer = tokenizer
         self._lock = threading.Lock()
         self._worker: _Worker | None = None
-        self._threads = FairThreads(_TRIALS_AT_ONCE)
+        self._threads = FairThreadPool(_TRIALS_AT_ONCE)
         # By a digest of the tenant and the grammar. Only the event loop's thread touches them.
         self._passed: LRUCache[bytes, bool] = LRUCache(_RESULTS_KEPT)
         self._failed: TTLCache[bytes, bool] = TTLCache(_RESULTS_KEPT, _FAILURE_SECONDS)

@@ -17,7 +17,7 @@ NO_EXPERT = -1
 PackedMatrix: TypeAlias = Any  # A pytree that only the backend which packed it understands.
 
 
-class LowRank(struct.PyTreeNode):
+class LoraWeights(struct.PyTreeNode):
     """The LoRA A and B matrices of every loaded adapter, for one matmul of fused projections.
 
     A lower rank is padded with zeros, and so is a projection that an adapter leaves alone.
@@ -57,7 +57,7 @@ class Backend(ABC):
     def pack(self, weight: Matrix) -> PackedMatrix:
         """Turns a host matrix [out, in] into what `matmul` takes."""
 
-    def pack_table(self, weight: Matrix, tied: bool) -> PackedMatrix:
+    def pack_embedding(self, weight: Matrix, tied: bool) -> PackedMatrix:
         """Packs an embedding table for `lookup`, and for `matmul` too if `tied` to the head."""
         return self.pack(weight)
 
@@ -78,7 +78,7 @@ class Backend(ABC):
 
     @abstractmethod
     def add_low_rank(
-        self, y: jax.Array, x: jax.Array, factors: LowRank, lora_slots: jax.Array
+        self, y: jax.Array, x: jax.Array, factors: LoraWeights, lora_slots: jax.Array
     ) -> jax.Array:
         """Applies the adapter in lora_slots[t] to row t of x [T, in], and adds that to y [T, out].
 

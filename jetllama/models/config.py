@@ -53,7 +53,7 @@ class Family:
     # Whether its activations pass 65,504, the largest float16.
     overflows_float16: bool = field(default=False, repr=False)
     # Whether its attention keys are large and differ by so little that bfloat16 merges them.
-    too_fine_for_bfloat16: bool = field(default=False, repr=False)
+    loses_precision_in_bfloat16: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ class ModelConfig:
     def parameters(self) -> int:
         return sum(math.prod(self.shape(name)) for name in self.tensors)
 
-    def share_used(self, tensor: Tensor, tokens: int = 1) -> float:
+    def usage_probability(self, tensor: Tensor, tokens: int = 1) -> float:
         """The chance that any of `tokens` tokens uses a tensor, if routing is uniform."""
         if self.experts is None or Axis.EXPERT_MLP not in tensor.axes:
             return 1.0

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jetllama.kernels.backend import Backend, LowRank, PackedMatrix
+from jetllama.kernels.backend import Backend, LoraWeights, PackedMatrix
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.models.mesh import MESH_AXIS, sum_over_devices
 
@@ -59,7 +59,7 @@ class Linear(struct.PyTreeNode):
     # Row-parallel: each device has a partial sum, and the bias is added after the all-reduce.
     has_split_inputs: bool = struct.field(pytree_node=False, default=False)
     # Set for one step by `lora.with_adapters`: the LoRA factors, and each token's LoRA slot.
-    adapters: tuple[LowRank, jax.Array] | None = None
+    adapters: tuple[LoraWeights, jax.Array] | None = None
 
     def __call__(self, ops: Backend, x: jax.Array, precise: bool = False) -> jax.Array:
         if isinstance(self.weight, SegmentedMatrix):

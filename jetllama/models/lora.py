@@ -10,13 +10,13 @@ from typing import Any
 
 import jax
 
-from jetllama.kernels.backend import LowRank
+from jetllama.kernels.backend import LoraWeights
 from jetllama.models.config import ModelConfig
 from jetllama.models.decoder import Decoder
 from jetllama.models.layers import Linear
 from jetllama.models.tensors import Axis, Tensor
 
-LoraBank = tuple[LowRank, ...]  # The loaded adapters, with an entry for each adaptable matmul.
+LoraBank = tuple[LoraWeights, ...]  # The loaded adapters, with an entry for each adaptable matmul.
 
 
 def _is_linear(node: Any) -> bool:
@@ -36,7 +36,7 @@ def _adaptable_by_position(config: ModelConfig) -> dict[int, tuple[Tensor, ...]]
     }
 
 
-def adaptable(config: ModelConfig) -> list[tuple[Tensor, ...]]:
+def adaptable_matmuls(config: ModelConfig) -> list[tuple[Tensor, ...]]:
     """The projections of each matmul that an adapter may change."""
     return list(_adaptable_by_position(config).values())
 

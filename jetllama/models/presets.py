@@ -4,7 +4,7 @@ import re
 from functools import partial
 from typing import Any
 
-from jetllama.errors import ConfigError
+from jetllama.errors import ConfigError, flag
 from jetllama.models.config import ModelConfig
 from jetllama.models.families import FAMILIES
 from jetllama.models.families.llama import LLAMA
@@ -86,7 +86,9 @@ def _matching_presets(model: str | None, size: str | None) -> dict[str, ModelCon
     """The presets that match. A size with no model is taken as a size of Llama."""
     family = model and re.sub(r"^llama[-_ ]?", "llama-", model.strip().lower())
     if family and family not in PRESETS:
-        raise ConfigError(f"--model={model} is not a preset; use one of {', '.join(PRESETS)}")
+        raise ConfigError(
+            f"{flag('model', model)} is not a preset; use one of {', '.join(PRESETS)}"
+        )
     known = {
         (name, label): config
         for name, sizes in PRESETS.items()
@@ -98,14 +100,18 @@ def _matching_presets(model: str | None, size: str | None) -> dict[str, ModelCon
     }
     if not found:
         sizes = ", ".join(dict.fromkeys(label for _, label in known))
-        raise ConfigError(f"--size={size} is not a size of {family or 'Llama'}; use one of {sizes}")
+        raise ConfigError(
+            f"{flag('size', size)} is not a size of {family or 'Llama'}; use one of {sizes}"
+        )
     return found
 
 
 def find_preset(model: str | None, size: str | None) -> ModelConfig:
     found = _matching_presets(model, size)
     if len(found) > 1:
-        raise ConfigError(f"give --model and --size to choose one of: {', '.join(found)}")
+        raise ConfigError(
+            f"give {flag('model')} and {flag('size')} to choose one of: {', '.join(found)}"
+        )
     return next(iter(found.values()))
 
 
@@ -121,5 +127,6 @@ def check_preset(config: ModelConfig, model: str | None, size: str | None) -> No
     if (model or size) and signature(config) not in map(signature, found.values()):
         raise ConfigError(
             f"the checkpoint ({config.layers} layers, width {config.embed}, vocabulary "
-            f"{config.vocab}) is not {' or '.join(found)}; correct --model and --size, or drop them"
+            f"{config.vocab}) is not {' or '.join(found)}; correct {flag('model')} and "
+            f"{flag('size')}, or drop them"
         )

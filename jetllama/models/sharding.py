@@ -6,7 +6,7 @@ one axis, which costs two all-reduces a layer. Every other axis is replicated.
 
 from dataclasses import dataclass
 
-from jetllama.errors import ConfigError
+from jetllama.errors import ConfigError, flag
 from jetllama.models.config import ModelConfig
 from jetllama.models.tensors import Axis, Tensor
 from jetllama.quantization.schemes import Scheme
@@ -72,7 +72,7 @@ def choose_partition(
     counts = device_counts(config, available, scheme)
     if requested is not None and requested not in counts:
         raise ConfigError(
-            f"--tensor_parallel={requested} cannot work with {config.heads} heads, "
+            f"{flag('tensor_parallel', requested)} cannot work with {config.heads} heads, "
             f"{config.kv_heads} KV heads and {available} device(s); "
             f"use one of {', '.join(map(str, counts))}"
         )

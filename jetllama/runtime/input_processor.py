@@ -12,7 +12,7 @@ from jetllama.api.request import Request
 from jetllama.chat.answer_format import grammar_and_format
 from jetllama.chat.conversation import Conversation
 from jetllama.chat.templates import RenderedChat, render_and_encode
-from jetllama.errors import Param, PromptTooLongError, RequestError
+from jetllama.errors import Param, PromptTooLongError, RequestError, flag
 from jetllama.grammar.spec import GrammarSpec
 from jetllama.tokenization.tokenizer import Tokenizer
 from jetllama.util.arrays import ceil_div
@@ -77,11 +77,11 @@ class RequestLimits(NamedTuple):
     def too_long(self, size: str, tokens: int) -> PromptTooLongError:
         """The refusal of a prompt, whose `size` is in words."""
         if self.context < self.length:
-            remedy = "shorten it, or raise --context_length"
+            remedy = f"shorten it, or raise {flag('context_length')}"
         elif self.length < self.model_length:
-            remedy = f"shorten it, or raise --max_cache_length, up to {self.model_length}"
+            remedy = f"shorten it, or raise {flag('max_cache_length')}, up to {self.model_length}"
         else:
-            remedy = "shorten it, since --max_cache_length is at the model's own limit"
+            remedy = f"shorten it, since {flag('max_cache_length')} is at the model's own limit"
         return PromptTooLongError.of(size, tokens=tokens, limit=self.context, remedy=remedy)
 
 
@@ -120,7 +120,7 @@ class InputProcessor:
 
     def encode(self, text: str, add_bos: bool = True, *, may_be_cut: bool = False) -> list[int]:
         self._check_text(text, may_be_cut)
-        return self.tokenizer.encode(text) if add_bos else self.tokenizer.encode_marked(text)
+        return self.tokenizer.encode(text) if add_bos else self.tokenizer.encode_with_specials(text)
 
     def encode_chat(self, conversation: Conversation) -> list[int]:
         return self._render(conversation, may_be_cut=False).ids

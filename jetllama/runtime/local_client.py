@@ -9,7 +9,7 @@ from functools import partial
 
 from jetllama.api.outputs import Delta, Output, Sink
 from jetllama.api.request import Request
-from jetllama.engine.devices import claim_jax
+from jetllama.engine.devices import refuse_forked_process
 from jetllama.engine.layout import Layout
 from jetllama.errors import JetllamaError, UnavailableError
 from jetllama.grammar.compiler import Grammars
@@ -67,7 +67,7 @@ class LocalClient:
         self.grammars.compiler()
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> Future[None]:
-        claim_jax()  # In a fork, the threads below are gone.
+        refuse_forked_process()  # In a fork, the threads below are gone.
         self._arriving.update(requests)
         enqueue = partial(self._enqueue, requests, sink)
         if any(request.grammar for request in requests):
@@ -79,7 +79,7 @@ class LocalClient:
 
         Closing the generator cancels those that have not ended.
         """
-        claim_jax()
+        refuse_forked_process()
         outputs: queue.SimpleQueue[tuple[Request, Output]] = queue.SimpleQueue()
         try:
             self._arriving.update(answers.requests)

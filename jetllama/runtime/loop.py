@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax
 
 from jetllama.api.request import Request
-from jetllama.engine.devices import claim_jax
+from jetllama.engine.devices import refuse_forked_process
 from jetllama.engine.operations import State
 from jetllama.engine.runner import Runner, warm_up
 from jetllama.errors import (
@@ -89,7 +89,7 @@ class EngineLoop:
 
     def warm_up(self) -> None:
         """Compiles every program now."""
-        claim_jax()
+        refuse_forked_process()
         warm_up([(each, *program) for each in self._runners for program in each.step_programs()])
 
     @property

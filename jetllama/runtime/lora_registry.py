@@ -7,7 +7,7 @@ from typing import Self
 
 from jetllama.api.config import EngineConfig
 from jetllama.checkpoint_convert.readers.peft import PeftAdapter
-from jetllama.errors import ConfigError, Param, UnknownModelError
+from jetllama.errors import ConfigError, Param, UnknownModelError, flag
 from jetllama.models.config import ModelConfig
 from jetllama.runtime.client import AdapterInfo
 from jetllama.step import Adapter
@@ -41,7 +41,10 @@ class LoraRegistry:
     def load(self, name: str, path: str) -> None:
         config = self._config
         if not config.lora_slots:
-            raise ConfigError("adapters are off; start with --lora, --lora_dir or --max_loras")
+            raise ConfigError(
+                f"adapters are off; start with {flag('lora')}, {flag('lora_dir')} or "
+                f"{flag('max_loras')}"
+            )
         if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
             raise ConfigError(
                 f"an adapter's name takes 1 to {MAX_NAME_LENGTH} printable characters"

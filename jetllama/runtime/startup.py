@@ -10,7 +10,7 @@ from jetllama.engine import devices
 from jetllama.engine.distributed import cluster
 from jetllama.engine.layout import Layout
 from jetllama.engine.loading.model_loader import ModelLoader
-from jetllama.errors import ConfigError
+from jetllama.errors import ConfigError, flag
 from jetllama.runtime.draft_model import DraftModel
 from jetllama.runtime.local_client import LocalClient
 from jetllama.runtime.loop import EngineLoop
@@ -30,7 +30,7 @@ def _layouts(loader: ModelLoader) -> list[Layout]:
     replicas = loader.config.data_parallel
     each = loader.config.tensor_parallel
     if replicas > 1:
-        devices.offer_cpu_devices(replicas * (each or 1))
+        devices.request_cpu_devices(replicas * (each or 1))
     found = devices.find_devices()
     layouts = [loader.layout(group) for group in devices.replica_devices(found, replicas, each)]
     if advice := devices.idle_devices_advice(len(found), replicas, layouts[0].partition.devices):
@@ -48,7 +48,7 @@ def start_engine(
     loader = ModelLoader.open(config)
     tokenizer = loader.tokenizer()  # First, since a bad one is found faster than weights are read.
     if clustered and config.draft_checkpoint_path:
-        raise ConfigError("--draft_checkpoint_path cannot be used on several hosts")
+        raise ConfigError(f"{flag('draft_checkpoint_path')} cannot be used on several hosts")
     if clustered:
         adapters = _adapters(loader)
         return LocalClient(

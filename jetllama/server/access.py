@@ -69,4 +69,4 @@ class AccessPolicy:
         return is_same_origin or origin in self.origins or "*" in self.origins
 
 
-THIS_MACHINE = AccessPolicy()
+LOCAL_ONLY = AccessPolicy()

@@ -16,7 +16,7 @@ from jetllama.errors import (
     UnavailableError,
 )
 from jetllama.server.streams import Stream
-from jetllama.server.tenants import NOBODY, Tenant
+from jetllama.server.tenants import UNAUTHENTICATED, Tenant
 
 logger = logging.getLogger("jetllama.requests")
 ID_HEADER = "x-request-id"
@@ -41,7 +41,7 @@ class Call:
 
     id: str
     started_at: float = field(default_factory=time.monotonic)
-    tenant: Tenant = NOBODY  # It is nobody's until its key has been checked.
+    tenant: Tenant = UNAUTHENTICATED  # It is nobody's until its key has been checked.
     stream: Stream | None = None  # Set once the engine has accepted the call's requests.
     error: JetllamaError | None = None
     client_left: bool = False

@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from jetllama.api.request import Request
 from jetllama.runtime.answers import Progress
 from jetllama.runtime.client import EngineClient, Stats
-from jetllama.server.tenants import NOBODY, Permission, Tenant
+from jetllama.server.tenants import UNAUTHENTICATED, Permission, Tenant
 
 CallCounts = collections.Counter[tuple[str, str, str]]  # By tenant, route and outcome.
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
@@ -77,7 +77,7 @@ class _NamedCollector(Collector):
     """
 
     def __init__(self, model: str, calls: CallCounts, stats: Stats, viewer: Tenant) -> None:
-        self._model = "" if viewer == NOBODY else model
+        self._model = "" if viewer == UNAUTHENTICATED else model
         self._calls = calls
         self._stats = stats
         self._viewer = viewer

@@ -75,7 +75,7 @@ def _serve_with_frontend(settings: Settings, clustered: bool) -> int:
         logger.error("The frontend process was ended by %s", signal.Signals(-status).name)
         return 1
     if status == 0 and isinstance(runner := client.loops[0].runner, cluster.Leader):
-        runner.dismiss()
+        runner.stop_followers()
     return status
 
 

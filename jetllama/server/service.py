@@ -28,9 +28,9 @@ from jetllama.server.calls import Call
 from jetllama.server.metrics import Metrics
 from jetllama.server.served_loras import ServedLoras
 from jetllama.server.streams import Pacer, Stream
-from jetllama.server.tenants import NOBODY, Tenants
+from jetllama.server.tenants import UNAUTHENTICATED, Tenants
 from jetllama.tokenization.tokenizer import Tokenizer
-from jetllama.util.fair_threads import FairThreads
+from jetllama.util.fair_threads import FairThreadPool
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -70,9 +70,9 @@ class Service:
         self.tenants = tenants or Tenants()
         self.connections = math.inf  # The most connections that the HTTP port takes.
         self._open_calls: Counter[str] = Counter()  # Open HTTP calls, by tenant.
-        self._preparing_threads = FairThreads(limits.PREPARING_THREADS)
+        self._preparing_threads = FairThreadPool(limits.PREPARING_THREADS)
         # Only one, since each piece of large work takes much memory and a share of the GIL.
-        self._large_work_thread = FairThreads(1)
+        self._large_work_thread = FairThreadPool(1)
         if client.input_processor.tokenizer.chat_template is not None:
             _log_tool_format(client.input_processor.tokenizer)
 
@@ -91,7 +91,7 @@ class Service:
             raise OverloadedError("this key has too many requests open; try again shortly")
 
     def count_closed_call(self, call: Call) -> None:
-        if call.tenant != NOBODY:
+        if call.tenant != UNAUTHENTICATED:
             self._open_calls[call.tenant.name] -= 1
 
     async def in_thread(self, tenant: str, size: int, work: Callable[[], T]) -> T:

@@ -29,8 +29,8 @@ class Tenant(NamedTuple):
             )
 
 
-ANYONE = Tenant("", frozenset(Permission))  # Every client of a server that has no key.
-NOBODY = Tenant("")  # A caller that has shown no valid key.
+ANONYMOUS = Tenant("", frozenset(Permission))  # Every client of a server that has no key.
+UNAUTHENTICATED = Tenant("")  # A caller that has shown no valid key.
 NamedKey = tuple[str, Tenant]
 
 
@@ -88,7 +88,7 @@ def read_keys_file(location: str) -> list[NamedKey]:
 
 
 class Tenants:
-    """A server's API keys. With none, everyone is `ANYONE`. A sole key has every permission."""
+    """A server's API keys. With none, everyone is `ANONYMOUS`. A sole key has every permission."""
 
     def __init__(self, keys: Iterable[NamedKey] = ()) -> None:
         self._by_digest: dict[bytes, Tenant] = {}
@@ -106,14 +106,14 @@ class Tenants:
 
     def find(self, key: str) -> Tenant:
         if not self._by_digest:
-            return ANYONE
-        tenant = self._by_digest.get(_digest(key), NOBODY)
-        if tenant != NOBODY and len(self) == 1:
+            return ANONYMOUS
+        tenant = self._by_digest.get(_digest(key), UNAUTHENTICATED)
+        if tenant != UNAUTHENTICATED and len(self) == 1:
             return tenant._replace(permissions=frozenset(Permission))
         return tenant
 
     def authenticate(self, key: str) -> Tenant:
-        if (tenant := self.find(key)) != NOBODY:
+        if (tenant := self.find(key)) != UNAUTHENTICATED:
             return tenant
         raise AuthenticationError(
             "the API key is missing or wrong; send `Authorization: Bearer KEY`"

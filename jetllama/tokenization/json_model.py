@@ -74,7 +74,7 @@ class JsonTokenizer(Tokenizer):
         self.specials = {entry.content: token for token, entry in added.items() if entry.special}
         self.added = {entry.content: token for token, entry in added.items() if not entry.special}
         self.byte_tokens = frozenset(byte_tokens)
-        self.adds_space = bool(steps.get("Strip", {}).get("start")) or (
+        self.adds_prefix_space = bool(steps.get("Strip", {}).get("start")) or (
             "Metaspace" in steps and steps["Metaspace"].get("prepend_scheme") != "never"
         )
         # The file has no setting for BOS, so encode a prompt and see whether one is added.
@@ -105,7 +105,7 @@ class JsonTokenizer(Tokenizer):
     def encode_plain(self, text: str) -> list[int]:
         return list(self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
-    def encode_marked(self, text: str) -> list[int]:
+    def encode_with_specials(self, text: str) -> list[int]:
         return list(self._with_specials.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def encode_after_special(self, text: str) -> list[int]:
@@ -122,7 +122,7 @@ class JsonTokenizer(Tokenizer):
                 ids += self.encode_after_special(text) if before else self.encode_plain(text)
                 ids += [self.specials[name] for name in after]
             else:
-                ids += self.encode_marked("".join([*before, text, *after]))[len(before) :]
+                ids += self.encode_with_specials("".join([*before, text, *after]))[len(before) :]
         return ids
 
     def save_file(self, folder: Path) -> None:

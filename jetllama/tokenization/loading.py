@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from jetllama.errors import ConfigError, first_line
+from jetllama.errors import ConfigError, first_line, flag
 from jetllama.tokenization.jinja import compile_template
 from jetllama.tokenization.json_model import JsonTokenizer
 from jetllama.tokenization.merges_model import read_merges_tokenizer
@@ -54,7 +54,8 @@ def read_tokenizer(path: Path, folders: list[Folder]) -> Tokenizer:
         raise
     except Exception as error:  # `tokenizers` raises nothing narrower.
         raise ConfigError(
-            f"{path} is not a tokenizer.json, vocab.json, SentencePiece or tiktoken file: {first_line(error)}"
+            f"{path} is not a tokenizer.json, vocab.json, SentencePiece or tiktoken file: "
+            f"{first_line(error)}"
         ) from error
 
 
@@ -78,7 +79,7 @@ def locate_tokenizer(checkpoint: Folder | None, path: str | None) -> tuple[Path,
             return found, folders
     raise ConfigError(
         f"there is no tokenizer.json, tokenizer.model or vocab.json in {folders[0].location}; "
-        "give --tokenizer_path"
+        f"give {flag('tokenizer_path')}"
     )
 
 
@@ -99,7 +100,7 @@ def _apply_settings(settings: TokenizerSettings, tokenizer: Tokenizer) -> None:
         for name in settings.special_names():
             tokenizer.make_special(name)
         if isinstance(spaced := settings.values.get("add_prefix_space"), bool):
-            tokenizer.adds_space = spaced
+            tokenizer.adds_prefix_space = spaced
         if isinstance(legacy := settings.values.get("legacy"), bool):
             tokenizer.adds_space_after_special = legacy
 
@@ -171,7 +172,7 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
         for name, token in {**tokenizer.added, **tokenizer.specials}.items()
     }
     if isinstance(tokenizer, SentencePieceTokenizer):
-        settings["add_prefix_space"] = tokenizer.adds_space
+        settings["add_prefix_space"] = tokenizer.adds_prefix_space
         settings["legacy"] = tokenizer.adds_space_after_special
     for name, content in (
         ("tokenizer_config.json", {**settings, "add_bos_token": tokenizer.adds_bos}),

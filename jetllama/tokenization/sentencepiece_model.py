@@ -21,7 +21,7 @@ class SentencePieceTokenizer(ModelFileTokenizer):
         self.other_tokens = {"unk_token": model.id_to_piece(model.unk_id())}
         self.byte_tokens = frozenset(filter(model.is_byte, ids))
         self._file_adds_space = self.pieces[model.encode("a")[0]].startswith(b" ")
-        self.adds_space = self._file_adds_space
+        self.adds_prefix_space = self._file_adds_space
         if model.bos_id() >= 0:
             self.bos_token = model.id_to_piece(model.bos_id())
         if model.eos_id() >= 0:
@@ -55,7 +55,7 @@ class SentencePieceTokenizer(ModelFileTokenizer):
             self.add_token(name, token, special=True)
 
     def encode_base(self, text: str, at_start: bool) -> list[int]:
-        spaced = self.adds_space and (at_start or self.adds_space_after_special)
+        spaced = self.adds_prefix_space and (at_start or self.adds_space_after_special)
         if not text or spaced == self._file_adds_space:
             ids = self._model.encode(text)
         elif spaced:

@@ -20,7 +20,7 @@ class TextStream:
         if shown:
             names = {token: name.encode() for name, token in shown.items()}
             self._piece = lambda token: names.get(token) or tokenizer.piece(token)
-        self._drop_space = fresh and tokenizer.adds_space
+        self._drop_space = fresh and tokenizer.adds_prefix_space
         self._partial = b""
 
     def push(self, token: int) -> str:

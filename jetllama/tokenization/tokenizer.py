@@ -42,7 +42,7 @@ class Tokenizer(ABC):
     eos_token = ""
     other_tokens: Mapping[str, str] = {}  # Names by role, such as `pad_token`, for the template.
     adds_bos = True  # Whether a prompt starts with BOS.
-    adds_space = False  # Whether encoding adds a prefix space, which decoding removes.
+    adds_prefix_space = False  # Whether encoding adds a prefix space, which decoding removes.
     stop_ids: frozenset[int] = frozenset()
     generation_config: Mapping[str, Any] = {}  # The checkpoint's generation_config.json.
     chat_template: str | None = None
@@ -52,7 +52,7 @@ class Tokenizer(ABC):
     def encode_plain(self, text: str) -> list[int]:
         """Encodes text with no BOS, taking the names of special tokens as ordinary text."""
 
-    def encode_marked(self, text: str) -> list[int]:
+    def encode_with_specials(self, text: str) -> list[int]:
         """Encodes text with no BOS, turning the names of special tokens into those tokens."""
         return self.encode_parts(self.special_pattern.split(text))
 
@@ -69,7 +69,7 @@ class Tokenizer(ABC):
 
     def encode_continuing(self, text: str) -> list[int]:
         """Encodes plain text that continues other text, and so gets no prefix space."""
-        if not self.adds_space:
+        if not self.adds_prefix_space:
             return self.encode_plain(text)
         # Encode after a line break, which takes the prefix space, and drop the line break.
         return self.encode_plain(f"\n{text}")[len(self.encode_plain("\n")) :]
@@ -80,7 +80,7 @@ class Tokenizer(ABC):
 
     def encode(self, text: str) -> list[int]:
         """Encodes a raw prompt: special tokens by name, and a BOS if the model uses one."""
-        return self.with_bos(self.encode_marked(text))
+        return self.with_bos(self.encode_with_specials(text))
 
     def with_bos(self, ids: Sequence[int]) -> list[int]:
         """Puts a BOS in front, if the model uses one and the ids do not start with it."""
@@ -101,9 +101,9 @@ class Tokenizer(ABC):
         names = self._special_names if specials else {}
         pieces = (names[token].encode() if token in names else self.piece(token) for token in ids)
         text = b"".join(pieces).decode(errors="replace")
-        return text.removeprefix(" ") if self.adds_space else text
+        return text.removeprefix(" ") if self.adds_prefix_space else text
 
-    def label(self, token: int) -> str:
+    def display_text(self, token: int) -> str:
         """A readable string for a token, unique in the vocabulary. A special token has its name."""
         piece = self.piece(token)
         if not piece:

@@ -9,7 +9,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-class FairThreads:
+class FairThreadPool:
     """Each tenant submits at most one task per thread. Its other tasks wait in its own queue."""
 
     def __init__(self, count: int) -> None:

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from jetllama.errors import ConfigError, first_line
+from jetllama.errors import ConfigError, first_line, flag
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _LFS_POINTER = b"version https://git-lfs"
@@ -144,7 +144,8 @@ class HubFolder(Folder):
             )
         if isinstance(error, errors.RevisionNotFoundError):
             return (
-                f"{self.location} has no branch, tag or commit {self._revision!r}; check --revision"
+                f"{self.location} has no branch, tag or commit {self._revision!r}; "
+                f"check {flag('revision')}"
             )
         cause = error.__cause__ or error
         if reason := getattr(cause, "server_message", None):
@@ -220,5 +221,7 @@ def open_folder(location: str | os.PathLike[str], revision: str | None = None) -
     else:
         raise ConfigError(f"{location!r} does not exist; give a folder, a gs:// path or a Hub id")
     if revision:
-        raise ConfigError(f"--revision is for models on the Hub, and {location} is a folder")
+        raise ConfigError(
+            f"{flag('revision')} is for models on the Hub, and {location} is a folder"
+        )
     return folder

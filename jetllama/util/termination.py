@@ -49,7 +49,7 @@ def _watch_wakeup_pipe(reading_end: int) -> None:
             _actions[-1]()
 
 
-def take_over() -> None:
+def install_sigterm_handler() -> None:
     """Makes SIGTERM a quiet exit. Call it on the main thread, before other threads start."""
     if _actions:
         return
@@ -66,7 +66,7 @@ def take_over() -> None:
 
 def on_sigterm(action: Callable[[], None]) -> None:
     """Replaces the quiet exit. The action may be called on any thread."""
-    take_over()
+    install_sigterm_handler()
     _actions.append(action)
 
 

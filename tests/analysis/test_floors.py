@@ -11,7 +11,7 @@ from jetllama import EngineConfig
 from jetllama.analysis.chips import CHIPS, find_topology
 from jetllama.analysis.floors import all_reduce_seconds, links_used, step_floors
 from jetllama.analysis.plan import plan
-from jetllama.engine.layout import SPLIT, Layout
+from jetllama.engine.layout import SHARDED_SPEC, Layout
 from jetllama.models.presets import find_preset
 
 pytestmark = pytest.mark.skipif(not find_spec("libtpu"), reason="needs jax[tpu]")
@@ -62,7 +62,7 @@ def test_an_all_reduce_pays_for_its_bytes_and_its_hops():
 @pytest.mark.parametrize("topology", ["v5e-8", "v5e-16", "v5p-16"])
 def test_the_links_that_are_charged_are_those_that_the_compiler_uses(topology):
     layout, _ = llama_8b_int8(topology)
-    parts = layout.array((256, layout.partition.devices, 4096), jnp.bfloat16, SPLIT)
+    parts = layout.array((256, layout.partition.devices, 4096), jnp.bfloat16, SHARDED_SPEC)
     replicated = layout.array((), jnp.bfloat16).sharding
     program = jax.jit(lambda x: x.sum(1), out_shardings=replicated).lower(parts).compile()
     assert re.findall(r"colors:(\d) phases", program.as_text()) == [str(links_used(layout))]

@@ -21,7 +21,7 @@ from jetllama.analysis.compiled import inspect
 from jetllama.analysis.plan import compile_and_inspect, plan
 from jetllama.engine import programs
 from jetllama.engine.layout import Layout
-from jetllama.engine.loading.memory import fits_whole
+from jetllama.engine.loading.memory import fits_full_batch
 from jetllama.kernels.batch import Batch
 from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.models.presets import find_preset
@@ -143,7 +143,9 @@ def test_405b_compiles_for_a_slice_of_several_hosts_that_it_fits():
     chip, devices = find_topology("v5p-16")
     cut = two_layers("llama-3.1", "405b", "v5p-16", 128, True)
     whole = replace(cut, partition=replace(cut.partition, config=find_preset("llama-3.1", "405b")))
-    assert len({device.process_index for device in devices}) == 2 and fits_whole(whole, chip.memory)
+    assert len({device.process_index for device in devices}) == 2 and fits_full_batch(
+        whole, chip.memory
+    )
     assert_clean(compile_and_inspect(cut, programs.lower_forward, 128))
 
 

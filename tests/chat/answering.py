@@ -48,7 +48,7 @@ def read_tokens(request, tokenizer, tokens):
 
 def is_allowed(request, tokenizer, text):
     constraint = new_constraint(request, tokenizer)
-    tokens = tokenizer.encode_marked(text)
+    tokens = tokenizer.encode_with_specials(text)
     for count, token in enumerate(tokens, 1):
         if not allows(constraint.mask, token):
             return False

@@ -81,7 +81,10 @@ def check(template, tools, written, calls, cuts):
         [written],
         written,
         [written[start:end] for start, end in pairwise(places)],
-        map(OutputProcessor(request, 0, tokenizer).decoder.push, tokenizer.encode_marked(written)),
+        map(
+            OutputProcessor(request, 0, tokenizer).decoder.push,
+            tokenizer.encode_with_specials(written),
+        ),
     ):
         answer = read(request, pieces)
         made = [call["function"] for call in answer.tool_calls]
@@ -130,7 +133,7 @@ def test_whatever_the_grammar_allows_reads_as_valid_calls(form):
     processor = processor_for(TEMPLATE_OF[form])
     tools = [function("f", schema)]
     request = chat_request(processor, [QUESTION], tools=tools, tool_choice="required")
-    encode = processor.tokenizer.encode_marked
+    encode = processor.tokenizer.encode_with_specials
     endings = [encode(text) for text in ("</think>", "\n</parameter>\n", "\\", *"\"']})", "</s>")]
     chance = np.random.default_rng(0)
     for _ in range(40):
@@ -209,6 +212,6 @@ def test_the_most_tools_that_a_request_may_have_can_be_called(smol, form):
     tools = [tool(f"tool_{number}", "", **{f"key_{number}": {}}) for number in range(MAX_TOOLS)]
     constraint = new_constraint(chat_request(processor, [QUESTION], tools=tools), tokenizer)
     written = TOOL_FORMATS[form].write([{"name": "tool_300", "arguments": {"key_300": [1]}}])
-    for token in tokenizer.encode_marked("</think>" * (form == "deepseek_r1") + written):
+    for token in tokenizer.encode_with_specials("</think>" * (form == "deepseek_r1") + written):
         assert allows(constraint.mask, token)
         constraint.advance(token)

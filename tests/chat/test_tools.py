@@ -194,7 +194,9 @@ def test_however_an_answer_is_split_its_parts_add_up(
 
     at_any_places()
     check(read(request, written))
-    check(read_tokens(request, processor.tokenizer, processor.tokenizer.encode_marked(written)))
+    check(
+        read_tokens(request, processor.tokenizer, processor.tokenizer.encode_with_specials(written))
+    )
 
 
 ADD_ONLY = {"type": "function", "function": {"name": "add"}}
@@ -247,7 +249,9 @@ def test_stop_strings_apply_only_to_the_text(
 ):
     processor = processor_for(QWEN3)
     request = request_for(processor, SamplingParams(stop=[". ", "\n"]))
-    whole = read_tokens(request, processor.tokenizer, processor.tokenizer.encode_marked(written))
+    whole = read_tokens(
+        request, processor.tokenizer, processor.tokenizer.encode_with_specials(written)
+    )
     assert (whole.reasoning_content, whole.text, whole.stop_reason) == (
         reasoning,
         text,

@@ -102,7 +102,7 @@ def test_mixed_types_run_shard_and_convert(model, tmp_path):
 @pytest.mark.slow
 def test_the_tpu_kernels_generate_the_same_tokens(model, monkeypatch):
     # Inside a `shard_map` the mesh cannot be made to name a chip, so Pallas is told of one here.
-    monkeypatch.setattr(blockwise_matmul, "_as_on_a_chip", nullcontext)
+    monkeypatch.setattr(blockwise_matmul, "_trace_as_tpu", nullcontext)
     chip = tpu_info.get_tpu_info_for_chip(tpu_info.ChipVersion.TPU_V4, 1)
     monkeypatch.setitem(tpu_info.registry, "cpu", lambda: chip)
     path, reference = model

@@ -7,12 +7,12 @@ import pytest
 
 from jetllama import ConfigError, EngineConfig
 from jetllama.cli import chat, jetstream_pytorch, serve
-from jetllama.cli.arguments import gather
+from jetllama.cli.arguments import parse_arguments
 from jetllama.util.options import fill
 
 
 def parse(*arguments, command=serve):
-    given = jetstream_pytorch.apply(gather(command.GROUPS, arguments, takes_model=True))
+    given = jetstream_pytorch.apply(parse_arguments(command.GROUPS, arguments, takes_model=True))
     return [fill(group, given) for group in command.GROUPS]
 
 

@@ -42,7 +42,7 @@ def test_the_last_bucket_is_the_step_limit_in_whole_tiles():
 
 
 def test_a_layout_that_only_prefills_leaves_out_the_small_buckets():
-    layout = replace(layout_for(TpuBackend, 384), fewest_tokens=64)
+    layout = replace(layout_for(TpuBackend, 384), min_token_bucket=64)
     assert layout.token_buckets == [64, 128, 192, 256, 320, 384]
 
 

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import example, given, settings
 
 from jetllama.engine.sampling.sampler import SamplerState, sample
-from jetllama.kernels.backend import LowRank
+from jetllama.kernels.backend import LoraWeights
 from jetllama.kernels.cpu import library, packing
 from jetllama.kernels.cpu.backend import NO_SOFTCAP, NO_WINDOW, CpuBackend
 from jetllama.kernels.portable.backend import PortableBackend
@@ -134,7 +134,7 @@ def harness_cases():
         a, b = (random.standard_normal(shape).astype("bfloat16") for shape in shapes)
         lora_slots = random.integers(-1, 3, rows, np.int32)
         sizes = [Kernel.LOW_RANK, rows, columns, sum(widths), 3, len(widths), rank, *widths]
-        expected = PORTABLE.add_low_rank(y, x, LowRank(a, b, widths), lora_slots)
+        expected = PORTABLE.add_low_rank(y, x, LoraWeights(a, b, widths), lora_slots)
         found.append((sizes, [x, y, a, b, lora_slots], expected, 1e-5))
     return found
 

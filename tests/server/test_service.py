@@ -5,14 +5,14 @@ import asyncio
 from jetllama.runtime.input_processor import Query
 from jetllama.server.metrics import Metrics
 from jetllama.server.service import Service
-from jetllama.server.tenants import ANYONE
+from jetllama.server.tenants import ANONYMOUS
 from tests import checkpoints as ck
 from tests.processes import eventually
 
 
 def test_a_reader_that_has_read_nothing_holds_no_pages_and_loses_no_tokens(endless):
     async def read_late(service):
-        metric = service.metrics.seen_by(ANYONE).get_sample_value
+        metric = service.metrics.seen_by(ANONYMOUS).get_sample_value
         requests = await service.requests_for(
             Query(prompts=[[0, 5]], params=ck.greedy(100)), size=0
         )

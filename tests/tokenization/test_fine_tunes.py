@@ -119,8 +119,8 @@ def test_stretched_rope_allows_its_stretched_length(tiny):
 def test_no_two_tokens_share_a_label(request, fixture):
     tokenizer = request.getfixturevalue(fixture)
     ids = range(len(tokenizer.pieces) + 2)
-    assert len(set(map(tokenizer.label, ids))) == len(ids)
-    assert tokenizer.label(tokenizer.encode_plain("\n")[-1]) == "\n"
+    assert len(set(map(tokenizer.display_text, ids))) == len(ids)
+    assert tokenizer.display_text(tokenizer.encode_plain("\n")[-1]) == "\n"
 
 
 def test_an_echo_has_true_offsets_and_detokenize_keeps_special_tokens(llama2):

@@ -18,8 +18,8 @@ from jetllama.analysis import floors
 from jetllama.analysis.chips import CHIPS, Chip, find_topology
 from jetllama.api.config import EngineConfig
 from jetllama.engine import programs
-from jetllama.engine.layout import SPLIT, Layout, bucket_for, with_even_shares
-from jetllama.engine.loading.memory import fits_whole
+from jetllama.engine.layout import SHARDED_SPEC, Layout, bucket_for, with_default_length
+from jetllama.engine.loading.memory import fits_full_batch
 from jetllama.engine.sampling.truncation import TOP_K_PASSES
 from jetllama.errors import ConfigError
 from jetllama.kernels.batch import Batch
@@ -49,12 +49,12 @@ def attention_operands(layout: Layout, batch: Batch) -> dict[str, dict[int, list
     attend = jax.shard_map(
         layout.backend.attend,
         mesh=layout.mesh,
-        in_specs=(SPLIT, P(), SPLIT, P()),
-        out_specs=SPLIT,
+        in_specs=(SHARDED_SPEC, P(), SHARDED_SPEC, P()),
+        out_specs=SHARDED_SPEC,
         check_vma=False,
     )
     heads = model.heads + 2 * layout.partition.kv_heads
-    qkv = layout.array((batch.size, heads, model.head_dim), layout.backend.dtype, SPLIT)
+    qkv = layout.array((batch.size, heads, model.head_dim), layout.backend.dtype, SHARDED_SPEC)
     rotation = layout.array((batch.size, model.head_dim), jnp.float32)
     run_kernels(attend, (qkv, rotation, layout.abstract_kv_cache[0], batch), record)
     return found
@@ -85,8 +85,8 @@ class Step:
         chip, devices = find_topology(topology)
         if chip not in HERTZ:
             raise ConfigError(f"--topology={topology} cannot be counted; use a v5e or v6e slice")
-        layout = Layout.of(with_even_shares(config, model), model, stored_scheme, devices)
-        if not fits_whole(layout, chip.memory):
+        layout = Layout.of(with_default_length(config, model), model, stored_scheme, devices)
+        if not fits_full_batch(layout, chip.memory):
             raise ConfigError(f"this does not fit on {topology}; `jetllama plan` says what would")
         return cls(topology, chip, layout, Workload.of(layout, context, prompt), dump_folder)
 

@@ -158,7 +158,7 @@ def check_kernel(case: KernelCase, backend: Backend, chip: Chip | None) -> Kerne
         except Exception as error:  # Compilers and devices raise all kinds.
             row.failure = _describe(error, with_bounds_checks=not served)
             return row
-    is_portable = type(backend) is Backend
+    is_portable = isinstance(backend, PortableBackend)
     row.portable_seconds = row.seconds if is_portable else _portable_seconds(case)
     return row
 

@@ -15,9 +15,9 @@ from jetllama.checkpoint_convert.readers.tensor_files import (
     index_by_label,
     list_tensors,
 )
-from jetllama.errors import ConfigError
+from jetllama.errors import ConfigError, flag
 from jetllama.models.config import ModelConfig
-from jetllama.models.lora import adaptable
+from jetllama.models.lora import adaptable_matmuls
 from jetllama.models.tensors import Tensor
 from jetllama.step import Adapter, Factors
 from jetllama.util.files import Folder
@@ -154,7 +154,7 @@ class PeftAdapter:
         self, model: ModelConfig, max_rank: int | None
     ) -> dict[Tensor, tuple[str, FileTensor, FileTensor]]:
         """For each adapted tensor: the module's name in the file, and its two factors."""
-        tensors = [tensor for projections in adaptable(model) for tensor in projections]
+        tensors = [tensor for projections in adaptable_matmuls(model) for tensor in projections]
         labels = {tensor.label for tensor in tensors}
         pairs: dict[str, dict[str, FileTensor]] = {}
         for label, stored in self._stored(model).items():
@@ -198,7 +198,7 @@ class PeftAdapter:
             largest = max([self.settings.r, *self.settings.rank_pattern.values()])
             raise ConfigError(
                 f"its {module} has rank {rank}, and the limit is {max_rank}; start with "
-                f"--max_lora_rank={largest}"
+                f"{flag('max_lora_rank', largest)}"
             )
         return module, pair["A"], pair["B"]
 

@@ -233,7 +233,7 @@ class Leader(_HostRunner):
         self._send(encode_step(calls))
         return super().launch(state, calls)
 
-    def dismiss(self) -> None:
+    def stop_followers(self) -> None:
         self._send(_STOP)
 
 

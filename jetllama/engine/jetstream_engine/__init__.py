@@ -21,13 +21,13 @@ from jetllama.engine.jetstream_engine.importing import import_jetstream
 from jetllama.engine.jetstream_engine.lora_handles import LoraHandles
 from jetllama.engine.jetstream_engine.prefill import CachedPrefix, Prefiller, Prefix, copy_to_slot
 from jetllama.engine.jetstream_engine.tokenizer import BOS_IF_NEEDED, VERBATIM, JetStreamTokenizer
-from jetllama.engine.layout import SPLIT, bucket_for, buckets
+from jetllama.engine.layout import SHARDED_SPEC, bucket_for, buckets
 from jetllama.engine.loading import memory
 from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.engine.loading.prefix_queues import Role
 from jetllama.engine.operations import ONLY_SIZE, State
 from jetllama.engine.runner import Runner, warm_up
-from jetllama.errors import ConfigError, RequestError
+from jetllama.errors import ConfigError, RequestError, flag
 from jetllama.models.decoder import Decoder
 from jetllama.scheduler.lora_slots import LoraSlots
 from jetllama.step import NO_TOKEN, Adapter, Row, SamplingOptions, Span, Step, fed_from
@@ -133,8 +133,8 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         config.refuse_replicas("here; create an engine for each group of devices")
         if config.lora or config.lora_dir:
             raise ConfigError(
-                "JetStream names the adapters here; give it `lora_input_adapters_path`, in place of "
-                "--lora and --lora_dir"
+                "JetStream names the adapters here; give it `lora_input_adapters_path`, in place "
+                f"of {flag('lora')} and {flag('lora_dir')}"
             )
         if config.max_loras:
             config = replace(config, max_loras=config.batch_size)
@@ -198,7 +198,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
 
     def get_prefix_destination_sharding(self) -> Any:
         """Shards prefixes like the KV cache, so that each device queues only its own heads."""
-        return jax.sharding.NamedSharding(self.mesh, SPLIT)
+        return jax.sharding.NamedSharding(self.mesh, SHARDED_SPEC)
 
     def get_tokenizer(self) -> Any:
         return import_jetstream("engine.tokenizer_pb2").TokenizerParameters()
@@ -330,8 +330,8 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
         state = decode_state.device
         if adapter is not None and not self.runner.layout.lora_slots:
             self.runner = Runner(self._lora_layout, self.runner.model, self.runner.profiler)
-        if self.runner.layout.lora_slots and not state.adapters:
-            state.adapters = self.runner.new_bank()
+        if self.runner.layout.lora_slots and not state.lora_bank:
+            state.lora_bank = self.runner.new_bank()
         step = Step()
         lora_slot = decode_state.lora_slots.hold(adapter, step.preparations)
         if step.preparations:

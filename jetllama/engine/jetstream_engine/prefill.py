@@ -95,7 +95,7 @@ class Prefiller:
             length=length,
             step_tokens=tokens,
             sample_rows=1,
-            fewest_tokens=min(64, tokens),
+            min_token_bucket=min(64, tokens),
             lora_slots=int(self.takes_adapters),
         )
 
@@ -164,7 +164,7 @@ class Prefiller:
         state = runner.new_state_with(self._bank)
         if adapter is not None and adapter is not self._loaded_adapter:
             runner.run(state, Step(preparations=[LoadAdapter(0, adapter)]))
-            self._bank = state.adapters
+            self._bank = state.lora_bank
             self._loaded_adapter = adapter
         if cached_prefix:
             copy_to_slot(runner, state, cached_prefix.cache["kv_cache"], slot=0, token=0)

@@ -35,7 +35,11 @@ class JetStreamTokenizer(_Base):  # type: ignore[misc]
     def encode(self, s: str, **options: Any) -> tuple[HostArray, int]:
         """Padded ids and their count. Nothing is cut: the Engine refuses what is too long."""
         tokenizer = self._tokenizer
-        ids = tokenizer.encode(s) if options.get("is_bos", True) else tokenizer.encode_marked(s)
+        ids = (
+            tokenizer.encode(s)
+            if options.get("is_bos", True)
+            else tokenizer.encode_with_specials(s)
+        )
         ids = ids or [BOS_IF_NEEDED, VERBATIM]  # An empty prompt; JetStream divides by the count.
         size = bucket_for(buckets(16, 1 << 24), len(ids))
         return np.pad(np.array(ids, np.int32), (0, size - len(ids))), len(ids)

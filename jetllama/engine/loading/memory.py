@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from jetllama.api.config import EngineConfig
-from jetllama.engine.layout import Layout, with_even_shares
-from jetllama.errors import ConfigError
+from jetllama.engine.layout import Layout, with_default_length
+from jetllama.errors import ConfigError, flag
 from jetllama.quantization.schemes import INT4_BLOCKWISE
 
 Planner = Callable[[EngineConfig], Layout]
@@ -47,7 +47,7 @@ def pages_that_fit(layout: Layout, memory: int) -> int:
     return max(0, free_bytes // (layout.cache_bytes // layout.pages))
 
 
-def fits_whole(layout: Layout, memory: int) -> bool:
+def fits_full_batch(layout: Layout, memory: int) -> bool:
     return pages_that_fit(layout, memory) >= layout.sequences * layout.table_width
 
 
@@ -56,20 +56,18 @@ def largest_batch(config: EngineConfig, plan: Planner, memory: int) -> int:
     single = plan(replace(config, batch_size=1))
     sizes = range(1, pages_that_fit(single, memory) // single.table_width + 1)
     return bisect_right(
-        sizes, False, key=lambda n: not fits_whole(plan(replace(config, batch_size=n)), memory)
+        sizes, False, key=lambda n: not fits_full_batch(plan(replace(config, batch_size=n)), memory)
     )
 
 
 def _as_flags(changes: ConfigChanges) -> str:
-    return " ".join(
-        f"--{name}" if value is True else f"--{name}={value}" for name, value in changes.items()
-    )
+    return " ".join(flag(name, value) for name, value in changes.items())
 
 
 def _narrower_dtype(config: EngineConfig, plan: Planner, memory: int) -> Iterator[ConfigChanges]:
     """Suggests bfloat16, if float32 is all that keeps the batch from fitting."""
     is_float32 = plan(config).backend.dtype.name == "float32"
-    if is_float32 and fits_whole(plan(replace(config, dtype="bfloat16")), memory):
+    if is_float32 and fits_full_batch(plan(replace(config, dtype="bfloat16")), memory):
         yield {"dtype": "bfloat16"}
 
 
@@ -96,7 +94,7 @@ def _shorter_sequences(config: EngineConfig, plan: Planner, memory: int) -> Iter
         return {"max_cache_length": length}
 
     def too_long(length: int) -> bool:
-        return not fits_whole(plan(replace(config, **shortened(length))), memory)
+        return not fits_full_batch(plan(replace(config, **shortened(length))), memory)
 
     lengths = range(layout.page_size, layout.length + 1, layout.page_size)
     if fitting := bisect_right(lengths, False, key=too_long):
@@ -125,7 +123,7 @@ def _cut_to_fit(config: EngineConfig, plan: Planner, memory: int) -> Layout:
     lengths = range(shortest, longest.length + 1, longest.page_size)
     if fitting := bisect_right(lengths, False, key=too_long):
         return plan(single_sequence(lengths[fitting - 1]))
-    shared = with_even_shares(replace(config, cache_tokens=None), longest.model)
+    shared = with_default_length(replace(config, cache_tokens=None), longest.model)
     return fit(shared, plan, memory, whole=False)  # This refuses, and says what would fit.
 
 
@@ -138,11 +136,13 @@ def fit(config: EngineConfig, plan: Planner, memory: int | None, whole: bool) ->
     layout = plan(config)
     if config.max_cache_length is None:
         if whole:
-            return fit(with_even_shares(config, layout.model), plan, memory, whole=True)
+            return fit(with_default_length(config, layout.model), plan, memory, whole=True)
         if memory is not None and pages_that_fit(layout, memory) < layout.table_width:
             return _cut_to_fit(config, plan, memory)
-    if whole and not layout.whole_cache:
-        raise ConfigError("JetStream's orchestrator needs the whole cache; drop --cache_tokens")
+    if whole and not layout.has_full_cache:
+        raise ConfigError(
+            f"JetStream's orchestrator needs the whole cache; drop {flag('cache_tokens')}"
+        )
     if memory is None:
         return layout
     pages = min(layout.pages, pages_that_fit(layout, memory))

@@ -22,7 +22,7 @@ from jetllama.engine.loading.draft import check_same_vocabulary, draft_config
 from jetllama.engine.loading.prefix_queues import Role
 from jetllama.engine.profiler import Profiler
 from jetllama.engine.runner import Runner
-from jetllama.errors import ConfigError
+from jetllama.errors import ConfigError, flag
 from jetllama.models.presets import check_preset, find_preset
 from jetllama.quantization.schemes import Formats
 from jetllama.tokenization.loading import has_tokenizer, load_tokenizer, read_template
@@ -39,7 +39,7 @@ def _base_of(adapter: PeftAdapter) -> Checkpoint:
         raise ConfigError(
             f"{adapter.folder.location} is an adapter for {settings.base_model_name_or_path:.100}, "
             f"which cannot be opened ({error}); give the base as the checkpoint, and the adapter "
-            "with --lora"
+            f"with {flag('lora')}"
         ) from error
 
 
@@ -97,7 +97,7 @@ class ModelLoader:
         if foreign or not added.issuperset(range(vocab, len(tokenizer.pieces))):
             raise ConfigError(
                 f"the tokenizer has {len(tokenizer.pieces)} tokens but the model has {vocab}; "
-                "set --tokenizer_path to the one that came with the model"
+                f"set {flag('tokenizer_path')} to the one that came with the model"
             )
         return tokenizer
 
@@ -155,7 +155,7 @@ class ModelLoader:
         if room is None:
             logger.warning(
                 "The device does not report its memory, so the cache is not fitted to it; if it "
-                "runs out, lower --batch_size or --cache_tokens"
+                f"runs out, lower {flag('batch_size')} or {flag('cache_tokens')}"
             )
         layout = memory.fit(self.config, plan, room, whole=role is not None)
         self.checkpoint.open_weights()  # Only now, so that a refusal costs no download.
@@ -172,7 +172,7 @@ class ModelLoader:
         if self.config.max_cache_length is None and layout.length < layout.model.max_length:
             logger.warning(
                 "Sequences are cut to %d tokens, from the model's %d, by the size of the cache; "
-                "--max_cache_length sets their length",
+                f"{flag('max_cache_length')} sets their length",
                 layout.length,
                 layout.model.max_length,
             )

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jetllama.kernels.backend import Backend, LowRank, check_window_and_softcap
+from jetllama.kernels.backend import Backend, LoraWeights, check_window_and_softcap
 from jetllama.kernels.batch import PAGE_BITS, Batch, Pages
 from jetllama.kernels.cpu import packing
 from jetllama.quantization.array import Matrix
@@ -75,7 +75,7 @@ class CpuBackend(Backend):
         )
 
     def add_low_rank(
-        self, y: jax.Array, x: jax.Array, factors: LowRank, lora_slots: jax.Array
+        self, y: jax.Array, x: jax.Array, factors: LoraWeights, lora_slots: jax.Array
     ) -> jax.Array:
         call = jax.ffi.ffi_call("jetllama_low_rank", _floats(*y.shape), input_output_aliases={0: 0})
         return call(

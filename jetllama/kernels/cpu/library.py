@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import jax
 
-from jetllama.errors import ConfigError, first_line
+from jetllama.errors import ConfigError, first_line, flag
 from jetllama.kernels.cpu import limits
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def load() -> str | None:
         logger.warning(
             "The native CPU kernels are unavailable: %s. The portable backend will run instead, "
             "and decodes bfloat16 and quantized weights 20 or more times slower; "
-            "--dtype=float32 without quantization avoids most of that.",
+            f"{flag('dtype', 'float32')} without quantization avoids most of that.",
             first_line(error),
         )
         return None

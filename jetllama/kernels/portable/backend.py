@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jetllama.kernels.backend import Backend, LowRank, PackedMatrix, check_window_and_softcap
+from jetllama.kernels.backend import Backend, LoraWeights, PackedMatrix, check_window_and_softcap
 from jetllama.kernels.batch import PAGE_BITS, Batch, Pages
 from jetllama.kernels.portable import attention, operations
 from jetllama.quantization.array import Matrix
@@ -40,7 +40,7 @@ class PortableBackend(Backend):
         return operations.grouped_matmul(x, weights, experts, operations.precision_for(self.dtype))
 
     def add_low_rank(
-        self, y: jax.Array, x: jax.Array, factors: LowRank, lora_slots: jax.Array
+        self, y: jax.Array, x: jax.Array, factors: LoraWeights, lora_slots: jax.Array
     ) -> jax.Array:
         return operations.add_low_rank(
             y, x, factors, lora_slots, operations.precision_for(self.dtype)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jetllama.kernels.backend import LowRank
+from jetllama.kernels.backend import LoraWeights
 from jetllama.quantization.array import Matrix, QuantizedArray
 
 
@@ -61,7 +61,7 @@ def grouped_matmul(
 def add_low_rank(
     y: jax.Array,
     x: jax.Array,
-    factors: LowRank,
+    factors: LoraWeights,
     lora_slots: jax.Array,
     precision: jax.lax.Precision | None,
 ) -> jax.Array:

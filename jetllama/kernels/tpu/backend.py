@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jetllama.kernels.backend import Backend, LowRank, PackedMatrix, check_window_and_softcap
+from jetllama.kernels.backend import Backend, LoraWeights, PackedMatrix, check_window_and_softcap
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.portable import operations
 from jetllama.kernels.tpu import attention, blockwise_matmul, grouped_matmul
@@ -50,7 +50,7 @@ class TpuBackend(Backend):
         blockwise = isinstance(weight, QuantizedArray) and weight.blockwise
         return blockwise_matmul.pack(weight) if blockwise else weight
 
-    def pack_table(self, weight: Matrix, tied: bool) -> PackedMatrix:
+    def pack_embedding(self, weight: Matrix, tied: bool) -> PackedMatrix:
         if tied and isinstance(weight, QuantizedArray) and weight.blockwise:
             return _TiedTable(weight, blockwise_matmul.pack(weight))
         return weight
@@ -84,7 +84,7 @@ class TpuBackend(Backend):
         )
 
     def add_low_rank(
-        self, y: jax.Array, x: jax.Array, factors: LowRank, lora_slots: jax.Array
+        self, y: jax.Array, x: jax.Array, factors: LoraWeights, lora_slots: jax.Array
     ) -> jax.Array:
         return operations.add_low_rank(
             y, x, factors, lora_slots, operations.precision_for(self.dtype)

@@ -277,7 +277,7 @@ def multiply_tile(
         out[...] = scratch.acc[...].astype(out.dtype)
 
 
-def _as_on_a_chip() -> AbstractContextManager[None]:
+def _trace_as_tpu() -> AbstractContextManager[None]:
     """Traces as for a TPU v4, for the interpreter: `emit_pipeline` refuses to trace for a CPU."""
     chip = jax.sharding.AbstractDevice("TPU v4", num_cores=1, platform="tpu")
     mesh = jax.sharding.get_abstract_mesh().update(abstract_device=chip)
@@ -318,7 +318,7 @@ def _kernel(
         dimension_semantics=(pltpu.PARALLEL, pltpu.PARALLEL, pltpu.ARBITRARY),
         trace_scopes=False,
     )
-    with _as_on_a_chip() if interpreted else nullcontext():
+    with _trace_as_tpu() if interpreted else nullcontext():
         pipeline(x, weight, out)
 
 

@@ -140,5 +140,5 @@ GPT_NEOX = Family(
     NeoXSettings,
     prefix_aliases=(("lm_head.", "embed_out."),),
     ignored_labels=r".*\.attention\.(masked_)?bias",  # The causal mask.
-    too_fine_for_bfloat16=True,
+    loses_precision_in_bfloat16=True,
 )

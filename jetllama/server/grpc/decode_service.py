@@ -144,7 +144,7 @@ class GrpcApi:
         return data
 
     async def _write(self, response: Any, context: Any) -> None:
-        seconds = limits.READ_PATIENCE * self._client_timeout
+        seconds = limits.READ_TIMEOUT_FACTOR * self._client_timeout
         try:
             async with asyncio.timeout(seconds):
                 await context.write(response)

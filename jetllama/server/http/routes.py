@@ -18,7 +18,7 @@ from starlette.requests import ClientDisconnect
 
 from jetllama import errors
 from jetllama.chat.conversation import Conversation
-from jetllama.server.access import THIS_MACHINE, AccessPolicy
+from jetllama.server.access import LOCAL_ONLY, AccessPolicy
 from jetllama.server.calls import ID_HEADER
 from jetllama.server.dialects.anthropic.bodies import CountBody
 from jetllama.server.dialects.anthropic.messages import AnthropicMessages
@@ -294,7 +294,7 @@ def build_app(
     only_that_model: bool,
     *,
     defaults: Mapping[str, Any] | None = None,
-    access: AccessPolicy = THIS_MACHINE,
+    access: AccessPolicy = LOCAL_ONLY,
 ) -> fastapi.FastAPI:
     """The ASGI application. With `only_that_model`, a request that names another is a 404.
 

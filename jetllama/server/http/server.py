@@ -68,7 +68,7 @@ class HttpServer:
         self._max_connections = connections
         self._timeouts = {
             Waiting.FOR_REQUEST: client_timeout,
-            Waiting.FOR_READER: limits.READ_PATIENCE * client_timeout,
+            Waiting.FOR_READER: limits.READ_TIMEOUT_FACTOR * client_timeout,
             Waiting.FOR_REUSE: _KEEP_ALIVE_SECONDS + 1,  # uvicorn closes most of these first.
         }
         self._open: set[HttpConnection] = set()

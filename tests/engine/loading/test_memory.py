@@ -20,7 +20,7 @@ PLAN = ModelLoader.open(BIG).planner(jax.devices("cpu")[:1])
 
 def test_the_scheduler_gets_a_capped_kv_cache_and_jetstream_a_refusal():
     layout = memory.fit(BIG, PLAN, 32 << 30, whole=False)
-    assert not layout.whole_cache and 0.79 * 32 < layout.total_bytes / 2**30 <= 0.8 * 32
+    assert not layout.has_full_cache and 0.79 * 32 < layout.total_bytes / 2**30 <= 0.8 * 32
     with pytest.raises(ConfigError, match="--batch_size=40;"):
         memory.fit(BIG, PLAN, 32 << 30, whole=True)
 
@@ -31,7 +31,7 @@ def test_every_remedy_works(gib):
     for remedy in remedies:
         changed = parse_flags(chat.GROUPS, remedy.split())[0]
         changes = {k: v for k, v in vars(changed).items() if f"--{k}" in remedy}
-        assert memory.fits_whole(PLAN(replace(BIG, **changes)), gib << 30), remedy
+        assert memory.fits_full_batch(PLAN(replace(BIG, **changes)), gib << 30), remedy
     assert remedies
 
 
@@ -83,8 +83,10 @@ def test_advice_to_shorten_sequences_shortens_the_prompt_limit_too(gib):
     length = shorter.max_cache_length
     assert shorter.context_length == (length if length < 1024 else None)
     advised = replace(config, max_cache_length=length, context_length=min(length, 1024))
-    assert memory.fits_whole(PLAN(advised), gib << 30)
-    assert not memory.fits_whole(PLAN(replace(advised, max_cache_length=length + 16)), gib << 30)
+    assert memory.fits_full_batch(PLAN(advised), gib << 30)
+    assert not memory.fits_full_batch(
+        PLAN(replace(advised, max_cache_length=length + 16)), gib << 30
+    )
 
 
 def default_layout(size, gib, *, whole=False, **flags):

@@ -30,13 +30,13 @@ def planner(role):
 def test_the_plan_counts_a_full_queue_and_every_remedy_allows_for_it():
     layout = planner(Role.GENERATE)(BIG)
     assert layout.prefix_bytes == (128 // 3 + 2) * layout.cache_bytes // 128
-    assert memory.fit(BIG, planner(Role.INTERLEAVED), DEVICE_MEMORY, whole=True).whole_cache
+    assert memory.fit(BIG, planner(Role.INTERLEAVED), DEVICE_MEMORY, whole=True).has_full_cache
     with pytest.raises(ConfigError, match=r"44 prompts queued by JetStream 2\.75 GiB"):
         memory.fit(BIG, planner(Role.GENERATE), DEVICE_MEMORY, whole=True)
     smaller, _, shorter = memory.remedies(BIG, planner(Role.GENERATE), DEVICE_MEMORY)
     for remedy in (smaller, shorter):
         name, value = remedy.removeprefix("--").split("=")
-        assert memory.fits_whole(
+        assert memory.fits_full_batch(
             planner(Role.GENERATE)(replace(BIG, **{name: int(value)})), DEVICE_MEMORY
         )
 

@@ -47,7 +47,7 @@ class ScriptedService(Service):
         if request.grammar and request.grammar.tools and self.answers:
             text = self.answers.pop(0)
             constraint = self.client.grammars.compile(request.grammar).new_constraint()
-            for token in tokenizer.encode_marked(text):
+            for token in tokenizer.encode_with_specials(text):
                 assert allows(constraint.mask, token), text
                 constraint.advance(token)
         exactly = regex_to_lark(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text))

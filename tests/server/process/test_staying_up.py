@@ -21,7 +21,7 @@ from jetllama.server.http.routes import build_app
 from jetllama.server.metrics import Metrics
 from jetllama.server.service import Service
 from jetllama.tokenization.tokenizer import ByteTokenizer
-from jetllama.util.fair_threads import FairThreads
+from jetllama.util.fair_threads import FairThreadPool
 from tests import checkpoints as ck
 from tests.processes import assert_refused, eventually, jetllama, serving
 
@@ -65,7 +65,7 @@ def test_a_tenants_work_waits_behind_one_of_anothers_and_no_more():
     order = []
 
     async def main():
-        threads = FairThreads(1)
+        threads = FairThreadPool(1)
         await asyncio.gather(
             *(threads.run(name, lambda name=name: order.append(name)) for name in "aaaab")
         )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jetllama.checkpoint_convert.readers.gguf.header import Header
-from jetllama.errors import ConfigError
+from jetllama.errors import ConfigError, flag
 
 Json = dict[str, Any]
 _KEYS = {  # GGUF's keys without the architecture's prefix, and config.json's for each.
@@ -114,7 +114,9 @@ def to_hf_config(header: Header) -> tuple[Architecture, Json]:
     name = str(header.metadata.get("general.architecture"))
     metadata = {key.removeprefix(f"{name}."): value for key, value in header.metadata.items()}
     if header.metadata.get("general.type") == "adapter":
-        raise ConfigError("this GGUF file is an adapter; --lora takes adapters as PEFT saves them")
+        raise ConfigError(
+            f"this GGUF file is an adapter; {flag('lora')} takes adapters as PEFT saves them"
+        )
     if name not in ARCHITECTURES or metadata.get("expert_count"):
         experts = " with experts" if name in ARCHITECTURES else ""
         raise ConfigError(

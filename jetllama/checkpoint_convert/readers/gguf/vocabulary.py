@@ -13,14 +13,13 @@ from sentencepiece import sentencepiece_model_pb2
 from tokenizers import pre_tokenizers
 
 from jetllama.checkpoint_convert.checkpoint import parsing
-from jetllama.errors import ConfigError
+from jetllama.errors import ConfigError, flag
 from jetllama.tokenization.tiktoken_model import LLAMA_3_SPLIT
 from jetllama.util.files import Folder
 
 Json = dict[str, Any]
 _PREFIX = "tokenizer.ggml."
 _FILES = {"gpt2": "tokenizer.json", "llama": "tokenizer.model"}  # By GGUF's name for the kind.
-_ADVICE = "give the original model's as --tokenizer_path"
 _STOP_NAMES = {  # llama.cpp stops at these, whatever the file says.
     *("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<｜end▁of▁sentence｜>"),
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>"),
@@ -135,7 +134,8 @@ class TokenizerFolder(Folder):
             kind = str(self._fields.get("model"))
             if kind not in _FILES:
                 raise ConfigError(
-                    f"this GGUF file's tokenizer, {kind:.60}, cannot be read; {_ADVICE}"
+                    f"this GGUF file's tokenizer, {kind:.60}, cannot be read; give the original "
+                    f"model's as {flag('tokenizer_path')}"
                 )
             if name == _FILES[kind]:
                 with parsing("this GGUF file's tokenizer"):
@@ -152,7 +152,8 @@ class TokenizerFolder(Folder):
         name = str(self._fields.get("pre"))
         if name not in _PRE_TOKENIZERS:
             raise ConfigError(
-                f"this GGUF file's pre-tokenizer, {name:.60}, is not known; {_ADVICE}"
+                f"this GGUF file's pre-tokenizer, {name:.60}, is not known; give the original "
+                f"model's as {flag('tokenizer_path')}"
             )
         pre = _PRE_TOKENIZERS[name]
         ids = {token: number for number, token in enumerate(self._tokens)}

@@ -152,7 +152,7 @@ class OpenAIChat(OpenAIDialect):
 
     def _scored(self, token: int, logprob: float) -> Json:
         return {
-            "token": self.tokenizer.label(token),
+            "token": self.tokenizer.display_text(token),
             "logprob": finite(logprob),
             "bytes": list(self.tokenizer.piece(token)) or None,
         }

@@ -113,7 +113,7 @@ class OpenAICompletions(OpenAIDialect):
         if echoes:
             scores[0] = tops[0] = None  # Nothing comes before the first token.
         return {
-            "tokens": [self.tokenizer.label(entry.token) for entry in entries],
+            "tokens": [self.tokenizer.display_text(entry.token) for entry in entries],
             "token_logprobs": scores,
             "top_logprobs": tops,
             "text_offset": self._text_offsets(answer, text, entries, echoes),
@@ -122,7 +122,9 @@ class OpenAICompletions(OpenAIDialect):
     def _top(self, entry: Logprob) -> Json:
         """The likeliest tokens, and the chosen one even if it is not among them."""
         scores = {**entry.top, entry.token: entry.logprob}
-        return {self.tokenizer.label(token): finite(score) for token, score in scores.items()}
+        return {
+            self.tokenizer.display_text(token): finite(score) for token, score in scores.items()
+        }
 
     def _text_offsets(
         self, answer: int, text: str, entries: Sequence[Logprob], echoes: bool
@@ -135,10 +137,10 @@ class OpenAICompletions(OpenAIDialect):
             offsets.append(at)
             piece = tokenizer.piece(entry.token)
             # Encoding may put a space before the prompt, and after each special token in it.
-            if echoes and tokenizer.adds_space and not text.startswith(" ", at):
+            if echoes and tokenizer.adds_prefix_space and not text.startswith(" ", at):
                 piece = piece.removeprefix(b" ")
             if echoes and not piece:  # A special token takes room if it was typed in the prompt.
-                name = tokenizer.label(entry.token)
+                name = tokenizer.display_text(entry.token)
                 if text.startswith(name, at):
                     at += len(name)
             at += _characters_begun(piece)

@@ -100,7 +100,7 @@ class OpenAIDialect(HttpDialect):
             str(token): {
                 "logprob": finite(logprob),
                 "rank": ranks.get(token),
-                "decoded_token": self.tokenizer.label(token),
+                "decoded_token": self.tokenizer.display_text(token),
             }
             for token, logprob in {entry.token: entry.logprob, **entry.top}.items()
         }
