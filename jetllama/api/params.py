@@ -29,7 +29,7 @@ _Bias = Annotated[float, Field(ge=-100, le=100)]
 _NONE_MEANS_DEFAULT = {"logit_bias": {}, "stop": (), "stop_token_ids": (), "ignore_eos": False}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     max_tokens: int | None = option(16, "None, or too many, runs to the longest sequence.", 0)
     temperature: float = option(1.0, "0 is greedy.", 0, 1000)

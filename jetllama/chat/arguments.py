@@ -2,11 +2,10 @@
 
 import json
 from abc import ABC, abstractmethod
-from functools import cached_property
 
 import regex
 
-from jetllama.grammar.schemas import Schema, type_of
+from jetllama.grammar.schemas import PropertyTypes, type_of
 from jetllama.grammar.syntax import END_PARAMETER, PLAIN_KEYWORD
 
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
@@ -24,9 +23,8 @@ def _escaped(text: str) -> str:
 class ArgumentReader(ABC):
     has_ended = False
 
-    def __init__(self, schema: str) -> None:
-        """`schema` is the JSON schema of the tool's parameters, serialized."""
-        self._schema = schema
+    def __init__(self, property_types: PropertyTypes) -> None:
+        self._property_types = property_types
 
     def read(self, text: str) -> tuple[str, str]:
         """Returns the next part of the arguments' JSON, and unread text to pass in again."""
@@ -119,10 +117,6 @@ class TagReader(ArgumentReader):
     _before_name = "{"
     _types: frozenset[str] | None = None  # The types allowed for the value being read.
 
-    @cached_property
-    def _tool(self) -> Schema:
-        return Schema(json.loads(self._schema), strict=False)
-
     def _next(self, text: str, offset: int) -> tuple[str, int] | None:
         if self._types is None:
             return self._tag(text, offset)
@@ -143,7 +137,7 @@ class TagReader(ArgumentReader):
         if tag["name"] is None:
             self.has_ended = True
             return "{}" if before == "{" else "}", tag.end()
-        self._types = self._tool.types_of_property(tag["name"])
+        self._types = self._property_types.of(tag["name"])
         quote = '"' if self._types == {"string"} else ""
         return f"{before}{_quoted(tag['name'])}: {quote}", tag.end()
 

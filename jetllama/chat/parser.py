@@ -4,7 +4,7 @@ The grammar has seen to it that calls are well formed, so this only finds their 
 """
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import regex
@@ -12,7 +12,7 @@ import regex
 from jetllama.api.request import AnswerFormat, ReasoningState
 from jetllama.chat.arguments import ARGUMENT_READERS, ArgumentReader
 from jetllama.chat.tool_formats import TOOL_FORMATS, ToolFormat
-from jetllama.grammar.spec import ToolSchema
+from jetllama.grammar.schemas import PropertyTypes
 from jetllama.tokenization.markers import END_THINK, THINK
 
 ToolCallDelta = dict[str, Any]  # An entry of `Delta.tool_calls`.
@@ -71,9 +71,9 @@ class _ReasoningParser:
 class _ToolCallParser:
     """Reads the rest of an answer, from where its calls begin."""
 
-    def __init__(self, form: ToolFormat, tools: Sequence[ToolSchema]) -> None:
+    def __init__(self, form: ToolFormat, tools: Mapping[str, PropertyTypes]) -> None:
         self._form = form
-        self._schemas = {tool.name: tool.schema for tool in tools}
+        self._tools = tools
         self._unread = ""
         self._arguments: ArgumentReader | None = None  # Set while a call's are being read.
         self._calls = 0
@@ -97,7 +97,7 @@ class _ToolCallParser:
                 }
                 self._calls += 1
                 reader = ARGUMENT_READERS[self._form.argument_syntax]
-                self._arguments = reader(self._schemas.get(head["name"], "{}"))
+                self._arguments = reader(self._tools.get(head["name"], PropertyTypes()))
                 self._unread = self._unread[head.end() :]
             arguments, self._unread = self._arguments.read(self._unread)
             if arguments:
@@ -108,7 +108,8 @@ class _ToolCallParser:
 
 
 class AnswerParser:
-    def __init__(self, answer_format: AnswerFormat, tools: Sequence[ToolSchema] = ()) -> None:
+    def __init__(self, answer_format: AnswerFormat, tools: Mapping[str, PropertyTypes]) -> None:
+        """`tools` is the `property_types` of the answer's grammar."""
         trigger = answer_format.call_trigger
         self._trigger = regex.compile(trigger) if trigger else None
         self._tool_format = answer_format.tool_format

@@ -13,6 +13,7 @@ from jetllama.chat.parser import AnswerParser
 from jetllama.chat.profile import PROBE_NAME, PROBE_SCHEMA, PROBE_TOOLS, TemplateProfile
 from jetllama.chat.tool_formats import TOOL_FORMATS, ToolFormat
 from jetllama.chat.tools import ToolSet
+from jetllama.grammar.schemas import Schema
 from jetllama.grammar.spec import ToolSchema
 from jetllama.tokenization.markers import END_THINK, THINK
 
@@ -73,7 +74,8 @@ def _arguments_in(text: str, tool_format: ToolFormat) -> str | None:
     """The arguments of the probe call in `text`, or None if it has none in this format."""
     trigger = tool_format.trigger(_PROBE_TOOL_SET, beside_schema=False)
     answer_format = AnswerFormat(call_trigger=trigger, tool_format=tool_format.name)
-    parser = AnswerParser(answer_format, _PROBE_TOOL_SET.allowed)
+    property_types = Schema(PROBE_SCHEMA, strict=False).property_types()
+    parser = AnswerParser(answer_format, {PROBE_NAME: property_types})
     _, _, calls = parser.push(text, last=True)
     names = [call["function"]["name"] for call in calls if "id" in call]
     arguments = "".join(call["function"]["arguments"] for call in calls)

@@ -67,6 +67,11 @@ def mark_used(entry: Path) -> None:
         os.utime(entry)
 
 
+def _last_used(status: os.stat_result) -> float:
+    """JAX does not mark its entries when it reads them, so the time of access counts too."""
+    return max(status.st_mtime, status.st_atime)
+
+
 def prune(entries: Iterable[Path]) -> None:
     """Removes what crashes left, and then the least recently used until the rest fit."""
     found = []
@@ -74,8 +79,8 @@ def prune(entries: Iterable[Path]) -> None:
         with suppress(OSError):  # Another process may be at the same work.
             found.append((entry.stat(), entry))
     size = sum(status.st_size for status, _ in found)
-    for status, entry in sorted(found, key=lambda each: each[0].st_mtime):
-        age = time.time() - status.st_mtime
+    for status, entry in sorted(found, key=lambda each: _last_used(each[0])):
+        age = time.time() - _last_used(status)
         is_abandoned = entry.name.startswith(UNFINISHED) and age > _WRITING_SECONDS
         if is_abandoned or (size > MAX_BYTES and age > _SPARED_SECONDS):
             with suppress(OSError):

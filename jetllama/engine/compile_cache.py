@@ -2,7 +2,7 @@
 
 They go in `program_cache.py`, which saves tracing as well as compiling. Where that cannot serve, as
 on several hosts or in a bucket, they go in JAX's persistent cache. JAX's settings are changed only
-while one of our programs compiles, so the rest of the process keeps its own.
+while one of our programs compiles, and are then put back.
 """
 
 import logging

@@ -4,7 +4,7 @@ import json
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from jetllama.errors import Param, RequestError
 from jetllama.grammar.constraint import Constraint, allows
 from jetllama.grammar.lark import Rules, error_message, new_matcher
 from jetllama.grammar.schema_rules import schema_rule
-from jetllama.grammar.schemas import SchemaError
+from jetllama.grammar.schemas import PropertyTypes, Schema, SchemaError
 from jetllama.grammar.spec import GrammarSpec, ToolSchema
 from jetllama.grammar.syntax import ARGUMENT_SYNTAXES, ONE_LINE_JSON, Json
 from jetllama.tokenization.tokenizer import Tokenizer, any_of
@@ -78,6 +78,8 @@ class Grammar(NamedTuple):
 
     matcher: llguidance.LLMatcher  # Never advanced: each answer takes a copy.
     first_mask: bytes
+    # By tool, for the syntax in which only the schema tells "5" from 5.
+    property_types: Mapping[str, PropertyTypes]
 
     def new_constraint(self) -> Constraint:
         return _GrammarConstraint(self)
@@ -148,6 +150,21 @@ def _arguments_rule(rules: Rules, tool: ToolSchema, syntax: Json) -> str:
     return schema_rule(rules, {"type": "object"}, syntax, strict=False)
 
 
+def _property_types(spec: GrammarSpec) -> dict[str, PropertyTypes]:
+    """Worked out here, where a trial bounds the cost, and not on the engine's thread.
+
+    References can make that cost quadratic, so a tool that has been loosened goes without them.
+    """
+    if spec.argument_syntax != "tags":
+        return {}
+    return {
+        tool.name: Schema(
+            json.loads(tool.schema), strict=False, follows_references=tool.enforced
+        ).property_types()
+        for tool in spec.tools
+    }
+
+
 class Compiler:
     """Compiles schemas and regexes for one vocabulary, which takes a while to index."""
 
@@ -165,7 +182,7 @@ class Compiler:
             raise spec.error(f"is invalid: {str(error)[:_MAX_ERROR_CHARS]}") from error
         mask = matcher.compute_bitmask()  # The first is the slow one, and shows up some faults.
         if not matcher.is_error():
-            return Grammar(matcher, mask)
+            return Grammar(matcher, mask, _property_types(spec))
         if spec.loosened() != spec:
             return self.compile(spec.loosened())
         raise spec.error(f"is invalid or too complex: {error_message(matcher)}")

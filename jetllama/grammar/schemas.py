@@ -1,6 +1,7 @@
 """Reads a JSON schema as clauses that must all hold, with its references followed."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import referencing
@@ -43,6 +44,14 @@ class Union(NamedTuple):
     tag: str | None  # The property that tells the branches apart, if the schema names one.
 
 
+class PropertyTypes(NamedTuple):
+    listed: Mapping[str, frozenset[str]] = {}
+    others: frozenset[str] = ALL_TYPES
+
+    def of(self, name: str) -> frozenset[str]:
+        return self.listed.get(name, self.others) or ALL_TYPES
+
+
 Clause = Keywords | Union
 _FALSE_SCHEMA: Keywords = {"type": frozenset()}
 
@@ -68,9 +77,10 @@ def common_types(clauses: Iterable[Keywords]) -> frozenset[str]:
 class Schema:
     """A whole schema. Unless it is `strict`, what cannot be enforced is left out of its clauses."""
 
-    def __init__(self, root: Any, *, strict: bool) -> None:
+    def __init__(self, root: Any, *, strict: bool, follows_references: bool = True) -> None:
         self.root = root
         self.strict = strict
+        self._follows_references = follows_references
         # Keyed by a subschema's id. The subschema is kept too, so that its id is not reused.
         self._parsed: dict[int, tuple[Any, list[Clause], list[Any]]] = {}
         self._types: dict[int, frozenset[str]] = {}
@@ -103,8 +113,9 @@ class Schema:
             return [_FALSE_SCHEMA] if subschema is False else [], []
         keywords = self._keywords(subschema)
         included = list(keywords.pop("allOf", ()))
-        if "$ref" in keywords:
-            included.append(self._resolve(keywords.pop("$ref")))
+        reference = keywords.pop("$ref", None)
+        if reference is not None and self._follows_references:
+            included.append(self._resolve(reference))
         tag = _tag_of(subschema)
         unions = [
             Union(keywords.pop(name), name == "oneOf", tag)
@@ -154,16 +165,16 @@ class Schema:
             self.cannot_enforce(f"`$ref` {reference!r:.80} is not in the schema")
             return True
 
-    def types_of_property(self, name: str) -> frozenset[str]:
-        """The types that a property of the root may have, in any branch."""
-        objects = list(self._branches(self.root))
-        listed = [
-            each["properties"][name] for each in objects if name in each.get("properties", ())
-        ]
-        others = [
-            each["additionalProperties"] for each in objects if "additionalProperties" in each
-        ]
-        return frozenset().union(*map(self._possible_types, listed or others)) or ALL_TYPES
+    def property_types(self) -> PropertyTypes:
+        """The types that each property of the root may have, in any branch."""
+        listed: dict[str, frozenset[str]] = defaultdict(frozenset)
+        others: frozenset[str] = frozenset()
+        for branch in self._branches(self.root):
+            for name, subschema in branch.get("properties", {}).items():
+                listed[name] |= self._possible_types(subschema)
+            if "additionalProperties" in branch:
+                others |= self._possible_types(branch["additionalProperties"])
+        return PropertyTypes(dict(listed), others)
 
     def _branches(self, subschema: Any) -> Iterator[Keywords]:
         seen = set()

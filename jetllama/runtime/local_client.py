@@ -135,10 +135,10 @@ class LocalClient:
 
     def _new_state(self, request: Request, sink: Sink) -> RequestState:
         adapter = None if request.lora is None else self.loras.use(request.lora)
-        if request.grammar is None:
-            return RequestState(request, sink, adapter)
-        grammar = self.grammars.compile(request.grammar, request.tenant)
-        return RequestState(request, sink, adapter, grammar.new_constraint)
+        grammar = (
+            self.grammars.compile(request.grammar, request.tenant) if request.grammar else None
+        )
+        return RequestState(request, sink, adapter, grammar)
 
     def _hand_over(self, states: list[RequestState]) -> None:
         if len(self.loops) == 1:

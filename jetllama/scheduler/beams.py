@@ -82,7 +82,7 @@ class BeamJob(Job):
         for index, hypothesis in enumerate(self._finished[: request.params.n]):
             tokens = [step.token for step in hypothesis.steps]
             logprobs = () if request.params.logprobs is None else hypothesis.steps
-            output = OutputProcessor(request, index, self._tokenizer)
+            output = OutputProcessor(self.state, index, self._tokenizer)
             self.state.send(output.push(tokens, logprobs, ending="length"))
 
     def release(self, pages: PageAllocator) -> None:

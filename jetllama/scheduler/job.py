@@ -63,12 +63,12 @@ class Job:
         self.lora_slot = NO_ADAPTER  # Set while it runs.
         # A request for no tokens still runs its prompt; the token that follows is dropped.
         self.limit = len(request.prompt) + max(request.max_tokens, 1)
-        self.output = OutputProcessor(request, index, tokenizer)
+        self.output = OutputProcessor(state, index, tokenizer)
         self.stop_ids = self.output.stop_tokens.keys()
         self._prompt_length = len(request.prompt)
         self._decode = self.output.decoder.push
 
-        self.constraint = state.new_constraint() if state.new_constraint else None
+        self.constraint = state.grammar.new_constraint() if state.grammar else None
         if params.min_tokens:
             vocab = len(tokenizer.pieces)
             self.constraint = AtLeast(params.min_tokens, self.stop_ids, vocab, self.constraint)

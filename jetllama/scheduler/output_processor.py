@@ -7,6 +7,7 @@ from jetllama.api.outputs import Delta, Logprob
 from jetllama.api.request import Request
 from jetllama.chat.parser import AnswerParser, ToolCallDelta
 from jetllama.errors import JetllamaError
+from jetllama.scheduler.request_state import RequestState
 from jetllama.tokenization.streaming import StopChecker, TextStream
 from jetllama.tokenization.tokenizer import Tokenizer
 
@@ -28,7 +29,8 @@ def _stop_tokens(request: Request, tokenizer: Tokenizer) -> dict[int, str | int 
 class OutputProcessor:
     """Stop strings apply to the answer's text alone, and not to its reasoning or its tool calls."""
 
-    def __init__(self, request: Request, answer: int, tokenizer: Tokenizer) -> None:
+    def __init__(self, state: RequestState, answer: int, tokenizer: Tokenizer) -> None:
+        request = state.request
         params = request.params
         self.stop_tokens = _stop_tokens(request, tokenizer)
         markers = tokenizer.special_markers if request.answer_format or request.grammar else None
@@ -39,10 +41,7 @@ class OutputProcessor:
             shown=markers if params.skip_special_tokens else tokenizer.specials,
         )
         self._answer = answer
-        self._parser = None
-        if request.answer_format:
-            tools = request.grammar.tools if request.grammar else ()
-            self._parser = AnswerParser(request.answer_format, tools)
+        self._parser = state.parsers[answer]
         self._stops = None
         if params.stop:
             self._stops = StopChecker(params.stop, keeps_stop=params.include_stop_str_in_output)
@@ -75,7 +74,7 @@ class OutputProcessor:
             reasoning, text, calls = _parse(parser, text, last=ending is not None)
             reasoning_tokens = len(token_ids) if was_reasoning or parser.is_reasoning else 0
             if ending == "stop" and parser.made_calls:
-                ending = "tool_calls"
+                ending, stop_reason = "tool_calls", None
 
         self._tokens_before_stops -= len(token_ids)
         if self._stops and self._tokens_before_stops < 0:

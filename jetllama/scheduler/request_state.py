@@ -1,11 +1,11 @@
 """What the engine holds for a request while it runs."""
 
-from collections.abc import Callable
 from functools import partial
 
 from jetllama.api.outputs import Logprob, Prefill, Sink
 from jetllama.api.request import Request
-from jetllama.grammar.constraint import Constraint
+from jetllama.chat.parser import AnswerParser
+from jetllama.grammar.compiler import Grammar
 from jetllama.scheduler.pages import salt_digest
 from jetllama.step import Adapter
 
@@ -18,13 +18,19 @@ class RequestState:
         request: Request,
         sink: Sink,
         adapter: Adapter | None = None,
-        new_constraint: Callable[[], Constraint] | None = None,
+        grammar: Grammar | None = None,
     ) -> None:
-        """`adapter` is the one that the request names. `new_constraint` is its compiled grammar."""
+        """`adapter` is the one that the request names. `grammar` is its spec, compiled."""
         self.request = request
         self.send = partial(sink, request)
         self.adapter = adapter
-        self.new_constraint = new_constraint
+        self.grammar = grammar
+        # A parser for each answer. Its patterns can be slow to compile, and no lock is held here.
+        tools = grammar.property_types if grammar else {}
+        self.parsers = [
+            AnswerParser(request.answer_format, tools) if request.answer_format else None
+            for _ in range(request.params.n)
+        ]
         # Requests share cached pages only if their salts are the same.
         adapter_digest = adapter.digest if adapter else b""
         self.salt = salt_digest(request.params.cache_salt, adapter_digest, request.tenant)

@@ -4,31 +4,35 @@ from functools import cache
 
 from jetllama import Completion, Delta, SamplingParams
 from jetllama.chat.conversation import Conversation
-from jetllama.chat.parser import AnswerParser
 from jetllama.grammar.compiler import Grammars
 from jetllama.grammar.constraint import allows
 from jetllama.scheduler.output_processor import OutputProcessor
+from jetllama.scheduler.request_state import RequestState
 from tests.checkpoints import admit
 
 _grammars_of = cache(Grammars)
 
 
+def state_of(request, tokenizer):
+    grammar = request.grammar and _grammars_of(tokenizer).compile(request.grammar)
+    return RequestState(request, lambda *_: None, grammar=grammar)
+
+
 def new_constraint(request, tokenizer):
-    return _grammars_of(tokenizer).compile(request.grammar).new_constraint()
+    return state_of(request, tokenizer).grammar.new_constraint()
 
 
 def chat_request(processor, messages, params=None, **options):
     """Its grammar is compiled too, so that a fault in that is raised here."""
     conversation = Conversation.of(messages, **options)
     request = admit(processor, conversation, params or SamplingParams(max_tokens=None))
-    if request.grammar:
-        new_constraint(request, processor.tokenizer)
+    state_of(request, processor.tokenizer)
     return request
 
 
-def read(request, pieces):
+def read(request, tokenizer, pieces):
     """The whole answer, from text that is parsed a piece at a time."""
-    parser = AnswerParser(request.answer_format, request.grammar.tools if request.grammar else ())
+    (parser,) = state_of(request, tokenizer).parsers
     whole = Completion()
     for piece, last in [*((piece, False) for piece in pieces), ("", True)]:
         reasoning, text, calls = parser.push(piece, last=last)
@@ -39,7 +43,7 @@ def read(request, pieces):
 
 def read_tokens(request, tokenizer, tokens):
     """The whole answer, as the engine makes it of these tokens and then a stop token."""
-    processor, whole = OutputProcessor(request, 0, tokenizer), Completion()
+    processor, whole = OutputProcessor(state_of(request, tokenizer), 0, tokenizer), Completion()
     for token in [*tokens, min(tokenizer.stop_ids)]:
         if whole.finish_reason is None:
             whole.add(processor.push([token]))

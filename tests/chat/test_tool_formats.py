@@ -1,6 +1,8 @@
 """In each format, a call passes the grammar and reads back as itself, in whatever pieces it comes."""
 
 import json
+import re
+from dataclasses import replace
 from itertools import pairwise
 
 import jsonschema
@@ -9,29 +11,58 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jetllama.chat.tool_formats import TOOL_FORMATS
+from jetllama.chat.tool_formats import TOOL_FORMATS, ToolFormat
 from jetllama.chat.tools import MAX_TOOLS
 from jetllama.grammar.constraint import allows
+from jetllama.grammar.schemas import Schema
 from jetllama.runtime.input_processor import InputProcessor
 from jetllama.scheduler.output_processor import OutputProcessor
 from jetllama.tokenization.loading import load_tokenizer
 from jetllama.util.files import open_folder
-from tests.chat.answering import chat_request, is_allowed, new_constraint, read, read_tokens
+from tests.chat.answering import (
+    chat_request,
+    is_allowed,
+    new_constraint,
+    read,
+    read_tokens,
+    state_of,
+)
 from tests.chat.chat_templates import (
     END_OF_TURN,
     FORMATS,
     OWN,
     as_transformers_renders,
     processor_for,
+    processor_with,
     source_of,
 )
 from tests.chat.toolbox import QUESTION, TOOLS, tool
 from tests.grammar.instances import VALUES, objects
+from tests.processes import ROOT
 
 IDENTIFIERS = st.sampled_from(["a", "ab", "end", "file_path", "n-1"])
 # These have no way to render a call, so the model alone writes them.
 RENDER_NO_CALLS = ("only_asks", "ibm-granite", "no_system", "google-gemma")
 TEMPLATE_OF = {form: name for name, form in OWN.items() if form}
+
+
+def test_the_manuals_example_of_a_new_format_is_found_followed_and_parsed(monkeypatch):
+    (source,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    exec(source, names := {"ToolFormat": ToolFormat, "json": json})
+    monkeypatch.setitem(TOOL_FORMATS, "angled", names["Angled"]())
+    processor = processor_with(
+        "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+        "<call>{{ c.function.name }} {{ c.function.arguments | tojson }}</call>{% endfor %}{% endfor %}"
+    )
+    request = chat_request(processor, [QUESTION], tools=[tool("add", "", a={"type": "integer"})])
+    written = 'So.<call>add {"a": 1}</call>'
+    assert is_allowed(request, processor.tokenizer, written)
+    assert not is_allowed(request, processor.tokenizer, written.replace("1", "true"))
+    whole = read(request, processor.tokenizer, written)
+    assert whole.text == "So."
+    assert [call["function"] for call in whole.tool_calls] == [
+        {"name": "add", "arguments": '{"a": 1}'}
+    ]
 
 
 def request_for(template, tools):
@@ -82,11 +113,11 @@ def check(template, tools, written, calls, cuts):
         written,
         [written[start:end] for start, end in pairwise(places)],
         map(
-            OutputProcessor(request, 0, tokenizer).decoder.push,
+            OutputProcessor(state_of(request, tokenizer), 0, tokenizer).decoder.push,
             tokenizer.encode_with_specials(written),
         ),
     ):
-        answer = read(request, pieces)
+        answer = read(request, tokenizer, pieces)
         made = [call["function"] for call in answer.tool_calls]
         assert [each | {"arguments": json.loads(each["arguments"])} for each in made] == calls
         assert (answer.text, answer.finish_reason) == ("", "tool_calls")
@@ -198,7 +229,10 @@ def test_spellings_that_models_slip_into(form, written, arguments):
 def test_python_that_is_no_call_stays_text(written):
     request = request_for("pythonic", [NOTE])
     assert is_allowed(request, processor_for("pythonic").tokenizer, written)
-    assert read(request, written).message == {"role": "assistant", "content": written}
+    assert read(request, processor_for("pythonic").tokenizer, written).message == {
+        "role": "assistant",
+        "content": written,
+    }
 
 
 @pytest.mark.parametrize("form", TOOL_FORMATS)
@@ -215,3 +249,16 @@ def test_the_most_tools_that_a_request_may_have_can_be_called(smol, form):
     for token in tokenizer.encode_with_specials("</think>" * (form == "deepseek_r1") + written):
         assert allows(constraint.mask, token)
         constraint.advance(token)
+
+
+def test_the_parser_reads_no_schema_and_a_loosened_tool_follows_no_reference(monkeypatch):
+    """Both would be work that no trial has bounded, and the first is on the engine's thread."""
+    schema = {"properties": {"a": {"type": "string"}}, "allOf": [{"$ref": "#x"}]}
+    tokenizer = processor_for("parameter_tags").tokenizer
+    request = request_for("parameter_tags", [function("f", schema)])
+    monkeypatch.delattr(Schema, "_resolve")
+    (parser,) = state_of(replace(request, grammar=request.grammar.loosened()), tokenizer).parsers
+    monkeypatch.delattr(Schema, "clauses")
+    written = "<function=f>\n<parameter=a>\n5\n</parameter>\n</function>\n</tool_call>"
+    _, _, calls = parser.push(written, last=True)
+    assert "".join(call["function"]["arguments"] for call in calls) == '{"a": "5"}'

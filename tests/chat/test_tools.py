@@ -190,10 +190,14 @@ def test_however_an_answer_is_split_its_parts_add_up(
     @given(st.sets(st.integers(0, len(written))))
     def at_any_places(places):
         cuts = [0, *sorted(places), len(written)]
-        check(read(request, [written[start:end] for start, end in pairwise(cuts)]))
+        check(
+            read(
+                request, processor.tokenizer, [written[start:end] for start, end in pairwise(cuts)]
+            )
+        )
 
     at_any_places()
-    check(read(request, written))
+    check(read(request, processor.tokenizer, written))
     check(
         read_tokens(request, processor.tokenizer, processor.tokenizer.encode_with_specials(written))
     )
@@ -261,6 +265,15 @@ def test_stop_strings_apply_only_to_the_text(
     assert made == TWO[:calls]
 
 
+def test_a_call_is_not_ended_by_a_stop_string_that_names_the_end_of_turn():
+    processor = chat_templates.processor_for("reasoning")
+    request = request_for(processor, SamplingParams(stop=chat_templates.END_OF_TURN))
+    whole = read_tokens(
+        request, processor.tokenizer, processor.tokenizer.encode_with_specials(TAGGED)
+    )
+    assert (whole.finish_reason, whole.stop_reason) == ("tool_calls", None)
+
+
 def test_a_schema_that_cannot_be_enforced_gives_way_unless_it_is_strict(processor_for):
     processor = processor_for(HERMES)
     written = '<tool_call>{"name": "f", "arguments": {"x": %s}}</tool_call>'
@@ -322,7 +335,10 @@ def test_an_agents_untidy_history_is_taken_and_loses_nothing(processor_for, temp
 )
 def test_beside_a_schema_its_value_is_never_read_as_a_call(processor_for, template, written):
     request = request_for(processor_for(template), SamplingParams(json_schema={"type": "object"}))
-    assert read(request, written).message == {"role": "assistant", "content": written}
+    assert read(request, processor_for(template).tokenizer, written).message == {
+        "role": "assistant",
+        "content": written,
+    }
 
 
 def test_a_pattern_that_cannot_be_compiled_costs_only_itself(processor_for):

@@ -186,7 +186,7 @@ class Toy:
         params = SamplingParams(max_tokens=max_tokens, **options)
         (request,) = self.client.input_processor.admit(Query([prompt], params, adapter), tenant)
         self.deltas[request] = []
-        grammar = request.grammar and self.client.grammars.compile(request.grammar).new_constraint
+        grammar = request.grammar and self.client.grammars.compile(request.grammar)
         self.states[request] = RequestState(request, self._sink, ADAPTERS.get(adapter), grammar)
         self.loop.submit([self.states[request]])
         return request

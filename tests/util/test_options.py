@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from jetllama import EngineConfig, RequestError, SamplingParams
+from jetllama import ConfigError, EngineConfig, RequestError, SamplingParams
 from jetllama.cli import chat
+from jetllama.errors import spelling_flags
 from jetllama.util.options import parse_flags
 
 
@@ -31,6 +32,22 @@ def test_a_sampling_option_of_the_wrong_type_is_refused_by_name(name, value):
     with pytest.raises(RequestError, match=f"^`{name}` is .*; input should be") as caught:
         SamplingParams(**{name: value})
     assert caught.value.field == name
+
+
+def test_sampling_options_are_given_by_name():
+    with pytest.raises(TypeError, match="positional"):
+        SamplingParams(2)
+
+
+def test_an_option_is_spelt_as_its_caller_writes_it():
+    def message():
+        with pytest.raises(ConfigError) as caught:
+            EngineConfig(quantize_weights=False).scheme("int4_blockwise")
+        return str(caught.value)
+
+    assert message().endswith("drop quantize_weights=False")
+    with spelling_flags():
+        assert message().endswith("drop --quantize_weights=False")
 
 
 def test_numpy_values_and_any_collection_are_taken():

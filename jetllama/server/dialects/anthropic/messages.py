@@ -97,7 +97,10 @@ class AnthropicMessages(BlockDialect):
         }
 
     def begun(self, answers: Answers) -> list[Json]:
-        return [{"type": "message_start", "message": self._message(answers)}]
+        message = self._message(answers)
+        usage = message["usage"]
+        usage["output_tokens"] = min(usage["output_tokens"], 1)  # Later ones are yet to be sent.
+        return [{"type": "message_start", "message": message}]
 
     def opened(self, block: Block) -> list[Json]:
         return [
