@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from jetllama.engine.devices import keep_libtpu_local
+from jetllama.errors import spelling_flags
 
 gc.set_threshold(50_000)  # Importing and tracing make millions of objects, and few cycles.
 keep_libtpu_local()
@@ -55,6 +56,13 @@ def pytest_runtest_protocol(item):
         if item.get_closest_marker("one_size_of_step"):
             compiling.use_one_size_of_step(monkeypatch)
         return (yield)
+
+
+@pytest.fixture
+def as_a_command():
+    """Messages spell options as flags, as they do under `jetllama`'s own entry point."""
+    with spelling_flags():
+        yield
 
 
 @pytest.fixture(scope="session")

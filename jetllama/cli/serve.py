@@ -8,8 +8,8 @@ GROUPS = (EngineConfig, ServerConfig, SamplingFlags)
 
 
 def run(engine: EngineConfig, server: ServerConfig, sampling: SamplingFlags) -> int:
-    from jetllama.server.config import Settings
     from jetllama.server.serve import serve
+    from jetllama.server.settings import Settings
 
     sampling.params()  # Refuses a bad value before anything is loaded.
     return serve(Settings(engine, server, server.tenants(), sampling.given()))

@@ -2,17 +2,12 @@
 
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import Any
 
 from jetllama.api.config import DEFAULT_CHECKPOINT, EngineConfig
-from jetllama.api.generation_config import suggested_sampling
-from jetllama.api.params import SamplingParams
 from jetllama.errors import ConfigError
 from jetllama.server.access import AccessPolicy
 from jetllama.server.tenants import Tenants, read_keys_file, unnamed_keys
-from jetllama.tokenization.tokenizer import Tokenizer
 from jetllama.util.options import check_options, option
 
 _HIGHEST_PORT = 65535
@@ -141,28 +136,3 @@ class ServerConfig:
         for entry in fields(self):
             if entry.name not in names and getattr(self, entry.name) != entry.default:
                 raise ConfigError(f"{entry.name} has no effect {because}; remove it")
-
-
-@dataclass(frozen=True)
-class Settings:
-    """All of `jetllama serve`'s flags."""
-
-    engine: EngineConfig
-    server: ServerConfig
-    tenants: Tenants
-    sampling: Mapping[str, Any]  # The sampling flags that were given.
-
-    @property
-    def model_name(self) -> str:
-        return self.server.model_name(self.engine)
-
-    def http_defaults(self, tokenizer: Tokenizer) -> dict[str, Any]:
-        """For the sampling options that a request leaves out."""
-        if self.server.generation_config is False:
-            return dict(self.sampling)
-        return {**suggested_sampling(tokenizer.generation_config), **self.sampling}
-
-    def grpc_params(self, tokenizer: Tokenizer) -> SamplingParams:
-        """gRPC requests carry no sampling options, and JetStream's clients expect greedy answers."""
-        chosen = self.http_defaults(tokenizer) if self.server.generation_config else self.sampling
-        return SamplingParams(**{"temperature": 0.0, **chosen})

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 
 from jetllama.server import limits, network
-from jetllama.server.config import Settings
 from jetllama.server.grpc.decode_service import GrpcApi
 from jetllama.server.http.routes import build_app, build_probes
 from jetllama.server.http.server import GRACE_SECONDS, HttpServer
 from jetllama.server.service import Service
+from jetllama.server.settings import Settings
 from jetllama.util import termination
 
 logger = logging.getLogger(__name__)

@@ -20,9 +20,9 @@ class Replica:
     def __init__(self, engine: EngineConfig, config: ServerConfig) -> None:
         # Only replicas import JAX, so that nothing else claims their accelerators.
         from jetllama.runtime.startup import start_engine
-        from jetllama.server.config import Settings
         from jetllama.server.metrics import Metrics
         from jetllama.server.service import Service
+        from jetllama.server.settings import Settings
 
         logging.getLogger("jetllama").setLevel(logging.INFO)
         self._client = start_engine(engine, max_queue=config.max_queue)

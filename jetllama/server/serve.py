@@ -11,12 +11,12 @@ import psutil
 from jetllama.engine.distributed import cluster
 from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.runtime.startup import start_engine
-from jetllama.server.config import Settings
 from jetllama.server.limits import EXIT_SECONDS
 from jetllama.server.network import Ports
 from jetllama.server.process import messages
 from jetllama.server.process.engine_host import EngineHost
 from jetllama.server.served_loras import check_adapter_flags
+from jetllama.server.settings import Settings
 from jetllama.util import logs, termination
 from jetllama.util.children import start_child
 

@@ -219,6 +219,7 @@ def test_llama_2s_tokenizer_comes_out_as_it_went_in(data, tmp_path):
         assert ours.encode(text) == original.encode(text, add_bos=True)
 
 
+@pytest.mark.usefixtures("as_a_command")
 def test_what_cannot_be_read_is_named(tiny, tmp_path):
     path = tmp_path / "m.gguf"
     for edit, message in (

@@ -124,6 +124,7 @@ def test_tensors_that_cannot_be_served_are_named(tiny, adapters, tmp_path, chang
         load(tiny, folder)
 
 
+@pytest.mark.usefixtures("as_a_command")
 def test_limits_and_flags(tiny, adapters):
     with pytest.raises(ConfigError, match=r"rank 13, and the limit is 8.*--max_lora_rank=13"):
         load(tiny, adapters["patterns"], max_lora_rank=8)

@@ -76,6 +76,7 @@ def test_jetstream_pytorchs_command_line(caplog, monkeypatch):
         ("--cors_origins=example.com", "https://example.com"),
     ],
 )
+@pytest.mark.usefixtures("as_a_command")
 def test_a_mistake_is_named(line, message):
     with pytest.raises(ConfigError, match=message):
         parse(*line.split())

@@ -11,6 +11,7 @@ from jetllama.models.families import find_family
 from tests import checkpoints as ck
 from tests.checkpoint_convert import gguf_files
 from tests.converting import convert
+from tests.processes import ROOT
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,7 @@ def test_float16_is_nearer_the_oracle_than_bfloat16(half, portable):
 def test_pythia_keeps_its_float32_perplexity_on_default_flags():
     folder = ck.download("EleutherAI/pythia-160m")
     with ck.LLM(folder, tensor_parallel=1) as llm:
-        ids = llm.tokenizer.encode(ck.Path(ck.__file__).read_text())[:1024]
+        ids = llm.tokenizer.encode((ROOT / "LICENSE").read_text())[:1024]
         (result,) = llm.generate(ids, ck.SamplingParams(max_tokens=0, prompt_logprobs=0))
     logits = ck.oracle_logits(folder, ids)[:-1].astype(np.float64)
     logits -= logits.max(1, keepdims=True)

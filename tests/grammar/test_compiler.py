@@ -141,7 +141,9 @@ def test_drafts_under_a_grammar_change_no_token(tiny, temperature):
 
 def walks(tokenizer, count=20, **options):
     """Answers that choose at random among the tokens that the grammar allows."""
-    grammar = Grammars(tokenizer).compile(GrammarSpec.of(SamplingParams(**options)))
+    grammar = Grammars(tokenizer).compile(
+        GrammarSpec.of(options.get("json_schema"), options.get("regex"))
+    )
     choose = random.Random(0).choice
     for _ in range(count):
         constraint, tokens = grammar.new_constraint(), []
@@ -165,7 +167,7 @@ CLOSED = record(a={"type": "boolean"})
 def test_a_grammar_with_a_dead_end_is_refused_briefly_before_it_starts(smol, options, words):
     with pytest.raises(RequestError, match=words) as caught:
         Grammars(load_tokenizer(open_folder(smol))).compile(
-            GrammarSpec.of(SamplingParams(**options))
+            GrammarSpec.of(options.get("json_schema"), options.get("regex"))
         )
     assert len(str(caught.value)) < 140
 

@@ -66,6 +66,7 @@ def test_a_failing_replica_stops_alone_and_is_sent_no_more(tiny):
     assert tokens == ck.oracle_greedy(tiny, PREFIXES[0], 150)
 
 
+@pytest.mark.usefixtures("as_a_command")
 def test_idle_devices_are_announced_with_flags_that_use_them(tiny, caplog):
     with caplog.at_level(logging.WARNING):
         ck.small_llm(tiny, tensor_parallel=2).close()

@@ -8,10 +8,10 @@ from fastapi.testclient import TestClient
 from jetllama.batch.run import run_batch
 from jetllama.cli import chat
 from jetllama.engine.loading.model_loader import ModelLoader
-from jetllama.server.config import Settings
 from jetllama.server.http.routes import build_app
 from jetllama.server.metrics import Metrics
 from jetllama.server.service import Service
+from jetllama.server.settings import Settings
 from tests import checkpoints as ck
 from tests.cli.test_arguments import parse
 from tests.converting import convert

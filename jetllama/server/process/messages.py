@@ -15,8 +15,8 @@ from jetllama.api.request import Request
 from jetllama.errors import JetllamaError
 from jetllama.runtime.client import Stats
 from jetllama.runtime.input_processor import RequestLimits
-from jetllama.server.config import Settings
 from jetllama.server.network import Tls
+from jetllama.server.settings import Settings
 from jetllama.tokenization.tokenizer import Tokenizer
 
 _LENGTH = struct.Struct("=Q")

@@ -18,6 +18,7 @@ BIG = EngineConfig(
 PLAN = ModelLoader.open(BIG).planner(jax.devices("cpu")[:1])
 
 
+@pytest.mark.usefixtures("as_a_command")
 def test_the_scheduler_gets_a_capped_kv_cache_and_jetstream_a_refusal():
     layout = memory.fit(BIG, PLAN, 32 << 30, whole=False)
     assert not layout.has_full_cache and 0.79 * 32 < layout.total_bytes / 2**30 <= 0.8 * 32
@@ -26,6 +27,7 @@ def test_the_scheduler_gets_a_capped_kv_cache_and_jetstream_a_refusal():
 
 
 @pytest.mark.parametrize("gib", [8, 16, 32, 48])
+@pytest.mark.usefixtures("as_a_command")
 def test_every_remedy_works(gib):
     remedies = memory.remedies(BIG, PLAN, gib << 30)
     for remedy in remedies:
@@ -77,6 +79,7 @@ def test_profile_dir_gets_a_trace(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("gib", [16, 32])
+@pytest.mark.usefixtures("as_a_command")
 def test_advice_to_shorten_sequences_shortens_the_prompt_limit_too(gib):
     config = replace(BIG, context_length=1024, quantize_weights=True)
     shorter = parse_flags(chat.GROUPS, memory.remedies(config, PLAN, gib << 30)[-1].split())[0]
@@ -112,6 +115,7 @@ def test_the_default_length_is_the_model_s_as_far_as_the_cache_goes(size, flags,
     assert (layout.length, layout.pages * layout.page_size) == (length, tokens)
 
 
+@pytest.mark.usefixtures("as_a_command")
 def test_the_default_length_is_cut_to_what_memory_allows():
     layout = default_layout(("llama-3.1", "8b"), 22)
     assert 4096 < layout.length == layout.pages * layout.page_size < 16 * 4096

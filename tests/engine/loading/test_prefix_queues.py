@@ -73,7 +73,7 @@ def test_a_moved_prefix_is_split_over_the_generate_devices_as_planned(tiny, vers
 @pytest.mark.parametrize(("split", "slots"), [(False, 9), (True, 9), (True, 2)])
 def test_a_burst_fills_jetstreams_queues_as_far_as_planned(tiny, monkeypatch, split, slots):
     """The first insert is held up, so that everything behind it waits."""
-    from jetllama.server.grpc.orchestrator import JetStreamDriver
+    from jetllama.server.grpc.orchestrator import JetStreamClient
 
     generate = engine_on(tiny, jax.devices()[:1], batch_size=slots)
     prefill = engine_on(tiny, jax.devices()[1:2]) if split else generate
@@ -94,7 +94,7 @@ def test_a_burst_fills_jetstreams_queues_as_far_as_planned(tiny, monkeypatch, sp
     planned = Role.INTERLEAVED.queued_prefixes(slots)
     if split:  # The prefix that is being moved is counted on both sides.
         planned = Role.PREFILL.queued_prefixes(slots) + Role.GENERATE.queued_prefixes(slots) - 1
-    driver = JetStreamDriver(prefill, generate, max_queue=32)
+    driver = JetStreamClient(prefill, generate, max_queue=32)
     try:
         for _ in range(20):
             request = import_jetstream("core.orchestrator").ActiveRequest(

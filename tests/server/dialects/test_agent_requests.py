@@ -230,6 +230,7 @@ def test_the_billing_line_does_not_spoil_the_prefix(client, service):
 
 
 @pytest.mark.parametrize("words", [3 * LENGTH, 100 * LENGTH])
+@pytest.mark.usefixtures("as_a_command")
 def test_a_prompt_that_is_too_long_is_refused_in_the_words_that_clients_match(client, words):
     turns = [{"role": "user", "content": "q " * words}]
     messages = post(client, "messages", messages=turns).json()["error"]["message"]
