@@ -35,10 +35,10 @@ json.dump(printed, sys.stdout)
 """
 # What each example must print. Patterns leave room for another processor's rounding.
 EXPECTED = {
-    "README.md 1": r" Paris\.[\s\S]*",
-    "adapters.md 1": r"[\s\S]+\n a time[\s\S]+",
+    "README.md 1": r" Paris\b.*\n",
+    "adapters.md 1": r"[\s\S]+\n Paris\b[\s\S]+",
     "jetstream.md 1": r"2\n",
-    "python.md 1": r" Paris\.[\s\S]* (stop|length)\n[\s\S]+ (stop|length)\nHello[^\n]*(help|assist)[\s\S]*",
+    "python.md 1": r" Paris\b[\s\S]* (stop|length)\n[\s\S]+ (stop|length)\nHello[^\n]*(help|assist)[\s\S]*",
     "python.md 2": r"Hello[^\n]*(help|assist)[\s\S]*",
     "tools.md 1": r"[^\n]*Paris[^\n]*17[^\n]*\n",
     "tools.md 2": r'get_weather\{"city": "Paris"\}',

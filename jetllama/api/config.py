@@ -98,6 +98,8 @@ class EngineConfig:
     def __post_init__(self) -> None:
         if isinstance(self.lora, Mapping):
             object.__setattr__(self, "lora", [f"{name}={path}" for name, path in self.lora.items()])
+        if isinstance(self.lora, str):
+            raise ConfigError(f"{flag('lora')} must be a dict, or a list of NAME=PATH")
         check_options(self)
         self.adapter_paths()
         if self._model_is_a_location():

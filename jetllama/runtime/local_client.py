@@ -5,7 +5,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from functools import partial, reduce
+from operator import add
 
 from jetllama.api.outputs import Delta, Output, Sink
 from jetllama.api.request import Request
@@ -107,7 +108,7 @@ class LocalClient:
         return self._adapter_thread.submit(self.loras.load, name, path)
 
     def stats(self) -> Stats:
-        total = sum((loop.stats() for loop in self.loops), Stats())
+        total = reduce(add, (loop.stats() for loop in self.loops))
         on_device = (each for loop in self.loops for each in loop.adapters_on_device)
         total.adapters = [each.name for each in on_device if self.loras.holds(each)]
         return total

@@ -64,7 +64,9 @@ class Job:
         # A request for no tokens still runs its prompt; the token that follows is dropped.
         self.limit = len(request.prompt) + max(request.max_tokens, 1)
         self.output = OutputProcessor(state, index, tokenizer)
-        self.stop_ids = self.output.stop_tokens.keys()
+        # `record_plain` runs for every token, so what it needs is kept close at hand.
+        self.stop_ids = frozenset(self.output.stop_tokens)
+        self._send = state.send
         self._prompt_length = len(request.prompt)
         self._decode = self.output.decoder.push
 
@@ -193,7 +195,7 @@ class Job:
         sequence.pending -= 1
         tokens.append(token)
         fields = (self.index, (token,), self._decode(token), (), None, "", (), None, 0)
-        self.state.send(_make(Delta, fields))
+        self._send(_make(Delta, fields))
         return True
 
     def record(self, output: StepOutput, first: int, end: int, pages: PageAllocator) -> None:
@@ -243,7 +245,7 @@ class Job:
             raise nan_logits_error()
         if request.max_tokens == 0:
             self.done = True
-            self.state.send(self.output.push((), ending="length"))
+            self._send(self.output.push((), ending="length"))
             return
         tokens = self.sequences[0].tokens
         tokens.append(token)
@@ -254,7 +256,7 @@ class Job:
         logprobs = () if wanted is None else (logprob_at(output, row, wanted),)
         delta = self.output.push((token,), logprobs, ending)
         self.done = delta.finish_reason is not None
-        self.state.send(delta)
+        self._send(delta)
 
     def release(self, pages: PageAllocator) -> None:
         """Gives up its pages. If it runs again, its tokens are recomputed."""

@@ -5,7 +5,6 @@ from dataclasses import fields
 from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple
 
-import numpy as np
 import pydantic
 
 _LONGEST_QUOTE = 40
@@ -58,7 +57,7 @@ def _model_of(group: type) -> type[pydantic.BaseModel]:
 
 def _without_numpy(value: Any, depth: int = 1) -> Any:
     """Makes NumPy's numbers Python's, in a value or one level inside it."""
-    if isinstance(value, np.generic):
+    if getattr(value, "ndim", None) == 0:  # Not by its type, since `--help` imports no NumPy.
         return value.item()
     if depth and isinstance(value, Mapping):
         return {_without_numpy(key, 0): _without_numpy(item, 0) for key, item in value.items()}

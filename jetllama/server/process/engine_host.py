@@ -70,7 +70,9 @@ class EngineHost:
 
     def _sink(self, request: Request, output: Output) -> None:
         """The sender gets the GIL when the engine next waits, so one message carries a whole step."""
-        self._outbox.append((request.id, output[:] if isinstance(output, Delta) else output))
+        self._outbox.append(
+            (request.id, *output) if isinstance(output, Delta) else (request.id, output)
+        )
         if not self._send_is_due:
             self._wake()
 

@@ -65,8 +65,9 @@ class Reply(NamedTuple):
     result: Any = None
 
 
-# A request's id and its `Output`. A `Delta` goes as a plain tuple, which pickles several times faster.
-RequestOutput = tuple[int, Any]
+# A request's id and its `Output`. A `Delta` is spread into its fields, which pickle several times
+# faster than a named tuple does.
+RequestOutput = tuple[Any, ...]
 
 
 class EngineOutputs(NamedTuple):

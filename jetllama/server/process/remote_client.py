@@ -102,7 +102,7 @@ class RemoteClient:
             if isinstance(item, messages.Reply):
                 self._resolve(item)
             elif opened := self._open.get(item[0]):
-                self._deliver(opened, Delta._make(item[1]) if type(item[1]) is tuple else item[1])
+                self._deliver(opened, item[1] if len(item) == 2 else Delta._make(item[1:]))
 
     def _deliver(self, opened: _OpenRequest, output: Prefill | Delta | JetllamaError) -> None:
         if isinstance(output, Delta):
