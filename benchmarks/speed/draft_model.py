@@ -2,9 +2,8 @@
 
 from statistics import median
 
-from speculation import TASKS, rate
-
 from benchmarks.measuring import decode_rate
+from benchmarks.speed.speculation import TASKS, rate
 from jetllama import LLM
 
 ROUNDS = 5
