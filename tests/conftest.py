@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from jetllama.engine.devices import keep_libtpu_local
+from jetllama.engine.devices import quiet_absent_accelerators
 from jetllama.errors import spelling_flags
 
 gc.set_threshold(50_000)  # Importing and tracing make millions of objects, and few cycles.
-keep_libtpu_local()
+quiet_absent_accelerators()
 # Spinning threads would take the other worker's core. Tests of threading ask for their own.
 os.environ.setdefault("JETLLAMA_NUM_THREADS", "1")
 

@@ -1,9 +1,11 @@
 """TPU chips, from Google's published figures and libtpu's, and the slices that Cloud TPU sells."""
 
 from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
 from typing import Any
 
-from jetllama.engine.devices import keep_libtpu_local
+from jetllama.engine.devices import quiet_absent_accelerators
 from jetllama.errors import ConfigError, first_line
 
 
@@ -35,12 +37,23 @@ TOPOLOGIES = {
 }
 
 
+@cache  # Devices from two descriptions do not compare equal.
+def h100_devices(count: int) -> list[Any]:
+    """Cards that XLA can compile for. It needs JAX's CUDA plugin and `ptxas`, and no card."""
+    from jax.experimental.topologies import get_topology_desc
+
+    quiet_absent_accelerators()
+    target = (files("jetllama.analysis") / "h100.textproto").read_text()
+    described = get_topology_desc("h100", "cuda", target_config=target, topology=f"1x1x{count}")
+    return list(described.devices)
+
+
 def find_topology(name: str) -> tuple[Chip, list[Any]]:
     """A slice's chip and devices. Programs can be compiled for these without the hardware."""
     name = name.strip().lower().replace("v5litepod", "v5e").replace("tpu7x", "v7x")
     if name not in TOPOLOGIES:
         raise ConfigError(f"--topology={name} is not known; use one of {', '.join(TOPOLOGIES)}")
-    keep_libtpu_local()
+    quiet_absent_accelerators()
     from jax.experimental.topologies import get_topology_desc
 
     chip, grid = name.split("-")[0], TOPOLOGIES[name]

@@ -33,8 +33,13 @@ def attached_slice() -> Slice | None:
     return find_slice() if tpu_attached() else None
 
 
-def keep_libtpu_local() -> None:
-    """Stops libtpu from asking a cloud metadata server, and waiting, when no TPU is attached."""
+def quiet_absent_accelerators() -> None:
+    """Keeps an installed plugin quiet if its accelerator is not attached.
+
+    libtpu would ask a cloud metadata server about a TPU, and wait. CUDA's would print a traceback.
+    """
+    if not hardware_utils.has_visible_nvidia_gpu():
+        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     if not tpu_attached():
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
         os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
@@ -48,7 +53,7 @@ def stay_on_cpu() -> None:
 
     One process holds a host's chips, and on a slice it waits for every other host.
     """
-    keep_libtpu_local()
+    quiet_absent_accelerators()
     jax.config.update("jax_platforms", "cpu")
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # A server may hold libtpu's lock.
 
@@ -79,7 +84,7 @@ def refuse_forked_process() -> None:
 def find_devices() -> list[Any]:
     """The devices of a single-host process. Refuses a multi-host slice before libtpu waits."""
     refuse_forked_process()
-    keep_libtpu_local()
+    quiet_absent_accelerators()
     if tpu_allowed() and (tpu_slice := attached_slice()):
         raise ConfigError(
             f"this TPU slice has {len(tpu_slice.hosts)} hosts, and {_ONLY_SERVE}; run that on "

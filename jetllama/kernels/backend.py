@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, ClassVar, TypeAlias
 
 import jax
@@ -15,6 +16,15 @@ from jetllama.util.arrays import Leaf
 
 NO_EXPERT = -1
 PackedMatrix: TypeAlias = Any  # A pytree that only the backend which packed it understands.
+
+
+class Kernel(StrEnum):
+    """An operation that an accelerator's backend may have a hand-written kernel for."""
+
+    CACHE_WRITE = "cache_write"
+    ATTENTION = "attention"
+    MATMUL = "matmul"
+    GROUPED_MATMUL = "grouped_matmul"
 
 
 class LoraWeights(struct.PyTreeNode):

@@ -21,7 +21,7 @@ import numpy as np
 from jax._src.distributed import global_state  # JAX has no public name for the store.
 from jax.experimental import multihost_utils
 
-from jetllama.engine.devices import attached_slice, keep_libtpu_local, tpu_allowed
+from jetllama.engine.devices import attached_slice, quiet_absent_accelerators, tpu_allowed
 from jetllama.engine.distributed.step_messages import (
     KEY_BYTES,
     StepCipher,
@@ -100,7 +100,7 @@ def find_membership(
 
 def join(address: str | None, processes: int | None, process_id: int | None) -> bool:
     """Joins the other hosts, if any, and waits for them all. Returns whether there are any."""
-    keep_libtpu_local()
+    quiet_absent_accelerators()
     member = find_membership(address, processes, process_id)
     if member is None:
         return False

@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 
-from jetllama.engine.devices import keep_libtpu_local
+from jetllama.engine.devices import quiet_absent_accelerators
 from jetllama.errors import ConfigError
 
 
 def import_jetstream(module: str) -> Any:
-    keep_libtpu_local()
+    quiet_absent_accelerators()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     if "tree_map" not in vars(jax):  # JetStream 0.2.2 calls this removed alias at its first insert.
         vars(jax)["tree_map"] = jax.tree.map
