@@ -68,9 +68,9 @@ def test_the_inputs_are_large_enough_for_a_softcap_to_matter(softcap):
 def test_pages_before_the_window_are_not_read_and_cost_no_work(monkeypatch):
     read, blocks = portable_attention._read, []
 
-    def recording_read(pages, ids):
+    def recording_read(pages, ids, *rest):
         jax.debug.callback(blocks.append, ids)
-        return read(pages, ids)
+        return read(pages, ids, *rest)
 
     monkeypatch.setattr(portable_attention, "_read", recording_read)
     backend = PortableBackend(F32)

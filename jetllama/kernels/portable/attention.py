@@ -1,24 +1,25 @@
-"""Paged attention in plain XLA. Pages are [pages, K, tokens, 2, D]: a key beside its value."""
+"""Paged attention in plain XLA."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jetllama.kernels.batch import PAGE_BITS, Batch, Pages
+from jetllama.kernels.batch import Batch, Pages
+from jetllama.kernels.portable.pages import PORTABLE_LAYOUT, PageLayout
 from jetllama.quantization.vectors import quantize_vectors
 from jetllama.util.arrays import ceil_div
 
 _QUERY_TILE = 128
 _PAGES_PER_BLOCK = 8
-_FLOATS_BY_BITS = {bits: floats for floats, bits in PAGE_BITS.items()}
 _SoftmaxState = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def write(kv: jax.Array, pages: Pages, batch: Batch) -> Pages:  # kv: [T, K, 2, D]
-    count, kv_heads, size = pages.values.shape[:3]
+    count, kv_heads, _, size, _ = pages.values.shape
     page = jnp.where(batch.live, batch.table[batch.sequence_ids, batch.positions // size], count)
     # With every leading axis indexed, XLA scatters in place and does not transpose the cache.
-    index = page[:, None], jnp.arange(kv_heads), (batch.positions % size)[:, None]
+    slot = batch.positions % size
+    index = page[:, None, None], jnp.arange(kv_heads)[:, None], jnp.arange(2), slot[:, None, None]
     if pages.scales is None:
         return Pages(pages.values.at[index].set(kv.view(pages.values.dtype), mode="drop"), None)
     values, scales = quantize_vectors(kv)
@@ -28,11 +29,12 @@ def write(kv: jax.Array, pages: Pages, batch: Batch) -> Pages:  # kv: [T, K, 2, 
     )
 
 
-def _read(pages: Pages, ids: jax.Array) -> jax.Array:  # ids [B, n] -> [B, K, tokens, 2, D]
-    kv = pages.values[ids]
-    kv = kv.view(_FLOATS_BY_BITS.get(kv.dtype, kv.dtype)).astype(jnp.float32)
-    if pages.scales is not None:
-        kv *= pages.scales[ids][..., None]
+def _read(pages: Pages, ids: jax.Array, head_dim: int, layout: PageLayout) -> jax.Array:
+    """ids [B, n] -> [B, K, tokens, 2, D]"""
+    keys, values, key_scales, value_scales = layout.read(pages, ids, head_dim)
+    kv = jnp.stack([keys, values], axis=-2).astype(jnp.float32)
+    if key_scales is not None and value_scales is not None:
+        kv *= jnp.stack([key_scales, value_scales], axis=-1)[..., None]
     return lax.collapse(kv.swapaxes(1, 2), 2, 4)
 
 
@@ -44,9 +46,10 @@ def _online_softmax(
     precision: lax.Precision | None,
     window: int | None,
     softcap: float | None,
+    layout: PageLayout,
 ) -> jax.Array:
     """Attends a block of pages at a time. Each of the B rows starts at its own window's start."""
-    page_size = pages.values.shape[2]
+    page_size = layout.page_size(pages)
     block = _PAGES_PER_BLOCK * page_size
     window_start = (
         jnp.zeros_like(positions) if window is None else jnp.maximum(positions - window + 1, 0)
@@ -61,7 +64,9 @@ def _online_softmax(
         slots = (page * page_size + jnp.arange(block))[:, None]  # [B, 1, block]
         visible = (window_start[..., None] <= slots) & (slots <= positions[..., None])
         # A stale NaN would survive a weight of zero.
-        kv = jnp.where(visible.any(1)[:, None, :, None, None], _read(pages, ids), 0)
+        kv = jnp.where(
+            visible.any(1)[:, None, :, None, None], _read(pages, ids, q.shape[-1], layout), 0
+        )
         scores = jnp.einsum("bqkgd,bktd->bqkgt", q, kv[..., 0, :], precision=precision)
         if softcap is not None:
             scores = softcap * jnp.tanh(scores / softcap)
@@ -88,6 +93,8 @@ def attend(
     precision: lax.Precision | None,
     window: int | None = None,
     softcap: float | None = None,
+    *,
+    layout: PageLayout = PORTABLE_LAYOUT,
 ) -> jax.Array:
     """Attends for all one-token sequences as one batch, and for longer ones a tile at a time."""
     size, _, head_dim = q.shape
@@ -99,7 +106,7 @@ def attend(
         row_positions = jnp.where(rows < size, positions[rows], -1)
         table = batch.table[sequences]
         result = _online_softmax(
-            grouped[rows], row_positions, table, pages, precision, window, softcap
+            grouped[rows], row_positions, table, pages, precision, window, softcap, layout
         )
         return out.at[rows].set(result, mode="drop")
 

@@ -23,8 +23,8 @@ class PortableBackend(Backend):
     def page_shapes(self, pages: int, kv_heads: int, size: int, head_dim: int, int8: bool) -> Pages:
         bits = PAGE_BITS.get(np.dtype(self.dtype), self.dtype)
         return Pages(
-            jax.ShapeDtypeStruct((pages, kv_heads, size, 2, head_dim), jnp.int8 if int8 else bits),
-            jax.ShapeDtypeStruct((pages, kv_heads, size, 2), jnp.float32) if int8 else None,
+            jax.ShapeDtypeStruct((pages, kv_heads, 2, size, head_dim), jnp.int8 if int8 else bits),
+            jax.ShapeDtypeStruct((pages, kv_heads, 2, size), jnp.float32) if int8 else None,
         )
 
     def pack(self, weight: Matrix) -> PackedMatrix:
