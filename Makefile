@@ -13,12 +13,20 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=load
 SLOW_FILES = $(shell grep -rl --include='test_*.py' '^pytestmark = .*mark.slow' tests)
 # libtpu is built for x86-64 Linux alone, and not every package index offers it.
 NO_LIBTPU := warning: libtpu could not be installed, so the tests that compile for TPU will be skipped
+# These are the `gpu-compiler` extra, which is for Linux alone.
+CUDA_COMPILER := jax-cuda13-plugin nvidia-cuda-nvcc
+NO_CUDA := warning: the CUDA compiler could not be installed, so the tests that compile for GPU will be skipped
+# The interpreter of the GPU's kernels needs a JAX that needs Python 3.12, so it has its own environment.
+GPU_PYTHON ?= python3.12
+GPU_VENV ?= .venv-gpu
+GPU_INSTALL := $(GPU_VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
+GPU_TESTS := tests/kernels/gpu tests/engine/self_test/test_broken_kernels.py -k 'not tpu'
 INPUTS := pyproject.toml setup.py constraints.txt $(wildcard jetllama/kernels/cpu/native/*)
 
 # The coding agents that the tests run against a server.
 AGENTS := @openai/codex@0.177.4 opencode-ai@1.19.5
 
-.PHONY: demo setup agents lint test test-fast
+.PHONY: demo setup agents lint test test-fast test-gpu
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -36,6 +44,10 @@ lint: setup
 
 test: lint
 	$(PYTEST)
+	if $(GPU_PYTHON) -V; then $(MAKE) test-gpu; else echo "warning: there is no $(GPU_PYTHON), so the GPU's kernels were not run" >&2; fi
+
+test-gpu: $(GPU_VENV)/.test
+	$(GPU_VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile $(GPU_TESTS)
 
 test-fast: setup
 	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow" $(addprefix --ignore=,$(SLOW_FILES))
@@ -53,5 +65,12 @@ $(VENV)/.base: $(INPUTS) | $(VENV)/.pip
 $(VENV)/.test: $(INPUTS) | $(VENV)/.pip
 	$(INSTALL) --editable '.[test]'
 	$(INSTALL) 'jax[tpu]' || echo "$(NO_LIBTPU)" >&2
+	$(INSTALL) $(CUDA_COMPILER) || echo "$(NO_CUDA)" >&2
 	$(PRECOMPILE)
 	touch $@ $(VENV)/.base
+
+$(GPU_VENV)/.test: $(INPUTS)
+	$(GPU_PYTHON) -m venv $(GPU_VENV)
+	$(GPU_INSTALL) --editable . pytest pytest-xdist hypothesis
+	$(GPU_INSTALL) $(CUDA_COMPILER) || echo "$(NO_CUDA)" >&2
+	touch $@

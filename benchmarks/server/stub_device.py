@@ -11,8 +11,8 @@ import time
 import numpy as np
 
 from jetllama.cli.main import main
-from jetllama.engine import layout
 from jetllama.engine.runner import Runner
+from jetllama.kernels.portable.backend import PortableBackend
 
 _TPU_PAGE_SIZE = 128
 _OUTPUT_WORDS = 66  # A token and 32 candidates, and their logprobs.
@@ -50,8 +50,7 @@ class StubDevice:
 
 if __name__ == "__main__":
     Runner.launch = StubDevice(float(sys.argv[1]) / 1e3).launch
-    portable = layout.select_backend("cpu", np.dtype("float32"), True)
-    type(portable).page_size = lambda *_: _TPU_PAGE_SIZE
+    PortableBackend.page_size = lambda *_: _TPU_PAGE_SIZE
     Runner.new_state = lambda _: object()
     Runner.step_programs = lambda _: []
     main(["serve", *sys.argv[2:]])

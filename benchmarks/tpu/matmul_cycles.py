@@ -55,13 +55,13 @@ def count(flags: MatmulFlags, dumps: Path) -> dict[str, float]:
     from benchmarks.tpu.cycles.machine import Clock
     from benchmarks.tpu.cycles.program import Counter, Program
     from benchmarks.tpu.cycles.step import HERTZ
-    from jetllama.analysis.chips import find_topology
+    from jetllama.analysis.chips import compilable_topology
     from jetllama.analysis.floors import Work
     from jetllama.engine.layout import nbytes
     from jetllama.kernels.tpu.backend import TpuBackend
     from jetllama.quantization.rounding import abstract_quantized
 
-    chip, devices = find_topology(flags.topology)
+    chip, devices = compilable_topology(flags.topology)
     if chip not in HERTZ:
         raise ConfigError(f"--topology={flags.topology} cannot be counted; use a v5e or v6e slice")
     clock = Clock(HERTZ[chip], chip.bandwidth, flags.dma_latency * 1e-6)

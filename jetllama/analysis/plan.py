@@ -1,4 +1,4 @@
-"""Will it fit on this TPU slice, and how fast could it go? The TPU compiler runs without a TPU."""
+"""Will it fit on these chips, and how fast could it go? Their compilers run without them."""
 
 from dataclasses import asdict, dataclass, field, replace
 
@@ -21,7 +21,7 @@ class SlicePlan:
     """The result of `jetllama plan`.
 
     Bytes are per device, and all else but `ceiling_tokens_per_s` is per replica. The figures from
-    compiled programs are None when the model does not fit.
+    compiled programs are None when the model does not fit, or the compiler is missing.
     """
 
     topology: str
@@ -42,6 +42,7 @@ class SlicePlan:
     # Says how many devices are idle, and which flags would use them.
     idle_devices: str | None = None
     would_fit_with: list[str] = field(default_factory=list)
+    missing: str | None = None  # The compiler, and how to install it, if it is not here.
     # Figures for the decode forward pass:
     temp_bytes: int | None = None
     all_reduces: int | None = None
@@ -83,8 +84,15 @@ def compile_and_inspect(layout: Layout, lowering: Lowering, size: int) -> Progra
     return inspect(lowering(layout, size).compile(), layout)
 
 
+def _chips(layout: Layout) -> int:
+    devices = list(layout.mesh.devices.flat)
+    if devices[0].platform == "gpu":
+        return len(devices)
+    return len({tuple(device.coords) for device in devices})
+
+
 def plan(config: EngineConfig, topology: str) -> SlicePlan:
-    chip, devices = find_topology(topology)
+    chip, devices, missing = find_topology(topology)
     loader = ModelLoader.open(replace(config, random_weights=config.checkpoint_path is None))
     config = with_default_length(config, loader.checkpoint.config)
     replicas = config.data_parallel
@@ -93,7 +101,7 @@ def plan(config: EngineConfig, topology: str) -> SlicePlan:
     step_floors = decode_floors(layout, chip)
     result = SlicePlan(
         topology=topology,
-        chips=len({tuple(device.coords) for device in layout.mesh.devices.flat}),
+        chips=_chips(layout),
         devices=layout.partition.devices,
         batch_size=layout.sequences,
         max_cache_length=layout.length,
@@ -108,9 +116,12 @@ def plan(config: EngineConfig, topology: str) -> SlicePlan:
         ceiling_tokens_per_s=replicas * layout.sequences / step_floors.total,
         data_parallel=replicas,
         idle_devices=idle_devices_advice(len(devices), replicas, layout.partition.devices),
+        missing=missing,
     )
     if not result.fits:
         return replace(result, would_fit_with=memory.remedies(config, planner, chip.memory))
+    if missing:
+        return result
     tokens = bucket_for(layout.token_buckets, layout.sequences)
     rows = bucket_for(layout.row_buckets, layout.sequences)
     try:

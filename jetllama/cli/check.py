@@ -1,14 +1,27 @@
 """`jetllama check`."""
 
-from dataclasses import asdict
-from typing import TYPE_CHECKING
+import json
+import logging
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from jetllama.cli.flags import OutputFlags
+from jetllama.util.options import option
 
 if TYPE_CHECKING:
     from jetllama.analysis.check.run import KernelComparison, ModelComparison
 
-GROUPS = (OutputFlags,)
+
+@dataclass(frozen=True)
+class CheckFlags:
+    report: str | None = option(
+        None, "Where to write the report, as JSON. Default: ~/.cache/jetllama/check.json."
+    )
+
+
+GROUPS = (CheckFlags, OutputFlags)
+logger = logging.getLogger(__name__)
 _HEADING = ("Case", "Relative error", "ms", "Floor, ms", "Over floor", "Portable, ms")
 _ABSENT = "-"
 
@@ -39,15 +52,22 @@ def _model_cells(row: "ModelComparison") -> tuple[str, ...]:
     return cells + (_ABSENT,) * (len(_HEADING) - len(cells))
 
 
-def run(output: OutputFlags) -> int:
+def _save(report: dict[str, Any], path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(report, indent=1) + "\n")
+    logger.info("The report is in %s. If anything failed, please send it to us", path)
+
+
+def run(flags: CheckFlags, output: OutputFlags) -> int:
     from jetllama.analysis.check.run import check
+    from jetllama.util.files import cache_folder
 
     report = check()
     rows = [*map(_kernel_cells, report.kernels), *map(_model_cells, report.models)]
     passed = len(rows) - len(report.failures)
     lines = [f"{report.device}: {passed} of {len(rows)} agree with NumPy on the host."]
     lines += [f"FAILED {failure}" for failure in report.failures]
-    output.show(
-        {**asdict(report), "passed": not report.failures}, "\n".join(lines), [_HEADING, *rows]
-    )
+    whole = {**asdict(report), "passed": not report.failures}
+    output.show(whole, "\n".join(lines), [_HEADING, *rows])
+    _save(whole, Path(flags.report).expanduser() if flags.report else cache_folder() / "check.json")
     return 1 if report.failures else 0

@@ -20,7 +20,7 @@ COMMANDS = {
     "batch": "Answer a file of requests, in the JSON Lines of OpenAI's Batch API.",
     "convert": "Write a checkpoint in Orbax format, quantized or not.",
     "eval": "Measure what quantization costs on a text.",
-    "plan": "Say whether a model fits a TPU slice, by compiling for it. Needs no TPU.",
+    "plan": "Say whether a model fits a TPU slice or some H100s, by compiling for them. Needs neither.",
     "bench": "Load a JetStream gRPC or OpenAI server, and report its throughput and latency.",
     "list": "Name the families of models that can be served, and the presets.",
     "check": "Test this device's kernels and a small model against NumPy, and time them.",

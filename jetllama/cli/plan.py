@@ -9,7 +9,9 @@ from jetllama.util.options import option
 
 @dataclass(frozen=True)
 class PlanFlags:
-    topology: str = option("v5e-8", "A Cloud TPU slice, such as v4-8, v5e-8, v6e-4 or v7x-8.")
+    topology: str = option(
+        "v5e-8", "A Cloud TPU slice, such as v5e-8 or v6e-4; or h100, h100-2 or h100-8."
+    )
 
 
 GROUPS = (EngineConfig, PlanFlags, OutputFlags)
@@ -49,6 +51,8 @@ def run(engine: EngineConfig, flags: PlanFlags, output: OutputFlags) -> None:
         title += f"\nThat is for each of {p.data_parallel} replicas."
     if p.idle_devices:
         title += f"\n{p.idle_devices}."
+    if p.missing:
+        title += f"\nNothing was compiled. That needs {p.missing}."
     if p.fits:
         title += (
             f"\nCeiling: {p.ceiling_tokens_per_s:,.0f} tokens/s with caches half full. "

@@ -42,6 +42,13 @@ def use_compile_cache(folder: str | None) -> None:
     _folder = _made_ready(folder, is_shared=folder == users_own) if folder else None
 
 
+def local_folder() -> str | None:
+    """A folder on this machine for small records, unless the cache is off."""
+    if _folder and "://" in _folder:
+        return _made_ready(str(cache_folder() / "xla"), is_shared=True)
+    return _folder
+
+
 def load_or_compile(layout: Layout, lowering: Lowering, size: int) -> Any:
     folder = _folder
     entry = program_cache.entry_for(folder, layout, lowering, size) if folder else None

@@ -17,7 +17,7 @@ from jetllama.engine.ring import ring_order
 from jetllama.errors import ConfigError, flag
 from jetllama.kernels.backend import Backend, LoraWeights
 from jetllama.kernels.batch import KVCache
-from jetllama.kernels.select import select_backend
+from jetllama.kernels.select import backend_for
 from jetllama.models.config import ModelConfig
 from jetllama.models.decoder import Decoder
 from jetllama.models.lora import LoraBank, adaptable_matmuls
@@ -138,7 +138,7 @@ class Layout:
         partition = choose_partition(model, len(devices), config.tensor_parallel, blockwise_scheme)
         platform = devices[0].platform
         dtype = choose_dtype(config, model.family, platform, stored_dtype, bool(scheme))
-        backend = select_backend(platform, np.dtype(dtype), config.portable_kernels)
+        backend = backend_for(devices[0], np.dtype(dtype), config.portable_kernels)
         length, cache_tokens = _length_and_cache_tokens(config, model)
         page_size = backend.page_size(config.batch_size, length)
         pages = config.batch_size * ceil_div(length, page_size)

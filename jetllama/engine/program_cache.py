@@ -42,27 +42,36 @@ def _our_code() -> bytes:
     return digest.digest() + loaded_versions.encode()
 
 
-def _is_ours(layout: Layout) -> bool:
+def is_ours(*definitions: Any) -> bool:
     """A family or backend from elsewhere can change with no sign of it here."""
-    build = getattr(layout.model.family.build, "func", layout.model.family.build)
-    return all(each.__module__.startswith("jetllama.") for each in (build, type(layout.backend)))
+    unwrapped = (getattr(each, "func", each) for each in definitions)
+    return all(each.__module__.startswith("jetllama.") for each in unwrapped)
 
 
-def entry_for(folder: str, layout: Layout, lowering: Lowering, size: int) -> Path | None:
-    """The program's file, or None if it cannot be kept here. Several hosts must all trace it."""
-    if "://" in folder or jax.process_count() > 1 or not _is_ours(layout):
-        return None
-    devices = list(layout.mesh.devices.flat)
-    described = (
-        (lowering.__name__, size, replace(layout, draft_bytes=0)),
-        [(device.id, device.device_kind) for device in devices],
-        devices[0].client.platform_version,
+def entry_named(folder: str, device: jax.Device, described: object) -> Path | None:
+    """The file for what is `described`, as this code and compiler make it for such a device.
+
+    None if the package's files have changed since this process imported them.
+    """
+    compiler = (
+        device.device_kind,
+        device.client.platform_version,
         np.show_config(mode="dicts")["SIMD Extensions"],  # XLA compiles for this very CPU.
         [environ.get(name) for name in _COMPILER_VARIABLES],
         {name: value for name, value in jax.config.values.items() if "_cache" not in name},
     )
-    key = blake2b(_our_code() + repr(described).encode(), digest_size=20).hexdigest()
+    key = blake2b(_our_code() + repr((described, compiler)).encode(), digest_size=20).hexdigest()
     return Path(folder, PROGRAMS, key) if installed.is_unchanged() else None
+
+
+def entry_for(folder: str, layout: Layout, lowering: Lowering, size: int) -> Path | None:
+    """The program's file, or None if it cannot be kept here. Several hosts must all trace it."""
+    is_foreign = not is_ours(layout.model.family.build, type(layout.backend))
+    if "://" in folder or jax.process_count() > 1 or is_foreign:
+        return None
+    devices = list(layout.mesh.devices.flat)
+    program = (lowering.__name__, size, replace(layout, draft_bytes=0))
+    return entry_named(folder, devices[0], (program, [device.id for device in devices]))
 
 
 def load(entry: Path, layout: Layout) -> Any:

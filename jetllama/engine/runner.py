@@ -50,6 +50,11 @@ class Runner:
         """How many programs have been compiled."""
         return len(self._programs)
 
+    @property
+    def replaced_kernels(self) -> list[str]:
+        """The names of the kernels that failed their test. Plain strings, for a process with no JAX."""
+        return [kernel.value for kernel in self.layout.backend.replaced]
+
     def new_state(self) -> State:
         """Allocates an empty cache, and all else that steps keep on the device."""
         return self.new_state_with(self.new_bank())

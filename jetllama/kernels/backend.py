@@ -2,9 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +46,16 @@ class Backend(ABC):
     # Whether token buckets lie between the powers of two as well. Each is one more program to
     # compile, and repays that where a padding row costs as much as a real one.
     fine_buckets: ClassVar[bool] = False
+    # The kernels that must pass a test on the device, and those of them that have failed it.
+    kernels: ClassVar[tuple[Kernel, ...]] = ()
+    replaced: tuple[Kernel, ...] = field(default=(), kw_only=True)
+
+    def uses(self, kernel: Kernel) -> bool:
+        return kernel in self.kernels and kernel not in self.replaced
+
+    def without(self, *kernels: Kernel) -> Self:
+        """A copy that does these operations in plain XLA. Its pages keep their layout."""
+        return replace(self, replaced=tuple(sorted({*self.replaced, *kernels})))
 
     @property
     def activation_dtype(self) -> Any:

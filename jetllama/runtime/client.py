@@ -31,6 +31,7 @@ class Stats:
     load_seconds: float = 0.0  # Spent reading the weights.
     lora_slots: int = 0
     adapters: list[str] = field(default_factory=list)  # The names of the adapters on the device.
+    replaced_kernels: list[str] = field(default_factory=list)  # They failed their test.
     counts: Counter[str] = field(default_factory=Counter)
 
     def __add__(self, other: "Stats") -> "Stats":

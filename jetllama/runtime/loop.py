@@ -112,6 +112,7 @@ class EngineLoop:
         past = Stats(
             programs=sum(each.compiled for each in self._runners),
             load_seconds=self.runner.load_seconds,
+            replaced_kernels=[name for each in self._runners for name in each.replaced_kernels],
             counts=Counter(scheduler.counts),
         )
         if not self.live:

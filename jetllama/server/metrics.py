@@ -66,6 +66,12 @@ class _SchedulerCollector(Collector):
             ),
         ):
             yield GaugeMetricFamily(name, text, value)
+        replaced = GaugeMetricFamily(
+            "jetllama_kernel_replaced", "1 for a kernel that failed its test.", labels=["kernel"]
+        )
+        for kernel in sorted(set(stats.replaced_kernels)):
+            replaced.add_metric([kernel], 1)
+        yield replaced
         for name, text in _COUNTS.items():
             yield CounterMetricFamily(f"jetllama_{name}", text, counts[name])
 

@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import dataclass, field, replace
 
 import jax
@@ -6,15 +7,10 @@ import jax.numpy as jnp
 import pytest
 
 from jetllama.analysis.check import model_case, run
-from jetllama.analysis.check.kernel_cases import (
-    ACCELERATOR_SIZES,
-    BFLOAT16,
-    AttentionCase,
-    MatmulCase,
-    Sizes,
-    kernel_cases,
-)
+from jetllama.analysis.check.kernel_cases import AttentionCase, kernel_cases
+from jetllama.analysis.check.matmul_cases import ExpertsCase, LoraCase, MatmulCase
 from jetllama.analysis.check.model_case import ModelCase
+from jetllama.analysis.check.sizes import ACCELERATOR_SIZES, BFLOAT16, Sizes
 from jetllama.analysis.check.timing import KernelCall, TimedProgram
 from jetllama.analysis.chips import CHIPS
 from jetllama.cli import check
@@ -45,12 +41,15 @@ def native():
 
 
 @pytest.mark.slow
-def test_this_machine_passes():
-    done = jetllama("check", "--json")
+def test_this_machine_passes(tmp_path):
+    done = jetllama("check", "--json", env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)})
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)
+    saved = tmp_path / "jetllama/check.json"
+    assert json.loads(saved.read_text()) == report and str(saved) in done.stderr
+    assert report["environment"]["packages"]["jax"] == jax.__version__
     assert (report["device"], report["passed"]) == ("cpu kernels on cpu", True)
-    assert len({row["kernel"] for row in report["kernels"]}) == 34
+    assert len({row["kernel"] for row in report["kernels"]}) == 45
     for row in report["kernels"]:
         assert row["error"] < 1e-2 and row["seconds"] > 0 and row["portable_seconds"] > 0
         assert row["floor_seconds"] is None
@@ -66,6 +65,28 @@ def test_a_wrong_matmul_fails():
     assert run.check_kernel(MATMUL, CpuBackend(BFLOAT16), None).failure is None
     row = run.check_kernel(MATMUL, ScaledMatmul(BFLOAT16), None)
     assert row.error == pytest.approx(0.02, abs=0.005) and "must be under 0.01" in row.failure
+
+
+class NextExpert(CpuBackend):
+    def grouped_matmul(self, x, weights, experts):
+        return super().grouped_matmul(x, weights, jnp.where(experts == 2, 3, experts))
+
+
+class AdapterForAll(CpuBackend):
+    def add_low_rank(self, y, x, factors, lora_slots):
+        return super().add_low_rank(y, x, factors, jnp.maximum(lora_slots, 0))
+
+
+@pytest.mark.parametrize(
+    ("case", "wrong"),
+    [
+        (ExpertsCase(replace(TINY, weight=(512, 96)), "int8_blockwise", 64), NextExpert),
+        (LoraCase(TINY, 8), AdapterForAll),
+    ],
+)
+def test_a_wrong_expert_or_adapter_fails(case, wrong):
+    assert run.check_kernel(case, CpuBackend(BFLOAT16), None).failure is None
+    assert "the error is" in run.check_kernel(case, wrong(BFLOAT16), None).failure
 
 
 def faulty_attention(spoil=lambda out: out, **options):
@@ -175,26 +196,29 @@ def test_a_wrong_token_fails_though_the_logits_are_right(monkeypatch):
     assert row.failure == "1 of 48 greedy tokens are not the reference's"
 
 
-def test_a_kernel_that_raises_fails_its_rows_with_no_traceback(monkeypatch, capsys, caplog):
+def test_a_kernel_that_raises_fails_its_rows_with_no_traceback(
+    tmp_path, monkeypatch, capsys, caplog
+):
     def refuse(_):
         raise RuntimeError("Mosaic failed to compile\nat length")
 
     monkeypatch.setattr(run, "find_devices", lambda: jax.devices()[:1])
-    monkeypatch.setattr(run, "select_backend", lambda *_: faulty_attention(refuse))
+    monkeypatch.setattr(run, "backend_for", lambda *_: faulty_attention(refuse))
     monkeypatch.setattr(run, "kernel_cases", lambda _: [ATTENTION, MATMUL])
-    assert check.run(OutputFlags()) == 1
+    assert check.run(check.CheckFlags(str(tmp_path / "report.json")), OutputFlags()) == 1
     out = capsys.readouterr().out
     assert "1 of 4 agree" in out and "unknown" in out
+    assert json.loads((tmp_path / "report.json").read_text())["passed"] is False
     assert out.count(": RuntimeError: Mosaic failed to compile\n") == 3
     assert not any(record.exc_info for record in caplog.records)
 
 
-def test_the_table_puts_the_time_beside_the_floor(monkeypatch, capsys):
+def test_the_table_puts_the_time_beside_the_floor(tmp_path, monkeypatch, capsys):
     row = run.KernelComparison(
         "matmul", 1e-3, seconds=3e-4, portable_seconds=9e-4, floor_seconds=2e-4
     )
     monkeypatch.setattr(run, "check", lambda: run.CheckReport("tpu kernels on TPU v4", [row], []))
-    assert check.run(OutputFlags()) == 0
+    assert check.run(check.CheckFlags(str(tmp_path / "report.json")), OutputFlags()) == 0
     cells = capsys.readouterr().out.splitlines()[-1].replace("|", " ").split()
     assert cells == ["matmul", "1.0e-03", "0.300", "0.200", "1.5x", "0.900"]
 
@@ -217,7 +241,7 @@ def test_attentions_floor_counts_only_what_the_window_sees():
 
 
 def test_every_chip_is_known_by_its_device_kind_and_nothing_else_is():
-    kinds = ["TPU v4", "TPU v5 lite", "TPU v5", "TPU v6 lite", "TPU7x"]
+    kinds = ["TPU v4", "TPU v5 lite", "TPU v5", "TPU v6 lite", "TPU7x", "NVIDIA H100 80GB HBM3"]
     assert [run.chip_of(kind) for kind in kinds] == list(CHIPS.values())
     assert [run.chip_of(kind) for kind in ("cpu", "NVIDIA H100", "TPU v4 lite")] == [None] * 3
 

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not find_spec("libtpu"), reason="needs jax[tpu]"
 
 
 def llama_8b_int8(topology):
-    chip, devices = find_topology(topology)
+    chip, devices, _ = find_topology(topology)
     config = EngineConfig(
         batch_size=256, max_cache_length=2048, quantize_weights=True, quantize_kv_cache=True
     )
@@ -27,7 +27,7 @@ def llama_8b_int8(topology):
 
 @pytest.mark.parametrize("name", CHIPS)
 def test_usable_memory_is_libtpus(name):
-    chip, devices = find_topology(f"{name}-8")
+    chip, devices, _ = find_topology(f"{name}-8")
     assert round(chip.memory / 2**30, 2) == round(devices[0].device_memory_bytes_limit / 2**30, 2)
 
 

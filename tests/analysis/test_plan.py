@@ -140,7 +140,7 @@ def test_the_step_is_clean_with_drafts_on():
 
 
 def test_405b_compiles_for_a_slice_of_several_hosts_that_it_fits():
-    chip, devices = find_topology("v5p-16")
+    chip, devices, _ = find_topology("v5p-16")
     cut = two_layers("llama-3.1", "405b", "v5p-16", 128, True)
     whole = replace(cut, partition=replace(cut.partition, config=find_preset("llama-3.1", "405b")))
     assert len({device.process_index for device in devices}) == 2 and fits_full_batch(

@@ -34,7 +34,7 @@ def entries_in(request, monkeypatch):
     """A folder's entries, in the cache that serves. Ours cannot keep a family from elsewhere."""
     if request.param == "ours":
         return lambda folder: [*folder.glob("programs/*")] if not [*folder.glob("*-cache")] else []
-    monkeypatch.setattr(program_cache, "_is_ours", lambda _: False)
+    monkeypatch.setattr(program_cache, "is_ours", lambda *_: False)
     return lambda folder: [*folder.glob("*-cache")] if not [*folder.glob("programs/*")] else []
 
 

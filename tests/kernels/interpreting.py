@@ -8,6 +8,8 @@ import numpy as np
 from jax.experimental import io_callback
 from jax.experimental.pallas import tpu as pltpu
 
+from jetllama.checkpoint_convert.placement import load_model
+from jetllama.engine.runner import Runner
 from jetllama.kernels.tpu.backend import TpuBackend
 from tests import checkpoints as ck
 
@@ -37,6 +39,8 @@ class SharedAttentionBackend(TpuBackend):
 def load(loader, backend_class=SharedAttentionBackend):
     layout = ck.with_one_size_of_step(loader.layout(jax.devices()[:1]))
     pages = 2 * layout.sequences
-    return loader.load(
-        replace(layout, backend=backend_class(*SETTINGS), page_size=128, pages=pages)
-    )
+    backend = backend_class(*SETTINGS)
+    layout = replace(layout, backend=backend, page_size=128, pages=pages)
+    # Not through `loader.load`, whose self-test would replace a kernel that is wrong.
+    model = load_model(loader.checkpoint, layout.partition, layout.mesh, backend, layout.formats)
+    return Runner(layout, model)

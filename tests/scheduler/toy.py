@@ -90,6 +90,7 @@ class _Unreadable:
 class ToyRunner:
     load_seconds = 0.0
     compiled = 0
+    replaced_kernels = ()
 
     def __init__(self, layout):
         self.layout = layout

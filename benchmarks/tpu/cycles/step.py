@@ -15,7 +15,7 @@ from benchmarks.tpu.cycles.program import Count, Counter, Program
 from benchmarks.tpu.cycles.schedule import FormatError
 from benchmarks.tpu.cycles.workload import Workload
 from jetllama.analysis import floors
-from jetllama.analysis.chips import CHIPS, Chip, find_topology
+from jetllama.analysis.chips import CHIPS, Chip, compilable_topology
 from jetllama.api.config import EngineConfig
 from jetllama.engine import programs
 from jetllama.engine.layout import SHARDED_SPEC, Layout, bucket_for, with_default_length
@@ -82,7 +82,7 @@ class Step:
         prompt: int,
         dump_folder: Path,
     ) -> "Step":
-        chip, devices = find_topology(topology)
+        chip, devices = compilable_topology(topology)
         if chip not in HERTZ:
             raise ConfigError(f"--topology={topology} cannot be counted; use a v5e or v6e slice")
         layout = Layout.of(with_default_length(config, model), model, stored_scheme, devices)

@@ -1,125 +1,38 @@
-"""The kernel cases of `jetllama check`: their inputs, expected results and minimum work."""
+"""The attention cases of `jetllama check`, and the list of all its kernel cases."""
 
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jetllama.analysis.check import reference
+from jetllama.analysis.check.matmul_cases import ExpertsCase, LoraCase, MatmulCase
 from jetllama.analysis.check.reference import Floats
+from jetllama.analysis.check.sizes import BFLOAT16, Sizes, random_normal
 from jetllama.analysis.check.timing import KernelCall
 from jetllama.analysis.floors import Work
 from jetllama.engine.layout import nbytes
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
-from jetllama.quantization.array import Matrix
-from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import STORED_SCHEMES
 from jetllama.quantization.vectors import SCALE_BYTES
 from jetllama.step import Span
 from jetllama.util.arrays import HostArray, ceil_div, pad_to
 
-BFLOAT16 = np.dtype("bfloat16")
 _HEADS = 8
 _KV_HEADS = 2
 _SOFTCAP = 2.0  # Scores are about 1 in size, so a cap of 50 would change too little to be seen.
 
 
-@dataclass(frozen=True)
-class Sizes:
-    """How large the cases are, and how often they are repeated to be timed."""
-
-    weight: tuple[int, int]  # [out, in]
-    decode: tuple[int, ...]  # Tokens that each sequence adds in a decode step.
-    mixed: tuple[int, ...]  # Tokens that each adds in a step that mixes prefill and decode.
-    context: int  # Mean cached tokens; a sequence has from 0.5 to 1.5 times this.
-    window: int
-    layers: int  # Kernel calls in one timed program.
-    portable_layers: int  # Fewer calls for the portable kernel, which compiles slowly.
-    launches: int  # Program launches in one timing.
-
-
-CPU_SIZES = Sizes(
-    weight=(2048, 2048),
-    decode=(1,) * 8,
-    mixed=(1, 1, 99, 20),
-    context=300,
-    window=200,
-    layers=1,
-    portable_layers=1,
-    launches=1,
-)
-# A matrix of Llama-3-8B's MLP, and the attention of one of four chips that share that model.
-ACCELERATOR_SIZES = Sizes(
-    weight=(14336, 4096),
-    decode=(1,) * 128,
-    mixed=(1,) * 62 + (300, 140),
-    context=1024,
-    window=600,
-    layers=16,
-    portable_layers=4,
-    launches=8,
-)
-
-
 def _bucket(tokens: int) -> int:
     """The size of a step with its padding: the next power of two."""
     return 1 << (tokens - 1).bit_length()
-
-
-def _random_normal(*shape: int) -> HostArray:
-    """Random bfloat16 values, seeded by the shape, so every backend gets the same numbers."""
-    return np.random.default_rng(shape).standard_normal(shape, np.float32).astype(BFLOAT16)
-
-
-@lru_cache(maxsize=1)  # Cases that share a weight are neighbours.
-def _weight(shape: tuple[int, int], scheme: str | None) -> Matrix:
-    weight = _random_normal(*shape)
-    return quantize(weight, STORED_SCHEMES[scheme]) if scheme else weight
-
-
-@dataclass(frozen=True)
-class MatmulCase:
-    """Activations times a plain or quantized weight."""
-
-    sizes: Sizes
-    scheme: str | None
-    rows: int
-
-    @property
-    def weight(self) -> Matrix:
-        return _weight(self.sizes.weight, self.scheme)
-
-    @property
-    def name(self) -> str:
-        return f"matmul, {self.scheme or 'bfloat16'}, {self.rows} rows"
-
-    @property
-    def work(self) -> Work:
-        channels, columns = self.weight.shape
-        return Work(bytes_read=nbytes(self.weight), flops=2 * self.rows * channels * columns)
-
-    def _activations(self) -> HostArray:
-        return _random_normal(self.rows, self.weight.shape[1])
-
-    def expected_results(self) -> list[Floats]:
-        x: Floats = self._activations().astype(np.float32)
-        return [x @ reference.dequantize(self.weight).T]
-
-    def call(self, backend: Backend, timing_only: bool = False) -> KernelCall:
-        """The kernel and its inputs. `timing_only` is unused: a matmul has no cache to fill."""
-
-        def kernel(inputs: tuple[jax.Array, Any], state: None, _: None) -> tuple[jax.Array, None]:
-            return backend.matmul(*inputs), state
-
-        x = self._activations().astype(backend.activation_dtype)
-        return KernelCall(kernel, inputs=(x, backend.pack(self.weight)))
 
 
 class _Segment(NamedTuple):
@@ -186,7 +99,7 @@ class AttentionCase:
 
     @cached_property
     def _tokens(self) -> HostArray:
-        return _random_normal(
+        return random_normal(
             self._max_length + len(self._segments), _HEADS + 2 * _KV_HEADS, self.head_dim
         )
 
@@ -275,17 +188,18 @@ def _all_bits_set(like: jax.ShapeDtypeStruct) -> jax.Array:
     return jnp.array(raw_bytes.view(like.dtype).reshape(like.shape))
 
 
-KernelCase = MatmulCase | AttentionCase
+KernelCase = MatmulCase | LoraCase | AttentionCase
 
 
 def kernel_cases(sizes: Sizes) -> list[KernelCase]:
     both = (False, True)
     return [
         *(
-            MatmulCase(sizes, scheme, rows)
+            case(sizes, scheme, rows)
             for scheme in (None, *STORED_SCHEMES)
-            for rows in (8, 256)
+            for case, rows in ((MatmulCase, 8), (MatmulCase, 256), (ExpertsCase, 64))
         ),
+        *(LoraCase(sizes, rows) for rows in (8, 256)),
         *(
             AttentionCase(sizes, head_dim, int8=int8, mixed=mixed)
             for head_dim, int8, mixed in product((64, 128, 256), both, both)

@@ -6,28 +6,26 @@ Only if that passes does the case run as it is served, where a stray access woul
 
 import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
-import numpy as np
-
+from jetllama.analysis.check.environment import describe_environment
 from jetllama.analysis.check.kernel_cases import (
-    ACCELERATOR_SIZES,
-    BFLOAT16,
-    CPU_SIZES,
     KernelCase,
     kernel_cases,
 )
 from jetllama.analysis.check.model_case import LOGIT_TOLERANCE, ModelCase
 from jetllama.analysis.check.reference import Floats
+from jetllama.analysis.check.sizes import ACCELERATOR_SIZES, BFLOAT16, CPU_SIZES
 from jetllama.analysis.check.timing import TimedProgram
 from jetllama.analysis.chips import CHIPS, Chip
 from jetllama.engine.devices import find_devices
+from jetllama.engine.self_test.run import worst_row_error
 from jetllama.errors import first_line
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.portable.backend import PortableBackend
-from jetllama.kernels.select import select_backend
+from jetllama.kernels.select import backend_for
 from jetllama.util.progress import track
 
 logger = logging.getLogger(__name__)
@@ -41,6 +39,7 @@ _CHIP_OF_KIND = {
     "TPU v6 lite": "v6e",
     "TPU v6e": "v6e",
     "TPU7x": "v7x",
+    "NVIDIA H100 80GB HBM3": "h100",
 }
 
 
@@ -72,6 +71,7 @@ class CheckReport:
     device: str
     kernels: list[KernelComparison]
     models: list[ModelComparison]
+    environment: dict[str, Any] = field(default_factory=dict)
 
     @property
     def failures(self) -> list[str]:
@@ -86,7 +86,7 @@ class _WrongResultError(Exception):
 
 
 def chip_of(device_kind: str) -> Chip | None:
-    """The specifications of a TPU, by JAX's `device_kind`. None for any other device."""
+    """A chip's specifications, by JAX's `device_kind`. None if we do not have them."""
     return CHIPS[_CHIP_OF_KIND[device_kind]] if device_kind in _CHIP_OF_KIND else None
 
 
@@ -102,15 +102,9 @@ def _variants(backend: Backend) -> list[Backend]:
 
 
 def _worst_token_error(actual: Floats, expected: Floats) -> float:
-    """The largest relative L2 error of any row, since a mean would hide one bad token.
-
-    A padding row, which should be zero, is measured against the largest row.
-    """
     if actual.shape != expected.shape:
         raise _WrongResultError(f"the result's shape is {actual.shape}, not {expected.shape}")
-    errors = np.linalg.norm((actual - expected).reshape(len(expected), -1), axis=1)
-    norms = np.linalg.norm(expected.reshape(len(expected), -1), axis=1)
-    return float(np.max(errors / np.where(norms > 0, norms, norms.max())))
+    return worst_row_error(actual, expected)
 
 
 def _record_error(row: KernelComparison | ModelComparison, error: float, tolerance: float) -> None:
@@ -158,7 +152,7 @@ def check_kernel(case: KernelCase, backend: Backend, chip: Chip | None) -> Kerne
         except Exception as error:  # Compilers and devices raise all kinds.
             row.failure = _describe(error, with_bounds_checks=not served)
             return row
-    is_portable = isinstance(backend, PortableBackend)
+    is_portable = type(backend) is PortableBackend
     row.portable_seconds = row.seconds if is_portable else _portable_seconds(case)
     return row
 
@@ -186,11 +180,16 @@ def check() -> CheckReport:
     """Checks the kernels on the first device, and the whole model on all that it can use."""
     devices = find_devices()
     device = devices[0]
-    backend = select_backend(device.platform, BFLOAT16)
+    backend = backend_for(device, BFLOAT16)
     sizes = CPU_SIZES if device.platform == "cpu" else ACCELERATOR_SIZES
     chip = chip_of(device.device_kind)
     kernels = [
         check_kernel(case, backend, chip) for case in track(kernel_cases(sizes), "Checking kernels")
     ]
     models = [check_model(ModelCase(devices, quantized), backend) for quantized in (False, True)]
-    return CheckReport(f"{backend.name} kernels on {device.device_kind}", kernels, models)
+    return CheckReport(
+        f"{backend.name} kernels on {device.device_kind}",
+        kernels,
+        models,
+        describe_environment(devices),
+    )

@@ -33,7 +33,9 @@ from jetllama.engine.layout import Layout
 from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.engine.operations import PackedOperation, State
 from jetllama.engine.runner import Runner, warm_up
+from jetllama.engine.self_test.run import Failures
 from jetllama.errors import ConfigError, StepError
+from jetllama.kernels.backend import Kernel
 
 logger = logging.getLogger(__name__)
 _COORDINATOR_PORT = "8482"  # JAX's own choice on TPU.
@@ -138,6 +140,24 @@ def _store() -> Any:
     return global_state.client
 
 
+def _exchange(topic: str, mine: Any) -> list[Any]:
+    """Gives every host this one's JSON value, and returns each host's."""
+    _store().key_value_set(f"jetllama/{topic}/{global_state.process_id}", json.dumps(mine))
+    return [
+        json.loads(_store().blocking_key_value_get(f"jetllama/{topic}/{host}", _WAIT_MS))
+        for host in range(global_state.num_processes)
+    ]
+
+
+def _gather_failures(mine: Failures) -> Failures:
+    """A kernel that fails on any host is replaced on all, since they must run the same programs."""
+    return {
+        Kernel(name): f"on process {host}, {fault}"
+        for host, theirs in enumerate(_exchange("kernels", mine))
+        for name, fault in theirs.items()
+    }
+
+
 def _check_same_settings(loader: ModelLoader, layout: Layout) -> None:
     """Refuses hosts whose settings differ. Each sees all the settings, so all refuse together."""
     mine = {f"--{k}": v for k, v in asdict(loader.config).items() if k not in _LOCAL_SETTINGS}
@@ -151,12 +171,7 @@ def _check_same_settings(loader: ModelLoader, layout: Layout) -> None:
     mine["the number of cache pages that fit (see --cache_tokens)"] = layout.pages
     mine["the room for adapters (see --max_loras)"] = layout.lora_slots
     mine["a checksum of the weights"] = loader.checkpoint.checksum()
-    _store().key_value_set(f"jetllama/settings/{global_state.process_id}", json.dumps(mine))
-    hosts = range(global_state.num_processes)
-    first, *others = [
-        json.loads(_store().blocking_key_value_get(f"jetllama/settings/{i}", _WAIT_MS))
-        for i in hosts
-    ]
+    first, *others = _exchange("settings", mine)
     for host, theirs in enumerate(others, 1):
         for name in first:
             if theirs.get(name) != first[name]:
@@ -188,8 +203,8 @@ def _load(runner_type: type[HostRunnerT], loader: ModelLoader) -> HostRunnerT:
             f"the model splits over {layout.partition.devices} of {jax.device_count()} devices, which "
             "leaves a host idle; use fewer hosts, or change --tensor_parallel"
         )
-    loaded = loader.load(layout)
-    runner = runner_type(layout, loaded.model, loaded.profiler)
+    loaded = loader.load(layout, _gather_failures)
+    runner = runner_type(loaded.layout, loaded.model, loaded.profiler)
     runner.load_seconds = loaded.load_seconds
     warm_up([(runner, *program) for program in runner.step_programs()])
     _store().wait_at_barrier("jetllama/ready", _WAIT_MS)

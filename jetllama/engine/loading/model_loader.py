@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
@@ -22,6 +23,7 @@ from jetllama.engine.loading.draft import check_same_vocabulary, draft_config
 from jetllama.engine.loading.prefix_queues import Role
 from jetllama.engine.profiler import Profiler
 from jetllama.engine.runner import Runner
+from jetllama.engine.self_test.run import Failures, with_proven_kernels
 from jetllama.errors import ConfigError, flag
 from jetllama.models.presets import check_preset, find_preset
 from jetllama.quantization.schemes import Formats
@@ -184,8 +186,13 @@ class ModelLoader:
                 wanted.pages * wanted.page_size,
             )
 
-    def load(self, layout: Layout) -> Runner:
+    def load(self, layout: Layout, gather: Callable[[Failures], Failures] | None = None) -> Runner:
+        """Tests the kernels, and reads the weights. The runner's layout says which kernels passed.
+
+        On several hosts, `gather` takes this host's failed kernels and returns every host's.
+        """
         use_compile_cache(self.config.compile_cache_dir)
+        layout = with_proven_kernels(layout, gather)
         profiler = Profiler(self.config.profile_dir) if self.config.profile_dir else None
         logger.info(
             "%s kernels on %d device(s), each with weights %s (%s), cache %s, working memory %s",

@@ -15,6 +15,28 @@ from jetllama.kernels.tpu.work import TokenInfo
 from jetllama.util.arrays import pad_to
 
 
+def _kernel_inputs(
+    qkv: jax.Array, rotation: jax.Array, batch: Batch, geometry: Geometry
+) -> tuple[jax.Array, jax.Array, TokenInfo]:
+    """Both functions below need these. XLA computes them once."""
+    size = padded_tokens(batch.size)
+    columns = pad_to(to_columns(qkv, geometry), size)
+    return columns, rope_cos_sin(pad_to(rotation, size), geometry), TokenInfo.of(batch, size)
+
+
+def write(
+    qkv: jax.Array,
+    rotation: jax.Array,
+    kv_cache: Pages,
+    batch: Batch,
+    geometry: Geometry,
+    launch: Launch,
+) -> Pages:
+    """Applies RoPE to the keys, and caches them with the values."""
+    columns, cos_sin, tokens = _kernel_inputs(qkv, rotation, batch, geometry)
+    return cache_write.write(columns, cos_sin, kv_cache, batch, tokens, geometry, launch)
+
+
 def attend(
     qkv: jax.Array,
     rotation: jax.Array,
@@ -22,14 +44,10 @@ def attend(
     batch: Batch,
     geometry: Geometry,
     launch: Launch,
-) -> tuple[jax.Array, Pages]:
-    """Implements `Backend.attend`."""
-    size = padded_tokens(batch.size)
-    columns = pad_to(to_columns(qkv, geometry), size)
-    cos_sin = rope_cos_sin(pad_to(rotation, size), geometry)
-    tokens = TokenInfo.of(batch, size)
-    kv_cache = cache_write.write(columns, cos_sin, kv_cache, batch, tokens, geometry, launch)
+) -> jax.Array:
+    """Applies RoPE to the queries, and attends over a cache that has this step's tokens."""
+    columns, cos_sin, tokens = _kernel_inputs(qkv, rotation, batch, geometry)
     out = decode.attend(columns, cos_sin, kv_cache, batch, tokens, geometry, launch)
     out = prefill.attend(columns, cos_sin, out, kv_cache, batch, tokens, geometry, launch)
     out = jnp.where(batch.live[:, None], out[: batch.size], 0)
-    return from_columns(out, geometry), kv_cache
+    return from_columns(out, geometry)

@@ -1,15 +1,21 @@
 """The TPU backend. Plain and per-channel matmuls stay with XLA, which fuses their conversion."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
 
-from jetllama.kernels.backend import Backend, LoraWeights, PackedMatrix, check_window_and_softcap
+from jetllama.kernels.backend import (
+    Kernel,
+    PackedMatrix,
+    check_window_and_softcap,
+)
 from jetllama.kernels.batch import Batch, Pages
+from jetllama.kernels.portable import attention as portable_attention
 from jetllama.kernels.portable import operations
-from jetllama.kernels.tpu import attention, blockwise_matmul, grouped_matmul
+from jetllama.kernels.portable.backend import PortableBackend
+from jetllama.kernels.tpu import attention, blockwise_matmul, grouped_matmul, plain_pages
 from jetllama.kernels.tpu.geometry import STRIP, SUBLANES, Geometry, padded_head_dim
 from jetllama.kernels.tpu.launch import Launch
 from jetllama.quantization.array import Matrix, QuantizedArray
@@ -26,12 +32,13 @@ class _TiedTable(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TpuBackend(Backend):
+class TpuBackend(PortableBackend):
     interpret: Any = False  # Pallas's InterpretParams run the same kernels on a CPU.
     bounds_checks: bool = False  # Whether a stray DMA halts the chip. `jetllama check` sets it.
     name: ClassVar[str] = "tpu"
     fine_buckets: ClassVar[bool] = True
     smallest_bucket: ClassVar[int] = SUBLANES
+    kernels: ClassVar[tuple[Kernel, ...]] = tuple(Kernel)
 
     def page_size(self, sequences: int, length: int) -> int:
         size = STRIP
@@ -47,13 +54,16 @@ class TpuBackend(Backend):
         )
 
     def pack(self, weight: Matrix) -> PackedMatrix:
-        blockwise = isinstance(weight, QuantizedArray) and weight.blockwise
-        return blockwise_matmul.pack(weight) if blockwise else weight
+        return blockwise_matmul.pack(weight) if self._has_kernel_for(weight) else weight
 
     def pack_embedding(self, weight: Matrix, tied: bool) -> PackedMatrix:
-        if tied and isinstance(weight, QuantizedArray) and weight.blockwise:
+        if tied and self._has_kernel_for(weight):
             return _TiedTable(weight, blockwise_matmul.pack(weight))
         return weight
+
+    def _has_kernel_for(self, weight: Matrix) -> TypeGuard[QuantizedArray]:
+        is_blockwise = isinstance(weight, QuantizedArray) and weight.blockwise
+        return is_blockwise and self.uses(Kernel.MATMUL)
 
     def matmul(self, x: jax.Array, weight: PackedMatrix, precise: bool = False) -> jax.Array:
         if isinstance(weight, _TiedTable):
@@ -71,9 +81,13 @@ class TpuBackend(Backend):
         )
 
     def pack_experts(self, stacked: Matrix, count: int) -> PackedMatrix:
+        if not self.uses(Kernel.GROUPED_MATMUL):
+            return super().pack_experts(stacked, count)
         return grouped_matmul.pack(stacked, count)
 
     def grouped_matmul(self, x: jax.Array, weights: PackedMatrix, experts: jax.Array) -> jax.Array:
+        if not self.uses(Kernel.GROUPED_MATMUL):
+            return super().grouped_matmul(x, weights, experts)
         return grouped_matmul.matmul(
             x,
             weights,
@@ -83,19 +97,9 @@ class TpuBackend(Backend):
             bounds_checks=self.bounds_checks,
         )
 
-    def add_low_rank(
-        self, y: jax.Array, x: jax.Array, factors: LoraWeights, lora_slots: jax.Array
-    ) -> jax.Array:
-        return operations.add_low_rank(
-            y, x, factors, lora_slots, operations.precision_for(self.dtype)
-        )
-
     def lookup(self, weight: PackedMatrix, ids: jax.Array) -> jax.Array:
         rows = weight.rows if isinstance(weight, _TiedTable) else weight
         return operations.lookup(rows, ids, self.activation_dtype)
-
-    def rms_norm(self, x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
-        return operations.rms_norm(x, gain, epsilon)
 
     def swiglu(self, gate_and_up: jax.Array) -> jax.Array:
         """Without the barrier, XLA computes SwiGLU inside the next matmul, again for each tile."""
@@ -125,4 +129,13 @@ class TpuBackend(Backend):
             softcap=softcap,
         )
         launch = Launch(self.interpret, self.bounds_checks)
-        return attention.attend(qkv, rotation, pages, batch, geometry, launch)
+        q, k, v = operations.split_and_rotate(qkv, rotation, kv_heads)  # For the plain forms alone.
+        if self.uses(Kernel.CACHE_WRITE):
+            pages = attention.write(qkv, rotation, pages, batch, geometry, launch)
+        else:
+            pages = plain_pages.write(k, v, pages, batch)
+        if self.uses(Kernel.ATTENTION):
+            return attention.attend(qkv, rotation, pages, batch, geometry, launch), pages
+        precision, layout = operations.precision_for(self.dtype), plain_pages.TpuPageLayout()
+        out = portable_attention.attend(q, pages, batch, precision, window, softcap, layout=layout)
+        return out, pages

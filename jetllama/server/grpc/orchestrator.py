@@ -59,6 +59,7 @@ class JetStreamClient:
             transferring=driver._transfer_backlogs[0].qsize(),
             prefilled=driver._generate_backlogs[0].qsize(),
             load_seconds=sum(runner.load_seconds for runner in self._runners),
+            replaced_kernels=[name for each in self._runners for name in each.replaced_kernels],
             slots=slots,
             slots_used=used,
             pages=pages,

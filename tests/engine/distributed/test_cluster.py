@@ -117,3 +117,13 @@ def test_the_store_holds_no_token_and_a_step_from_anyone_else_is_refused(endless
         assert not any(
             array("i", prompt[:3]).tobytes() in step or b"Forward" in step for step in steps
         )
+
+
+def test_a_kernel_that_fails_on_one_host_is_replaced_on_both(endless):
+    script = ("-m", "tests.engine.self_test.stand_in")
+    with two_hosts(endless, script=script, both=["--max_batch_tokens=8"]) as (leader, follower):
+        leader.wait()
+        for host in (leader, follower):
+            (line,) = (line for line in host.log.splitlines() if "failed its test" in line)
+            assert "attention kernel" in line and "on process 1" in line
+        assert decode(leader.stub(), [0, 5, 6], 8)[0] == ck.oracle_greedy(endless, [0, 5, 6], 8)

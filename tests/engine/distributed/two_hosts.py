@@ -17,7 +17,9 @@ def with_devices(count):
 
 
 @contextmanager
-def two_hosts(folder, *follower_flags, dump=None, both=(), leader=(), follower_script=(SCRIPT,)):
+def two_hosts(
+    folder, *follower_flags, dump=None, both=(), leader=(), script=(SCRIPT,), follower_script=None
+):
     env = [with_devices(2) | ({"JAX_DUMP_IR_TO": f"{dump}/{i}"} if dump else {}) for i in (0, 1)]
     command = [
         f"--checkpoint_path={folder}",
@@ -32,9 +34,9 @@ def two_hosts(folder, *follower_flags, dump=None, both=(), leader=(), follower_s
         "--num_processes=2",
     ]
     with (
-        launched(SCRIPT, *command, "--process_id=0", *leader, env=env[0]) as first,
+        launched(*script, *command, "--process_id=0", *leader, env=env[0]) as first,
         launched(
-            *follower_script, *command, "--process_id=1", *follower_flags, env=env[1]
+            *(follower_script or script), *command, "--process_id=1", *follower_flags, env=env[1]
         ) as second,
     ):
         yield first, second

@@ -1,0 +1,1 @@
+"""Counts and measurements for NVIDIA GPUs."""

@@ -1,0 +1,1 @@
+"""Kernels for Hopper GPUs, in Pallas's Mosaic GPU."""
