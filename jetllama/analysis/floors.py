@@ -4,7 +4,6 @@ The parts run one after another, so a step's floor is the sum of theirs. Within 
 multiplying overlap, so its floor is the longer of the two. Every figure is for one device.
 """
 
-import math
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
@@ -67,7 +66,7 @@ def matmul_work(layout: Layout, tokens: int) -> Work:
     """The work of the layers' matmuls, assuming that tokens choose experts evenly."""
     model, partition = layout.model, layout.partition
     matrices = [each for each in model.tensors.values() if each.in_layer and len(each.axes) == 2]
-    sizes = {each: math.prod(map(partition.local_size, each.axes)) for each in matrices}
+    sizes = {each: partition.parameters_per_device(each) for each in matrices}
 
     def weights_used(by_tokens: int) -> float:
         return sum(size * model.usage_probability(each, by_tokens) for each, size in sizes.items())

@@ -103,6 +103,9 @@ class _CheckpointProvider:
     def local_size(self, axis: Axis) -> int:
         return self.partition.local_size(axis)
 
+    def whole_experts(self) -> int | None:
+        return self.partition.local_experts if self.partition.expert_parallel else None
+
     def vector(self, *tensors: Tensor) -> jax.Array:
         def join(shards: list[HostArray]) -> HostArray:
             return np.concatenate(shards, dtype=np.float32)
@@ -128,23 +131,31 @@ class _CheckpointProvider:
         )
 
     def experts(self, each: Sequence[Sequence[Tensor]]) -> PackedMatrix:
-        def pack(shards: list[Matrix]) -> PackedMatrix:
-            return self.backend.pack_experts(self._stack(shards), len(each))
+        readers = [self._readers(tensors) for tensors in each]
 
-        return self._load(tuple(chain.from_iterable(each)), pack)
+        def shard_for(device: int) -> PackedMatrix:
+            held = readers[self.partition.experts_on(device)]
+            shards = [reader.shard_for(device) for reader in chain.from_iterable(held)]
+            return self.backend.pack_experts(self._stack(shards), len(held))
+
+        return self._put_shards(shard_for)
 
     def _stack(self, shards: list[Matrix]) -> Matrix:
         if not isinstance(shards[0], QuantizedArray):
             shards = [np.asarray(shard, self.backend.dtype) for shard in shards]
         return stack_rows(shards)
 
-    def _load(self, tensors: tuple[Tensor, ...], combine: Callable[[list[Any]], Any]) -> Any:
+    def _readers(self, tensors: Sequence[Tensor]) -> list[_ShardReader]:
         readers = []
         for tensor in tensors:
             scheme = self.formats[tensor.name].scheme
             by_row = bool(scheme and not scheme.block and not self._stored[tensor.name].scheme)
             readers.append(_ShardReader(self.checkpoint, self.partition, tensor, scheme, by_row))
             next(self.progress)
+        return readers
+
+    def _load(self, tensors: tuple[Tensor, ...], combine: Callable[[list[Any]], Any]) -> Any:
+        readers = self._readers(tensors)
         return self._put_shards(
             lambda number: combine([each.shard_for(number) for each in readers])
         )
@@ -187,6 +198,9 @@ class _ShapeProvider:
     def local_size(self, axis: Axis) -> int:
         return self.partition.local_size(axis)
 
+    def whole_experts(self) -> int | None:
+        return self.partition.local_experts if self.partition.expert_parallel else None
+
     def _stacked_shape(self, tensors: tuple[Tensor, ...]) -> tuple[int, ...]:
         rows = sum(self.local_size(tensor.axes[0]) for tensor in tensors)
         return rows, *map(self.local_size, tensors[0].axes[1:])
@@ -211,7 +225,8 @@ class _ShapeProvider:
         return self._pack("pack_embedding", (tensor,), tied)
 
     def experts(self, each: Sequence[Sequence[Tensor]]) -> PackedMatrix:
-        return self._pack("pack_experts", tuple(chain.from_iterable(each)), len(each))
+        held = each[self.partition.experts_on(0)]  # Every device's shard has the same shape.
+        return self._pack("pack_experts", tuple(chain.from_iterable(held)), len(held))
 
     def _pack(self, method: str, tensors: tuple[Tensor, ...], *options: Any) -> Any:
         shape, scheme = self._stacked_shape(tensors), self.formats[tensors[0].name].scheme

@@ -23,7 +23,7 @@ from jetllama.models.decoder import Decoder
 from jetllama.models.lora import LoraBank, adaptable_matmuls
 from jetllama.models.mesh import MESH_AXIS
 from jetllama.models.sharding import Partition, choose_partition
-from jetllama.models.tensors import Tensor
+from jetllama.models.tensors import Axis, Tensor
 from jetllama.quantization.schemes import Formats, scheme_named
 from jetllama.util.arrays import ceil_div, round_up
 
@@ -248,7 +248,8 @@ class Layout:
         n, model = self.partition.devices, self.model
         mlp = 4 * model.mlp // n
         if model.experts:
-            mlp = max(mlp, model.experts.chosen * 4 * (model.experts.mlp // n + model.embed))
+            hidden = self.partition.local_size(Axis.EXPERT_MLP)
+            mlp = max(mlp, model.experts.chosen * 4 * (hidden + model.embed))
         activations = self.step_tokens * (mlp + 6 * model.embed)
         logits = (self.sample_rows * (6 + n) + 2 * self.sequences) * self.partition.vocab // n
         return 4 * (activations + logits) + (64 << 20) + self.draft_bytes

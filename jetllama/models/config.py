@@ -89,6 +89,9 @@ class _TensorRecorder:
     def local_size(self, axis: Axis) -> int:
         return 0
 
+    def whole_experts(self) -> int | None:
+        return None
+
 
 @dataclass(frozen=True)
 class Experts:

@@ -16,7 +16,7 @@ class Axis(StrEnum):
     HEADS = "heads"
     KV_HEADS = "kv_heads"
     MLP = "mlp"
-    EXPERT_MLP = "expert_mlp"
+    EXPERT_MLP = "expert_mlp"  # Not split under expert parallelism. See `sharding.Partition`.
     VOCAB = "vocab"
     # These are replicated on every device.
     EMBED = "embed"

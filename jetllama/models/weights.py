@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import jax
 
 from jetllama.kernels.backend import PackedMatrix
+from jetllama.models.experts import GroupedLinear
 from jetllama.models.layers import Embedding, LayerNorm, Linear, RMSNorm
 from jetllama.models.tensors import Axis, Tensor, View
 
@@ -28,6 +29,9 @@ class ArrayProvider(Protocol):
 
     def local_size(self, axis: Axis) -> int:
         """How much of an axis each device holds."""
+
+    def whole_experts(self) -> int | None:
+        """How many whole experts each device holds, or None if each holds a slice of them all."""
 
 
 class Projection(NamedTuple):
@@ -90,6 +94,7 @@ class Weights:
 
     def experts(
         self, each: Sequence[Sequence[Projection]], inputs: Axis = Axis.EMBED
-    ) -> PackedMatrix:
+    ) -> GroupedLinear:
         """Declares each expert's projections, which are fused as in `linear`."""
-        return self.provider.experts([self._matrices(one, inputs) for one in each])
+        weight = self.provider.experts([self._matrices(one, inputs) for one in each])
+        return GroupedLinear(weight, local_experts=self.provider.whole_experts())

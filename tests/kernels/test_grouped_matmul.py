@@ -1,16 +1,22 @@
 """Each backend's grouped matmul, against NumPy."""
 
+import math
 from functools import cache, partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh
+from jax.sharding import PartitionSpec as P
 
 from jetllama.kernels.backend import NO_EXPERT
 from jetllama.kernels.select import select_backend
 from jetllama.kernels.tpu.backend import TpuBackend
-from jetllama.quantization.rounding import quantize
+from jetllama.models.experts import GroupedLinear
+from jetllama.models.mesh import MESH_AXIS
+from jetllama.quantization.rounding import abstract_quantized, quantize
 from jetllama.quantization.schemes import STORED_SCHEMES
 from tests.kernels import cases
 
@@ -91,3 +97,68 @@ def test_the_tpu_kernel_lowers_to_mosaic(scheme):
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
         exported = lower(x.astype(BF16), backend.pack_experts(stacked, COUNT), experts)
     assert "tpu_custom_call" in exported.mlir_module()
+
+
+def test_on_tpu_devices_with_whole_experts_each_multiply_their_own_rows():
+    x, stacked, experts, expected = operands("int4_blockwise", F32, 70, 100, 45)
+    backend = BACKENDS["tpu"](F32)
+
+    def on_one_device(weights):
+        return GroupedLinear(weights, local_experts=1)(backend, jnp.asarray(x), experts)[None]
+
+    shards = [backend.pack_experts(stacked[45 * n : 45 * (n + 1), :], 1) for n in range(COUNT)]
+    packed = jax.tree.map(lambda *leaves: np.concatenate(leaves), *shards)
+    mesh = Mesh(np.array(jax.devices()[:COUNT]), (MESH_AXIS,))
+    specs = {"in_specs": P(MESH_AXIS), "out_specs": P(MESH_AXIS), "check_vma": False}
+    by_device = np.asarray(jax.jit(jax.shard_map(on_one_device, mesh=mesh, **specs))(packed))
+    assert cases.relative_error(by_device.sum(0), expected) < cases.tolerance(F32)
+    for device, results in enumerate(by_device):
+        assert not results[experts != device].any()
+
+
+def traced_kernel(dtype, scheme, rows, shape, whole_experts=None, chip="TPU v4"):
+    """The parameters of the `pallas_call` on one of 8 chips, for weights [experts, out, in]."""
+    count, channels, columns = shape
+    backend = TpuBackend(dtype)
+    stacked = jax.ShapeDtypeStruct((count * channels, columns), dtype)
+    if scheme:
+        stacked = abstract_quantized(stacked.shape, STORED_SCHEMES[scheme])
+    packed = jax.eval_shape(partial(backend.pack_experts, count=count), stacked)
+
+    def multiply(weights, x, experts):
+        return GroupedLinear(weights, whole_experts)(backend, x, experts)
+
+    x, experts = jax.ShapeDtypeStruct((rows, columns), dtype), np.zeros(rows, np.int32)
+    mesh = AbstractMesh((), (), abstract_device=AbstractDevice(chip, num_cores=1, platform="tpu"))
+    with jax.sharding.use_abstract_mesh(mesh):
+        jaxpr = jax.make_jaxpr(multiply, axis_env=[(MESH_AXIS, 8)])(packed, x, experts)
+    (call,) = [each for each in jaxpr.eqns if each.primitive.name == "pallas_call"]
+    return call.params
+
+
+def buffer_bytes(kernel):
+    """Pallas keeps two buffers for each block of an operand or a result, and one for scratch."""
+    grid, refs = kernel["grid_mapping"], kernel["jaxpr"].invars
+    sizes = [math.prod(ref.aval.shape) * ref.aval.dtype.itemsize for ref in refs]
+    return 2 * sum(sizes[grid.slice_block_ops]) + sum(sizes[grid.slice_scratch_ops])
+
+
+@pytest.mark.parametrize("scheme", [None, *STORED_SCHEMES])
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_the_tpu_kernels_buffers_take_at_most_half_of_the_smallest_vmem(dtype, scheme):
+    # Mixtral's two projections on 8 chips, and on one, where the tiles are the largest of all.
+    for shape in [(8, 3584, 4096), (8, 4096, 1792), (8, 28672, 4096), (8, 4096, 14336)]:
+        assert 1 << 20 < buffer_bytes(traced_kernel(dtype, scheme, 1024, shape)) <= 8 << 20
+
+
+@pytest.mark.parametrize(("chip", "mebibytes"), [("TPU v4", 16), ("TPU v5 lite", 64)])
+def test_the_tpu_kernel_sets_its_vmem_limit(chip, mebibytes):
+    kernel = traced_kernel(F32, None, 1024, (8, 3584, 4096), chip=chip)
+    assert kernel["compiler_params"].vmem_limit_bytes == mebibytes << 20
+
+
+def test_a_row_tile_is_sized_for_the_experts_of_all_devices():
+    """2,048 rows are 16 for each of 128 experts, though this chip has only 16 of those."""
+    kernel = traced_kernel(BF16, "int4_blockwise", 2048, (16, 1536, 2048), whole_experts=16)
+    x, *_ = kernel["jaxpr"].invars[kernel["grid_mapping"].slice_block_ops]
+    assert x.aval.shape[0] == 2 * 16

@@ -9,7 +9,7 @@ nothing, and they do no arithmetic.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,15 +22,19 @@ from jetllama.kernels.portable.operations import split_experts
 from jetllama.kernels.tpu import blockwise_matmul
 from jetllama.kernels.tpu.blockwise_matmul import BlockwiseWeight, Tile
 from jetllama.kernels.tpu.geometry import LANES, Ref, Scalar
+from jetllama.kernels.tpu.launch import Launch
 from jetllama.quantization.array import Matrix, QuantizedArray
 from jetllama.quantization.schemes import BLOCK
 from jetllama.util.arrays import Leaf, ceil_div, pad_to, round_up
 
 _ROW_MULTIPLE = 16  # The rows in a register of bfloat16.
+_BLOCKWISE_MULTIPLE = 256  # A blockwise tile's depth and channels are multiples of this.
+
+# Limits on a tile. They keep its buffers within half of v4's 16 MiB of VMEM, which leaves the rest
+# for the compiler's own copies, such as quantized weights converted to the type of x.
 _MAX_ROWS = 256
 _MAX_CHANNELS = 1024
-_MAX_DEPTH = 1024
-_BLOCKWISE_MULTIPLE = 256  # A blockwise tile's depth and channels are multiples of this.
+_MAX_DEPTH_BYTES = 2048  # One row of a tile of x: 1,024 columns of bfloat16, or 512 of float32.
 
 
 class PlainExperts(struct.PyTreeNode):
@@ -44,8 +48,22 @@ class PlainExperts(struct.PyTreeNode):
 Experts = PlainExperts | BlockwiseWeight  # Here both have a leading axis of experts.
 
 
-def pack(stacked: Matrix, count: int) -> Experts:
+class PackedExperts(struct.PyTreeNode):
+    weights: Experts
+    # How many experts the rows are spread over, with those that other devices hold.
+    total: int = struct.field(pytree_node=False)
+
+    def shared_among(self, devices: int) -> Self:
+        """Implements `models.experts.SizedByRouting`."""
+        return self.replace(total=self.total * devices)
+
+
+def pack(stacked: Matrix, count: int) -> PackedExperts:
     """Lays stored weights out for the kernel."""
+    return PackedExperts(_lay_out(stacked, count), total=count)
+
+
+def _lay_out(stacked: Matrix, count: int) -> Experts:
     experts = split_experts(stacked, count)
     if isinstance(experts, QuantizedArray) and experts.blockwise:
         each = [jax.tree.map(lambda leaf, n=n: leaf[n], experts) for n in range(count)]
@@ -167,7 +185,7 @@ def _specs(
 
 def matmul(
     x: jax.Array,
-    weights: Experts,
+    packed: PackedExperts,
     experts: jax.Array,
     *,
     precision: Any,
@@ -175,6 +193,7 @@ def matmul(
     bounds_checks: bool,
 ) -> jax.Array:
     """Implements `Backend.grouped_matmul`."""
+    weights = packed.weights
     if isinstance(weights, BlockwiseWeight):
         count, blocks, channels = weights.scales.shape
         columns, multiple = blocks * BLOCK, _BLOCKWISE_MULTIPLE
@@ -183,8 +202,8 @@ def matmul(
         multiple = LANES
     # A row tile holds twice an expert's average rows, so few experts need two and are read twice.
     tile = Tile(
-        rows=min(round_up(ceil_div(2 * len(x), count), _ROW_MULTIPLE), _MAX_ROWS),
-        depth=_largest_divisor(columns, multiple, _MAX_DEPTH),
+        rows=min(round_up(ceil_div(2 * len(x), packed.total), _ROW_MULTIPLE), _MAX_ROWS),
+        depth=_largest_divisor(columns, multiple, _MAX_DEPTH_BYTES // x.dtype.itemsize),
         channels=_largest_divisor(channels, multiple, _MAX_CHANNELS),
     )
     multiply: Callable[..., None] = _multiply_plain
@@ -210,6 +229,7 @@ def matmul(
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "arbitrary", "arbitrary"),
             disable_bounds_checks=not bounds_checks,
+            vmem_limit_bytes=Launch(interpret, bounds_checks).vmem_bytes,
         ),
         interpret=interpret,
         name="grouped_matmul",
