@@ -4,6 +4,10 @@ kind: Deployment
 metadata:
   name: jetllama
 spec:
+  strategy:  # An old pod gives up its chips first. The default would wait for a spare host.
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  progressDeadlineSeconds: 2400  # The old pod's grace period, and the new one's startup probe.
   selector:
     matchLabels:
       app: jetllama

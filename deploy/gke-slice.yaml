@@ -1,5 +1,10 @@
 # Llama-3.3-70B on v5e-16 slices of four hosts. docs/deployment.md says what the cluster needs.
 # LeaderWorkerSet gives each pod TPU_WORKER_HOSTNAMES and TPU_WORKER_ID, with the leader as 0.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: jetllama-slice  # Every host reads the bucket as this account. Grant it objectViewer there.
+---
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
@@ -7,6 +12,9 @@ metadata:
   annotations:
     leaderworkerset.sigs.k8s.io/exclusive-topology: cloud.google.com/gke-nodepool
 spec:
+  rolloutStrategy:  # An old group gives up its slice first, so an update needs no spare one.
+    type: RollingUpdate
+    rollingUpdateConfiguration: {maxSurge: 0, maxUnavailable: 1}
   leaderWorkerTemplate:
     size: 4
     restartPolicy: RecreateGroupOnPodRestart  # The hosts of a slice start and stop together.
@@ -15,6 +23,7 @@ spec:
         labels:
           app: jetllama-slice
       spec:
+        serviceAccountName: jetllama-slice
         nodeSelector:
           cloud.google.com/gke-tpu-accelerator: tpu-v5-lite-podslice
           cloud.google.com/gke-tpu-topology: 4x4
@@ -68,6 +77,7 @@ spec:
               failureThreshold: 6
     workerTemplate:  # The same flags. A worker opens no port, so it has no probe.
       spec:
+        serviceAccountName: jetllama-slice
         nodeSelector:
           cloud.google.com/gke-tpu-accelerator: tpu-v5-lite-podslice
           cloud.google.com/gke-tpu-topology: 4x4

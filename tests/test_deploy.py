@@ -21,10 +21,14 @@ DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
 CUSTOM_KINDS = ("LeaderWorkerSet", "PodMonitoring")  # Kubernetes itself has no schema for these.
 
 
+def read(name):
+    found = yaml.safe_load_all((ROOT / "deploy" / name).read_text())
+    return {each["kind"]: each for each in found}
+
+
 @pytest.fixture(params=["gke-one-host.yaml", "gke-slice.yaml"])
 def objects(request):
-    found = yaml.safe_load_all((ROOT / "deploy" / request.param).read_text())
-    return {each["kind"]: each for each in found}
+    return read(request.param)
 
 
 def pods(objects):
@@ -73,3 +77,28 @@ def test_traffic_and_scaling_follow_the_serving_pods_and_our_gauges(objects):
     families = Metrics(SimpleNamespace(stats=Stats)).seen_by(ANONYMOUS).collect()
     ours = {f"prometheus.googleapis.com|{each.name}|{each.type}" for each in families}
     assert {metric["pods"]["metric"]["name"] for metric in scaling["metrics"]} <= ours
+
+
+def test_every_host_of_a_slice_has_the_account_that_the_manual_lets_read_the_bucket():
+    objects = read("gke-slice.yaml")
+    account = objects["ServiceAccount"]["metadata"]["name"]
+    assert [pod["spec"]["serviceAccountName"] for pod in pods(objects)] == [account, account]
+    manual = (ROOT / "docs/deployment.md").read_text()
+    assert re.findall(r"/subject/ns/default/sa/([\w-]+)", manual) == [account]
+
+
+def test_an_update_needs_no_spare_chips(objects):
+    if "Deployment" in objects:
+        update = objects["Deployment"]["spec"]["strategy"]["rollingUpdate"]
+    else:
+        update = objects["LeaderWorkerSet"]["spec"]["rolloutStrategy"]["rollingUpdateConfiguration"]
+    assert update == {"maxSurge": 0, "maxUnavailable": 1}
+
+
+def test_an_update_is_not_called_stuck_while_one_pod_drains_and_the_next_starts():
+    deployment = read("gke-one-host.yaml")["Deployment"]["spec"]
+    pod = deployment["template"]["spec"]
+    probe = pod["containers"][0]["startupProbe"]
+    longest_start = probe["periodSeconds"] * probe["failureThreshold"]
+    needed = pod["terminationGracePeriodSeconds"] + longest_start
+    assert deployment["progressDeadlineSeconds"] > needed
