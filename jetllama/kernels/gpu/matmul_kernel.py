@@ -96,7 +96,7 @@ def _block_levels(levels: jax.Array, block: int, dtype: Any) -> jax.Array:
 
 def _multiply_step(
     acc: Ref,
-    channels: pl.Slice,
+    channels: pl.Slice | slice,
     x: Ref,
     levels: Ref,
     scales: Ref | None = None,
@@ -164,7 +164,8 @@ def _kernel(
 
     @pl.when(expert != NO_EXPERT)
     def multiply_tile() -> None:
-        product = pl.run_scoped(accumulate, plgpu.ACC((share, tiling.rows), jnp.float32))
+        accumulator = plgpu.WGMMAAccumulatorRef((share, tiling.rows), jnp.float32)
+        product = pl.run_scoped(accumulate, accumulator)
         if weight.channel_scales is not None:
             scales = _load_by_channel(weight.channel_scales.at[expert, out_channels])
             product *= lax.broadcast_in_dim(scales, product.shape, (0,))

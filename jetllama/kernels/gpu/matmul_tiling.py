@@ -10,10 +10,11 @@ _SHARED_MEMORY = 220 << 10  # Of a multiprocessor's 228 KiB. The rest is for bar
 _ROW_MULTIPLE = 8  # wgmma takes any multiple of this many rows of x.
 MAX_ROWS = 128  # With the widest tile, the accumulator then takes half of a thread's registers.
 _DECODE_ROWS = 64  # Up to this many rows, reading the weights takes longer than multiplying.
-_DECODE_CHANNELS = 128
 _MIN_STAGES, _MAX_STAGES = 3, 6
 _MIN_STEPS_PER_SPLIT = 4
-_CHEAP_PARTIAL_SUMS = 1 / 16  # Their bytes, written and read, as a share of the weight's.
+_ACTIVATION_BYTES = 2
+_PARTIAL_SUM_BYTES = 8  # A float32 that is written, and then read.
+_CHEAP_PARTIAL_SUMS = 1 / 16  # Their bytes, as a share of the weight's.
 
 
 class Tiling(NamedTuple):
@@ -37,35 +38,41 @@ def tile_rows(rows: int) -> int:
 
 def choose_tiling(weight: GpuWeight, rows: int, row_tiles: int) -> Tiling:
     """The tiling for about `row_tiles` tiles of x, each of `rows` rows."""
-    channel_bytes = sum(array.size * array.dtype.itemsize for array in weight.step_arrays) // (
-        weight.count * weight.steps * weight.padded_channels
-    )
-
-    def stage_bytes(channels: int) -> int:
-        return int(channels * channel_bytes + rows * weight.depth * 2)
-
-    def tiles(channels: int) -> int:
-        return row_tiles * weight.padded_channels // channels
-
-    def suits(channels: int) -> bool:
-        if weight.padded_channels % channels:
-            return False
-        if channels <= _DECODE_CHANNELS:
-            return True
-        fits = _MIN_STAGES * stage_bytes(channels) <= _SHARED_MEMORY
-        return rows > _DECODE_ROWS and fits and 2 * tiles(channels) > _MULTIPROCESSORS
-
-    channels = next(filter(suits, CHANNEL_TILES))
-
-    # Splitting gives each multiprocessor a thread block, and a second if that costs little.
-    partial_sum_bytes = 2 * 4 * rows
-    cheap_splits = int(_CHEAP_PARTIAL_SUMS * weight.steps * channel_bytes / partial_sum_bytes)
-    for_one_each = round(_MULTIPROCESSORS / tiles(channels))
-    for_two_each = 2 * _MULTIPROCESSORS // tiles(channels)
-    splits = max(for_one_each, min(for_two_each, cheap_splits))
-    splits = max(1, min(splits, weight.steps // _MIN_STEPS_PER_SPLIT))
-
+    channels = _choose_channels(weight, rows, row_tiles)
+    tiles = row_tiles * weight.padded_channels // channels
+    splits = _choose_splits(weight, rows, tiles)
     # In decode, two thread blocks share a multiprocessor, and hide each other's start and end.
-    shared = rows <= _DECODE_ROWS and tiles(channels) * splits > _MULTIPROCESSORS
-    stages = _SHARED_MEMORY // (2 if shared else 1) // stage_bytes(channels)
+    is_shared = rows <= _DECODE_ROWS and tiles * splits > _MULTIPROCESSORS
+    stages = _SHARED_MEMORY // (2 if is_shared else 1) // _stage_bytes(weight, rows, channels)
     return Tiling(rows, channels, splits, min(max(stages, _MIN_STAGES), _MAX_STAGES))
+
+
+def _channel_bytes(weight: GpuWeight) -> int:
+    """The bytes of one channel in one step."""
+    total = sum(int(array.size * array.dtype.itemsize) for array in weight.step_arrays)
+    return total // (weight.count * weight.steps * weight.padded_channels)
+
+
+def _stage_bytes(weight: GpuWeight, rows: int, channels: int) -> int:
+    return channels * _channel_bytes(weight) + rows * weight.depth * _ACTIVATION_BYTES
+
+
+def _choose_channels(weight: GpuWeight, rows: int, row_tiles: int) -> int:
+    """A wider tile reads x from L2 fewer times. The widest is for a prefill with tiles to spare."""
+    widest = CHANNEL_TILES[0]
+    fits = _MIN_STAGES * _stage_bytes(weight, rows, widest) <= _SHARED_MEMORY
+    has_enough_tiles = row_tiles * weight.padded_channels // widest > _MULTIPROCESSORS // 2
+    allowed = CHANNEL_TILES[0 if rows > _DECODE_ROWS and fits and has_enough_tiles else 1 :]
+    return next(channels for channels in allowed if weight.padded_channels % channels == 0)
+
+
+def _choose_splits(weight: GpuWeight, rows: int, tiles: int) -> int:
+    """Gives each multiprocessor a thread block, and in decode a second if that costs little."""
+    if rows > _DECODE_ROWS:
+        splits = _MULTIPROCESSORS // tiles
+    else:
+        cheap_bytes = _CHEAP_PARTIAL_SUMS * weight.steps * _channel_bytes(weight)
+        cheap_splits = int(cheap_bytes / (rows * _PARTIAL_SUM_BYTES))
+        for_one_each, for_two_each = round(_MULTIPROCESSORS / tiles), 2 * _MULTIPROCESSORS // tiles
+        splits = max(for_one_each, min(for_two_each, cheap_splits))
+    return max(1, min(splits, weight.steps // _MIN_STEPS_PER_SPLIT))
