@@ -9,6 +9,7 @@ import numpy as np
 from jetllama.kernels.backend import Backend, LoraWeights, PackedMatrix, check_window_and_softcap
 from jetllama.kernels.batch import PAGE_BITS, Batch, Pages
 from jetllama.kernels.portable import attention, operations
+from jetllama.kernels.portable.experts import grouped_matmul
 from jetllama.quantization.array import Matrix
 
 _PAGE_SIZE = 16
@@ -28,16 +29,16 @@ class PortableBackend(Backend):
         )
 
     def pack(self, weight: Matrix) -> PackedMatrix:
-        return weight
+        return operations.pack(weight, self.dtype)
 
     def matmul(self, x: jax.Array, weight: PackedMatrix, precise: bool = False) -> jax.Array:
         return operations.matmul(x, weight, precise, operations.precision_for(self.dtype))
 
     def pack_experts(self, stacked: Matrix, count: int) -> PackedMatrix:
-        return operations.split_experts(stacked, count)
+        return operations.split_experts(self.pack(stacked), count)
 
     def grouped_matmul(self, x: jax.Array, weights: PackedMatrix, experts: jax.Array) -> jax.Array:
-        return operations.grouped_matmul(x, weights, experts, operations.precision_for(self.dtype))
+        return grouped_matmul(x, weights, experts, operations.precision_for(self.dtype))
 
     def add_low_rank(
         self, y: jax.Array, x: jax.Array, factors: LoraWeights, lora_slots: jax.Array

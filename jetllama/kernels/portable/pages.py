@@ -3,6 +3,8 @@
 from typing import NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
 from jetllama.kernels.batch import PAGE_BITS, Pages
 
@@ -26,6 +28,14 @@ class PageLayout(Protocol):
         """Gathers the pages `ids`, without any padding beyond `head_dim`."""
 
 
+def _gather_halves(pool: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """pool[ids, :, 0] and pool[ids, :, 1], as two gathers that XLA can fuse into their readers."""
+    kv_heads = pool.shape[1]
+    halves = lax.collapse(pool, 0, 3)
+    rows = 2 * (ids[..., None] * kv_heads + jnp.arange(kv_heads))
+    return halves[rows], halves[rows + 1]
+
+
 class PortableLayout:
     """Values are [pages, K, 2, page_size, D]: a head's keys, and then its values.
 
@@ -36,13 +46,11 @@ class PortableLayout:
         return int(pages.values.shape[3])
 
     def read(self, pages: Pages, ids: jax.Array, head_dim: int) -> PageContents:
-        stored = pages.values[ids]
-        stored = stored.view(_FLOATS_BY_BITS.get(stored.dtype, stored.dtype))
-        keys, values = stored[..., 0, :, :], stored[..., 1, :, :]
+        floats = _FLOATS_BY_BITS.get(pages.values.dtype, pages.values.dtype)
+        keys, values = (half.view(floats) for half in _gather_halves(pages.values, ids))
         if pages.scales is None:
             return PageContents(keys, values, None, None)
-        scales = pages.scales[ids]
-        return PageContents(keys, values, scales[..., 0, :], scales[..., 1, :])
+        return PageContents(keys, values, *_gather_halves(pages.scales, ids))
 
 
 PORTABLE_LAYOUT = PortableLayout()

@@ -1,0 +1,91 @@
+"""Attention for the sequences that add one token, over a flat list of (sequence, block) items.
+
+Axes: W items in one pass of the loop, P pages in a block, G query heads for each KV head, and
+N tokens in a page.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jetllama.kernels.portable.blocks import PagedAttention, SoftmaxState
+from jetllama.kernels.portable.work import WorkList
+from jetllama.util.arrays import ceil_div
+
+_ITEMS_PER_SEQUENCE = 2
+_MIN_ITEMS = 8
+
+
+def _sum_products(factors: jax.Array, cached: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """For each of the G leading `factors`, the sum over `axes` of its product with `cached`.
+
+    XLA stores what it gathers for a matmul, but it gathers inside a reduction. So one reduction
+    with G results reads the pages once, where a matmul would read, write and read them again.
+    """
+    products = [factor * cached for factor in factors]
+    zeros = [jnp.float32(0)] * len(products)
+    sums = lax.reduce(products, zeros, lambda a, b: list(map(lax.add, a, b)), axes)
+    return jnp.stack(sums)
+
+
+def _add_by_sequence(
+    state: SoftmaxState, owned: jax.Array, peak: jax.Array, total: jax.Array, out: jax.Array
+) -> SoftmaxState:
+    """Adds each item's sums to its sequence's. `owned` is [S, W].
+
+    A scatter would add in another order on each run on a GPU, so this is a matmul. That would
+    spread one sequence's NaN to all the others, so a NaN travels in the total instead.
+    """
+    finite = jnp.isfinite(out)
+    total = jnp.where(finite.all(-1), total, jnp.nan)
+    total = jnp.where(owned[..., None], total[:, None], 0).sum(2)
+    out = jnp.einsum(
+        "sw,gwkd->gskd",
+        owned.astype(jnp.float32),
+        jnp.where(finite, out, 0),
+        precision=lax.Precision.HIGHEST,
+    )
+    return state.add(peak, total, out)
+
+
+def attend(q: jax.Array, positions: jax.Array, attention: PagedAttention) -> jax.Array:
+    """q [S, K, G, D] has one query for each sequence. One at position -1 gives zeros."""
+    sequences = len(q)
+    queries = jnp.moveaxis(q, 2, 0)  # [G, S, K, D]
+    work = WorkList(jnp.where(positions >= 0, attention.block_count(positions, positions), 0))
+    most_items = sequences * ceil_div(attention.table.shape[1], attention.block_pages)
+    width = min(max(_ITEMS_PER_SEQUENCE * sequences, _MIN_ITEMS), most_items)
+
+    def add_items(index: jax.Array, state: SoftmaxState) -> SoftmaxState:
+        # The last pass is filled up with its last item, which then sees nothing.
+        items = index * width + jnp.arange(width)
+        owners, blocks = work.locate(jnp.minimum(items, work.total - 1))
+        cached, slots = attention.read_block(owners, positions[owners], blocks)
+        seeing = jnp.where(items < work.total, positions[owners], -1)
+        visible = attention.sees(seeing[:, None, None], slots)[:, :, None]  # [W, P, 1, N]
+
+        item_queries = queries[:, owners, None, :, None].astype(jnp.float32)  # [G, W, 1, K, 1, D]
+        products = _sum_products(item_queries, cached.keys.astype(jnp.float32), (4,))
+        if cached.key_scales is not None:
+            products *= cached.key_scales
+        scores = attention.scores(products, visible)  # [G, W, P, K, N]
+
+        owned = jnp.arange(sequences)[:, None] == owners
+        item_peaks = scores.max((2, 4))
+        peak = jnp.where(owned[..., None], item_peaks[:, None], -jnp.inf).max(2)  # [G, S, K]
+        peak = jnp.maximum(state.peak, peak)
+        weights = jnp.exp(scores - peak[:, owners, None, :, None])
+        total = weights.sum((2, 4))
+
+        # A stale NaN would survive a weight of zero.
+        values = cached.values.astype(jnp.float32)
+        if cached.value_scales is None:
+            values = jnp.where(visible[..., None], values, 0)
+        else:
+            weights *= jnp.where(visible, cached.value_scales, 0)
+        out = _sum_products(weights[..., None], values, (1, 3))  # [G, W, K, D]
+        return _add_by_sequence(state, owned, peak, total, out)
+
+    passes = ceil_div(work.total, width)
+    state: SoftmaxState = lax.fori_loop(0, passes, add_items, SoftmaxState.empty(queries.shape))
+    return jnp.moveaxis(state.result(), 0, 2).astype(q.dtype)
