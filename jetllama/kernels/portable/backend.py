@@ -8,9 +8,10 @@ import numpy as np
 
 from jetllama.kernels.backend import Backend, LoraWeights, PackedMatrix, check_window_and_softcap
 from jetllama.kernels.batch import PAGE_BITS, Batch, Pages
-from jetllama.kernels.portable import attention, operations
+from jetllama.kernels.portable import attention, blockwise, operations
 from jetllama.kernels.portable.experts import grouped_matmul
-from jetllama.quantization.array import Matrix
+from jetllama.quantization.array import Matrix, QuantizedArray
+from jetllama.util.arrays import pad_to
 
 _PAGE_SIZE = 16
 
@@ -29,13 +30,21 @@ class PortableBackend(Backend):
         )
 
     def pack(self, weight: Matrix) -> PackedMatrix:
-        return operations.pack(weight, self.dtype)
+        if isinstance(weight, QuantizedArray) and weight.blockwise and self.dtype != jnp.float32:
+            return blockwise.pack(weight, self.dtype)
+        return weight
+
+    def pack_embedding(self, weight: Matrix, tied: bool) -> PackedMatrix:
+        return self.pack(weight) if tied else weight
 
     def matmul(self, x: jax.Array, weight: PackedMatrix, precise: bool = False) -> jax.Array:
+        if isinstance(weight, blockwise.BlockwiseWeight):
+            weight = weight.dequantize()
+            x = pad_to(x, len(x), weight.shape[1])
         return operations.matmul(x, weight, precise, operations.precision_for(self.dtype))
 
     def pack_experts(self, stacked: Matrix, count: int) -> PackedMatrix:
-        return operations.split_experts(self.pack(stacked), count)
+        return operations.split_experts(stacked, count)
 
     def grouped_matmul(self, x: jax.Array, weights: PackedMatrix, experts: jax.Array) -> jax.Array:
         return grouped_matmul(x, weights, experts, operations.precision_for(self.dtype))
@@ -48,6 +57,8 @@ class PortableBackend(Backend):
         )
 
     def lookup(self, weight: PackedMatrix, ids: jax.Array) -> jax.Array:
+        if isinstance(weight, blockwise.BlockwiseWeight):
+            weight = weight.unpack().replace(columns=weight.columns)
         return operations.lookup(weight, ids, self.activation_dtype)
 
     def rms_norm(self, x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:

@@ -8,10 +8,6 @@ import numpy as np
 
 from jetllama.kernels.backend import LoraWeights
 from jetllama.quantization.array import Matrix, QuantizedArray
-from jetllama.util.arrays import pad_to
-
-_NIBBLE_MASKS = np.array([0x0F, 0xF0], np.uint8)
-_NIBBLE_SCALES = np.array([1, 1 / 16])
 
 
 def precision_for(dtype: Any) -> jax.lax.Precision | None:
@@ -19,43 +15,12 @@ def precision_for(dtype: Any) -> jax.lax.Precision | None:
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
-def pack(weight: Matrix, dtype: Any) -> Matrix:
-    """Gives blockwise scales and offsets the type of 16-bit activations, which `matmul` works in.
-
-    XLA's GPU compiler dequantizes inside a matmul only if it need not convert them first.
-    """
-    if not isinstance(weight, QuantizedArray) or not weight.blockwise or dtype == jnp.float32:
-        return weight
-    offsets = None if weight.offsets is None else weight.offsets.astype(dtype)
-    return weight.replace(scales=weight.scales.astype(dtype), offsets=offsets)
-
-
-def _dequantize_blocks(weight: QuantizedArray, dtype: Any) -> jax.Array:
-    """Returns [rows, whole blocks of columns], in a form that XLA can fuse into a GPU's matmul.
-
-    A shift, a stack, a slice or a detour through float32 would each make it store the result.
-    """
-    rows, blocks = weight.scales.shape
-    levels = jnp.asarray(weight.values).reshape(rows, blocks, -1)
-    if weight.scheme.bits == 4:
-        levels = (levels[..., None] & _NIBBLE_MASKS).astype(dtype) * _NIBBLE_SCALES.astype(dtype)
-
-    def for_each_level(per_block: jax.Array) -> jax.Array:
-        return jax.lax.broadcast_in_dim(per_block.astype(dtype), levels.shape, (0, 1))
-
-    values = levels.astype(dtype) * for_each_level(weight.scales)
-    if weight.offsets is not None:
-        values += for_each_level(weight.offsets)
-    return values.reshape(rows, -1)
-
-
 def matmul(
     x: jax.Array, weight: Matrix, precise: bool, precision: jax.lax.Precision | None
 ) -> jax.Array:
     scales = 1.0
     if isinstance(weight, QuantizedArray) and weight.blockwise:
-        weight = _dequantize_blocks(weight, x.dtype)
-        x = pad_to(x, len(x), weight.shape[1])
+        weight = weight.dequantize()
     elif isinstance(weight, QuantizedArray):
         scales = weight.scales[:, 0]
         weight = weight.values
