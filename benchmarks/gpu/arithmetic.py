@@ -78,7 +78,7 @@ def _in_memory_order(instruction: Instruction, x: HostArray) -> HostArray:
 
 def bitcast(instruction: Instruction, operand: Instruction, x: HostArray) -> HostArray:
     _, sizes, order = shape_of(instruction)
-    memory = _in_memory_order(operand, x).view(_dtype(instruction))
+    memory: HostArray = _in_memory_order(operand, x).view(_dtype(instruction))
     return memory.reshape([sizes[axis] for axis in order]).transpose(np.argsort(order).tolist())
 
 
