@@ -6,7 +6,7 @@ import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
 
-from jetllama.models.families.llama import LLAMA
+from jetllama.checkpoint_convert.readers.hugging_face import parse_config
 
 CONFIG = {
     "model_type": "llama",
@@ -25,7 +25,7 @@ CONFIG = {
 def write_small_llama(folder, **changes):
     """Attention outweighs the embedding in its hidden states, so a wrong cache changes its tokens."""
     config = CONFIG | changes
-    model = LLAMA.parse_config(config)
+    model = parse_config(config)
     rng = np.random.default_rng(1)
     tensors = {}
     for name, tensor in model.tensors.items():

@@ -12,7 +12,10 @@ from jetllama.engine.layout import Layout
 
 _INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%([\w.-]+) = (.+?) ([a-z][\w-]*)\((.*)$", re.MULTILINE)
 _SHAPE = re.compile(r"(\w+)\[([\d,]+)\](\{[^}]*\})?")
-_8_BIT_TYPES = {"s8", "u8", "f8e4m3fn", "f8e5m2"}
+_QUANTIZED_TYPES = {"s8", "u8", "f8e4m3fn", "f8e5m2", "s4", "u4", "u16"}  # u16 holds int4 levels.
+_PALLAS_TARGETS = ("tpu_custom_call", "mosaic_gpu")
+_MATMUL_MARKS = ("kind=kOutput", "_gemm", "__cublas")  # The first is the TPU's.
+_IN_PLACE_MARKS = ("output_to_operand_aliasing", "dynamic_update_slice")
 _VIEW_OPCODES = {
     "parameter",
     "get-tuple-element",
@@ -57,6 +60,10 @@ def _sizes(shape: Any) -> list[int]:
     return sorted(size for size in shape if size > 1)
 
 
+def _is_quantized(dtype: Any) -> bool:
+    return bool(dtype.itemsize == 1 or dtype == "uint16")
+
+
 def inspect(compiled: jax.stages.Compiled, layout: Layout) -> ProgramStats:
     memory = compiled.memory_analysis()
     assert memory is not None
@@ -66,17 +73,20 @@ def inspect(compiled: jax.stages.Compiled, layout: Layout) -> ProgramStats:
         return [_sizes(a.sharding.shard_shape(a.shape)) for a in jax.tree.leaves(tree)]
 
     kv_cache = local_sizes(layout.abstract_kv_cache[0])
-    narrow = [a for a in jax.tree.leaves(layout.abstract_weights) if a.dtype.itemsize == 1]
+    narrow = [a for a in jax.tree.leaves(layout.abstract_weights) if _is_quantized(a.dtype)]
     smallest = min(map(math.prod, local_sizes(narrow)), default=math.inf)
     opcodes, copies, dequantized = [], 0, 0
-    # Names of quantized weights, and of 8-bit arrays derived from them without a matmul.
+    # Names of quantized weights, and of arrays of their levels derived from them without a matmul.
     quantized: set[str] = set()
     for name, result, opcode, rest in instructions:
-        pallas = "tpu_custom_call" in rest
+        pallas = any(target in rest for target in _PALLAS_TARGETS)
         opcodes.append("pallas" if pallas else opcode.removesuffix("-start"))
-        in_place = "output_to_operand_aliasing" in rest or "dynamic_update_slice" in rest
+        # A GPU scatters in place. If it needs a copy first, that is an instruction of its own.
+        in_place = any(mark in rest for mark in _IN_PLACE_MARKS) or "scatter_fusion" in name
         operands = re.findall(r"%([\w.-]+)", rest.split(")")[0])
-        multiplies = pallas or opcode == "convolution" or "kind=kOutput" in rest
+        multiplies = (
+            pallas or opcode == "convolution" or any(mark in rest for mark in _MATMUL_MARKS)
+        )
         looks_up = "/gather" in rest  # The embedding lookup.
         converts = not (multiplies or looks_up) and quantized.intersection(operands)
         for dtype, sizes, in_hbm in _shapes(result):
@@ -84,12 +94,12 @@ def inspect(compiled: jax.stages.Compiled, layout: Layout) -> ProgramStats:
             large = math.prod(sizes) >= smallest
             if (
                 large
-                and dtype in _8_BIT_TYPES
+                and dtype in _QUANTIZED_TYPES
                 and (converts or opcode == "parameter")
                 and sizes not in kv_cache
             ):
                 quantized.add(name)
-            dequantized += bool(large and converts and in_hbm and dtype in ("bf16", "f32"))
+            dequantized += bool(large and converts and in_hbm and dtype in ("bf16", "f16", "f32"))
     all_reduces, all_gathers, pallas_calls = map(
         opcodes.count, ("all-reduce", "all-gather", "pallas")
     )

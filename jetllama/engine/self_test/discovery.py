@@ -70,7 +70,9 @@ def _calls(layout: Layout) -> Iterator[AttentionProbe | MatmulProbe]:
     for node in _nodes(model.layers, _Unpacked):
         # Each token has a row for each expert that it chooses.
         rows = config.experts.chosen if config.experts and node.weight.experts else 1
-        yield MatmulProbe(node.weight, tuple(rows * size for size in token_sizes))
+        devices = partition.devices if node.weight.experts and partition.expert_parallel else 1
+        sizes = tuple(rows * size for size in token_sizes)
+        yield MatmulProbe(node.weight, sizes, expert_devices=devices)
     for node in _nodes(model.head, _Unpacked):
         yield MatmulProbe(node.weight, tuple(layout.row_buckets), precise=True)
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from jetllama.kernels.backend import NO_EXPERT, Backend, Kernel
 from jetllama.kernels.batch import Batch, Pages
+from jetllama.models.experts import SizedByRouting
 from jetllama.quantization.array import Matrix
 from jetllama.quantization.rounding import abstract_quantized
 from jetllama.quantization.schemes import Scheme
@@ -77,6 +78,7 @@ class MatmulProbe:
     weight: WeightShape
     sizes: tuple[int, ...]
     precise: bool = False
+    expert_devices: int = 1  # Under expert parallelism, how many devices share the rows.
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -86,6 +88,8 @@ class MatmulProbe:
         rng = np.random.default_rng(0)
         weight = jax.tree.map(partial(_random_like, rng), self.weight.abstract(backend.dtype))
         packed = jax.device_put(self.weight.pack(backend, weight))
+        if isinstance(packed, SizedByRouting):
+            packed = packed.shared_among(self.expert_devices)
         largest, columns = max(self.sizes), self.weight.shape[1]
         # Small enough that a product with int8 levels stays within float16.
         x = (_normal(rng, (largest, columns), np.float32) / columns**0.5).astype(

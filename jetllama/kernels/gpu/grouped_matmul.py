@@ -38,8 +38,9 @@ def _sort_into_tiles(experts: jax.Array, count: int, rows: int) -> tuple[jax.Arr
 def matmul(x: jax.Array, weights: GpuWeight, experts: jax.Array, *, interpret: Any) -> jax.Array:
     """Implements `Backend.grouped_matmul`."""
     # A tile holds twice an expert's average rows, so few experts need two and are read twice.
-    rows = tile_rows(min(ceil_div(2 * len(x), weights.count), len(x), MAX_ROWS))
-    likely_tiles = max(min(len(x), weights.count), ceil_div(len(x), rows))
+    own_rows = ceil_div(len(x), weights.devices)
+    rows = tile_rows(min(ceil_div(2 * own_rows, weights.count), len(x), MAX_ROWS))
+    likely_tiles = max(min(own_rows, weights.count), ceil_div(own_rows, rows))
     tiling = choose_tiling(weights, rows, likely_tiles)
 
     destinations, tile_experts = _sort_into_tiles(experts, weights.count, rows)

@@ -5,7 +5,7 @@ and the kernel multiplies one step at a time. Steps are the outer axis, so the p
 thread block fetches is contiguous. *Levels* are the quantized values, before any scale or offset.
 """
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,11 @@ class GpuWeight(struct.PyTreeNode):
     count: int = struct.field(pytree_node=False)
     channels: int = struct.field(pytree_node=False)  # `out`, before padding.
     columns: int = struct.field(pytree_node=False)  # `in`, before padding.
+    # Under expert parallelism, how many devices share the rows that a call is given.
+    devices: int = struct.field(pytree_node=False, default=1)
+
+    def shared_among(self, devices: int) -> Self:
+        return self.replace(devices=devices)
 
     @property
     def steps(self) -> int:

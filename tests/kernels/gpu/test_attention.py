@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.gpu import attention, attention_plan, cache_write
+from jetllama.kernels.gpu.backend import GpuBackend
 from jetllama.kernels.portable import operations
 from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.quantization.vectors import quantize_vectors
@@ -23,33 +24,10 @@ PAGE_SIZE = attention.PAGE_SIZE
 
 
 @pytest.fixture
-def strict():
-    """Fresh memory is NaN, and a race or a stray index raises."""
-    if jax.__version_info__ < (0, 11, 2):
-        pytest.skip("this JAX's Mosaic GPU interpreter cannot run the kernels")
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, params
-
-    yield params.InterpretGPUParams(detect_races=True, on_race="raise", uninitialized_memory="nan")
-    gpu_callbacks.reset_gpu_interpret_mode_state()
-
-
-@pytest.fixture
 def small_gpu(monkeypatch):
     """Few blocks and short splits, so that cases which are quick to interpret are split."""
     monkeypatch.setattr(attention_plan, "RESIDENT_BLOCKS", 12)
     monkeypatch.setattr(attention_plan, "MIN_SPLIT_PAGES", 1)
-
-
-class GpuPages(PortableBackend):
-    def page_size(self, sequences, length):
-        return PAGE_SIZE
-
-    def page_shapes(self, pages, kv_heads, size, head_dim, int8):
-        shape = (pages, kv_heads, 2, size)
-        return Pages(
-            jax.ShapeDtypeStruct((*shape, head_dim), jnp.int8 if int8 else self.dtype),
-            jax.ShapeDtypeStruct(shape, jnp.float32) if int8 else None,
-        )
 
 
 @partial(jax.jit, static_argnames="kv_heads")
@@ -65,8 +43,8 @@ def write_with_numpy(kv, pages, batch):
         batch.starts, batch.starts[1:], batch.lengths, batch.table
     ):
         positions = np.arange(length - (end - start), length)
-        for pool, rows in zip(jax.tree.leaves(pages), jax.tree.leaves(new)):
-            pool[table[positions // PAGE_SIZE], :, :, positions % PAGE_SIZE] = np.asarray(rows)[
+        for stored, rows in zip(jax.tree.leaves(pages), jax.tree.leaves(new)):
+            stored[table[positions // PAGE_SIZE], :, :, positions % PAGE_SIZE] = np.asarray(rows)[
                 start:end
             ]
     return pages
@@ -74,7 +52,7 @@ def write_with_numpy(kv, pages, batch):
 
 def last_step(case):
     """(q, kv, pages, batch) of the tested step. NumPy writes the earlier tokens, for speed."""
-    pages, steps = case.steps(GpuPages(case.dtype))
+    pages, steps = case.steps(GpuBackend(case.dtype))
     (_, earlier_kv), (q, kv) = (rotate(qkv, rotation, case.kv_heads) for qkv, rotation, _ in steps)
     return q, kv, write_with_numpy(earlier_kv, pages, steps[0][2]), steps[1][2]
 
@@ -99,8 +77,8 @@ def ragged():
 @pytest.mark.slow
 @settings(max_examples=5)
 @given(ragged())
-def test_attention_matches_portable(strict, small_gpu, case):
-    assert_matches_portable(case, strict)
+def test_attention_matches_portable(interpret, small_gpu, case):
+    assert_matches_portable(case, interpret)
 
 
 @pytest.mark.slow
@@ -121,25 +99,25 @@ def test_attention_matches_portable(strict, small_gpu, case):
         "one token to a tile",
     ],
 )
-def test_split_sequences_match_portable(strict, small_gpu, case):
+def test_split_sequences_match_portable(interpret, small_gpu, case):
     batch = last_step(case)[-1]
     assert plan_of(batch, case.kv_heads, case.heads // case.kv_heads, case.window).merges[0] >= 0
-    assert_matches_portable(case, strict)
+    assert_matches_portable(case, interpret)
 
 
 @pytest.mark.slow
-def test_a_short_table_needs_no_merge(strict):
+def test_a_short_table_needs_no_merge(interpret):
     case = cases.Ragged([166, 167, 3], [1, 30, 2], 3, 1, 128, BF16, False, 0, window=40)
     assert not len(plan_of(last_step(case)[-1], 1, 3, case.window).merges)
-    assert_matches_portable(case, strict)
+    assert_matches_portable(case, interpret)
 
 
 @pytest.mark.slow
 @settings(max_examples=5)
 @given(ragged())
-def test_the_write_changes_only_its_own_slots(strict, case):
+def test_the_write_changes_only_its_own_slots(interpret, case):
     _, kv, pages, batch = last_step(case)
-    written = jax.jit(partial(cache_write.write, interpret=strict))(kv, pages, batch)
+    written = jax.jit(partial(cache_write.write, interpret=interpret))(kv, pages, batch)
     expected = write_with_numpy(kv, pages, batch)
     for actual, wanted in zip(jax.tree.leaves(written), jax.tree.leaves(expected), strict=True):
         np.testing.assert_array_equal(np.asarray(actual, np.float32), wanted.astype(np.float32))

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jetllama.kernels.backend import NO_EXPERT
 from jetllama.kernels.gpu import grouped_matmul, matmul, packing
@@ -14,26 +13,16 @@ from jetllama.kernels.gpu.matmul_tiling import Tiling, choose_tiling, tile_rows
 from jetllama.quantization.array import QuantizedArray
 from jetllama.quantization.rounding import abstract_quantized, quantize
 from jetllama.quantization.schemes import STORED_SCHEMES
+from tests.kernels.gpu.interpreter import has_hopper, interpreter_params, needs_kernels
 
 F32, BF16, F16 = np.dtype("float32"), np.dtype("bfloat16"), np.dtype("float16")
 TOLERANCE = {BF16: 1e-2, F16: 2e-3}
 COUNT = 5
 UNCHOSEN = 3
 
-interpreted = pytest.mark.skipif(
-    jax.__version_info__ < (0, 11, 2), reason="older interpreters cannot run these kernels"
-)
 
-
-def interpret(function, *arguments):
-    """Runs a kernel with NaN in all memory that it has not written, and checks for races."""
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
-
-    gpu_callbacks.reset_gpu_interpret_mode_state()
-    strict = plgpu.InterpretGPUParams(detect_races=True, uninitialized_memory="nan")
-    result = np.asarray(function(*arguments, interpret=strict))
-    assert not gpu_callbacks.get_races().races_found
-    return result
+def run(kernel, *arguments):
+    return np.asarray(kernel(*arguments, interpret=None if has_hopper() else interpreter_params()))
 
 
 def operands(scheme, dtype, rows, channels, columns):
@@ -66,19 +55,19 @@ def size_in_bytes(tree):
 
 def check_matmul(scheme, dtype, rows, channels, columns, out_dtype=None):
     x, weight = operands(scheme, dtype, rows, channels, columns)
-    ours = interpret(matmul.matmul, x, packing.pack(weight), out_dtype or dtype)
+    ours = run(matmul.matmul, x, packing.pack(weight), out_dtype or dtype)
     assert ours.dtype == (out_dtype or dtype)
     assert worst_row_error(ours, x.astype(F32) @ dequantized(weight).T) < TOLERANCE[dtype]
 
 
-@interpreted
+@needs_kernels
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 @pytest.mark.parametrize("scheme", STORED_SCHEMES)
 def test_every_scheme_matches_numpy(scheme, dtype):
     check_matmul(scheme, dtype, rows=5, channels=100, columns=250)
 
 
-@interpreted
+@needs_kernels
 @settings(max_examples=8)
 @given(
     scheme=st.sampled_from(list(STORED_SCHEMES)),
@@ -91,7 +80,7 @@ def test_any_shape_matches_numpy(scheme, rows, channels, columns, out_dtype):
     check_matmul(scheme, BF16, rows, channels, columns, out_dtype)
 
 
-@interpreted
+@needs_kernels
 @pytest.mark.parametrize("scheme", ["int8_per_channel", "int4_blockwise"])
 @pytest.mark.parametrize(
     "tiling, rows, channels, columns",
@@ -108,12 +97,12 @@ def test_the_tilings_of_large_matrices(monkeypatch, scheme, tiling, rows, channe
     check_matmul(scheme, BF16, rows, channels, columns)
 
 
-@interpreted
+@needs_kernels
 @pytest.mark.parametrize("scheme", ["int8_blocks_f16", "int4_blocks_f16", "fp8_blocks_f32"])
 def test_wider_scales_are_not_rounded_to_bfloat16(scheme):
     """Multiplying the identity gives the weights back, and each must have been rounded once."""
     _, weight = operands(scheme, BF16, rows=1, channels=64, columns=64)
-    ours = interpret(matmul.matmul, np.eye(64, dtype=BF16), packing.pack(weight), F32)
+    ours = run(matmul.matmul, np.eye(64, dtype=BF16), packing.pack(weight), F32)
     np.testing.assert_array_equal(ours.T, dequantized(weight).astype(BF16).astype(F32))
 
 
@@ -123,14 +112,14 @@ def check_grouped(scheme, experts, channels, columns):
     expected = np.einsum("toi,ti->to", matrices[experts], x.astype(F32))
     (stacked.scales if scheme else stacked)[UNCHOSEN * channels :][:channels] = np.nan
     packed = packing.pack_experts(stacked, COUNT)
-    ours = interpret(grouped_matmul.matmul, x, packed, experts.astype(np.int32))
+    ours = run(grouped_matmul.matmul, x, packed, experts.astype(np.int32))
     live = experts != NO_EXPERT
     assert ours.dtype == BF16 and not ours[~live].any()
     if live.any():
         assert worst_row_error(ours[live], expected[live]) < TOLERANCE[BF16]
 
 
-@interpreted
+@needs_kernels
 @pytest.mark.parametrize("scheme", [None, *STORED_SCHEMES])
 def test_each_row_is_multiplied_by_its_own_expert(scheme):
     """One expert needs two tiles, one has no rows and holds NaN, and some rows are padding."""
@@ -138,7 +127,7 @@ def test_each_row_is_multiplied_by_its_own_expert(scheme):
     check_grouped(scheme, experts, channels=45, columns=96)
 
 
-@interpreted
+@needs_kernels
 @pytest.mark.parametrize(
     "experts", [[4], [NO_EXPERT] * 2, [2, NO_EXPERT, 0]], ids=["one", "none", "two"]
 )
