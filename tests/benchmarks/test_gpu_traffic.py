@@ -115,12 +115,13 @@ def test_a_mosaic_kernel_is_charged_for_its_share_of_the_cache():
 
 
 @pytest.mark.slow
-def test_a_portable_layer_moves_little_more_than_its_floor(h100):
+@pytest.mark.parametrize("kv_heads", [8, 32])
+def test_a_portable_layer_moves_little_more_than_its_floor(h100, kv_heads):
     """The int8 step has the lowest floor, and the lengths are as uneven as they can be."""
     config = EngineConfig(
         batch_size=64, max_cache_length=8192, portable_kernels=True, **traffic.STEPS["int8"]
     )
-    model = replace(find_preset("llama-3", "8b"), layers=1, vocab=256)
+    model = replace(find_preset("llama-3", "8b"), layers=1, vocab=256, kv_heads=kv_heads)
     layout, lengths = Layout.of(config, model, None, [h100]), [8192] * 7 + [128] * 57
     moved = total(traffic.count_forward(layout, lengths)).moved
     assert 1 < moved / traffic.floor_bytes(layout, lengths) < 1.8

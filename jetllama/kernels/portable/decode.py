@@ -16,16 +16,28 @@ _ITEMS_PER_SEQUENCE = 2
 _MIN_ITEMS = 8
 
 
-def _sum_products(factors: jax.Array, cached: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """For each of the G leading `factors`, the sum over `axes` of its product with `cached`.
+def _sum_each(arrays: list[jax.Array], axes: tuple[int, ...]) -> list[jax.Array]:
+    """One reduction with a result for each array, which stands in for a matmul with the cache.
 
-    XLA stores what it gathers for a matmul, but it gathers inside a reduction. So one reduction
-    with G results reads the pages once, where a matmul would read, write and read them again.
+    XLA stores what it gathers for a matmul. It gathers inside a reduction of up to four results,
+    which then reads the pages once and writes no copy of them.
     """
-    products = [factor * cached for factor in factors]
-    zeros = [jnp.float32(0)] * len(products)
-    sums = lax.reduce(products, zeros, lambda a, b: list(map(lax.add, a, b)), axes)
-    return jnp.stack(sums)
+    zeros = [jnp.float32(0)] * len(arrays)
+    return list(lax.reduce(arrays, zeros, lambda a, b: list(map(lax.add, a, b)), axes))
+
+
+def _products_with_keys(queries: jax.Array, keys: jax.Array) -> jax.Array:
+    """[G, W, K, D] and [W, P, K, N, D] -> [G, W, P, K, N]"""
+    return jnp.stack(_sum_each([head[:, None, :, None] * keys for head in queries], (4,)))
+
+
+def _weighted_values(weights: jax.Array, values: jax.Array) -> jax.Array:
+    """[G, W, P, K, N] and [W, P, K, N, D] -> [G, W, K, D]"""
+    if len(weights) > 1:
+        return jnp.stack(_sum_each([head[..., None] * values for head in weights], (1, 3)))
+    # For a reduction with only one result, XLA would store the products transposed.
+    halves = [weights[0, ..., None] * half for half in jnp.split(values, 2, axis=-1)]
+    return jnp.concatenate(_sum_each(halves, (1, 3)), axis=-1)[None]
 
 
 def _add_by_sequence(
@@ -64,8 +76,8 @@ def attend(q: jax.Array, positions: jax.Array, attention: PagedAttention) -> jax
         seeing = jnp.where(items < work.total, positions[owners], -1)
         visible = attention.sees(seeing[:, None, None], slots)[:, :, None]  # [W, P, 1, N]
 
-        item_queries = queries[:, owners, None, :, None].astype(jnp.float32)  # [G, W, 1, K, 1, D]
-        products = _sum_products(item_queries, cached.keys.astype(jnp.float32), (4,))
+        keys = cached.keys.astype(jnp.float32)
+        products = _products_with_keys(queries[:, owners].astype(jnp.float32), keys)
         if cached.key_scales is not None:
             products *= cached.key_scales
         scores = attention.scores(products, visible)  # [G, W, P, K, N]
@@ -83,8 +95,7 @@ def attend(q: jax.Array, positions: jax.Array, attention: PagedAttention) -> jax
             values = jnp.where(visible[..., None], values, 0)
         else:
             weights *= jnp.where(visible, cached.value_scales, 0)
-        out = _sum_products(weights[..., None], values, (1, 3))  # [G, W, K, D]
-        return _add_by_sequence(state, owned, peak, total, out)
+        return _add_by_sequence(state, owned, peak, total, _weighted_values(weights, values))
 
     passes = ceil_div(work.total, width)
     state: SoftmaxState = lax.fori_loop(0, passes, add_items, SoftmaxState.empty(queries.shape))
