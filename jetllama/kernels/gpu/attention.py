@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jetllama.kernels.batch import Batch, Pages
-from jetllama.kernels.gpu import attention_kernel, attention_merge, attention_plan
+from jetllama.kernels.gpu import attention_fences, attention_kernel, attention_merge, attention_plan
 from jetllama.kernels.gpu.attention_plan import ROWS, Plan
 
 PAGE_SIZE = attention_plan.PAGE_SIZE
@@ -73,7 +73,7 @@ def _merge(
         "merge_attention",
         attention_merge.merge_attention,
         out_type=(),
-        scratch_types=plgpu.SMEM((ROWS, columns), out.dtype),
+        scratch_types=attention_fences.staging_type(columns, out.dtype),
         grid={"merge": len(plan.merges), "head": kv_heads, "band": head_dim // columns},
         interpret=interpret,
     )(plan.merges, plan.items, partials, log_sums, out_ref)

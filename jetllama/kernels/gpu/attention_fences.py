@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jetllama.kernels.gpu.attention_plan import ROWS
+
 Ref: TypeAlias = Any
 _load: Any = plgpu.load
 if "idx" in inspect.signature(_load).parameters:  # JAX 0.10 requires an index.
@@ -49,19 +51,37 @@ def matmul(a: Ref, b: Ref) -> Any:
         plgpu.wgmma(accumulator, a, b)
         return accumulator[...]
 
-    return pl.run_scoped(multiply, plgpu.ACC((a.shape[0], b.shape[1]), jnp.float32))
+    return pl.run_scoped(multiply, plgpu.WGMMAAccumulatorRef((a.shape[0], b.shape[1]), jnp.float32))
 
 
 def add_matmul(total: jax.Array, a: jax.Array, b: Ref) -> Any:
     """total + a @ b, in total's registers. Leaving `run_state` waits, so b is free afterwards."""
-    return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, a, b))(plgpu.ACC.init(total))
+    return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, a, b))(
+        plgpu.WGMMAAccumulatorRef.init(total)
+    )
+
+
+def staging_type(columns: int, dtype: Any) -> Any:
+    """Shared memory for `write_tokens`. It is row-major, so a copy can start at any row."""
+    if not hasattr(plgpu, "store"):  # JAX 0.10 does not swizzle it unasked.
+        return plgpu.SMEM((ROWS, columns), dtype)
+    return plgpu.SMEM((ROWS, columns), dtype, transforms=(plgpu.TilingTransform((1, columns)),))
+
+
+def _store_with_bank_conflicts(smem: Ref, value: jax.Array) -> None:
+    """JAX 0.12 otherwise searches, for many minutes, for a layout that has none."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(smem, value, optimized=False)
+    else:
+        smem[...] = value
 
 
 def write_tokens(
     rows: jax.Array, staging: Ref, token_count: jax.Array, destination: Callable[[Any], Ref]
 ) -> None:
     """Writes the rows of a tile's token t to destination(t), and leaves its unused rows behind."""
-    store_operands([(staging, rows.astype(staging.dtype))])
+    _store_with_bank_conflicts(staging, rows.astype(staging.dtype))
+    plgpu.commit_smem()
 
     @pl.loop(0, token_count)
     def _(token: Any) -> None:

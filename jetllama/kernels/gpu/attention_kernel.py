@@ -14,30 +14,33 @@ from jetllama.kernels.batch import Pages
 from jetllama.kernels.gpu import attention_fences as fences
 from jetllama.kernels.gpu.attention_fences import Ref
 from jetllama.kernels.gpu.attention_plan import PAGE_SIZE, ROWS, WorkItems
-from jetllama.kernels.gpu.attention_softmax import Softmax
+from jetllama.kernels.gpu.attention_softmax import MATRIX_LAYOUT, Softmax
 
 _STAGES = 2  # Pages in shared memory. With a third, a multiprocessor would hold only one block.
 _KEYS, _VALUES = 0, 1
+_BAND = 64  # Columns that pass through registers at once.
 _LOG2_E = math.log2(math.e)
-_WIDENED_COLUMNS = 128  # The int8 columns that are converted at once. More would spill registers.
 
 
 class Scratch(NamedTuple):
     queries: Ref
-    stages: Ref  # The pages that are in use or on their way.
+    keys: Ref  # A page for each stage: the one in use, and the one on its way.
+    values: Ref
     arrived: Ref  # A barrier for each stage.
-    staging: Ref  # Results on their way out. It is not tiled, so a copy can start at any row.
+    staging: Ref  # Results on their way out.
     scales: Ref = None  # The rest are for int8 pages.
     wide_keys: Ref = None
     wide_values: Ref = None
 
 
 def scratch_types(head_dim: int, dtype: Any, int8: bool) -> Scratch:
+    stages = _swizzled((_STAGES, PAGE_SIZE, head_dim), jnp.int8 if int8 else dtype)
     types = Scratch(
         queries=_swizzled((ROWS, head_dim), dtype),
-        stages=_swizzled((_STAGES, 2, PAGE_SIZE, head_dim), jnp.int8 if int8 else dtype),
+        keys=stages,
+        values=stages,
         arrived=plgpu.Barrier(num_arrivals=3 if int8 else 2, num_barriers=_STAGES),
-        staging=plgpu.SMEM((ROWS, head_dim), dtype),
+        staging=fences.staging_type(head_dim, dtype),
     )
     if not int8:
         return types
@@ -51,9 +54,8 @@ def scratch_types(head_dim: int, dtype: Any, int8: bool) -> Scratch:
 
 def _swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
     """Shared memory in the layout that tensor cores read."""
-    itemsize = jnp.dtype(dtype).itemsize
-    swizzle = min(128, shape[-1] * itemsize)
-    tiling = plgpu.TilingTransform((8, swizzle // itemsize))
+    swizzle = _BAND * jnp.dtype(dtype).itemsize
+    tiling = plgpu.TilingTransform((8, _BAND))
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
 
 
@@ -71,8 +73,12 @@ def paged_attention(
     softcap: float | None,
 ) -> None:
     index, head = lax.axis_index("item"), lax.axis_index("head")
-    item = WorkItems(*(field[index] for field in items))
     _, _, group, head_dim = out.shape
+
+    def read_item() -> WorkItems:
+        return WorkItems(*(field[index] for field in items))
+
+    item = read_item()
 
     def fetch(step: Any) -> None:
         @pl.when(step < item.page_count)
@@ -85,6 +91,20 @@ def paged_attention(
         fetch(step + _STAGES)
         return softmax
 
+    def write_out(softmax: Softmax) -> None:
+        item = read_item()  # Again, since heads of 256 leave no registers to keep it in.
+        write = partial(fences.write_tokens, softmax.result(), scratch.staging, item.token_count)
+
+        @pl.when(item.split_count == 1)
+        def write_result() -> None:
+            write(lambda token: out.at[item.first_token + token, head])
+
+        @pl.when(item.split_count > 1)
+        def write_partial() -> None:
+            own = partials.at[head]
+            write(lambda token: own.at[pl.ds((item.first_partial + token) * group, group)])
+            log_sums[index, head] = softmax.log_sum()
+
     @pl.when(item.token_count > 0)
     def _() -> None:
         for step in range(_STAGES):
@@ -93,17 +113,7 @@ def paged_attention(
         rows = fences.load(queries.at[head, pl.ds(item.first_token * group, ROWS)])
         fences.store_operands([(scratch.queries, rows)])
         softmax = lax.fori_loop(0, item.page_count, add_page, Softmax.empty(head_dim))
-        write = partial(fences.write_tokens, softmax.result(), scratch.staging, item.token_count)
-
-        @pl.when(item.split_count == 1)
-        def _() -> None:
-            write(lambda token: out.at[item.first_token + token, head])
-
-        @pl.when(item.split_count > 1)
-        def _() -> None:
-            own = partials.at[head]
-            write(lambda token: own.at[pl.ds((item.first_partial + token) * group, group)])
-            log_sums[index, head] = softmax.log_sum()
+        write_out(softmax)
 
 
 def _stage(step: jax.Array) -> jax.Array:
@@ -113,8 +123,8 @@ def _stage(step: jax.Array) -> jax.Array:
 def _start_page(pages: Any, page: jax.Array, head: Any, step: jax.Array, scratch: Scratch) -> None:
     stage = _stage(step)
     copies = [
-        (pages.values.at[page, head, half], scratch.stages.at[stage, half])
-        for half in (_KEYS, _VALUES)
+        (pages.values.at[page, head, _KEYS], scratch.keys.at[stage]),
+        (pages.values.at[page, head, _VALUES], scratch.values.at[stage]),
     ]
     if pages.scales is not None:
         copies.append((pages.scales.at[page, head], scratch.scales.at[stage]))
@@ -131,7 +141,7 @@ def _attend_to_page(
     softcap: float | None,
 ) -> Softmax:
     stage, page_start = _stage(step), (item.first_page + step) * PAGE_SIZE
-    keys, values = scratch.stages.at[stage, _KEYS], scratch.stages.at[stage, _VALUES]
+    keys, values = scratch.keys.at[stage], scratch.values.at[stage]
     int8 = scratch.scales is not None
     if int8:
         _widen([(keys, scratch.wide_keys), (values, scratch.wide_values)])
@@ -157,7 +167,8 @@ def _attend_to_page(
 
     softmax, weights = softmax.add_scores(scores)
     if int8:  # A stale int8 value is finite, but its scale may not be.
-        weights = jnp.where(visible, weights * _for_each_row(scratch.scales[stage, _VALUES]), 0.0)
+        scales = _for_each_row(scratch.scales[stage, _VALUES])
+        weights = jnp.where(weights == 0, 0.0, weights * scales)
     return softmax._replace(
         out=fences.add_matmul(softmax.out, weights.astype(values.dtype), values)
     )
@@ -165,13 +176,16 @@ def _attend_to_page(
 
 def _widen(pairs: list[tuple[Ref, Ref]]) -> None:
     """Converts each int8 matrix to the 16-bit floats beside it, which hold it exactly."""
-    head_dim = pairs[0][0].shape[1]
-    width = min(head_dim, _WIDENED_COLUMNS)
     fences.store_operands(
-        (wide.at[:, pl.ds(start, width)], narrow[:, pl.ds(start, width)].astype(wide.dtype))
+        (wide_band, plgpu.layout_cast(narrow_band[...], MATRIX_LAYOUT).astype(wide.dtype))
         for narrow, wide in pairs
-        for start in range(0, head_dim, width)
+        for narrow_band, wide_band in zip(_bands(narrow), _bands(wide))
     )
+
+
+def _bands(matrix: Ref) -> list[Ref]:
+    """Slices of columns, to be rewritten one at a time. A whole head of 256 would spill registers."""
+    return [matrix.at[:, pl.ds(start, _BAND)] for start in range(0, matrix.shape[1], _BAND)]
 
 
 def _zero_stale_values(
@@ -181,20 +195,15 @@ def _zero_stale_values(
     start = 0 if window is None else item.first_position - window + 1
     end = item.first_position + item.token_count
 
-    def cleared(part: Ref) -> tuple[Ref, jax.Array]:
-        slots = page_start + _iota(part.shape, 0)
-        return part, jnp.where(
-            (start <= slots) & (slots < end), part[...], jnp.zeros((), part.dtype)
-        )
-
     @pl.when((page_start < start) | (page_start + PAGE_SIZE > end))
     def _() -> None:
-        columns = range(0, values.shape[1], 64)
-        fences.store_operands(cleared(values.at[:, pl.ds(column, 64)]) for column in columns)
+        slots = page_start + _iota((PAGE_SIZE, _BAND), 0)
+        seen, zero = (start <= slots) & (slots < end), jnp.zeros((), values.dtype)
+        fences.store_operands((band, jnp.where(seen, band[...], zero)) for band in _bands(values))
 
 
 def _iota(shape: tuple[int, ...], axis: int) -> Any:
-    return plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, shape, axis), plgpu.Layout.WGMMA)
+    return plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, shape, axis), MATRIX_LAYOUT)
 
 
 def _for_each_row(scales: jax.Array) -> jax.Array:

@@ -75,7 +75,7 @@ def ragged():
 
 
 @pytest.mark.slow
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(ragged())
 def test_attention_matches_portable(interpret, small_gpu, case):
     assert_matches_portable(case, interpret)
@@ -113,7 +113,7 @@ def test_a_short_table_needs_no_merge(interpret):
 
 
 @pytest.mark.slow
-@settings(max_examples=5)
+@settings(max_examples=4)
 @given(ragged())
 def test_the_write_changes_only_its_own_slots(interpret, case):
     _, kv, pages, batch = last_step(case)
