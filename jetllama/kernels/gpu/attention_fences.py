@@ -1,4 +1,4 @@
-"""Every fence and wait of the attention kernels. The interpreter cannot check these, so they are few.
+"""Every fence and wait of the attention kernels, since the interpreter cannot check them.
 
 Threads reach shared memory in one way, and the copy engine (TMA) and tensor cores in another,
 asynchronous one. `commit_smem` orders the first before the second, and then joins the four warps.

@@ -106,7 +106,7 @@ def paged_attention(
             log_sums[index, head] = softmax.log_sum()
 
     @pl.when(item.token_count > 0)
-    def _() -> None:
+    def attend() -> None:
         for step in range(_STAGES):
             fetch(jnp.int32(step))
         # Rows beyond the tile's own belong to later tokens. Their results are never written.
