@@ -20,7 +20,7 @@ NO_CUDA := warning: the CUDA compiler could not be installed, so the tests that 
 GPU_PYTHON ?= python3.12
 GPU_VENV ?= .venv-gpu
 GPU_INSTALL := $(GPU_VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
-GPU_TESTS := tests/kernels/gpu tests/engine/self_test/test_broken_kernels.py -k 'not tpu'
+GPU_TESTS := tests/kernels/gpu tests/benchmarks/test_gpu_traffic.py tests/engine/self_test/test_broken_kernels.py -k 'not [tpu]'
 INPUTS := pyproject.toml setup.py constraints.txt $(wildcard jetllama/kernels/cpu/native/*)
 
 # The coding agents that the tests run against a server.

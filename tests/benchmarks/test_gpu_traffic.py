@@ -127,6 +127,14 @@ def test_a_portable_layer_moves_little_more_than_its_floor(h100, kv_heads):
     assert 1 < moved / traffic.floor_bytes(layout, lengths) < 1.8
 
 
+@pytest.mark.slow
+def test_the_int8_step_on_the_gpus_kernels_moves_little_more_than_its_floor(h100):
+    """Of the three steps, it has the lowest floor and so the least to spare."""
+    config = EngineConfig(batch_size=64, max_cache_length=2048, **traffic.STEPS["int8"])
+    step = traffic.count_step(config, find_preset("llama-3", "8b"), [1024] * 64, compiled_layers=2)
+    assert step.backend == "gpu" and 1 < step.moved / step.floor < 1.15
+
+
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="XLA stores the dequantized weight")
 @pytest.mark.parametrize(
     "scheme", [INT4_BLOCKWISE, INT8_BLOCKWISE, FP8_BLOCKS], ids=lambda scheme: scheme.name

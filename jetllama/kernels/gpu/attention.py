@@ -56,10 +56,18 @@ def attend(
         scratch_types=attention_kernel.scratch_types(head_dim, q.dtype, pages.scales is not None),
         grid={"item": item_count, "head": kv_heads},
         interpret=interpret,
-    )(queries, pages, batch.table, plan.items)
+    )(queries, pages, _page_table(batch, pages), plan.items)
     if len(plan.merges):
         out = _merge(plan, partials, log_sums, out, interpret)
     return jnp.reshape(out, q.shape)
+
+
+def _page_table(batch: Batch, pages: Pages) -> jax.Array:
+    """A copy of the table, made once in a step, in which no entry is outside the cache.
+
+    Given the table itself, XLA would hand the kernel an unaligned pointer into the batch's buffer.
+    """
+    return jnp.clip(batch.table, 0, len(pages.values) - 1)
 
 
 def _merge(

@@ -50,7 +50,7 @@ class GpuBackend(PortableBackend):
         if not isinstance(weight, packing.GpuWeight):
             return super().matmul(x, weight, precise)
         out_dtype = jnp.float32 if precise else x.dtype
-        return matmul.matmul(x, weight, out_dtype, interpret=self.interpret)
+        return jnp.asarray(matmul.matmul(x, weight, out_dtype, interpret=self.interpret))
 
     def lookup(self, weight: PackedMatrix, ids: jax.Array) -> jax.Array:
         if not isinstance(weight, packing.GpuWeight):
@@ -65,7 +65,7 @@ class GpuBackend(PortableBackend):
     def grouped_matmul(self, x: jax.Array, weights: PackedMatrix, experts: jax.Array) -> jax.Array:
         if not isinstance(weights, packing.GpuWeight):
             return super().grouped_matmul(x, weights, experts)
-        return grouped_matmul.matmul(x, weights, experts, interpret=self.interpret)
+        return jnp.asarray(grouped_matmul.matmul(x, weights, experts, interpret=self.interpret))
 
     @jax.named_scope("attention")
     def attend(

@@ -51,4 +51,4 @@ def matmul(x: jax.Array, weights: GpuWeight, experts: jax.Array, *, interpret: A
         sorted_x, weights, tile_experts, tiling, x.dtype, name="grouped_matmul", interpret=interpret
     )
     own_sums = sums.at[:, destinations].get(mode="fill", fill_value=0)
-    return own_sums[:, :, : weights.channels].sum(axis=0).astype(x.dtype)
+    return own_sums[:, :, : weights.channels].sum(axis=0, dtype=jnp.float32).astype(x.dtype)

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jetllama.kernels.gpu.matmul_kernel import partial_sums
 from jetllama.kernels.gpu.matmul_tiling import choose_tiling, tile_rows
@@ -22,7 +23,7 @@ def matmul(x: jax.Array, weight: GpuWeight, out_dtype: Any, *, interpret: Any) -
     sums = partial_sums(
         padded, weight, None, tiling, out_dtype, name="quantized_matmul", interpret=interpret
     )
-    return sums[:, : len(x), : weight.channels].sum(axis=0).astype(out_dtype)
+    return sums[:, : len(x), : weight.channels].sum(axis=0, dtype=jnp.float32).astype(out_dtype)
 
 
 def lookup(weight: GpuWeight, ids: jax.Array, dtype: Any) -> jax.Array:

@@ -226,7 +226,8 @@ def partial_sums(
     """Multiplies x, padded to whole tiles and steps. Gives [splits, rows, padded channels].
 
     Row tile n meets the matrix tile_experts[n]. With NO_EXPERT, its results are left unwritten.
-    Several splits are float32, whatever `out_dtype` is.
+    Several splits are float32, unless `out_dtype` is bfloat16. That has the same range, and their
+    roundings together err by as much as one more rounding of the total.
     """
     buffers = _stage_buffers(weight, tiling, x.dtype)
     tiles = len(x) // tiling.rows * (weight.padded_channels // tiling.channels)
@@ -234,7 +235,7 @@ def partial_sums(
         partial(_kernel, tiling=tiling),
         out_type=jax.ShapeDtypeStruct(
             (tiling.splits, len(x), weight.padded_channels),
-            out_dtype if tiling.splits == 1 else jnp.float32,
+            out_dtype if tiling.splits == 1 or out_dtype == jnp.bfloat16 else jnp.float32,
         ),
         scratch_types=[
             buffers,

@@ -13,7 +13,7 @@ _DECODE_ROWS = 64  # Up to this many rows, reading the weights takes longer than
 _MIN_STAGES, _MAX_STAGES = 3, 6
 _MIN_STEPS_PER_SPLIT = 4
 _ACTIVATION_BYTES = 2
-_PARTIAL_SUM_BYTES = 8  # A float32 that is written, and then read.
+_PARTIAL_SUM_BYTES = 8  # At most a float32, which is written, and then read.
 _CHEAP_PARTIAL_SUMS = 1 / 16  # Their bytes, as a share of the weight's.
 
 
