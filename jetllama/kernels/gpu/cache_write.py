@@ -16,6 +16,7 @@ from jetllama.kernels.batch import Batch, Pages
 from jetllama.quantization.vectors import quantize_vectors
 
 _NO_PAGE = -1
+_THREADS = 128  # In a warpgroup.
 
 
 def supports(head_dim: int, dtype: Any) -> bool:
@@ -47,7 +48,10 @@ def _write_token(page_ids: Any, slots: Any, new: Any, pages: Any) -> None:
 
     @pl.when(page != _NO_PAGE)
     def _() -> None:
-        pages.values[page, :, :, slot] = new.values[token]
+        values = new.values[token]
+        # The threads share out each head alike. Left to infer it, JAX fails for 3 heads of 64.
+        layout = plgpu.Layout.WG_STRIDED(values.shape, vec_size=2 * values.shape[-1] // _THREADS)
+        pages.values[page, :, :, slot] = plgpu.layout_cast(values, layout)
         if pages.scales is not None:
             # All are loaded before any is stored, so that the loads overlap.
             scales = {
