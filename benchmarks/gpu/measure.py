@@ -69,7 +69,7 @@ def seconds_of(launch: Callable[[], Any]) -> float:
 
 def random_on_device(like: Any) -> jax.Array:
     """Weights made on the host would take minutes. A kernel's time does not depend on their values."""
-    noise = _noise(like.shape, np.dtype(like.dtype))
+    noise: jax.Array = _noise(like.shape, np.dtype(like.dtype))
     return jax.device_put(noise, like.sharding) if like.sharding else noise
 
 

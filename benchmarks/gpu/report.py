@@ -4,6 +4,8 @@ from typing import Any
 
 from jetllama.util.tables import markdown_table
 
+Rows = list[tuple[str, ...]]
+
 
 def _measured(results: dict[str, Any], kind: str) -> dict[str, dict[str, Any]]:
     """The results of the stages of one kind that succeeded, by the rest of their names."""
@@ -14,8 +16,8 @@ def _measured(results: dict[str, Any], kind: str) -> dict[str, dict[str, Any]]:
     }
 
 
-def _decode_rows(results: dict[str, Any], bandwidth: float | None) -> list[tuple[str, ...]]:
-    rows = [("Decode step", "Kernels", "Layers", "ms", "Floor, ms", "Over floor")]
+def _decode_rows(results: dict[str, Any], bandwidth: float | None) -> Rows:
+    rows: Rows = [("Decode step", "Kernels", "Layers", "ms", "Floor, ms", "Over floor")]
     for name, step in _measured(results, "decode").items():
         floor = step["floor_bytes"] / bandwidth if bandwidth else None
         versus = (f"{1e3 * floor:.3f}", f"{step['seconds'] / floor:.2f}") if floor else ("-", "-")
@@ -24,8 +26,8 @@ def _decode_rows(results: dict[str, Any], bandwidth: float | None) -> list[tuple
     return rows
 
 
-def _prefill_rows(results: dict[str, Any]) -> list[tuple[str, ...]]:
-    rows = [("Prefill attention", "Tokens", "ms", "TFLOP/s")]
+def _prefill_rows(results: dict[str, Any]) -> Rows:
+    rows: Rows = [("Prefill attention", "Tokens", "ms", "TFLOP/s")]
     for each in _measured(results, "prefill").values():
         rate = f"{each['flops'] / each['seconds'] / 1e12:.3g}"
         rows.append((each["kernels"], str(each["tokens"]), f"{1e3 * each['seconds']:.3f}", rate))
@@ -46,6 +48,7 @@ def as_markdown(results: dict[str, Any]) -> str:
     outcomes = [
         (name, f"{stage['seconds']:.0f}", _outcome(name, stage)) for name, stage in results.items()
     ]
-    tables = [_decode_rows(results, bandwidth), _prefill_rows(results)]
-    parts += map(markdown_table, [*tables, [("Stage", "Seconds", "Outcome"), *outcomes]])
+    parts.append(markdown_table(_decode_rows(results, bandwidth)))
+    parts.append(markdown_table(_prefill_rows(results)))
+    parts.append(markdown_table([("Stage", "Seconds", "Outcome"), *outcomes]))
     return "\n\n".join(parts) + "\n"
