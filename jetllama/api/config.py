@@ -60,7 +60,7 @@ class EngineConfig:
     tensor_parallel: int | None = option(
         None, "Devices to split the model over. Default: as many as it can use.", least=1
     )
-    portable_kernels: bool = option(False, "Use plain XLA in place of the CPU or TPU kernels.")
+    portable_kernels: bool = option(False, "Use plain XLA in place of jetllama's kernels.")
     speculative_tokens: int = option(
         0,
         "Draft up to this many tokens a step, from the request's own text or by a draft "
