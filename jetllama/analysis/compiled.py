@@ -37,14 +37,20 @@ class ProgramStats:
     dequantized_weights: int  # Weight-sized float arrays that are written to HBM.
 
 
+def _computations(text: str) -> dict[str, str]:
+    """Each computation's text, by its name."""
+    bodies = re.split(r"^(?=\S)", text, flags=re.MULTILINE)
+    return {body.split()[0].lstrip("%"): body for body in bodies if body.strip()}
+
+
 def _instructions(text: str) -> Iterator[tuple[str, str, str, str]]:
     """(name, result, opcode, the rest) of each instruction outside a fusion.
 
     Only the results of those instructions are ever stored.
     """
     fused = set(re.findall(r" fusion\(.*calls=%?([\w.-]+)", text))
-    for body in re.split(r"^(?=\S)", text, flags=re.MULTILINE):
-        if body.strip() and body.split()[0].lstrip("%") not in fused:
+    for name, body in _computations(text).items():
+        if name not in fused:
             yield from _INSTRUCTION.findall(body)
 
 
@@ -67,7 +73,9 @@ def _is_quantized(dtype: Any) -> bool:
 def inspect(compiled: jax.stages.Compiled, layout: Layout) -> ProgramStats:
     memory = compiled.memory_analysis()
     assert memory is not None
-    instructions = list(_instructions(compiled.as_text() or ""))
+    text = compiled.as_text() or ""
+    instructions = list(_instructions(text))
+    gathering = {name for name, body in _computations(text).items() if " gather(" in body}
 
     def local_sizes(tree: Any) -> list[list[int]]:
         return [_sizes(a.sharding.shard_shape(a.shape)) for a in jax.tree.leaves(tree)]
@@ -87,7 +95,8 @@ def inspect(compiled: jax.stages.Compiled, layout: Layout) -> ProgramStats:
         multiplies = (
             pallas or opcode == "convolution" or any(mark in rest for mark in _MATMUL_MARKS)
         )
-        looks_up = "/gather" in rest  # The embedding lookup.
+        # The embedding lookup. A fusion may be named for another operation than its gather.
+        looks_up = "/gather" in rest or gathering & set(re.findall(r"calls=%?([\w.-]+)", rest))
         converts = not (multiplies or looks_up) and quantized.intersection(operands)
         for dtype, sizes, in_hbm in _shapes(result):
             copies += sizes in kv_cache and opcode not in _VIEW_OPCODES and not in_place
