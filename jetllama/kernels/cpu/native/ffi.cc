@@ -99,19 +99,23 @@ ffi::Error SampleImpl(F32 logits, S32 rows, U32 masks, F32 bias, S32, S32, ffi::
 }
 
 // The KV cache goes on huge pages, where it is quicker both to fault in and to read at random.
+// On Linux it takes no memory until it is written: a discarded page reads as zeros.
 ffi::Error ZerosImpl(ffi::Result<Any> out) {
   constexpr size_t kHugePage = 2 << 20;
   char* data = static_cast<char*>(out->untyped_data());
   const size_t size = out->size_bytes();
-#ifdef MADV_HUGEPAGE
+#ifdef __linux__
   const size_t skip = -reinterpret_cast<uintptr_t>(data) % kHugePage;
-  if (size >= skip + kHugePage) madvise(data + skip, size - skip, MADV_HUGEPAGE);
+  const size_t whole = size > skip ? (size - skip) / kHugePage * kHugePage : 0;
+  if (whole && madvise(data + skip, whole, MADV_DONTNEED) == 0) {
+    madvise(data + skip, whole, MADV_HUGEPAGE);
+    std::memset(data, 0, skip);
+    std::memset(data + skip + whole, 0, size - skip - whole);
+    return ffi::Error::Success();
+  }
 #endif
-  return guarded([&] {
-    parallel_for(ceil_div(size, kHugePage), [&](int64_t i) {
-      std::memset(data + i * kHugePage, 0, std::min(+kHugePage, size - i * kHugePage));
-    });
-  });
+  std::memset(data, 0, size);
+  return ffi::Error::Success();
 }
 
 // The pages' result aliases their argument, so only the result is used.
