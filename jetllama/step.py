@@ -22,6 +22,7 @@ TOP_CANDIDATES = 32  # How many of the likeliest tokens come with a row's logpro
 _GREEDY_BELOW = 1e-5  # Any lower temperature is greedy.
 _LEAST_TOP_P = 1e-9  # Keeps the likeliest token.
 
+PageTables = Sequence["array[int]"]  # A sequence's pages in order, for each cache group.
 Slots = TypeVar("Slots", bound=Any)  # A slot's number, or an array of them.
 
 
@@ -38,7 +39,7 @@ class Span(NamedTuple):
 
     tokens: Sequence[int]
     length: int
-    pages: "array[int]"
+    tables: PageTables
     lora_slot: int = NO_ADAPTER  # One that `LoadAdapter` has filled.
 
 
@@ -92,13 +93,13 @@ class Row(NamedTuple):
 HEADER_WORDS = Row._fields.index("options")  # A packed row is these integers, then its options.
 ROW_WORDS = HEADER_WORDS + len(SamplingOptions._fields)
 _HEADER = struct.Struct(f"={HEADER_WORDS}i")
-_PADDING = Row(hidden=NO_HIDDEN_STATE)
+PADDING_ROW = Row(hidden=NO_HIDDEN_STATE)
 
 
 def pack_rows(rows: Sequence[Row], size: int) -> NDArray[np.int32]:
     """The rows as words, [size, ROW_WORDS], padded at the end."""
     pack_header = _HEADER.pack
-    padded = [*rows, *[_PADDING] * (size - len(rows))]
+    padded = [*rows, *[PADDING_ROW] * (size - len(rows))]
     records = [
         pack_header(hidden, position, slot, target) + options
         for hidden, position, slot, target, options in padded
@@ -109,8 +110,25 @@ def pack_rows(rows: Sequence[Row], size: int) -> NDArray[np.int32]:
 class CopyPage(NamedTuple):
     """Copies a shared page of the KV cache, for a sequence that is about to write to it."""
 
+    group: int
     source: int
     target: int
+
+
+class SavePage(NamedTuple):
+    """Copies a page to the host's memory, before it is written over."""
+
+    group: int
+    page: int
+    host_page: int
+
+
+class RestorePage(NamedTuple):
+    """Copies a page back from the host's memory."""
+
+    group: int
+    host_page: int
+    page: int
 
 
 class LoadSlot(NamedTuple):
@@ -162,7 +180,7 @@ class Sample(NamedTuple):
     masks: Mapping[int, bytes]  # By index into `rows`: a bit for each token, set if it is allowed.
 
 
-Preparation = CopyPage | LoadSlot | LoadAdapter
+Preparation = CopyPage | SavePage | RestorePage | LoadSlot | LoadAdapter
 Operation = Preparation | Forward | Sample
 
 

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import sys
-from array import array
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
@@ -15,6 +14,7 @@ import tokenizers
 
 from jetllama import LLM, EngineConfig, SamplingParams
 from jetllama.checkpoint_convert.readers.peft import PeftAdapter
+from jetllama.engine.fixed_pages import fixed_tables
 from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.engine.runner import Runner
 from jetllama.runtime.answers import Answers
@@ -200,10 +200,10 @@ def our_logits(folder, ids, adapter=None, **flags):
     if adapter:
         loaded = PeftAdapter(open_folder(adapter)).read("it", runner.layout.model, "float32", None)
         runner.run(state, Step(preparations=[LoadAdapter(lora_slot, loaded)]))
-    pages = array("i", range(runner.layout.table_width))
+    tables = fixed_tables(runner.layout, len(ids))
     for start in range(0, len(ids), chunk):
         tokens = ids[start : start + chunk]
-        runner.run(state, Step([Span(tokens, start + len(tokens), pages, lora_slot)]))
+        runner.run(state, Step([Span(tokens, start + len(tokens), tables, lora_slot)]))
         logits.append(runner.logits(state, len(tokens)))
     return np.concatenate(logits)
 
@@ -212,7 +212,7 @@ def our_hidden_states(loader, ids):
     """Before the final norm, from one step."""
     runner = loader.load(loader.layout())
     state = runner.new_state()
-    runner.run(state, Step([Span(ids, len(ids), array("i", range(runner.layout.table_width)))]))
+    runner.run(state, Step([Span(ids, len(ids), fixed_tables(runner.layout, len(ids)))]))
     return np.asarray(state.hidden[: len(ids)])
 
 

@@ -106,7 +106,7 @@ def decode(work: Workload, kind: str, backend: str) -> dict[str, Any]:
     used = ceil_div(work.cached_tokens, layout.page_size)
     tables = np.random.default_rng(0).permutation(layout.pages)[: work.sequences * used]
     step = Step(
-        [Span([1], work.cached_tokens, array("i", table)) for table in tables.reshape(-1, used)],
+        [Span([1], work.cached_tokens, [array("i", table)]) for table in tables.reshape(-1, used)],
         [Row(hidden=number) for number in range(work.sequences)],
     )
     cached = work.sequences * work.cached_tokens
@@ -131,7 +131,7 @@ def _our_prefill(work: Workload, portable: bool) -> tuple[str, KernelCall]:
     count = ceil_div(tokens, page_size)
     shapes = backend.page_shapes(count, model.kv_heads, page_size, model.head_dim, False)
     pages = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
-    batch = Batch.pack([Span([0] * tokens, tokens, array("i", range(count)))], tokens, 1, count)
+    batch = Batch.pack([Span([0] * tokens, tokens, [array("i", range(count))])], tokens, 1, count)
     shape = (tokens, model.heads + 2 * model.kv_heads, model.head_dim)
     rotation = np.ones((tokens, model.head_dim), np.float32)
 

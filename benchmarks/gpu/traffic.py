@@ -82,7 +82,7 @@ def count_forward(layout: Layout, lengths: list[int]) -> Tallies:
     spans, pages = [], 0
     for length in lengths:
         owned = array("i", range(pages, pages + ceil_div(length, layout.page_size)))
-        spans.append(Span([0], length, owned))
+        spans.append(Span([0], length, [owned]))
         pages += len(owned)
     size = bucket_for(layout.token_buckets, len(lengths))
     batch = Batch.pack(spans, size, min(size, layout.sequences), layout.table_width)

@@ -8,6 +8,7 @@ import numpy as np
 from benchmarks.measuring import fresh_prompt, greedy
 from jetllama import LLM
 from jetllama.api.request import Request
+from jetllama.cache_groups import CacheGroup, FullCache
 from jetllama.kernels.batch import Batch
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
@@ -21,7 +22,8 @@ RUNNING, LENGTH = 256, 2048
 def host_milliseconds(llm: LLM, page_size: int) -> list[float]:
     """Planning, packing for the device, recording, and decoding the text, in the loop's order."""
     width = LENGTH // page_size
-    scheduler = Scheduler(PageAllocator(RUNNING * width, page_size), RUNNING, 512)
+    group = CacheGroup(FullCache(), layers=(0,), pages=RUNNING * width)
+    scheduler = Scheduler(PageAllocator([group], page_size), RUNNING, 512)
     for index in range(RUNNING):
         request = Request(fresh_prompt(500 + index), greedy(1200), 1200)
         scheduler.add([Job(RequestState(request, lambda *_: None), 0, llm.tokenizer)])

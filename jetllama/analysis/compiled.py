@@ -80,7 +80,7 @@ def inspect(compiled: jax.stages.Compiled, layout: Layout) -> ProgramStats:
     def local_sizes(tree: Any) -> list[list[int]]:
         return [_sizes(a.sharding.shard_shape(a.shape)) for a in jax.tree.leaves(tree)]
 
-    kv_cache = local_sizes(layout.abstract_kv_cache[0])
+    kv_cache = local_sizes(layout.abstract_kv_cache)
     narrow = [a for a in jax.tree.leaves(layout.abstract_weights) if _is_quantized(a.dtype)]
     smallest = min(map(math.prod, local_sizes(narrow)), default=math.inf)
     opcodes, copies, dequantized = [], 0, 0

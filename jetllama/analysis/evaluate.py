@@ -3,7 +3,6 @@
 import gc
 import math
 import tempfile
-from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, NamedTuple
@@ -13,6 +12,7 @@ from numpy.typing import NDArray
 
 from jetllama.api.config import EngineConfig
 from jetllama.chat.templates import encode_chat
+from jetllama.engine.fixed_pages import fixed_tables
 from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.engine.runner import Runner
 from jetllama.errors import ConfigError
@@ -50,20 +50,16 @@ class Scores(NamedTuple):
     agreement: float
 
 
-def _all_pages(runner: Runner) -> "array[int]":
-    return array("i", range(runner.layout.table_width))
-
-
 def logprobs_of(
     runner: Runner, windows: list[list[int]], label: str
 ) -> Iterator[NDArray[np.float32]]:
     """Yields logprobs [tokens, V] after all but the last token of each window, chunk by chunk."""
     state = runner.new_state()
-    pages = _all_pages(runner)
+    tables = fixed_tables(runner.layout, runner.layout.length)
     for window in track(windows, label):
         for start in range(0, len(window) - 1, _CHUNK):
             tokens = window[:-1][start : start + _CHUNK]
-            runner.run(state, Step([Span(tokens, start + len(tokens), pages)]))
+            runner.run(state, Step([Span(tokens, start + len(tokens), tables)]))
             logits = runner.logits(state, len(tokens))
             logits = logits - logits.max(1, keepdims=True)
             yield logits - np.log(np.exp(logits).sum(1, keepdims=True))
@@ -75,10 +71,10 @@ def _greedy_answer(runner: Runner, tokenizer: Tokenizer, question: str) -> str:
     else:
         ids = tokenizer.encode(question)
     state = runner.new_state()
-    pages = _all_pages(runner)
+    tables = fixed_tables(runner.layout, runner.layout.length)
     prompt_length = len(ids)
     for length in range(1, min(prompt_length + _ANSWER_TOKENS, runner.layout.length)):
-        step = Step([Span([ids[length - 1]], length, pages)])
+        step = Step([Span([ids[length - 1]], length, tables)])
         if length < prompt_length:
             runner.run(state, step)
             continue
@@ -129,7 +125,13 @@ def compare(
 
 def scoring_config(config: EngineConfig, window: int) -> EngineConfig:
     return replace(
-        config, batch_size=1, max_batch_tokens=_CHUNK, max_cache_length=window, context_length=None
+        config,
+        batch_size=1,
+        max_batch_tokens=_CHUNK,
+        max_cache_length=window,
+        context_length=None,
+        cache_tokens=None,
+        kv_offloading_size=0,
     )
 
 

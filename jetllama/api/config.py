@@ -53,9 +53,15 @@ class EngineConfig:
     )
     cache_tokens: int | None = option(
         None,
-        "Caps the KV cache. Default: 4096 for each of the batch, and 65536 at least; or "
-        "the batch size times --max_cache_length.",
+        "The size of the KV cache, as tokens in every layer. Default: 4096 for each of the "
+        "batch, and 65536 at least; or the batch size times --max_cache_length.",
         least=1,
+    )
+    kv_offloading_size: float | None = option(
+        None,
+        "GiB of each host's memory for prefixes that the KV cache has evicted. Default: on an "
+        "accelerator, four times the cache, up to a quarter of that memory; on CPU, 0.",
+        least=0,
     )
     tensor_parallel: int | None = option(
         None, "Devices to split the model over. Default: as many as it can use.", least=1

@@ -191,7 +191,7 @@ class Calibration:
         length = self._windows.shape[1]
         size = backend.page_size(1, length)
         table = array("i", range(ceil_div(length, size)))
-        batch = Batch.pack([Span([0] * length, length, table)], length, 1, len(table))
+        batch = Batch.pack([Span([0] * length, length, [table])], length, 1, len(table))
         batch = jax.tree.map(jnp.asarray, batch)
         rope = skeleton.layer_ropes[index] if skeleton.layer_ropes else skeleton.rope
         rotation = rope.rotation(batch.positions, config.head_dim)

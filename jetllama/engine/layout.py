@@ -1,6 +1,7 @@
 """Every shape that is compiled, and the memory that those shapes take on a device."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,12 +12,13 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jetllama.api.config import EngineConfig
+from jetllama.cache_groups import CacheGroup, CacheSizer
 from jetllama.checkpoint_convert.placement import WEIGHT_SPEC, abstract_model
 from jetllama.engine.dtypes import choose_dtype
 from jetllama.engine.ring import ring_order
 from jetllama.errors import ConfigError, flag
 from jetllama.kernels.backend import Backend, LoraWeights
-from jetllama.kernels.batch import KVCache
+from jetllama.kernels.batch import Batch, KVCache, Pages
 from jetllama.kernels.select import backend_for
 from jetllama.models.config import ModelConfig
 from jetllama.models.decoder import Decoder
@@ -25,6 +27,7 @@ from jetllama.models.mesh import MESH_AXIS
 from jetllama.models.sharding import Partition, choose_partition
 from jetllama.models.tensors import Axis, Tensor
 from jetllama.quantization.schemes import Formats, scheme_named
+from jetllama.step import Span
 from jetllama.util.arrays import ceil_div, round_up
 
 SHARDED_SPEC = P(
@@ -35,6 +38,8 @@ SHARDED_SPEC = P(
 _TOKENS_PER_SEQUENCE = 4096
 _MIN_DEFAULT_CACHE_TOKENS = EngineConfig.batch_size * _TOKENS_PER_SEQUENCE
 _OUTPUT_HEADROOM = 1024  # Tokens allowed for the answer to the longest prompt.
+_RESTORED_PER_STEP = 4  # A step restores this many times the tokens that it could compute.
+_STEPS_TO_RESTORE_THE_CACHE = 32  # At least, so that pages in transit take little of the memory.
 _BUCKETS_PER_OCTAVE = 4
 _MIN_BUCKET_GAP = 64
 
@@ -76,13 +81,18 @@ def with_default_length(config: EngineConfig, model: ModelConfig) -> EngineConfi
     return replace(config, max_cache_length=length)
 
 
-def _length_and_cache_tokens(config: EngineConfig, model: ModelConfig) -> tuple[int, int | None]:
-    """The longest sequence, and the most tokens that the KV cache may hold (None: no limit)."""
-    length, cache_tokens = config.max_cache_length, config.cache_tokens
+def _default_cache_tokens(config: EngineConfig, model: ModelConfig) -> int:
+    shares = config.batch_size * _cache_tokens_per_sequence(config, model)
+    return max(shares, _MIN_DEFAULT_CACHE_TOKENS)
+
+
+def _longest_sequence(config: EngineConfig, model: ModelConfig, sizer: CacheSizer) -> int:
+    """By default it is as long as the cache allows. `sizer` is for the model's own limit."""
+    length = config.max_cache_length
     if length is None:
-        shares = config.batch_size * _cache_tokens_per_sequence(config, model)
-        cache_tokens = cache_tokens or max(shares, _MIN_DEFAULT_CACHE_TOKENS)
-        length = max(min(model.max_length, cache_tokens), 2)
+        tokens = config.cache_tokens or _default_cache_tokens(config, model)
+        with_windows = sizer.longest_sequence(tokens // sizer.page_size, config.batch_size)
+        length = max(min(model.max_length, tokens), with_windows, 2)
     if length > model.max_length:
         raise ConfigError(
             f"{flag('max_cache_length', length)} is past the model's limit; use "
@@ -93,9 +103,19 @@ def _length_and_cache_tokens(config: EngineConfig, model: ModelConfig) -> tuple[
             f"{flag('context_length', config.context_length)} is more than "
             f"{flag('max_cache_length', length)}; lower the first or raise the second"
         )
-    if cache_tokens and cache_tokens < length:
-        raise ConfigError(f"{flag('cache_tokens')} cannot hold one sequence; use {length} or more")
-    return length, cache_tokens
+    return length
+
+
+def _cache_budget(config: EngineConfig, model: ModelConfig, sizer: CacheSizer) -> int:
+    """The `Layout.pages` that the config asks for."""
+    if config.cache_tokens is None:
+        whole = sizer.budget_for(config.batch_size)
+        default = ceil_div(_default_cache_tokens(config, model), sizer.page_size)
+        return whole if config.max_cache_length else min(whole, default)
+    least = min(sizer.least_budget * sizer.page_size, sizer.length)
+    if config.cache_tokens < least:
+        raise ConfigError(f"{flag('cache_tokens')} cannot hold one sequence; use {least} or more")
+    return ceil_div(config.cache_tokens, sizer.page_size)
 
 
 @dataclass(frozen=True)
@@ -112,7 +132,8 @@ class Layout:
     sample_rows: int
     draft_tokens: int
     page_size: int
-    pages: int
+    pages: int  # The KV cache has the memory of this many pages in every layer.
+    host_pages: int = 0  # The same measure, of the evicted pages that the host's memory may hold.
     # The smallest token bucket. Prefill-only layouts raise it, to compile less.
     min_token_bucket: int = 1
     queued_prefixes: int = 0  # The most prefilled prompts that JetStream queues on these devices.
@@ -139,13 +160,14 @@ class Layout:
         platform = devices[0].platform
         dtype = choose_dtype(config, model.family, platform, stored_dtype, bool(scheme))
         backend = backend_for(devices[0], np.dtype(dtype), config.portable_kernels)
-        length, cache_tokens = _length_and_cache_tokens(config, model)
-        page_size = backend.page_size(config.batch_size, length)
-        pages = config.batch_size * ceil_div(length, page_size)
-        if cache_tokens:
-            pages = min(pages, ceil_div(cache_tokens, page_size))
         rows = max(config.batch_size, 1 + config.draft_tokens)
         tokens = max(config.max_batch_tokens, rows)
+
+        def sizer(length: int) -> CacheSizer:
+            page_size = backend.page_size(config.batch_size, length)
+            return CacheSizer(model.skeleton.cache_specs, page_size, length, tokens)
+
+        length = _longest_sequence(config, model, sizer(model.max_length))
         return cls(
             mesh=Mesh(np.array(ring_order(devices[: partition.devices])), (MESH_AXIS,)),
             backend=backend,
@@ -158,8 +180,8 @@ class Layout:
             step_tokens=tokens,
             sample_rows=max(rows, min(tokens, 16)),  # Prompt logprobs take a row for each token.
             draft_tokens=config.draft_tokens,
-            page_size=page_size,
-            pages=pages,
+            page_size=sizer(length).page_size,
+            pages=_cache_budget(config, model, sizer(length)),
             lora_slots=config.lora_slots,
             max_lora_rank=config.max_lora_rank,
             imported=imported,
@@ -177,10 +199,33 @@ class Layout:
     def table_width(self) -> int:
         return ceil_div(self.length, self.page_size)
 
+    @cached_property
+    def _cache_sizer(self) -> CacheSizer:
+        specs = self.model.skeleton.cache_specs
+        return CacheSizer(specs, self.page_size, self.length, self.step_tokens)
+
+    @cached_property
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        return self._cache_sizer.groups(self.pages, self.sequences, self.host_pages)
+
+    def pages_for(self, sequences: int) -> int:
+        """The `pages` with which that many sequences can reach their full length at once."""
+        return self._cache_sizer.budget_for(sequences)
+
+    @property
+    def restored_pages_per_step(self) -> int:
+        pages = ceil_div(_RESTORED_PER_STEP * self.step_tokens, self.page_size)
+        return min(pages, ceil_div(self.pages, _STEPS_TO_RESTORE_THE_CACHE))
+
+    def batch(self, spans: Sequence[Span], size: int) -> Batch:
+        """The spans, packed for the forward program of `size` tokens."""
+        sequences = min(size, self.sequences)
+        return Batch.pack(spans, size, sequences, self.table_width, len(self.cache_groups))
+
     @property
     def has_full_cache(self) -> bool:
         """Whether every sequence can reach its full length at once."""
-        return self.pages >= self.sequences * self.table_width
+        return self.pages >= self.pages_for(self.sequences)
 
     @cached_property
     def token_buckets(self) -> list[int]:
@@ -199,14 +244,18 @@ class Layout:
     def abstract_weights(self) -> Decoder:
         return abstract_model(self.partition, self.mesh, self.backend, self.formats)
 
+    def _abstract_pages(self, count: int) -> Pages:
+        shape = (count, self.partition.kv_heads, self.page_size, self.model.head_dim)
+        pages: Pages = jax.tree.map(
+            lambda leaf: self.array(leaf.shape, leaf.dtype, SHARDED_SPEC),
+            self.backend.page_shapes(*shape, self.int8_cache),
+        )
+        return pages
+
     @cached_property
     def abstract_kv_cache(self) -> KVCache:
-        shape = (self.pages, self.partition.kv_heads, self.page_size, self.model.head_dim)
-        pages = self.backend.page_shapes(*shape, self.int8_cache)
-        return tuple(
-            jax.tree.map(lambda leaf: self.array(leaf.shape, leaf.dtype, SHARDED_SPEC), pages)
-            for _ in range(self.model.layers)
-        )
+        counts = {layer: group.pages for group in self.cache_groups for layer in group.layers}
+        return tuple(self._abstract_pages(counts[layer]) for layer in range(self.model.layers))
 
     @cached_property
     def abstract_adapters(self) -> LoraBank:
@@ -234,16 +283,26 @@ class Layout:
     def cache_bytes(self) -> int:
         return nbytes(self.abstract_kv_cache) // self.partition.devices
 
+    @cached_property
+    def page_bytes(self) -> int:
+        """Bytes per device for one page in every layer."""
+        return self.model.layers * nbytes(self._abstract_pages(1)) // self.partition.devices
+
     @property
     def prefix_bytes(self) -> int:
-        pages = self.queued_prefixes * ceil_div(self.context, self.page_size)
-        return pages * (self.cache_bytes // self.pages)
+        """JetStream may reuse any part of a prefilled prompt, so its window layers are kept whole."""
+        return self.queued_prefixes * ceil_div(self.context, self.page_size) * self.page_bytes
+
+    @property
+    def transit_bytes(self) -> int:
+        """Bytes per device for pages on their way to the host's memory, and as many coming back."""
+        return 2 * self.restored_pages_per_step * self.page_bytes if self.host_pages else 0
 
     @property
     def working_bytes(self) -> int:
         """Estimated working memory: a few float32 copies of the widest activations and logits.
 
-        It includes all of a draft model's memory.
+        It includes all of a draft model's memory, and the pages in transit.
         """
         n, model = self.partition.devices, self.model
         mlp = 4 * model.mlp // n
@@ -252,7 +311,7 @@ class Layout:
             mlp = max(mlp, model.experts.chosen * 4 * (hidden + model.embed))
         activations = self.step_tokens * (mlp + 6 * model.embed)
         logits = (self.sample_rows * (6 + n) + 2 * self.sequences) * self.partition.vocab // n
-        return 4 * (activations + logits) + (64 << 20) + self.draft_bytes
+        return 4 * (activations + logits) + (64 << 20) + self.draft_bytes + self.transit_bytes
 
     @property
     def total_bytes(self) -> int:

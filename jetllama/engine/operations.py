@@ -13,7 +13,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jetllama.engine import programs
+from jetllama.engine import page_programs, programs
+from jetllama.engine.host_cache import HostCache
 from jetllama.engine.layout import Layout, bucket_for
 from jetllama.engine.sampling.sampler import IN_PROMPT, MASK_WORD_BITS, ONE_USE, SamplerState
 from jetllama.kernels.batch import Batch, KVCache
@@ -28,7 +29,9 @@ from jetllama.step import (
     LoadAdapter,
     LoadSlot,
     Operation,
+    RestorePage,
     Sample,
+    SavePage,
     pack_rows,
 )
 
@@ -53,6 +56,7 @@ class State:
     hidden: jax.Array
     sampler: SamplerState
     lora_bank: list[jax.Array]  # The leaves of the LoRA bank.
+    host_cache: HostCache
 
 
 class Launcher(ABC, Generic[OperationT]):
@@ -78,15 +82,58 @@ class Launcher(ABC, Generic[OperationT]):
         """Starts the program and updates `state`. Returns what the host will read, if anything."""
 
 
-class _CopyPageLauncher(Launcher[CopyPage]):
-    operation = CopyPage
-    lowering = staticmethod(programs.lower_copy_page)
+class _PageLauncher(Launcher[CopyPage | SavePage | RestorePage]):
+    """Moves one page. A program's "size" is its cache group, and its argument is [from, to]."""
 
-    def pack(self, operation: CopyPage) -> tuple[int, list[NDArray[Any]]]:
-        return ONLY_SIZE, [np.array([operation.source, operation.target], np.int32)]
+    def sizes(self) -> list[int]:
+        """The groups that keep pages in the host's memory."""
+        return [index for index, group in enumerate(self.layout.cache_groups) if group.host_pages]
+
+    def pack(self, operation: CopyPage | SavePage | RestorePage) -> tuple[int, list[NDArray[Any]]]:
+        group, source, target = operation
+        return group, [np.array([source, target], np.int32)]
+
+    def _layers(self, state: State, group: int) -> KVCache:
+        return tuple(state.kv_cache[layer] for layer in self.layout.cache_groups[group].layers)
+
+    def _replace_layers(self, state: State, group: int, layers: KVCache) -> None:
+        new = dict(zip(self.layout.cache_groups[group].layers, layers))
+        state.kv_cache = tuple(new.get(layer, old) for layer, old in enumerate(state.kv_cache))
+
+
+class _CopyPageLauncher(_PageLauncher):
+    operation = CopyPage
+    lowering = staticmethod(page_programs.lower_copy_page)
+
+    def sizes(self) -> list[int]:
+        return list(range(len(self.layout.cache_groups)))
 
     def launch(self, program: Any, state: State, packed: PackedOperation) -> None:
-        state.kv_cache = program(state.kv_cache, *packed.arrays)
+        _, group, (pair,) = packed
+        self._replace_layers(state, group, program(self._layers(state, group), pair))
+
+
+class _SavePageLauncher(_PageLauncher):
+    operation = SavePage
+    lowering = staticmethod(page_programs.lower_read_page)
+
+    def launch(self, program: Any, state: State, packed: PackedOperation) -> None:
+        _, group, ((page, host_page),) = packed
+        state.host_cache.save((group, int(host_page)), program(self._layers(state, group), page))
+
+
+class _RestorePageLauncher(_PageLauncher):
+    operation = RestorePage
+    lowering = staticmethod(page_programs.lower_write_page)
+
+    def __init__(self, layout: Layout, model: Decoder) -> None:
+        super().__init__(layout, model)
+        self._shapes = {group: page_programs.abstract_page(layout, group) for group in self.sizes()}
+
+    def launch(self, program: Any, state: State, packed: PackedOperation) -> None:
+        _, group, ((host_page, page),) = packed
+        contents = state.host_cache.fetch((group, int(host_page)), self._shapes[group])
+        self._replace_layers(state, group, program(self._layers(state, group), page, contents))
 
 
 class _LoadSlotLauncher(Launcher[LoadSlot]):
@@ -173,7 +220,7 @@ class _ForwardLauncher(Launcher[Forward]):
         layout = self.layout
         tokens = sum([len(span.tokens) for span in operation.spans])
         size = bucket_for(layout.token_buckets, tokens)
-        batch = Batch.pack(operation.spans, size, min(size, layout.sequences), layout.table_width)
+        batch = layout.batch(operation.spans, size)
         if not layout.lora_slots:
             return size, [batch.buffer]
         lora_slots = [span.lora_slot for span in operation.spans for _ in span.tokens]
@@ -182,7 +229,8 @@ class _ForwardLauncher(Launcher[Forward]):
     def launch(self, program: Any, state: State, packed: PackedOperation) -> None:
         buffer, *lora_slots = packed.arrays
         adapters = (state.lora_bank, *lora_slots) if lora_slots else ()
-        batch = Batch(buffer, packed.size, min(packed.size, self.layout.sequences))
+        sequences = min(packed.size, self.layout.sequences)
+        batch = Batch(buffer, packed.size, sequences, len(self.layout.cache_groups))
         state.kv_cache, state.hidden = program(
             self._weights, state.kv_cache, state.hidden, state.sampler.last, batch, *adapters
         )
@@ -236,6 +284,8 @@ LAUNCHERS: tuple[type[Launcher[Any]], ...] = (
     _ForwardLauncher,
     _SampleLauncher,
     _CopyPageLauncher,
+    _SavePageLauncher,
+    _RestorePageLauncher,
     _LoadSlotLauncher,
     _LoadAdapterLauncher,
 )

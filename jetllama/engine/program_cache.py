@@ -70,7 +70,7 @@ def entry_for(folder: str, layout: Layout, lowering: Lowering, size: int) -> Pat
     if "://" in folder or jax.process_count() > 1 or is_foreign:
         return None
     devices = list(layout.mesh.devices.flat)
-    program = (lowering.__name__, size, replace(layout, draft_bytes=0))
+    program = (lowering.__name__, size, replace(layout, draft_bytes=0, host_pages=0))
     return entry_named(folder, devices[0], (program, [device.id for device in devices]))
 
 

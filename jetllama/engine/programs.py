@@ -40,7 +40,7 @@ def abstract_sampler(layout: Layout) -> SamplerState:
     )
 
 
-def _lower(
+def lower(
     function: Callable[..., Any],
     arguments: tuple[Any, ...],
     donate: tuple[int, ...],
@@ -64,7 +64,7 @@ def _tpu_compiler_options(layout: Layout) -> dict[str, Any] | None:
     return {"xla_max_cross_program_prefetches": 0} if on_tpu else None
 
 
-def _per_device(layout: Layout, function: Callable[..., Any], ins: Any, outs: Any) -> Any:
+def per_device(layout: Layout, function: Callable[..., Any], ins: Any, outs: Any) -> Any:
     return jax.shard_map(function, mesh=layout.mesh, in_specs=ins, out_specs=outs, check_vma=False)
 
 
@@ -75,7 +75,7 @@ def _lower_zeros(layout: Layout, shapes: Any) -> jax.stages.Lowered:
         )
 
     specs = jax.tree.map(lambda leaf: leaf.sharding.spec, shapes)
-    return _lower(_per_device(layout, zeros, (), specs), (), (), shapes)
+    return lower(per_device(layout, zeros, (), specs), (), (), shapes)
 
 
 def lower_state(layout: Layout, _: int) -> jax.stages.Lowered:
@@ -117,7 +117,7 @@ def lower_forward(layout: Layout, size: int) -> jax.stages.Lowered:
         states, kv_cache = model(layout.backend, tokens, kv_cache, batch)
         return kv_cache, lax.dynamic_update_slice(hidden, states, (0, 0))
 
-    batch = Batch.pack([], size, min(size, layout.sequences), layout.table_width)
+    batch = layout.batch([], size)
     batch = batch.replace(buffer=layout.array(batch.buffer.shape, jnp.int32))
     state = layout.abstract_kv_cache, abstract_hidden(layout)
     arguments = [weights, *state, abstract_sampler(layout).last, batch]
@@ -125,12 +125,12 @@ def lower_forward(layout: Layout, size: int) -> jax.stages.Lowered:
     if factors:
         arguments += [factors, layout.array((size,), jnp.int32)]
         specs += [WEIGHT_SPEC, P()]
-    function = _per_device(layout, forward, tuple(specs), (SHARDED_SPEC, P()))
-    return _lower(function, tuple(arguments), (1, 2), state, _tpu_compiler_options(layout))
+    function = per_device(layout, forward, tuple(specs), (SHARDED_SPEC, P()))
+    return lower(function, tuple(arguments), (1, 2), state, _tpu_compiler_options(layout))
 
 
 def _logits(layout: Layout, head: Head, hidden: jax.Array) -> jax.Array:
-    project = _per_device(
+    project = per_device(
         layout, lambda h, x: h(layout.backend, x), (WEIGHT_SPEC, P()), SHARDED_SPEC
     )
     return jnp.asarray(project(head, hidden))
@@ -152,15 +152,15 @@ def lower_sample(layout: Layout, size: int) -> jax.stages.Lowered:
     masks = layout.array((size, layout.partition.vocab // sampler.MASK_WORD_BITS), jnp.uint32)
     arguments = (layout.abstract_weights.head, abstract_hidden(layout), rows, masks, state)
     specs = jax.tree.map(lambda leaf: leaf.sharding.spec, state)
-    function = _per_device(layout, sample, (WEIGHT_SPEC, P(), P(), P(), specs), (P(), specs))
-    return _lower(function, arguments, (4,), (rows, state), _tpu_compiler_options(layout))
+    function = per_device(layout, sample, (WEIGHT_SPEC, P(), P(), P(), specs), (P(), specs))
+    return lower(function, arguments, (4,), (rows, state), _tpu_compiler_options(layout))
 
 
 def lower_logits(layout: Layout, _: int) -> jax.stages.Lowered:
     """(head, hidden) -> logits of every row. Only evaluation copies logits to the host."""
     hidden = abstract_hidden(layout)
     arguments = (layout.abstract_weights.head, hidden)
-    return _lower(lambda head, x: _logits(layout, head, x), arguments, (), hidden)
+    return lower(lambda head, x: _logits(layout, head, x), arguments, (), hidden)
 
 
 def lower_load_slot(layout: Layout, _: int) -> jax.stages.Lowered:
@@ -174,7 +174,7 @@ def lower_load_slot(layout: Layout, _: int) -> jax.stages.Lowered:
     state = abstract_sampler(layout)
     shape = (layout.partition.vocab,)
     rows = layout.array(shape, jnp.int32), layout.array(shape, jnp.float32)
-    return _lower(load_slot, (state, layout.array((), jnp.int32), *rows), (0,), state)
+    return lower(load_slot, (state, layout.array((), jnp.int32), *rows), (0,), state)
 
 
 def abstract_adapter(layout: Layout) -> Any:
@@ -194,46 +194,6 @@ def lower_load_adapter(layout: Layout, _: int) -> jax.stages.Lowered:
         ]
 
     bank = jax.tree.leaves(layout.abstract_adapters)
-    function = _per_device(layout, load_adapter, (WEIGHT_SPEC, P(), WEIGHT_SPEC), WEIGHT_SPEC)
+    function = per_device(layout, load_adapter, (WEIGHT_SPEC, P(), WEIGHT_SPEC), WEIGHT_SPEC)
     arguments = (bank, layout.array((), jnp.int32), abstract_adapter(layout))
-    return _lower(function, arguments, (0,), bank)
-
-
-def lower_copy_page(layout: Layout, _: int) -> jax.stages.Lowered:
-    """(KV cache, [source, target]) -> KV cache."""
-
-    def copy_page(kv_cache: KVCache, pair: jax.Array) -> Any:
-        def copy(array: jax.Array) -> jax.Array:
-            # Without the barrier XLA fuses the read into the write, and copies the whole array.
-            page, array = lax.optimization_barrier(
-                (lax.dynamic_slice_in_dim(array, pair[0], 1), array)
-            )
-            return lax.dynamic_update_slice_in_dim(array, page, pair[1], 0)
-
-        return jax.tree.map(copy, kv_cache)
-
-    kv_cache = layout.abstract_kv_cache
-    function = _per_device(layout, copy_page, (SHARDED_SPEC, P()), SHARDED_SPEC)
-    return _lower(function, (kv_cache, layout.array((2,), jnp.int32)), (0,), kv_cache)
-
-
-def lower_insert(layout: Layout, pages: int) -> jax.stages.Lowered:
-    """(KV cache, last, a prefix of `pages`, its last token [1], slot) -> (KV cache, last)."""
-
-    def insert(
-        kv_cache: KVCache, last: Any, prefix: KVCache, token: Any, slot: Any
-    ) -> tuple[KVCache, Any]:
-        def write(array: jax.Array, part: jax.Array) -> jax.Array:
-            return lax.dynamic_update_slice_in_dim(array, part, slot * layout.table_width, 0)
-
-        return jax.tree.map(write, kv_cache, prefix), last.at[slot].set(token[0])
-
-    state = layout.abstract_kv_cache, abstract_sampler(layout).last
-    prefix = jax.tree.map(
-        lambda a: layout.array((pages, *a.shape[1:]), a.dtype, SHARDED_SPEC), state[0]
-    )
-    arguments = (*state, prefix, layout.array((1,), jnp.int32), layout.array((), jnp.int32))
-    function = _per_device(
-        layout, insert, (SHARDED_SPEC, P(), SHARDED_SPEC, P(), P()), (SHARDED_SPEC, P())
-    )
-    return _lower(function, arguments, (0, 1), state)
+    return lower(function, arguments, (0,), bank)

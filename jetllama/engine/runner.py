@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from jetllama.engine import programs
 from jetllama.engine.compile_cache import CACHE_HIT_EVENT, load_or_compile
+from jetllama.engine.host_cache import HostCache
 from jetllama.engine.layout import Layout
 from jetllama.engine.operations import LAUNCHERS, ONLY_SIZE, Lowering, PackedOperation, State
 from jetllama.engine.profiler import Profiler
@@ -65,14 +66,14 @@ class Runner:
     def new_state_with(self, bank: list[jax.Array]) -> State:
         """A new state that keeps adapters which are already loaded."""
         kv_cache, hidden, sampler = self.program(programs.lower_state)()
-        return State(kv_cache, hidden, sampler, bank)
+        return State(kv_cache, hidden, sampler, bank, HostCache(self.layout.transit_bytes // 2))
 
     def run(self, state: State, step: Step) -> list[jax.Array]:
         """Launches a step. Returns its output on the way to the host, for `StepOutput.read`."""
         packed_step = [
             self._pack(operation) for operation in step.operations(self.layout.sample_rows)
         ]
-        if self.profiler:
+        if self.profiler and step.spans:
             self.profiler.step(state.hidden)
         return self.launch(state, packed_step)
 

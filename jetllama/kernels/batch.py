@@ -38,18 +38,24 @@ class Batch(struct.PyTreeNode):
     buffer: Leaf
     size: int = struct.field(pytree_node=False)
     sequences: int = struct.field(pytree_node=False)
+    groups: int = struct.field(pytree_node=False, default=1)  # Each cache group has a page table.
 
     @classmethod
-    def pack(cls, spans: Sequence[Span], size: int, sequences: int, table_width: int) -> "Batch":
-        buffer = np.zeros(size + 2 * sequences + 1 + sequences * table_width, np.int32)
-        batch = cls(buffer, size, sequences)
+    def pack(
+        cls, spans: Sequence[Span], size: int, sequences: int, table_width: int, groups: int = 1
+    ) -> "Batch":
+        buffer = np.zeros(size + 2 * sequences + 1 + groups * sequences * table_width, np.int32)
+        batch = cls(buffer, size, sequences, groups)
         tokens: list[int] = []
         ends = []
-        table = batch.table.reshape(-1).data
-        for row, (new, _, pages, _) in enumerate(spans):
-            tokens += new
+        for span in spans:
+            tokens += span.tokens
             ends.append(len(tokens))
-            table[row * table_width : row * table_width + len(pages)] = pages
+        for group, table in enumerate(batch._tables):
+            entries = table.reshape(-1).data
+            for start, span in zip(range(0, len(entries), table_width), spans):
+                pages = span.tables[group]
+                entries[start : start + len(pages)] = pages
         batch.tokens[: len(tokens)] = tokens
         batch.starts[1:] = ends + [len(tokens)] * (sequences - len(spans))
         batch.lengths[: len(spans)] = [span.length for span in spans]
@@ -68,8 +74,24 @@ class Batch(struct.PyTreeNode):
         return self.buffer[self.size + self.sequences + 1 :][: self.sequences]
 
     @property
+    def _tables_start(self) -> int:
+        return self.size + 2 * self.sequences + 1
+
+    @property
+    def _tables(self) -> Leaf:
+        return self.buffer[self._tables_start :].reshape(self.groups, self.sequences, -1)
+
+    @property
     def table(self) -> Leaf:  # [S, pages of the longest sequence]: the page table.
-        return self.buffer[self.size + 2 * self.sequences + 1 :].reshape(self.sequences, -1)
+        assert self.groups == 1
+        return self.buffer[self._tables_start :].reshape(self.sequences, -1)
+
+    def of_group(self, group: int) -> "Batch":
+        """The batch as one cache group's layers see it. A lone table serves every group."""
+        if self.groups == 1:
+            return self
+        parts = [self.buffer[: self._tables_start], self._tables[group].reshape(-1)]
+        return Batch(jnp.concatenate(parts), self.size, self.sequences)
 
     @property
     def live(self) -> jax.Array:  # [T]: false for padding.

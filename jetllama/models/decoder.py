@@ -6,14 +6,18 @@ from typing import Protocol
 import jax
 from flax import struct
 
+from jetllama.cache_groups import CacheSpec, layers_by_spec
 from jetllama.kernels.backend import Backend, PackedMatrix
 from jetllama.kernels.batch import Batch, KVCache, Pages
-from jetllama.models.layers import Embedding, Head
+from jetllama.models.layers import Attention, Embedding, Head
 from jetllama.models.rope import Rope
 
 
 class Layer(Protocol):
     """A pytree of weights."""
+
+    @property
+    def attention(self) -> Attention: ...
 
     def __call__(
         self, ops: Backend, x: jax.Array, rotation: jax.Array, pages: Pages, batch: Batch
@@ -38,6 +42,11 @@ class Decoder(struct.PyTreeNode):
     layer_ropes: tuple[Rope, ...] = struct.field(pytree_node=False, default=())
     positions: PackedMatrix | None = None  # Learned position embeddings, added to the tokens'.
 
+    @property
+    def cache_specs(self) -> tuple[CacheSpec, ...]:
+        """What each layer keeps in the KV cache."""
+        return tuple(layer.attention.cache_spec for layer in self.layers)
+
     def __call__(
         self, ops: Backend, tokens: jax.Array, kv_cache: KVCache, batch: Batch
     ) -> tuple[jax.Array, KVCache]:
@@ -49,8 +58,10 @@ class Decoder(struct.PyTreeNode):
         rotations = {
             rope: rope.rotation(batch.positions, self.head_dim) for rope in dict.fromkeys(ropes)
         }
+        specs = self.cache_specs
+        batches = {spec: batch.of_group(group) for group, spec in enumerate(layers_by_spec(specs))}
         written = []
-        for layer, rope, pages in zip(self.layers, ropes, kv_cache):
-            x, pages = _run_layer(layer, ops, x, rotations[rope], pages, batch)
+        for layer, rope, spec, pages in zip(self.layers, ropes, specs, kv_cache):
+            x, pages = _run_layer(layer, ops, x, rotations[rope], pages, batches[spec])
             written.append(pages)
         return x, tuple(written)

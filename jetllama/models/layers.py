@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jetllama.cache_groups import CacheSpec, FullCache, WindowCache
 from jetllama.kernels.backend import Backend, LoraWeights, PackedMatrix
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.models.mesh import MESH_AXIS, sum_over_devices
@@ -118,6 +119,10 @@ class Attention(struct.PyTreeNode):
     query_scale: float = struct.field(pytree_node=False, default=1.0)  # On top of 1 / sqrt(D).
     window: int | None = struct.field(pytree_node=False, default=None)
     softcap: float | None = struct.field(pytree_node=False, default=None)
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        return FullCache() if self.window is None else WindowCache(self.window)
 
     def __call__(
         self, ops: Backend, x: jax.Array, rotation: jax.Array, pages: Pages, batch: Batch

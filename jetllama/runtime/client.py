@@ -27,6 +27,8 @@ class Stats:
     slots_used: int = 0
     pages: int = 0
     pages_used: int = 0
+    host_pages: int = 0
+    host_pages_used: int = 0
     programs: int = 0
     load_seconds: float = 0.0  # Spent reading the weights.
     lora_slots: int = 0

@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from weakref import WeakKeyDictionary
 
+from jetllama.cache_groups import pages_held
 from jetllama.engine.layout import Layout
 from jetllama.engine.operations import State
 from jetllama.engine.runner import Runner
-from jetllama.scheduler.pages import PageAllocator, TokenSequence
+from jetllama.scheduler.pages import PageAllocator
+from jetllama.scheduler.sequence import TokenSequence
 from jetllama.scheduler.speculation import DraftRequest
 from jetllama.step import Row, Span, Step, StepOutput, fed_from
 from jetllama.util.arrays import ceil_div
@@ -55,6 +57,10 @@ class DraftModel:
         self.runner = runner
         self._target = target
         self._cost = runner.layout.weight_bytes / target.weight_bytes + _COST_OF_A_ROW
+        # A shadow that lacks more tokens than this catches up in steps of its own.
+        self._most_behind = min(
+            runner.layout.step_tokens // runner.layout.sequences, runner.layout.page_size
+        )
         self._acceptances: WeakKeyDictionary[TokenSequence, _Acceptance] = WeakKeyDictionary()
         self._reset()
         self._state: State | None = runner.new_state()
@@ -62,7 +68,7 @@ class DraftModel:
     def _reset(self) -> None:
         layout = self.runner.layout
         self._state = None
-        self._pages = PageAllocator(layout.pages, layout.page_size)
+        self._pages = PageAllocator(layout.cache_groups, layout.page_size)
         self._shadows: dict[TokenSequence, TokenSequence] = {}  # Each sequence, in our own pages.
 
     def propose(self, wanted: Sequence[DraftRequest]) -> Sequence[list[int] | None]:
@@ -73,15 +79,14 @@ class DraftModel:
             return [None] * len(wanted)  # A step is in flight, so a guess would be out of date.
         share = self._target.sample_rows // len(wanted) - 1
         lengths = []
-        free_pages = layout.pages
+        free_pages = [group.pages for group in layout.cache_groups]
         for sequence, most, _ in wanted:
             acceptance = self._acceptances.setdefault(sequence, _Acceptance())
             acceptance.judge(sequence.tokens)
             most = min(most, share, layout.length - len(sequence.tokens))
-            longest = min(len(sequence.tokens) + self._target.draft_tokens, layout.length)
-            pages = ceil_div(longest, layout.page_size)
-            drafts = most > 0 and pages <= free_pages
-            free_pages -= pages if drafts else 0
+            left = [free - needed for free, needed in zip(free_pages, self._pages_needed(sequence))]
+            drafts = most > 0 and min(left) >= 0
+            free_pages = left if drafts else free_pages
             lengths.append(acceptance.best_length(most, self._cost) if drafts else 0)
         try:
             guesses = self._guess(wanted, lengths)
@@ -92,6 +97,17 @@ class DraftModel:
             self._acceptances[sequence].guess = guess
             self._acceptances[sequence].guessed_at = len(sequence.tokens)
         return guesses
+
+    def _pages_needed(self, sequence: TokenSequence) -> list[int]:
+        """The most pages of each cache group that the sequence's shadow holds while it drafts."""
+        layout = self.runner.layout
+        size, ahead = layout.page_size, self._target.draft_tokens
+        longest = min(len(sequence.tokens) + ahead, layout.length)
+        new_pages = ceil_div(self._most_behind + ahead, size)
+        return [
+            min(pages_held(group.spec, longest, size) + new_pages, ceil_div(longest, size))
+            for group in layout.cache_groups
+        ]
 
     def _guess(self, wanted: Sequence[DraftRequest], lengths: list[int]) -> list[list[int]]:
         """Launches all the steps before it reads any, each fed on the device by the one before."""
@@ -110,7 +126,7 @@ class DraftModel:
                 end = len(shadow.tokens) + turn
                 new = [fed_from(slot)] if turn else shadow.tokens[shadow.computed :]
                 tokens += len(new)
-                step.spans.append(Span(new, end, shadow.pages))
+                step.spans.append(Span(new, end, shadow.tables))
                 # With the answer's own options and so its noise, a sampled guess is often right too.
                 step.rows.append(Row(tokens - 1, position=end, slot=slot, options=options))
             launched.append((slots, self.runner.run(state, step)))
@@ -148,9 +164,14 @@ class DraftModel:
             agreed += 1
         shadow.tokens[agreed:] = tokens[agreed:]
         shadow.computed = agreed
-        pages.prepare(shadow, len(tokens) + ahead, [])
-        while len(tokens) - shadow.computed > layout.step_tokens // layout.sequences:
-            end = min(shadow.computed + layout.step_tokens, len(tokens) - 1)
-            self.runner.run(state, Step([Span(tokens[shadow.computed : end], end, shadow.pages)]))
+        pages.slide(shadow)
+        while len(tokens) - shadow.computed > self._most_behind:
+            count = min(layout.step_tokens, pages.room(shadow))
+            end = min(shadow.computed + count, len(tokens) - 1)
+            pages.prepare(shadow, end, [])
+            self.runner.run(state, Step([Span(tokens[shadow.computed : end], end, shadow.tables)]))
             shadow.computed = end
+            pages.publish(shadow)
+            pages.slide(shadow)
+        pages.prepare(shadow, len(tokens) + ahead, [])
         return shadow

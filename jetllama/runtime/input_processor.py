@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from jetllama.api.params import SamplingParams
 from jetllama.api.request import Request
+from jetllama.cache_groups import CacheGroup, pages_held
 from jetllama.chat.answer_format import grammar_and_format
 from jetllama.chat.conversation import Conversation
 from jetllama.chat.templates import RenderedChat, render_and_encode
@@ -73,6 +74,7 @@ class RequestLimits(NamedTuple):
     page_size: int
     pages: int
     model_length: int  # The most that `length` could be.
+    cache_groups: tuple[CacheGroup, ...] = ()
 
     def too_long(self, size: str, tokens: int) -> PromptTooLongError:
         """The refusal of a prompt, whose `size` is in words."""
@@ -216,6 +218,11 @@ class InputProcessor:
                 Param("num_beams"),
                 f"is {beams}, and this engine's batch size is {limits.sequences}",
             )
-        shared_pages = prompt_length // limits.page_size
-        own_pages = (limits.pages - shared_pages) // beams
-        return (shared_pages + own_pages) * limits.page_size - prompt_length
+        prompt_pages = prompt_length // limits.page_size
+        longest = limits.length
+        for group in limits.cache_groups:
+            held = pages_held(group.spec, limits.length, limits.page_size)
+            if group.pages < beams * held:
+                own_pages = (group.pages - min(prompt_pages, held)) // beams
+                longest = min(longest, (prompt_pages + own_pages) * limits.page_size)
+        return longest - prompt_length

@@ -33,6 +33,7 @@ def request_limits(layout: Layout) -> RequestLimits:
         sequences=layout.sequences,
         page_size=layout.page_size,
         pages=layout.pages,
+        cache_groups=layout.cache_groups,
         model_length=layout.model.max_length,
     )
 
@@ -47,7 +48,8 @@ class LocalClient:
         self.input_processor = InputProcessor(loops[0].tokenizer, request_limits(layout))
         self.loras = loras or LoraRegistry.disabled(layout.model)
         self.grammars = Grammars(loops[0].tokenizer)
-        self._router = Router(layout.page_size, layout.pages * len(loops))
+        cached_pages = max(group.pages + group.host_pages for group in layout.cache_groups)
+        self._router = Router(layout.page_size, cached_pages * len(loops))
         # Under this lock, a cancel comes wholly before its submit or after it, and room that one
         # caller has found is not given to another. A stream's finalizer may cancel at any time.
         self._lock = threading.RLock()

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax
 
 from jetllama.api.request import Request
+from jetllama.engine.costs import estimate_costs
 from jetllama.engine.devices import refuse_forked_process
 from jetllama.engine.operations import State
 from jetllama.engine.runner import Runner, warm_up
@@ -26,13 +27,14 @@ from jetllama.errors import (
 from jetllama.runtime.client import Stats
 from jetllama.runtime.draft_model import DraftModel
 from jetllama.scheduler.beams import BeamJob
+from jetllama.scheduler.costs import Costs
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
 from jetllama.scheduler.prompt_lookup import PromptLookup
 from jetllama.scheduler.request_state import RequestState
 from jetllama.scheduler.scheduler import Plan, Scheduler
 from jetllama.scheduler.speculation import Speculation
-from jetllama.step import Adapter, StepOutput
+from jetllama.step import PADDING_ROW, Adapter, Step, StepOutput
 from jetllama.tokenization.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -42,7 +44,7 @@ _MOST_FAILURES_IN_A_ROW = 3
 
 class _Launched(NamedTuple):
     plan: Plan
-    outputs: list[jax.Array]  # Empty if the step has no rows, as in the middle of a prompt.
+    outputs: list[jax.Array]
 
 
 class EngineLoop:
@@ -56,6 +58,7 @@ class EngineLoop:
         *,
         threaded: bool = True,
         draft: DraftModel | None = None,
+        costs: Costs | None = None,
     ) -> None:
         """Up to `max_queue` sequences of each tenant may wait.
 
@@ -66,13 +69,15 @@ class EngineLoop:
         self.runner = runner
         self._runners = [runner, draft.runner] if draft else [runner]
         self.tokenizer = tokenizer
+        costs = costs or estimate_costs(layout)
         self.scheduler = Scheduler(
-            PageAllocator(layout.pages, layout.page_size),
+            PageAllocator(layout.cache_groups, layout.page_size, costs),
             batch_size=layout.sequences,
             token_budget=layout.step_tokens,
             proposer=draft or (PromptLookup() if layout.draft_tokens else None),
             draft_rows=layout.sample_rows,
             lora_slots=layout.lora_slots,
+            restore_budget=layout.restored_pages_per_step,
         )
         self.live = True
         self.capacity = float("inf") if max_queue is None else layout.sequences + max_queue
@@ -125,8 +130,10 @@ class EngineLoop:
             waiting=len(scheduler.waiting),
             slots=scheduler.batch_size,
             slots_used=scheduler.width,
-            pages=scheduler.pages.count,
-            pages_used=scheduler.pages.count - scheduler.pages.free,
+            pages=self.layout.pages,
+            pages_used=round(scheduler.pages.usage * self.layout.pages),
+            host_pages=self.layout.host_pages,
+            host_pages_used=round(scheduler.pages.host_usage * self.layout.host_pages),
             lora_slots=self.layout.lora_slots,
             unfinished=self.unfinished,
         )
@@ -222,20 +229,31 @@ class EngineLoop:
         if self._in_flight and self.scheduler.waits_for_host:
             self._record_oldest()
             self._read_inbox()
-        overlapped = bool(self._in_flight)
         plan = self.scheduler.plan()
-        if plan.tokens:
-            launched = _Launched(plan, outputs=[])
-            self._in_flight.append(launched)  # First, so that a failed launch fails these jobs.
-            launched.outputs.extend(self.runner.run(self._state, plan.step))
-        if overlapped:
+        if plan.step.spans or plan.step.preparations:
+            self._launch(plan, self._state)
+        if self._in_flight and self._in_flight[0].plan is not plan:
             self._record_oldest()
+
+    def _launch(self, plan: Plan, state: State) -> None:
+        launched = _Launched(plan, outputs=[])
+        self._in_flight.append(launched)  # First, so that a failed launch fails these jobs.
+        step = plan.step
+        if not step.rows:  # Steps with no output to wait for would pile up in the device's queue.
+            step.rows.append(PADDING_ROW)
+        if plan.needs_masks:
+            if len(self._in_flight) > 1:
+                # Masks depend on the last step's tokens. They are made while the forward pass runs.
+                self.runner.run(state, Step(step.spans, preparations=step.preparations))
+                step = Step(rows=step.rows, masks=step.masks)
+                self._record_oldest()
+            plan.add_masks()
+        launched.outputs.extend(self.runner.run(state, step))
 
     def _record_oldest(self) -> None:
         plan, outputs = self._in_flight[0]
-        if outputs:
-            self.scheduler.record(plan, StepOutput.read(outputs))
-            self._failures_in_a_row = 0
+        self.scheduler.record(plan, StepOutput.read(outputs))
+        self._failures_in_a_row = 0
         self.scheduler.counts["steps"] += 1
         del self._in_flight[0]
 

@@ -12,8 +12,8 @@ from cachetools import LRUCache
 
 from jetllama.errors import OverloadedError, RequestError, UnavailableError
 from jetllama.runtime.loop import EngineLoop
-from jetllama.scheduler.pages import page_digest
 from jetllama.scheduler.request_state import RequestState
+from jetllama.scheduler.sequence import page_digest
 
 # A prefix that everyone sends, such as a system prompt, must not keep them all on one replica. It
 # is computed on one more once its holders have had this many requests each.

@@ -5,8 +5,9 @@ from typing import NamedTuple
 from jetllama.api.outputs import Logprob
 from jetllama.scheduler.job import Job, logprob_at, nan_logits_error
 from jetllama.scheduler.output_processor import OutputProcessor
-from jetllama.scheduler.pages import PageAllocator, TokenSequence
+from jetllama.scheduler.pages import PageAllocator
 from jetllama.scheduler.request_state import RequestState
+from jetllama.scheduler.sequence import TokenSequence
 from jetllama.step import NO_TOKEN, StepOutput
 from jetllama.tokenization.tokenizer import Tokenizer
 

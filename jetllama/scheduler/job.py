@@ -6,8 +6,9 @@ from jetllama.api.outputs import Delta, Logprob
 from jetllama.errors import StepError
 from jetllama.grammar.constraint import AtLeast
 from jetllama.scheduler.output_processor import OutputProcessor
-from jetllama.scheduler.pages import PageAllocator, TokenSequence
+from jetllama.scheduler.pages import PageAllocator
 from jetllama.scheduler.request_state import RequestState
+from jetllama.scheduler.sequence import TokenSequence
 from jetllama.scheduler.speculation import Speculation
 from jetllama.step import (
     NO_ADAPTER,
@@ -61,6 +62,7 @@ class Job:
         self.done = False
         self.move_to(NO_SLOT)
         self.lora_slot = NO_ADAPTER  # Set while it runs.
+        self.cached_pages = 0  # Its prefix that was cached when it began to wait for another job.
         # A request for no tokens still runs its prompt; the token that follows is dropped.
         self.limit = len(request.prompt) + max(request.max_tokens, 1)
         self.output = OutputProcessor(state, index, tokenizer)
@@ -78,7 +80,7 @@ class Job:
         options = params.options(index)
         self.options = options._replace(masked=constrained).pack()
         self.draft_options = options._replace(logprobs=False).pack() if speculation else b""
-        self.waits_for_host = constrained  # Whether its next step depends on reading the last one.
+        self.waits_for_host = False  # Whether its next tokens depend on reading the last step.
 
         self.speculation = speculation
         self.guess: list[int] = []  # Tokens that it would like verified in its next step.
@@ -103,6 +105,12 @@ class Job:
         """How many tokens may come from cached pages: a position that yields a logit must be run."""
         owes_logprobs = self.scored < len(self.request.prompt) - 1
         return self.scored if owes_logprobs else len(self.sequences[0].tokens) - 1
+
+    @property
+    def uncomputed(self) -> int:
+        """How many of its tokens have yet to be run. That is 1 while it decodes."""
+        sequence = self.sequences[0]
+        return len(sequence.tokens) + sequence.pending - sequence.computed
 
     def longest_draft(self) -> int:
         """How many guessed tokens it could use now. A draft's step also yields one token more."""
@@ -135,7 +143,7 @@ class Job:
             return False
         sequence.computed = end
         sequence.pending += 1
-        step.spans.append(_make(Span, (self._fed_token, end, sequence.pages, self.lora_slot)))
+        step.spans.append(_make(Span, (self._fed_token, end, sequence.tables, self.lora_slot)))
         step.rows.append(_make(Row, (offset, end, self.slot, NO_TARGET, self.options)))
         return True
 
@@ -149,15 +157,13 @@ class Job:
             self._add_draft(step, offset, self.guess[: count - 1])
             return
         tokens = sequence.tokens[start:end] if start < known else self._fed_token
-        step.spans.append(Span(tokens, end, sequence.pages, self.lora_slot))
+        step.spans.append(Span(tokens, end, sequence.tables, self.lora_slot))
         prompt = self.request.prompt
         while self.scored < min(len(prompt) - 1, end):
             hidden = offset + self.scored - start
             step.rows.append(Row(hidden, target=prompt[self.scored + 1], options=_SCORE_ONLY))
             self.scored += 1
         if end >= known:
-            if self.constraint is not None:
-                step.masks[len(step.rows)] = self.constraint.mask
             last = offset + count - 1
             step.rows.append(Row(last, position=end, slot=self.slot, options=self.options))
             sequence.pending += 1
@@ -172,7 +178,7 @@ class Job:
         self.waits_for_host = True
         sequence = self.sequences[0]
         tokens = [sequence.tokens[-1], *draft]
-        step.spans.append(Span(tokens, sequence.computed, sequence.pages, self.lora_slot))
+        step.spans.append(Span(tokens, sequence.computed, sequence.tables, self.lora_slot))
         if self.constraint is not None:
             masks = [self.constraint.mask, *self._guess_masks[: len(draft)]]
             step.masks.update(enumerate(masks, start=len(step.rows)))
@@ -181,6 +187,11 @@ class Job:
             Row(offset + index, position=known + index, options=self.options)
             for index in range(len(tokens))
         ]
+
+    def add_mask(self, step: Step, first: int, end: int) -> None:
+        """Masks the row that chooses its next token. Its earlier tokens must all be recorded."""
+        if self.constraint is not None and first < end and step.rows[end - 1].slot != NO_SLOT:
+            step.masks[end - 1] = self.constraint.mask
 
     def record_plain(self, token: int) -> bool:
         """Takes the usual step's result, quickly: one token in the middle of a `plain` answer.
@@ -235,7 +246,7 @@ class Job:
             self._accept(output, first + accepted)
         sequence.computed = len(sequence.tokens) - 1  # What the rest wrote will be written over.
         speculation.verified(accepted)
-        self.waits_for_host = self.constraint is not None
+        self.waits_for_host = False
 
     def _accept(self, output: StepOutput, row: int) -> None:
         """Adds a row's token to the answer, and sends it on."""

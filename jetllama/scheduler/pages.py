@@ -1,156 +1,264 @@
-"""Who holds which page of the KV cache, and which full pages can be found again by their tokens."""
+"""Gives sequences their pages in each cache group, and finds the prefixes that are already cached.
 
-import json
+A page that the device evicts moves to the host's memory, if that has room, and can come back.
+Steps run in order, so a page may be given away as soon as the last step that reads it is launched.
+"""
+
 from array import array
-from collections import OrderedDict
-from dataclasses import dataclass, field
-from hashlib import blake2b
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from jetllama.step import CopyPage, Preparation
+from jetllama.cache_groups import CacheGroup, pages_held
+from jetllama.scheduler.costs import Costs
+from jetllama.scheduler.page_pool import PagePool
+from jetllama.scheduler.sequence import TokenSequence
+from jetllama.step import CopyPage, Preparation, RestorePage, SavePage
 from jetllama.util.arrays import ceil_div
 
-_DIGEST_BYTES = 16
-
-
-def salt_digest(salt: str | None, adapter: bytes = b"", tenant: str = "") -> bytes:
-    """What a sequence's first page follows, given its adapter's digest.
-
-    No salt can pass for the digest of a page, for an adapter, or for another tenant.
-    """
-    if salt is None and not adapter and not tenant:
-        return b""
-    data = json.dumps([tenant, salt]).encode()
-    return blake2b(data, digest_size=_DIGEST_BYTES, key=adapter, person=b"salt").digest()
-
-
-def page_digest(before: bytes, tokens: list[int]) -> bytes:
-    """Names a page by its tokens, and by the digest of all that is before them.
-
-    The hash is cryptographic, because a collision would show one user's context to another.
-    """
-    return blake2b(before + array("i", tokens).tobytes(), digest_size=_DIGEST_BYTES).digest()
-
-
-@dataclass(eq=False, slots=True, weakref_slot=True)
-class TokenSequence:
-    """A prompt and its answer so far, with the pages that hold their keys and values.
-
-    Always `computed <= len(tokens) + pending`, except while a draft is being verified.
-    """
-
-    tokens: list[int]
-    salt: bytes = b""  # It shares pages only with sequences that have the same.
-    pending: int = 0  # Tokens chosen on the device that the host has not yet read.
-    computed: int = 0  # Tokens whose keys and values are written, or will be by a launched step.
-    published: int = 0  # Pages that have been offered for reuse.
-    pages: "array[int]" = field(default_factory=lambda: array("i"))
-    digests: list[bytes] = field(default_factory=list)  # Each covers a page and all before it.
+_NO_PAGE = -1
 
 
 class PageAllocator:
-    """A page that nobody holds is either blank, or cached until it is the least recently used."""
+    """A method that moves pages' contents adds those operations to the `moves` that it is given."""
 
-    def __init__(self, count: int, size: int) -> None:
-        self.count = count
+    def __init__(self, groups: Sequence[CacheGroup], size: int, costs: Costs | None = None) -> None:
+        self.groups = groups
         self.size = size  # Tokens in a page.
-        self.holders = [0] * count
-        self._blank = list(reversed(range(count)))
-        self._cached: OrderedDict[int, None] = OrderedDict()
-        self._page_of: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
+        self.costs = costs or Costs()
+        self.counts: Counter[str] = Counter()
+        self.forget()
+
+    def forget(self) -> None:
+        """Empties the prefix cache, since the pages' contents are gone. Nobody may hold a page."""
+        self.pools = [PagePool(group.pages) for group in self.groups]
+        self.host_pools = [PagePool(group.host_pages) for group in self.groups]
 
     @property
     def free(self) -> int:
-        return len(self._blank) + len(self._cached)
+        """The free pages of the group that has fewest."""
+        return min([pool.free for pool in self.pools])
 
-    def _take(self) -> int:
-        """A page for one holder: a blank one, or else the least recently used."""
-        if self._blank:
-            page = self._blank.pop()
-        else:
-            page, _ = self._cached.popitem(last=False)
-            del self._page_of[self._digest_of.pop(page)]
-        self.holders[page] = 1
-        return page
+    @property
+    def usage(self) -> float:
+        """The share of the fullest group's pages that are held."""
+        return max(1 - pool.free / pool.count for pool in self.pools)
 
-    def _hold(self, sequence: TokenSequence, page: int) -> None:
-        self._cached.pop(page, None)
-        self.holders[page] += 1
-        sequence.pages.append(page)
+    @property
+    def host_usage(self) -> float:
+        return max(len(pool.page_of) / max(pool.count, 1) for pool in self.host_pools)
 
-    def _digest(self, sequence: TokenSequence, index: int) -> bytes:
-        if index == len(sequence.digests):
-            tokens = sequence.tokens[index * self.size : (index + 1) * self.size]
-            before = sequence.digests[-1] if index else sequence.salt
-            sequence.digests.append(page_digest(before, tokens))
-        return sequence.digests[index]
+    def share_needed(self, length: int) -> float:
+        """The largest share of any group's pages that a sequence of that length holds."""
+        return max(pages_held(each.spec, length, self.size) / each.pages for each in self.groups)
+
+    def _first_needed(self, group: int, index: int) -> int:
+        """The first page that the tokens of page `index` attend to."""
+        return self.groups[group].spec.first_visible(index * self.size) // self.size
+
+    def _cached_lengths(
+        self, sequence: TokenSequence, group: int, most: int, has: Callable[[bytes], bool]
+    ) -> set[int]:
+        """The prefixes, by their length in pages, after which this group could go on."""
+        lengths = {0}
+        last_miss = -1
+        for index in range(most):
+            if not has(sequence.digest(index, self.size)):
+                last_miss = index
+                if last_miss >= self._first_needed(group, most):
+                    break
+            if last_miss < self._first_needed(group, index + 1):
+                lengths.add(index + 1)
+        return lengths
+
+    def _longest_prefix(self, sequence: TokenSequence, most: int, on_host: bool) -> tuple[int, int]:
+        """The longest prefix that every group has, and the longest that any has, in pages."""
+        lengths = []
+        for group, (pool, host) in enumerate(zip(self.pools, self.host_pools)):
+
+            def has(digest: bytes, pool: PagePool = pool, host: PagePool = host) -> bool:
+                return digest in pool.page_of or (on_host and digest in host.page_of)
+
+            lengths.append(self._cached_lengths(sequence, group, most, has))
+        return max(set.intersection(*lengths)), max(map(max, lengths))
+
+    def _on_device(self, sequence: TokenSequence, group: int, hit: int) -> list[int]:
+        """The pages that a group needs of a prefix, with `_NO_PAGE` for those that it lacks."""
+        page_of = self.pools[group].page_of
+        needed = sequence.digests[self._first_needed(group, hit) : hit]
+        return [page_of.get(digest, _NO_PAGE) for digest in needed]
+
+    def _best_prefix(self, sequence: TokenSequence, most: int) -> tuple[int, int]:
+        """As `_longest_prefix`. The host's pages count if they cost less to fetch than to compute."""
+        device_hit, in_any_group = self._longest_prefix(sequence, most, on_host=False)
+        if not any(host.page_of for host in self.host_pools):
+            return device_hit, in_any_group
+        host_hit, in_any_group = self._longest_prefix(sequence, most, on_host=True)
+        fetching = self.costs.restore * sum(
+            len(each.layers) * self._on_device(sequence, group, host_hit).count(_NO_PAGE)
+            for group, each in enumerate(self.groups)
+        )
+        computing = self.costs.of_tokens(device_hit * self.size, host_hit * self.size, self.groups)
+        return host_hit if fetching < computing else device_hit, in_any_group
+
+    def cached_pages(self, sequence: TokenSequence, reusable: int) -> int:
+        """The length of the prefix that `admit` would find."""
+        hit, _ = self._best_prefix(sequence, reusable // self.size)
+        return hit
 
     def admit(self, sequence: TokenSequence, reusable: int, spare: int) -> bool:
-        """Finds pages for all its tokens, cached ones for up to `reusable`, if `spare` would be left."""
-        hits = []
-        for index in range(reusable // self.size):
-            if (page := self._page_of.get(self._digest(sequence, index))) is None:
-                break
-            hits.append(page)
-        shared = sum(self.holders[page] > 0 for page in hits)
-        if ceil_div(len(sequence.tokens), self.size) - shared + spare > self.free:
-            return False
-        for page in hits:
-            self._hold(sequence, page)
-        sequence.published = len(hits)
-        sequence.computed = len(hits) * self.size
-        return self.prepare(sequence, len(sequence.tokens), [])
+        """Holds its cached pages, for up to `reusable` tokens, and sets pages aside for the rest.
 
-    def prepare(self, sequence: TokenSequence, length: int, copies: list[Preparation]) -> bool:
+        Does nothing, and returns false, unless every group would have `spare` pages left.
+        """
+        length = len(sequence.tokens)
+        hit, in_any_group = self._best_prefix(sequence, reusable // self.size)
+        dropped = [self._first_needed(group, hit) for group in range(len(self.groups))]
+        found = [self._on_device(sequence, group, hit) for group in range(len(self.groups))]
+        reserved = []
+        for each, pool, first, pages in zip(self.groups, self.pools, dropped, found):
+            held = min(
+                pages_held(each.spec, length, self.size), ceil_div(length, self.size) - first
+            )
+            holders = [pool.holders[page] for page in pages if page != _NO_PAGE]
+            reserved.append(held - len(holders))
+            if reserved[-1] + holders.count(0) + spare > pool.free:
+                return False
+        sequence.tables = tuple(array("i", [0]) * first for first in dropped)
+        sequence.dropped, sequence.reserved = dropped, reserved
+        for group, pages in enumerate(found):
+            self.pools[group].reserved += reserved[group]
+            self._hold_prefix(sequence, group, pages)
+        sequence.published = hit
+        sequence.computed = hit * self.size
+        # A chat's next turn may differ in the last few tokens of this prompt.
+        prompt_end = (length - 1) // self.size
+        sequence.branch_points = (hit, in_any_group, prompt_end - 1, prompt_end)
+        return True
+
+    def _hold_prefix(self, sequence: TokenSequence, group: int, pages: list[int]) -> None:
+        table, host = sequence.tables[group], self.host_pools[group]
+        for page in pages:
+            if page == _NO_PAGE:
+                sequence.restores.append((group, len(table)))
+                table.append(host.page_of[sequence.digests[len(table)]])
+                host.hold(table[-1])
+            else:
+                table.append(page)
+                self.pools[group].hold(page)
+
+    def restore(self, sequence: TokenSequence, count: int, moves: list[Preparation]) -> None:
+        """Brings back up to `count` of the sequence's pages from the host's memory."""
+        for _ in range(min(count, len(sequence.restores))):
+            group, index = sequence.restores.pop()
+            table, pool = sequence.tables[group], self.pools[group]
+            host_page, digest = table[index], sequence.digests[index]
+            self._use_reservation(sequence, group)
+            if digest in pool.page_of:  # Another sequence has brought it back meanwhile.
+                table[index] = pool.page_of[digest]
+                pool.hold(table[index])
+            else:
+                table[index] = self._take(group, moves)
+                pool.name(table[index], digest)
+                moves.append(RestorePage(group, host_page, table[index]))
+                self.counts["pages_restored"] += 1
+            self.host_pools[group].release(host_page)
+
+    def _use_reservation(self, sequence: TokenSequence, group: int) -> None:
+        if sequence.reserved[group]:
+            sequence.reserved[group] -= 1
+            self.pools[group].reserved -= 1
+
+    def _take(self, group: int, moves: list[Preparation]) -> int:
+        """A page to write. What it held goes to the host's memory first, unless it is there."""
+        page, evicted = self.pools[group].take()
+        host = self.host_pools[group]
+        if evicted in host.page_of:
+            host.hold(host.page_of[evicted])  # This counts as a use.
+            host.release(host.page_of[evicted])
+        elif evicted and host.free:
+            host_page, _ = host.take()
+            host.name(host_page, evicted)
+            host.release(host_page)
+            moves.append(SavePage(group, page, host_page))
+            self.counts["pages_offloaded"] += 1
+        return page
+
+    def slide(self, sequence: TokenSequence) -> None:
+        """Lets go of the pages that its next tokens will not see. Its last step must be launched."""
+        for group, table in enumerate(sequence.tables):
+            first = self._first_needed(group, sequence.computed // self.size)
+            for index in range(sequence.dropped[group], first):
+                likely = any(
+                    self._first_needed(group, point) <= index < point
+                    for point in sequence.branch_points
+                )
+                self.pools[group].release(table[index], likely_reused=likely)
+                sequence.dropped[group] = index + 1
+
+    def room(self, sequence: TokenSequence) -> int:
+        """How many more tokens there are pages for, in every group."""
+        pages = min(
+            len(table) + reserved + pool.free
+            for table, reserved, pool in zip(sequence.tables, sequence.reserved, self.pools)
+        )
+        return pages * self.size - sequence.computed
+
+    def prepare(self, sequence: TokenSequence, length: int, moves: list[Preparation]) -> bool:
         """Makes the sequence sole holder of the pages that it will write, up to `length` tokens."""
-        pages = sequence.pages
         index = sequence.computed // self.size
-        if index < len(pages) and self.holders[pages[index]] > 1:
-            if not self.free:
-                return False
-            shared = pages[index]
-            self.holders[shared] -= 1
-            pages[index] = self._take()
-            copies.append(CopyPage(source=shared, target=pages[index]))
-        while len(pages) * self.size < length:
-            if not self.free:
-                return False
-            pages.append(self._take())
+        for group, table in enumerate(sequence.tables):
+            pool = self.pools[group]
+            if index < len(table) and pool.holders[table[index]] > 1:
+                if not pool.free:
+                    return False
+                shared = table[index]
+                table[index] = self._take(group, moves)
+                pool.release(shared)
+                moves.append(CopyPage(group, source=shared, target=table[index]))
+            while len(table) * self.size < length:
+                self._use_reservation(sequence, group)
+                if not pool.free:
+                    return False
+                table.append(self._take(group, moves))
         return True
 
     def publish(self, sequence: TokenSequence) -> None:
         """Offers the full pages. Steps run in order, so they are written by the time they are read."""
         while (sequence.published + 1) * self.size <= min(sequence.computed, len(sequence.tokens)):
-            page = sequence.pages[sequence.published]
-            digest = self._digest(sequence, sequence.published)
-            if digest not in self._page_of:
-                self._page_of[digest] = page
-                self._digest_of[page] = digest
+            index = sequence.published
+            for table, dropped, pool in zip(sequence.tables, sequence.dropped, self.pools):
+                if index >= dropped:
+                    pool.name(table[index], sequence.digest(index, self.size))
             sequence.published += 1
 
     def fork(self, parent: TokenSequence) -> TokenSequence:
         """A copy that shares the parent's pages, until one of the two writes."""
-        child = TokenSequence(
-            list(parent.tokens), parent.salt, computed=parent.computed, published=parent.published
+        for table, dropped, pool in zip(parent.tables, parent.dropped, self.pools):
+            for page in table[dropped:]:
+                pool.hold(page)
+        return replace(
+            parent,
+            tokens=list(parent.tokens),
+            pending=0,
+            digests=list(parent.digests),
+            tables=tuple(table[:] for table in parent.tables),
+            dropped=list(parent.dropped),
+            reserved=[0] * len(self.pools),
+            restores=[],
         )
-        child.digests += parent.digests
-        for page in parent.pages:
-            self._hold(child, page)
-        return child
 
     def release(self, sequence: TokenSequence) -> None:
         """Lets go of its pages. The last goes first, so that a prefix outlives what follows it."""
-        while sequence.pages:
-            page = sequence.pages.pop()
-            self.holders[page] -= 1
-            if self.holders[page] == 0 and page in self._digest_of:
-                self._cached[page] = None
-            elif self.holders[page] == 0:
-                self._blank.append(page)
+        while sequence.restores:
+            group, index = sequence.restores.pop()
+            self.host_pools[group].release(sequence.tables[group][index])
+            sequence.tables[group][index] = _NO_PAGE
+        for group, table in enumerate(sequence.tables):
+            pool = self.pools[group]
+            pool.reserved -= sequence.reserved[group]
+            for page in reversed(table[sequence.dropped[group] :]):
+                if page != _NO_PAGE:
+                    pool.release(page)
+        sequence.tables = ()
         sequence.computed = sequence.published = 0
-
-    def forget(self) -> None:
-        """Empties the prefix cache, since the pages' contents are gone. Nobody may hold a page."""
-        self._blank += self._cached
-        for table in (self._cached, self._page_of, self._digest_of):
-            table.clear()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from jetllama.scheduler.pages import TokenSequence
+from jetllama.scheduler.sequence import TokenSequence
 from jetllama.scheduler.speculation import DraftRequest
 
 _MATCH_LENGTHS = (8, 4, 3, 2)  # Tokens, in the order that they are tried.

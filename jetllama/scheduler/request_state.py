@@ -2,11 +2,12 @@
 
 from functools import partial
 
-from jetllama.api.outputs import Logprob, Prefill, Sink
+from jetllama.api.outputs import Delta, Logprob, Prefill, Sink
 from jetllama.api.request import Request
 from jetllama.chat.parser import AnswerParser
+from jetllama.errors import JetllamaError
 from jetllama.grammar.compiler import Grammar
-from jetllama.scheduler.pages import salt_digest
+from jetllama.scheduler.sequence import salt_digest
 from jetllama.step import Adapter
 
 
@@ -22,7 +23,12 @@ class RequestState:
     ) -> None:
         """`adapter` is the one that the request names. `grammar` is its spec, compiled."""
         self.request = request
-        self.send = partial(sink, request)
+        self._send_now = partial(sink, request)
+        # The first answer's job scores the prompt. The others may skip it, and so be ready sooner.
+        scores_prompt = request.params.prompt_logprobs is not None
+        self.send = self._send_after_prefill if scores_prompt else self._send_now
+        self._logprobs_owed = len(request.prompt) - 1 if scores_prompt else 0
+        self._held: list[Delta] = []
         self.adapter = adapter
         self.grammar = grammar
         # A parser for each answer. Its patterns can be slow to compile, and no lock is held here.
@@ -35,11 +41,21 @@ class RequestState:
         adapter_digest = adapter.digest if adapter else b""
         self.salt = salt_digest(request.params.cache_salt, adapter_digest, request.tenant)
         self.started_at: float | None = None
-        self.cached_tokens = 0
+        self.cached_tokens: int | None = None  # Known once one of its jobs has pages.
         self.prompt_logprobs: list[Logprob] = []
         self._has_sent_prefill = False
 
     def send_prefill_once(self) -> None:
-        if not self._has_sent_prefill:
-            self._has_sent_prefill = True
-            self.send(Prefill(self.started_at, self.cached_tokens, self.prompt_logprobs))
+        if self._has_sent_prefill or len(self.prompt_logprobs) < self._logprobs_owed:
+            return
+        self._has_sent_prefill = True
+        self._send_now(Prefill(self.started_at, self.cached_tokens or 0, self.prompt_logprobs))
+        for delta in self._held:
+            self._send_now(delta)
+        self._held = []
+
+    def _send_after_prefill(self, output: Delta | JetllamaError) -> None:
+        if self._has_sent_prefill or isinstance(output, JetllamaError):
+            self._send_now(output)
+        else:
+            self._held.append(output)

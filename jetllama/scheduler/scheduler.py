@@ -1,8 +1,8 @@
 """Decides what each step runs. Plain Python: no arrays, no threads, no model.
 
 `waiting.py` says who is admitted next. When pages run out, the job that was admitted last gives up
-its own and is recomputed later, so the oldest always advances. Only the newest running job can be
-part-way through its prompt, so going through them in order gives every other its token first.
+its own and is recomputed later, so the oldest always advances. Each decoding job gets its token first,
+and `prefill.py` says how prompts share the rest.
 """
 
 import time
@@ -16,6 +16,7 @@ from jetllama.errors import JetllamaError
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.lora_slots import LoraSlots
 from jetllama.scheduler.pages import PageAllocator
+from jetllama.scheduler.prefill import PrefillBudget, leader_of, shortest_first
 from jetllama.scheduler.speculation import DraftRequest, Proposer
 from jetllama.scheduler.waiting import WaitingJobs
 from jetllama.step import NO_SLOT, LoadSlot, Step, StepOutput
@@ -30,6 +31,16 @@ class Plan:
     tokens: int = 0  # The total over the step's spans.
     drafted: int = 0  # How many of those tokens are guesses.
 
+    @property
+    def needs_masks(self) -> bool:
+        return any(job.constraint for job, _, _ in self.shares)
+
+    def add_masks(self) -> None:
+        """Completes the step's `Sample`. Every earlier step must have been recorded."""
+        for job, first, end in self.shares:
+            if job.constraint is not None:
+                job.add_mask(self.step, first, end)
+
 
 class Scheduler:
     def __init__(
@@ -41,11 +52,12 @@ class Scheduler:
         proposer: Proposer | None = None,
         draft_rows: int = 0,
         lora_slots: int = 0,
+        restore_budget: int = 1,
     ) -> None:
         """A step has up to `batch_size` sequences and `token_budget` tokens.
 
         The proposer's drafts may fill it up to `draft_rows`, beyond which a row is no longer
-        nearly free.
+        nearly free. It also brings back about `restore_budget` pages from the host's memory.
         """
         assert token_budget >= max(batch_size, draft_rows)
         self.pages = pages
@@ -55,13 +67,17 @@ class Scheduler:
         self.waiting = WaitingJobs()
         self.running: list[Job] = []
         self.width = 0  # How many sequences are running.
-        self.counts: Counter[str] = Counter()
+        self.counts = pages.counts
         self.ended: Counter[str] = Counter()  # How many sequences have ended, by tenant.
         self._widths: Counter[str] = Counter()  # Running sequences, by tenant.
         self._crowded_out: Job | None = None  # The job that the last step had no room for.
+        # Searching for a long prefix is slow, so this job waits until pages may have changed hands.
+        self._found_no_pages: Job | None = None
         self._admitted_since_large = 0
         self._proposer = proposer
         self._draft_rows = draft_rows
+        self._restore_budget = restore_budget
+        self._chunked: list[Job] = []  # The jobs that had part of a prompt in the last step.
         self._free_slots = list(reversed(range(batch_size)))
         self._jobs_of: dict[Request, list[Job]] = {}  # Waiting and running jobs.
 
@@ -98,21 +114,30 @@ class Scheduler:
     def plan(self) -> Plan:
         """The next step. At most one earlier plan may be unrecorded, and none if `waits_for_host`."""
         plan = Plan()
+        while self._chunked:
+            self.pages.slide(self._chunked.pop().sequences[0])
+            self._found_no_pages = None
         self._even_out_shares()
         preemptions = self.counts["preemptions"]
         step = plan.step
         page_size = self.pages.size
+        prompts = []
         for job in self.running:  # Preemption shortens the list from its far end.
             row = len(step.rows)
             if job.decode_in_place(step, plan.tokens, page_size):
                 plan.shares.append((job, row, row + 1))
                 plan.tokens += 1
-            else:
-                self._extend(plan, job)
+            elif job.uncomputed <= 1 and job.sequences[0].can_run:
+                self._decode(plan, job)
+            elif self._find_pages(plan, job, 1):
+                prompts.append(job)
         if self.counts["preemptions"] == preemptions:  # Otherwise pages are already short.
-            while self.waiting and plan.tokens < self.token_budget and self._admit(plan):
-                self._extend(plan, self.running[-1])
-        if self.waiting and self.width == self.batch_size:  # Even if the budget ran out first.
+            while self.waiting and self._admit(plan, prompts):
+                prompts.append(self.running[-1])
+        if prompts:
+            self._restore(plan, prompts)
+            self._prefill(plan, prompts)
+        if self.waiting and self.width == self.batch_size:
             self._crowded_out = self._next_job()
         return plan
 
@@ -158,39 +183,78 @@ class Scheduler:
             for job, guess in zip(wanted, proposer.propose(list(wanted.values())), strict=True):
                 job.take_guess(guess)
 
-    def _extend(self, plan: Plan, job: Job) -> None:
-        """Adds as many of a running job's tokens as the budget allows, and finds pages for them."""
-        step = plan.step
-        lead = job.sequences[0]
-        length = len(lead.tokens) + lead.pending
-        count = min(length - lead.computed, self.token_budget - plan.tokens)
-        if count == 0 or length >= job.limit:
-            return
-        drafted = 0
-        if job.guess and lead.computed == len(lead.tokens) - 1 and not lead.pending:
-            room = min(self._draft_room() - plan.drafted, self.token_budget - plan.tokens - 1)
-            drafted = max(0, min(len(job.guess), room))
-        count += drafted
+    def _find_pages(self, plan: Plan, job: Job, count: int) -> bool:
+        """Finds pages for its next `count` tokens, by preempting. False if it was itself preempted."""
         for sequence in job.sequences:
-            while not self.pages.prepare(sequence, sequence.computed + count, step.preparations):
+            self.pages.slide(sequence)
+        for sequence in job.sequences:
+            length = sequence.computed + count
+            while not self.pages.prepare(sequence, length, plan.step.preparations):
                 if self._preempt() is job:
-                    return
-        first = len(step.rows)
+                    return False
+        return True
+
+    def _extend(self, plan: Plan, job: Job, count: int) -> None:
+        first = len(plan.step.rows)
         for sequence in job.sequences:
-            job.extend(step, sequence, plan.tokens, count)
+            job.extend(plan.step, sequence, plan.tokens, count)
             plan.tokens += count
             self.pages.publish(sequence)
-        plan.drafted += drafted
-        plan.shares.append((job, first, len(step.rows)))
+        plan.shares.append((job, first, len(plan.step.rows)))
 
-    def _admit(self, plan: Plan) -> bool:
-        """Gives the first waiting job a slot and pages, if there is room for it."""
+    def _decode(self, plan: Plan, job: Job) -> None:
+        """Adds a job's next token, and as much of its guess as there is room for."""
+        lead = job.sequences[0]
+        if not job.uncomputed or len(lead.tokens) + lead.pending >= job.limit:
+            return
+        drafted = 0
+        if job.guess and not lead.pending:
+            drafted = max(0, min(len(job.guess), self._draft_room() - plan.drafted))
+        if self._find_pages(plan, job, 1 + drafted):
+            self._extend(plan, job, 1 + drafted)
+            plan.drafted += drafted
+
+    def _restore(self, plan: Plan, prompts: list[Job]) -> None:
+        """Brings back prefixes from the host's memory, shortest first. Each gets a page at least."""
+        left = self._restore_budget
+        restoring = [job.sequences[0] for job in prompts if job.sequences[0].restores]
+        for sequence in sorted(restoring, key=lambda each: len(each.restores)):
+            count = min(max(left, 1), len(sequence.restores))
+            self.pages.restore(sequence, count, plan.step.preparations)
+            left -= count
+
+    def _prefill(self, plan: Plan, prompts: list[Job]) -> None:
+        """Spends the rest of the step on prompts. Nobody is preempted for that."""
+        budget = PrefillBudget(self.token_budget - plan.tokens, prompts, plan.tokens > 0)
+        for job in shortest_first(prompts):
+            if not job.sequences[0].tables:
+                if leader := leader_of(job, prompts, self.pages.size):
+                    self._add_chunk(plan, leader, budget)  # Its turn goes to what it waits for.
+                if leader_of(job, prompts, self.pages.size):
+                    continue
+                if not self._take_pages(job, others=self.width - job.width):
+                    self._requeue(job)
+                    continue
+            self._add_chunk(plan, job, budget)
+
+    def _add_chunk(self, plan: Plan, job: Job, budget: PrefillBudget) -> None:
+        sequence, pages = job.sequences[0], self.pages
+        if not sequence.can_run:
+            return
+        cost = pages.costs.of_token(sequence.computed, pages.groups)
+        if count := budget.take(job, min(job.uncomputed, pages.room(sequence)), cost):
+            pages.prepare(sequence, sequence.computed + count, plan.step.preparations)
+            self._extend(plan, job, count)
+            self._chunked.append(job)
+
+    def _admit(self, plan: Plan, prompts: list[Job]) -> bool:
+        """Gives the first waiting job a slot, if there is room for it."""
         job = self._next_job()
         request, state = job.request, job.state
         sequence = job.sequences[0]
         if sequence.pending:
             return False
-        if not self._take_room(job):
+        if not self._take_room(job, prompts):
             self._crowded_out = job
             return False  # Those behind it wait too, or it would starve.
         self.waiting.admit(job)
@@ -207,13 +271,10 @@ class Scheduler:
             )
         if state.started_at is None:
             state.started_at = time.monotonic()
-            state.cached_tokens = sequence.computed
-            self.counts["prompt_tokens"] += len(request.prompt)
-            self.counts["prefix_hit_tokens"] += sequence.computed
         return True
 
     def _is_large(self, job: Job) -> bool:
-        return 2 * len(job.sequences[0].tokens) > self.pages.count * self.pages.size
+        return self.pages.share_needed(len(job.sequences[0].tokens)) > 0.5
 
     def _next_job(self) -> Job:
         """A job that takes most of the cache runs nearly alone, so others get a batch between two."""
@@ -222,14 +283,34 @@ class Scheduler:
             return heads[0]
         return next((job for job in heads if not self._is_large(job)), heads[0])
 
-    def _take_room(self, job: Job) -> bool:
-        """Gives a job its first pages, if the batch, the adapters and the cache all have room."""
-        return (
-            self.width + job.width <= self.batch_size
-            and self.lora_slots.has_room_for(job.state.adapter)
-            # A page is kept back for each running sequence, or the newcomer would soon be preempted.
-            and self.pages.admit(job.sequences[0], job.reusable, spare=self.width)
-        )
+    def _take_room(self, job: Job, prompts: list[Job]) -> bool:
+        """Whether the batch, the adapters and the cache all have room. If so, it has its pages.
+
+        A job whose prefix is being computed takes its pages later, when it can share those.
+        """
+        fits_the_batch = self.width + job.width <= self.batch_size
+        if not (fits_the_batch and self.lora_slots.has_room_for(job.state.adapter)):
+            return False
+        if job is self._found_no_pages:
+            return False
+        job.cached_pages = 0
+        if leader_of(job, prompts, self.pages.size):  # Only then is a second search worth its time.
+            job.cached_pages = self.pages.cached_pages(job.sequences[0], job.reusable)
+        if leader_of(job, prompts, self.pages.size) or self._take_pages(job, self.width):
+            return True
+        self._found_no_pages = job
+        return False
+
+    def _take_pages(self, job: Job, others: int) -> bool:
+        """A page is kept back for each other running sequence, or this would soon be preempted."""
+        sequence, state = job.sequences[0], job.state
+        if not self.pages.admit(sequence, job.reusable, spare=others):
+            return False
+        if state.cached_tokens is None:
+            state.cached_tokens = sequence.computed
+            self.counts["prompt_tokens"] += len(job.request.prompt)
+            self.counts["prefix_hit_tokens"] += sequence.computed
+        return True
 
     def _even_out_shares(self) -> None:
         """Makes room for a tenant that found none, at the cost of the one that has most.
@@ -248,15 +329,18 @@ class Scheduler:
     def _preempt(self, job: Job | None = None) -> Job:
         """Sends a running job, by default the newest, to the front of the queue, and returns it."""
         job = job or self.running[-1]
-        self._vacate(job)
-        self.waiting.put_back(job)
+        self._requeue(job)
         self.counts["preemptions"] += 1
         return job
+
+    def _requeue(self, job: Job) -> None:
+        self._vacate(job)
+        self.waiting.put_back(job)
 
     def _vacate(self, job: Job) -> None:
         """Takes back a running job's slot and pages."""
         self.running.remove(job)
-        self._crowded_out = None  # There may be room now.
+        self._crowded_out = self._found_no_pages = None  # There may be room now.
         self.width -= job.width
         self._widths[job.request.tenant] -= job.width
         self._free_slots.append(job.slot)
@@ -270,6 +354,8 @@ class Scheduler:
             self.waiting.remove(job)
         else:
             self._vacate(job)
+        if job is self._found_no_pages:
+            self._found_no_pages = None
         siblings = self._jobs_of[job.request]
         siblings.remove(job)
         if not siblings:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from jetllama.scheduler.pages import TokenSequence
+from jetllama.scheduler.sequence import TokenSequence
 from jetllama.step import SamplingOptions
 
 _FREE_MISSES = 2  # At this many wrong drafts in a row, a job starts to rest between drafts.

@@ -19,7 +19,7 @@ from jetllama import ConfigError, EngineConfig
 from jetllama.analysis.chips import TOPOLOGIES, find_topology
 from jetllama.analysis.compiled import inspect
 from jetllama.analysis.plan import compile_and_inspect, plan
-from jetllama.engine import programs
+from jetllama.engine import page_programs, programs
 from jetllama.engine.layout import Layout
 from jetllama.engine.loading.memory import fits_full_batch
 from jetllama.kernels.batch import Batch
@@ -72,7 +72,7 @@ def test_decode_and_prefill_compile_clean(configuration):
 
 
 @pytest.mark.parametrize(
-    ("lowering", "size"), [(programs.lower_insert, 4), (programs.lower_copy_page, 0)]
+    ("lowering", "size"), [(page_programs.lower_insert, 4), (page_programs.lower_copy_page, 0)]
 )
 def test_page_copies_update_the_kv_cache_in_place(lowering, size):
     found = compile_and_inspect(two_layers("llama-3", "8b", "v5e-8", 256, True), lowering, size)

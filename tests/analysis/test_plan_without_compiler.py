@@ -26,7 +26,7 @@ def no_compiler(monkeypatch):
     [
         ("v6e-8", 8, 8, 42, "tpu"),
         ("v5p-8", 4, 4, 93, "tpu"),
-        ("v7x-8", 8, 4, 237, "tpu"),
+        ("v7x-8", 8, 4, 236, "tpu"),
         ("h100-8", 8, 8, 128, "gpu-compiler"),
     ],
 )

@@ -9,7 +9,7 @@ import time
 import jax
 import pytest
 
-from jetllama.engine import cache_upkeep, program_cache, programs
+from jetllama.engine import cache_upkeep, page_programs, program_cache, programs
 from jetllama.engine.compile_cache import load_or_compile, use_compile_cache
 from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.engine.operations import ONLY_SIZE
@@ -26,7 +26,7 @@ def restored_cache():
 @pytest.fixture
 def compile_afresh(tiny):
     layout = ModelLoader.open(ck.small_config(tiny)).layout()
-    return lambda: load_or_compile(layout, programs.lower_copy_page, ONLY_SIZE)
+    return lambda: load_or_compile(layout, page_programs.lower_copy_page, ONLY_SIZE)
 
 
 @pytest.fixture(params=["ours", "JAX's"])
@@ -65,8 +65,8 @@ def test_a_damaged_entry_is_replaced(tmp_path, caplog, compile_afresh, entries_i
 
 def test_a_warm_start_lowers_nothing_and_a_change_or_damage_is_noticed(tiny, tmp_path, monkeypatch):
     lowered = []
-    lower = programs._lower
-    monkeypatch.setattr(programs, "_lower", lambda *a: lowered.append(a) or lower(*a))
+    lower = programs.lower
+    monkeypatch.setattr(programs, "lower", lambda *a: lowered.append(a) or lower(*a))
 
     def start(folder=tiny):
         lowered.clear()

@@ -106,7 +106,7 @@ class Ragged:
             qkv[:expired, self.heads :] = np.nan
         steps = []
         for starts, counts in (([0] * len(inputs), self.before), (self.before, self.added)):
-            spans = [Span([0] * n, at + n, table) for at, n, table in zip(starts, counts, tables)]
+            spans = [Span([0] * n, at + n, [table]) for at, n, table in zip(starts, counts, tables)]
             batch = Batch.pack(spans, 1 << (sum(counts) + 8).bit_length(), len(spans) + 1, width)
             qkv = np.zeros((batch.size, *inputs[0].shape[1:]), backend.activation_dtype)
             qkv[: sum(counts)] = np.concatenate(

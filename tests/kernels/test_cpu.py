@@ -149,7 +149,7 @@ def test_a_page_outside_the_kv_cache_is_an_error_not_a_write():
     pages = jax.tree.map(
         lambda s: np.zeros(s.shape, s.dtype), backend.page_shapes(2, 1, 16, 8, False)
     )
-    batch = Batch.pack([Span([0], 1, array("i", [2]))], 1, 1, 1)
+    batch = Batch.pack([Span([0], 1, [array("i", [2])])], 1, 1, 1)
     with pytest.raises(Exception, match="outside the KV cache"):
         np.asarray(backend.attend(np.ones((1, 3, 8), F32), np.ones((1, 8), F32), pages, batch)[0])
 

@@ -13,7 +13,7 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
 from jetllama import EngineConfig
-from jetllama.engine import programs
+from jetllama.engine import page_programs, programs
 from jetllama.engine.layout import Layout
 from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.models.presets import find_preset
@@ -78,8 +78,11 @@ def test_the_forward_pass_updates_the_kv_cache_in_place(int8):
     assert aliased == list(range(len(operands)))[-arrays_per_layer:]
 
 
-def test_copying_a_page_updates_the_kv_cache_in_place():
-    lowered = programs.lower_copy_page(on_v5e_8(one_layer("llama-3", "8b")), 0)
+@pytest.mark.parametrize(
+    "lowering", [page_programs.lower_copy_page, page_programs.lower_write_page]
+)
+def test_moving_a_page_updates_the_kv_cache_in_place(lowering):
+    lowered = lowering(on_v5e_8(one_layer("llama-3", "8b")), 0)
     assert aliased_results(lowered) == [0, 1]  # The int8 values, and their scales.
 
 

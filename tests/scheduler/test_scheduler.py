@@ -6,6 +6,7 @@ import pytest
 
 from jetllama import SamplingParams
 from jetllama.api.request import Request
+from jetllama.cache_groups import CacheGroup, FullCache
 from jetllama.errors import StepError
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
@@ -15,6 +16,10 @@ from jetllama.scheduler.scheduler import Scheduler
 from jetllama.scheduler.speculation import Speculation
 from jetllama.step import StepOutput
 from tests.scheduler.toy import PAGE, REGEX, TOKENIZER, Toy, solo
+
+
+def allocator(pages):
+    return PageAllocator([CacheGroup(FullCache(), (0,), pages)], PAGE)
 
 
 def state_of(prompt, max_tokens):
@@ -60,7 +65,7 @@ def test_drafts_stop_while_others_wait():
 def test_drafts_that_keep_failing_become_rare():
     prompt = [token for a in range(1, 9) for b in range(1, 9) for token in (a, b, 200)]
     job = Job(state_of(prompt, 200), 0, TOKENIZER, Speculation(1, Counter()))
-    scheduler = Scheduler(PageAllocator(200, PAGE), 1, 256, proposer=PromptLookup(), draft_rows=8)
+    scheduler = Scheduler(allocator(200), 1, 256, proposer=PromptLookup(), draft_rows=8)
     scheduler.add([job])
     drafts = 0
     for _ in range(100):
@@ -92,8 +97,9 @@ def test_a_grammar_and_drafts_work_together_and_save_steps():
         assert toy.tokens(request) == solo(request)
         assert toy.deltas[request][-1].finish_reason == "stop"
         steps.append(len(toy.runner.steps))
-    assert steps[0] == 16
-    assert steps[1] == 16 - toy.scheduler.counts["accepted_draft_tokens"] < 16
+    assert steps[0] == 16 + 1  # The last was launched before the answer was known to have ended.
+    assert 16 <= steps[1] + toy.scheduler.counts["accepted_draft_tokens"] <= 17
+    assert steps[1] < 16
 
 
 @pytest.mark.parametrize("where", ["launch", "read"])
@@ -132,7 +138,7 @@ def test_cancelling_touches_only_the_requests_own_jobs():
 
         __hash__ = Job.__hash__
 
-    scheduler = Scheduler(PageAllocator(8, PAGE), batch_size=1, token_budget=8)
+    scheduler = Scheduler(allocator(8), batch_size=1, token_budget=8)
     jobs = [Watched(state_of([5], 4), 0, TOKENIZER) for _ in range(500)]
     requests = [job.request for job in jobs]
     scheduler.add(jobs)

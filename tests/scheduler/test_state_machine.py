@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from jetllama import RequestError
+from jetllama.cache_groups import WindowCache, pages_held
 from jetllama.errors import StepError
+from jetllama.scheduler.costs import Costs
 from tests.scheduler.toy import ADAPTERS, LONGEST, PAGE, REGEX, Toy, solo
 
 PROMPTS = st.builds(
@@ -15,6 +17,14 @@ PROMPTS = st.builds(
     shared=st.integers(0, 20),
     own=st.lists(st.integers(1, 4), min_size=1, max_size=11),
 )
+
+
+@st.composite
+def cache_sizes(draw):
+    """Each cache group's window and pages. Some have no more than one sequence needs."""
+    windows = draw(st.sampled_from([[None], [None], [6], [5, None], [None, 2, 9]]))
+    least = {each: pages_held(WindowCache(each or LONGEST), LONGEST, PAGE) for each in windows}
+    return {window: draw(st.integers(pages, 3 * pages)) for window, pages in least.items()}
 
 
 def search_alone(request):
@@ -28,14 +38,16 @@ def search_alone(request):
 
 class Machine(RuleBasedStateMachine):
     @initialize(
-        pages=st.integers(LONGEST // PAGE, 24),
+        pages=cache_sizes(),
+        host_pages=st.sampled_from([0, 3, 30]),
+        costs=st.sampled_from([Costs(), Costs(attention=0.5, restore=8)]),
         batch_size=st.integers(1, 5),
         budget=st.integers(5, 24),
         rows=st.sampled_from([5, None]),
         drafts=st.sampled_from([3, 9, 0]),
     )
-    def start(self, pages, batch_size, budget, rows, drafts):
-        self.toy = Toy(pages, batch_size, budget, drafts, rows)
+    def start(self, pages, host_pages, costs, batch_size, budget, rows, drafts):
+        self.toy = Toy(pages, batch_size, budget, drafts, rows, host_pages=host_pages, costs=costs)
         self.scheduler = self.toy.scheduler
         self.expected = {}  # Each request's answers.
         self.cancelled = set()
@@ -64,7 +76,15 @@ class Machine(RuleBasedStateMachine):
             request = self.toy.submit(prompt, max_tokens, num_beams=beams, n=n)
             self.expected[request] = search_alone(request)
 
-    @rule(count=st.integers(1, 6))
+    @precondition(lambda self: self.expected)
+    @rule(data=st.data(), more=st.lists(st.integers(1, 4), max_size=3))
+    def go_on_with_a_conversation(self, data, more):
+        earlier = data.draw(st.sampled_from(list(self.expected)))
+        prompt = [*earlier.prompt, *self.toy.tokens(earlier), *more][: LONGEST - 1]
+        request = self.toy.submit(prompt, 3, earlier.lora)
+        self.expected[request] = [solo(request)]
+
+    @rule(count=st.integers(1, 12))
     def step(self, count):
         for _ in range(count):
             self.toy.step()
@@ -88,9 +108,18 @@ class Machine(RuleBasedStateMachine):
     def pages_balance(self):
         pages = self.scheduler.pages
         running = self.scheduler.running
-        held = [page for job in running for sequence in job.sequences for page in sequence.pages]
-        assert pages.holders == [held.count(page) for page in range(pages.count)]
-        assert pages.free == pages.count - len(set(held))
+        sequences = [sequence for job in running for sequence in job.sequences if sequence.tables]
+        for group, pools in enumerate(zip(pages.pools, pages.host_pools)):
+            on_device, on_host = [], []
+            for sequence in sequences:
+                table = sequence.tables[group]
+                for index in range(sequence.dropped[group], len(table)):
+                    is_away = (group, index) in sequence.restores
+                    (on_host if is_away else on_device).append(table[index])
+            reserved = sum(sequence.reserved[group] for sequence in sequences)
+            for pool, held, promised in zip(pools, (on_device, on_host), (reserved, 0)):
+                assert pool.holders == [held.count(page) for page in range(pool.count)]
+                assert 0 <= pool.free == pool.count - len(set(held)) - promised
         assert len({job.slot for job in running}) == len(running) <= self.scheduler.batch_size
 
     @invariant()
@@ -128,8 +157,9 @@ class Machine(RuleBasedStateMachine):
                     entry.token for entry in self.toy.prefills[request].prompt_logprobs
                 ] == request.prompt[1:]
         toy.finish()
-        assert self.scheduler.pages.free == self.scheduler.pages.count
+        pages = self.scheduler.pages
+        assert all(pool.free == pool.count for pool in [*pages.pools, *pages.host_pools])
 
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=150, stateful_step_count=25)
+TestMachine.settings = settings(max_examples=300, stateful_step_count=25)

@@ -1,8 +1,10 @@
 """The real loop over a toy device, whose next token is a hash of the cache as the pages show it.
 
-A wrong page table, a missed copy or a stale page therefore changes the tokens.
+A wrong page table, a missed copy or a stale page therefore changes the tokens. Each slot of
+the cache holds a token's whole context, so that every cache group can check all that it sees.
 """
 
+import copy
 import zlib
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -11,13 +13,16 @@ import numpy as np
 
 from jetllama import JetllamaError, SamplingParams
 from jetllama.api.outputs import Prefill
+from jetllama.cache_groups import CacheGroup, FullCache, WindowCache
 from jetllama.grammar.constraint import allows
 from jetllama.runtime.input_processor import Query
 from jetllama.runtime.local_client import LocalClient
 from jetllama.runtime.loop import EngineLoop
+from jetllama.scheduler.costs import Costs
 from jetllama.scheduler.request_state import RequestState
 from jetllama.step import (
     NO_ADAPTER,
+    NO_HIDDEN_STATE,
     NO_TARGET,
     OPTIONS_DTYPE,
     TOP_CANDIDATES,
@@ -26,7 +31,9 @@ from jetllama.step import (
     Forward,
     LoadAdapter,
     LoadSlot,
+    RestorePage,
     Sample,
+    SavePage,
     fed_from,
 )
 from jetllama.tokenization.tokenizer import ByteTokenizer
@@ -76,15 +83,34 @@ def solo(request):
 
 @dataclass
 class _State:
-    kv_cache: dict = field(default_factory=dict)  # By page and offset in the page.
+    kv_cache: dict = field(default_factory=dict)  # By group, page and offset in the page.
+    host_cache: dict = field(default_factory=dict)  # The same.
+    contexts: list = field(default_factory=list)  # Of each token of the last forward pass.
     last: dict = field(default_factory=dict)  # By slot.
     bias: dict = field(default_factory=dict)  # By slot. Any bias makes its token the likeliest.
     adapters: dict = field(default_factory=dict)  # By LoRA slot.
 
 
-class _Unreadable:
+def _slot(group, tables, position):
+    return group, tables[group][position // PAGE], position % PAGE
+
+
+def _copy(group, source, source_page, target, target_page):
+    for offset in range(PAGE):
+        target[group, target_page, offset] = source.get((group, source_page, offset))
+
+
+@dataclass
+class _Output:
+    runner: "ToyRunner"
+    words: np.ndarray
+    is_lost: bool
+
     def __array__(self, *_, **__):
-        raise RuntimeError("device lost")
+        if self.is_lost:
+            raise RuntimeError("device lost")
+        self.runner.unread -= 1
+        return self.words
 
 
 class ToyRunner:
@@ -95,6 +121,8 @@ class ToyRunner:
     def __init__(self, layout):
         self.layout = layout
         self.steps = []
+        self.launches = []  # Each with `unread` at the time. A step that has masks may take two.
+        self.unread = 0  # Launches that have an output which the host has not yet waited for.
         self.states = 0
         self.next_failure = None  # "launch" or "read": where the next step goes wrong.
         self.failures = 0
@@ -104,8 +132,10 @@ class ToyRunner:
         return _State()
 
     def run(self, state, step):
-        self.steps.append(step)
-        failure = self.next_failure
+        self.launches.append((step, self.unread))
+        if step.spans or step.preparations:
+            self.steps.append(step)
+        failure = self.next_failure if step.rows else None
         if failure:
             self.next_failure = None
             self.failures += 1
@@ -114,38 +144,51 @@ class ToyRunner:
         outputs = []
         for operation in step.operations(self.layout.sample_rows):
             match operation:
-                case CopyPage(source, target):
-                    state.kv_cache |= {
-                        (target, i): state.kv_cache.get((source, i)) for i in range(PAGE)
-                    }
+                case CopyPage(group, source, target):
+                    _copy(group, state.kv_cache, source, state.kv_cache, target)
+                case SavePage(group, page, host_page):
+                    assert host_page < self.layout.cache_groups[group].host_pages
+                    _copy(group, state.kv_cache, page, state.host_cache, host_page)
+                case RestorePage(group, host_page, page):
+                    _copy(group, state.host_cache, host_page, state.kv_cache, page)
                 case LoadSlot(slot=slot, bias=bias):
                     state.bias[slot] = bias
                 case LoadAdapter(lora_slot, adapter):
                     state.adapters[lora_slot] = adapter
                 case Forward(spans):
-                    ends = self._forward(state, spans)
+                    state.contexts = self._forward(state, spans)
                 case Sample(rows, masks):
-                    packed = [
-                        self._sample(state, ends, row, masks.get(i)) for i, row in enumerate(rows)
-                    ]
+                    packed = [self._sample(state, row, masks.get(i)) for i, row in enumerate(rows)]
                     outputs.append(np.stack(packed))
-        return [_Unreadable()] if failure else outputs
+        if outputs:
+            self.unread += 1
+            outputs[0] = _Output(self, outputs[0], is_lost=bool(failure))
+        return outputs
 
     def _forward(self, state, spans):
-        """Writes the tokens. For each, returns the pages and the length of its context."""
-        ends = []
-        for tokens, length, pages, lora_slot in spans:
+        """Writes the tokens, and only then checks what each one sees. Returns their contexts."""
+        written = []
+        for tokens, length, tables, lora_slot in spans:
             adapter = None if lora_slot == NO_ADAPTER else state.adapters[lora_slot]
-            for position, token in enumerate(tokens, length - len(tokens)):
-                written = state.last[fed_from(token)] if token < 0 else token
-                state.kv_cache[pages[position // PAGE], position % PAGE] = cached(written, adapter)
-                ends.append((pages, position + 1))
-        assert len(spans) <= self.layout.sequences and len(ends) <= self.layout.step_tokens
-        return ends
+            start = length - len(tokens)
+            context = state.kv_cache[_slot(0, tables, start - 1)] if start else ()
+            assert len(context) == start
+            for position, token in enumerate(tokens, start):
+                context += (cached(state.last[fed_from(token)] if token < 0 else token, adapter),)
+                for group in range(len(tables)):
+                    state.kv_cache[_slot(group, tables, position)] = context
+                written.append((tables, context))
+        for tables, context in written:
+            for group, (spec, *_) in enumerate(self.layout.cache_groups):
+                for at in range(spec.first_visible(len(context) - 1), len(context)):
+                    assert state.kv_cache[_slot(group, tables, at)] == context[: at + 1]
+        assert len(spans) <= self.layout.sequences and len(written) <= self.layout.step_tokens
+        return [context for _, context in written]
 
-    def _sample(self, state, ends, row, mask):
-        pages, length = ends[row.hidden]
-        ranked = ranking([state.kv_cache[pages[at // PAGE], at % PAGE] for at in range(length)])
+    def _sample(self, state, row, mask):
+        if row.hidden == NO_HIDDEN_STATE:
+            return np.zeros(2 * (1 + TOP_CANDIDATES), np.int32)
+        ranked = ranking(state.contexts[row.hidden])
         (options,) = np.frombuffer(row.options, OPTIONS_DTYPE)
         candidates = [*state.bias[row.slot], *ranked] if options["adjusted"] else ranked
         if options["masked"]:
@@ -159,13 +202,34 @@ class ToyRunner:
 class Toy:
     """Has no thread: each `step` is one turn of the loop."""
 
-    def __init__(self, pages, batch_size, budget, drafts=0, rows=None, max_queue=None):
+    def __init__(
+        self,
+        pages,
+        batch_size,
+        budget,
+        drafts=0,
+        rows=None,
+        max_queue=None,
+        *,
+        host_pages=0,
+        costs=None,
+        longest=LONGEST,
+    ):
+        """`pages` is a count, or a dict that has one for each group's window, or None for no window."""
+        counts = pages if isinstance(pages, dict) else {None: pages}
+        groups = [
+            CacheGroup(WindowCache(window) if window else FullCache(), (layer,), count, host_pages)
+            for layer, (window, count) in enumerate(counts.items())
+        ]
         layout = SimpleNamespace(
-            model=SimpleNamespace(vocab=256, max_length=LONGEST),
-            pages=pages,
+            model=SimpleNamespace(vocab=256, max_length=longest),
+            pages=max(counts.values()),
+            host_pages=host_pages,
+            cache_groups=groups,
+            restored_pages_per_step=3,
             page_size=PAGE,
-            length=LONGEST,
-            context=LONGEST,
+            length=longest,
+            context=longest,
             sequences=batch_size,
             step_tokens=budget,
             sample_rows=rows or budget,
@@ -173,7 +237,9 @@ class Toy:
             lora_slots=2,
         )
         self.runner = ToyRunner(layout)
-        self.loop = EngineLoop(self.runner, TOKENIZER, max_queue, threaded=False)
+        self.loop = EngineLoop(
+            self.runner, TOKENIZER, max_queue, threaded=False, costs=costs or Costs()
+        )
         self.scheduler = self.loop.scheduler
         self.client = LocalClient([self.loop])
         self.states = {}
@@ -198,7 +264,7 @@ class Toy:
             self.errors[request] = output
         elif isinstance(output, Prefill):
             assert request not in self.prefills
-            self.prefills[request] = output
+            self.prefills[request] = copy.deepcopy(output)  # As it would cross to another process.
         else:
             assert request in self.prefills
             self.deltas[request].append(output)

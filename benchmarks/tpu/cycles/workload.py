@@ -53,7 +53,7 @@ class Workload:
         spans, first = [], 0
         for count, length in zip(added, self.lengths):
             pages = array("i", range(first, first + ceil_div(length, layout.page_size)))
-            spans.append(Span([0] * count, length, pages))
+            spans.append(Span([0] * count, length, [pages]))
             first += len(pages)
         size = bucket_for(layout.token_buckets, self.tokens)
         return Batch.pack(spans, size, min(size, layout.sequences), layout.table_width)

@@ -154,7 +154,7 @@ class AttentionCase:
 
         def step(segments: list[_Segment], size: int, pages: Pages) -> KernelCall:
             spans = [
-                Span([0] * (stop - start), stop, array("i", table[sequence]))
+                Span([0] * (stop - start), stop, [array("i", table[sequence])])
                 for sequence, start, stop in segments
             ]
             batch = Batch.pack(spans, size, min(size, sequences), table_width)

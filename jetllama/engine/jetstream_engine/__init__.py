@@ -4,7 +4,6 @@ That API can neither refuse nor preempt, so each slot owns a fixed range of page
 """
 
 import logging
-from array import array
 from dataclasses import dataclass, field, replace
 from functools import wraps
 from typing import Any
@@ -15,8 +14,9 @@ import numpy as np
 
 from jetllama.api.config import EngineConfig
 from jetllama.api.params import SamplingParams
-from jetllama.engine import programs
+from jetllama.engine import page_programs, programs
 from jetllama.engine.devices import find_devices, refuse_other_hosts
+from jetllama.engine.fixed_pages import fixed_tables
 from jetllama.engine.jetstream_engine.importing import import_jetstream
 from jetllama.engine.jetstream_engine.lora_handles import LoraHandles
 from jetllama.engine.jetstream_engine.prefill import CachedPrefix, Prefiller, Prefix, copy_to_slot
@@ -32,7 +32,7 @@ from jetllama.models.decoder import Decoder
 from jetllama.scheduler.lora_slots import LoraSlots
 from jetllama.step import NO_TOKEN, Adapter, Row, SamplingOptions, Span, Step, fed_from
 from jetllama.tokenization.tokenizer import Tokenizer
-from jetllama.util.arrays import ceil_div, round_up
+from jetllama.util.arrays import round_up
 
 logger = logging.getLogger(__name__)
 api = import_jetstream("engine.engine_api")
@@ -136,6 +136,10 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
                 "JetStream names the adapters here; give it `lora_input_adapters_path`, in place "
                 f"of {flag('lora')} and {flag('lora_dir')}"
             )
+        if config.kv_offloading_size:
+            raise ConfigError(
+                f"JetStream has its own prefix cache here; drop {flag('kv_offloading_size')}"
+            )
         if config.max_loras:
             config = replace(config, max_loras=config.batch_size)
         devices = devices or find_devices()
@@ -159,7 +163,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
             ):
                 largest = bucket_for(sizes, layout.sequences)
                 work += [(runner, lowering, n) for n in sizes if n <= largest]
-            work += [(runner, programs.lower_insert, pages) for pages in self._prefiller.sizes]
+            work += [(runner, page_programs.lower_insert, pages) for pages in self._prefiller.sizes]
             if layout.lora_slots:
                 work += [(runner, programs.lower_load_adapter, ONLY_SIZE)]
             self.generate(None, self.init_decode_state())
@@ -315,7 +319,12 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
             lora_slot = self._acquire_lora_slot(prefix.adapter, decode_state)
             sample = index % len(prefix.options)
             copy_to_slot(
-                self.runner, decode_state.device, prefix.kv_cache, slot, prefix.tokens[sample]
+                self.runner,
+                decode_state.device,
+                prefix.kv_cache,
+                prefix.length,
+                slot,
+                prefix.tokens[sample],
             )
             decode_state.slots[slot] = _Slot(
                 prefix.length, tokens_sent, prefix.options[sample], lora_slot
@@ -346,7 +355,6 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
             raise NotImplementedError("`sampler` is not supported")
         self._use_params(params, self.runner)
         state = decode_state.device
-        width = self.layout.table_width
         spans: list[Span] = []
         rows: list[Row] = []
         counts = np.zeros(self.layout.sequences, np.int32)
@@ -358,9 +366,8 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
                 rows.append(
                     Row(hidden=len(spans), position=length, slot=index, options=slot.options)
                 )
-                used = ceil_div(length, self.layout.page_size)
-                pages = array("i", range(index * width, index * width + used))
-                spans.append(Span([fed_from(index)], length, pages, slot.lora_slot))
+                tables = fixed_tables(self.layout, length, index, self.layout.sequences)
+                spans.append(Span([fed_from(index)], length, tables, slot.lora_slot))
             slot.tokens_sent += 1
             counts[index] = slot.tokens_sent
         if spans:

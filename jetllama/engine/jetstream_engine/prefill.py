@@ -1,6 +1,5 @@
 """Runs a prompt in a small KV cache of its own, which `insert` later copies to a slot."""
 
-from array import array
 from dataclasses import replace
 from typing import Any, NamedTuple, TypedDict
 
@@ -9,7 +8,8 @@ import numpy as np
 from flax import struct
 
 from jetllama.checkpoint_convert.readers.peft import DIGEST_BYTES
-from jetllama.engine import programs
+from jetllama.engine import page_programs, programs
+from jetllama.engine.fixed_pages import fixed_tables
 from jetllama.engine.layout import Layout, buckets
 from jetllama.engine.operations import ONLY_SIZE, Lowering, State
 from jetllama.engine.runner import Runner
@@ -92,6 +92,7 @@ class Prefiller:
             engine_layout,
             sequences=1,
             pages=pages,
+            host_pages=0,
             length=length,
             step_tokens=tokens,
             sample_rows=1,
@@ -117,7 +118,7 @@ class Prefiller:
             work += [(runner, programs.lower_state, ONLY_SIZE)]
             if chunked:
                 work += [
-                    (runner, programs.lower_insert, n) for n in self.sizes if n <= layout.pages
+                    (runner, page_programs.lower_insert, n) for n in self.sizes if n <= layout.pages
                 ]
             if self.takes_adapters:
                 work += [(runner, programs.lower_load_adapter, ONLY_SIZE)]
@@ -137,12 +138,12 @@ class Prefiller:
             cached_prefix = None
         runner, state = self._start(len(prompt), adapter, cached_prefix)
         chunk = runner.layout.step_tokens
-        pages = array("i", range(runner.layout.pages))
+        tables = fixed_tables(runner.layout, len(prompt))
         lora_slot = NO_ADAPTER if adapter is None else 0
         tokens: list[int] = []
         for start in range(cached_prefix.length if cached_prefix else 0, len(prompt), chunk):
             tokens = prompt[start : start + chunk]
-            runner.run(state, Step([Span(tokens, start + len(tokens), pages, lora_slot)]))
+            runner.run(state, Step([Span(tokens, start + len(tokens), tables, lora_slot)]))
 
         def first_token(packed: bytes) -> int:
             row = Row(hidden=len(tokens) - 1, position=len(prompt), options=packed)
@@ -167,16 +168,23 @@ class Prefiller:
             self._bank = state.lora_bank
             self._loaded_adapter = adapter
         if cached_prefix:
-            copy_to_slot(runner, state, cached_prefix.cache["kv_cache"], slot=0, token=0)
+            copy_to_slot(
+                runner,
+                state,
+                cached_prefix.cache["kv_cache"],
+                cached_prefix.length,
+                slot=0,
+                token=0,
+            )
         return runner, state
 
 
-def copy_to_slot(runner: Runner, state: State, kv_cache: KVCache, slot: int, token: int) -> None:
+def copy_to_slot(
+    runner: Runner, state: State, kv_cache: KVCache, length: int, slot: int, token: int
+) -> None:
     """Copies a prefix's KV cache to a slot's pages, and makes `token` the slot's last token."""
     placed: Any = jax.device_put(kv_cache, state.kv_cache[0].values.sharding)
-    program = runner.program(programs.lower_insert, _page_count(kv_cache))
-    newest = np.array([token], np.int32)
-    state.kv_cache, last = program(
-        state.kv_cache, state.sampler.last, placed, newest, np.int32(slot)
-    )
+    program = runner.program(page_programs.lower_insert, _page_count(kv_cache))
+    where = np.array([slot, length, token], np.int32)
+    state.kv_cache, last = program(state.kv_cache, state.sampler.last, placed, where)
     state.sampler = state.sampler.replace(last=last)

@@ -13,7 +13,8 @@ def draft_config(config: EngineConfig, target: Layout, draft: Checkpoint) -> Eng
     """The draft's config. It takes the target's quantization flags, unless already quantized."""
     sequences = max(1, min(target.sequences, target.sample_rows // _MIN_ROWS_PER_SEQUENCE))
     length = min(target.length, draft.config.max_length)
-    share = target.pages * target.page_size * sequences // target.sequences
+    pages = max(group.pages for group in target.cache_groups)
+    share = pages * target.page_size * sequences // target.sequences
     return EngineConfig(
         config.draft_checkpoint_path,
         dtype=config.dtype,
@@ -22,7 +23,8 @@ def draft_config(config: EngineConfig, target: Layout, draft: Checkpoint) -> Eng
         quantize_kv_cache=config.quantize_kv_cache,
         batch_size=sequences,
         max_cache_length=length,
-        cache_tokens=max(length, share),
+        cache_tokens=max(length, share) if share < sequences * length else None,
+        kv_offloading_size=0,
         max_batch_tokens=config.max_batch_tokens,
         portable_kernels=config.portable_kernels,
         compile_cache_dir=config.compile_cache_dir,

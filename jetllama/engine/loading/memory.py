@@ -44,17 +44,24 @@ def pages_that_fit(layout: Layout, memory: int) -> int:
     free_bytes = (
         usable(memory, layout) - layout.weight_bytes - layout.working_bytes - layout.prefix_bytes
     )
-    return max(0, free_bytes // (layout.cache_bytes // layout.pages))
+    return max(0, free_bytes // layout.page_bytes)
+
+
+def _one_sequence(layout: Layout) -> int:
+    """The pages for one sequence, or the fewer that the user has allowed a windowed model."""
+    return min(layout.pages_for(1), layout.pages)
 
 
 def fits_full_batch(layout: Layout, memory: int) -> bool:
-    return pages_that_fit(layout, memory) >= layout.sequences * layout.table_width
+    return pages_that_fit(layout, memory) >= layout.pages_for(layout.sequences)
 
 
 def largest_batch(config: EngineConfig, plan: Planner, memory: int) -> int:
     """The most sequences that can all reach full length; 0 if not even one can."""
     single = plan(replace(config, batch_size=1))
-    sizes = range(1, pages_that_fit(single, memory) // single.table_width + 1)
+    pages = pages_that_fit(single, memory)
+    most = bisect_right(range(1, pages * single.model.layers + 1), pages, key=single.pages_for)
+    sizes = range(1, most + 1)
     return bisect_right(
         sizes, False, key=lambda n: not fits_full_batch(plan(replace(config, batch_size=n)), memory)
     )
@@ -109,21 +116,18 @@ def remedies(config: EngineConfig, plan: Planner, memory: int) -> list[str]:
 
 
 def _cut_to_fit(config: EngineConfig, plan: Planner, memory: int) -> Layout:
-    """The layout with the longest sequence that fits, and a KV cache for just one sequence."""
+    """The layout with the largest KV cache that fits, and the default length for that cache."""
 
-    def single_sequence(length: int) -> EngineConfig:
-        return replace(config, max_cache_length=length, cache_tokens=length)
+    def too_large(tokens: int) -> bool:
+        layout = plan(replace(config, cache_tokens=tokens))
+        return pages_that_fit(layout, memory) < layout.pages
 
-    def too_long(length: int) -> bool:
-        layout = plan(single_sequence(length))
-        return pages_that_fit(layout, memory) < layout.table_width
-
-    longest = plan(config)
-    shortest = max(min(_MIN_DEFAULT_LENGTH, longest.length), config.context_length or 0)
-    lengths = range(shortest, longest.length + 1, longest.page_size)
-    if fitting := bisect_right(lengths, False, key=too_long):
-        return plan(single_sequence(lengths[fitting - 1]))
-    shared = with_default_length(replace(config, cache_tokens=None), longest.model)
+    wanted = plan(config)
+    least = max(min(_MIN_DEFAULT_LENGTH, wanted.length), config.context_length or 0)
+    sizes = range(least, wanted.pages * wanted.page_size + 1, wanted.page_size)
+    if fitting := bisect_right(sizes, False, key=too_large):
+        return plan(replace(config, cache_tokens=sizes[fitting - 1]))
+    shared = with_default_length(replace(config, cache_tokens=None), wanted.model)
     return fit(shared, plan, memory, whole=False)  # This refuses, and says what would fit.
 
 
@@ -137,18 +141,22 @@ def fit(config: EngineConfig, plan: Planner, memory: int | None, whole: bool) ->
     if config.max_cache_length is None:
         if whole:
             return fit(with_default_length(config, layout.model), plan, memory, whole=True)
-        if memory is not None and pages_that_fit(layout, memory) < layout.table_width:
+        if memory is not None and pages_that_fit(layout, memory) < layout.pages:
             return _cut_to_fit(config, plan, memory)
     if whole and not layout.has_full_cache:
         raise ConfigError(
             f"JetStream's orchestrator needs the whole cache; drop {flag('cache_tokens')}"
         )
+    if whole:
+        layout = replace(layout, pages=layout.pages_for(layout.sequences))
     if memory is None:
         return layout
     pages = min(layout.pages, pages_that_fit(layout, memory))
-    if pages >= (layout.pages if whole else layout.table_width):
+    if pages >= (layout.pages if whole else _one_sequence(layout)):
         return replace(layout, pages=pages)
-    needed = layout if whole else replace(layout, pages=layout.table_width)
+    if layout.host_pages and config.kv_offloading_size is None:  # Pages in transit take memory.
+        return fit(replace(config, kv_offloading_size=0), plan, memory, whole)
+    needed = layout if whole else replace(layout, pages=_one_sequence(layout))
     parts = f"weights {gib(needed.weight_bytes)}, cache {gib(needed.cache_bytes)}"
     if needed.queued_prefixes:
         parts += (

@@ -18,7 +18,7 @@ from jetllama.engine.compile_cache import use_compile_cache
 from jetllama.engine.devices import find_devices, memory_per_device
 from jetllama.engine.dtypes import choose_dtype
 from jetllama.engine.layout import Layout
-from jetllama.engine.loading import memory
+from jetllama.engine.loading import memory, offloading
 from jetllama.engine.loading.draft import check_same_vocabulary, draft_config
 from jetllama.engine.loading.prefix_queues import Role
 from jetllama.engine.profiler import Profiler
@@ -144,13 +144,14 @@ class ModelLoader:
             if config.draft_checkpoint_path:
                 layout = replace(layout, draft_bytes=self.draft(layout)[1].total_bytes)
             if role is None:
-                return layout
+                return replace(layout, host_pages=offloading.host_pages(config, layout))
             return replace(layout, queued_prefixes=role.queued_prefixes(layout.sequences))
 
         return plan
 
     def layout(self, devices: list[Any] | None = None, role: Role | None = None) -> Layout:
         """A layout that fits in memory. Under JetStream's orchestrator, give the `role` of the devices."""
+        offloading.check_fits_this_host(self.config)
         plan = self.planner(devices or find_devices(), role)
         mesh = plan(self.config).mesh
         room = memory_per_device(list(mesh.devices.flat), self.config.data_parallel)
@@ -203,6 +204,9 @@ class ModelLoader:
             memory.gib(layout.cache_bytes),
             memory.gib(layout.working_bytes + layout.prefix_bytes),
         )
+        if layout.host_pages:
+            size = layout.host_pages * offloading.bytes_per_host_page(layout)
+            logger.info("Evicted prefixes may take %s of the host's memory", memory.gib(size))
         started_at = time.monotonic()
         self.checkpoint.quantizing_seconds = 0.0
         model = load_model(

@@ -135,7 +135,7 @@ class AttentionProbe:
         angles = rng.uniform(0, 2 * np.pi, (largest, self.head_dim // 2))
         rotation = np.concatenate([np.cos(angles), np.sin(angles)], axis=1, dtype=np.float32)
         steps = {size: self._spans(size) for size in self.sizes}
-        page_count = max(sum(len(span.pages) for span in spans) for spans in steps.values())
+        page_count = max(sum(len(span.tables[0]) for span in spans) for spans in steps.values())
         history = self._random_pages(rng, backend, page_count)
         attend = jax.jit(
             partial(backend.attend, window=self.window, softcap=self.softcap), donate_argnums=2
@@ -161,7 +161,7 @@ class AttentionProbe:
         page_ends = np.cumsum([ceil_div(length, self.page_size) for length in lengths])
         tables = np.split(np.random.default_rng(size).permutation(page_ends[-1]), page_ends[:-1])
         return [
-            Span([0] * min(new, length), length, array("i", table))
+            Span([0] * min(new, length), length, [array("i", table)])
             for new, length, table in zip(added, lengths, tables)
         ]
 

@@ -28,6 +28,8 @@ def start_orchestrator(
         )
     if config.lora_slots:
         raise ConfigError("--lora, --lora_dir and --max_loras need --orchestrator=jetllama")
+    if config.kv_offloading_size:
+        raise ConfigError("--kv_offloading_size needs --orchestrator=jetllama")
     config.refuse_replicas("with --orchestrator=jetstream")
     devices = find_devices()
     loader = ModelLoader.open(config)

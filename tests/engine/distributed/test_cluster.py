@@ -26,6 +26,22 @@ def assert_oracles_tokens(server, folder):
     assert answers == [ck.oracle_greedy(folder, prompt, 20) for prompt in prompts]
 
 
+def test_each_host_keeps_its_own_shards_of_an_evicted_prefix(endless):
+    prompts = [[0, *ck.random_ids(3000, seed)] for seed in range(4)]
+    flags = [
+        "--cache_tokens=8192",
+        "--kv_offloading_size=0.1",
+        "--max_batch_tokens=256",
+        "--batch_size=1",
+    ]
+    with two_hosts(endless, both=flags) as (leader, _):
+        leader.wait()
+        first, again = ([decode(leader.stub(), each, 8)[0] for each in prompts] for _ in range(2))
+        assert first == again
+        assert leader.metric("jetllama_pages_restored_total") > 500
+        assert leader.metric("jetllama_prefix_hit_tokens_total") == 4 * 2992
+
+
 def test_two_hosts_give_one_hosts_tokens_and_drain_together(endless, tmp_path):
     with two_hosts(endless, dump=tmp_path) as (leader, follower), ThreadPoolExecutor() as threads:
         leader.wait()

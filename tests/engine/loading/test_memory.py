@@ -5,7 +5,7 @@ import pytest
 
 from jetllama import ConfigError, EngineConfig
 from jetllama.cli import chat
-from jetllama.engine import programs
+from jetllama.engine import page_programs, programs
 from jetllama.engine.loading import memory
 from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.util.options import parse_flags
@@ -52,8 +52,10 @@ def test_no_program_copies_the_kv_cache_on_cpu(tiny, portable, changes):
     layout = ModelLoader.open(config).layout()
     for lowering, size in (
         (programs.lower_forward, 8),
-        (programs.lower_insert, 2),
-        (programs.lower_copy_page, 0),
+        (page_programs.lower_insert, 2),
+        (page_programs.lower_copy_page, 0),
+        (page_programs.lower_read_page, 0),
+        (page_programs.lower_write_page, 0),
     ):
         temporaries = lowering(layout, size).compile().memory_analysis().temp_size_in_bytes
         assert temporaries < layout.cache_bytes / layout.model.layers / 4, lowering

@@ -20,7 +20,6 @@ def interpreted_backend(name, dtype):
 
         return TpuBackend(dtype, pltpu.InterpretParams())
     from jetllama.kernels.gpu.backend import GpuBackend
-
     from tests.kernels.gpu.interpreter import interpreter_params
 
     return GpuBackend(dtype, interpreter_params())

@@ -129,7 +129,7 @@ def plan_of(batch, kv_heads, group, window=None):
 
 
 def batch_of(before, added, size, sequences):
-    spans = [Span([0] * new, old + new, array("i")) for old, new in zip(before, added)]
+    spans = [Span([0] * new, old + new, [array("i")]) for old, new in zip(before, added)]
     return Batch.pack(spans, size, sequences, 131072 // PAGE_SIZE)
 
 

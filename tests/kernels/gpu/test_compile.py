@@ -13,7 +13,7 @@ from jetllama import EngineConfig
 from jetllama.analysis.chips import h100_devices
 from jetllama.analysis.compiled import inspect
 from jetllama.analysis.plan import SlicePlan, compile_and_inspect
-from jetllama.engine import programs
+from jetllama.engine import page_programs, programs
 from jetllama.engine.layout import Layout
 from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.models.presets import find_preset
@@ -73,6 +73,13 @@ def test_decode_and_prefill_compile_clean(
     assert compile_and_inspect(layout, programs.lower_sample, 64).dequantized_weights == 0
     assert set(spilled_bytes()) == {0}
     assert "are spilled" not in capfd.readouterr().err  # XLA logs this of its own kernels.
+
+
+def test_a_page_goes_to_the_host_and_back_with_no_copy_of_the_cache():
+    layout = layout_of("gemma-3", "4b", 2, **INT8)
+    for lowering in (page_programs.lower_read_page, page_programs.lower_write_page):
+        found = compile_and_inspect(layout, lowering, 1)
+        assert (found.cache_copies, found.all_gathers) == (0, 0) and found.temp_bytes < 1 << 20
 
 
 def test_the_inspection_can_see_each_fault():

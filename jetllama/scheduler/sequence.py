@@ -1,0 +1,64 @@
+"""A sequence of tokens, and the digests by which its pages can be found again."""
+
+import json
+from array import array
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+_DIGEST_BYTES = 16
+
+
+def salt_digest(salt: str | None, adapter: bytes = b"", tenant: str = "") -> bytes:
+    """What a sequence's first page follows, given its adapter's digest.
+
+    No salt can pass for the digest of a page, for an adapter, or for another tenant.
+    """
+    if salt is None and not adapter and not tenant:
+        return b""
+    data = json.dumps([tenant, salt]).encode()
+    return blake2b(data, digest_size=_DIGEST_BYTES, key=adapter, person=b"salt").digest()
+
+
+def page_digest(before: bytes, tokens: list[int]) -> bytes:
+    """Names a page by its tokens, and by the digest of all that is before them.
+
+    The hash is cryptographic, because a collision would show one user's context to another.
+    """
+    return blake2b(before + array("i", tokens).tobytes(), digest_size=_DIGEST_BYTES).digest()
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class TokenSequence:
+    """A prompt and its answer so far, with the pages that hold their keys and values.
+
+    Always `computed <= len(tokens) + pending`, except while a draft is being verified.
+    """
+
+    tokens: list[int]
+    salt: bytes = b""  # It shares pages only with sequences that have the same.
+    pending: int = 0  # Tokens chosen on the device that the host has not yet read.
+    computed: int = 0  # Tokens whose keys and values are written, or will be by a launched step.
+    published: int = 0  # Pages that have been offered for reuse.
+    digests: list[bytes] = field(default_factory=list)  # Each covers a page and all before it.
+    # The next three have an entry for each cache group, or none while it has no pages.
+    tables: "tuple[array[int], ...]" = ()
+    dropped: list[int] = field(default_factory=list)  # Leading entries that it no longer holds.
+    reserved: list[int] = field(default_factory=list)  # Pages that are set aside for its prompt.
+    # Entries that still name a page of the host's memory, each as its group and its index.
+    restores: list[tuple[int, int]] = field(default_factory=list)
+    # Lengths, in pages, at which a later prompt is likely to branch off from this sequence.
+    branch_points: tuple[int, ...] = ()
+
+    @property
+    def can_run(self) -> bool:
+        """Whether it has pages, and they are all on the device."""
+        return bool(self.tables) and not self.restores
+
+    def digest(self, index: int, page_size: int) -> bytes:
+        """The digest of one of its full pages."""
+        digests = self.digests
+        while len(digests) <= index:
+            start = len(digests) * page_size
+            before = digests[-1] if digests else self.salt
+            digests.append(page_digest(before, self.tokens[start : start + page_size]))
+        return digests[index]
