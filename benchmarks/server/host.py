@@ -12,6 +12,7 @@ import random
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, aclosing, asynccontextmanager
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -27,7 +28,11 @@ from jetllama.util.tables import markdown_table
 HERE = Path(__file__).parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # For its tokenizer.
 SETTLING_SECONDS = 2
-Ask = Callable[[int], AsyncIterator[int]]  # Streams an answer: how many tokens each read brought.
+# Streams an answer of some length, with a grammar or not: how many tokens each read brought.
+Ask = Callable[[int, bool], AsyncIterator[int]]
+_NOTES = {"type": "array", "items": {"type": "string"}, "minItems": 100}  # It outlasts an answer.
+_SCHEMA = {"type": "object", "properties": {"notes": _NOTES}, "required": ["notes"]}
+RESPONSE_FORMAT = {"type": "json_schema", "json_schema": {"name": "notes", "schema": _SCHEMA}}
 
 
 class Server(NamedTuple):
@@ -52,9 +57,10 @@ async def over_sse(server: Server) -> AsyncIterator[Ask]:
     """On bare sockets, since an HTTP client would be slower than the server."""
     place = urlsplit(server.url)
 
-    async def ask(tokens: int) -> AsyncIterator[int]:
+    async def ask(tokens: int, has_grammar: bool) -> AsyncIterator[int]:
         messages = [{"role": "user", "content": fresh_text()}]
-        body = json.dumps({"messages": messages, "max_tokens": tokens, "stream": True})
+        grammar = {"response_format": RESPONSE_FORMAT} if has_grammar else {}
+        body = json.dumps({"messages": messages, "max_tokens": tokens, "stream": True, **grammar})
         head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
         reader, writer = await asyncio.open_connection(place.hostname, place.port)
         try:
@@ -72,7 +78,8 @@ async def over_sse(server: Server) -> AsyncIterator[Ask]:
 
 @asynccontextmanager
 async def over_grpc(server: Server) -> AsyncIterator[Ask]:
-    async def ask(tokens: int) -> AsyncIterator[int]:
+    async def ask(tokens: int, has_grammar: bool) -> AsyncIterator[int]:
+        assert not has_grammar, "JetStream's requests cannot have one"
         call = stub.decode(DecodeRequest(text_content={"text": fresh_text()}, max_tokens=tokens))
         try:
             async for reply in call:
@@ -85,7 +92,8 @@ async def over_grpc(server: Server) -> AsyncIterator[Ask]:
         yield ask
 
 
-PROTOCOLS = {"SSE": over_sse, "gRPC": over_grpc}
+# Each with the share of its streams that have a grammar.
+PROTOCOLS = {"SSE": (over_sse, 0), "SSE, with grammars": (over_sse, 0.25), "gRPC": (over_grpc, 0)}
 
 
 async def measure(
@@ -93,11 +101,11 @@ async def measure(
 ) -> Figures:
     tokens = reads = 0
 
-    async def client(ask: Ask) -> None:
+    async def client(ask: Ask, has_grammar: bool) -> None:
         nonlocal tokens, reads
         length = random.randint(1, flags.answer_tokens)  # So that answers do not all end together.
         while True:
-            async with aclosing(ask(length)) as counts:
+            async with aclosing(ask(length, has_grammar)) as counts:
                 async for count in counts:
                     tokens += count
                     reads += count > 0
@@ -108,8 +116,11 @@ async def measure(
         used = [each.user + each.system for each in times]
         return time.monotonic(), used[0], sum(used), tokens, reads
 
-    async with PROTOCOLS[protocol](server) as ask, asyncio.TaskGroup() as group:
-        clients = [group.create_task(client(ask)) for _ in range(streams)]
+    connect, with_grammar = PROTOCOLS[protocol]
+    async with connect(server) as ask, asyncio.TaskGroup() as group:
+        clients = [
+            group.create_task(client(ask, n < with_grammar * streams)) for n in range(streams)
+        ]
         await asyncio.sleep(SETTLING_SECONDS)
         before = totals()
         await asyncio.sleep(flags.seconds)
@@ -148,14 +159,13 @@ async def compare(servers: dict[str, Server], flags: argparse.Namespace) -> None
             "Tokens a read",
         )
     ]
+    runs: dict[str, dict[tuple[str, int], list[Figures]]] = {protocol: {} for protocol in PROTOCOLS}
+    for _, protocol, name in product(range(flags.rounds), PROTOCOLS, servers):
+        figures = await measure(servers[name], protocol, flags.streams, flags)
+        runs[protocol].setdefault((name, flags.streams), []).append(figures)
     for protocol in PROTOCOLS:
-        runs: dict[tuple[str, int], list[Figures]] = {}
-        for _ in range(flags.rounds):
-            for name, server in servers.items():
-                figures = await measure(server, protocol, flags.streams, flags)
-                runs.setdefault((name, flags.streams), []).append(figures)
-        runs["this", 1] = [await measure(servers["this"], protocol, 1, flags)]
-        for (name, streams), each in runs.items():
+        runs[protocol]["this", 1] = [await measure(servers["this"], protocol, 1, flags)]
+        for (name, streams), each in runs[protocol].items():
             rate, engine, total, per_read = map(median, zip(*each))
             share = rate / (streams * device_rate)
             cells = (

@@ -13,7 +13,9 @@ import numpy as np
 from jetllama.cli.main import main
 from jetllama.engine.runner import Runner
 from jetllama.kernels.portable.backend import PortableBackend
+from jetllama.step import HEADER_WORDS, SamplingOptions
 
+_MASKED = HEADER_WORDS + SamplingOptions._fields.index("masked")
 _TPU_PAGE_SIZE = 128
 _OUTPUT_WORDS = 66  # A token and 32 candidates, and their logprobs.
 
@@ -37,15 +39,25 @@ class StubDevice:
         self._random = np.random.default_rng(0)
 
     def launch(self, _state: object, calls: list) -> list[Output]:
-        """Steps run one after another, and each row gets a random token."""
-        self._busy_until = max(self._busy_until, time.monotonic()) + self._step_seconds
+        """Forward passes run one after another, and each row gets a random token."""
         outputs = []
-        for operation, rows, _ in calls:
-            if operation == "Sample":
+        for operation, rows, arrays in calls:
+            self._busy_until = max(self._busy_until, time.monotonic())
+            if operation == "Forward":
+                self._busy_until += self._step_seconds
+            elif operation == "Sample":
                 words = np.zeros((rows, _OUTPUT_WORDS), np.int32)
                 words[:, 0] = self._random.integers(1000, 20000, rows)
+                if len(arrays) > 1:
+                    self._obey_masks(words[:, 0], *arrays)
                 outputs.append(Output(words, self._busy_until))
         return outputs
+
+    def _obey_masks(self, tokens: np.ndarray, rows: np.ndarray, masks: np.ndarray) -> None:
+        allowed = masks[np.arange(len(tokens)), tokens // 32] >> (tokens % 32) & 1
+        for row in np.flatnonzero(rows[:, _MASKED] & (allowed == 0)):
+            word = self._random.choice(np.flatnonzero(masks[row]))
+            tokens[row] = 32 * word + int(masks[row, word]).bit_length() - 1
 
 
 if __name__ == "__main__":
