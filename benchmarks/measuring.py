@@ -1,5 +1,7 @@
-"""What the speed benchmarks share: the memory-bandwidth limit, and timing through `LLM`."""
+"""What the speed benchmarks share: the machine's limits, and timing through `LLM`."""
 
+import json
+import platform
 import random
 import re
 import subprocess
@@ -15,7 +17,9 @@ from functools import cache
 from pathlib import Path
 
 from jetllama import LLM, SamplingParams
+from jetllama.analysis.floors import attention_work, matmul_work
 from jetllama.engine.layout import nbytes
+from jetllama.kernels.cpu import library
 from jetllama.kernels.cpu.limits import thread_count
 from jetllama.models.experts import MixtureOfExperts
 
@@ -23,15 +27,30 @@ _BUILD = tempfile.TemporaryDirectory()
 
 
 @cache
-def _bandwidth_program() -> Path:
-    program, source = Path(_BUILD.name, "bandwidth"), Path(__file__).with_name("bandwidth.cc")
-    subprocess.run(["c++", "-O2", "-march=native", "-pthread", source, "-o", program], check=True)
+def _program(name: str, *flags: str) -> Path:
+    program, source = Path(_BUILD.name, name), Path(__file__).with_name(f"{name}.cc")
+    subprocess.run(["c++", "-O2", "-pthread", *flags, source, "-o", program], check=True)
     return program
 
 
 def bandwidth() -> float:
     """Bytes a second, on as many threads as the kernels use."""
-    return float(subprocess.check_output([_bandwidth_program(), str(thread_count())]))
+    program = _program("bandwidth", "-march=native")
+    return float(subprocess.check_output([program, str(thread_count())]))
+
+
+def peak(arithmetic: str) -> float:
+    """Multiply-adds a second by "float", "int8" or "int4" weights, in the kernels' instruction set."""
+    builds = json.loads((Path(library.__file__).parent / "native/flags.json").read_text())
+    program = _program("peak", "-std=c++17", *builds[platform.machine()][library.load()])
+    return json.loads(subprocess.check_output([program, str(thread_count())]))[arithmetic]
+
+
+def multiply_adds_per_token(llm: LLM, prompt_length: int) -> float:
+    """Those of a prompt's matmuls and attention."""
+    layout = llm.layout
+    attention = attention_work(layout, prompt_length, scores=prompt_length // 2)
+    return (matmul_work(layout, 1).flops + attention.flops) / 2
 
 
 def bytes_per_token(llm: LLM) -> int:

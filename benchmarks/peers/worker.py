@@ -15,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-LONGEST = 2304
+LONGEST = 4352
 TEMPERATURE, TOP_K, TOP_P = 0.8, 40, 0.95
 
 
@@ -38,7 +38,7 @@ def gguf_file(folder: Path, work: Path, kind: str) -> Path:
 
 
 class LlamaCpp:
-    def __init__(self, folder: Path, work: Path, threads: int, kind: str, flash: str = "") -> None:
+    def __init__(self, folder: Path, work: Path, threads: int, kind: str) -> None:
         import llama_cpp
 
         self.api = api = llama_cpp
@@ -56,7 +56,7 @@ class LlamaCpp:
             api.llama_sampler_chain_add(self.sampler, stage)
         self.model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
         self.vocab = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self.model))
-        self.threads, self.flash = threads, bool(flash)
+        self.threads = threads
         self.contexts, self.batch = {}, api.llama_batch_init(LONGEST, 0, 1)
 
     def context(self, streams: int, length: int):
@@ -65,7 +65,7 @@ class LlamaCpp:
             options = self.api.llama_context_default_params()
             options.n_ctx = streams * (length + 256) if length else LONGEST
             options.n_seq_max = streams
-            options.n_batch, options.flash_attn_type = LONGEST, self.flash
+            options.n_batch = LONGEST
             options.n_threads = options.n_threads_batch = self.threads
             self.contexts[streams, length] = self.api.llama_init_from_model(self.model, options)
             if length:
