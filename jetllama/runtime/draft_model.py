@@ -4,6 +4,7 @@ It has a cache of its own, and runs only when it is asked: it first catches up o
 has missed. So while a full batch leaves no room for drafts, it costs nothing.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -20,9 +21,8 @@ from jetllama.step import Row, Span, Step, StepOutput, fed_from
 from jetllama.util.arrays import ceil_div
 
 _DECAY = 0.95  # What is left of the evidence on acceptance, after each later draft.
-_COST_OF_A_ROW = (
-    0.04  # The share of a large model's step that it takes to launch and verify a guess.
-)
+# The share of a large model's step that it takes to launch and verify a guess.
+_COST_OF_A_ROW = 0.04
 
 
 @dataclass
@@ -42,14 +42,24 @@ class _Acceptance:
         self.judged = _DECAY * self.judged + min(right + 1, len(pairs))
         self.guess = []
 
+    @property
+    def _chance(self) -> float:
+        return self.right / self.judged
+
+    def _rate(self, length: int, cost: float) -> float:
+        """Tokens for each step's worth of time, if a guess takes `cost` of a step."""
+        return sum(self._chance**right for right in range(length + 1)) / (1 + cost * length)
+
     def best_length(self, most: int, cost: float) -> int:
-        """The draft length that gives the most tokens for the time, if a guess takes `cost` of a step."""
-        chance = self.right / self.judged
+        return max(range(1, most + 1), key=lambda length: self._rate(length, cost))
 
-        def rate(length: int) -> float:
-            return sum(chance**right for right in range(length + 1)) / (1 + cost * length)
+    def repays_another(self, logprob: float, most: int, cost: float) -> bool:
+        """Whether to add to a draft, to whose tokens so far the draft model gave `logprob` in all.
 
-        return max(range(1, most + 1), key=rate)
+        A guess is right more often than the draft model believes: about as the square root.
+        """
+        usual_rate = self._rate(self.best_length(most, cost), cost)
+        return math.exp(logprob / 2) * self._chance > cost * usual_rate
 
 
 class DraftModel:
@@ -87,7 +97,9 @@ class DraftModel:
             left = [free - needed for free, needed in zip(free_pages, self._pages_needed(sequence))]
             drafts = most > 0 and min(left) >= 0
             free_pages = left if drafts else free_pages
-            lengths.append(acceptance.best_length(most, self._cost) if drafts else 0)
+            if not layout.backend.shares_the_host:  # The length must be chosen ahead.
+                most = acceptance.best_length(max(most, 1), self._cost)
+            lengths.append(most if drafts else 0)
         try:
             guesses = self._guess(wanted, lengths)
         except Exception:
@@ -110,16 +122,29 @@ class DraftModel:
         ]
 
     def _guess(self, wanted: Sequence[DraftRequest], lengths: list[int]) -> list[list[int]]:
-        """Launches all the steps before it reads any, each fed on the device by the one before."""
+        """Each step is fed on the device by the one before, so none need be read until the last.
+
+        Where reading costs nothing, a draft ends early once the draft model is unsure of it.
+        """
         state = self._state = self._state or self.runner.new_state()
         drafting = {each.sequence: length for each, length in zip(wanted, lengths) if length}
         for sequence in self._shadows.keys() - drafting.keys():
             self._pages.release(self._shadows.pop(sequence))
         shadows = {each: self._catch_up(state, each, length) for each, length in drafting.items()}
         launched = []
+        logprobs = [0.0] * len(wanted)
+
+        def goes_on(slot: int, turn: int) -> bool:
+            if not 0 < turn < lengths[slot] or not self.runner.layout.backend.shares_the_host:
+                return turn < lengths[slot]
+            acceptance = self._acceptances[wanted[slot].sequence]
+            return acceptance.repays_another(logprobs[slot], lengths[slot], self._cost)
+
+        slots = list(range(len(wanted)))
         for turn in range(max(lengths)):
             step, tokens = Step(), 0
-            slots = [slot for slot, length in enumerate(lengths) if turn < length]
+            if not (slots := [slot for slot in slots if goes_on(slot, turn)]):
+                break
             for slot in slots:
                 sequence, _, options = wanted[slot]
                 shadow = shadows[sequence]
@@ -129,7 +154,11 @@ class DraftModel:
                 step.spans.append(Span(new, end, shadow.tables))
                 # With the answer's own options and so its noise, a sampled guess is often right too.
                 step.rows.append(Row(tokens - 1, position=end, slot=slot, options=options))
-            launched.append((slots, self.runner.run(state, step)))
+            outputs = self.runner.run(state, step)
+            launched.append((slots, outputs))
+            if self.runner.layout.backend.shares_the_host:
+                for slot, logprob in zip(slots, StepOutput.read(outputs).logprobs):
+                    logprobs[slot] += float(logprob)
         guesses: list[list[int]] = [[] for _ in wanted]
         for slots, outputs in launched:
             for slot, token in zip(slots, StepOutput.read(outputs).tokens):

@@ -79,7 +79,7 @@ class Job:
         constrained = self.constraint is not None
         options = params.options(index)
         self.options = options._replace(masked=constrained).pack()
-        self.draft_options = options._replace(logprobs=False).pack() if speculation else b""
+        self.draft_options = options._replace(logprobs=True).pack() if speculation else b""
         self.waits_for_host = False  # Whether its next tokens depend on reading the last step.
 
         self.speculation = speculation

@@ -1,5 +1,7 @@
 """Speculation with a draft model, on the real engine."""
 
+import math
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -87,6 +89,12 @@ def test_drafts_grow_when_they_are_right_and_shrink_when_they_are_wrong():
             record.judge(answer)
         lengths.append(record.best_length(8, cost=0.1))
     assert lengths[0] == 8 and lengths[1] == 1 and 1 < _Acceptance().best_length(8, cost=0.1) < 8
+
+
+def test_a_draft_goes_on_only_while_the_draft_model_is_sure_of_it():
+    record = _Acceptance()
+    assert record.repays_another(math.log(0.9), most=5, cost=0.1)
+    assert not record.repays_another(math.log(0.02), most=5, cost=0.1)
 
 
 def test_a_draft_with_another_tokenizer_is_refused(tiny, tmp_path):
