@@ -35,7 +35,7 @@ _COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 def _our_code() -> bytes:
     """A digest of the package's files, which are the running code only while they are unchanged."""
     digest = blake2b()
-    for path in installed.source_files():
+    for path in installed.SOURCE_FILES:
         with suppress(FileNotFoundError):
             digest.update(path.read_bytes())
     loaded_versions = f"{jax.__version__} {jaxlib.version.__version__} {flax.__version__}"

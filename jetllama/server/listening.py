@@ -31,11 +31,16 @@ async def _drain(service: Service, seconds: float, stops: Stops) -> None:
         await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
 
-def _http_server(
-    service: Service, settings: Settings, tls: network.Tls | None, connections: int
-) -> HttpServer:
+def _connections(settings: Settings, ports: network.Ports) -> int:
+    return limits.connections_per_port(settings.server.max_connections, 2 if ports.http else 1)
+
+
+def http_server(service: Service, settings: Settings, ports: network.Ports) -> HttpServer | None:
+    """It is not yet listening, so it can be built while the engine warms up."""
+    if not ports.http:
+        return None
     config = settings.server
-    service.connections = connections
+    service.connections = _connections(settings, ports)
     if config.orchestrator == "jetstream":
         app = build_probes(service, config.access)
     else:
@@ -47,7 +52,11 @@ def _http_server(
             access=config.access,
         )
     return HttpServer(
-        app, tls, service.metrics, connections=connections, client_timeout=config.client_timeout
+        app,
+        ports.tls,
+        service.metrics,
+        connections=service.connections,
+        client_timeout=config.client_timeout,
     )
 
 
@@ -67,19 +76,18 @@ async def listen(
     service: Service,
     settings: Settings,
     ports: network.Ports,
+    http: HttpServer | None,
     stops: Stops,
     launched_at: float,
     stalled: Callable[[], bool] = lambda: False,
 ) -> int:
     """Serves until a signal comes or the engine dies, and returns the exit status."""
     config = settings.server
-    connections = limits.connections_per_port(config.max_connections, 2 if ports.http else 1)
+    connections = service.connections if http else _connections(settings, ports)
     api = _grpc_api(service, settings, connections)
     addresses = f"JetStream gRPC on {ports.hand_to_grpc(api.server)}"
-    http = None
     async with asyncio.TaskGroup() as tasks:
-        if ports.http:
-            http = _http_server(service, settings, ports.tls, connections)
+        if http and ports.http:
             offered = "metrics" if config.orchestrator == "jetstream" else "OpenAI API"
             addresses += f", {offered} on {ports.listen_for_http()}"
             tasks.create_task(http.serve(ports.http))

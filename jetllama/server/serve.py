@@ -82,7 +82,7 @@ def _serve_with_frontend(settings: Settings, clustered: bool) -> int:
 def _serve_jetstream(settings: Settings) -> int:
     """JetStream's orchestrator lives on an event loop, so gRPC is served in its process."""
     from jetllama.server.grpc.orchestrator_startup import start_orchestrator
-    from jetllama.server.listening import listen
+    from jetllama.server.listening import http_server, listen
     from jetllama.server.metrics import Metrics
     from jetllama.server.service import Service
 
@@ -101,7 +101,8 @@ def _serve_jetstream(settings: Settings) -> int:
         gc.freeze()
         stops = _StopSignals(config.drain_seconds)
         stack.enter_context(logs.in_background())
-        return asyncio.run(listen(service, settings, ports, stops, psutil.Process().create_time()))
+        http, launched_at = http_server(service, settings, ports), psutil.Process().create_time()
+        return asyncio.run(listen(service, settings, ports, http, stops, launched_at))
 
 
 def serve(settings: Settings) -> int:

@@ -2,16 +2,13 @@
 
 from pathlib import Path
 
-_PACKAGE = Path(__file__).parents[1]
-
-
-def source_files() -> list[Path]:
-    return sorted(_PACKAGE.rglob("*.py"))
+# Listed once, since a file that is added later can matter only if one of these changes too.
+SOURCE_FILES = sorted(Path(__file__).parents[1].rglob("*.py"))
 
 
 def _file_versions() -> list[tuple[Path, int, int]] | None:
     try:
-        return [(path, (stat := path.stat()).st_ino, stat.st_ctime_ns) for path in source_files()]
+        return [(path, (stat := path.stat()).st_ino, stat.st_ctime_ns) for path in SOURCE_FILES]
     except OSError:  # The package is being replaced at this moment.
         return None
 

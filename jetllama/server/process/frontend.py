@@ -10,7 +10,7 @@ import sys
 import psutil
 
 from jetllama.errors import ConfigError, spelling_flags
-from jetllama.server.listening import listen
+from jetllama.server.listening import http_server, listen
 from jetllama.server.metrics import Metrics
 from jetllama.server.network import Ports
 from jetllama.server.process import messages
@@ -33,8 +33,8 @@ async def _run(sockets: list[socket.socket]) -> int:
         return 0
     logs.configure(*loaded.logs)
     settings = loaded.settings
-    grpc_port, *http = sockets
-    ports = Ports(loaded.tls, grpc_port, http[0] if http else None)
+    grpc_port, *others = sockets
+    ports = Ports(loaded.tls, grpc_port, others[0] if others else None)
     engine = psutil.Process(os.getppid())
     client = RemoteClient(loaded, writer)
     metrics = Metrics(client, settings.model_name, engine.pid)
@@ -42,6 +42,7 @@ async def _run(sockets: list[socket.socket]) -> int:
     service = Service(client, metrics, settings.tenants, adapters)
     if ports.http:
         service.trials.worker()
+    http = http_server(service, settings, ports)
     if not await client.wait_until_warm(reader):
         return 0
     gc.freeze()  # Or each full collection would walk every module, and stall every stream.
@@ -52,6 +53,7 @@ async def _run(sockets: list[socket.socket]) -> int:
                 service,
                 settings,
                 ports,
+                http,
                 lambda: client.stop_signals,
                 engine.create_time(),
                 client.stalled,
