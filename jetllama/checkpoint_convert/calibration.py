@@ -103,6 +103,9 @@ class _ObservingBackend:
     def matmul(self, x: jax.Array, weight: _ObservedMatrix, precise: bool = False) -> jax.Array:
         return weight.multiply(x)
 
+    def swiglu_matmul(self, gate_and_up: jax.Array, weight: _ObservedMatrix) -> jax.Array:
+        return weight.multiply(self._real.swiglu(gate_and_up))
+
     def grouped_matmul(
         self, x: jax.Array, weights: list[_ObservedMatrix], experts: jax.Array
     ) -> jax.Array:

@@ -115,7 +115,9 @@ class _CheckpointProvider:
 
     def matrix(self, *tensors: Tensor) -> PackedMatrix:
         def matrix(same_format: tuple[Tensor, ...]) -> PackedMatrix:
-            return self._load(same_format, lambda shards: self.backend.pack(self._stack(shards)))
+            return self._load(
+                same_format, lambda shards: self.backend.pack_stacked(self._cast(shards))
+            )
 
         return _pack_segments(tensors, self.formats, matrix, self._order)
 
@@ -127,7 +129,7 @@ class _CheckpointProvider:
     def table(self, tensor: Tensor) -> PackedMatrix:
         tied = _is_tied(self.partition.config, tensor)
         return self._load(
-            (tensor,), lambda shards: self.backend.pack_embedding(self._stack(shards), tied)
+            (tensor,), lambda shards: self.backend.pack_embedding(self._cast(shards)[0], tied)
         )
 
     def experts(self, each: Sequence[Sequence[Tensor]]) -> PackedMatrix:
@@ -136,14 +138,14 @@ class _CheckpointProvider:
         def shard_for(device: int) -> PackedMatrix:
             held = readers[self.partition.experts_on(device)]
             shards = [reader.shard_for(device) for reader in chain.from_iterable(held)]
-            return self.backend.pack_experts(self._stack(shards), len(held))
+            return self.backend.pack_experts(stack_rows(self._cast(shards)), len(held))
 
         return self._put_shards(shard_for)
 
-    def _stack(self, shards: list[Matrix]) -> Matrix:
-        if not isinstance(shards[0], QuantizedArray):
-            shards = [np.asarray(shard, self.backend.dtype) for shard in shards]
-        return stack_rows(shards)
+    def _cast(self, shards: list[Matrix]) -> list[Matrix]:
+        if isinstance(shards[0], QuantizedArray):
+            return shards
+        return [np.asarray(shard, self.backend.dtype) for shard in shards]
 
     def _readers(self, tensors: Sequence[Tensor]) -> list[_ShardReader]:
         readers = []

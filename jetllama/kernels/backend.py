@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, ClassVar, Self, TypeAlias
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jetllama.kernels.batch import Batch, Pages
-from jetllama.quantization.array import Matrix
+from jetllama.quantization.array import Matrix, stack_rows
 from jetllama.util.arrays import Leaf
 
 NO_EXPERT = -1
@@ -46,6 +47,8 @@ class Backend(ABC):
     # Whether token buckets lie between the powers of two as well. Each is one more program to
     # compile, and repays that where a padding row costs as much as a real one.
     fine_buckets: ClassVar[bool] = False
+    # Whether the device is the host, so that waiting for one step before the next idles nothing.
+    shares_the_host: ClassVar[bool] = False
     # The kernels that must pass a test on the device, and those of them that have failed it.
     kernels: ClassVar[tuple[Kernel, ...]] = ()
     replaced: tuple[Kernel, ...] = field(default=(), kw_only=True)
@@ -76,6 +79,10 @@ class Backend(ABC):
     @abstractmethod
     def pack(self, weight: Matrix) -> PackedMatrix:
         """Turns a host matrix [out, in] into what `matmul` takes."""
+
+    def pack_stacked(self, parts: Sequence[Matrix]) -> PackedMatrix:
+        """Packs host matrices of one format as a single one, stacked by rows."""
+        return self.pack(stack_rows(parts))
 
     def pack_embedding(self, weight: Matrix, tied: bool) -> PackedMatrix:
         """Packs an embedding table for `lookup`, and for `matmul` too if `tied` to the head."""
@@ -120,6 +127,10 @@ class Backend(ABC):
     @abstractmethod
     def swiglu(self, gate_and_up: jax.Array) -> jax.Array:
         """silu(gate) * up, which are the two halves of each row."""
+
+    def swiglu_matmul(self, gate_and_up: jax.Array, weight: PackedMatrix) -> jax.Array:
+        """The `matmul` of a `swiglu`, which a backend may do in one pass."""
+        return self.matmul(self.swiglu(gate_and_up), weight)
 
     @abstractmethod
     def attend(

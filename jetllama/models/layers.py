@@ -69,6 +69,15 @@ class Linear(struct.PyTreeNode):
             y = ops.matmul(x, self.weight, precise)
         if self.adapters is not None:
             y = ops.add_low_rank(y, x, *self.adapters)
+        return self._complete(y)
+
+    def of_swiglu(self, ops: Backend, gate_and_up: jax.Array) -> jax.Array:
+        """The layer applied to a SwiGLU, whose result is stored only if it is needed twice."""
+        if isinstance(self.weight, SegmentedMatrix) or self.adapters is not None:
+            return self(ops, ops.swiglu(gate_and_up))
+        return self._complete(ops.swiglu_matmul(gate_and_up, self.weight))
+
+    def _complete(self, y: jax.Array) -> jax.Array:
         if self.has_split_inputs:
             y = sum_over_devices(y)
         return y if self.bias is None else (y + self.bias).astype(y.dtype)
@@ -163,7 +172,7 @@ class FeedForward(struct.PyTreeNode):
     def __call__(self, ops: Backend, x: jax.Array, live: jax.Array) -> jax.Array:
         gate_and_up = self.gate_and_up(ops, x)
         if self.activation is None:
-            return self.down(ops, ops.swiglu(gate_and_up))
+            return self.down.of_swiglu(ops, gate_and_up)
         gate, up = jnp.split(gate_and_up.astype(jnp.float32), 2, axis=-1)
         return self.down(ops, _materialize(ACTIVATIONS[self.activation](gate) * up, x))
 

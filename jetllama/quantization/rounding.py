@@ -28,14 +28,16 @@ class QuantizedRows(NamedTuple):
     offsets: HostArray | None = None
 
 
-def _max_value(element: np.dtype) -> float:
-    return float((jnp.iinfo if element.kind == "i" else jnp.finfo)(element).max)
+def _max_value(scheme: Scheme) -> float:
+    if scheme.is_integer:
+        return float(2 ** ((scheme.used_bits or scheme.bits) - 1) - 1)
+    return float(jnp.finfo(np.dtype(scheme.element)).max)
 
 
 def _per_channel(rows: HostArray, scheme: Scheme) -> QuantizedRows:
     element = np.dtype(scheme.element)
     peaks = np.maximum(np.maximum(rows.max(1), -rows.min(1)), _TINY)
-    scales = peaks[:, None] / _max_value(element)
+    scales = peaks[:, None] / _max_value(scheme)
     scaled = rows / scales
     rounded = np.rint(scaled, out=scaled) if element.kind == "i" else scaled
     return QuantizedRows(rounded.astype(element), scales)
@@ -46,7 +48,7 @@ def _blocks(rows: HostArray) -> HostArray:
 
 
 def _symmetric_blocks(rows: HostArray, scheme: Scheme) -> QuantizedRows:
-    blocks, largest = _blocks(rows), _max_value(np.dtype(scheme.element))
+    blocks, largest = _blocks(rows), _max_value(scheme)
     least = max(_TINY, float(ml_dtypes.finfo(scheme.scale_type).smallest_subnormal))
     scales = np.maximum(np.abs(blocks).max(-1) / largest, least).astype(scheme.scale_type)
     values = (blocks / scales[..., None].astype(np.float32)).clip(-largest, largest)

@@ -17,6 +17,9 @@ class Scheme:
     block: int | None = None  # How many weights share a scale. With None, a whole row does.
     has_offsets: bool = False
     scale_type: str = "float32"  # The dtype of the scales and the offsets.
+    used_bits: int | None = (
+        None  # If the elements need fewer than `bits`, a backend may drop the rest.
+    )
 
     @property
     def is_integer(self) -> bool:
@@ -33,6 +36,7 @@ FP8_E5M2 = Scheme("fp8_e5m2", "float8_e5m2", bits=8)
 
 # These hold other tools' quantized weights without loss. Users do not choose them.
 INT8_BLOCKS_F16 = replace(INT8_BLOCKWISE, name="int8_blocks_f16", scale_type="float16")
+INT5_BLOCKS_F16 = replace(INT8_BLOCKS_F16, name="int5_blocks_f16", used_bits=5)
 INT4_BLOCKS_F16 = replace(INT4_BLOCKWISE, name="int4_blocks_f16", scale_type="float16")
 FP8_BLOCKS = replace(FP8_E4M3, name="fp8_blocks_f32", block=BLOCK)
 
@@ -42,7 +46,8 @@ SCHEMES = {
     for scheme in (INT8_PER_CHANNEL, INT8_BLOCKWISE, INT4_BLOCKWISE, FP8_E4M3, FP8_E5M2)
 }
 STORED_SCHEMES = SCHEMES | {
-    scheme.name: scheme for scheme in (INT8_BLOCKS_F16, INT4_BLOCKS_F16, FP8_BLOCKS)
+    scheme.name: scheme
+    for scheme in (INT8_BLOCKS_F16, INT5_BLOCKS_F16, INT4_BLOCKS_F16, FP8_BLOCKS)
 }
 
 

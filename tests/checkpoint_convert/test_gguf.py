@@ -75,7 +75,7 @@ def test_each_type_reads_as_its_makers_dequantize_it(wide, tmp_path, caplog, kin
     dequantized = gguf_files.write(wide, tmp_path / "m.gguf", kind_of=lambda _: kind)
     with caplog.at_level(logging.INFO, "jetllama"):
         checkpoint = open_loader(tmp_path).checkpoint
-    assert (f"of {kind.name}" in caplog.text) == (bits == 8 and kind != Kind.Q8_0)
+    assert (f"of {kind.name}" in caplog.text) == (bits == 8 and kind not in (Kind.Q8_0, Kind.Q5_0))
     for name in ("embedding", "1.query", "1.key", "0.down"):
         expected = dequantized[checkpoint.config.tensors[name].label]
         for index in (checkpoint.whole(name), (slice(64, 128), slice(96, 224))):

@@ -81,7 +81,7 @@ def test_every_finite_fp8_value_decodes_exactly(dtype):
 
 @pytest.mark.parametrize("scheme", [None, *STORED_SCHEMES])
 @pytest.mark.parametrize(
-    "channels, columns", [(70, 4096), (1270, 600)], ids=["rows in bands", "wide tiles"]
+    "channels, columns", [(70, 4100), (1270, 600)], ids=["bands and slabs", "wide tiles"]
 )
 def test_a_row_is_the_same_in_any_batch(scheme, channels, columns):
     rng, backend = np.random.default_rng(0), CpuBackend(BF16)
@@ -91,6 +91,29 @@ def test_a_row_is_the_same_in_any_batch(scheme, channels, columns):
     together = backend.matmul(x, packed)
     for row in (0, 7, 50, 100):
         np.testing.assert_array_equal(backend.matmul(x[row : row + 1], packed)[0], together[row])
+
+
+@pytest.mark.parametrize("scheme", [None, "int8_per_channel", "int4_blockwise"])
+@pytest.mark.parametrize("rows", [1, 37])
+def test_swiglu_is_the_same_inside_a_matmul(scheme, rows):
+    rng, backend = np.random.default_rng(0), CpuBackend(BF16)
+    x = np.pad(rng.standard_normal((rows, 2 * 70), np.float32), [(0, 3), (0, 0)])
+    weight = rng.standard_normal((45, 70)).astype(BF16)
+    packed = backend.pack(quantize(weight, STORED_SCHEMES[scheme]) if scheme else weight)
+    apart = backend.matmul(backend.swiglu(x), packed)
+    np.testing.assert_array_equal(backend.swiglu_matmul(x, packed), apart)
+
+
+def test_every_five_bit_level_decodes_exactly_in_every_column():
+    values = ((np.arange(32)[:, None] + np.arange(32)) % 32 - 16).astype(np.int8)
+    scales = np.ones((32, 1), np.float16)
+    backend = CpuBackend(BF16)
+    packed = backend.pack(
+        QuantizedArray(values, scales, None, STORED_SCHEMES["int5_blocks_f16"], 32)
+    )
+    np.testing.assert_array_equal(backend.lookup(packed, np.arange(32)), values)
+    product = backend.matmul(127 * np.eye(32, dtype=np.float32), packed)
+    np.testing.assert_allclose(product.T, 127.0 * values, rtol=1e-6)
 
 
 def test_logits_lose_almost_nothing_to_an_outlier_channel():
@@ -106,7 +129,9 @@ def test_logits_lose_almost_nothing_to_an_outlier_channel():
     )
 
 
-@pytest.mark.parametrize("scheme", ["int8_per_channel", "int8_blockwise", "int4_blockwise"])
+@pytest.mark.parametrize(
+    "scheme", ["int8_per_channel", "int8_blockwise", "int5_blocks_f16", "int4_blockwise"]
+)
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_products_do_not_overflow_a_sum(scheme, sign):
     backend, x = CpuBackend(BF16), np.full((7, 2080), sign, np.float32)

@@ -40,11 +40,10 @@ def matmul_case(dtype, x, weight):
     return sizes, [x, packed.words], expected, cases.tolerance(dtype)
 
 
-def wide_tile_case(scheme, channels):
-    """One row, with enough panels that each of the harness's threads reads several at once."""
+def large_matmul_case(scheme, rows, columns, channels):
     random, dtype = np.random.default_rng(0), np.dtype("bfloat16")
-    x = random.standard_normal((1, 70)).astype(dtype).astype(np.float32)
-    weight = random.standard_normal((channels, 70)).astype(dtype)
+    x = random.standard_normal((rows, columns)).astype(dtype).astype(np.float32)
+    weight = random.standard_normal((channels, columns)).astype(dtype)
     return matmul_case(dtype, x, quantize(weight, STORED_SCHEMES[scheme]) if scheme else weight)
 
 
@@ -88,8 +87,10 @@ def sampling_case():
 def harness_cases():
     """(sizes, arrays, expected, tolerance) for each case."""
     found = [sampling_case(), *map(grouped_matmul_case, ["int8_per_channel", "int4_blockwise"])]
-    for scheme in (None, "int8_per_channel", "int8_blockwise", "int4_blockwise"):
-        found += [wide_tile_case(scheme, channels) for channels in (1201, 1270)]
+    for scheme in (None, "int8_per_channel", "int8_blockwise", "int5_blocks_f16", "int4_blockwise"):
+        # One row, with enough panels that each of the harness's threads reads several at once.
+        found += [large_matmul_case(scheme, 1, 70, channels) for channels in (1201, 1270)]
+        found.append(large_matmul_case(scheme, 74, 4100, 19))  # Slabs, and widened panels.
 
     @settings(max_examples=80)
     @given(cases.matmuls())

@@ -1,5 +1,6 @@
 """The native CPU backend. Weights and pages are stored as `dtype`; activations are float32."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -26,6 +27,7 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
 
 class CpuBackend(Backend):
     name: ClassVar[str] = "cpu"
+    shares_the_host: ClassVar[bool] = True
 
     @property
     def activation_dtype(self) -> Any:
@@ -48,15 +50,27 @@ class CpuBackend(Backend):
     def pack(self, weight: Matrix) -> packing.PackedWeight:
         return packing.pack(weight)
 
+    def pack_stacked(self, parts: Sequence[Matrix]) -> packing.PackedWeight:
+        return packing.pack(*parts)
+
     def matmul(
         self, x: jax.Array, weight: packing.PackedWeight, precise: bool = False
     ) -> jax.Array:
-        assert x.shape[1] == weight.shape[1], (x.shape, weight.shape)
+        return self._matmul(x, weight, precise=precise, gated=False)
+
+    def swiglu_matmul(self, gate_and_up: jax.Array, weight: packing.PackedWeight) -> jax.Array:
+        return self._matmul(gate_and_up, weight, precise=False, gated=True)
+
+    def _matmul(
+        self, x: jax.Array, weight: packing.PackedWeight, *, precise: bool, gated: bool
+    ) -> jax.Array:
+        assert x.shape[1] == weight.shape[1] * (2 if gated else 1), (x.shape, weight.shape)
         return jax.ffi.ffi_call("jetllama_matmul", _floats(len(x), weight.shape[0]))(
             x,
             weight.words,
             format=packing.FORMATS.index(weight.format),
             terms=self._activation_terms(precise),
+            gated=gated,
         )
 
     def pack_experts(self, stacked: Matrix, count: int) -> packing.PackedWeight:

@@ -1,21 +1,33 @@
-"""Lays a weight out as native/matmul.h reads it."""
+"""Lays a weight out as native/panels.h and native/formats.h read it."""
 
-import mmap
-import threading
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jetllama.kernels.cpu import arena, limits
 from jetllama.quantization import schemes
-from jetllama.quantization.array import Matrix, QuantizedArray
+from jetllama.quantization.array import Matrix, QuantizedArray, stack_rows
 from jetllama.quantization.schemes import BLOCK, Scheme
 from jetllama.util.arrays import Leaf, ceil_div, pad_to, round_up
 
 PANEL = 32
 _FLOAT16_RUN = 16  # `Float16::kRun` in native/formats.h.
+_INT8_BIAS = np.uint32(0x80808080)  # Adds 128 to each of a word's bytes, or takes it away again.
+_EACH_BYTE = 0x01010101
+# A block of int5 has eight words of levels in five lines. A word's place is one or more pieces:
+# (word, its lowest bit, how many bits, line, their lowest bit there), the same in each byte.
+_FIVE_BIT_PIECES = (
+    *((word, 0, 5, word, 0) for word in range(5)),
+    *((word, 0, 3, word - 5, 5) for word in (5, 6, 7)),
+    (5, 3, 2, 3, 5),
+    (6, 3, 2, 4, 5),
+    (7, 3, 1, 3, 7),
+    (7, 4, 1, 4, 7),
+)
 # The weight formats, in the order of `Format` in native/formats.h.
 FORMATS: tuple[str | Scheme, ...] = (
     "float32",
@@ -28,6 +40,7 @@ FORMATS: tuple[str | Scheme, ...] = (
     schemes.FP8_E5M2,
     schemes.INT4_BLOCKS_F16,
     schemes.FP8_BLOCKS,
+    schemes.INT5_BLOCKS_F16,
 )
 
 
@@ -35,34 +48,6 @@ class PackedWeight(struct.PyTreeNode):
     words: Leaf  # uint32 [panels, lines, PANEL]
     format: str | Scheme = struct.field(pytree_node=False)
     shape: tuple[int, int] = struct.field(pytree_node=False)
-
-
-class _Arena:
-    """Packs weights end to end on huge pages, which JAX then uses without a copy.
-
-    Decoding reads every weight once a token, and on small pages much of that time goes to address
-    translation. A chunk is unmapped when its last array is freed.
-    """
-
-    _CHUNK = 256 << 20
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._free = np.empty(0, np.uint8)
-
-    def join(self, parts: list[Leaf]) -> Leaf:
-        size = sum(part.nbytes for part in parts)  # A multiple of 128, so alignment holds.
-        with self._lock:
-            if size > len(self._free):
-                chunk = mmap.mmap(-1, max(size, self._CHUNK), flags=mmap.MAP_PRIVATE)
-                with suppress(AttributeError, OSError):  # Only Linux has MADV_HUGEPAGE.
-                    chunk.madvise(mmap.MADV_HUGEPAGE)
-                self._free = np.frombuffer(chunk, np.uint8)
-            taken, self._free = self._free[:size], self._free[size:]
-        return np.concatenate(parts, 1, out=taken.view(np.uint32).reshape(len(parts[0]), -1, PANEL))
-
-
-_ARENA = _Arena()
 
 
 def _interleave_nibbles(words: Leaf) -> Leaf:
@@ -73,6 +58,28 @@ def _interleave_nibbles(words: Leaf) -> Leaf:
     return words
 
 
+def _move_bits(words: Leaf, source: int, count: int, target: int) -> Leaf:
+    """In each byte, moves `count` bits from bit `source` to bit `target`, and clears the rest."""
+    return (words >> source & (2**count - 1) * _EACH_BYTE) << target
+
+
+def _five_bit_lines(words: Leaf) -> Leaf:
+    """Packs blocks of int8 [..., 8 words], from -16 to 15, as levels in [..., 5 lines]."""
+    levels = words ^ 16 * _EACH_BYTE  # In the low five bits, this adds 16.
+    lines: list[Leaf] = [0] * 5
+    for word, word_bit, count, line, line_bit in _FIVE_BIT_PIECES:
+        lines[line] |= _move_bits(levels[..., word], word_bit, count, line_bit)
+    return words.__array_namespace__().stack(lines, axis=-1)
+
+
+def _five_bit_values(lines: Leaf) -> Leaf:
+    """The float32 values [..., BLOCK] that `_five_bit_lines` packed."""
+    levels: list[Leaf] = [0] * 8
+    for word, word_bit, count, line, line_bit in _FIVE_BIT_PIECES:
+        levels[word] |= _move_bits(lines[..., line], line_bit, count, word_bit)
+    return jnp.stack(levels, axis=-1).view(jnp.uint8).astype(jnp.float32) - 16
+
+
 def _lines(weight: Matrix) -> Leaf:
     """The weight as uint32 words [rows, blocks, lines]. A block's scale, if any, comes last."""
     rows, columns = weight.shape
@@ -80,6 +87,10 @@ def _lines(weight: Matrix) -> Leaf:
     values = weight.values if isinstance(weight, QuantizedArray) else weight
     values = values if blockwise else pad_to(values, rows, round_up(columns, BLOCK))
     words = values.ravel().view(np.uint32).reshape(rows, ceil_div(columns, BLOCK), -1)
+    if isinstance(weight, QuantizedArray) and weight.scheme == schemes.INT5_BLOCKS_F16:
+        words = _five_bit_lines(words)
+    elif isinstance(weight, QuantizedArray) and weight.scheme.element == "int8":
+        words = words ^ _INT8_BIAS
     if not blockwise:
         return words
     if weight.offsets is None:
@@ -99,23 +110,51 @@ def _in_float16_runs(panels: Leaf) -> Leaf:
     return halves.swapaxes(1, 2).ravel().view(np.uint32).reshape(panels.shape)
 
 
-def pack(weight: Matrix) -> PackedWeight:
-    rows = weight.shape[0]
+def _format(weight: Matrix) -> str | Scheme:
     kind = weight.scheme if isinstance(weight, QuantizedArray) else weight.dtype.name
-    if kind == schemes.INT8_BLOCKS_F16:  # With float32 scales, the two formats are the same.
-        kind = schemes.INT8_BLOCKWISE
+    # With float32 scales, these two formats are the same.
+    return schemes.INT8_BLOCKWISE if kind == schemes.INT8_BLOCKS_F16 else kind
+
+
+def _panels(weight: Matrix) -> tuple[Leaf, Leaf]:
+    """Views [panels, lines, PANEL] of the weight's blocks, and of the scales that end a panel."""
+    rows = weight.shape[0]
     per_channel = isinstance(weight, QuantizedArray) and not weight.blockwise
     scales = weight.scales if per_channel else np.ones((rows, 1), np.float32)
-    panels = [
+    blocks, ends = (
         pad_to(part, round_up(rows, PANEL)).reshape(-1, PANEL, part.shape[1]).swapaxes(1, 2)
         for part in (_lines(weight).reshape(rows, -1), scales.view(np.uint32))
-    ]
-    if kind == "float16":
-        panels[0] = _in_float16_runs(panels[0])
-    traced = not isinstance(panels[0], np.ndarray)  # A trace needs only the result's shape.
-    return PackedWeight(
-        jnp.concatenate(panels, 1) if traced else _ARENA.join(panels), kind, weight.shape
     )
+    return _in_float16_runs(blocks) if _format(weight) == "float16" else blocks, ends
+
+
+def _copy_to_arena(parts: list[tuple[Leaf, Leaf]]) -> Leaf:
+    """Joins the parts' panels. Transposing them takes most of a load's time, so it uses all cores."""
+    counts = [len(blocks) for blocks, _ in parts]
+    words = arena.allocate((sum(counts), parts[0][0].shape[1] + 1, PANEL))
+    cores = limits.thread_count()
+    with ThreadPoolExecutor(cores) as threads:
+        copies = [
+            threads.submit(np.concatenate, sources, 1, out=target)
+            for part, whole in zip(parts, np.split(words, np.cumsum(counts)))
+            for target, *sources in zip(*(np.array_split(each, cores) for each in (whole, *part)))
+        ]
+    for copy in copies:
+        copy.result()
+    return words
+
+
+def pack(*parts: Matrix) -> PackedWeight:
+    """Packs the parts, stacked by rows."""
+    if any(part.shape[0] % PANEL for part in parts[:-1]):
+        parts = (stack_rows(parts),)
+    panels = [_panels(part) for part in parts]
+    if isinstance(panels[0][0], np.ndarray):
+        words = _copy_to_arena(panels)
+    else:  # A trace, which needs only the result's shape.
+        words = jnp.concatenate([jnp.concatenate(each, 1) for each in panels])
+    shape = sum(part.shape[0] for part in parts), parts[0].shape[1]
+    return PackedWeight(words, _format(parts[0]), shape)
 
 
 def pack_experts(stacked: Matrix, count: int) -> PackedWeight:
@@ -129,11 +168,19 @@ def pack_experts(stacked: Matrix, count: int) -> PackedWeight:
     return pack(jax.tree.map(pad_to_panels, stacked)).replace(shape=(rows, columns))
 
 
+def _elements(words: Leaf, dtype: Any) -> Leaf:
+    """The values in the words, as float32."""
+    unbiased = words ^ _INT8_BIAS if np.dtype(dtype) == np.int8 else words
+    return unbiased.view(dtype).astype(jnp.float32)
+
+
 def _unpack_blocks(lines: Leaf, scheme: Scheme) -> Leaf:
     """The float32 values [rows, blocks, BLOCK] of words [rows, blocks, lines]."""
     words, last = lines[..., :-1], lines[..., -1:]
+    if scheme == schemes.INT5_BLOCKS_F16:
+        return _five_bit_values(words) * last.view(jnp.float32)
     if not scheme.has_offsets:
-        return words.view(scheme.element).astype(jnp.float32) * last.view(jnp.float32)
+        return _elements(words, scheme.element) * last.view(jnp.float32)
     shifts = np.array([0, 8, 16, 24, 4, 12, 20, 28], np.uint32)  # See `_interleave_nibbles`.
     levels = (words[..., None] >> shifts & 15).reshape(*lines.shape[:2], BLOCK)
     scales, offsets = jnp.split(last.view(scheme.scale_type).astype(jnp.float32), 2, axis=-1)
@@ -158,5 +205,5 @@ def unpack_rows(weight: PackedWeight, ids: Leaf) -> Leaf:
     if isinstance(kind, Scheme) and kind.block:
         lines = words[:, :-1].reshape(len(ids), ceil_div(columns, BLOCK), -1)
         return _unpack_blocks(lines, kind).reshape(len(ids), -1)[:, :columns]
-    values = words.view(kind.element if isinstance(kind, Scheme) else kind)[:, :columns]
-    return values.astype(jnp.float32) * words[:, -1:].view(jnp.float32)
+    values = _elements(words, kind.element if isinstance(kind, Scheme) else kind)
+    return values[:, :columns] * words[:, -1:].view(jnp.float32)

@@ -13,7 +13,13 @@ from jetllama.checkpoint_convert.readers.gguf.header import GgufTensor
 from jetllama.errors import ConfigError
 from jetllama.quantization.array import Matrix, pack_nibbles
 from jetllama.quantization.rounding import QuantizedRows, build_in_chunks, round_rows
-from jetllama.quantization.schemes import BLOCK, INT4_BLOCKS_F16, INT8_BLOCKS_F16, Scheme
+from jetllama.quantization.schemes import (
+    BLOCK,
+    INT4_BLOCKS_F16,
+    INT5_BLOCKS_F16,
+    INT8_BLOCKS_F16,
+    Scheme,
+)
 from jetllama.util.arrays import HostArray
 
 _FLOATS = {Kind.F32: np.float32, Kind.F16: np.float16, Kind.BF16: ml_dtypes.bfloat16}
@@ -71,7 +77,7 @@ def _q4_k(blocks: HostArray) -> QuantizedRows:
 
 _REPACKERS: dict[Kind, tuple[Scheme, Callable[[HostArray], QuantizedRows]]] = {
     Kind.Q8_0: (INT8_BLOCKS_F16, _q8_0),
-    Kind.Q5_0: (INT8_BLOCKS_F16, _q5_0),
+    Kind.Q5_0: (INT5_BLOCKS_F16, _q5_0),
     Kind.Q4_0: (INT4_BLOCKS_F16, _q4_0),
     Kind.Q4_1: (INT4_BLOCKS_F16, _q4_1),
     Kind.Q4_K: (INT4_BLOCKS_F16, _q4_k),

@@ -31,9 +31,14 @@ struct FloatPages {
                                 const T* const (&right)[kVectors], int64_t right_stride, int64_t count,
                                 const T* const (&prefetch)[kVectors]) {
     for (int64_t i = 0; i < count; ++i) {
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Floats column = load_floats(right[v] + i * right_stride);
-        UNROLL for (int r = 0; r < R; ++r) sums[r][v] = fmadd(column, left[r * left_stride + i], sums[r][v]);
+      Floats columns[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load_floats(right[v] + i * right_stride);
+      UNROLL for (int r = 0; r < R; ++r) {
+        const float value = left[r * left_stride + i];
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] = fmadd(columns[v], value, sums[r][v]);
+          keep_in_register(sums[r][v]);
+        }
       }
       __builtin_prefetch(prefetch[i % kVectors] + i * right_stride);
     }

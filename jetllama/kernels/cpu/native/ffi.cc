@@ -29,11 +29,11 @@ ffi::Error guarded(const Kernel& kernel) {
   return ffi::Error::Success();
 }
 
-ffi::Error MatmulImpl(F32 x, U32 words, ffi::Result<F32> out, int64_t format,
-                      int64_t terms) {
+ffi::Error MatmulImpl(F32 x, U32 words, ffi::Result<F32> out, int64_t format, int64_t terms,
+                      bool gated) {
   return guarded([&] {
     matmul({x.typed_data(), words.typed_data(), out->typed_data(), x.dimensions()[0],
-            x.dimensions()[1], out->dimensions()[1], Format(format), terms});
+            x.dimensions()[1] / (gated ? 2 : 1), out->dimensions()[1], Format(format), terms, gated});
   });
 }
 
@@ -147,7 +147,7 @@ extern "C" void jetllama_set_threads(int threads) { ThreadPool::requested_thread
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_matmul, MatmulImpl,
                               ffi::Ffi::Bind().Arg<F32>().Arg<U32>().Ret<F32>()
-                                  .Attr<int64_t>("format").Attr<int64_t>("terms"));
+                                  .Attr<int64_t>("format").Attr<int64_t>("terms").Attr<bool>("gated"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_grouped_matmul, GroupedMatmulImpl,
                               ffi::Ffi::Bind().Arg<F32>().Arg<U32>().Arg<S32>().Ret<F32>()
                                   .Attr<int64_t>("format").Attr<int64_t>("terms"));

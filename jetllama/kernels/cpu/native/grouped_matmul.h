@@ -41,11 +41,12 @@ inline void grouped_matmul(const Matmul& m, const int32_t* experts, int64_t coun
       x += Part::blocks_of_x(part);
     }
     parallel_for(parts.size(), [&](int64_t part) {
-      for (int64_t row = 0; row < parts[part].rows; ++row) products[part].fill_row(row);
+      for (int64_t group = 0; group < products[part].groups(); ++group) products[part].fill(group);
     });
     parallel_for(first_items.back(), [&](int64_t item) {
       const auto after = std::upper_bound(first_items.begin(), first_items.end(), item);
-      products[after - first_items.begin() - 1].multiply(item - after[-1]);
+      const Part& product = products[after - first_items.begin() - 1];
+      for (int64_t slab = 0; slab < product.slabs(); ++slab) product.multiply(slab, item - after[-1]);
     });
   });
 }

@@ -31,15 +31,16 @@ inline void row_sums(const float* x, float* out, int64_t rows, int64_t width) {
   });
 }
 
-// A row of x is `width` gates and then `width` values.
+// x is `width` gates and then `width` values.
+inline void swiglu_row(const float* x, float* out, int64_t width) {
+  for (int64_t i = 0; i < width; i += kLanes) {
+    Floats gate = load_first(x + i, width - i), up = load_first(x + width + i, width - i);
+    store_first(out + i, gate * up / (1.0f + exponential(-gate)), width - i);
+  }
+}
+
 inline void swiglu(const float* x, float* out, int64_t rows, int64_t width) {
-  parallel_rows(rows, [&](int64_t row) {
-    const float* in = x + row * 2 * width;
-    for (int64_t i = 0; i < width; i += kLanes) {
-      Floats gate = load_first(in + i, width - i), up = load_first(in + width + i, width - i);
-      store_first(out + row * width + i, gate * up / (1.0f + exponential(-gate)), width - i);
-    }
-  });
+  parallel_rows(rows, [&](int64_t row) { swiglu_row(x + row * 2 * width, out + row * width, width); });
 }
 
 }  // namespace jetllama

@@ -17,13 +17,14 @@
 
 namespace jetllama {
 
-// A register tile is kRows rows by kMatmulVectors or kAttentionVectors vectors of kLanes lanes.
+// A register tile is kRows rows by kMatmulVectors or kAttentionVectors vectors of kLanes lanes. A
+// matmul in floats keeps one sum for each where integers need two, so its tile has kFloatRows.
 #if defined(__AVX512BW__)
-constexpr int kLanes = 16, kRows = 6, kMatmulVectors = 2, kAttentionVectors = 4;
+constexpr int kLanes = 16, kRows = 6, kFloatRows = 12, kMatmulVectors = 2, kAttentionVectors = 4;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kRows = 6, kMatmulVectors = 2, kAttentionVectors = 2;
+constexpr int kLanes = 8, kRows = 6, kFloatRows = 6, kMatmulVectors = 2, kAttentionVectors = 2;
 #else
-constexpr int kLanes = 4, kRows = 4, kMatmulVectors = 4, kAttentionVectors = 4;
+constexpr int kLanes = 4, kRows = 4, kFloatRows = 4, kMatmulVectors = 4, kAttentionVectors = 4;
 #endif
 
 // A *wide tile* has one row, and reads kWidePanels panels of weights at once. AMD's processors read
@@ -40,6 +41,7 @@ typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t UnsignedShorts __attribute__((vector_size(4 * kLanes)));
 
 enum class BFloat16Bits : uint16_t {};
 enum class Float16Bits : uint16_t {};
@@ -58,21 +60,35 @@ INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Ints splat(int32_t x) { return x - Ints{}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
-// dot_bytes adds to each lane the products of its four signed bytes of w and x, plus kDotBias
-// times the sum of x's bytes. It exists only where kHasInt8Dot.
-// dot_nibbles is the same for w in 0..15, with no bias. After at most eight calls, finish_nibbles
-// gives the sum.
-// dot_pairs does the same for two signed 16-bit numbers in each lane.
-#if defined(__AVX512VNNI__)
-constexpr bool kHasInt8Dot = true;
-constexpr int kDotBias = 128;
-INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) {
-  // GCC 12 wraps the intrinsic in two register moves.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
-  return sum;
+// Makes the compiler finish a value here, where it might reorder a tile's sums and spill them.
+template <class Vector>
+INLINE void keep_in_register(Vector& x) {
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(x));
+#else
+  asm volatile("" : "+w"(x));
+#endif
 }
-INLINE Ints finish_nibbles(Ints sum) { return sum; }
-INLINE Ints dot_bytes(Ints sum, Words w, Ints x) { return dot_nibbles(sum, w ^ 0x80808080u, x); }
+
+// Makes the compiler load values again, where it would keep them and run out of registers.
+INLINE void forget_loads() { asm volatile("" ::: "memory"); }
+
+// dot_bytes adds to each lane the products of its four levels w, from 0 to Largest, with four signed
+// bytes of x. A run of calls begins with start_bytes and ends with finish_bytes, each of which
+// takes the sum before the run. It is at most byte_run calls long.
+// level_bias is by how much dot_bytes takes each level to be more than the weight that it stands for.
+// dot_pairs adds to each lane the products of two signed 16-bit numbers.
+#if defined(__AVX512VNNI__)
+constexpr int byte_run(int) { return INT32_MAX; }
+constexpr int level_bias(int, int zero) { return zero; }
+INLINE Ints start_bytes(Ints sum) { return sum; }
+INLINE Ints finish_bytes(Ints, Ints run) { return run; }
+template <int Largest>
+INLINE Ints dot_bytes(Ints run, Words w, Ints x) {
+  // GCC 12 wraps the intrinsic in two register moves.
+  asm("vpdpbusd %2, %1, %0" : "+v"(run) : "v"(w), "v"(x));
+  return run;
+}
 INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
@@ -86,28 +102,33 @@ INLINE Ints multiply_shorts(Ints a, Ints b) { return (Ints)_mm512_madd_epi16((__
 INLINE Shorts multiply_bytes(Words a, Ints b) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
 INLINE Ints multiply_shorts(Ints a, Ints b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 #endif
-constexpr bool kHasInt8Dot = false;  // dot_bytes would cost as much as two dot_pairs.
-constexpr int kDotBias = 0;
-// Each half of a lane sums its own products in 16 bits.
-INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) {
-  sum = (Ints)((Shorts)sum + multiply_bytes(w, x));
-  asm("" : "+v"(sum));  // Stops the compiler reordering a block's sums and spilling each product.
-  return sum;
+// Each half of a lane sums its own products in 16 bits, which is too few for 8-bit levels.
+constexpr int byte_run(int largest) { return INT16_MAX / (2 * largest * INT8_MAX); }
+constexpr int level_bias(int, int zero) { return zero; }
+INLINE Ints start_bytes(Ints) { return Ints{}; }
+INLINE Ints finish_bytes(Ints sum, Ints run) { return sum + multiply_shorts(run, splat(0x00010001)); }
+template <int Largest>
+INLINE Ints dot_bytes(Ints run, Words w, Ints x) {
+  run = (Ints)((Shorts)run + multiply_bytes(w, x));
+  keep_in_register(run);
+  return run;
 }
-INLINE Ints finish_nibbles(Ints sum) { return multiply_shorts(sum, splat(0x00010001)); }
 INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
-  sum += multiply_shorts(a, b);
-  asm("" : "+v"(sum));  // As in dot_nibbles.
+  sum = (Ints)((Words)sum + (Words)multiply_shorts(a, b));
+  keep_in_register(sum);
   return sum;
 }
 #else
-constexpr bool kHasInt8Dot = true;
-constexpr int kDotBias = 0;
-INLINE Ints dot_bytes(Ints sum, Words w, Ints x) {
-  return (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x);
+// NEON multiplies signed bytes, so 8-bit levels first lose the 128 that was added to them.
+constexpr int byte_run(int) { return INT32_MAX; }
+constexpr int level_bias(int largest, int zero) { return largest > INT8_MAX ? 0 : zero; }
+INLINE Ints start_bytes(Ints sum) { return sum; }
+INLINE Ints finish_bytes(Ints, Ints run) { return run; }
+template <int Largest>
+INLINE Ints dot_bytes(Ints run, Words w, Ints x) {
+  if constexpr (Largest > INT8_MAX) w ^= 0x80808080u;
+  return (Ints)vdotq_s32((int32x4_t)run, (int8x16_t)w, (int8x16_t)x);
 }
-INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) { return dot_bytes(sum, w, x); }
-INLINE Ints finish_nibbles(Ints sum) { return sum; }
 INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
   const int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
   const int32x4_t low = vmull_s16(vget_low_s16(left), vget_low_s16(right));
