@@ -16,12 +16,14 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import jax
+
 from jetllama import LLM, SamplingParams
 from jetllama.analysis.floors import attention_work, matmul_work
 from jetllama.engine.layout import nbytes
 from jetllama.kernels.cpu import library
 from jetllama.kernels.cpu.limits import thread_count
-from jetllama.models.experts import MixtureOfExperts
+from jetllama.models.experts import GroupedLinear
 
 _BUILD = tempfile.TemporaryDirectory()
 
@@ -58,10 +60,8 @@ def bytes_per_token(llm: LLM) -> int:
     weights = llm.layout.abstract_weights
     unread = 0.0
     if experts := llm.layout.model.experts:
-        mixtures = [
-            layer.mlp for layer in weights.layers if isinstance(layer.mlp, MixtureOfExperts)
-        ]
-        held = nbytes([(each.gate_and_up, each.down) for each in mixtures])
+        nodes = jax.tree.leaves(weights.layers, lambda node: isinstance(node, GroupedLinear))
+        held = nbytes([node for node in nodes if isinstance(node, GroupedLinear)])
         unread = held * (1 - experts.chosen / experts.count)
     return round(nbytes((weights.layers, weights.head)) - unread)
 

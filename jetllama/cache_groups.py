@@ -48,6 +48,32 @@ class WindowCache:
         return min(self.window, length)
 
 
+@dataclass(frozen=True)
+class ChunkCache:
+    chunk: int
+
+    def first_visible(self, position: int) -> int:
+        return position // self.chunk * self.chunk
+
+    def most_visible(self, length: int) -> int:
+        return min(self.chunk, length)
+
+
+@dataclass(frozen=True)
+class StateCache:
+    """A recurrent layer's. Its "page" is the state after the last token so far on that page.
+
+    So a token needs only the page of the one before it. The state after a full page is a *snapshot*,
+    from which any sequence with that prefix can go on.
+    """
+
+    def first_visible(self, position: int) -> int:
+        return max(position - 1, 0)
+
+    def most_visible(self, length: int) -> int:
+        return min(2, length)
+
+
 def pages_held(spec: CacheSpec, length: int, page_size: int) -> int:
     """The most pages that a sequence holds at once, while it decodes up to `length` tokens."""
     straddled = ceil_div(spec.most_visible(length) - 1, page_size) + 1
@@ -60,6 +86,10 @@ class CacheGroup(NamedTuple):
     pages: int  # Each holds its tokens for all the group's layers.
     host_pages: int = 0  # Room in the host's memory, for pages that the device has evicted.
 
+    @property
+    def has_states(self) -> bool:
+        return isinstance(self.spec, StateCache)
+
 
 def layers_by_spec(specs: Sequence[CacheSpec]) -> dict[CacheSpec, tuple[int, ...]]:
     """The groups' layers, given each layer's spec. This is the groups' order everywhere."""
@@ -71,16 +101,26 @@ def layers_by_spec(specs: Sequence[CacheSpec]) -> dict[CacheSpec, tuple[int, ...
 
 @dataclass(frozen=True)
 class CacheSizer:
-    """Divides a budget among the groups. A budget of n is the memory of n pages in every layer."""
+    """Divides a budget among the groups. A budget of n is the memory of n pages in every layer.
+
+    States are no part of it, since their number follows the batch, and not the sequences' length.
+    """
 
     specs: tuple[CacheSpec, ...]  # Each layer's.
     page_size: int
     length: int  # The longest sequence.
     step_tokens: int
+    page_bytes: tuple[int, ...] = ()  # Each layer's, if they differ.
 
     @cached_property
     def _layers(self) -> dict[CacheSpec, tuple[int, ...]]:
-        return layers_by_spec(self.specs)
+        groups = layers_by_spec(self.specs)
+        return {spec: layers for spec, layers in groups.items() if spec != StateCache()}
+
+    @cached_property
+    def _group_bytes(self) -> list[int]:
+        each = self.page_bytes or (1,) * len(self.specs)
+        return [sum(each[layer] for layer in layers) for layers in self._layers.values()]
 
     @property
     def _least(self) -> list[int]:
@@ -94,8 +134,8 @@ class CacheSizer:
         return [min(max(each + step, int(each * _ROOM_FOR_PREFIXES)), whole) for each in held]
 
     def _budget(self, pages: Sequence[int]) -> int:
-        total = sum(count * len(layers) for count, layers in zip(pages, self._layers.values()))
-        return ceil_div(total, len(self.specs))
+        total = sum(count * size for count, size in zip(pages, self._group_bytes))
+        return ceil_div(total, sum(self._group_bytes))
 
     @property
     def least_budget(self) -> int:
@@ -111,17 +151,20 @@ class CacheSizer:
         def filled(level: int) -> list[int]:
             return [max(now, int(min(most, level))) for now, most in zip(pages, wanted)]
 
-        levels = range(1, budget * len(self.specs) + 1)
+        levels = range(1, budget * sum(self._group_bytes) // min(self._group_bytes) + 1)
         return filled(bisect_right(levels, budget, key=lambda level: self._budget(filled(level))))
 
-    def groups(self, budget: int, sequences: int, host_budget: int = 0) -> tuple[CacheGroup, ...]:
+    def groups(
+        self, budget: int, sequences: int, host_budget: int = 0, states: int = 0
+    ) -> tuple[CacheGroup, ...]:
         """One sequence is provided for first, and then the batch. The rest is for prefixes."""
         pages = self._least
         for wanted in (self._needs(1), self._needs(sequences), [math.inf] * len(pages)):
             pages = self._fill(pages, wanted, budget)
+        counts = {StateCache(): states, **dict(zip(self._layers, pages))}
         return tuple(
-            CacheGroup(spec, layers, count, host_pages=count * host_budget // budget)
-            for (spec, layers), count in zip(self._layers.items(), pages)
+            CacheGroup(spec, layers, counts[spec], host_pages=counts[spec] * host_budget // budget)
+            for spec, layers in layers_by_spec(self.specs).items()
         )
 
     def longest_sequence(self, budget: int, sequences: int) -> int:

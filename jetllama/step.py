@@ -41,6 +41,7 @@ class Span(NamedTuple):
     length: int
     tables: PageTables
     lora_slot: int = NO_ADAPTER  # One that `LoadAdapter` has filled.
+    is_long: bool = False  # Whether it takes LongRoPE's frequencies for long sequences.
 
 
 class SamplingOptions(NamedTuple):

@@ -114,7 +114,17 @@ def oracle(folder):
     import torch
     import transformers
 
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return model_class(config).from_pretrained(folder, dtype=torch.float32)
+
+
+def model_class(config):
+    """A multimodal config gets its whole model, so that files are laid out as they are published."""
+    import transformers
+
+    if hasattr(config, "text_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def oracle_logits(folder, ids):
@@ -201,9 +211,10 @@ def our_logits(folder, ids, adapter=None, **flags):
         loaded = PeftAdapter(open_folder(adapter)).read("it", runner.layout.model, "float32", None)
         runner.run(state, Step(preparations=[LoadAdapter(lora_slot, loaded)]))
     tables = fixed_tables(runner.layout, len(ids))
+    is_long = len(ids) > (runner.layout.model.rope.long_after or len(ids))
     for start in range(0, len(ids), chunk):
         tokens = ids[start : start + chunk]
-        runner.run(state, Step([Span(tokens, start + len(tokens), tables, lora_slot)]))
+        runner.run(state, Step([Span(tokens, start + len(tokens), tables, lora_slot, is_long)]))
         logits.append(runner.logits(state, len(tokens)))
     return np.concatenate(logits)
 

@@ -64,7 +64,7 @@ SUITES = {
         "int8",
         ("prefill", "decode_1", "decode_16", "sampled_16"),
     ),
-    "Q4_K_M": Suite({}, ["llama.cpp Q4_K_M", "ik_llama.cpp Q4_K_M f16"], "int8", gguf="Q4_K_M"),
+    "Q4_K_M": Suite({}, ["llama.cpp Q4_K_M", "ik_llama.cpp Q4_K_M f16"], "int4", gguf="Q4_K_M"),
     "int4": Suite(
         {"quantize_type": INT4_BLOCKWISE.name, "quantize_kv_cache": True},
         ["llama.cpp Q4_0", "ik_llama.cpp Q4_0 f16"],

@@ -57,9 +57,10 @@ def logprobs_of(
     state = runner.new_state()
     tables = fixed_tables(runner.layout, runner.layout.length)
     for window in track(windows, label):
+        is_long = len(window) > (runner.layout.model.rope.long_after or len(window))
         for start in range(0, len(window) - 1, _CHUNK):
             tokens = window[:-1][start : start + _CHUNK]
-            runner.run(state, Step([Span(tokens, start + len(tokens), tables)]))
+            runner.run(state, Step([Span(tokens, start + len(tokens), tables, is_long=is_long)]))
             logits = runner.logits(state, len(tokens))
             logits = logits - logits.max(1, keepdims=True)
             yield logits - np.log(np.exp(logits).sum(1, keepdims=True))

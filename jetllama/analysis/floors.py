@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from jetllama.analysis.chips import Chip
 from jetllama.engine.layout import Layout, nbytes
+from jetllama.models.attention import GatedDeltaNet, HeadShape
 from jetllama.quantization.vectors import SCALE_BYTES
 
 HOP_SECONDS = 0.5e-6
@@ -37,29 +38,33 @@ class Work(NamedTuple):
         return max(self.bytes_read / chip.bandwidth, self.flops / chip.flops)
 
 
-def cached_token_bytes(layout: Layout) -> int:
+def cached_token_bytes(layout: Layout, shape: HeadShape | None = None) -> int:
     """Bytes of one token's keys and values in one layer, without any padding."""
-    head_dim = layout.model.head_dim
+    kv_heads, head_dim = shape or (layout.model.kv_heads, layout.model.head_dim)
     plain = head_dim * layout.backend.dtype.itemsize
     vector = head_dim + SCALE_BYTES if layout.int8_cache else plain
-    return int(2 * vector * layout.partition.kv_heads // layout.partition.devices)
+    return int(2 * vector * max(kv_heads // layout.partition.devices, 1))
 
 
 def attention_work(layout: Layout, cached_tokens: int, scores: int) -> Work:
     """The work of attention in all layers. `scores` counts one head's query-key pairs.
 
-    A layer with a window is charged for at most a window of each sequence in the batch.
+    A layer with a window or a chunk is charged for at most that much of each sequence in the batch,
+    and a recurrent one for reading and writing each sequence's state.
     """
-    model = layout.model
-    heads = model.heads // layout.partition.devices
-    layers = sum(
-        min(1, layout.sequences * window / cached_tokens) if window else 1
-        for window in map(model.window, range(model.layers))
-    )
-    return Work(
-        bytes_read=layers * cached_tokens * cached_token_bytes(layout),
-        flops=layers * scores * heads * 4 * model.head_dim,
-    )
+    model, devices = layout.model, layout.partition.devices
+    bytes_read = flops = 0.0
+    for layer in model.skeleton.layers:
+        mixer = layer.attention
+        if isinstance(mixer, GatedDeltaNet):
+            states = mixer.rule.shape.states(min(layout.sequences, cached_tokens), mixer.key_heads)
+            bytes_read += 2 * nbytes(states) / devices
+            continue
+        shape, seen = model.head_shape(mixer), mixer.window or mixer.chunk
+        share = min(1, layout.sequences * seen / cached_tokens) if seen else 1
+        bytes_read += share * cached_tokens * cached_token_bytes(layout, shape)
+        flops += share * scores * (model.heads // devices) * 4 * shape.head_dim
+    return Work(bytes_read, flops)
 
 
 def matmul_work(layout: Layout, tokens: int) -> Work:

@@ -27,6 +27,8 @@ class AnswerFormat(NamedTuple):
     reasoning: ReasoningState = ReasoningState.OVER  # The state in which the prompt ends.
     call_trigger: str | None = None  # A pattern for where tool calls begin, if there may be any.
     tool_format: str | None = None  # A key of `TOOL_FORMATS`.
+    reasoning_format: str = "think"  # A key of `REASONING_FORMATS`.
+    follows_schema: bool = False  # Whether the text is held to the caller's schema or regex.
 
 
 @dataclass(frozen=True, eq=False)

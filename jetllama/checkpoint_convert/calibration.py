@@ -20,8 +20,8 @@ from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.select import select_backend
 from jetllama.models.config import ModelConfig, Placeholder
-from jetllama.models.decoder import Layer
-from jetllama.models.layers import scaled
+from jetllama.models.decoder import PerLayerInputs
+from jetllama.models.layers import Embedding, scaled
 from jetllama.models.mesh import run_unsharded
 from jetllama.models.tensors import Tensor
 from jetllama.quantization.array import Matrix
@@ -127,12 +127,17 @@ class Calibration:
         self._formats = formats
         self._windows = np.array(windows)
         self._backend = select_backend("cpu", np.dtype("float32"), False)
+        self._own_inputs: list[jax.Array] = []  # For each window, if the layers have any.
+        self._shared_pages: dict[
+            int, list[Pages]
+        ] = {}  # For each window, by the layer that wrote them.
 
     def weights(self) -> Iterator[tuple[str, Matrix]]:
         """Every tensor of the model, by name, as it is to be stored."""
         skeleton = self._config.skeleton
         remaining = dict.fromkeys(self._config.tensors)
         states = self._embed()
+        self._own_inputs = self._per_layer_inputs(states)
         for index in track(range(len(skeleton.layers)), "Calibrating"):
             observed = self._run_layer(index, states)
             while observed:  # Popping frees each matrix as soon as it is quantized.
@@ -152,12 +157,24 @@ class Calibration:
     def _stack(self, tensors: Sequence[Tensor]) -> jax.Array:
         return jnp.asarray(np.concatenate(list(map(self._read, tensors)), dtype=np.float32))
 
+    def _look_up(self, embedding: Embedding) -> list[jax.Array]:
+        """Each window's rows. The table is large, so it is not made float32."""
+        (table,) = embedding.table.tensors
+        found = self._read(table)[self._windows]
+        return [scaled(jnp.asarray(window, jnp.float32), embedding.scale) for window in found]
+
+    def _per_layer_inputs(self, states: list[jax.Array]) -> list[jax.Array]:
+        inputs = self._config.skeleton.per_layer_inputs
+        if inputs is None:
+            return []
+        mix: PerLayerInputs = self._load(inputs.replace(embedding=None), [])
+        ops = cast(Backend, _ObservingBackend(self._backend))
+        return [mix(ops, *each) for each in zip(self._look_up(inputs.embedding), states)]
+
     def _embed(self) -> list[jax.Array]:
-        """Each window's hidden states. The embedding table is large, so it is not made float32."""
+        """Each window's hidden states."""
         skeleton = self._config.skeleton
-        (table,) = skeleton.embedding.table.tensors
-        found = self._read(table)[self._windows].astype(np.float32)
-        states = [scaled(jnp.asarray(window), skeleton.embedding.scale) for window in found]
+        states = self._look_up(skeleton.embedding)
         if skeleton.positions is None:
             return states
         positions = self._stack(skeleton.positions.tensors)[: self._windows.shape[1]]
@@ -190,20 +207,29 @@ class Calibration:
         config, backend = self._config, self._backend
         skeleton = config.skeleton
         observed: list[_ObservedMatrix] = []
-        layer: Layer = self._load(skeleton.layers[index], observed)
+        layer = self._load(skeleton.layers[index], observed)
         length = self._windows.shape[1]
         size = backend.page_size(1, length)
         table = array("i", range(ceil_div(length, size)))
-        batch = Batch.pack([Span([0] * length, length, [table])], length, 1, len(table))
+        batch = Batch.pack(
+            [Span([0] * length, length, [table])], length, 1, len(table), page_size=size
+        )
         batch = jax.tree.map(jnp.asarray, batch)
-        rope = skeleton.layer_ropes[index] if skeleton.layer_ropes else skeleton.rope
-        rotation = rope.rotation(batch.positions, config.head_dim)
-        shapes = backend.page_shapes(len(table), config.kv_heads, size, config.head_dim, int8=False)
-        pages: Pages = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+        rope, head_dim = skeleton.rope_of(index)
+        rotation = rope.rotation(batch.positions, head_dim)
+        shapes = config.cache_shapes(index, backend, len(table), size, int8=False)
+        blank: Pages = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+        owner = skeleton.cache_owner(index)
+        is_shared = index in map(skeleton.cache_owner, range(index + 1, config.layers))
         ops = cast(Backend, _ObservingBackend(backend))
         for window, state in enumerate(states):
-            outputs, _ = run_unsharded(partial(layer, ops, state, rotation, pages, batch))
+            if self._own_inputs:
+                layer = layer.replace(own_input=self._own_inputs[window][:, index])
+            pages = blank if owner == index else self._shared_pages[owner][window]
+            outputs, pages = run_unsharded(partial(layer, ops, state, rotation, pages, batch))
             states[window] = outputs.block_until_ready()
+            if is_shared:
+                self._shared_pages.setdefault(index, []).append(pages)
         return observed
 
     def _head_inputs(self, states: list[jax.Array]) -> InputStatistics:

@@ -13,6 +13,7 @@ import numpy as np
 
 from jetllama.errors import ConfigError, JetllamaError, first_line
 from jetllama.models.config import ModelConfig
+from jetllama.models.tensors import View
 from jetllama.quantization.array import Matrix, QuantizedArray
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import DEFAULT_SCHEME, Formats, Scheme, scheme_named
@@ -92,13 +93,14 @@ class Checkpoint(ABC):
                     checksum = zlib.crc32(leaf.tobytes(), checksum)
         return checksum
 
-    def check_shape(self, name: str, label: str, shape: Sequence[int] | None) -> None:
+    def check_shape(
+        self, name: str, label: str, shape: Sequence[int] | None, view: View | None = None
+    ) -> None:
         if shape is None:
             raise ConfigError(f"the checkpoint has no tensor {label}; download it again")
         expected = self.config.shape(name)
-        if view := self.config.tensors[name].view:
-            experts = view.expert[1:] if view.expert else ()
-            expected = (*experts, view.stored_rows, *expected[1:])
+        if view:
+            expected = view.stored_shape(expected[1:])
         if tuple(shape) != expected:
             raise ConfigError(
                 f"tensor {label} has shape {tuple(shape)}, but the model's config implies "
@@ -150,6 +152,8 @@ class RandomCheckpoint(Checkpoint):
         self.config = config
         self.dtype = dtype
         self.side_files = side_files
+        if published := config.family.published_scheme:
+            self.scheme = published.name
         noise = np.random.default_rng(0).standard_normal(1 << 20, np.float32) * 0.02
         self._noise = noise.astype("bfloat16")
         self._seeds = {name: seed for seed, name in enumerate(config.tensors)}

@@ -22,7 +22,7 @@ from jetllama.models.decoder import Decoder
 from jetllama.models.layers import MatrixSegment, SegmentedMatrix
 from jetllama.models.mesh import MESH_AXIS
 from jetllama.models.sharding import Partition
-from jetllama.models.tensors import Axis, Tensor
+from jetllama.models.tensors import AnyAxis, Tensor
 from jetllama.quantization.array import Matrix, QuantizedArray, stack_rows
 from jetllama.quantization.rounding import abstract_quantized
 from jetllama.quantization.schemes import Formats, Scheme
@@ -83,7 +83,7 @@ def _pack_segments(
 
 
 def _is_tied(config: ModelConfig, table: Tensor) -> bool:
-    return config.tied and Axis.VOCAB in table.axes
+    return config.tied and table.name == "embedding"
 
 
 @dataclass
@@ -100,7 +100,7 @@ class _CheckpointProvider:
     def __post_init__(self) -> None:
         self._stored = self.checkpoint.stored_formats()
 
-    def local_size(self, axis: Axis) -> int:
+    def local_size(self, axis: AnyAxis) -> int:
         return self.partition.local_size(axis)
 
     def whole_experts(self) -> int | None:
@@ -197,7 +197,7 @@ class _ShapeProvider:
     backend: Backend
     formats: Formats
 
-    def local_size(self, axis: Axis) -> int:
+    def local_size(self, axis: AnyAxis) -> int:
         return self.partition.local_size(axis)
 
     def whole_experts(self) -> int | None:

@@ -21,7 +21,8 @@ def estimate_costs(layout: Layout) -> Costs:
     per_byte = (
         _FLOPS_PER_RESTORED_BYTE_ON_CPU if on_cpu else _FLOPS_PER_RESTORED_BYTE_ON_ACCELERATOR
     )
+    paged_layers = sum(len(group.layers) for group in layout.cache_groups if not group.has_states)
     return Costs(
         attention=attention_flops / token_flops,
-        restore=per_byte * layout.page_bytes / model.layers / token_flops,
+        restore=per_byte * layout.page_bytes / paged_layers / token_flops,
     )

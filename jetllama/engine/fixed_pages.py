@@ -12,6 +12,8 @@ from jetllama.util.arrays import ceil_div
 
 
 def pages_per_slot(layout: Layout, group: CacheGroup, slots: int) -> int:
+    if group.has_states:
+        return 1
     return min(layout.table_width, group.pages // slots)
 
 

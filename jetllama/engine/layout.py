@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jetllama.api.config import EngineConfig
-from jetllama.cache_groups import CacheGroup, CacheSizer
+from jetllama.cache_groups import CacheGroup, CacheSizer, StateCache
 from jetllama.checkpoint_convert.placement import WEIGHT_SPEC, abstract_model
 from jetllama.engine.dtypes import choose_dtype
 from jetllama.engine.ring import ring_order
@@ -28,7 +28,7 @@ from jetllama.models.sharding import Partition, choose_partition
 from jetllama.models.tensors import Axis, Tensor
 from jetllama.quantization.schemes import Formats, scheme_named
 from jetllama.step import Span
-from jetllama.util.arrays import ceil_div, round_up
+from jetllama.util.arrays import Leaf, ceil_div, round_up
 
 SHARDED_SPEC = P(
     None, MESH_AXIS
@@ -40,6 +40,9 @@ _MIN_DEFAULT_CACHE_TOKENS = EngineConfig.batch_size * _TOKENS_PER_SEQUENCE
 _OUTPUT_HEADROOM = 1024  # Tokens allowed for the answer to the longest prompt.
 _RESTORED_PER_STEP = 4  # A step restores this many times the tokens that it could compute.
 _STEPS_TO_RESTORE_THE_CACHE = 32  # At least, so that pages in transit take little of the memory.
+# A sequence holds a recurrent state and its last snapshot. The rest keep finished ones' snapshots.
+_STATES_PER_SEQUENCE = 3
+_MIN_STATES = 8
 _BUCKETS_PER_OCTAVE = 4
 _MIN_BUCKET_GAP = 64
 
@@ -118,6 +121,27 @@ def _cache_budget(config: EngineConfig, model: ModelConfig, sizer: CacheSizer) -
     return ceil_div(config.cache_tokens, sizer.page_size)
 
 
+def _sizer(
+    partition: Partition,
+    backend: Backend,
+    page_size: int,
+    length: int,
+    step_tokens: int,
+    int8: bool,
+) -> CacheSizer:
+    model = partition.config
+    one_page = partial(
+        model.cache_shapes,
+        backend=backend,
+        count=1,
+        page_size=page_size,
+        int8=int8,
+        devices=partition.devices,
+    )
+    page_bytes = tuple(nbytes(one_page(layer)) for layer in model.skeleton.cached_layers)
+    return CacheSizer(model.skeleton.cache_specs, page_size, length, step_tokens, page_bytes)
+
+
 @dataclass(frozen=True)
 class Layout:
     mesh: Mesh
@@ -137,6 +161,9 @@ class Layout:
     # The smallest token bucket. Prefill-only layouts raise it, to compile less.
     min_token_bucket: int = 1
     queued_prefixes: int = 0  # The most prefilled prompts that JetStream queues on these devices.
+    has_fixed_slots: bool = (
+        False  # Whether each sequence keeps to its own pages, as under JetStream.
+    )
     lora_slots: int = 0
     max_lora_rank: int = 0
     draft_bytes: int = 0  # Memory that a draft model takes on each device.
@@ -155,7 +182,13 @@ class Layout:
         """The layout that `config` asks for, whether or not it fits in memory."""
         scheme = config.scheme(stored)
         schemes = {each.scheme for each in (imported or {}).values()} or {scheme_named(scheme)}
-        blockwise_scheme = next((each for each in schemes if each and each.block), None)
+        blockwise = [each for each in schemes if each and each.block]
+        blockwise_scheme = min(blockwise, key=lambda each: each.only_experts, default=None)
+        if config.draft_tokens and model.is_recurrent:
+            raise ConfigError(
+                f"a {model.family.name} model's recurrent layers cannot take back a wrong draft; drop "
+                f"{flag('speculative_tokens')} and {flag('draft_checkpoint_path')}"
+            )
         partition = choose_partition(model, len(devices), config.tensor_parallel, blockwise_scheme)
         platform = devices[0].platform
         dtype = choose_dtype(config, model.family, platform, stored_dtype, bool(scheme))
@@ -165,7 +198,7 @@ class Layout:
 
         def sizer(length: int) -> CacheSizer:
             page_size = backend.page_size(config.batch_size, length)
-            return CacheSizer(model.skeleton.cache_specs, page_size, length, tokens)
+            return _sizer(partition, backend, page_size, length, tokens, config.quantize_kv_cache)
 
         length = _longest_sequence(config, model, sizer(model.max_length))
         return cls(
@@ -201,12 +234,25 @@ class Layout:
 
     @cached_property
     def _cache_sizer(self) -> CacheSizer:
-        specs = self.model.skeleton.cache_specs
-        return CacheSizer(specs, self.page_size, self.length, self.step_tokens)
+        return _sizer(
+            self.partition,
+            self.backend,
+            self.page_size,
+            self.length,
+            self.step_tokens,
+            self.int8_cache,
+        )
+
+    @property
+    def _states(self) -> int:
+        """How many states each recurrent layer has."""
+        if self.has_fixed_slots:
+            return self.sequences
+        return max(_STATES_PER_SEQUENCE * self.sequences, _MIN_STATES)
 
     @cached_property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
-        return self._cache_sizer.groups(self.pages, self.sequences, self.host_pages)
+        return self._cache_sizer.groups(self.pages, self.sequences, self.host_pages, self._states)
 
     def pages_for(self, sequences: int) -> int:
         """The `pages` with which that many sequences can reach their full length at once."""
@@ -220,7 +266,30 @@ class Layout:
     def batch(self, spans: Sequence[Span], size: int) -> Batch:
         """The spans, packed for the forward program of `size` tokens."""
         sequences = min(size, self.sequences)
-        return Batch.pack(spans, size, sequences, self.table_width, len(self.cache_groups))
+        groups = len(self.cache_groups)
+        return Batch.pack(
+            spans,
+            size,
+            sequences,
+            self.table_width,
+            groups,
+            page_size=self.page_size,
+            marks_long=self._marks_long,
+        )
+
+    def batch_in(self, buffer: Leaf, size: int) -> Batch:
+        """The batch whose buffer `batch` has filled."""
+        sequences, groups = min(size, self.sequences), len(self.cache_groups)
+        return Batch(buffer, size, sequences, groups, self.page_size, self._marks_long)
+
+    @property
+    def _marks_long(self) -> bool:
+        return self.model.rope.long_after is not None
+
+    @property
+    def may_be_long(self) -> bool:
+        """The `Span.is_long` of a caller that cannot compute a sequence again once it is long."""
+        return self.length > (self.model.rope.long_after or self.length)
 
     @property
     def has_full_cache(self) -> bool:
@@ -244,18 +313,25 @@ class Layout:
     def abstract_weights(self) -> Decoder:
         return abstract_model(self.partition, self.mesh, self.backend, self.formats)
 
-    def _abstract_pages(self, count: int) -> Pages:
-        shape = (count, self.partition.kv_heads, self.page_size, self.model.head_dim)
+    def _abstract_pages(self, layer: int, count: int) -> Pages:
+        shapes = self.model.cache_shapes(
+            layer,
+            self.backend,
+            count,
+            self.page_size,
+            int8=self.int8_cache,
+            devices=self.partition.devices,
+        )
         pages: Pages = jax.tree.map(
-            lambda leaf: self.array(leaf.shape, leaf.dtype, SHARDED_SPEC),
-            self.backend.page_shapes(*shape, self.int8_cache),
+            lambda leaf: self.array(leaf.shape, leaf.dtype, SHARDED_SPEC), shapes
         )
         return pages
 
     @cached_property
     def abstract_kv_cache(self) -> KVCache:
         counts = {layer: group.pages for group in self.cache_groups for layer in group.layers}
-        return tuple(self._abstract_pages(counts[layer]) for layer in range(self.model.layers))
+        layers = enumerate(self.model.skeleton.cached_layers)
+        return tuple(self._abstract_pages(layer, counts[entry]) for entry, layer in layers)
 
     @cached_property
     def abstract_adapters(self) -> LoraBank:
@@ -283,20 +359,36 @@ class Layout:
     def cache_bytes(self) -> int:
         return nbytes(self.abstract_kv_cache) // self.partition.devices
 
+    def _bytes_for_one(self, *, of_states: bool) -> int:
+        decoder = self.model.skeleton
+        ones = [
+            self._abstract_pages(layer, 1)
+            for layer, spec in zip(decoder.cached_layers, decoder.cache_specs)
+            if (spec == StateCache()) == of_states
+        ]
+        return nbytes(ones) // self.partition.devices
+
     @cached_property
     def page_bytes(self) -> int:
-        """Bytes per device for one page in every layer."""
-        return self.model.layers * nbytes(self._abstract_pages(1)) // self.partition.devices
+        """Bytes per device for one page in every layer that has pages."""
+        return self._bytes_for_one(of_states=False)
+
+    @cached_property
+    def state_bytes(self) -> int:
+        """Bytes per device for all the states of the recurrent layers."""
+        return self._states * self._bytes_for_one(of_states=True)
 
     @property
     def prefix_bytes(self) -> int:
         """JetStream may reuse any part of a prefilled prompt, so its window layers are kept whole."""
-        return self.queued_prefixes * ceil_div(self.context, self.page_size) * self.page_bytes
+        pages = ceil_div(self.context, self.page_size) * self.page_bytes
+        return self.queued_prefixes * (pages + self.state_bytes // self._states)
 
     @property
     def transit_bytes(self) -> int:
         """Bytes per device for pages on their way to the host's memory, and as many coming back."""
-        return 2 * self.restored_pages_per_step * self.page_bytes if self.host_pages else 0
+        each_way = self.restored_pages_per_step * self.page_bytes + self.state_bytes // self._states
+        return 2 * each_way if self.host_pages else 0
 
     @property
     def working_bytes(self) -> int:

@@ -17,7 +17,7 @@ from jetllama.engine import page_programs, programs
 from jetllama.engine.host_cache import HostCache
 from jetllama.engine.layout import Layout, bucket_for
 from jetllama.engine.sampling.sampler import IN_PROMPT, MASK_WORD_BITS, ONE_USE, SamplerState
-from jetllama.kernels.batch import Batch, KVCache
+from jetllama.kernels.batch import KVCache
 from jetllama.models.decoder import Decoder
 from jetllama.models.lora import adaptable_matmuls
 from jetllama.models.tensors import Tensor
@@ -229,8 +229,7 @@ class _ForwardLauncher(Launcher[Forward]):
     def launch(self, program: Any, state: State, packed: PackedOperation) -> None:
         buffer, *lora_slots = packed.arrays
         adapters = (state.lora_bank, *lora_slots) if lora_slots else ()
-        sequences = min(packed.size, self.layout.sequences)
-        batch = Batch(buffer, packed.size, sequences, len(self.layout.cache_groups))
+        batch = self.layout.batch_in(buffer, packed.size)
         state.kv_cache, state.hidden = program(
             self._weights, state.kv_cache, state.hidden, state.sampler.last, batch, *adapters
         )

@@ -1,5 +1,6 @@
 """The programs that move whole pages of the KV cache. All but `insert` are for one cache group."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -83,6 +84,11 @@ def lower_insert(layout: Layout, pages: int) -> jax.stages.Lowered:
         for group in layout.cache_groups
         for layer in group.layers
     }
+    counts = {  # A prefix has just one state.
+        layer: 1 if group.has_states else pages
+        for group in layout.cache_groups
+        for layer in group.layers
+    }
 
     def insert(kv_cache: KVCache, last: Any, prefix: KVCache, where: Any) -> tuple[KVCache, Any]:
         slot, length, token = where
@@ -90,7 +96,7 @@ def lower_insert(layout: Layout, pages: int) -> jax.stages.Lowered:
 
         def insert_layer(layer: int) -> Any:
             ring, kept = ring_of[layer], prefix[layer]
-            if pages > ring:
+            if counts[layer] > ring:
                 newest = jnp.maximum(last_page - (last_page - jnp.arange(ring)) % ring, 0)
                 kept = jax.tree.map(lambda part: part[newest], kept)
             return jax.tree.map(
@@ -102,8 +108,12 @@ def lower_insert(layout: Layout, pages: int) -> jax.stages.Lowered:
         return tuple(map(insert_layer, range(len(kv_cache)))), last.at[slot].set(token)
 
     state = layout.abstract_kv_cache, abstract_sampler(layout).last
-    prefix = jax.tree.map(
-        lambda a: layout.array((pages, *a.shape[1:]), a.dtype, SHARDED_SPEC), state[0]
+
+    def in_prefix(layer: int, array: Any) -> Any:
+        return layout.array((counts[layer], *array.shape[1:]), array.dtype, SHARDED_SPEC)
+
+    prefix = tuple(
+        jax.tree.map(partial(in_prefix, layer), each) for layer, each in enumerate(state[0])
     )
     function = per_device(
         layout, insert, (SHARDED_SPEC, P(), SHARDED_SPEC, P()), (SHARDED_SPEC, P())

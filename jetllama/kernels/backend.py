@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jetllama.kernels.batch import Batch, Pages
+from jetllama.kernels.delta_rule import DeltaRule
 from jetllama.quantization.array import Matrix, stack_rows
 from jetllama.util.arrays import Leaf
 
@@ -142,6 +143,9 @@ class Backend(ABC):
         *,
         window: int | None = None,
         softcap: float | None = None,
+        chunk: int | None = None,
+        sinks: jax.Array | None = None,
+        writes: bool = True,
     ) -> tuple[jax.Array, Pages]:
         """Applies RoPE to qkv [T, H + 2K, D], caches its keys and values, and attends: [T, H, D].
 
@@ -153,6 +157,20 @@ class Backend(ABC):
         do the table's entries for pages wholly before the window, which are not read. With a soft
         cap, each score becomes softcap * tanh(score / softcap), after the scale of 1 / sqrt(D) and
         before the mask.
+
+        With a `chunk`, which is static too, a token sees only positions from the last multiple of
+        it. `sinks` [H] are scores that each head's softmax counts, and that have no value. Unless
+        it `writes`, it ignores the keys and values in qkv, since another layer has cached its own.
+        """
+
+    @abstractmethod
+    def delta_rule(
+        self, x: jax.Array, gates: jax.Array, rule: DeltaRule, states: Pages, batch: Batch
+    ) -> tuple[jax.Array, Pages]:
+        """Runs a gated delta rule over x [T, channels] and its `gates` [T, 2 * value heads].
+
+        The result is [T, value heads * value_dim], with zeros for padding. `DeltaRule` has the
+        arithmetic, and says which of the `states` a sequence reads and writes.
         """
 
 

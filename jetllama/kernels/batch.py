@@ -20,7 +20,10 @@ PAGE_BITS = {np.dtype(jnp.bfloat16): np.dtype("uint16"), np.dtype("float16"): np
 
 
 class Pages(struct.PyTreeNode):
-    """One layer's KV cache. Both arrays are [pages, K, ...]; the backend owns the other axes."""
+    """One layer's KV cache. Both arrays are [pages, K, ...]; the backend owns the other axes.
+
+    A recurrent layer has a state in place of each page.
+    """
 
     values: Leaf
     scales: Leaf | None  # Set for an int8 cache, unless the backend stores them in `values`.
@@ -39,13 +42,24 @@ class Batch(struct.PyTreeNode):
     size: int = struct.field(pytree_node=False)
     sequences: int = struct.field(pytree_node=False)
     groups: int = struct.field(pytree_node=False, default=1)  # Each cache group has a page table.
+    page_size: int = struct.field(pytree_node=False, default=0)  # Only states do not imply it.
+    marks_long: bool = struct.field(pytree_node=False, default=False)  # Whether it has `is_long`.
 
     @classmethod
     def pack(
-        cls, spans: Sequence[Span], size: int, sequences: int, table_width: int, groups: int = 1
+        cls,
+        spans: Sequence[Span],
+        size: int,
+        sequences: int,
+        table_width: int,
+        groups: int = 1,
+        *,
+        page_size: int = 0,
+        marks_long: bool = False,
     ) -> "Batch":
-        buffer = np.zeros(size + 2 * sequences + 1 + groups * sequences * table_width, np.int32)
-        batch = cls(buffer, size, sequences, groups)
+        batch = cls(None, size, sequences, groups, page_size, marks_long)
+        words = batch._tables_start + groups * sequences * table_width
+        batch = batch.replace(buffer=np.zeros(words, np.int32))
         tokens: list[int] = []
         ends = []
         for span in spans:
@@ -59,6 +73,8 @@ class Batch(struct.PyTreeNode):
         batch.tokens[: len(tokens)] = tokens
         batch.starts[1:] = ends + [len(tokens)] * (sequences - len(spans))
         batch.lengths[: len(spans)] = [span.length for span in spans]
+        if marks_long:
+            batch._long_sequences[: len(spans)] = [span.is_long for span in spans]
         return batch
 
     @property
@@ -74,8 +90,16 @@ class Batch(struct.PyTreeNode):
         return self.buffer[self.size + self.sequences + 1 :][: self.sequences]
 
     @property
+    def _long_sequences(self) -> Leaf:  # [S]
+        return self.buffer[self._tables_start - self.sequences : self._tables_start]
+
+    @property
+    def is_long(self) -> jax.Array | None:  # [T]: each token's `Span.is_long`.
+        return self._long_sequences[self.sequence_ids] > 0 if self.marks_long else None
+
+    @property
     def _tables_start(self) -> int:
-        return self.size + 2 * self.sequences + 1
+        return self.size + (3 if self.marks_long else 2) * self.sequences + 1
 
     @property
     def _tables(self) -> Leaf:
@@ -91,7 +115,7 @@ class Batch(struct.PyTreeNode):
         if self.groups == 1:
             return self
         parts = [self.buffer[: self._tables_start], self._tables[group].reshape(-1)]
-        return Batch(jnp.concatenate(parts), self.size, self.sequences)
+        return self.replace(buffer=jnp.concatenate(parts), groups=1)
 
     @property
     def live(self) -> jax.Array:  # [T]: false for padding.

@@ -9,10 +9,14 @@ from typing import Any, Literal, Self
 
 import pydantic
 
+from jetllama.cache_groups import StateCache
 from jetllama.errors import ConfigError
+from jetllama.kernels.backend import Backend
+from jetllama.kernels.batch import Pages
+from jetllama.models.attention import Attention, GatedDeltaNet, HeadShape
 from jetllama.models.decoder import Decoder
 from jetllama.models.rope import Rope
-from jetllama.models.tensors import Axis, Tensor
+from jetllama.models.tensors import AnyAxis, Axis, SizedAxis, Tensor
 from jetllama.models.weights import ArrayProvider, Weights
 from jetllama.quantization.schemes import Format, Formats, Scheme
 
@@ -32,6 +36,10 @@ class Settings(pydantic.BaseModel):
             problem = error.errors()[0]
             raise ConfigError(f"`{problem['loc'][0]}` in config.json: {problem['msg']}") from error
 
+    def unused_labels(self) -> str | None:
+        """A regex for labels that files may hold, and that a model with these settings does not need."""
+        return None
+
 
 @dataclass(frozen=True)
 class Family:
@@ -50,6 +58,8 @@ class Family:
     prefix_aliases: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     # A regex for the labels of tensors that files may hold and the model does not need.
     ignored_labels: str | None = field(default=None, repr=False)
+    # The scheme that its publisher releases it in. Random weights of its shapes have that too.
+    published_scheme: Scheme | None = field(default=None, repr=False)
     # Whether its activations pass 65,504, the largest float16.
     overflows_float16: bool = field(default=False, repr=False)
     # Whether its attention keys are large and differ by so little that bfloat16 merges them.
@@ -86,7 +96,7 @@ class _TensorRecorder:
     def experts(self, each: Sequence[Sequence[Tensor]]) -> Any:
         return self._record(Placeholder("experts", tuple(chain.from_iterable(each))))
 
-    def local_size(self, axis: Axis) -> int:
+    def local_size(self, axis: AnyAxis) -> int:
         return 0
 
     def whole_experts(self) -> int | None:
@@ -142,9 +152,36 @@ class ModelConfig:
                 f"{self.heads} heads of size {self.head_dim} over {self.kv_heads} KV heads cannot "
                 "work: heads must be a multiple of KV heads, and their size even"
             )
+        pairs = (self.head_dim if self.rope.turned is None else self.rope.turned) // 2
+        if {len(self.rope.divisors), len(self.rope.long_divisors)} - {0, pairs}:
+            raise ConfigError(f"the model's RoPE needs a factor for each of {pairs} frequencies")
 
     def window(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None
+
+    def head_shape(self, attention: Attention) -> HeadShape:
+        return attention.shape or HeadShape(self.kv_heads, self.head_dim)
+
+    def cache_shapes(
+        self,
+        layer: int,
+        backend: Backend,
+        count: int,
+        page_size: int,
+        *,
+        int8: bool,
+        devices: int = 1,
+    ) -> Pages:
+        """The shapes of `count` of a layer's pages, or of its states, on all devices together."""
+        mixer = self.skeleton.layers[layer].attention
+        if isinstance(mixer, GatedDeltaNet):
+            return mixer.rule.shape.states(count, mixer.key_heads)
+        kv_heads, head_dim = self.head_shape(mixer)
+        return backend.page_shapes(count, max(kv_heads, devices), page_size, head_dim, int8)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return StateCache() in self.skeleton.cache_specs
 
     def build(self, provider: ArrayProvider) -> Decoder:
         return self.family.build(self, Weights(provider))
@@ -165,7 +202,9 @@ class ModelConfig:
         """Each tensor's format when jetllama itself quantizes the model to `scheme`."""
         return {name: Format(tensor.scheme(scheme)) for name, tensor in self.tensors.items()}
 
-    def size(self, axis: Axis) -> int:
+    def size(self, axis: AnyAxis) -> int:
+        if isinstance(axis, SizedAxis):
+            return axis.count * axis.width
         return {
             Axis.EMBED: self.embed,
             Axis.HEADS: self.heads * self.head_dim,

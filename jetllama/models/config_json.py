@@ -52,13 +52,7 @@ def parse_activation(raw: dict[str, Any], key: str, default: str) -> str:
 
 def parse_windows(raw: dict[str, Any], sliding: list[bool]) -> tuple[int | None, ...]:
     """Each layer's sliding window. `sliding` says which have one, unless `layer_types` does."""
-    if types := raw.get("layer_types"):
-        if len(types) != len(sliding) or set(types) - {"sliding_attention", "full_attention"}:
-            raise ConfigError(
-                "unsupported architecture: `layer_types` in config.json must be sliding_attention "
-                f"or full_attention for each of the {len(sliding)} layers"
-            )
-        sliding = [each == "sliding_attention" for each in types]
+    sliding = layers_of_type(raw, "sliding_attention", sliding)
     if not raw.get("sliding_window"):
         return ()
     return tuple(read_size(raw, "sliding_window") if each else None for each in sliding)
@@ -88,11 +82,12 @@ def parse_rope(raw: dict[str, Any]) -> Rope:
         )
     if kind == "yarn":
         return _parse_yarn(theta, given, read_size(raw, "max_position_embeddings"))
+    if kind == "longrope":
+        return _parse_longrope(theta, given, read_size(raw, "max_position_embeddings"))
     return Rope(theta, kind)
 
 
 def _parse_yarn(theta: float, given: dict[str, Any], positions: int) -> Rope:
-    check_supported(given, truncate=True)
     original_length = read_size(given, "original_max_position_embeddings", default=positions)
     factor = float(given.get("factor", positions / original_length))
 
@@ -110,7 +105,54 @@ def _parse_yarn(theta: float, given: dict[str, Any], positions: int) -> Rope:
         high=float(given.get("beta_fast") or 32),
         original_length=original_length,
         magnitude=float(given.get("attention_factor", implied)),
+        truncated=bool(given.get("truncate", True)),
     )
+
+
+def _parse_longrope(theta: float, given: dict[str, Any], positions: int) -> Rope:
+    original_length = read_size(given, "original_max_position_embeddings", default=positions)
+    factor = float(given.get("factor", positions / original_length))
+    implied = math.sqrt(1 + math.log(max(factor, 1), original_length))
+    return Rope(
+        theta,
+        "longrope",
+        original_length=original_length,
+        magnitude=float(given.get("attention_factor", implied)),
+        divisors=tuple(map(float, given["short_factor"])),
+        long_divisors=tuple(map(float, given["long_factor"])),
+    )
+
+
+def read_flags(raw: dict[str, Any], key: str, default: list[bool]) -> tuple[bool, ...]:
+    """Reads a list with an entry for each layer, which is as long as its default."""
+    flags = raw.get(key) or default
+    if len(flags) < len(default):
+        raise ConfigError(f"`{key}` in config.json is shorter than the {len(default)} layers")
+    return tuple(map(bool, flags[: len(default)]))
+
+
+def layers_of_type(raw: dict[str, Any], kind: str, default: list[bool]) -> list[bool]:
+    """Whether each layer has this kind of attention, by `layer_types`. The rest have the full kind."""
+    types = raw.get("layer_types")
+    if not types:
+        return default
+    if len(types) != len(default) or set(types) - {kind, "full_attention"}:
+        raise ConfigError(
+            f"unsupported architecture: `layer_types` in config.json must be {kind} "
+            f"or full_attention for each of the {len(default)} layers"
+        )
+    return [each == kind for each in types]
+
+
+def all_but_every(period: int, layers: int) -> list[bool]:
+    """True for each layer, but for the last of every `period`."""
+    return [(index + 1) % period != 0 for index in range(layers)]
+
+
+def text_config(raw: dict[str, Any]) -> dict[str, Any]:
+    """The text model's part of a multimodal config, which may say itself if the head is tied."""
+    tied = raw.get("tie_word_embeddings")
+    return dict(raw["text_config"]) | ({} if tied is None else {"tie_word_embeddings": tied})
 
 
 def scaled_max_length(positions: int, rope: Rope) -> int:

@@ -1,7 +1,7 @@
 """The forward pass that all families share: an embedding, and then their own layers in turn."""
 
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol, cast
 
 import jax
 from flax import struct
@@ -9,7 +9,8 @@ from flax import struct
 from jetllama.cache_groups import CacheSpec, layers_by_spec
 from jetllama.kernels.backend import Backend, PackedMatrix
 from jetllama.kernels.batch import Batch, KVCache, Pages
-from jetllama.models.layers import Attention, Embedding, Head
+from jetllama.models.attention import Attention, Mixer
+from jetllama.models.layers import Embedding, Head, Linear, RMSNorm, scaled
 from jetllama.models.rope import Rope
 
 
@@ -17,7 +18,7 @@ class Layer(Protocol):
     """A pytree of weights."""
 
     @property
-    def attention(self) -> Attention: ...
+    def attention(self) -> Mixer: ...
 
     def __call__(
         self, ops: Backend, x: jax.Array, rotation: jax.Array, pages: Pages, batch: Batch
@@ -32,6 +33,24 @@ def _run_layer(
     return layer(ops, x, rotation, pages, batch)
 
 
+class PerLayerInputs(struct.PyTreeNode):
+    """A small input of its own for each layer: a second embedding, mixed with part of the first.
+
+    Such a layer has a field `own_input`, which is set for each step.
+    """
+
+    embedding: Embedding
+    projection: Linear
+    norm: RMSNorm
+    width: int = struct.field(pytree_node=False)
+
+    def __call__(self, ops: Backend, looked_up: jax.Array, x: jax.Array) -> jax.Array:
+        """Returns [T, layers, width], given the tokens' rows of both embeddings."""
+        projected = scaled(self.projection(ops, x), x.shape[1] ** -0.5)
+        normed = self.norm(ops, projected.reshape(-1, self.width)).reshape(looked_up.shape)
+        return scaled(normed + looked_up, 0.5**0.5).reshape(len(x), -1, self.width)
+
+
 class Decoder(struct.PyTreeNode):
     embedding: Embedding
     layers: tuple[Layer, ...]
@@ -41,11 +60,29 @@ class Decoder(struct.PyTreeNode):
     # Each layer's RoPE, if they are not all `rope`.
     layer_ropes: tuple[Rope, ...] = struct.field(pytree_node=False, default=())
     positions: PackedMatrix | None = None  # Learned position embeddings, added to the tokens'.
+    per_layer_inputs: PerLayerInputs | None = None
+
+    def cache_owner(self, index: int) -> int:
+        """The layer whose cache a layer uses. That is itself, unless it shares another's."""
+        mixer = self.layers[index].attention
+        return mixer.shares if isinstance(mixer, Attention) and mixer.shares is not None else index
+
+    @property
+    def cached_layers(self) -> tuple[int, ...]:
+        """The layers that have an entry of their own in the KV cache, in its order."""
+        return tuple(index for index in range(len(self.layers)) if self.cache_owner(index) == index)
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
-        """What each layer keeps in the KV cache."""
-        return tuple(layer.attention.cache_spec for layer in self.layers)
+        """What each entry of the KV cache keeps."""
+        return tuple(self.layers[index].attention.cache_spec for index in self.cached_layers)
+
+    def rope_of(self, index: int) -> tuple[Rope, int]:
+        """A layer's RoPE, and the size of its heads."""
+        mixer = self.layers[index].attention
+        shape = mixer.shape if isinstance(mixer, Attention) else None
+        rope = self.layer_ropes[index] if self.layer_ropes else self.rope
+        return rope, shape.head_dim if shape else self.head_dim
 
     def __call__(
         self, ops: Backend, tokens: jax.Array, kv_cache: KVCache, batch: Batch
@@ -54,14 +91,22 @@ class Decoder(struct.PyTreeNode):
         x = self.embedding(ops, tokens, batch.live)
         if self.positions is not None:
             x += ops.lookup(self.positions, batch.positions)
-        ropes = self.layer_ropes or (self.rope,) * len(self.layers)
+        own_inputs = None
+        if inputs := self.per_layer_inputs:
+            own_inputs = inputs(ops, inputs.embedding(ops, tokens, batch.live), x)
+        ropes = list(map(self.rope_of, range(len(self.layers))))
         rotations = {
-            rope: rope.rotation(batch.positions, self.head_dim) for rope in dict.fromkeys(ropes)
+            (rope, size): rope.rotation(batch.positions, size, batch.is_long)
+            for rope, size in dict.fromkeys(ropes)
         }
-        specs = self.cache_specs
-        batches = {spec: batch.of_group(group) for group, spec in enumerate(layers_by_spec(specs))}
-        written = []
-        for layer, rope, spec, pages in zip(self.layers, ropes, specs, kv_cache):
-            x, pages = _run_layer(layer, ops, x, rotations[rope], pages, batches[spec])
-            written.append(pages)
-        return x, tuple(written)
+        groups = enumerate(layers_by_spec(self.cache_specs))
+        batches = {spec: batch.of_group(group) for group, spec in groups}
+        caches = dict(zip(self.cached_layers, kv_cache))
+        for index, layer in enumerate(self.layers):
+            if own_inputs is not None:
+                layer = cast(Any, layer).replace(own_input=own_inputs[:, index])
+            owner, own_batch = self.cache_owner(index), batches[layer.attention.cache_spec]
+            x, caches[owner] = _run_layer(
+                layer, ops, x, rotations[ropes[index]], caches[owner], own_batch
+            )
+        return x, tuple(caches.values())

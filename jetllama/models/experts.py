@@ -4,14 +4,15 @@ Every device has every token, and either a slice of every expert's hidden axis o
 whole. Either way it computes a partial sum, so tokens never move between devices.
 """
 
-from typing import Protocol, Self, runtime_checkable
+from enum import Enum, auto
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from jetllama.kernels.backend import NO_EXPERT, Backend, PackedMatrix
-from jetllama.models.layers import Linear
+from jetllama.models.layers import FeedForward, Linear, gated, materialize
 from jetllama.models.mesh import MESH_AXIS, sum_over_devices
 
 
@@ -42,25 +43,98 @@ class GroupedLinear(struct.PyTreeNode):
         return ops.grouped_matmul(x, weight, jnp.where(is_local, local, NO_EXPERT))
 
 
+class Routing(Enum):
+    """How the scores of a token's chosen experts become their weights."""
+
+    SOFTMAX_OF_ALL = auto()
+    SOFTMAX_OF_CHOSEN = auto()
+    SIGMOID_ON_INPUTS = auto()  # These weigh what goes into an expert, and not what comes out.
+
+
+class ClampedSwiglu(NamedTuple):
+    """gpt-oss's activation."""
+
+    alpha: float
+    limit: float
+
+    def __call__(self, gate_and_up: jax.Array) -> jax.Array:
+        gate, up = jnp.split(gate_and_up.astype(jnp.float32), 2, axis=-1)
+        gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
+        return materialize(gate * jax.nn.sigmoid(self.alpha * gate) * (up + 1), gate_and_up)
+
+
+class ExpertBiases(struct.PyTreeNode):
+    """Each is [channels, experts]. Every device has every expert's."""
+
+    gate_and_up: jax.Array
+    down: jax.Array
+
+
+class SharedExpert(struct.PyTreeNode):
+    """An MLP that every token goes through, beside the experts that it chooses."""
+
+    mlp: FeedForward
+    gate: Linear | None = None  # Its sigmoid scales the result.
+
+    def partial_sum(self, ops: Backend, x: jax.Array, live: jax.Array) -> jax.Array:
+        """This device's share, which joins that of the other experts before their all-reduce."""
+        unreduced = self.mlp.replace(down=self.mlp.down.replace(has_split_inputs=False))
+        result = unreduced(ops, x, live)
+        if self.gate is None:
+            return result
+        return result * jax.nn.sigmoid(self.gate(ops, x, precise=True))
+
+
 class MixtureOfExperts(struct.PyTreeNode):
     router: Linear
     gate_and_up: GroupedLinear
     down: GroupedLinear
     chosen: int = struct.field(pytree_node=False)
-    # Whether the routing weights are a softmax over only the top k experts, or over them all.
-    renormalized: bool = struct.field(pytree_node=False, default=True)
+    routing: Routing = struct.field(pytree_node=False, default=Routing.SOFTMAX_OF_CHOSEN)
+    # One of `layers.ACTIVATIONS`, if it is a name. None means SiLU.
+    activation: str | ClampedSwiglu | None = struct.field(pytree_node=False, default=None)
+    biases: ExpertBiases | None = None
+    expert_scales: jax.Array | None = None  # [experts]: these multiply the routing weights.
+    shared: SharedExpert | None = None
 
-    def __call__(self, ops: Backend, x: jax.Array, live: jax.Array) -> jax.Array:
-        scores = self.router(ops, x, precise=True)
-        top_scores, experts = jax.lax.top_k(scores, self.chosen)  # [T, chosen]
-        softmax_over = top_scores if self.renormalized else scores
-        peak = top_scores[:, :1]
-        routing_weights = jnp.exp(top_scores - peak) / ops.row_sums(jnp.exp(softmax_over - peak))
-
-        experts = jnp.where(live[:, None], experts, NO_EXPERT).reshape(-1)
+    def __call__(
+        self, ops: Backend, x: jax.Array, live: jax.Array, router_input: jax.Array | None = None
+    ) -> jax.Array:
+        weights, chosen = self._route(ops, x if router_input is None else router_input)
+        experts = jnp.where(live[:, None], chosen, NO_EXPERT).reshape(-1)
         copies = jnp.repeat(x, self.chosen, axis=0)
-        hidden = ops.swiglu(self.gate_and_up(ops, copies, experts))
-        results = self.down(ops, hidden, experts).reshape(len(x), self.chosen, -1)
+        if self.routing is Routing.SIGMOID_ON_INPUTS:
+            copies = (copies * weights.reshape(-1, 1)).astype(x.dtype)
+            weights = jnp.ones_like(weights)
+        gate_and_up = self.gate_and_up(ops, copies, experts)
+        if self.biases:
+            gate_and_up = (gate_and_up + self.biases.gate_and_up.T[chosen.ravel()]).astype(x.dtype)
+        results = self.down(ops, self._activate(ops, gate_and_up), experts)
+        results = results.reshape(len(x), self.chosen, -1)
+        if self.biases:  # Only the first device adds these to its partial sums.
+            results += jnp.where(jax.lax.axis_index(MESH_AXIS) == 0, self.biases.down.T[chosen], 0)
         # Added one by one, so that the order does not depend on the size of the batch.
-        mixed = sum(routing_weights[:, n, None] * results[:, n] for n in range(self.chosen))
+        mixed = sum(weights[:, n, None] * results[:, n] for n in range(self.chosen))
+        if self.shared:
+            mixed += self.shared.partial_sum(ops, x, live)
         return sum_over_devices(jnp.asarray(mixed, x.dtype))
+
+    def _route(self, ops: Backend, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each token's routing weights, and its experts. Both are [T, chosen]."""
+        scores = self.router(ops, x, precise=True)
+        top_scores, experts = jax.lax.top_k(scores, self.chosen)
+        if self.routing is Routing.SIGMOID_ON_INPUTS:
+            return jax.nn.sigmoid(top_scores), experts
+        softmax_over = scores if self.routing is Routing.SOFTMAX_OF_ALL else top_scores
+        peak = top_scores[:, :1]
+        weights = jnp.exp(top_scores - peak) / ops.row_sums(jnp.exp(softmax_over - peak))
+        if self.expert_scales is not None:
+            weights *= self.expert_scales[experts]
+        return weights, experts
+
+    def _activate(self, ops: Backend, gate_and_up: jax.Array) -> jax.Array:
+        if self.activation is None:
+            return ops.swiglu(gate_and_up)
+        if isinstance(self.activation, str):
+            return gated(gate_and_up, self.activation)
+        return self.activation(gate_and_up)

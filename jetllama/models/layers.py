@@ -8,9 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jetllama.cache_groups import CacheSpec, FullCache, WindowCache
 from jetllama.kernels.backend import Backend, LoraWeights, PackedMatrix
-from jetllama.kernels.batch import Batch, Pages
 from jetllama.models.mesh import MESH_AXIS, sum_over_devices
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -101,13 +99,21 @@ class Embedding(struct.PyTreeNode):
 
 
 class RMSNorm(struct.PyTreeNode):
-    gain: jax.Array
+    gain: jax.Array | None  # None for a norm with no weights.
     epsilon: float = struct.field(pytree_node=False)
     # Whether it multiplies by 1 + `gain`, as Gemma's does.
     add_unit_offset: bool = struct.field(pytree_node=False, default=False)
+    # Whether each device has only a part of each row, as when the norm spans all the heads.
+    is_split: bool = struct.field(pytree_node=False, default=False)
 
     def __call__(self, ops: Backend, x: jax.Array) -> jax.Array:
-        return ops.rms_norm(x, self.gain + 1 if self.add_unit_offset else self.gain, self.epsilon)
+        gain = jnp.ones(x.shape[1]) if self.gain is None else self.gain
+        gain = gain + 1 if self.add_unit_offset else gain
+        if not self.is_split or jax.lax.axis_size(MESH_AXIS) == 1:
+            return ops.rms_norm(x, gain, self.epsilon)
+        wide = x.astype(jnp.float32)
+        mean_square = jax.lax.pmean(ops.row_sums(wide * wide), MESH_AXIS) / x.shape[1]
+        return (wide * jax.lax.rsqrt(mean_square + self.epsilon) * gain).astype(x.dtype)
 
 
 class LayerNorm(struct.PyTreeNode):
@@ -119,43 +125,6 @@ class LayerNorm(struct.PyTreeNode):
         wide = x.astype(jnp.float32)
         centered = wide - ops.row_sums(wide) / x.shape[-1]
         return (ops.rms_norm(centered, self.gain, self.epsilon) + self.bias).astype(x.dtype)
-
-
-class Attention(struct.PyTreeNode):
-    qkv: Linear
-    output: Linear
-    qk_norms: tuple[RMSNorm, RMSNorm] | None = None  # The queries' norm, and the keys'.
-    query_scale: float = struct.field(pytree_node=False, default=1.0)  # On top of 1 / sqrt(D).
-    window: int | None = struct.field(pytree_node=False, default=None)
-    softcap: float | None = struct.field(pytree_node=False, default=None)
-
-    @property
-    def cache_spec(self) -> CacheSpec:
-        return FullCache() if self.window is None else WindowCache(self.window)
-
-    def __call__(
-        self, ops: Backend, x: jax.Array, rotation: jax.Array, pages: Pages, batch: Batch
-    ) -> tuple[jax.Array, Pages]:
-        head_dim = rotation.shape[-1]
-        qkv = self.qkv(ops, x).reshape(len(x), -1, head_dim)
-        if self.qk_norms or self.query_scale != 1:
-            qkv = self._adjust_heads(ops, qkv, kv_heads=pages.values.shape[1])
-        heads, pages = ops.attend(
-            qkv, rotation, pages, batch, window=self.window, softcap=self.softcap
-        )
-        return self.output(ops, heads.reshape(len(x), -1)), pages
-
-    def _adjust_heads(self, ops: Backend, qkv: jax.Array, kv_heads: int) -> jax.Array:
-        def each_head(norm: RMSNorm, heads: jax.Array) -> jax.Array:
-            return norm(ops, heads.reshape(-1, heads.shape[-1])).reshape(heads.shape)
-
-        queries = qkv[:, : -2 * kv_heads]
-        keys = qkv[:, -2 * kv_heads : -kv_heads]
-        if self.qk_norms:
-            query_norm, key_norm = self.qk_norms
-            queries = each_head(query_norm, queries)
-            keys = each_head(key_norm, keys)
-        return jnp.concatenate([scaled(queries, self.query_scale), keys, qkv[:, -kv_heads:]], 1)
 
 
 class Mlp(Protocol):
@@ -173,8 +142,13 @@ class FeedForward(struct.PyTreeNode):
         gate_and_up = self.gate_and_up(ops, x)
         if self.activation is None:
             return self.down.of_swiglu(ops, gate_and_up)
-        gate, up = jnp.split(gate_and_up.astype(jnp.float32), 2, axis=-1)
-        return self.down(ops, _materialize(ACTIVATIONS[self.activation](gate) * up, x))
+        return self.down(ops, gated(gate_and_up, self.activation))
+
+
+def gated(gate_and_up: jax.Array, activation: str) -> jax.Array:
+    """activation(gate) * up, which are the two halves of each row."""
+    gate, up = jnp.split(gate_and_up.astype(jnp.float32), 2, axis=-1)
+    return materialize(ACTIVATIONS[activation](gate) * up, gate_and_up)
 
 
 class UngatedFeedForward(struct.PyTreeNode):
@@ -184,10 +158,10 @@ class UngatedFeedForward(struct.PyTreeNode):
 
     def __call__(self, ops: Backend, x: jax.Array, live: jax.Array) -> jax.Array:
         up = self.up(ops, x).astype(jnp.float32)
-        return self.down(ops, _materialize(ACTIVATIONS[self.activation](up), x))
+        return self.down(ops, materialize(ACTIVATIONS[self.activation](up), x))
 
 
-def _materialize(hidden: jax.Array, like: jax.Array) -> jax.Array:
+def materialize(hidden: jax.Array, like: jax.Array) -> jax.Array:
     """Adds a barrier, or XLA would recompute the activation for each tile of the next matmul."""
     return jnp.asarray(jax.lax.optimization_barrier(hidden.astype(like.dtype)))
 

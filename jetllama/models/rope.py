@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jetllama.errors import ConfigError
+from jetllama.util.arrays import Leaf
 
-KINDS = ("default", "linear", "llama3", "yarn")
+KINDS = ("default", "linear", "llama3", "yarn", "longrope")
 
 
 @dataclass(frozen=True)
@@ -24,28 +25,48 @@ class Rope:
     low: float = 1.0
     high: float = 4.0
     original_length: int = 8192
-    magnitude: float = 1.0  # Scales the rotated channels. Only yarn changes it.
+    magnitude: float = 1.0  # Scales the rotated channels. Only yarn and longrope change it.
     turned: int | None = None  # `rotary_dim`: how many of a head's channels rotate, if not all.
     divisors: tuple[float, ...] = ()  # Divide the frequencies: GGUF's form of Llama 3's scaling.
+    # For longrope, these take their place throughout a sequence that is over `original_length`.
+    long_divisors: tuple[float, ...] = ()
+    truncated: bool = True  # Whether yarn's ramp starts and ends at whole channels.
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
             raise ConfigError(
                 f"RoPE scaling {self.kind!r} is not supported; only {', '.join(KINDS)}"
             )
-        numbers = (self.theta, self.factor, self.low, self.high, self.magnitude, *self.divisors)
+        numbers: tuple[float, ...] = (self.theta, self.factor, self.low, self.high, self.magnitude)
+        numbers += (*self.divisors, *self.long_divisors)
         is_usable = all(0 < number < math.inf for number in (*numbers, self.original_length))
         if not (is_usable and self.theta > 1 and self.high > self.low):
             raise ConfigError(f"the model's RoPE settings are invalid: {self!s:.200}")
 
-    def rotation(self, positions: jax.Array, head_dim: int) -> jax.Array:
+    @property
+    def long_after(self) -> int | None:
+        """The length past which a whole sequence has other frequencies, if there is one."""
+        return self.original_length if self.long_divisors else None
+
+    def channel_order(self, head_dim: int) -> tuple[int, ...]:
+        """The `rope_channel_order` of a file that pairs the halves of the channels that turn."""
+        return rope_channel_order(head_dim, self.turned or head_dim, interleaved=False)
+
+    def rotation(
+        self, positions: jax.Array, head_dim: int, is_long: jax.Array | None = None
+    ) -> jax.Array:
         """Returns [T, D]: cosines, then sines. In float32, since bfloat16 cannot count past 256.
 
         Channel i is paired with i + D / 2. Pairs that do not rotate come last, with frequency 0.
+        `is_long` [T] tells the tokens of sequences that are past `long_after`.
         """
-        rotating = self._frequencies(head_dim if self.turned is None else self.turned)
+        channels = head_dim if self.turned is None else self.turned
+        rotating = self._frequencies(channels, self.divisors)
         padding = (0, head_dim // 2 - len(rotating))
-        frequencies = np.pad(rotating, padding).astype(np.float32)
+        frequencies: Leaf = np.pad(rotating, padding).astype(np.float32)
+        if is_long is not None:
+            slower = np.pad(self._frequencies(channels, self.long_divisors), padding)
+            frequencies = jnp.where(is_long[:, None], slower.astype(np.float32), frequencies)
         angles = positions[:, None].astype(jnp.float32) * frequencies
         rotation = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=-1)
         if self.magnitude == 1:
@@ -53,11 +74,11 @@ class Rope:
         magnitudes = np.pad(np.full(len(rotating), self.magnitude), padding, constant_values=1)
         return rotation * np.tile(magnitudes, 2).astype(np.float32)
 
-    def _frequencies(self, channels: int) -> NDArray[np.float64]:
+    def _frequencies(self, channels: int, divisors: tuple[float, ...]) -> NDArray[np.float64]:
         frequencies = self.theta ** -(np.arange(0, channels, 2) / channels)
-        if self.divisors:
-            frequencies = frequencies / np.array(self.divisors)
-        if self.kind == "default":
+        if divisors:
+            frequencies = frequencies / np.array(divisors)
+        if self.kind in ("default", "longrope"):
             return np.asarray(frequencies)
         if self.kind == "linear":
             return np.asarray(frequencies / self.factor)
@@ -78,8 +99,10 @@ class Rope:
                 * math.log(self.original_length / (2 * math.pi * rotations), self.theta)
             )
 
-        first = max(math.floor(pair_index(self.high)), 0)
-        last = min(math.ceil(pair_index(self.low)), channels - 1)
+        first, last = pair_index(self.high), pair_index(self.low)
+        if self.truncated:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, channels - 1)
         slowed = (np.arange(channels // 2) - first) / (last - first or 0.001)
         return np.asarray(1 - np.clip(slowed, 0, 1))
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from jetllama.errors import ConfigError, flag
 from jetllama.models.config import ModelConfig
-from jetllama.models.tensors import Axis, Tensor
+from jetllama.models.tensors import AnyAxis, Axis, SizedAxis, Tensor
 from jetllama.quantization.schemes import Scheme
 from jetllama.util.arrays import round_up
 
@@ -18,6 +18,17 @@ _VOCAB_MULTIPLE = 128
 # The TPU's grouped matmul pads a narrower slice of an expert to this many columns.
 _MIN_EXPERT_SLICE = 128
 _MIN_BLOCKWISE_EXPERT_SLICE = 256
+
+
+def _in_parts(config: ModelConfig, axis: AnyAxis) -> SizedAxis:
+    """The axis as its parts, which are never cut."""
+    if isinstance(axis, SizedAxis):
+        return axis
+    if axis == Axis.HEADS:
+        return SizedAxis(config.heads, config.head_dim, is_split=True)
+    if axis == Axis.KV_HEADS:
+        return SizedAxis(config.kv_heads, config.head_dim, is_split=True, repeats=True)
+    return SizedAxis(config.size(axis), is_split=axis.is_split)
 
 
 @dataclass(frozen=True)
@@ -47,27 +58,30 @@ class Partition:
         first = device * self.local_experts if self.expert_parallel else 0
         return slice(first, first + self.local_experts)
 
-    def _is_split(self, axis: Axis) -> bool:
+    def _is_split(self, axis: AnyAxis) -> bool:
         return axis.is_split and not (axis == Axis.EXPERT_MLP and self.expert_parallel)
 
-    def local_size(self, axis: Axis) -> int:
+    def local_size(self, axis: AnyAxis) -> int:
         """How much of an axis each device holds, in the tensors that it holds."""
         if not self._is_split(axis):
             return self.config.size(axis)
-        padded = {Axis.KV_HEADS: self.kv_heads * self.config.head_dim, Axis.VOCAB: self.vocab}
-        return padded.get(axis, self.config.size(axis)) // self.devices
+        if axis == Axis.VOCAB:
+            return self.vocab // self.devices
+        parts = _in_parts(self.config, axis)
+        return max(parts.count // self.devices, 1) * parts.width
 
     def parameters_per_device(self, tensor: Tensor) -> float:
         """How much of a tensor a device holds on average. A whole expert is on only one device."""
         shard = math.prod(map(self.local_size, tensor.axes))
-        is_on_one_device = self.expert_parallel and Axis.EXPERT_MLP in tensor.axes
+        is_expert = Axis.EXPERT_MLP in tensor.axes and not tensor.is_small
+        is_on_one_device = self.expert_parallel and is_expert
         return shard / self.devices if is_on_one_device else shard
 
-    def _start(self, axis: Axis, device: int) -> int:
+    def _start(self, axis: AnyAxis, device: int) -> int:
         if not self._is_split(axis):
             return 0
-        if axis == Axis.KV_HEADS:
-            return device * self.config.kv_heads // self.devices * self.config.head_dim
+        if (parts := _in_parts(self.config, axis)).repeats:
+            return device * parts.count // self.devices * parts.width
         return device * self.local_size(axis)
 
     def index(self, tensor: Tensor, device: int) -> tuple[slice, ...]:
@@ -94,19 +108,23 @@ def _uses_expert_parallelism(config: ModelConfig, devices: int, scheme: Scheme |
 
 def device_counts(config: ModelConfig, available: int, scheme: Scheme | None) -> list[int]:
     """The numbers of devices, up to `available`, that the model can be split over."""
-    unit = scheme.block if scheme and scheme.block else 1
-    return [1] + [
-        n
-        for n in range(2, available + 1)
-        if config.heads % n == 0
-        and (config.kv_heads % n == 0 or n % config.kv_heads == 0)
-        and config.mlp % (n * unit) == 0
-        and (
-            config.size(Axis.EXPERT_MLP) % (n * unit) == 0
-            or _uses_expert_parallelism(config, n, scheme)
-        )
-        and config.heads * config.head_dim % (n * unit) == 0
-    ]
+    cuts = set()  # Each split axis, and the multiple that a device's share of it must be.
+    for tensor in config.tensors.values():
+        own = tensor.scheme(scheme)
+        multiples = 1, (own and own.block) or 1
+        cuts |= {cut for cut in zip(tensor.axes, multiples) if cut[0].is_split}
+
+    def divides(axis: AnyAxis, multiple: int, n: int) -> bool:
+        if axis == Axis.VOCAB:  # It is padded.
+            return True
+        if axis == Axis.EXPERT_MLP and _uses_expert_parallelism(config, n, scheme):
+            return True
+        parts = _in_parts(config, axis)
+        if parts.repeats and n % parts.count == 0:
+            return True
+        return parts.count % n == 0 and config.size(axis) % (n * multiple) == 0
+
+    return [1] + [n for n in range(2, available + 1) if all(divides(*cut, n) for cut in cuts)]
 
 
 def choose_partition(

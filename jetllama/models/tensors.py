@@ -1,6 +1,6 @@
 """A tensor's declaration: all that readers, sharding and quantization need to know of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import numpy as np
@@ -30,6 +30,21 @@ class Axis(StrEnum):
 
 
 @dataclass(frozen=True)
+class SizedAxis:
+    """An axis that a family sizes for itself: `count` parts, such as heads, of `width` each."""
+
+    count: int
+    width: int = 1
+    is_split: bool = False  # If so, each device has whole parts.
+    repeats: bool = (
+        False  # Whether devices share a part when they outnumber them, as with KV heads.
+    )
+
+
+AnyAxis = Axis | SizedAxis
+
+
+@dataclass(frozen=True)
 class View:
     """Selects a declared tensor's rows from a Hugging Face tensor that is fused or permuted.
 
@@ -43,6 +58,21 @@ class View:
     order: tuple[int, ...] = (0,)
     stride: int = 1
     expert: tuple[int, int] | None = None  # (index, count), if the tensor has an expert axis.
+    transposed: bool = False  # Whether the file has [in, out].
+    depthwise: bool = False  # Whether the file has a convolution's [out, 1, taps].
+
+    def stored_shape(self, columns: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape in the file, given the size of the declared tensor's second axis, if any."""
+        experts = self.expert[1:] if self.expert else ()
+        if self.transposed:
+            return *experts, *columns, self.stored_rows
+        return *experts, self.stored_rows, *((1,) if self.depthwise else ()), *columns
+
+    def of_matrix(self) -> "View":
+        """The same rows of one matrix [out, in], in which any experts are stacked."""
+        index, count = self.expert or (0, 1)
+        first = index * self.stored_rows + self.first
+        return View(count * self.stored_rows, first, self.order, self.stride)
 
     def rows(self, wanted: slice) -> NDArray[np.intp]:
         runs, offsets = np.divmod(np.arange(wanted.start, wanted.stop), len(self.order))
@@ -53,8 +83,18 @@ class View:
 class Tensor:
     name: str  # Its name in stored checkpoints: "head", or "3.query" in a layer.
     label: str  # Its key in a Hugging Face file.
-    axes: tuple[Axis, ...]  # A matrix is [out, in].
+    axes: tuple[AnyAxis, ...]  # A matrix is [out, in].
     view: View | None = None
+    is_small: bool = False  # A small matrix is never quantized.
+    # Its label and view in files that store it another way, as experts may be fused or apart.
+    otherwise: tuple[str, View | None] | None = None
+
+    def spellings(self) -> list["Tensor"]:
+        """The tensor as each kind of file has it."""
+        if self.otherwise is None:
+            return [self]
+        label, view = self.otherwise
+        return [self, replace(self, label=label, view=view, otherwise=None)]
 
     @property
     def in_layer(self) -> bool:
@@ -66,10 +106,9 @@ class Tensor:
         The embedding and head, which lose the most accuracy, are always int8. Vectors, routers and
         position embeddings are small, and are never quantized.
         """
-        if (
-            model_scheme is None
-            or len(self.axes) == 1
-            or self.axes[0] in (Axis.EXPERTS, Axis.POSITIONS)
-        ):
+        is_small = self.is_small or self.axes[0] in (Axis.EXPERTS, Axis.POSITIONS)
+        if model_scheme is None or len(self.axes) == 1 or is_small:
+            return None
+        if model_scheme.only_experts and Axis.EXPERT_MLP not in self.axes:
             return None
         return DEFAULT_SCHEME if Axis.VOCAB in self.axes else model_scheme

@@ -9,14 +9,14 @@ import jax
 from jetllama.kernels.backend import PackedMatrix
 from jetllama.models.experts import GroupedLinear
 from jetllama.models.layers import Embedding, LayerNorm, Linear, RMSNorm
-from jetllama.models.tensors import Axis, Tensor, View
+from jetllama.models.tensors import AnyAxis, Axis, Tensor, View
 
 
 class ArrayProvider(Protocol):
     """Gives the arrays for tensors, or their shapes."""
 
     def vector(self, *tensors: Tensor) -> jax.Array:
-        """The vectors in float32, concatenated on each device."""
+        """Vectors, or small matrices, in float32 and concatenated on each device."""
 
     def matrix(self, *tensors: Tensor) -> PackedMatrix:
         """The matrices, stacked by rows on each device and packed for `Backend.matmul`."""
@@ -27,7 +27,7 @@ class ArrayProvider(Protocol):
     def experts(self, each: Sequence[Sequence[Tensor]]) -> PackedMatrix:
         """Each expert's matrices, stacked by rows and packed for `Backend.grouped_matmul`."""
 
-    def local_size(self, axis: Axis) -> int:
+    def local_size(self, axis: AnyAxis) -> int:
         """How much of an axis each device holds."""
 
     def whole_experts(self) -> int | None:
@@ -35,12 +35,24 @@ class ArrayProvider(Protocol):
 
 
 class Projection(NamedTuple):
-    """One matrix of a `Linear`. Its label is that of the Hugging Face module."""
+    """One matrix of a `Linear`. Its label is that of the Hugging Face module.
+
+    See `Tensor` for the other fields.
+    """
 
     name: str
     label: str
-    outputs: Axis
+    outputs: AnyAxis
     view: View | None = None
+    suffix: str = ".weight"  # It is empty if the label is that of a parameter.
+    is_small: bool = False
+    otherwise: tuple[str, View | None] | None = None
+
+    def of_expert(self, index: int, count: int) -> "Projection":
+        """One expert's projection, where the file stacks all `count` of them."""
+        assert self.view is not None
+        view = replace(self.view, expert=(index, count))
+        return self._replace(name=f"{self.name}_{index}", view=view)
 
 
 @dataclass(frozen=True)
@@ -53,25 +65,41 @@ class Weights:
         """The `Weights` for one layer's tensors. `label` names the module list of the layers."""
         return replace(self, name_prefix=f"{index}.", label_prefix=f"{label}.{index}.")
 
-    def _tensor(self, name: str, label: str, *axes: Axis, view: View | None = None) -> Tensor:
+    def _tensor(self, name: str, label: str, *axes: AnyAxis, view: View | None = None) -> Tensor:
         return Tensor(self.name_prefix + name, self.label_prefix + label, axes, view)
 
-    def _matrices(self, projections: Sequence[Projection], inputs: Axis) -> list[Tensor]:
-        return [
-            self._tensor(p.name, f"{p.label}.weight", p.outputs, inputs, view=p.view)
-            for p in projections
-        ]
+    def _matrices(self, projections: Sequence[Projection], inputs: AnyAxis) -> list[Tensor]:
+        def matrix(p: Projection) -> Tensor:
+            tensor = self._tensor(p.name, p.label + p.suffix, p.outputs, inputs, view=p.view)
+            otherwise = p.otherwise and (self.label_prefix + p.otherwise[0], p.otherwise[1])
+            return replace(tensor, is_small=p.is_small, otherwise=otherwise)
 
-    def embedding(self, name: str, label: str) -> Embedding:
-        table = self.provider.table(self._tensor(name, f"{label}.weight", Axis.VOCAB, Axis.EMBED))
+        return list(map(matrix, projections))
+
+    def parameter(self, *parts: Projection, columns: AnyAxis | None = None) -> jax.Array:
+        """Declares vectors, or small matrices with `columns`, that no matmul takes. They are stacked."""
+        second = () if columns is None else (columns,)
+        tensors = (self._tensor(p.name, p.label, p.outputs, *second, view=p.view) for p in parts)
+        return self.provider.vector(*(replace(tensor, is_small=True) for tensor in tensors))
+
+    def embedding(self, name: str, label: str, width: AnyAxis = Axis.EMBED) -> Embedding:
+        table = self.provider.table(self._tensor(name, f"{label}.weight", Axis.VOCAB, width))
         return Embedding(table, local_rows=self.provider.local_size(Axis.VOCAB))
 
     def table(self, rows: Projection) -> PackedMatrix:
         """Declares an embedding table, for `Backend.lookup`."""
         return self.provider.table(*self._matrices([rows], Axis.EMBED))
 
-    def rms_norm(self, name: str, label: str, epsilon: float, over: Axis = Axis.EMBED) -> RMSNorm:
-        return RMSNorm(self.provider.vector(self._tensor(name, f"{label}.weight", over)), epsilon)
+    def rms_norm(
+        self,
+        name: str,
+        label: str,
+        epsilon: float,
+        over: AnyAxis = Axis.EMBED,
+        view: View | None = None,
+    ) -> RMSNorm:
+        gain = self.provider.vector(self._tensor(name, f"{label}.weight", over, view=view))
+        return RMSNorm(gain, epsilon, is_split=over.is_split)
 
     def layer_norm(self, name: str, label: str, epsilon: float) -> LayerNorm:
         gain = self.provider.vector(self._tensor(name, f"{label}.weight", Axis.EMBED))
@@ -79,11 +107,16 @@ class Weights:
         return LayerNorm(gain, bias, epsilon)
 
     def linear(
-        self, *projections: Projection, inputs: Axis = Axis.EMBED, bias: bool = False
+        self, *projections: Projection, inputs: AnyAxis = Axis.EMBED, bias: bool = False
     ) -> Linear:
         """Several projections of one input become one matmul, with their results side by side."""
         biases = [
-            self._tensor(f"{p.name}_bias", f"{p.label}.bias", p.outputs, view=p.view)
+            self._tensor(
+                f"{p.name}_bias",
+                f"{p.label}.bias",
+                p.outputs,
+                view=p.view and replace(p.view, transposed=False),
+            )
             for p in projections
         ]
         return Linear(

@@ -8,15 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jetllama.quantization.schemes import BLOCK, Scheme
+from jetllama.quantization.schemes import BLOCK, MXFP4, Scheme
 from jetllama.util.arrays import HostArray, Leaf, ceil_div
+
+
+def e2m1_values(nibbles: jax.Array) -> jax.Array:
+    """The float32 values of nibbles that have a sign, two bits of exponent and one of mantissa."""
+    size = (nibbles & 7).astype(jnp.int32)
+    halves = jnp.where(size < 2, size, (2 + size % 2) << jnp.maximum(size // 2 - 1, 0))
+    return jnp.where(nibbles < 8, 0.5, -0.5) * halves.astype(jnp.float32)
 
 
 class QuantizedArray(struct.PyTreeNode):
     """Element [n, k] is values[n, k] * scale + offset, where each row or block has its own two.
 
-    Blockwise values are padded to whole blocks of BLOCK. Int4 values are unsigned and two to a
-    byte, the even column in the low half.
+    Blockwise values are padded to whole blocks of BLOCK. Four-bit values are two to a byte, the
+    even column in the low half. Those of int4 are unsigned.
     """
 
     values: Leaf  # [rows, columns]
@@ -53,8 +60,10 @@ class QuantizedArray(struct.PyTreeNode):
     def dequantize(self) -> jax.Array:
         """Returns float32 [rows, columns]."""
         values, rows = jnp.asarray(self.values), self.shape[0]
-        if self.offsets is not None:
+        if self.scheme.bits == 4:
             values = jnp.stack([values & 15, values >> 4], axis=-1)
+        if self.scheme == MXFP4:
+            values = e2m1_values(values)
         groups = values.astype(jnp.float32).reshape(rows, self.scales.shape[1], -1)
         groups *= self.scales[..., None].astype(jnp.float32)
         if self.offsets is not None:

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
-from jetllama.quantization.array import QuantizedArray
-from jetllama.quantization.schemes import BLOCK, Scheme
+from jetllama.quantization.array import QuantizedArray, pack_nibbles
+from jetllama.quantization.schemes import BLOCK, MXFP4, Scheme
 from jetllama.util.arrays import HostArray, pad_to, round_up
 
 _TINY = 1e-30
@@ -114,7 +114,18 @@ def _int4_blocks(rows: HostArray, scheme: Scheme) -> QuantizedRows:
     return QuantizedRows(packed, scales, offsets)
 
 
+def _mxfp4_blocks(rows: HostArray) -> QuantizedRows:
+    """Each block's scale is the least power of two under which its largest weight fits."""
+    blocks, element = _blocks(rows), ml_dtypes.float4_e2m1fn
+    needed = np.maximum(np.abs(blocks).max(-1) / float(ml_dtypes.finfo(element).max), _TINY)
+    scales = np.exp2(np.ceil(np.log2(needed)))
+    nibbles = (blocks / scales[..., None]).astype(element).view(np.uint8)
+    return QuantizedRows(pack_nibbles(nibbles.reshape(len(rows), -1)), scales)
+
+
 def round_rows(rows: HostArray, scheme: Scheme) -> QuantizedRows:
+    if scheme == MXFP4:
+        return _mxfp4_blocks(rows)
     if scheme.block is None:
         return _per_channel(rows, scheme)
     return _int4_blocks(rows, scheme) if scheme.has_offsets else _symmetric_blocks(rows, scheme)

@@ -20,6 +20,7 @@ class Scheme:
     used_bits: int | None = (
         None  # If the elements need fewer than `bits`, a backend may drop the rest.
     )
+    only_experts: bool = False  # Whether the rest of such a model is unquantized.
 
     @property
     def is_integer(self) -> bool:
@@ -39,6 +40,9 @@ INT8_BLOCKS_F16 = replace(INT8_BLOCKWISE, name="int8_blocks_f16", scale_type="fl
 INT5_BLOCKS_F16 = replace(INT8_BLOCKS_F16, name="int5_blocks_f16", used_bits=5)
 INT4_BLOCKS_F16 = replace(INT4_BLOCKWISE, name="int4_blocks_f16", scale_type="float16")
 FP8_BLOCKS = replace(FP8_E4M3, name="fp8_blocks_f32", block=BLOCK)
+MXFP4 = Scheme(
+    "mxfp4", "float4_e2m1fn", bits=4, block=BLOCK, scale_type="bfloat16", only_experts=True
+)
 
 DEFAULT_SCHEME = INT8_PER_CHANNEL
 SCHEMES = {
@@ -47,7 +51,7 @@ SCHEMES = {
 }
 STORED_SCHEMES = SCHEMES | {
     scheme.name: scheme
-    for scheme in (INT8_BLOCKS_F16, INT5_BLOCKS_F16, INT4_BLOCKS_F16, FP8_BLOCKS)
+    for scheme in (INT8_BLOCKS_F16, INT5_BLOCKS_F16, INT4_BLOCKS_F16, FP8_BLOCKS, MXFP4)
 }
 
 

@@ -78,6 +78,7 @@ class EngineLoop:
             draft_rows=layout.sample_rows,
             lora_slots=layout.lora_slots,
             restore_budget=layout.restored_pages_per_step,
+            long_after=layout.model.rope.long_after,
         )
         self.live = True
         self.capacity = float("inf") if max_queue is None else layout.sequences + max_queue

@@ -89,6 +89,7 @@ class BeamJob(Job):
     def release(self, pages: PageAllocator) -> None:
         """Gives up its pages and its progress. Nothing has been sent yet, so it can start again."""
         super().release(pages)
-        self.sequences = [TokenSequence(list(self.request.prompt), self.state.salt)]
+        lead = self.sequences[0]
+        self.sequences = [TokenSequence(list(self.request.prompt), lead.salt, lead.is_long)]
         self._hypotheses = [_Hypothesis(0.0, ())]
         self._finished = []

@@ -143,7 +143,8 @@ class Job:
             return False
         sequence.computed = end
         sequence.pending += 1
-        step.spans.append(_make(Span, (self._fed_token, end, sequence.tables, self.lora_slot)))
+        fields = (self._fed_token, end, sequence.tables, self.lora_slot, sequence.is_long)
+        step.spans.append(_make(Span, fields))
         step.rows.append(_make(Row, (offset, end, self.slot, NO_TARGET, self.options)))
         return True
 
@@ -157,7 +158,7 @@ class Job:
             self._add_draft(step, offset, self.guess[: count - 1])
             return
         tokens = sequence.tokens[start:end] if start < known else self._fed_token
-        step.spans.append(Span(tokens, end, sequence.tables, self.lora_slot))
+        step.spans.append(Span(tokens, end, sequence.tables, self.lora_slot, sequence.is_long))
         prompt = self.request.prompt
         while self.scored < min(len(prompt) - 1, end):
             hidden = offset + self.scored - start
@@ -178,7 +179,9 @@ class Job:
         self.waits_for_host = True
         sequence = self.sequences[0]
         tokens = [sequence.tokens[-1], *draft]
-        step.spans.append(Span(tokens, sequence.computed, sequence.tables, self.lora_slot))
+        step.spans.append(
+            Span(tokens, sequence.computed, sequence.tables, self.lora_slot, sequence.is_long)
+        )
         if self.constraint is not None:
             masks = [self.constraint.mask, *self._guess_masks[: len(draft)]]
             step.masks.update(enumerate(masks, start=len(step.rows)))

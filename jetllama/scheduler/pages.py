@@ -2,6 +2,10 @@
 
 A page that the device evicts moves to the host's memory, if that has room, and can come back.
 Steps run in order, so a page may be given away as soon as the last step that reads it is launched.
+
+A group of recurrent states has no use for the pages that a span passes over. One state moves along
+with the span, and is named by a run of the table's entries. The last of a run holds the state, and
+is a snapshot if the span ended with that page.
 """
 
 from array import array
@@ -17,6 +21,7 @@ from jetllama.step import CopyPage, Preparation, RestorePage, SavePage
 from jetllama.util.arrays import ceil_div
 
 _NO_PAGE = -1
+_END_THAT_MAY_DIFFER = 8  # A chat's next turn may differ in this many of a prompt's last tokens.
 
 
 class PageAllocator:
@@ -27,6 +32,7 @@ class PageAllocator:
         self.size = size  # Tokens in a page.
         self.costs = costs or Costs()
         self.counts: Counter[str] = Counter()
+        self._is_recurrent = any(group.has_states for group in groups)
         self.forget()
 
     def forget(self) -> None:
@@ -122,7 +128,8 @@ class PageAllocator:
             )
             holders = [pool.holders[page] for page in pages if page != _NO_PAGE]
             reserved.append(held - len(holders))
-            if reserved[-1] + holders.count(0) + spare > pool.free:
+            kept_back = 0 if each.has_states else spare  # A sequence's states do not grow.
+            if reserved[-1] + holders.count(0) + kept_back > pool.free:
                 return False
         sequence.tables = tuple(array("i", [0]) * first for first in dropped)
         sequence.dropped, sequence.reserved = dropped, reserved
@@ -131,10 +138,27 @@ class PageAllocator:
             self._hold_prefix(sequence, group, pages)
         sequence.published = hit
         sequence.computed = hit * self.size
-        # A chat's next turn may differ in the last few tokens of this prompt.
-        prompt_end = (length - 1) // self.size
-        sequence.branch_points = (hit, in_any_group, prompt_end - 1, prompt_end)
+        sequence.branch_points = (hit, in_any_group, *self._prompt_ends(length))
         return True
+
+    def _prompt_ends(self, length: int) -> tuple[int, ...]:
+        """Where later prompts may part from this one near its end. A snapshot there costs a step."""
+        if self._is_recurrent:
+            return ((length - _END_THAT_MAY_DIFFER) // self.size,)
+        return (length - 1) // self.size - 1, (length - 1) // self.size
+
+    def _holds(self, sequence: TokenSequence, group: int, index: int) -> bool:
+        """Whether this entry, which has not been dropped, is one by which it holds a page."""
+        table = sequence.tables[group]
+        if self.groups[group].has_states and (index + 1) * self.size < sequence.computed:
+            return table[index] != table[index + 1]
+        return True
+
+    def _held(self, sequence: TokenSequence, group: int) -> list[int]:
+        table, first = sequence.tables[group], sequence.dropped[group]
+        if not self.groups[group].has_states:
+            return table[first:].tolist()
+        return list(dict.fromkeys(table[first:]))
 
     def _hold_prefix(self, sequence: TokenSequence, group: int, pages: list[int]) -> None:
         table, host = sequence.tables[group], self.host_pools[group]
@@ -186,23 +210,37 @@ class PageAllocator:
 
     def slide(self, sequence: TokenSequence) -> None:
         """Lets go of the pages that its next tokens will not see. Its last step must be launched."""
+        if self._is_recurrent:
+            self._name_full_pages(sequence)
         for group, table in enumerate(sequence.tables):
             first = self._first_needed(group, sequence.computed // self.size)
+            if not self._holds(sequence, group, first):
+                first += 1
             for index in range(sequence.dropped[group], first):
+                sequence.dropped[group] = index + 1
+                if not self._holds(sequence, group, index):
+                    continue
                 likely = any(
                     self._first_needed(group, point) <= index < point
                     for point in sequence.branch_points
                 )
                 self.pools[group].release(table[index], likely_reused=likely)
-                sequence.dropped[group] = index + 1
 
     def room(self, sequence: TokenSequence) -> int:
-        """How many more tokens there are pages for, in every group."""
-        pages = min(
-            len(table) + reserved + pool.free
-            for table, reserved, pool in zip(sequence.tables, sequence.reserved, self.pools)
-        )
-        return pages * self.size - sequence.computed
+        """How many more tokens its next span may have: as many as every group has pages for.
+
+        With recurrent layers it ends at the next branch point, so as to leave a snapshot there.
+        """
+        ends = []
+        for each, table, reserved, pool in zip(
+            self.groups, sequence.tables, sequence.reserved, self.pools
+        ):
+            end = len(table) + reserved + pool.free
+            if not each.has_states or end * self.size == sequence.computed:
+                ends.append(end)
+            else:
+                ends += [at for at in sequence.branch_points if at * self.size > sequence.computed]
+        return min(ends) * self.size - sequence.computed
 
     def prepare(self, sequence: TokenSequence, length: int, moves: list[Preparation]) -> bool:
         """Makes the sequence sole holder of the pages that it will write, up to `length` tokens."""
@@ -217,6 +255,9 @@ class PageAllocator:
                 pool.release(shared)
                 moves.append(CopyPage(group, source=shared, target=table[index]))
             while len(table) * self.size < length:
+                if self.groups[group].has_states and index < len(table):
+                    table.append(table[-1])
+                    continue
                 self._use_reservation(sequence, group)
                 if not pool.free:
                     return False
@@ -224,18 +265,25 @@ class PageAllocator:
         return True
 
     def publish(self, sequence: TokenSequence) -> None:
-        """Offers the full pages. Steps run in order, so they are written by the time they are read."""
+        """Offers the full pages. Steps run in order, so they are written by the time they are read.
+
+        A state cannot be read in the step that writes it, so `slide` offers those a step later.
+        """
+        if not self._is_recurrent:
+            self._name_full_pages(sequence)
+
+    def _name_full_pages(self, sequence: TokenSequence) -> None:
         while (sequence.published + 1) * self.size <= min(sequence.computed, len(sequence.tokens)):
             index = sequence.published
-            for table, dropped, pool in zip(sequence.tables, sequence.dropped, self.pools):
-                if index >= dropped:
-                    pool.name(table[index], sequence.digest(index, self.size))
+            for group, table in enumerate(sequence.tables):
+                if index >= sequence.dropped[group] and self._holds(sequence, group, index):
+                    self.pools[group].name(table[index], sequence.digest(index, self.size))
             sequence.published += 1
 
     def fork(self, parent: TokenSequence) -> TokenSequence:
         """A copy that shares the parent's pages, until one of the two writes."""
-        for table, dropped, pool in zip(parent.tables, parent.dropped, self.pools):
-            for page in table[dropped:]:
+        for group, pool in enumerate(self.pools):
+            for page in self._held(parent, group):
                 pool.hold(page)
         return replace(
             parent,
@@ -250,14 +298,15 @@ class PageAllocator:
 
     def release(self, sequence: TokenSequence) -> None:
         """Lets go of its pages. The last goes first, so that a prefix outlives what follows it."""
+        if self._is_recurrent:
+            self._name_full_pages(sequence)
         while sequence.restores:
             group, index = sequence.restores.pop()
             self.host_pools[group].release(sequence.tables[group][index])
             sequence.tables[group][index] = _NO_PAGE
-        for group, table in enumerate(sequence.tables):
-            pool = self.pools[group]
+        for group, pool in enumerate(self.pools[: len(sequence.tables)]):
             pool.reserved -= sequence.reserved[group]
-            for page in reversed(table[sequence.dropped[group] :]):
+            for page in reversed(self._held(sequence, group)):
                 if page != _NO_PAGE:
                     pool.release(page)
         sequence.tables = ()

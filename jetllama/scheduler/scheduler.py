@@ -53,11 +53,14 @@ class Scheduler:
         draft_rows: int = 0,
         lora_slots: int = 0,
         restore_budget: int = 1,
+        long_after: int | None = None,
     ) -> None:
         """A step has up to `batch_size` sequences and `token_budget` tokens.
 
         The proposer's drafts may fill it up to `draft_rows`, beyond which a row is no longer
         nearly free. It also brings back about `restore_budget` pages from the host's memory.
+
+        A sequence that grows past `long_after` is computed again, with LongRoPE's other frequencies.
         """
         assert token_budget >= max(batch_size, draft_rows)
         self.pages = pages
@@ -77,6 +80,7 @@ class Scheduler:
         self._proposer = proposer
         self._draft_rows = draft_rows
         self._restore_budget = restore_budget
+        self._long_after = long_after
         self._chunked: list[Job] = []  # The jobs that had part of a prompt in the last step.
         self._free_slots = list(reversed(range(batch_size)))
         self._jobs_of: dict[Request, list[Job]] = {}  # Waiting and running jobs.
@@ -118,6 +122,10 @@ class Scheduler:
             self.pages.slide(self._chunked.pop().sequences[0])
             self._found_no_pages = None
         self._even_out_shares()
+        if self._long_after:
+            for job in list(filter(self._has_outgrown_its_rope, self.running)):
+                self._requeue(job)
+                job.sequences[0].become_long()
         preemptions = self.counts["preemptions"]
         step = plan.step
         page_size = self.pages.size
@@ -210,6 +218,8 @@ class Scheduler:
         drafted = 0
         if job.guess and not lead.pending:
             drafted = max(0, min(len(job.guess), self._draft_room() - plan.drafted))
+            if self._long_after and not lead.is_long:
+                drafted = min(drafted, self._long_after - len(lead.tokens))
         if self._find_pages(plan, job, 1 + drafted):
             self._extend(plan, job, 1 + drafted)
             plan.drafted += drafted
@@ -254,6 +264,8 @@ class Scheduler:
         sequence = job.sequences[0]
         if sequence.pending:
             return False
+        if self._has_outgrown_its_rope(job):
+            sequence.become_long()
         if not self._take_room(job, prompts):
             self._crowded_out = job
             return False  # Those behind it wait too, or it would starve.
@@ -311,6 +323,12 @@ class Scheduler:
             self.counts["prompt_tokens"] += len(job.request.prompt)
             self.counts["prefix_hit_tokens"] += sequence.computed
         return True
+
+    def _has_outgrown_its_rope(self, job: Job) -> bool:
+        lead = job.sequences[0]
+        if self._long_after is None or lead.is_long:
+            return False
+        return self._long_after < len(lead.tokens) + lead.pending < job.limit
 
     def _even_out_shares(self) -> None:
         """Makes room for a tenant that found none, at the cost of the one that has most.

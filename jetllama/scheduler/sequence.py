@@ -36,6 +36,7 @@ class TokenSequence:
 
     tokens: list[int]
     salt: bytes = b""  # It shares pages only with sequences that have the same.
+    is_long: bool = False  # See `Span.is_long`.
     pending: int = 0  # Tokens chosen on the device that the host has not yet read.
     computed: int = 0  # Tokens whose keys and values are written, or will be by a launched step.
     published: int = 0  # Pages that have been offered for reuse.
@@ -53,6 +54,12 @@ class TokenSequence:
     def can_run(self) -> bool:
         """Whether it has pages, and they are all on the device."""
         return bool(self.tables) and not self.restores
+
+    def become_long(self) -> None:
+        """Its keys will all differ, so it shares no page with a short one. It must have none now."""
+        self.is_long = True
+        self.salt = blake2b(self.salt, digest_size=_DIGEST_BYTES, person=b"long").digest()
+        self.digests = []
 
     def digest(self, index: int, page_size: int) -> bytes:
         """The digest of one of its full pages."""

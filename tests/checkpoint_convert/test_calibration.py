@@ -53,7 +53,23 @@ def test_outputs_change_less_than_with_plain_rounding(scheme):
 
 @pytest.mark.parametrize(
     "case",
-    ["llama", "qwen3_moe", "gemma3_text", "granitemoe", "smollm3", "opt", "gptj", "gpt_neox"],
+    [
+        "llama",
+        "qwen3_moe",
+        "gemma3_text",
+        "granitemoe",
+        "smollm3",
+        "opt",
+        "gptj",
+        "gpt_neox",
+        "gpt2",
+        "olmo3",
+        "llama4_text",
+        "gpt_oss",
+        "qwen3_5_moe_text",
+        "gemma4_text",
+        "gemma4",
+    ],
 )
 def test_each_kind_of_layer_runs_as_served_and_loses_less(tmp_path, text, monkeypatch, case):
     folder = families.write(tmp_path / "hf", case)

@@ -37,10 +37,35 @@ def test_logits_match_peft(tiny, adapters, kind, flags):
     assert max_difference(ck.our_logits(tiny, IDS, adapters[kind], **flags), expected) < 1e-3
 
 
-@pytest.mark.parametrize("case", ["gpt_neox", "gptj", "opt", "granitemoehybrid", "gemma3", "qwen3"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "gpt_neox",
+        "gptj",
+        "opt",
+        "granitemoehybrid",
+        "gemma3",
+        "qwen3",
+        "gpt2",
+        "phi3",
+        "olmo3",
+        "ministral3",
+        "qwen3_5_text",
+    ],
+)
 def test_fused_permuted_and_wrapped_tensors_are_adapted_too(tmp_path, case):
     base = families.write(tmp_path / "base", case)
     adapter = lora_files.write(base, tmp_path / "adapter", r=5)
+    expected = lora_files.logits(base, adapter, IDS)
+    assert max_difference(expected, families.oracle_logits(base, IDS)) > 0.1
+    assert max_difference(ck.our_logits(base, IDS, adapter, tensor_parallel=2), expected) < 1e-3
+
+
+@pytest.mark.parametrize("case", ["llama4_text", "gpt_oss", "gemma4_text", "qwen3_5_moe_text"])
+def test_attention_and_shared_experts_are_adapted_beside_routed_ones(tmp_path, case):
+    base = families.write(tmp_path / "base", case)
+    targets = r".*\.(self_attn|shared_expert|feed_forward)\.\w+_proj"
+    adapter = lora_files.write(base, tmp_path / "adapter", r=5, target_modules=targets)
     expected = lora_files.logits(base, adapter, IDS)
     assert max_difference(expected, families.oracle_logits(base, IDS)) > 0.1
     assert max_difference(ck.our_logits(base, IDS, adapter, tensor_parallel=2), expected) < 1e-3

@@ -17,6 +17,7 @@ CASES = {
     "qwen3_moe": {"dtype": "bfloat16"},
     "gpt_neox": {"dtype": "float16"},
     "gemma2": {"quantize_type": "int4_blockwise"},
+    "qwen3_5_moe_text": {"quantize_weights": True},
 }
 # XLA adds up a row in another order once an array has 4,096 elements.
 SIZES = {"qwen3_moe": {"num_local_experts": 130}, "gpt_neox": {"hidden_size": 288}}

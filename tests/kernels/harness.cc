@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "attention.h"
+#include "delta_rule.h"
 #include "grouped_matmul.h"
 #include "low_rank.h"
 #include "matmul.h"
@@ -18,7 +19,7 @@ template <class T>
 T* as(Bytes& bytes) { return reinterpret_cast<T*>(bytes.data()); }
 
 // The kernels, in the order of test_cpu_builds.py's `Kernel`.
-enum Kernel { kMatmul, kRmsNorm, kSwiglu, kAttention, kLowRank, kGroupedMatmul, kSample, kRowSums };
+enum Kernel { kMatmul, kRmsNorm, kSwiglu, kAttention, kLowRank, kGroupedMatmul, kSample, kRowSums, kDeltaRule };
 
 // Attention for each type of page, in the order of test_cpu_builds.py's PAGE_TYPES.
 void (*const kAttentionByPageType[])(const Attention&) = {attention<float>, attention<BFloat16Bits>,
@@ -60,6 +61,10 @@ void run(std::vector<Bytes>& a) {
     case kGroupedMatmul:
       return grouped_matmul({x, as<uint32_t>(a[3]), out, n[1], n[2], n[3], Format(n[4]), n[5]},
                             as<int32_t>(a[4]), n[6]);
+    case kDeltaRule:
+      return delta_rule({x, as<float>(a[3]), as<float>(a[4]), as<float>(a[5]), as<float>(a[6]),
+                         as<int32_t>(a[7]), as<int32_t>(a[8]), as<int32_t>(a[9]), as<float>(a[10]), out,
+                         n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], n[9], n[10], n[11]});
     case kRmsNorm:
       return rms_norm(x, as<float>(a[3]), out, n[1], n[2], 1e-5f);
     case kRowSums:

@@ -17,8 +17,8 @@ SETTINGS = np.dtype("float32"), pltpu.InterpretParams(uninitialized_memory="nan"
 
 
 @cache
-def _attention(window, softcap):
-    return jax.jit(partial(TpuBackend(*SETTINGS).attend, window=window, softcap=softcap))
+def _attention(**options):
+    return jax.jit(partial(TpuBackend(*SETTINGS).attend, **options))
 
 
 class SharedAttentionBackend(TpuBackend):
@@ -27,13 +27,13 @@ class SharedAttentionBackend(TpuBackend):
     Compiling attention for the interpreter takes several times as long as all the rest of a step.
     """
 
-    def attend(self, qkv, rotation, pages, batch, *, window=None, softcap=None):
+    def attend(self, qkv, rotation, pages, batch, *, sinks=None, **options):
         count, _, head_dim = qkv.shape
         heads = qkv.shape[1] - 2 * pages.values.shape[1]
         results = jax.ShapeDtypeStruct((count, heads, head_dim), qkv.dtype), pages
         # The callbacks are ordered, since the interpreter runs one kernel at a time.
-        attend = _attention(window, softcap)
-        return io_callback(attend, results, qkv, rotation, pages, batch, ordered=True)
+        attend = _attention(**options)
+        return io_callback(attend, results, qkv, rotation, pages, batch, sinks=sinks, ordered=True)
 
 
 def load(loader, backend_class=SharedAttentionBackend):

@@ -20,7 +20,7 @@ from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import STORED_SCHEMES
 from jetllama.step import Row, SamplingOptions, StepOutput, pack_rows
-from tests.kernels import cases, test_grouped_matmul
+from tests.kernels import cases, test_delta_rule, test_grouped_matmul
 
 pytestmark = pytest.mark.slow
 NATIVE = Path(library.__file__).parent / "native"
@@ -28,7 +28,9 @@ FLAGS = json.loads((NATIVE / "flags.json").read_text())
 PORTABLE = PortableBackend(np.dtype("float32"))
 PAGE_TYPES = ["float32", "uint16", "int16", "int8"]
 Kernel = IntEnum(
-    "Kernel", "MATMUL RMS_NORM SWIGLU ATTENTION LOW_RANK GROUPED_MATMUL SAMPLE ROW_SUMS", start=0
+    "Kernel",
+    "MATMUL RMS_NORM SWIGLU ATTENTION LOW_RANK GROUPED_MATMUL SAMPLE ROW_SUMS DELTA_RULE",
+    start=0,
 )
 
 
@@ -54,6 +56,20 @@ def grouped_matmul_case(scheme):
     format_id = packing.FORMATS.index(packed.format)
     sizes = [Kernel.GROUPED_MATMUL, *x.shape, expected.shape[1], format_id, 1, count]
     return sizes, [x, packed.words, experts], expected, cases.tolerance(dtype)
+
+
+def delta_rule_case(shape):
+    """The second step of sequences that start, stay in one state, and move to another."""
+    case = test_delta_rule.Case(shape, key_heads=2, before=[0, 3, 16], added=[5, 1, 20])
+    states, (first, second) = case.steps()
+    _, states = jax.jit(PORTABLE.delta_rule)(*first[:3], states, first[3])
+    x, gates, rule, batch = second
+    expected, _ = jax.jit(PORTABLE.delta_rule)(x, gates, rule, states, batch)
+    count, key_heads, rows, _ = states.values.shape
+    sizes = [Kernel.DELTA_RULE, len(x), *batch.table.shape, batch.page_size, count, rows, key_heads]
+    sizes += [key_heads * shape.group, *shape[1:]]
+    arrays = [x, gates, rule.convolution.T, rule.log_rates, rule.step_biases]
+    return sizes, [*arrays, batch.starts, batch.lengths, batch.table, states.values], expected, 1e-4
 
 
 def sampling_case():
@@ -87,7 +103,15 @@ def sampling_case():
 def harness_cases():
     """(sizes, arrays, expected, tolerance) for each case."""
     found = [sampling_case(), *map(grouped_matmul_case, ["int8_per_channel", "int4_blockwise"])]
-    for scheme in (None, "int8_per_channel", "int8_blockwise", "int5_blocks_f16", "int4_blockwise"):
+    found += map(delta_rule_case, test_delta_rule.SHAPES)
+    for scheme in (
+        None,
+        "int8_per_channel",
+        "int8_blockwise",
+        "int5_blocks_f16",
+        "int4_blockwise",
+        "mxfp4",
+    ):
         # One row, with enough panels that each of the harness's threads reads several at once.
         found += [large_matmul_case(scheme, 1, 70, channels) for channels in (1201, 1270)]
         found.append(large_matmul_case(scheme, 74, 4100, 19))  # Slabs, and widened panels.

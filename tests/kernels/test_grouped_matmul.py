@@ -23,6 +23,7 @@ from tests.kernels import cases
 F32, BF16 = np.dtype("float32"), np.dtype("bfloat16")
 COUNT = 5
 UNCHOSEN = 3
+TPU_SCHEMES = [name for name in STORED_SCHEMES if name != "mxfp4"]  # That one is left to XLA.
 STRICT = pltpu.InterpretParams(uninitialized_memory="nan", num_cores_or_threads=2)
 BACKENDS = {
     "cpu": partial(select_backend, "cpu"),
@@ -87,7 +88,7 @@ def test_on_cpu_a_row_has_exactly_the_result_of_a_plain_matmul():
     np.testing.assert_array_equal(grouped[experts == 1], alone[experts == 1])
 
 
-@pytest.mark.parametrize("scheme", [None, *STORED_SCHEMES])
+@pytest.mark.parametrize("scheme", [None, *TPU_SCHEMES])
 def test_the_tpu_kernel_lowers_to_mosaic(scheme):
     """Lowering checks the kernel's blocks and operations. Only libtpu can go on to compile it."""
     x, stacked, experts, _ = operands(scheme, BF16, rows=64, columns=2048, channels=384)
@@ -143,7 +144,7 @@ def buffer_bytes(kernel):
     return 2 * sum(sizes[grid.slice_block_ops]) + sum(sizes[grid.slice_scratch_ops])
 
 
-@pytest.mark.parametrize("scheme", [None, *STORED_SCHEMES])
+@pytest.mark.parametrize("scheme", [None, *TPU_SCHEMES])
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_the_tpu_kernels_buffers_take_at_most_half_of_the_smallest_vmem(dtype, scheme):
     # Mixtral's two projections on 8 chips, and on one, where the tiles are the largest of all.

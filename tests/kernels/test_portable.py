@@ -164,8 +164,9 @@ def test_a_packed_blockwise_weight_multiplies_and_looks_up(scheme, dtype):
     packed = backend.pack_embedding(weight, tied=True)
     product = jax.jit(backend.matmul)(x, packed)
     assert cases.relative_error(product, x.astype(F32) @ plain.T) < cases.tolerance(dtype)
-    as_on_a_gpu = jax.jit(BlockwiseWeight.dequantize_in_16_bits)(packed)
-    assert cases.relative_error(as_on_a_gpu[:, :1111], plain) < cases.tolerance(dtype)
+    if scheme != "mxfp4":  # That one is not packed.
+        as_on_a_gpu = jax.jit(BlockwiseWeight.dequantize_in_16_bits)(packed)
+        assert cases.relative_error(as_on_a_gpu[:, :1111], plain) < cases.tolerance(dtype)
     ids = np.array([39, 0, 7])
     rows = jax.jit(backend.lookup)(packed, ids)
     assert cases.relative_error(rows, plain[ids]) < cases.tolerance(dtype)

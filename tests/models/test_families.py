@@ -15,6 +15,7 @@ from jetllama.quantization.schemes import SCHEMES
 from jetllama.runtime.loop import EngineLoop
 from tests import checkpoints as ck
 from tests.converting import convert
+from tests.engine.jetstream_engine import orchestrating
 from tests.kernels import interpreting
 from tests.models import families
 from tests.processes import jetllama
@@ -58,6 +59,15 @@ def test_the_tpu_kernels_generate_the_same_tokens(folder):
     assert tokens == choices.tolist()
 
 
+@pytest.mark.slow
+@pytest.mark.one_size_of_step
+def test_jetstreams_engine_generates_the_same_tokens(folder):
+    engine = orchestrating.create(folder, batch_size=2, max_cache_length=64)
+    tokens = orchestrating.answer(engine, IDS, 6)
+    choices = families.oracle_logits(folder, IDS + tokens)[len(IDS) - 1 : -1].argmax(1)
+    assert tokens == choices.tolist()
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("case", ["granitemoe", "gpt_neox"])
 def test_experts_and_fused_tensors_take_every_scheme(tmp_path, case, scheme):
@@ -67,6 +77,17 @@ def test_experts_and_fused_tensors_take_every_scheme(tmp_path, case, scheme):
     stored = convert(folder, tmp_path / "out", quantize_type=scheme)
     portable = ck.our_logits(stored, IDS, portable_kernels=True)
     assert np.abs(at_load - portable).max() < 1e-3
+    assert 0 < ck.mean_kl(families.oracle_logits(folder, IDS), at_load) < 0.02
+
+
+@pytest.mark.parametrize(
+    "case", ["llama4_text", "gpt_oss", "qwen3_5_moe_text", "gemma4_text", "gpt2"]
+)
+def test_transposed_tensors_and_own_axes_are_quantized_alike_by_convert(tmp_path, case):
+    folder = families.write(tmp_path / "in", case, initializer_range=0.05)
+    at_load = ck.our_logits(folder, IDS, quantize_weights=True, tensor_parallel=2)
+    stored = convert(folder, tmp_path / "out", quantize_type="int8_per_channel")
+    assert np.abs(at_load - ck.our_logits(stored, IDS, portable_kernels=True)).max() < 1e-3
     assert 0 < ck.mean_kl(families.oracle_logits(folder, IDS), at_load) < 0.02
 
 
@@ -82,6 +103,9 @@ def relabel(folder, change, extra=()):
     [
         ("opt", lambda label: label.removeprefix("model."), ()),
         ("gpt_neox", str, ["gpt_neox.layers.0.attention.bias"]),
+        ("gpt2", lambda label: label.removeprefix("transformer."), ["h.1.attn.bias"]),
+        ("gemma4_text", str, ["model.layers.3.self_attn.k_proj.weight"]),
+        ("qwen3_5", str, ["mtp.fc.weight"]),
         ("gptj", str, ["transformer.h.1.attn.masked_bias"]),
         ("gemma3", lambda label: label.replace("language_model.model", "model.language_model"), ()),
     ],
@@ -107,6 +131,16 @@ def test_older_and_newer_ways_of_saving_load_alike(tmp_path, case, change, extra
         {"model_type": "gemma", "hidden_act": "gelu", "num_attention_heads": 16},
         {"model_type": "gemma2"},
         {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        {"model_type": "gemma4_text", "num_kv_shared_layers": 4, "vocab_size_per_layer_input": 9},
+        {"model_type": "llama4_text"},
+        {"model_type": "gpt_oss"},
+        {"model_type": "qwen3_5_text"},
+        {"model_type": "qwen3_5_moe_text"},
+        {"model_type": "phi3"},
+        {"model_type": "olmo2"},
+        {"model_type": "olmo3", "rope_scaling": {"rope_type": "yarn", "factor": 8.0}},
+        {"model_type": "ministral"},
+        {"model_type": "gpt2"},
         {"model_type": "granitemoe"},
         {"model_type": "gpt_neox", "rotary_emb_base": 500},
         {"model_type": "opt", "ffn_dim": 8},
@@ -128,8 +162,14 @@ def test_a_config_that_leaves_out_its_defaults_means_what_transformers_says(olde
 @pytest.mark.parametrize(
     ("case", "changes", "message"),
     [
-        ("llama", {"model_type": "phi3"}, "model_type=phi3; jetllama runs llama, mistral"),
-        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "'longrope' is not supported"),
+        ("llama", {"model_type": "falcon"}, "model_type=falcon; `jetllama list`"),
+        ("llama", {"model_type": "deepseek_v3", "kv_lora_rank": 512}, r"deepseek_v3, .*\(MLA\)"),
+        ("llama", {"model_type": "mamba2", "state_size": 128}, "mamba2, which has Mamba layers"),
+        ("llama", {"model_type": "t5", "is_encoder_decoder": True}, "t5, which has an encoder"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported"),
+        ("phi3", {"rope_parameters": families.LONGROPE | {"long_factor": [1]}}, "each of 4 freq"),
+        ("qwen3_5_text", {"layer_types": ["linear_attention"] * 2}, "no layer with full_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 3}, "no cache to share"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "Mamba"),
         ("granitemoehybrid", {"num_local_experts": 4}, "num_local_experts=4"),
@@ -171,7 +211,9 @@ def test_list_names_every_family_and_preset():
 
 @pytest.mark.slow
 @pytest.mark.optimized
-@pytest.mark.parametrize("model", ["EleutherAI/pythia-160m", "ibm-granite/granite-4.0-350m"])
+@pytest.mark.parametrize(
+    "model", ["EleutherAI/pythia-160m", "openai-community/gpt2", "ibm-granite/granite-4.0-350m"]
+)
 def test_trained_weights_give_the_greedy_tokens_of_transformers(model):
     folder = ck.download(model)
     with ck.small_llm(folder) as llm:

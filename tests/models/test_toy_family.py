@@ -9,11 +9,12 @@ import torch
 from flax import struct
 from safetensors.torch import save_file
 
+from jetllama.models.attention import Attention
 from jetllama.models.config import Family
 from jetllama.models.decoder import Decoder
 from jetllama.models.families import FAMILIES
 from jetllama.models.families.llama import LLAMA
-from jetllama.models.layers import Attention, FeedForward, Head, RMSNorm
+from jetllama.models.layers import FeedForward, Head, RMSNorm
 from jetllama.models.tensors import Axis
 from jetllama.models.weights import Projection
 from tests import checkpoints as ck

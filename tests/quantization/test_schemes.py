@@ -19,6 +19,7 @@ EXPECTED = {
     "int5_blocks_f16": (8.5, 0.047),
     "int4_blocks_f16": (5, 0.078),
     "fp8_blocks_f32": (9, 0.026),
+    "mxfp4": (4.5, 0.125),
 }
 
 

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from jetllama import RequestError
-from jetllama.cache_groups import WindowCache, pages_held
+from jetllama.cache_groups import ChunkCache, StateCache, pages_held
 from jetllama.errors import StepError
 from jetllama.scheduler.costs import Costs
-from tests.scheduler.toy import ADAPTERS, LONGEST, PAGE, REGEX, Toy, solo
+from tests.scheduler.toy import ADAPTERS, LONGEST, PAGE, REGEX, Toy, solo, spec_of
 
 PROMPTS = st.builds(
     lambda shared, own: [7] * shared + own,
@@ -21,10 +21,15 @@ PROMPTS = st.builds(
 
 @st.composite
 def cache_sizes(draw):
-    """Each cache group's window and pages. Some have no more than one sequence needs."""
-    windows = draw(st.sampled_from([[None], [None], [6], [5, None], [None, 2, 9]]))
-    least = {each: pages_held(WindowCache(each or LONGEST), LONGEST, PAGE) for each in windows}
-    return {window: draw(st.integers(pages, 3 * pages)) for window, pages in least.items()}
+    """Each cache group's kind and pages. Some have no more than one sequence needs."""
+    kinds = [[None], [None], [6], [5, None], [None, 2, 9], [None, ChunkCache(7)]]
+    sizes = {}
+    for kind in draw(st.sampled_from([*kinds, *2 * [[None, StateCache()]]])):
+        least = pages_held(spec_of(kind), LONGEST, PAGE)
+        sizes[kind] = draw(
+            st.integers(6, 15) if kind == StateCache() else st.integers(least, 3 * least)
+        )
+    return sizes
 
 
 def search_alone(request):
@@ -47,6 +52,7 @@ class Machine(RuleBasedStateMachine):
         drafts=st.sampled_from([3, 9, 0]),
     )
     def start(self, pages, host_pages, costs, batch_size, budget, rows, drafts):
+        drafts = 0 if StateCache() in pages else drafts
         self.toy = Toy(pages, batch_size, budget, drafts, rows, host_pages=host_pages, costs=costs)
         self.scheduler = self.toy.scheduler
         self.expected = {}  # Each request's answers.
@@ -115,7 +121,9 @@ class Machine(RuleBasedStateMachine):
                 table = sequence.tables[group]
                 for index in range(sequence.dropped[group], len(table)):
                     is_away = (group, index) in sequence.restores
-                    (on_host if is_away else on_device).append(table[index])
+                    in_a_run = index > sequence.dropped[group] and table[index] == table[index - 1]
+                    if not (in_a_run and pages.groups[group].has_states and not sequence.restores):
+                        (on_host if is_away else on_device).append(table[index])
             reserved = sum(sequence.reserved[group] for sequence in sequences)
             for pool, held, promised in zip(pools, (on_device, on_host), (reserved, 0)):
                 assert pool.holders == [held.count(page) for page in range(pool.count)]

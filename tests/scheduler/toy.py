@@ -91,8 +91,19 @@ class _State:
     adapters: dict = field(default_factory=dict)  # By LoRA slot.
 
 
+def spec_of(kind):
+    """A kind of cache is None for a full one, or a window, or its spec itself."""
+    if kind is None:
+        return FullCache()
+    return WindowCache(kind) if isinstance(kind, int) else kind
+
+
 def _slot(group, tables, position):
     return group, tables[group][position // PAGE], position % PAGE
+
+
+def _state(group, tables, length):
+    return group, tables[group][(length - 1) // PAGE], 0
 
 
 def _copy(group, source, source_page, target, target_page):
@@ -168,18 +179,29 @@ class ToyRunner:
     def _forward(self, state, spans):
         """Writes the tokens, and only then checks what each one sees. Returns their contexts."""
         written = []
-        for tokens, length, tables, lora_slot in spans:
+        groups = self.layout.cache_groups
+        paged = [index for index, each in enumerate(groups) if not each.has_states]
+        recurrent = [index for index, each in enumerate(groups) if each.has_states]
+        states_before = dict(state.kv_cache)  # No span may need a state that another writes now.
+        for tokens, length, tables, lora_slot, _ in spans:
             adapter = None if lora_slot == NO_ADAPTER else state.adapters[lora_slot]
             start = length - len(tokens)
             context = state.kv_cache[_slot(0, tables, start - 1)] if start else ()
             assert len(context) == start
             for position, token in enumerate(tokens, start):
                 context += (cached(state.last[fed_from(token)] if token < 0 else token, adapter),)
-                for group in range(len(tables)):
+                for group in paged:
                     state.kv_cache[_slot(group, tables, position)] = context
                 written.append((tables, context))
+            for group in recurrent:
+                source, target = (_state(group, tables, each) for each in (start, length))
+                assert (
+                    not start or states_before[source] == state.kv_cache[source] == context[:start]
+                )
+                state.kv_cache[target] = context
         for tables, context in written:
-            for group, (spec, *_) in enumerate(self.layout.cache_groups):
+            for group in paged:
+                spec = groups[group].spec
                 for at in range(spec.first_visible(len(context) - 1), len(context)):
                     assert state.kv_cache[_slot(group, tables, at)] == context[: at + 1]
         assert len(spans) <= self.layout.sequences and len(written) <= self.layout.step_tokens
@@ -215,14 +237,16 @@ class Toy:
         costs=None,
         longest=LONGEST,
     ):
-        """`pages` is a count, or a dict that has one for each group's window, or None for no window."""
+        """`pages` is a count, or a dict that has one for each group's kind. See `spec_of`."""
         counts = pages if isinstance(pages, dict) else {None: pages}
         groups = [
-            CacheGroup(WindowCache(window) if window else FullCache(), (layer,), count, host_pages)
-            for layer, (window, count) in enumerate(counts.items())
+            CacheGroup(spec_of(kind), (layer,), count, host_pages)
+            for layer, (kind, count) in enumerate(counts.items())
         ]
         layout = SimpleNamespace(
-            model=SimpleNamespace(vocab=256, max_length=longest),
+            model=SimpleNamespace(
+                vocab=256, max_length=longest, rope=SimpleNamespace(long_after=None)
+            ),
             pages=max(counts.values()),
             host_pages=host_pages,
             cache_groups=groups,

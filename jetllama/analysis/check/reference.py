@@ -26,6 +26,8 @@ def dequantize(weight: Matrix) -> Floats:
     levels = np.asarray(weight.values)
     if weight.scheme.bits == 4:
         levels = np.stack([levels % 16, levels // 16], axis=-1)
+    if weight.scheme.bits == 4 and not weight.scheme.is_integer:
+        levels = levels.view(weight.scheme.element)
     groups = levels.astype(np.float32).reshape(rows, weight.scales.shape[1], -1)
     groups *= np.asarray(weight.scales, np.float32)[..., None]
     if weight.offsets is not None:

@@ -35,6 +35,7 @@ from jetllama.errors import ConfigError
 from jetllama.models.config import ModelConfig
 from jetllama.models.families import find_family
 from jetllama.models.families.llama import LLAMA
+from jetllama.models.tensors import Tensor
 from jetllama.quantization.array import Matrix
 from jetllama.quantization.schemes import Format, Formats, scheme_named
 from jetllama.util.arrays import HostArray
@@ -42,10 +43,11 @@ from jetllama.util.files import Folder
 
 logger = logging.getLogger(__name__)
 _COMPARED_ROWS = 4096  # At a time, which bounds memory.
+_WEIGHT_PARTS = (".weight", ".qweight", ".weight_packed")
 
 
 def parse_config(raw: dict[str, Any]) -> ModelConfig:
-    family = find_family(str(raw.get("model_type") or LLAMA.name))
+    family = find_family(str(raw.get("model_type") or LLAMA.name), raw)
     with parsing("config.json"):
         return family.parse_config(raw)
 
@@ -66,6 +68,13 @@ def _weight_files(folder: Folder) -> list[Path]:
             with parsing(f"{name}.index.json"):
                 return [folder.require(shard) for shard in sorted({*index["weight_map"].values()})]
     raise ConfigError(f"{folder.location} has no model.safetensors or pytorch_model.bin")
+
+
+def _as_spelt(tensor: Tensor, stored: dict[str, FileTensor]) -> Tensor:
+    """The tensor's other spelling, if the files have that module, plain or quantized."""
+    *_, other = tensor.spellings()
+    module = other.label.removesuffix(".weight")
+    return other if any(module + part in stored for part in _WEIGHT_PARTS) else tensor
 
 
 def _are_equal(first: FileTensor, second: FileTensor) -> bool:
@@ -90,24 +99,28 @@ class HuggingFaceCheckpoint(Checkpoint):
         self._method = _method(raw)
         self.scheme = self._method.scheme.name if self._method else None
         self._stored: dict[str, Readable] = {}  # By label.
+        self._tensors = self.config.tensors  # Once the files are open, as they spell them.
 
     def open_weights(self) -> None:
         if self._stored:
             return
         files = _weight_files(self._folder)
         stored = index_by_label(
-            self.config.family, (each for path in files for each in list_tensors(path))
+            self.config, (each for path in files for each in list_tensors(path))
         )
         if self.config.tied:
             self._resolve_tied_weights(stored)
+        self._tensors = {
+            name: _as_spelt(each, stored) for name, each in self.config.tensors.items()
+        }
         found: dict[str, Readable] = (
             dict(self._take_quantized(self._method, stored)) if self._method else {}
         )
-        tensors = self.config.tensors.values()
+        tensors = self._tensors.values()
         for tensor in tensors:
             if not isinstance(found.get(tensor.label), QuantizedModule):
                 entry = stored.get(tensor.label)
-                self.check_shape(tensor.name, tensor.label, entry.shape if entry else None)
+                self.check_shape(tensor.name, tensor.label, entry and entry.shape, tensor.view)
                 check_float(tensor.label, stored[tensor.label].dtype)
                 found[tensor.label] = stored[tensor.label]
         in_a_layer = next(tensor.label for tensor in tensors if tensor.in_layer)
@@ -125,14 +138,14 @@ class HuggingFaceCheckpoint(Checkpoint):
 
         Tensors that serve no purpose here, such as activation scales, are removed too.
         """
-        declared = {tensor.label for tensor in self.config.tensors.values()}
+        declared = {tensor.label for tensor in self._tensors.values()}
         modules = {}
-        for name, tensor in self.config.tensors.items():
+        for name, tensor in self._tensors.items():
             module = tensor.label.removesuffix(".weight")
-            if not any(f"{module}.{marker}" in stored for marker in method.marker_tensors):
+            if not any(module + marker in stored for marker in method.marker_tensors):
                 continue
             rows, columns = self.config.shape(name)
-            shape = (tensor.view.stored_rows if tensor.view else rows, columns)
+            shape = (tensor.view.of_matrix().stored_rows if tensor.view else rows, columns)
             modules[tensor.label] = method.open(module, shape, stored)
             bias = f"{module}.bias"  # Older GPTQ tools save one of zeros where the model has none.
             if bias in stored and bias not in declared and not stored[bias].read_all().any():
@@ -159,7 +172,7 @@ class HuggingFaceCheckpoint(Checkpoint):
     def stored_formats(self) -> Formats:
         """Until the files are open, this assumes that only the layers were quantized."""
         formats = {}
-        for name, tensor in self.config.tensors.items():
+        for name, tensor in self._tensors.items():
             stored = self._stored.get(tensor.label)
             if stored is None and tensor.in_layer:
                 formats[name] = Format(tensor.scheme(scheme_named(self.scheme)))
@@ -168,7 +181,7 @@ class HuggingFaceCheckpoint(Checkpoint):
         return formats
 
     def column_order(self, name: str) -> HostArray:
-        module = self._stored[self.config.tensors[name].label]
+        module = self._stored[self._tensors[name].label]
         assert isinstance(module, QuantizedModule) and module.order is not None
         return module.order
 
@@ -188,5 +201,8 @@ class HuggingFaceCheckpoint(Checkpoint):
 
     def read(self, name: str, index: Index) -> Matrix:
         self.open_weights()
-        tensor = self.config.tensors[name]
-        return read_view(self._stored[tensor.label], tensor.view, index)
+        tensor = self._tensors[name]
+        stored, view = self._stored[tensor.label], tensor.view
+        if view and isinstance(stored, QuantizedModule):
+            view = view.of_matrix()
+        return read_view(stored, view, index)

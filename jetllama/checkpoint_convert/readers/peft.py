@@ -148,7 +148,7 @@ class PeftAdapter:
         path = find("adapter_model.safetensors") or find("adapter_model.bin")
         if path is None:
             raise ConfigError("it has no adapter_model.safetensors or adapter_model.bin")
-        return index_by_label(model.family, list_tensors(path), _WRAPPER)
+        return index_by_label(model, list_tensors(path), _WRAPPER)
 
     def _match(
         self, model: ModelConfig, max_rank: int | None

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from jetllama.checkpoint_convert.checkpoint import Index
 from jetllama.checkpoint_convert.readers import torch_files
 from jetllama.errors import ConfigError, first_line
-from jetllama.models.config import Family
+from jetllama.models.config import ModelConfig
 from jetllama.models.tensors import View
 from jetllama.quantization.array import Matrix, take_rows
 from jetllama.util.arrays import HostArray
@@ -38,10 +38,16 @@ def read_view(tensor: Readable, view: View | None, index: Index) -> Matrix:
     rows = view.rows(index[0])
     first = int(rows.min())
     span = (slice(first, int(rows.max()) + 1), *index[1:])
-    if view.expert is None:
-        return take_rows(tensor.read(span), rows - first)
-    expert, _ = view.expert
-    return np.asarray(tensor.read((slice(expert, expert + 1), *span)))[0][rows - first]
+    if view.transposed:
+        span = span[::-1]
+    if view.depthwise:
+        part = tensor.read((span[0], slice(0, 1), span[1]))[:, 0]
+    elif view.expert:
+        expert, _ = view.expert
+        part = tensor.read((slice(expert, expert + 1), *span))[0]
+    else:
+        part = tensor.read(span)
+    return take_rows(part.T if view.transposed else part, rows - first)
 
 
 def _map_float8(path: Path, label: str, shape: Sequence[int]) -> HostArray:
@@ -90,16 +96,17 @@ def list_tensors(path: Path) -> list[FileTensor]:
 
 
 def index_by_label(
-    family: Family, stored: Iterable[FileTensor], wrapper: str = ""
+    config: ModelConfig, stored: Iterable[FileTensor], wrapper: str = ""
 ) -> dict[str, FileTensor]:
     """The tensors by the labels that the family declares, without those that it ignores.
 
     `wrapper` is a prefix to remove from every label, such as the one that PEFT adds.
     """
-    found = {}
+    family, found = config.family, {}
+    ignored = "|".join(filter(None, [family.ignored_labels, config.settings.unused_labels()]))
     for each in stored:
         label = written = each.label.removeprefix(wrapper)
-        if family.ignored_labels and re.fullmatch(family.ignored_labels, label):
+        if re.fullmatch(ignored, label):
             continue
         for alias, declared in family.prefix_aliases:
             if written.startswith(alias):

@@ -34,6 +34,8 @@ class RopeEntry(_Entry):
     magnitude: float = 1.0
     turned: int | None = None
     divisors: tuple[float, ...] = ()
+    long_divisors: tuple[float, ...] = ()
+    truncated: bool = True
 
 
 class ExpertsEntry(_Entry):

@@ -355,6 +355,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
             raise NotImplementedError("`sampler` is not supported")
         self._use_params(params, self.runner)
         state = decode_state.device
+        is_long = self.layout.may_be_long
         spans: list[Span] = []
         rows: list[Row] = []
         counts = np.zeros(self.layout.sequences, np.int32)
@@ -367,7 +368,7 @@ class JetStreamEngine(_Base):  # type: ignore[misc]
                     Row(hidden=len(spans), position=length, slot=index, options=slot.options)
                 )
                 tables = fixed_tables(self.layout, length, index, self.layout.sequences)
-                spans.append(Span([fed_from(index)], length, tables, slot.lora_slot))
+                spans.append(Span([fed_from(index)], length, tables, slot.lora_slot, is_long))
             slot.tokens_sent += 1
             counts[index] = slot.tokens_sent
         if spans:

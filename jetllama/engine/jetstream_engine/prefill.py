@@ -58,17 +58,21 @@ class CachedPrefix(NamedTuple):
     cache: PrefixCacheEntry
     length: int
 
-    def usable(self, adapter: Adapter | None) -> bool:
+    def usable(self, adapter: Adapter | None, is_recurrent: bool) -> bool:
         """Whether the entry is valid for this prompt and adapter.
 
         JetStream matches by tokens alone, so it may be another adapter's or a refused prompt's.
+        A recurrent state serves only a prompt that starts with all of the entry's tokens.
         """
         same_adapter = np.array_equal(self.cache["adapter"], _digest(adapter))
-        return same_adapter and 0 < self.length <= int(self.cache["length"])
+        cached = int(self.cache["length"])
+        return (
+            same_adapter and (cached if is_recurrent else 1) <= self.length <= cached and cached > 0
+        )
 
 
 def _page_count(kv_cache: KVCache) -> int:
-    return len(kv_cache[0].values)
+    return max(len(pages.values) for pages in kv_cache)
 
 
 class Prefiller:
@@ -82,6 +86,8 @@ class Prefiller:
         self.sizes = buckets(_MIN_PREFIX_TOKENS // layout.page_size, max_pages)  # In pages.
         self.takes_adapters = layout.lora_slots > 0
         self._runners = [Runner(self._layout(layout, pages), model) for pages in self.sizes]
+        self._is_recurrent = layout.model.is_recurrent
+        self._is_long = layout.may_be_long
         self._bank: list[jax.Array] | None = None
         self._loaded_adapter: Adapter | None = None
 
@@ -93,6 +99,7 @@ class Prefiller:
             sequences=1,
             pages=pages,
             host_pages=0,
+            has_fixed_slots=True,
             length=length,
             step_tokens=tokens,
             sample_rows=1,
@@ -134,7 +141,7 @@ class Prefiller:
         cached_prefix: CachedPrefix | None,
     ) -> Prefix:
         """Prefills, and samples a token for each of `options`: NO_TOKEN for an empty prompt."""
-        if not (prompt and cached_prefix and cached_prefix.usable(adapter)):
+        if not (prompt and cached_prefix and cached_prefix.usable(adapter, self._is_recurrent)):
             cached_prefix = None
         runner, state = self._start(len(prompt), adapter, cached_prefix)
         chunk = runner.layout.step_tokens
@@ -143,7 +150,9 @@ class Prefiller:
         tokens: list[int] = []
         for start in range(cached_prefix.length if cached_prefix else 0, len(prompt), chunk):
             tokens = prompt[start : start + chunk]
-            runner.run(state, Step([Span(tokens, start + len(tokens), tables, lora_slot)]))
+            runner.run(
+                state, Step([Span(tokens, start + len(tokens), tables, lora_slot, self._is_long)])
+            )
 
         def first_token(packed: bytes) -> int:
             row = Row(hidden=len(tokens) - 1, position=len(prompt), options=packed)

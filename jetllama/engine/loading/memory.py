@@ -41,10 +41,8 @@ def usable(memory: int, layout: Layout) -> int:
 
 
 def pages_that_fit(layout: Layout, memory: int) -> int:
-    free_bytes = (
-        usable(memory, layout) - layout.weight_bytes - layout.working_bytes - layout.prefix_bytes
-    )
-    return max(0, free_bytes // layout.page_bytes)
+    taken = layout.weight_bytes + layout.state_bytes + layout.working_bytes + layout.prefix_bytes
+    return max(0, (usable(memory, layout) - taken) // layout.page_bytes)
 
 
 def _one_sequence(layout: Layout) -> int:

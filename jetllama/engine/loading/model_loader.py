@@ -117,6 +117,11 @@ class ModelLoader:
     @cached_property
     def _draft_checkpoint(self) -> Checkpoint:
         draft = ModelLoader.open(EngineConfig(self.config.draft_checkpoint_path))
+        if draft.checkpoint.config.is_recurrent:
+            raise ConfigError(
+                f"{flag('draft_checkpoint_path')} has recurrent layers, which cannot take back "
+                "a wrong draft; give another model"
+            )
         if self.config.random_weights:
             return RandomCheckpoint(draft.checkpoint.config)
         check_same_vocabulary(self.tokenizer(), draft.tokenizer())
@@ -145,7 +150,8 @@ class ModelLoader:
                 layout = replace(layout, draft_bytes=self.draft(layout)[1].total_bytes)
             if role is None:
                 return replace(layout, host_pages=offloading.host_pages(config, layout))
-            return replace(layout, queued_prefixes=role.queued_prefixes(layout.sequences))
+            queued = role.queued_prefixes(layout.sequences)
+            return replace(layout, queued_prefixes=queued, has_fixed_slots=True)
 
         return plan
 

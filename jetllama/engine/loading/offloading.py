@@ -14,8 +14,9 @@ _LARGEST_SHARE_OF_HOST = 0.8
 
 
 def bytes_per_host_page(layout: Layout) -> int:
-    """Each host keeps the shards of its own devices."""
-    return layout.page_bytes * max(layout.partition.devices // jax.process_count(), 1)
+    """Each host keeps the shards of its own devices. A page comes with its share of the states."""
+    per_device = layout.page_bytes + layout.state_bytes // layout.pages
+    return per_device * max(layout.partition.devices // jax.process_count(), 1)
 
 
 def host_pages(config: EngineConfig, layout: Layout) -> int:

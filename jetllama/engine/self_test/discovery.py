@@ -12,7 +12,7 @@ from jetllama.engine.layout import Layout
 from jetllama.engine.self_test.probes import AttentionProbe, MatmulProbe, Probe, WeightShape
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.portable.backend import PortableBackend
-from jetllama.models.layers import Attention
+from jetllama.models.attention import Attention
 from jetllama.quantization.array import Matrix
 
 
@@ -55,10 +55,11 @@ def _calls(layout: Layout) -> Iterator[AttentionProbe | MatmulProbe]:
     model = abstract_model(partition, layout.mesh, recorder, layout.formats)
     token_sizes = tuple(layout.token_buckets)
     for attention in _nodes(model.layers, Attention):
+        kv_heads, head_dim = config.head_shape(attention)
         yield AttentionProbe(
             heads=config.heads // partition.devices,
-            kv_heads=partition.kv_heads // partition.devices,
-            head_dim=config.head_dim,
+            kv_heads=max(kv_heads // partition.devices, 1),
+            head_dim=head_dim,
             int8=layout.int8_cache,
             window=attention.window,
             softcap=attention.softcap,

@@ -10,6 +10,7 @@ import numpy as np
 from jetllama.kernels.backend import Backend, LoraWeights, check_window_and_softcap
 from jetllama.kernels.batch import PAGE_BITS, Batch, Pages
 from jetllama.kernels.cpu import packing
+from jetllama.kernels.delta_rule import DeltaRule
 from jetllama.quantization.array import Matrix
 from jetllama.quantization.vectors import SCALE_BYTES
 from jetllama.util.arrays import round_up
@@ -125,10 +126,14 @@ class CpuBackend(Backend):
         *,
         window: int | None = None,
         softcap: float | None = None,
+        chunk: int | None = None,
+        sinks: jax.Array | None = None,
+        writes: bool = True,
     ) -> tuple[jax.Array, Pages]:
         check_window_and_softcap(window, softcap)
         size, heads, head_dim = qkv.shape
-        inputs = (qkv, rotation, batch.starts, batch.lengths, batch.table)
+        sinks = jnp.zeros(0) if sinks is None else sinks
+        inputs = (qkv, rotation, sinks, batch.starts, batch.lengths, batch.table)
         results = [_floats(size, heads - 2 * pages.values.shape[1], head_dim), pages.values]
         call = jax.ffi.ffi_call("jetllama_attend", results, input_output_aliases={len(inputs): 1})
         out, values = call(
@@ -136,5 +141,25 @@ class CpuBackend(Backend):
             pages.values,
             window=np.int64(NO_WINDOW if window is None else window),
             softcap=np.float32(NO_SOFTCAP if softcap is None else softcap),
+            chunk=np.int64(NO_WINDOW if chunk is None else chunk),
+            writes=writes,
+        )
+        return out, Pages(values, None)
+
+    def delta_rule(
+        self, x: jax.Array, gates: jax.Array, rule: DeltaRule, states: Pages, batch: Batch
+    ) -> tuple[jax.Array, Pages]:
+        shape = rule.shape
+        inputs: tuple[Any, ...] = (x, gates, rule.convolution.T, rule.log_rates, rule.step_biases)
+        inputs += (batch.starts, batch.lengths, batch.table)
+        results = [_floats(len(x), len(rule.log_rates) * shape.value_dim), states.values]
+        call = jax.ffi.ffi_call(
+            "jetllama_delta_rule", results, input_output_aliases={len(inputs): 1}
+        )
+        out, values = call(
+            *inputs,
+            states.values,
+            key_dim=np.int64(shape.key_dim),
+            page_size=np.int64(batch.page_size),
         )
         return out, Pages(values, None)

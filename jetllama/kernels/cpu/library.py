@@ -19,6 +19,7 @@ _HANDLERS = [
         "grouped_matmul",
         "low_rank",
         "attend",
+        "delta_rule",
         "rms_norm",
         "row_sums",
         "swiglu",

@@ -10,7 +10,7 @@ from flax import struct
 
 from jetllama.kernels.cpu import arena, limits
 from jetllama.quantization import schemes
-from jetllama.quantization.array import Matrix, QuantizedArray, stack_rows
+from jetllama.quantization.array import Matrix, QuantizedArray, e2m1_values, stack_rows
 from jetllama.quantization.schemes import BLOCK, Scheme
 from jetllama.util.arrays import Leaf, ceil_div, pad_to, round_up
 
@@ -41,6 +41,7 @@ FORMATS: tuple[str | Scheme, ...] = (
     schemes.INT4_BLOCKS_F16,
     schemes.FP8_BLOCKS,
     schemes.INT5_BLOCKS_F16,
+    schemes.MXFP4,
 )
 
 
@@ -116,8 +117,30 @@ def _format(weight: Matrix) -> str | Scheme:
     return schemes.INT8_BLOCKWISE if kind == schemes.INT8_BLOCKS_F16 else kind
 
 
+def _mxfp4_panels(weight: QuantizedArray) -> tuple[Leaf, Leaf]:
+    """As `_panels`. A block's scales take only half a line, which keeps it at 4.5 bits a weight."""
+    xp, blocks = weight.values.__array_namespace__(), weight.scales.shape[1]
+    rows = round_up(weight.shape[0], PANEL)
+    nibbles = _interleave_nibbles(pad_to(weight.values, rows).ravel().view(np.uint32))
+    halved = (pad_to(weight.scales, rows).astype(np.float32) / 2).astype(weight.scales.dtype)
+    parts = [
+        xp.moveaxis(part.reshape(rows // PANEL, PANEL, blocks, -1), 1, 3)
+        .ravel()
+        .view(np.uint32)
+        .reshape(rows // PANEL, blocks, -1)
+        for part in (nibbles, halved)
+    ]
+    words = xp.concatenate(parts, axis=2).reshape(rows // PANEL, -1)
+    lines = pad_to(words, len(words), round_up(words.shape[1], PANEL)).reshape(
+        len(words), -1, PANEL
+    )
+    return lines, np.ones((len(words), 1, PANEL), np.float32).view(np.uint32)
+
+
 def _panels(weight: Matrix) -> tuple[Leaf, Leaf]:
     """Views [panels, lines, PANEL] of the weight's blocks, and of the scales that end a panel."""
+    if isinstance(weight, QuantizedArray) and weight.scheme == schemes.MXFP4:
+        return _mxfp4_panels(weight)
     rows = weight.shape[0]
     per_channel = isinstance(weight, QuantizedArray) and not weight.blockwise
     scales = weight.scales if per_channel else np.ones((rows, 1), np.float32)
@@ -174,6 +197,21 @@ def _elements(words: Leaf, dtype: Any) -> Leaf:
     return unbiased.view(dtype).astype(jnp.float32)
 
 
+def _nibbles(words: Leaf) -> Leaf:
+    """Blocks of words [rows, blocks, 4] as [rows, blocks, BLOCK]. See `_interleave_nibbles`."""
+    shifts = np.array([0, 8, 16, 24, 4, 12, 20, 28], np.uint32)
+    return (words[..., None] >> shifts & 15).reshape(*words.shape[:2], BLOCK)
+
+
+def _unpack_mxfp4(words: Leaf, ids: Leaf, blocks: int) -> Leaf:
+    """The float32 rows `ids`, with their padding. See `_mxfp4_panels`."""
+    panels = words[ids // PANEL].reshape(len(ids), -1)[:, : blocks * 9 * PANEL // 2]
+    nibbles, halved = jnp.split(panels.reshape(len(ids), blocks, -1), [4 * PANEL], axis=2)
+    own = jnp.arange(len(ids)), ..., ids % PANEL
+    values = e2m1_values(_nibbles(nibbles.reshape(len(ids), blocks, 4, PANEL)[own]))
+    return (2 * values * halved.view(jnp.bfloat16)[own][..., None]).reshape(len(ids), -1)
+
+
 def _unpack_blocks(lines: Leaf, scheme: Scheme) -> Leaf:
     """The float32 values [rows, blocks, BLOCK] of words [rows, blocks, lines]."""
     words, last = lines[..., :-1], lines[..., -1:]
@@ -181,10 +219,8 @@ def _unpack_blocks(lines: Leaf, scheme: Scheme) -> Leaf:
         return _five_bit_values(words) * last.view(jnp.float32)
     if not scheme.has_offsets:
         return _elements(words, scheme.element) * last.view(jnp.float32)
-    shifts = np.array([0, 8, 16, 24, 4, 12, 20, 28], np.uint32)  # See `_interleave_nibbles`.
-    levels = (words[..., None] >> shifts & 15).reshape(*lines.shape[:2], BLOCK)
     scales, offsets = jnp.split(last.view(scheme.scale_type).astype(jnp.float32), 2, axis=-1)
-    return levels.astype(jnp.float32) * scales + offsets
+    return _nibbles(words).astype(jnp.float32) * scales + offsets
 
 
 def _unpack_float16(words: Leaf, ids: Leaf) -> Leaf:
@@ -201,6 +237,8 @@ def unpack_rows(weight: PackedWeight, ids: Leaf) -> Leaf:
     kind, columns = weight.format, weight.shape[1]
     if kind == "float16":
         return _unpack_float16(weight.words, ids)[:, :columns].astype(jnp.float32)
+    if kind == schemes.MXFP4:
+        return _unpack_mxfp4(weight.words, ids, ceil_div(columns, BLOCK))[:, :columns]
     words = weight.words[ids // PANEL, :, ids % PANEL]
     if isinstance(kind, Scheme) and kind.block:
         lines = words[:, :-1].reshape(len(ids), ceil_div(columns, BLOCK), -1)

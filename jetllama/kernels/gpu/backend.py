@@ -77,21 +77,31 @@ class GpuBackend(PortableBackend):
         *,
         window: int | None = None,
         softcap: float | None = None,
+        chunk: int | None = None,
+        sinks: jax.Array | None = None,
+        writes: bool = True,
     ) -> tuple[jax.Array, Pages]:
         check_window_and_softcap(window, softcap)
         kv_heads, head_dim = pages.values.shape[1], qkv.shape[2]
         q, k, v = operations.split_and_rotate(qkv, rotation, kv_heads)
         kv = jnp.stack([k, v], axis=2)
-        if self.uses(Kernel.CACHE_WRITE) and cache_write.supports(head_dim, self.dtype):
+        if writes and self.uses(Kernel.CACHE_WRITE) and cache_write.supports(head_dim, self.dtype):
             pages = cache_write.write(kv, pages, batch, interpret=self.interpret)
-        else:
+        elif writes:
             pages = portable_attention.write(kv, pages, batch)
         group = q.shape[1] // kv_heads
-        if self.uses(Kernel.ATTENTION) and attention.supports(head_dim, group, self.dtype):
+        is_plain = chunk is None and sinks is None
+        if (
+            self.uses(Kernel.ATTENTION)
+            and is_plain
+            and attention.supports(head_dim, group, self.dtype)
+        ):
             out = attention.attend(
                 q, pages, batch, window=window, softcap=softcap, interpret=self.interpret
             )
         else:
             precision = operations.precision_for(self.dtype)
-            out = portable_attention.attend(q, pages, batch, precision, window, softcap)
+            out = portable_attention.attend(
+                q, pages, batch, precision, window, softcap, chunk=chunk, sinks=sinks
+            )
         return out, pages

@@ -94,6 +94,14 @@ def _block_levels(levels: jax.Array, block: int, dtype: Any) -> jax.Array:
     return levels.astype(dtype)
 
 
+def _block_of_e2m1(levels: jax.Array, block: int, dtype: Any) -> jax.Array:
+    """One block of MXFP4's floats. Put in a float16's bits, each is 2 ** -14 of its value."""
+    nibbles = lax.shift_right_logical(levels, jnp.uint16(4 * block))
+    sign = lax.shift_left(nibbles & jnp.uint16(8), jnp.uint16(12))
+    size = lax.shift_left(nibbles & jnp.uint16(7), jnp.uint16(9))
+    return (lax.bitcast_convert_type(sign | size, jnp.float16) * 2**14).astype(dtype)
+
+
 def _multiply_step(
     acc: Ref,
     channels: pl.Slice | slice,
@@ -110,8 +118,9 @@ def _multiply_step(
         return lax.broadcast_in_dim(ref[block, channels].astype(dtype), (acc.shape[0], BLOCK), (0,))
 
     step_levels = levels[channels, :]
+    is_mxfp4 = step_levels.dtype == jnp.uint16 and offsets is None
     for block in range(x.shape[1] // BLOCK):
-        weights = _block_levels(step_levels, block, dtype)
+        weights = (_block_of_e2m1 if is_mxfp4 else _block_levels)(step_levels, block, dtype)
         if scales is not None:
             weights *= for_each_column(scales, block)
         if offsets is not None:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jetllama.quantization.array import Matrix, QuantizedArray
+from jetllama.quantization.array import Matrix, QuantizedArray, e2m1_values
 from jetllama.quantization.schemes import BLOCK
 from jetllama.util.arrays import Leaf, ceil_div, pad_to, round_up
 
@@ -25,8 +25,9 @@ _MAX_CHANNEL_PADDING = 1 / 32  # The share of a matrix that is worth adding for 
 class GpuWeight(struct.PyTreeNode):
     """`count` matrices of one shape, padded with zeros.
 
-    Int4 levels are uint16 words, BLOCK to a step. Nibble j of word i is column i of block j, so a
-    shift and a mask give a whole block, with each level in the thread that wgmma wants it in.
+    Four-bit levels are uint16 words, BLOCK to a step. Nibble j of word i is column i of block j, so
+    a shift and a mask give a whole block, with each level in the thread that wgmma wants it in.
+    With no offsets they are MXFP4's floats.
     """
 
     levels: Leaf  # [count * steps, padded channels, depth, or BLOCK for int4]
@@ -97,8 +98,9 @@ def pack_experts(stacked: Matrix, count: int) -> GpuWeight:
             block_scales = by_step(stacked.scales, blocks).swapaxes(1, 2)
         else:
             channel_scales = pad_to(stacked.scales.reshape(count, channels), count, padded_channels)
-        if stacked.offsets is not None:
+        if stacked.scheme.bits == 4:
             levels = _interleave_nibbles(levels)
+        if stacked.offsets is not None:
             block_offsets = by_step(stacked.offsets, blocks).swapaxes(1, 2)
     return GpuWeight(levels, block_scales, block_offsets, channel_scales, count, channels, columns)
 
@@ -111,9 +113,11 @@ def dequantize_rows(weight: GpuWeight, ids: jax.Array) -> jax.Array:
 
     levels = jnp.asarray(weight.levels)[:, ids].swapaxes(0, 1)
     levels = levels.reshape(len(ids), weight.steps, -1, BLOCK)
-    if weight.block_offsets is not None:
+    if levels.dtype == jnp.uint16:
         shifts = 4 * jnp.arange(weight.depth // BLOCK, dtype=levels.dtype)
         levels = (levels >> shifts[:, None]) & 15
+        if weight.block_offsets is None:
+            levels = e2m1_values(levels)
     rows = levels.astype(jnp.float32)
     if weight.block_scales is not None:
         rows *= by_block(weight.block_scales)

@@ -35,12 +35,18 @@ def attend(
     window: int | None = None,
     softcap: float | None = None,
     *,
+    chunk: int | None = None,
+    sinks: jax.Array | None = None,
     layout: PageLayout = PORTABLE_LAYOUT,
 ) -> jax.Array:
     """Attends q [T, H, D], after RoPE, to pages that already hold this step's keys and values."""
     size, _, head_dim = q.shape
-    attention = PagedAttention(pages, batch.table, layout, head_dim, precision, window, softcap)
-    grouped = q.reshape(size, pages.values.shape[1], -1, head_dim)
+    kv_heads = pages.values.shape[1]
+    sinks = None if sinks is None else sinks.reshape(kv_heads, -1, 1)
+    attention = PagedAttention(
+        pages, batch.table, layout, head_dim, precision, window, softcap, chunk, sinks
+    )
+    grouped = q.reshape(size, kv_heads, -1, head_dim)
     decoding = jnp.diff(batch.starts) == 1
     positions = jnp.where(decoding, batch.lengths - 1, -1)
     decoded = decode.attend(grouped[batch.starts[:-1]], positions, attention)

@@ -8,9 +8,11 @@ import numpy as np
 
 from jetllama.kernels.backend import Backend, LoraWeights, PackedMatrix, check_window_and_softcap
 from jetllama.kernels.batch import PAGE_BITS, Batch, Pages
+from jetllama.kernels.delta_rule import DeltaRule
 from jetllama.kernels.portable import attention, blockwise, operations
+from jetllama.kernels.portable.delta_rule import delta_rule
 from jetllama.kernels.portable.experts import grouped_matmul
-from jetllama.quantization.array import Matrix, QuantizedArray
+from jetllama.quantization.array import Matrix
 from jetllama.util.arrays import pad_to
 
 _PAGE_SIZE = 16
@@ -30,7 +32,7 @@ class PortableBackend(Backend):
         )
 
     def pack(self, weight: Matrix) -> PackedMatrix:
-        if isinstance(weight, QuantizedArray) and weight.blockwise and self.dtype != jnp.float32:
+        if blockwise.supports(weight) and self.dtype != jnp.float32:
             return blockwise.pack(weight, self.dtype)
         return weight
 
@@ -76,9 +78,21 @@ class PortableBackend(Backend):
         *,
         window: int | None = None,
         softcap: float | None = None,
+        chunk: int | None = None,
+        sinks: jax.Array | None = None,
+        writes: bool = True,
     ) -> tuple[jax.Array, Pages]:
         check_window_and_softcap(window, softcap)
         q, k, v = operations.split_and_rotate(qkv, rotation, pages.values.shape[1])
-        pages = attention.write(jnp.stack([k, v], axis=2), pages, batch)
+        if writes:
+            pages = attention.write(jnp.stack([k, v], axis=2), pages, batch)
         precision = operations.precision_for(self.dtype)
-        return attention.attend(q, pages, batch, precision, window, softcap), pages
+        out = attention.attend(
+            q, pages, batch, precision, window, softcap, chunk=chunk, sinks=sinks
+        )
+        return out, pages
+
+    def delta_rule(
+        self, x: jax.Array, gates: jax.Array, rule: DeltaRule, states: Pages, batch: Batch
+    ) -> tuple[jax.Array, Pages]:
+        return delta_rule(x, gates, rule, states, batch)

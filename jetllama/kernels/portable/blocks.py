@@ -32,9 +32,10 @@ class SoftmaxState(NamedTuple):
         rescale = jnp.exp(self.peak - peak)
         return SoftmaxState(peak, self.total * rescale + total, self.out * rescale[..., None] + out)
 
-    def result(self) -> jax.Array:
-        """Zeros for a query that has seen nothing."""
-        return self.out / jnp.maximum(self.total, _TINY)[..., None]
+    def result(self, sinks: jax.Array | None) -> jax.Array:
+        """Zeros for a query that has seen nothing. The `sinks` are scores with no value."""
+        total = self.total if sinks is None else self.total + jnp.exp(sinks - self.peak)
+        return self.out / jnp.maximum(total, _TINY)[..., None]
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class PagedAttention:
     precision: lax.Precision | None
     window: int | None
     softcap: float | None
+    chunk: int | None = None
+    sinks: jax.Array | None = None  # [K, G, 1]
 
     @property
     def page_size(self) -> int:
@@ -58,6 +61,8 @@ class PagedAttention:
         return min(max(_BLOCK_TOKENS // self.page_size, 1), int(self.table.shape[1]))
 
     def window_start(self, positions: jax.Array) -> jax.Array:
+        if self.chunk is not None:
+            return jnp.maximum(positions, 0) // self.chunk * self.chunk
         if self.window is None:
             return jnp.zeros_like(positions)
         return jnp.maximum(positions - self.window + 1, 0)

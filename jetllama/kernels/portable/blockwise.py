@@ -9,7 +9,7 @@ The form is narrow, and tests/benchmarks/test_gpu_traffic.py guards it:
   So the axis of blocks is stored as [2, 2, ..., the rest].
 """
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,8 @@ import numpy as np
 from flax import struct
 from jax import lax
 
-from jetllama.quantization.array import QuantizedArray
-from jetllama.quantization.schemes import BLOCK, Scheme
+from jetllama.quantization.array import Matrix, QuantizedArray
+from jetllama.quantization.schemes import BLOCK, MXFP4, Scheme
 from jetllama.util.arrays import Leaf, pad_to, round_up
 
 _NIBBLE_MASKS = np.array([0x0F, 0xF0], np.uint8)
@@ -77,6 +77,10 @@ def _block_axes(blocks: int) -> list[int]:
         halves.append(2)
         rest //= 2
     return [*halves, rest]
+
+
+def supports(weight: Matrix) -> TypeGuard[QuantizedArray]:
+    return isinstance(weight, QuantizedArray) and weight.blockwise and weight.scheme != MXFP4
 
 
 def pack(weight: QuantizedArray, dtype: Any) -> BlockwiseWeight:

@@ -99,4 +99,5 @@ def attend(q: jax.Array, positions: jax.Array, attention: PagedAttention) -> jax
 
     passes = ceil_div(work.total, width)
     state: SoftmaxState = lax.fori_loop(0, passes, add_items, SoftmaxState.empty(queries.shape))
-    return jnp.moveaxis(state.result(), 0, 2).astype(q.dtype)
+    sinks = None if attention.sinks is None else jnp.moveaxis(attention.sinks, 0, 2)
+    return jnp.moveaxis(state.result(sinks), 0, 2).astype(q.dtype)

@@ -51,7 +51,7 @@ def _attend_tile(
 
     blocks = attention.block_count(positions[0], positions.max())
     state: SoftmaxState = lax.fori_loop(0, blocks, add_block, SoftmaxState.empty(q.shape))
-    return state.result().astype(q.dtype)
+    return state.result(attention.sinks).astype(q.dtype)
 
 
 def attend(q: jax.Array, out: jax.Array, batch: Batch, attention: PagedAttention) -> jax.Array:

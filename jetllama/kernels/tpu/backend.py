@@ -19,9 +19,15 @@ from jetllama.kernels.tpu import attention, blockwise_matmul, grouped_matmul, pl
 from jetllama.kernels.tpu.geometry import STRIP, SUBLANES, Geometry, padded_head_dim
 from jetllama.kernels.tpu.launch import Launch
 from jetllama.quantization.array import Matrix, QuantizedArray
+from jetllama.quantization.schemes import MXFP4
 from jetllama.util.arrays import ceil_div
 
 _MAX_TABLE_ENTRIES = 1 << 16  # The page table is in scalar memory, which is small.
+
+
+def _is_mxfp4(weight: Matrix) -> bool:
+    """The kernels lack it, and their tiles would pad gpt-oss's experts by a tenth."""
+    return isinstance(weight, QuantizedArray) and weight.scheme == MXFP4
 
 
 class _TiedTable(NamedTuple):
@@ -63,7 +69,7 @@ class TpuBackend(PortableBackend):
 
     def _has_kernel_for(self, weight: Matrix) -> TypeGuard[QuantizedArray]:
         is_blockwise = isinstance(weight, QuantizedArray) and weight.blockwise
-        return is_blockwise and self.uses(Kernel.MATMUL)
+        return is_blockwise and not _is_mxfp4(weight) and self.uses(Kernel.MATMUL)
 
     def matmul(self, x: jax.Array, weight: PackedMatrix, precise: bool = False) -> jax.Array:
         if isinstance(weight, _TiedTable):
@@ -81,12 +87,12 @@ class TpuBackend(PortableBackend):
         )
 
     def pack_experts(self, stacked: Matrix, count: int) -> PackedMatrix:
-        if not self.uses(Kernel.GROUPED_MATMUL):
+        if not self.uses(Kernel.GROUPED_MATMUL) or _is_mxfp4(stacked):
             return super().pack_experts(stacked, count)
         return grouped_matmul.pack(stacked, count)
 
     def grouped_matmul(self, x: jax.Array, weights: PackedMatrix, experts: jax.Array) -> jax.Array:
-        if not self.uses(Kernel.GROUPED_MATMUL):
+        if not isinstance(weights, grouped_matmul.PackedExperts):
             return super().grouped_matmul(x, weights, experts)
         return grouped_matmul.matmul(
             x,
@@ -115,6 +121,9 @@ class TpuBackend(PortableBackend):
         *,
         window: int | None = None,
         softcap: float | None = None,
+        chunk: int | None = None,
+        sinks: jax.Array | None = None,
+        writes: bool = True,
     ) -> tuple[jax.Array, Pages]:
         check_window_and_softcap(window, softcap)
         _, kv_heads, page_size, _ = pages.values.shape
@@ -130,12 +139,14 @@ class TpuBackend(PortableBackend):
         )
         launch = Launch(self.interpret, self.bounds_checks)
         q, k, v = operations.split_and_rotate(qkv, rotation, kv_heads)  # For the plain forms alone.
-        if self.uses(Kernel.CACHE_WRITE):
+        if writes and self.uses(Kernel.CACHE_WRITE):
             pages = attention.write(qkv, rotation, pages, batch, geometry, launch)
-        else:
+        elif writes:
             pages = plain_pages.write(k, v, pages, batch)
-        if self.uses(Kernel.ATTENTION):
+        if self.uses(Kernel.ATTENTION) and chunk is None and sinks is None:
             return attention.attend(qkv, rotation, pages, batch, geometry, launch), pages
         precision, layout = operations.precision_for(self.dtype), plain_pages.TpuPageLayout()
-        out = portable_attention.attend(q, pages, batch, precision, window, softcap, layout=layout)
+        out = portable_attention.attend(
+            q, pages, batch, precision, window, softcap, chunk=chunk, sinks=sinks, layout=layout
+        )
         return out, pages

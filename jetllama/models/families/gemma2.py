@@ -11,6 +11,7 @@ from flax import struct
 
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
+from jetllama.models.attention import Attention
 from jetllama.models.config import Family, ModelConfig
 from jetllama.models.config_json import (
     check_supported,
@@ -19,11 +20,7 @@ from jetllama.models.config_json import (
 )
 from jetllama.models.decoder import Decoder, Layer
 from jetllama.models.families import gemma, llama
-from jetllama.models.layers import (
-    Attention,
-    FeedForward,
-    RMSNorm,
-)
+from jetllama.models.layers import FeedForward, RMSNorm
 from jetllama.models.weights import Weights
 
 DEFAULTS = gemma.DEFAULTS | {"num_key_value_heads": 4, "sliding_window": 4096}

@@ -9,6 +9,7 @@ from typing import Any
 
 from jetllama.models.config import Family, ModelConfig
 from jetllama.models.config_json import (
+    all_but_every,
     check_supported,
     parse_activation,
     parse_rope,
@@ -68,7 +69,7 @@ def _parse_text(raw: dict[str, Any]) -> ModelConfig:
     every = read_size(raw, "sliding_window_pattern", default=6)
     return replace(
         config,
-        windows=parse_windows(raw, [(index + 1) % every != 0 for index in range(config.layers)]),
+        windows=parse_windows(raw, all_but_every(every, config.layers)),
         max_length=read_size(raw, "max_position_embeddings"),  # It already includes RoPE's scaling.
     )
 
@@ -83,7 +84,7 @@ GEMMA3 = Family(
     _parse_multimodal,
     _build,
     Gemma3Settings,
-    prefix_aliases=(("language_model.", ""), ("model.language_model.", "model.")),
+    prefix_aliases=llama.MULTIMODAL_ALIASES,
     ignored_labels=r"(model\.)?(vision_tower|multi_modal_projector)\..*",
     overflows_float16=True,
 )

@@ -8,6 +8,7 @@ from flax import struct
 
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
+from jetllama.models.attention import Attention
 from jetllama.models.config import Family, ModelConfig, Settings
 from jetllama.models.config_json import (
     parse_activation,
@@ -17,12 +18,7 @@ from jetllama.models.config_json import (
     scaled_max_length,
 )
 from jetllama.models.decoder import Decoder
-from jetllama.models.layers import (
-    Attention,
-    Head,
-    LayerNorm,
-    UngatedFeedForward,
-)
+from jetllama.models.layers import Head, LayerNorm, UngatedFeedForward
 from jetllama.models.rope import rope_channel_order
 from jetllama.models.tensors import Axis, View
 from jetllama.models.weights import Projection, Weights

@@ -24,7 +24,6 @@ from jetllama.models.decoder import Decoder, Layer
 from jetllama.models.experts import MixtureOfExperts
 from jetllama.models.families import llama
 from jetllama.models.layers import (
-    FeedForward,
     Mlp,
     scaled,
 )
@@ -57,16 +56,8 @@ def _plain_mlp(config: ModelConfig, weights: Weights) -> Mlp:
 
 
 def _fused_mlp(config: ModelConfig, weights: Weights) -> Mlp:
-    """Builds Granite 4.0's MLP, whose gate and up projections are the halves of one tensor."""
-    width = config.mlp
-    return FeedForward(
-        gate_and_up=weights.linear(
-            Projection("gate", "shared_mlp.input_linear", Axis.MLP, View(2 * width)),
-            Projection("up", "shared_mlp.input_linear", Axis.MLP, View(2 * width, first=width)),
-        ),
-        down=weights.linear(
-            Projection("down", "shared_mlp.output_linear", Axis.EMBED), inputs=Axis.MLP
-        ),
+    return llama.build_fused_mlp(
+        config, weights, "shared_mlp.input_linear", "shared_mlp.output_linear"
     )
 
 

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from jetllama.models.attention import Attention
 from jetllama.models.config import Family, ModelConfig, Settings
 from jetllama.models.config_json import (
     check_supported,
@@ -11,11 +12,7 @@ from jetllama.models.config_json import (
 )
 from jetllama.models.decoder import Decoder
 from jetllama.models.families.gpt_neox import NeoXLayer
-from jetllama.models.layers import (
-    Attention,
-    Head,
-    UngatedFeedForward,
-)
+from jetllama.models.layers import Head, UngatedFeedForward
 from jetllama.models.rope import NO_ROPE
 from jetllama.models.tensors import Axis, View
 from jetllama.models.weights import Projection, Weights

@@ -10,7 +10,7 @@ from jetllama.models.config_json import (
     read_size,
 )
 from jetllama.models.decoder import Layer
-from jetllama.models.experts import MixtureOfExperts
+from jetllama.models.experts import MixtureOfExperts, Routing
 from jetllama.models.families import llama, qwen2
 from jetllama.models.layers import (
     Mlp,
@@ -42,7 +42,7 @@ def _build_experts(experts: Experts, weights: Weights, renormalized: bool) -> Mi
             [[projection(n, "down", Axis.EMBED)] for n in indices], inputs=Axis.EXPERT_MLP
         ),
         chosen=experts.chosen,
-        renormalized=renormalized,
+        routing=Routing.SOFTMAX_OF_CHOSEN if renormalized else Routing.SOFTMAX_OF_ALL,
     )
 
 

@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from jetllama.errors import ConfigError
 from jetllama.models.config import Family, ModelConfig
 from jetllama.models.config_json import (
+    all_but_every,
     check_supported,
     parse_windows,
+    read_flags,
     read_size,
 )
 from jetllama.models.decoder import Decoder
@@ -38,15 +39,11 @@ def _parse_config(raw: dict[str, Any]) -> ModelConfig:
     layers = read_size(raw, "num_hidden_layers")
     every = read_size(raw, "no_rope_layer_interval", default=4)
     # Despite its name, the list has a 1 for each layer that does have RoPE.
-    has_rope = raw.get("no_rope_layers") or [(index + 1) % every != 0 for index in range(layers)]
-    if len(has_rope) < layers:
-        raise ConfigError(f"`no_rope_layers` in config.json is shorter than the {layers} layers")
-    config = llama.parse_shape(
-        raw, SMOLLM3, SmolLM3Settings.from_config(raw, has_rope=has_rope[:layers])
-    )
+    has_rope = read_flags(raw, "no_rope_layers", all_but_every(every, layers))
+    config = llama.parse_shape(raw, SMOLLM3, SmolLM3Settings.from_config(raw, has_rope=has_rope))
     if not raw.get("use_sliding_window"):
         return config
-    return replace(config, windows=parse_windows(raw, [not each for each in has_rope[:layers]]))
+    return replace(config, windows=parse_windows(raw, [not each for each in has_rope]))
 
 
 SMOLLM3 = Family("smollm3", _parse_config, _build, SmolLM3Settings)

@@ -6,20 +6,22 @@ from typing import Any, NamedTuple
 
 from jetllama.checkpoint_convert.readers.quantized import layouts
 from jetllama.checkpoint_convert.readers.quantized.module import QuantizedModule
+from jetllama.checkpoint_convert.readers.quantized.mxfp4 import Mxfp4Experts
 from jetllama.checkpoint_convert.readers.tensor_files import FileTensor
 from jetllama.errors import ConfigError
-from jetllama.quantization.schemes import BLOCK, Scheme
+from jetllama.quantization.schemes import BLOCK, MXFP4, Scheme
 
 # Activations and the KV cache are not quantized as the tool planned, so their scales are unused.
 UNUSED_PARTS = (
     *(".input_scale", ".input_zero_point", ".input_scale_ub", ".output_scale", ".weight_shape"),
+    ".activation_scale",
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point"),
 )
 
 
 class QuantMethod(NamedTuple):
     scheme: Scheme
-    marker_tensors: tuple[str, ...]  # A module is quantized if it has one of these tensors.
+    marker_tensors: tuple[str, ...]  # A quantized module has a tensor whose label ends so.
     open: Callable[[str, tuple[int, int], dict[str, FileTensor]], QuantizedModule]
 
 
@@ -68,7 +70,7 @@ def _packed_method(
 def _scaled_method(is_integer: bool, tile: layouts.Shape | None) -> QuantMethod:
     scheme = layouts.byte_scheme(is_integer, grouped=bool(tile))
     return QuantMethod(
-        scheme, ("weight_scale", "weight_scale_inv"), partial(layouts.ScaledBytes, tile=tile)
+        scheme, (".weight_scale", ".weight_scale_inv"), partial(layouts.ScaledBytes, tile=tile)
     )
 
 
@@ -77,7 +79,7 @@ def _awq(settings: dict[str, Any]) -> QuantMethod:
         _require(settings, key, "gemm")
     _require(settings, "zero_point", True)
     bits = _require(settings, "bits", 4)
-    return _packed_method(layouts.Awq, ("qweight",), bits, settings.get("group_size", 128))
+    return _packed_method(layouts.Awq, (".qweight",), bits, settings.get("group_size", 128))
 
 
 def _gptq(settings: dict[str, Any]) -> QuantMethod:
@@ -90,7 +92,7 @@ def _gptq(settings: dict[str, Any]) -> QuantMethod:
     bits = _require(settings, "bits", 4, 8)
     if bits == 8:
         _require(settings, "sym", True)
-    return _packed_method(layout, ("qweight",), bits, settings.get("group_size", 128))
+    return _packed_method(layout, (".qweight",), bits, settings.get("group_size", 128))
 
 
 def _fp8(settings: dict[str, Any]) -> QuantMethod:
@@ -116,7 +118,7 @@ def _compressed_tensors(settings: dict[str, Any]) -> QuantMethod:
         bits = _require(weights, "num_bits", 4, 8)
         if bits == 8:
             _require(weights, "symmetric", True)
-        return _packed_method(layouts.PackQuantized, ("weight_packed",), bits, size)
+        return _packed_method(layouts.PackQuantized, (".weight_packed",), bits, size)
     _require(weights, "num_bits", 8)
     _require(weights, "symmetric", True)
     strategy = _require(weights, "strategy", "tensor", "channel", "group", "block")
@@ -131,6 +133,7 @@ _METHODS = {
     "compressed-tensors": _compressed_tensors,
     "fbgemm_fp8": _fp8,
     "fp8": _fp8,
+    "mxfp4": lambda _: QuantMethod(MXFP4, ("_blocks",), Mxfp4Experts),
 }
 
 

@@ -41,6 +41,7 @@ class QuantizedModule(ABC):
 
     scheme: Scheme
     group_size: int
+    separator = "."  # Between the module's name and that of one of its tensors.
     g_idx: FileTensor | None = None  # Each column's group, if the file gives it (act-order).
 
     def __init__(self, name: str, shape: tuple[int, int], stored: dict[str, FileTensor]) -> None:
@@ -57,10 +58,10 @@ class QuantizedModule(ABC):
         return ConfigError(f"the quantized module {self.name} {why}")
 
     def has(self, part: str) -> bool:
-        return f"{self.name}.{part}" in self._stored
+        return self.name + self.separator + part in self._stored
 
     def take(self, part: str, dtypes: Sequence[str], *shapes: tuple[int, ...]) -> FileTensor:
-        tensor = self._stored.pop(f"{self.name}.{part}", None)
+        tensor = self._stored.pop(self.name + self.separator + part, None)
         if tensor is None:
             raise self.error(f"has no {part}; download it again")
         if tuple(tensor.shape) not in shapes or tensor.dtype not in dtypes:

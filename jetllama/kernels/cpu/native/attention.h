@@ -1,4 +1,4 @@
-// RoPE, the KV cache write and causal paged attention, with an optional window and soft cap.
+// RoPE, the KV cache write and causal paged attention, with the options that `Attention` has.
 #pragma once
 
 #include "attention_floats.h"
@@ -33,7 +33,7 @@ void attention(const Attention& a) {
   for (int64_t s = 0; s < a.sequences; ++s) {
     const int64_t rows = (a.starts[s + 1] - a.starts[s]) * (a.heads / a.kv_heads);
     for (int64_t head = 0; rows > 0 && head < a.kv_heads; ++head) {
-      writes.push_back({s, head, 0, rows});
+      if (a.writes) writes.push_back({s, head, 0, rows});
       for (int64_t first = 0; first < rows; first += kRows) {
         reads.push_back({s, head, first, std::min<int64_t>(kRows, rows - first)});
       }

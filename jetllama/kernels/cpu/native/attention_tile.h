@@ -26,9 +26,13 @@ struct Attention {
   int64_t tokens, sequences, table_width, pages, heads, kv_heads, head_dim;
   int64_t window;  // How many positions a token sees, its own among them, or kNoWindow.
   float softcap;   // Scores become softcap * tanh(score / softcap), unless this is kNoSoftcap.
+  int64_t chunk = kNoWindow;     // If set, a token sees no position before its last multiple.
+  const float* sinks = nullptr;  // [heads]: if set, each softmax has one more score, with no value.
+  bool writes = true;            // Or else another layer has cached the keys and values.
 
   // The earliest position that the token at `position` sees.
   int64_t window_start(int64_t position) const {
+    if (chunk != kNoWindow) return position / chunk * chunk;
     return window == kNoWindow ? 0 : std::max<int64_t>(0, position - window + 1);
   }
 
@@ -67,7 +71,7 @@ struct Attention {
   // Whether every page that will be touched is in the KV cache. Pages before a window are not
   // touched.
   bool in_bounds() const {
-    if (starts[0] != 0 || window < 0) return false;
+    if (starts[0] != 0 || window < 0 || chunk < 0) return false;
     for (int64_t s = 0; s < sequences; ++s) {
       const int64_t count = int64_t{starts[s + 1]} - starts[s];
       if (count < 0 || starts[s + 1] > tokens) return false;
@@ -133,9 +137,9 @@ inline void apply_softcap(float* scores, int64_t count, float softcap) {
 }
 
 // Turns scores[visible_begin:visible_end] into unnormalised weights, zeroes the rest of the
-// `count`, and returns the weights' sum.
+// `count`, and returns the weights' sum. That includes the weight of the `sink`, if there is one.
 inline float softmax_weights(float* scores, int64_t visible_begin, int64_t visible_end,
-                             int64_t count) {
+                             int64_t count, const float* sink) {
   const int64_t end = ceil_div(visible_end, kLanes) * kLanes;
   std::fill(scores, scores + visible_begin, -INFINITY);
   std::fill(scores + visible_end, scores + end, -INFINITY);
@@ -152,12 +156,13 @@ inline float softmax_weights(float* scores, int64_t visible_begin, int64_t visib
     sums += weights;
   }
   std::fill(scores + end, scores + count, 0.0f);
-  return sum_lanes(sums);
+  return sum_lanes(sums) + (sink ? std::exp(*sink - maximum) : 0);
 }
 
 inline float softmax_weights(const Tile& tile, int r, float* scores) {
   if (tile.a.softcap != kNoSoftcap) apply_softcap(scores, tile.visible_end(r), tile.a.softcap);
-  return softmax_weights(scores, tile.visible_begin(r), tile.visible_end(r), tile.padded);
+  const float* sink = tile.a.sinks ? tile.a.sinks + tile.query_head(r) : nullptr;
+  return softmax_weights(scores, tile.visible_begin(r), tile.visible_end(r), tile.padded, sink);
 }
 
 }  // namespace attention_detail

@@ -10,7 +10,7 @@ namespace jetllama::matmul_detail {
 // The levels of W in a byte each, followed by a line of float32 scales and one of offsets.
 template <int Largest, int Zero, bool HasOffsets>
 struct ByteLevels : Traits<8, true> {
-  static constexpr int kLargest = Largest, kZero = Zero, kScaleLines = 1 + HasOffsets;
+  static constexpr int kLargest = Largest, kZero = Zero, kScaleWords = (1 + HasOffsets) * kPanel;
   static constexpr bool kHasOffsets = HasOffsets;
 
   static INLINE Words levels(Lines w, int quad, int v) { return w.at(quad, v); }

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include "attention.h"
+#include "delta_rule.h"
 #include "grouped_matmul.h"
 #include "low_rank.h"
 #include "matmul.h"
@@ -119,13 +120,15 @@ ffi::Error ZerosImpl(ffi::Result<Any> out) {
 }
 
 // The pages' result aliases their argument, so only the result is used.
-ffi::Error AttendImpl(F32 qkv, F32 rotation, S32 starts, S32 lengths, S32 table, Any,
-                      ffi::Result<F32> out, ffi::Result<Any> values, int64_t window, float softcap) {
+ffi::Error AttendImpl(F32 qkv, F32 rotation, F32 sinks, S32 starts, S32 lengths, S32 table, Any,
+                      ffi::Result<F32> out, ffi::Result<Any> values, int64_t window, float softcap,
+                      int64_t chunk, bool writes) {
   const Attention a{qkv.typed_data(), rotation.typed_data(), starts.typed_data(),
                     lengths.typed_data(), table.typed_data(), values->untyped_data(),
                     out->typed_data(), qkv.dimensions()[0], table.dimensions()[0],
                     table.dimensions()[1], values->dimensions()[0], out->dimensions()[1],
-                    values->dimensions()[1], qkv.dimensions()[2], window, softcap};
+                    values->dimensions()[1], qkv.dimensions()[2], window, softcap, chunk,
+                    sinks.element_count() ? sinks.typed_data() : nullptr, writes};
   if (!a.in_bounds()) return ffi::Error::InvalidArgument("the batch points outside the KV cache");
   switch (values->element_type()) {  // The types are those of PAGE_BITS in kernels/batch.py.
     case ffi::F32: return guarded([&] { attention<float>(a); });
@@ -134,6 +137,20 @@ ffi::Error AttendImpl(F32 qkv, F32 rotation, S32 starts, S32 lengths, S32 table,
     case ffi::S8: return guarded([&] { attention<int8_t>(a); });
     default: return ffi::Error::InvalidArgument("unknown page type");
   }
+}
+
+// The states' result aliases their argument, so only the result is used.
+ffi::Error DeltaRuleImpl(F32 x, F32 gates, F32 convolution, F32 log_rates, F32 step_biases, S32 starts,
+                         S32 lengths, S32 table, F32, ffi::Result<F32> out, ffi::Result<F32> states,
+                         int64_t key_dim, int64_t page_size) {
+  const auto shape = states->dimensions();
+  const DeltaRule d{x.typed_data(), gates.typed_data(), convolution.typed_data(), log_rates.typed_data(),
+                    step_biases.typed_data(), starts.typed_data(), lengths.typed_data(), table.typed_data(),
+                    states->typed_data(), out->typed_data(), x.dimensions()[0], table.dimensions()[0],
+                    table.dimensions()[1], page_size, shape[0], shape[2], shape[1], log_rates.dimensions()[0],
+                    key_dim, shape[3], convolution.dimensions()[0]};
+  if (!d.in_bounds()) return ffi::Error::InvalidArgument("the batch points outside the states");
+  return guarded([&] { delta_rule(d); });
 }
 
 }  // namespace
@@ -165,8 +182,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_sample, SampleImpl,
                                   .Arg<S32>().Ret<S32>().Ret<S32>().Ret<S32>().Attr<int64_t>("vocab"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_zeros, ZerosImpl, ffi::Ffi::Bind().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_attend, AttendImpl,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>()
+                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>()
                                   .Arg<S32>().Arg<Any>().Ret<F32>().Ret<Any>()
-                                  .Attr<int64_t>("window").Attr<float>("softcap"));
+                                  .Attr<int64_t>("window").Attr<float>("softcap")
+                                  .Attr<int64_t>("chunk").Attr<bool>("writes"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_delta_rule, DeltaRuleImpl,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
+                                  .Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Ret<F32>().Ret<F32>()
+                                  .Attr<int64_t>("key_dim").Attr<int64_t>("page_size"));
 
 #pragma GCC visibility pop

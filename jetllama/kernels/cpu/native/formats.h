@@ -11,11 +11,11 @@ namespace jetllama {
 
 // The order is that of FORMATS in packing.py.
 enum class Format { kFloat32, kBFloat16, kFloat16, kInt8, kInt8Blockwise, kInt4Blockwise, kE4M3,
-                    kE5M2, kInt4HalfScales, kE4M3Blockwise, kInt5Blockwise };
+                    kE5M2, kInt4HalfScales, kE4M3Blockwise, kInt5Blockwise, kMxfp4 };
 
 template <int Bits, bool Blockwise = false>
 struct Traits {
-  static constexpr int kValueLines = Bits, kScaleLines = Blockwise;
+  static constexpr int kValueLines = Bits, kScaleWords = Blockwise * kPanel;
   static constexpr int kPerLine = kBlock % Bits ? kBlock : kBlock / Bits;
   static constexpr bool kBlockwise = Blockwise, kInteger = false, kHasOffsets = false;
 
@@ -97,6 +97,21 @@ struct Int4 : Integer<Int4<Half>, 4, 0, true> {
   static INLINE Floats offset(Lines w, int v) { return Half::half(w.at(4, v), 1); }
 };
 
+// Twice an E2M1 number is an integer from -12 to 12, so the scales are stored halved. The nibbles
+// lie as Int4's do. A block ends with half a line, which has each channel's scale in bfloat16.
+struct Mxfp4 : Integer<Mxfp4, 4, 12, true> {
+  static constexpr int kLargest = 31, kScaleWords = kPanel / 2;
+
+  static INLINE Words levels(Lines w, int quad, int v) {
+    static constexpr uint8_t kLevels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    return look_up_bytes(kLevels, Int4<BFloat16>::levels(w, quad, v));
+  }
+  static INLINE Floats scale(Lines w, int v) {
+    const int channel = (w.lane + v * kLanes) % kPanel;
+    return load_floats(reinterpret_cast<const BFloat16Bits*>(w.address(4, v * kLanes) - channel) + channel);
+  }
+};
+
 template <class Body>
 void with_format(Format format, Body body) {
   switch (format) {
@@ -111,6 +126,7 @@ void with_format(Format format, Body body) {
     case Format::kInt4HalfScales: return body(Int4<Float16>{});
     case Format::kE4M3Blockwise: return body(Float8<4, true>{});
     case Format::kInt5Blockwise: return body(Int5{});
+    case Format::kMxfp4: return body(Mxfp4{});
   }
 }
 

@@ -88,7 +88,7 @@ class Product {
   }
 
   static int64_t panel_words(const Matmul& m) {
-    return ceil_div(m.columns, kBlock) * kBlockWords<W> + kPanel;
+    return (ceil_div(ceil_div(m.columns, kBlock) * kBlockWords<W>, kPanel) + 1) * kPanel;
   }
 
   // `x` has room for `blocks_of_x`, laid out as [group][block][row of the group].
@@ -158,11 +158,13 @@ class Product {
     return {m_.words + panel * panel_bytes_ / 4 + block * kBlockWords<W>, panel_bytes_ / 4};
   }
 
+  Lines last_line(int64_t panel) const { return {lines(panel + 1, 0).first - kPanel, panel_bytes_ / 4}; }
+
   void multiply_one_row(Slab slab, int64_t panel) const {
     const Lines w = lines(panel, 0);
     Prefetcher ahead{reinterpret_cast<uintptr_t>(w.first) + kPrefetchDistance / kWidePanels,
                      hardware_prefetch_suffices() ? 0 : kBlockWords<W> * 4};
-    tile<W, Block, 1, kWidePanels * kPanelVectors>(m_, x_, w, lines(panel, blocks_), slab, 0, panel * kPanel, ahead);
+    tile<W, Block, 1, kWidePanels * kPanelVectors>(m_, x_, w, last_line(panel), slab, 0, panel * kPanel, ahead);
   }
 
   void multiply_band(Slab slab, int64_t band, int64_t panel) const {
@@ -192,7 +194,7 @@ class Product {
 
   template <class Weights, int MostRows>
   void multiply_groups(Slab slab, int64_t first, int64_t last, int64_t panel, Lines w, Prefetcher ahead) const {
-    const Lines scales = lines(panel, blocks_);
+    const Lines scales = last_line(panel);
     for (int64_t group = first; group < last; ++group) {
       const Block* x = x_ + (group * blocks_ + slab.first) * kTileRows;
       const int64_t row = first_row(group);

@@ -1,8 +1,8 @@
 // How a register tile reads weights.
 //
 // Weights are words [panel][block][line][kPanel channels]. A block covers kBlock columns: its lines
-// of values, and then in a blockwise format its lines of scales. A panel ends with a line of
-// float32 scales.
+// of values, and then in a blockwise format its scales. A panel is padded to whole lines, and ends
+// with a line of float32 scales.
 #pragma once
 
 #include "numeric.h"
@@ -12,18 +12,19 @@ namespace jetllama {
 constexpr int kPanel = 32, kBlock = 32, kPanelVectors = kPanel / kLanes;
 
 template <class W>
-constexpr int kBlockWords = (W::kValueLines + W::kScaleLines) * kPanel;
+constexpr int kBlockWords = W::kValueLines * kPanel + W::kScaleWords;
 
 // A tile's position in the weights. A tile that is wider than a panel spans adjacent panels.
 struct Lines {
   const uint32_t* first;
   int64_t panel_words;
+  int lane = 0;  // The channel of its panel that `first` is at.
 
   INLINE const uint32_t* address(int64_t line, int channel) const {
     return first + channel / kPanel * panel_words + line * kPanel + channel % kPanel;
   }
 
-  Lines from(int channel) const { return {first + channel, panel_words}; }
+  Lines from(int channel) const { return {first + channel, panel_words, lane + channel}; }
 
   INLINE Words at(int64_t line, int vector) const { return load<Words>(address(line, vector * kLanes)); }
 };

@@ -137,6 +137,7 @@ INLINE Ints dot_pairs(Ints sum, Ints a, Ints b) {
 #endif
 
 // widen_pairs sign-extends bytes to the 16-bit numbers that dot_pairs takes.
+// look_up_bytes replaces each byte, which is under 16, by that entry of the table.
 // halves_to_floats reads the float16 in the low half of each word.
 // fmadd is a * b + c, rounded once. The compiler is told not to fuse on its own: it would choose
 // differently for tiles of different sizes, and a row's result would then depend on its batch.
@@ -149,6 +150,9 @@ INLINE void narrow(int16_t* p, Ints x) { store(p, _mm512_cvtepi32_epi16((__m512i
 INLINE Words widen(const BFloat16Bits* p) { return (Words)_mm512_cvtepu16_epi32(load<__m256i>(p)); }
 INLINE Floats halves_to_floats(Words w) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)w)); }
 INLINE void narrow(int8_t* p, Ints x) { store(p, _mm512_cvtepi32_epi8((__m512i)x)); }
+INLINE Words look_up_bytes(const uint8_t* table, Words x) {
+  return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)x);
+}
 INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 INLINE float max_lane(Floats x) { return _mm512_reduce_max_ps(x); }
@@ -171,6 +175,9 @@ INLINE void narrow(int8_t* p, Ints x) {
   __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x),
                                    _mm256_extracti128_si256((__m256i)x, 1));
   store(p, _mm_cvtsi128_si64(_mm_packs_epi16(halves, halves)));
+}
+INLINE Words look_up_bytes(const uint8_t* table, Words x) {
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)x);
 }
 INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
@@ -204,6 +211,7 @@ INLINE void narrow(int8_t* p, Ints x) {
   int16x4_t halves = vmovn_s32((int32x4_t)x);
   store(p, vget_lane_s32((int32x2_t)vmovn_s16(vcombine_s16(halves, halves)), 0));
 }
+INLINE Words look_up_bytes(const uint8_t* table, Words x) { return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)x); }
 INLINE Floats max(Floats a, Floats b) { return (Floats)vmaxq_f32((float32x4_t)a, (float32x4_t)b); }
 INLINE Floats min(Floats a, Floats b) { return (Floats)vminq_f32((float32x4_t)a, (float32x4_t)b); }
 INLINE float max_lane(Floats x) { return vmaxvq_f32((float32x4_t)x); }
