@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 import regex
 
 from jetllama.grammar.schemas import PropertyTypes, type_of
-from jetllama.grammar.syntax import END_PARAMETER, PLAIN_KEYWORD
+from jetllama.grammar.syntax import END_PARAMETER, GEMMA_BARE_KEY, PLAIN_KEYWORD
+from jetllama.tokenization.markers import GEMMA_QUOTE
 
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
@@ -153,8 +154,58 @@ class TagReader(ArgumentReader):
         return as_json if type_of(value) in types and not isinstance(value, str) else _quoted(text)
 
 
+class GemmaReader(ArgumentReader):
+    """Reads `a:1,b:[<|"|>x<|"|>]}`."""
+
+    _QUOTE = regex.compile(regex.escape(GEMMA_QUOTE))
+    _KEY = regex.compile(
+        rf"[ \t\n]*(?:(?<key>{GEMMA_BARE_KEY}):|{_QUOTE.pattern}(?<key>.*?){_QUOTE.pattern}:|\}})",
+        regex.DOTALL,
+    )
+    # A word is complete only once another character follows it.
+    _OUTSIDE = regex.compile(rf"\s*({_QUOTE.pattern}|[\w.+-]++(?=.)|[{{}}\[\],])", regex.DOTALL)
+    _opening = "{"  # The opening brace, until it has been emitted.
+    _at_key = True
+    _in_string = False
+
+    def __init__(self, property_types: PropertyTypes) -> None:
+        super().__init__(property_types)
+        self._brackets = ["{"]  # Those that are open.
+
+    def _next(self, text: str, offset: int) -> tuple[str, int] | None:
+        if self._in_string:
+            return self._string(text, offset)
+        if not (match := (self._KEY if self._at_key else self._OUTSIDE).match(text, offset)):
+            return None
+        if self._at_key and match["key"] is not None:
+            piece, self._at_key = f"{_quoted(match['key'])}: ", False
+        else:
+            piece = self._outside(match[0].lstrip())
+        opening, self._opening = self._opening, ""
+        return opening + piece, match.end()
+
+    def _string(self, text: str, offset: int) -> tuple[str, int] | None:
+        end = self._QUOTE.search(text, offset, partial=True)
+        value = text[offset : end.start() if end else None]
+        if end and not end.partial:
+            self._in_string = False
+            return f'{_escaped(value)}"', end.end()
+        return (_escaped(value), offset + len(value)) if value else None
+
+    def _outside(self, piece: str) -> str:
+        if piece in ("{", "["):
+            self._brackets.append(piece)
+        elif piece in ("}", "]"):
+            self._brackets.pop()
+        self.has_ended = not self._brackets
+        self._at_key = piece in ("{", ",") and self._brackets[-1] == "{"
+        self._in_string = piece == GEMMA_QUOTE
+        return {GEMMA_QUOTE: '"', ",": ", ", **_PYTHON_CONSTANTS}.get(piece, piece)
+
+
 ARGUMENT_READERS: dict[str, type[ArgumentReader]] = {
     "json": JsonReader,
     "python": PythonReader,
     "tags": TagReader,
+    "gemma": GemmaReader,
 }

@@ -11,61 +11,11 @@ import regex
 
 from jetllama.api.request import AnswerFormat, ReasoningState
 from jetllama.chat.arguments import ARGUMENT_READERS, ArgumentReader
+from jetllama.chat.reasoning_formats import REASONING_FORMATS
 from jetllama.chat.tool_formats import TOOL_FORMATS, ToolFormat
 from jetllama.grammar.schemas import PropertyTypes
-from jetllama.tokenization.markers import END_THINK, THINK
 
 ToolCallDelta = dict[str, Any]  # An entry of `Delta.tool_calls`.
-
-
-def _overlap(text: str, marker: str) -> str:
-    """The longest end of the text that the marker starts with."""
-    if marker[0] not in text:
-        return ""
-    return next(marker[:n] for n in range(len(marker), -1, -1) if text.endswith(marker[:n]))
-
-
-class _ReasoningParser:
-    """Tells reasoning from what follows it. It holds back text that may be part of a marker."""
-
-    def __init__(self, state: ReasoningState) -> None:
-        self.state = state
-        self._held = ""
-        self._has_reasoned = False
-        self._line_breaks = ""  # They end the reasoning so far, and count only if more follows.
-
-    def push(self, text: str, last: bool) -> tuple[str, str]:
-        """Returns more reasoning, and more of what comes after the reasoning."""
-        rest, self._held = self._held + text, ""
-        reasoning = ""
-        if self.state is ReasoningState.MAY_BEGIN:
-            start = rest.lstrip()
-            if start.startswith(THINK):
-                self.state = ReasoningState.UNDER_WAY
-                rest = start.removeprefix(THINK)
-            elif THINK.startswith(start) and not last:
-                self._held = rest
-                return "", ""
-            else:
-                self.state = ReasoningState.OVER
-        if self.state is ReasoningState.UNDER_WAY:
-            reasoning, ended, rest = rest.partition(END_THINK)
-            if ended:
-                self.state = ReasoningState.JUST_ENDED
-            elif not last:
-                self._held = _overlap(reasoning, END_THINK)
-            reasoning = self._trimmed(reasoning.removesuffix(self._held))
-        if self.state is ReasoningState.JUST_ENDED and (rest := rest.lstrip("\n")):
-            self.state = ReasoningState.OVER
-        return reasoning, rest
-
-    def _trimmed(self, reasoning: str) -> str:
-        """Drops the line breaks that templates put just inside the markers."""
-        reasoning = self._line_breaks + reasoning if self._has_reasoned else reasoning.lstrip("\n")
-        kept = reasoning.rstrip("\n")
-        self._line_breaks = reasoning[len(kept) :]
-        self._has_reasoned |= bool(kept)
-        return kept
 
 
 class _ToolCallParser:
@@ -114,7 +64,7 @@ class AnswerParser:
         self._trigger = regex.compile(trigger) if trigger else None
         self._tool_format = answer_format.tool_format
         self._tools = tools
-        self._reasoning = _ReasoningParser(answer_format.reasoning)
+        self._reasoning = REASONING_FORMATS[answer_format.reasoning_format].parser(answer_format)
         self._unread = ""
         self._has_text = False
         self._calls: _ToolCallParser | None = None  # Set once the calls have begun.

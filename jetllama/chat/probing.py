@@ -10,12 +10,18 @@ from jetllama.api.request import AnswerFormat
 from jetllama.chat.conversation import Message
 from jetllama.chat.jinja import ChatTemplate, TemplateError
 from jetllama.chat.parser import AnswerParser
-from jetllama.chat.profile import PROBE_NAME, PROBE_SCHEMA, PROBE_TOOLS, TemplateProfile
+from jetllama.chat.profile import (
+    PROBE_NAME,
+    PROBE_SCHEMA,
+    PROBE_TOOLS,
+    ReasoningField,
+    TemplateProfile,
+)
+from jetllama.chat.reasoning_formats import REASONING_FORMATS, ReasoningFormat
 from jetllama.chat.tool_formats import TOOL_FORMATS, ToolFormat
 from jetllama.chat.tools import ToolSet
 from jetllama.grammar.schemas import Schema
 from jetllama.grammar.spec import ToolSchema
-from jetllama.tokenization.markers import END_THINK, THINK
 
 _SYSTEM, _USER, _ASSISTANT = (
     {"role": role, "content": "zq"} for role in ("system", "user", "assistant")
@@ -24,6 +30,8 @@ _SHORT_ID = "a1b2c3d4e"
 _LONG_ID = "call_0123456789abcdef01234567"
 # Arguments that are hard to write. If these survive a render and a parse, any will.
 _AWKWARD_ARGUMENTS = {"text": 'It\'s "7",\nor so.', "count": 7, "flags": [True, False]}
+# A template that prints a whole list of parts, and does not read it, escapes this line break.
+_THOUGHT = "zq\nthought"
 _PROBE_TOOL_SET = ToolSet(
     PROBE_TOOLS, (ToolSchema(PROBE_NAME, json.dumps(PROBE_SCHEMA), strict=False),)
 )
@@ -123,7 +131,9 @@ def _with_tool_traits(profile: TemplateProfile) -> TemplateProfile:
         shows_results=True,
         needs_short_ids=not keeps(_call(ids=[_LONG_ID]), _result(_LONG_ID)),
         takes_parallel_calls=keeps(_call(ids=[_SHORT_ID, other_id]), _result(), _result(other_id)),
-        keeps_text_beside_calls=keeps(_call(content="zq"), _result()),
+        keeps_text_beside_calls=all(
+            keeps(_call(content="zq"), _result(), *later) for later in ([], [_ASSISTANT, _USER])
+        ),
         call_prefix=written.partition(PROBE_NAME)[0],
     )
 
@@ -147,16 +157,34 @@ def _with_turn_traits(profile: TemplateProfile) -> TemplateProfile:
     )
 
 
-def _supports_reasoning(profile: TemplateProfile) -> bool:
-    """Whether the template ever writes reasoning markers, or strips a past answer's reasoning."""
+def _rendered_with_reasoning(profile: TemplateProfile) -> str:
+    """A plain question, an answer that had reasoning, and a call that had, with thinking on and off."""
+    reasoning = {"reasoning_content": _THOUGHT}
+    conversations: list[list[Message]] = [
+        [_USER],
+        [_USER, {**_ASSISTANT, **reasoning}],
+        [_USER, {**_call(), **reasoning}, _result()],
+    ]
     switches = [dict.fromkeys(["enable_thinking", "thinking"], on) for on in (True, False)]
-    reasoned = [_USER, {**_ASSISTANT, "reasoning_content": "Hm."}]
-    texts = [_rendered(profile, each, (), on) for each in ([_USER], reasoned) for on in switches]
-    if any(THINK in text or END_THINK in text for text in texts):
-        return True
-    past = {**_ASSISTANT, "content": f"{THINK}Hm.{END_THINK}zq-answer"}
+    return "".join(_rendered(profile, each, (), on) for each in conversations for on in switches)
+
+
+def _strips_reasoning(profile: TemplateProfile, form: ReasoningFormat) -> bool:
+    past = {**_ASSISTANT, "content": f"{form.start}Hm.{form.end}zq-answer"}
     text = _rendered(profile, [_USER, past, _USER])
-    return "zq-answer" in text and END_THINK not in text
+    return "zq-answer" in text and form.end not in text
+
+
+def _with_reasoning_traits(profile: TemplateProfile) -> TemplateProfile:
+    tried = (replace(profile, reasoning_field=field) for field in ReasoningField)
+    profile = next((each for each in tried if _THOUGHT in _rendered_with_reasoning(each)), profile)
+    text = _rendered_with_reasoning(profile)
+    forms = (
+        form
+        for form in REASONING_FORMATS.values()
+        if form.is_in(text) or _strips_reasoning(profile, form)
+    )
+    return replace(profile, reasoning_format=next(forms, None))
 
 
 @lru_cache(maxsize=32)
@@ -164,5 +192,6 @@ def probe(template: ChatTemplate) -> TemplateProfile:
     profile = TemplateProfile(template)
     if not _rendered(profile, [_USER]):
         profile = replace(profile, needs_list_of_tools=True)
-    profile = replace(profile, reasons=_supports_reasoning(profile))
-    return _with_turn_traits(_with_tool_traits(profile))
+    if not _rendered(profile, [_USER, {**_ASSISTANT, "content": ""}, _USER]):
+        profile = replace(profile, needs_text_in_answers=True)
+    return _with_turn_traits(_with_tool_traits(_with_reasoning_traits(profile)))

@@ -4,11 +4,13 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import count, takewhile
 from typing import Any
 
 from jetllama.chat.conversation import Message
 from jetllama.chat.jinja import ChatTemplate, TemplateError
+from jetllama.chat.reasoning_formats import ReasoningFormat
 from jetllama.chat.tool_formats import GENERIC_FORMAT, ToolFormat
 
 _PLACEHOLDER = re.compile(r"zq(\d+)qz")
@@ -22,7 +24,13 @@ PROBE_SCHEMA = {
     },
     "required": [],
 }
-_PROBE_FUNCTION = {"name": PROBE_NAME, "description": "zq-tool-qz", "parameters": PROBE_SCHEMA}
+_QUESTION = {"role": "user", "content": "zq"}
+_PROBE_DESCRIPTION = "zq-tool-qz"
+_PROBE_FUNCTION = {
+    "name": PROBE_NAME,
+    "description": _PROBE_DESCRIPTION,
+    "parameters": PROBE_SCHEMA,
+}
 PROBE_TOOLS = ({"type": "function", "function": _PROBE_FUNCTION},)
 
 
@@ -52,13 +60,32 @@ def _with_placeholders(messages: Sequence[Message]) -> tuple[list[Message], int]
     return probe_turns, next(numbers)
 
 
+class ReasoningField(Enum):
+    """Where in a past message a template looks for its reasoning."""
+
+    REASONING_CONTENT = auto()
+    THINKING = auto()
+    CONTENT_PART = auto()
+
+    def holding_reasoning(self, message: Message) -> Message:
+        reasoning = message.get("reasoning_content")
+        if not reasoning or self is ReasoningField.REASONING_CONTENT:
+            return message
+        if self is ReasoningField.THINKING:
+            return {**message, "thinking": reasoning}
+        text = {"type": "text", "text": message["content"]}
+        return {**message, "content": [{"type": "thinking", "thinking": reasoning}, text]}
+
+
 @dataclass(frozen=True)
 class TemplateProfile:
     """A template's traits, found by `probing.py`. The defaults assume that it supports nothing."""
 
     template: ChatTemplate
     needs_list_of_tools: bool = False  # Whether the template fails if `tools` is None.
-    reasons: bool = False
+    needs_text_in_answers: bool = False  # Whether it fails on an assistant's turn that is empty.
+    reasoning_format: ReasoningFormat | None = None
+    reasoning_field: ReasoningField = ReasoningField.REASONING_CONTENT
 
     tool_format: ToolFormat = GENERIC_FORMAT
     has_own_format: bool = False
@@ -94,19 +121,35 @@ class TemplateProfile:
         for index, message in enumerate(messages):
             if self.drops_text(message):
                 placeholder = secrets.token_hex(16)
-                dropped[placeholder] = message["content"] + (self.tool_format.after_text or "")
+                dropped[placeholder] = self.tool_format.write_preamble(message["content"])
                 first, *others = message["tool_calls"]
                 function = {**first["function"], "name": placeholder + first["function"]["name"]}
                 calls = [{**first, "function": function}, *others]
                 turns[index] = {**message, "content": "", "tool_calls": calls}
         given = tools if tools or self.needs_list_of_tools else None
         text = self.template.render(
-            turns, given, values, add_generation_prompt=add_generation_prompt
+            list(map(self._as_taken, turns)),
+            given,
+            self._with_known_effort(values),
+            add_generation_prompt=add_generation_prompt,
         )
         start = self.call_prefix
         for placeholder, content in dropped.items():
             text = text.replace(start + placeholder, content + start, 1).replace(placeholder, "")
         return text
+
+    def _as_taken(self, message: Message) -> Message:
+        """The message with its fields as the template wants them."""
+        message = self.reasoning_field.holding_reasoning(message)
+        is_empty = not (message["content"] or "tool_calls" in message)
+        if is_empty and message["role"] == "assistant" and self.needs_text_in_answers:
+            return {**message, "content": " "}
+        return message
+
+    def _with_known_effort(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        efforts = self.reasoning_format.nearest_efforts if self.reasoning_format else {}
+        nearest = efforts.get(str(values.get("reasoning_effort")))
+        return {**values, "reasoning_effort": nearest} if nearest else values
 
     def keeps(
         self,
@@ -138,7 +181,10 @@ class TemplateProfile:
             found.sort(key=bool)
         if not text or found != list(range(placeholder_count)):
             return False
-        if with_tools and str(_PROBE_FUNCTION["description"]) not in text:
+        if with_tools and not (copies := text.count(_PROBE_DESCRIPTION)):
+            return False
+        # Some templates list the tools again in every system message.
+        if with_tools and copies > 1 and copies > render([_QUESTION]).count(_PROBE_DESCRIPTION):
             return False
         # Some templates take the turn after the system message for the user's, whatever its role.
         first = min(leading_system_count(probe_turns), 1)

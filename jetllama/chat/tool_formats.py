@@ -7,13 +7,14 @@ calls. Patterns keep to the syntax that Python and llguidance share.
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
+from jetllama.chat import harmony
 from jetllama.chat.tools import TOOL_NAME, ToolSet
 from jetllama.grammar import lark
 from jetllama.grammar.lark import ANYTHING
-from jetllama.grammar.syntax import END_PARAMETER, SPACE, python_keyword
+from jetllama.grammar.syntax import END_PARAMETER, SPACE, gemma_key, python_keyword
 from jetllama.tokenization import markers
 
 ToolCall = Mapping[str, Any]  # A `name`, and `arguments` as a dict.
@@ -54,6 +55,10 @@ class ToolFormat(ABC):
     @abstractmethod
     def write(self, calls: Sequence[ToolCall]) -> str:
         """As the model would."""
+
+    def write_preamble(self, text: str) -> str:
+        """An answer's text, with all that goes between it and its calls."""
+        return text + (self.after_text or "")
 
     def trigger(self, tools: ToolSet, *, beside_schema: bool) -> str:
         """A pattern for where an answer's text ends and its calls begin.
@@ -193,8 +198,81 @@ class DeepSeekR1(ToolFormat):
         return f"{self.opening}{each}{markers.DEEPSEEK_END_CALLS}"
 
 
+class Olmo3(ToolFormat):
+    name = "olmo3"
+    argument_syntax = "python"
+    after_text = ""
+    opening = markers.OLMO_CALLS
+    before_name = _GAP
+    after_name = r"\("
+    after_arguments = ""
+    separator = r"\n"
+    closing = rf"\n?{markers.OLMO_END_CALLS}"
+
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        lines = "\n".join(_python_call(each, _json) for each in calls)
+        return f"{self.opening}{lines}{markers.OLMO_END_CALLS}"
+
+
+class Gemma4(ToolFormat):
+    name = "gemma4"
+    argument_syntax = "gemma"
+    after_text = ""
+    opening = re.escape(markers.GEMMA_CALL)
+    before_name = "call:"
+    after_name = r"\{"
+    after_arguments = re.escape(markers.GEMMA_END_CALL)
+    separator = _GAP + opening
+
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        start, end = markers.GEMMA_CALL + self.before_name, markers.GEMMA_END_CALL
+        return "".join(f"{start}{each['name']}{_gemma(each['arguments'])}{end}" for each in calls)
+
+
+def _gemma(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"{{{','.join(f'{gemma_key(key)}:{_gemma(each)}' for key, each in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_gemma, value))}]"
+    quote = markers.GEMMA_QUOTE
+    return f"{quote}{value}{quote}" if isinstance(value, str) else _json(value)
+
+
+class Harmony(ToolFormat):
+    """A call is an answer's last message. Its header names the tool before or after the channel."""
+
+    name = "harmony"
+    after_text = ""
+    opening = f"(?:{harmony.CALL_CHANNEL})?{harmony.RECIPIENT}"
+    before_name = after_arguments = ""
+    after_name = f"(?:{harmony.CALL_CHANNEL})?{harmony.HEADER_END}"
+    separator = None
+
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        header = harmony.header("commentary json")
+        return "\n".join(
+            f" to=functions.{each['name']}{header}{_json(each['arguments'])}" for each in calls
+        )
+
+    def write_preamble(self, text: str) -> str:
+        return f"{harmony.header('commentary')}{text}{harmony.NEXT_MESSAGE}"
+
+    def _header(self, name: str) -> str:
+        """It has a channel, so that text which only names a recipient is no call."""
+        channel, recipient = harmony.CALL_CHANNEL, harmony.RECIPIENT + name
+        return f"(?:{channel}{recipient}(?:{channel})?|{recipient}{channel}){harmony.HEADER_END}"
+
+    def trigger(self, tools: ToolSet, *, beside_schema: bool) -> str:
+        return (r"\A" if beside_schema else "") + self._header(TOOL_NAME.pattern)
+
+    def rules(self, tools: ToolSet, *, beside_schema: bool) -> list[str]:
+        """The messages before a call are in the rules of harmony's `ReasoningFormat`."""
+        heads = [lark.regex(self._header(re.escape(tool.name))) for tool in tools.allowed]
+        return [f"only_calls: {self._any_call(heads)}", "text_or_calls: TEXT | only_calls"]
+
+
 class _WholeAnswer(ToolFormat):
-    """Calls come only at an answer's start, and need no marker.
+    """Calls need no marker at an answer's start. After text, they need a tag.
 
     Without one, the answer is a call only once it has named a real tool and come to its arguments.
     """
@@ -202,6 +280,8 @@ class _WholeAnswer(ToolFormat):
     after_text = None
     _TAG = _either(markers.PYTHON_TAG, markers.PYTHON_START)
     _END_TAG = f"{_either(markers.PYTHON_END)}?"
+    # Llama 4's first template closes the tag before the call.
+    _AFTER_TAG = _END_TAG + _GAP
     start: ClassVar[str] = ""  # After the tag, if there is one.
     needs_tag_beside_schema: ClassVar[bool] = False
 
@@ -210,17 +290,20 @@ class _WholeAnswer(ToolFormat):
         return f"{_GAP}(?:{self._TAG}|{self.start}{self._head(names)})"
 
     def trigger(self, tools: ToolSet, *, beside_schema: bool) -> str:
-        needs_tag = beside_schema and self.needs_tag_beside_schema
-        return rf"\A{_GAP + self._TAG if needs_tag else self._beginning(tools)}"
+        if not beside_schema:
+            return rf"\A{self._beginning(tools)}|\s*{self._TAG}"
+        return rf"\A{_GAP + self._TAG if self.needs_tag_beside_schema else self._beginning(tools)}"
 
     def rules(self, tools: ToolSet, *, beside_schema: bool) -> list[str]:
         needs_tag = beside_schema and self.needs_tag_beside_schema
         # One lexeme runs up to the arguments, since text may begin in the same way.
-        lead = _GAP + (self._TAG + _GAP + self.start if needs_tag else self.opening)
+        lead = _GAP + (self._TAG + self._AFTER_TAG + self.start if needs_tag else self.opening)
         heads = [lark.regex(lead + self._head(re.escape(tool.name))) for tool in tools.allowed]
         return [
             f"only_calls: {self._any_call(heads)} other_calls",
-            "text_or_calls: NOT_A_CALL | only_calls",
+            "text_or_calls: NOT_A_CALL | only_calls | text_and_tag after_tag",
+            f"text_and_tag[lazy]: NOT_A_CALL {lark.regex(self._TAG)}",
+            f"after_tag: {lark.regex(self._AFTER_TAG + self.start)} call other_calls",
             f"NOT_A_CALL: TEXT & ~{lark.regex(self._beginning(tools) + ANYTHING)}",
             *self._call_rules(tools),
         ]
@@ -230,7 +313,7 @@ class LlamaJson(_WholeAnswer):
     name = "llama3_json"
     # llguidance does not look far enough ahead to tell a bare call from a schema's own object.
     needs_tag_beside_schema = True
-    opening = f"(?:{_WholeAnswer._TAG}{_GAP})?"
+    opening = f"(?:{_WholeAnswer._TAG}{_WholeAnswer._AFTER_TAG})?"
     before_name = rf'\{{{SPACE}(?:"type": ?"function",{SPACE})?"name": ?"'
     separator = None
     closing = _WholeAnswer._END_TAG
@@ -245,18 +328,19 @@ class Pythonic(_WholeAnswer):
     name = "pythonic"
     argument_syntax = "python"
     start = rf"\[{SPACE}"
-    opening = f"(?:{_WholeAnswer._TAG}{_GAP})?{start}"
+    opening = f"(?:{_WholeAnswer._TAG}{_WholeAnswer._AFTER_TAG})?{start}"
     before_name = after_arguments = ""
     after_name = r"\("
     separator = f",{SPACE}"
     closing = rf"{SPACE}\]{_WholeAnswer._END_TAG}"
 
     def write(self, calls: Sequence[ToolCall]) -> str:
-        def one(call: ToolCall) -> str:
-            pairs = (f"{python_keyword(k)}={_python(v)}" for k, v in call["arguments"].items())
-            return f"{call['name']}({', '.join(pairs)})"
+        return f"[{', '.join(_python_call(each, _python) for each in calls)}]"
 
-        return f"[{', '.join(map(one, calls))}]"
+
+def _python_call(call: ToolCall, spell: Callable[[Any], str]) -> str:
+    pairs = (f"{python_keyword(name)}={spell(value)}" for name, value in call["arguments"].items())
+    return f"{call['name']}({', '.join(pairs)})"
 
 
 def _python(value: Any) -> str:
@@ -279,6 +363,9 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
         MistralList(),
         MistralArguments(),
         DeepSeekR1(),
+        Olmo3(),
+        Gemma4(),
+        Harmony(),
         LlamaJson(),
         Pythonic(),
     )

@@ -64,6 +64,11 @@ def regex(pattern: str) -> str:
     return f"/{llguidance.regex_to_lark(pattern, 'dw')}/" if pattern else '""'
 
 
+def text_without(texts: Iterable[str]) -> str:
+    """For a terminal's body: any text that contains none of `texts`."""
+    return f"(/{ANYTHING}/ & ~(/{ANYTHING}/ {any_literal(texts)} /{ANYTHING}/))"
+
+
 def repeats(min_count: int, max_count: int | None) -> str:
     """The suffix for that many repeats, in a rule or in a regex."""
     return f"{{{min_count},{'' if max_count is None or max_count > _MAX_REPEATS else max_count}}}"

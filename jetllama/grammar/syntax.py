@@ -1,4 +1,4 @@
-"""How values are spelt: as JSON, as Python's arguments, or in `<parameter=...>` tags.
+"""How values are spelt: as JSON, as Python's arguments, in `<parameter=...>` tags, or as in Gemma 4.
 
 Each method gives the body of a Lark terminal or rule. llguidance's lexer is greedy and never goes
 back, so a space always belongs to the punctuation beside it, and a key to what follows it.
@@ -11,11 +11,13 @@ from typing import Any
 
 from jetllama.grammar import lark
 from jetllama.grammar.lark import ANYTHING, Rules
+from jetllama.tokenization.markers import GEMMA_QUOTE
 
 # Bounded, since with free whitespace a small model can pad an answer until it runs out of tokens.
 SPACE = r"(?: |\n[ \t]{0,40})?"
 END_PARAMETER = "</parameter>\n"
 PLAIN_KEYWORD = r"[A-Za-z0-9_.$@-]+"
+GEMMA_BARE_KEY = r"""[^\x00-\x20"':,<{}\[\]][^\n:,<{}\[\]]*"""
 _HEX = "[0-9a-fA-F]"
 # Half of a surrogate pair is not text, so only whole pairs are allowed.
 _UNICODE_ESCAPE = (
@@ -178,6 +180,56 @@ class Parameters(Json):
         return rf'/\n?<parameter=/ ({characters}) ">\n"'
 
 
+class GemmaValue(Json):
+    """Like JSON, but keys need no quotes, and a string is unescaped text between two `<|"|>`."""
+
+    key_characters = unescaped_key_characters = ANYTHING
+    has_json_strings = False
+
+    def _quoted(self, characters: str) -> str:
+        quote = lark.literal(GEMMA_QUOTE)
+        return f"{quote} (({characters}) & {lark.text_without([GEMMA_QUOTE])}) {quote}"
+
+    def spellings(self, value: Any) -> list[str]:
+        """Accepts `None` too, since templates print it that way."""
+        if isinstance(value, str):
+            return [f"{GEMMA_QUOTE}{value}{GEMMA_QUOTE}"]
+        return ["null", "None"] if value is None else super().spellings(value)
+
+    def string(self, min_count: int, max_count: int | None, patterns: Sequence[str] = ()) -> str:
+        length = lark.regex(f"(?s:.){lark.repeats(min_count, max_count)}")
+        return self._quoted(" & ".join([length, *map(lark.containing, patterns)]))
+
+    def key(self, name: str) -> str:
+        return f"{lark.any_literal([gemma_key(name), *self.spellings(name)])} /: ?/"
+
+    def key_spellings(self, name: str) -> list[str]:
+        return [name]
+
+    def key_matching(self, characters: str) -> str:
+        bare = f"({characters}) & {lark.regex(GEMMA_BARE_KEY)}"
+        return f"(({bare}) | {self._quoted(characters)}) /: ?/"
+
+
+class GemmaArguments(GemmaValue):
+    """`a:1,b:<|"|>x<|"|>}`, after the brace that ends a call's name."""
+
+    def __init__(self) -> None:
+        super().__init__(SPACE)
+        self.open_object = lark.regex(SPACE) + "?"
+        self.inner = GemmaValue(SPACE)
+
+
+def gemma_key(name: str) -> str:
+    """A key, quoted if it could not be told from the syntax around it."""
+    return name if re.fullmatch(GEMMA_BARE_KEY, name) else f"{GEMMA_QUOTE}{name}{GEMMA_QUOTE}"
+
+
 ONE_LINE_JSON = Json(" ?")
 # The syntaxes of tool arguments, by the names that a `GrammarSpec` uses.
-ARGUMENT_SYNTAXES = {"json": Json(SPACE), "python": PythonArguments(), "tags": Parameters()}
+ARGUMENT_SYNTAXES = {
+    "json": Json(SPACE),
+    "python": PythonArguments(),
+    "tags": Parameters(),
+    "gemma": GemmaArguments(),
+}

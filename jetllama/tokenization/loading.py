@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 
 from jetllama.errors import ConfigError, first_line, flag
+from jetllama.tokenization import markers
 from jetllama.tokenization.jinja import compile_template
 from jetllama.tokenization.json_model import JsonTokenizer
 from jetllama.tokenization.merges_model import read_merges_tokenizer
@@ -28,7 +29,13 @@ _KINDS = (
     (re.compile(r'\s*\{\s*"'), JsonTokenizer),
     (re.compile(r"[A-Za-z0-9+/=]+ \d+\s"), TiktokenTokenizer),
 )
-_END_OF_TURN = ("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
+_HARMONY_STOPS = ("<|return|>", "<|call|>")
+_END_OF_TURN = (  # These end an answer, even if a checkpoint's configs leave them out.
+    *("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>", "<|eom|>", "<|eot|>"),  # Llama 3 and 4.
+    *("<|im_end|>", "<|end|>"),  # ChatML, and Phi.
+    *("<turn|>", markers.GEMMA_RESPONSE),  # Gemma 4, which asks for its calls' results.
+    *_HARMONY_STOPS,
+)
 _LLAMA_2_SIZES = (32000, 32001)  # Its vocabulary size, without and with a padding token.
 _WITH_LLAMA_2_FORMAT = ("llama", "mistral", "mixtral")  # Values of `model_type`.
 
@@ -118,12 +125,24 @@ def _eos_ids(folder: Folder) -> list[int]:
     """The stop tokens that a checkpoint's configs give, each as one id or a list."""
     ids: list[Any] = []
     for name in ("config.json", "generation_config.json"):
-        entry = folder.json(name).get("eos_token_id")
+        config = folder.json(name)
+        entry = config.get("eos_token_id")
+        if entry is None and isinstance(text_config := config.get("text_config"), dict):
+            entry = text_config.get("eos_token_id")  # The model also reads images.
         if entry is not None:
             ids += entry if isinstance(entry, list) else [entry]
         if any(type(token) is not int for token in ids):
             raise ConfigError(f"`eos_token_id` in {name} is {entry!r:.60}; it must be token ids")
     return [token for token in ids if token >= 0]
+
+
+def _stop_ids(tokenizer: Tokenizer, checkpoint: Folder | None) -> frozenset[int]:
+    specials = tokenizer.specials
+    ids = {specials[name] for name in (tokenizer.eos_token, *_END_OF_TURN) if name in specials}
+    ids.update(_eos_ids(checkpoint) if checkpoint else ())
+    if specials.keys() >= {*_HARMONY_STOPS, markers.HARMONY_END}:
+        ids.discard(specials[markers.HARMONY_END])  # There it ends one of an answer's messages.
+    return frozenset(ids)
 
 
 def load_tokenizer(checkpoint: Folder | None, path: str | None = None) -> Tokenizer:
@@ -134,9 +153,7 @@ def load_tokenizer(checkpoint: Folder | None, path: str | None = None) -> Tokeni
     tokenizer.chat_template = _default_template(tokenizer, checkpoint)
     for folder in reversed(folders):  # The best comes last, so that its settings win.
         _apply_settings(TokenizerSettings(folder), tokenizer)
-    names = [name for name in (tokenizer.eos_token, *_END_OF_TURN) if name in tokenizer.specials]
-    from_model = _eos_ids(checkpoint) if checkpoint else []
-    tokenizer.stop_ids = frozenset([tokenizer.specials[name] for name in names] + from_model)
+    tokenizer.stop_ids = _stop_ids(tokenizer, checkpoint)
     tokenizer.generation_config = checkpoint.json("generation_config.json") if checkpoint else {}
     return tokenizer
 

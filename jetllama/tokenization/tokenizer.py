@@ -128,9 +128,14 @@ class Tokenizer(ABC):
 
     @cached_property
     def special_markers(self) -> dict[str, int]:
-        """The special tokens that mark reasoning or a tool call in an answer."""
+        """The special tokens that mark reasoning or a tool call in an answer.
+
+        One model's marker may be another's stop token, as `<|end|>` is.
+        """
         return {
-            name: self.specials[name] for name in markers.WRITTEN_BY_MODELS if name in self.specials
+            name: token
+            for name, token in self.specials.items()
+            if name in markers.WRITTEN_BY_MODELS and token not in self.stop_ids
         }
 
     @cached_property

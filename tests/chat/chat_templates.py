@@ -22,6 +22,11 @@ OWN = {  # Each one's format of calls.
     "last_system_only": "deepseek_r1",
     "no_system": None,
     "pythonic": "pythonic",
+    "empty_tags": "llama3_json",
+    "channels": "harmony",
+    "results_in_turn": "gemma4",
+    "call_lines": "olmo3",
+    "thinking_parts": "mistral_args",
 }
 PUBLISHED = {
     "Mistral-Small-3.2-24B-Instruct-2506": "mistral_args",
@@ -37,9 +42,18 @@ PUBLISHED = {
     "meta-llama-Llama-3.3-70B-Instruct": "llama3_json",
     "mistralai-Mistral-Nemo-Instruct-2407": "mistral",
     "unsloth-mistral-Devstral-Small-2507": "mistral_args",
+    "Qwen3.5-4B": "qwen3_coder",
+    "allenai-Olmo-3-7B-Instruct-SFT": "olmo3",
+    "google-gemma-4-31B-it": "gemma4",
+    "meta-llama-Llama-4-transformers": "llama3_json",
+    "microsoft-Phi-3.5-mini-instruct": None,
+    "microsoft-Phi-4-mini-instruct": None,
+    "mistralai-Ministral-3-14B-Reasoning-2512": "mistral_args",
+    "openai-gpt-oss-120b": "harmony",
 }
 FORMATS = OWN | PUBLISHED
 END_OF_TURN = ("</s>", "<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>")
+END_OF_TURN += ("<|eot|>", "<|return|>", "<|call|>", "<turn|>", markers.GEMMA_RESPONSE)
 
 
 def source_of(name):
@@ -54,7 +68,7 @@ def source_of(name):
 def processor_with(source):
     """Text is bytes, and every marker is a special token."""
     tokenizer = ByteTokenizer(256)
-    names = ("<s>", *END_OF_TURN, *markers.ALL)
+    names = dict.fromkeys(["<s>", *END_OF_TURN, *markers.ALL])
     tokenizer.specials = {name: token for token, name in enumerate(names, 256)}
     tokenizer.pieces += [b""] * len(names)
     tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"

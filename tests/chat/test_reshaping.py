@@ -24,26 +24,38 @@ HEADERS = {
     "system": r"\[SYSTEM_PROMPT\]",
     "user": r"\[INST\]|<｜User｜>|</tool_response>",
     "assistant": r"\[/(?:INST|SYSTEM_PROMPT|TOOL_RESULTS|AVAILABLE_TOOLS)\]"
-    r"|\[TOOL_CALLS\]|<｜Assistant｜>|outputs▁end",
-    "tool": r"\[TOOL_RESULTS\]|output▁begin|<tool_response>",
+    r"|\[TOOL_CALLS\]|<｜Assistant｜>|outputs▁end|<tool_response\|>",
+    "tool": r"\[TOOL_RESULTS\]|output▁begin|<tool_response>|<\|tool_response>response:",
+    "reasoning": r"<\|channel\|>analysis",
 }
 HEADER = re.compile(
     r"<(?:\|im_start\||\|start_header_id\||\|start_of_role\||start_of_turn)>(?P<named>\w+)|"
+    r"<\|(?:start\|>|turn>|header_start\|>|(?=(?:system|user|assistant|tool)\|>))(?P<also>\w+)|"
     + "|".join(f"(?P<{role}>{pattern})" for role, pattern in HEADERS.items())
 )
+OTHER_NAMES = {"model": "assistant", "developer": "system"}
+OTHER_NAMES |= dict.fromkeys(["ipython", "environment", "functions"], "tool")
 WITHOUT_SYSTEM_TURNS = (
     "no_system",
     "system_in_last_turn",
-    "google-gemma",
+    "google-gemma-2",
     "mistralai-Mistral-Nemo",
 )
+WITH_REASONING_IN_PARTS = ("thinking_parts", "mistralai-Ministral")
+
+
+def with_reasoning_in_parts(message):
+    if "reasoning_content" not in message:
+        return message
+    thinking = {"type": "thinking", "thinking": message["reasoning_content"]}
+    return message | {"content": [thinking, {"type": "text", "text": message["content"]}]}
 
 
 def role_at(text, position):
     role = "system"
     for header in HEADER.finditer(text, 0, position):
-        role = header["named"] or header.lastgroup
-    return {"model": "assistant", "ipython": "tool"}.get(role, role)
+        role = header["named"] or header["also"] or header.lastgroup
+    return OTHER_NAMES.get(role, role)
 
 
 class Sample:
@@ -140,8 +152,11 @@ def test_nothing_is_lost_and_what_the_template_takes_is_as_in_transformers(templ
     for seed in range(600):
         sample = Sample(seed)
         ours = render_chat(tokenizer, Conversation.of(sample.messages, tools=sample.tools))
+        messages = sample.messages
+        if template.startswith(WITH_REASONING_IN_PARTS):
+            messages = list(map(with_reasoning_in_parts, messages))
         try:
-            theirs = as_transformers_renders(template, sample.messages, sample.tools)
+            theirs = as_transformers_renders(template, messages, sample.tools)
         except Exception:
             theirs = ""
         # Mistral Nemo's own place for the system message is beside the last question.
@@ -165,7 +180,7 @@ def test_words_in_a_template_s_source_mean_nothing():
     words = '{# tools tool_calls <tool_call> </think> ipython "parameters" must alternate #}'
     source = words + "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     profile = profile_of(processor_with(source).tokenizer, with_tools=True)
-    assert not (profile.has_own_format or profile.reasons or profile.alternates)
+    assert not (profile.has_own_format or profile.reasoning_format or profile.alternates)
 
 
 def rendered(template, messages, **options):

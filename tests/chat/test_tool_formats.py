@@ -8,13 +8,14 @@ from itertools import pairwise
 import jsonschema
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from jetllama.chat.tool_formats import TOOL_FORMATS, ToolFormat
 from jetllama.chat.tools import MAX_TOOLS
 from jetllama.grammar.constraint import allows
 from jetllama.grammar.schemas import Schema
+from jetllama.grammar.syntax import gemma_key
 from jetllama.runtime.input_processor import InputProcessor
 from jetllama.scheduler.output_processor import OutputProcessor
 from jetllama.tokenization.loading import load_tokenizer
@@ -36,14 +37,16 @@ from tests.chat.chat_templates import (
     processor_with,
     source_of,
 )
-from tests.chat.toolbox import QUESTION, TOOLS, tool
+from tests.chat.toolbox import CALL, QUESTION, TOOLS, tool
 from tests.grammar.instances import VALUES, objects
 from tests.processes import ROOT
 
 IDENTIFIERS = st.sampled_from(["a", "ab", "end", "file_path", "n-1"])
 # These have no way to render a call, so the model alone writes them.
-RENDER_NO_CALLS = ("only_asks", "ibm-granite", "no_system", "google-gemma")
-TEMPLATE_OF = {form: name for name, form in OWN.items() if form}
+RENDER_NO_CALLS = ("only_asks", "ibm-granite", "no_system", "google-gemma-2", "microsoft")
+TEMPLATE_OF = {form: name for name, form in reversed(OWN.items()) if form}
+# These end their prompts inside the reasoning.
+THINK_FIRST = ("last_system_only", "deepseek-ai", "Qwen3.5")
 
 
 def test_the_manuals_example_of_a_new_format_is_found_followed_and_parsed(monkeypatch):
@@ -97,14 +100,17 @@ def rendered_by(template, calls, tools):
         as_transformers_renders(template, [QUESTION, each], tools, add_generation_prompt=False)
         for each in ({"role": "assistant", "content": "~"}, turn)
     )
-    text = own[plain.rindex("~") :].rstrip("\n")
+    start = plain.rindex("~") - len("<|channel|>final<|message|>") * (
+        FORMATS[template] == "harmony"
+    )
+    text = own[start:].rstrip("\n")
     return next((text.removesuffix(end) for end in END_OF_TURN if text.endswith(end)), text)
 
 
 def check(template, tools, written, calls, cuts):
     request = request_for(template, tools)
     tokenizer = processor_for(template).tokenizer
-    if FORMATS[template] == "deepseek_r1":
+    if template.startswith(THINK_FIRST):
         written = f"Hm.</think>{written}"
     assert is_allowed(request, tokenizer, written)
     places = [0, *sorted(cut % len(written) for cut in cuts), len(written)]
@@ -123,9 +129,16 @@ def check(template, tools, written, calls, cuts):
         assert (answer.text, answer.finish_reason) == ("", "tool_calls")
 
 
+def has_bare_keys(value):
+    """Gemma 4's template never quotes a key, even one that cannot be read back without quotes."""
+    if isinstance(value, dict):
+        return all(gemma_key(key) == key and has_bare_keys(each) for key, each in value.items())
+    return not isinstance(value, list) or all(map(has_bare_keys, value))
+
+
 def random_calls(draw, form):
     cases = objects(VALUES, IDENTIFIERS).filter(lambda case: has_one_reading(case, form))
-    drawn = draw(st.lists(cases, min_size=1, max_size=1 if form == "llama3_json" else 2))
+    drawn = draw(st.lists(cases, min_size=1, max_size=2 if TOOL_FORMATS[form].separator else 1))
     names = ["get.it", "get.it_all"]
     tools = [function(name, schema) for name, (schema, _) in zip(names, drawn)]
     return tools, [{"name": name, "arguments": value} for name, (_, value) in zip(names, drawn)]
@@ -139,6 +152,7 @@ def test_a_call_that_the_template_renders_reads_back(template):
     @given(st.data(), st.lists(st.integers(0, 999)))
     def each(data, cuts):
         tools, calls = random_calls(data.draw, FORMATS[template])
+        assume(FORMATS[template] != "gemma4" or has_bare_keys(calls))
         check(template, tools, rendered_by(template, calls, TOOLS), calls, cuts)
 
     each()
@@ -165,7 +179,8 @@ def test_whatever_the_grammar_allows_reads_as_valid_calls(form):
     tools = [function("f", schema)]
     request = chat_request(processor, [QUESTION], tools=tools, tool_choice="required")
     encode = processor.tokenizer.encode_with_specials
-    endings = [encode(text) for text in ("</think>", "\n</parameter>\n", "\\", *"\"']})", "</s>")]
+    texts = ("</think>", "\n</parameter>\n", "\\", *"\"']}):", '<|"|>', "<|end|>", "</s>")
+    endings = list(map(encode, texts))
     chance = np.random.default_rng(0)
     for _ in range(40):
         constraint, tokens, planned = new_constraint(request, processor.tokenizer), [], []
@@ -204,6 +219,17 @@ NOTE = tool("note", "", text={"type": "string"}, size={"type": ["integer", "null
             "<|python_start|>[note(size = None, text='\\'\\d\\x41\"\n')]<|python_end|>",
             ("'\\dA\"\n", None),
         ),
+        (
+            "llama3_json",
+            '<|python_start|>{"name": "note", "parameters": {"text": "", "size": 1}}<|python_end|>',
+            ("", 1),
+        ),
+        (
+            "gemma4",
+            f'<|tool_call>call:note{{ <|"|>text<|"|>: <|"|>{TRICKY}<|"<|"|>, size: None }}<tool_call|>',
+            (f'{TRICKY}<|"', None),
+        ),
+        ("olmo3", "<function_calls>\nnote(text='a', size=None)\n</function_calls>", ("a", None)),
         ("pythonic", f"[note(text={TRICKY!r}, size=3)]", (TRICKY, 3)),
         ("pythonic", '[note(text="é\\n", size=null)]', ("é\n", None)),
         (
@@ -225,7 +251,9 @@ def test_spellings_that_models_slip_into(form, written, arguments):
     check(TEMPLATE_OF[form], [NOTE], written, calls, cuts=[])
 
 
-@pytest.mark.parametrize("written", ["[1, 2]", "[notes(a=1)]", "Try [note(size=1)]"])
+@pytest.mark.parametrize(
+    "written", ["[1, 2]", "[notes(a=1)]", "Try [note(size=1)]", "[note](a.md)", "[note", "["]
+)
 def test_python_that_is_no_call_stays_text(written):
     request = request_for("pythonic", [NOTE])
     assert is_allowed(request, processor_for("pythonic").tokenizer, written)
@@ -233,6 +261,17 @@ def test_python_that_is_no_call_stays_text(written):
         "role": "assistant",
         "content": written,
     }
+
+
+@pytest.mark.parametrize("form", ["pythonic", "llama3_json"])
+def test_after_text_a_tag_begins_a_call(form):
+    request, tokenizer = request_for(TEMPLATE_OF[form], TOOLS), processor_for("pythonic").tokenizer
+    written = f"I will look.\n<|python_start|>{TOOL_FORMATS[form].write([CALL])}<|python_end|>"
+    assert is_allowed(request, tokenizer, written)
+    assert not is_allowed(request, tokenizer, written.replace("city", "town"))
+    answer = read(request, tokenizer, written)
+    assert (answer.text, answer.finish_reason) == ("I will look.", "tool_calls")
+    assert json.loads(answer.tool_calls[0]["function"]["arguments"]) == CALL["arguments"]
 
 
 @pytest.mark.parametrize("form", TOOL_FORMATS)

@@ -1,5 +1,6 @@
 import json
 import pickle
+from importlib.resources import files
 
 import pytest
 import sentencepiece
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from llama_models.datatypes import RawMessage
 from llama_models.llama3.chat_format import ChatFormat
 from llama_models.llama3.tokenizer import Tokenizer as MetaTokenizer
+from llama_models.llama4.tokenizer import Tokenizer as MetaTokenizer4
 
 from jetllama.chat.templates import encode_chat
 from jetllama.errors import ConfigError, RequestError
@@ -52,6 +54,23 @@ def test_llama3_has_metas_special_tokens_and_survives_long_runs(llama3, meta):
     assert llama3.stop_ids == {128001, 128008, 128009}
     text = "a" + " " * 60_000 + "b" * 30_000
     assert llama3.encode(text) == meta.encode(text, bos=True, eos=False)
+
+
+def test_llama4_agrees_with_meta():
+    ours = load_tokenizer(None, str(files("llama_models.llama4") / "tokenizer.model"))
+    theirs = MetaTokenizer4.get_instance()
+
+    @given(text=texts | st.just("camelCase HTTPServer's ÉTÉ a/b/\n"))
+    def each(text):
+        assert ours.encode(text) == theirs.encode(text, bos=True, eos=False)
+
+    each()
+    assert ours.specials.items() <= theirs.special_tokens.items()
+    assert ours.stop_ids == set(theirs.stop_tokens)
+    assert theirs.decode(encode_chat(ours, MESSAGES[1:2])) == (
+        "<|begin_of_text|><|header_start|>user<|header_end|>\n\nHi<|eot|>"
+        "<|header_start|>assistant<|header_end|>\n\n"
+    )
 
 
 @pytest.mark.parametrize("fixture", ["tiny", "llama2_json_folder"])
@@ -133,6 +152,32 @@ def test_a_special_token_typed_by_a_user_stays_text(request, fixture):
 def test_eos_ids_come_from_either_config_in_either_form(tiny, tmp_path, file, entry, stops):
     folder = ck.edited_copy(tiny, tmp_path, file, eos_token_id=entry)
     assert load_tokenizer(open_folder(folder)).stop_ids == stops
+
+
+def test_eos_ids_come_from_the_text_config_of_a_model_that_reads_images(tiny, tmp_path):
+    changes = {"drop": ["eos_token_id"], "text_config": {"eos_token_id": 7}}
+    assert load_tokenizer(open_folder(ck.edited_copy(tiny, tmp_path, **changes))).stop_ids == {1, 7}
+
+
+@pytest.mark.parametrize(
+    ("stops", "others"),
+    [
+        (["<|end|>"], ["<|user|>"]),
+        (["<|return|>", "<|call|>"], ["<|end|>", "<|start|>"]),
+        (["<turn|>", "<|tool_response>"], ["<tool_call|>"]),
+        (["<|eot|>", "<|eom|>"], ["<|python_end|>"]),
+        (["<|im_end|>"], ["<|im_start|>"]),
+    ],
+)
+def test_a_format_s_own_tokens_end_an_answer_and_are_never_its_text(tiny, tmp_path, stops, others):
+    """A GGUF file's stop tokens always include `<|end|>`, so here the config lists it too."""
+    library = tokenizers.Tokenizer.from_file(str(tiny / "tokenizer.json"))
+    library.add_special_tokens([*stops, *others])
+    folder = ck.edited_copy(tiny, tmp_path, eos_token_id=library.token_to_id("<|end|>"))
+    library.save(str(folder / "tokenizer.json"))
+    ours = load_tokenizer(open_folder(folder))
+    assert ours.stop_ids == {1, *map(library.token_to_id, stops)}
+    assert ours.special_markers.keys().isdisjoint(stops)
 
 
 @pytest.mark.parametrize("entry", ["7", 7.0, [7, "</s>"]])
