@@ -69,8 +69,9 @@ $(VENV)/.test: $(INPUTS) | $(VENV)/.pip
 	$(PRECOMPILE)
 	touch $@ $(VENV)/.base
 
+# Its tests need no CPU kernels, so it is given no compiler to build them with.
 $(GPU_VENV)/.test: $(INPUTS)
 	$(GPU_PYTHON) -m venv $(GPU_VENV)
-	$(GPU_INSTALL) --editable . pytest pytest-xdist hypothesis
+	CXX=false $(GPU_INSTALL) --editable . pytest pytest-xdist hypothesis
 	$(GPU_INSTALL) $(CUDA_COMPILER) || echo "$(NO_CUDA)" >&2
 	touch $@

@@ -111,8 +111,8 @@ class MixtureOfExperts(struct.PyTreeNode):
             gate_and_up = (gate_and_up + self.biases.gate_and_up.T[chosen.ravel()]).astype(x.dtype)
         results = self.down(ops, self._activate(ops, gate_and_up), experts)
         results = results.reshape(len(x), self.chosen, -1)
-        if self.biases:  # Only the first device adds these to its partial sums.
-            results += jnp.where(jax.lax.axis_index(MESH_AXIS) == 0, self.biases.down.T[chosen], 0)
+        if self.biases:  # Each device adds its share of these to its partial sums.
+            results += self.biases.down.T[chosen] / jax.lax.axis_size(MESH_AXIS)
         # Added one by one, so that the order does not depend on the size of the batch.
         mixed = sum(weights[:, n, None] * results[:, n] for n in range(self.chosen))
         if self.shared:

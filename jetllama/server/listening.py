@@ -83,7 +83,7 @@ async def listen(
 ) -> int:
     """Serves until a signal comes or the engine dies, and returns the exit status."""
     config = settings.server
-    connections = service.connections if http else _connections(settings, ports)
+    connections = int(service.connections) if http else _connections(settings, ports)
     api = _grpc_api(service, settings, connections)
     addresses = f"JetStream gRPC on {ports.hand_to_grpc(api.server)}"
     async with asyncio.TaskGroup() as tasks:

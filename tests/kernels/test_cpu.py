@@ -116,6 +116,25 @@ def test_every_five_bit_level_decodes_exactly_in_every_column():
     np.testing.assert_allclose(product.T, 127.0 * values, rtol=1e-6)
 
 
+@pytest.mark.parametrize("int8", [False, True])
+def test_chunks_sinks_and_a_shared_cache_match_portable(int8):
+    """The last call is given other keys and values, which it must ignore."""
+    case = cases.Ragged([40, 0, 22], [1, 50, 3], 6, 2, 16, F32, int8, seed=0)
+    options = {"chunk": 23, "sinks": np.linspace(-2, 4, 6, dtype=np.float32)}
+
+    def run(backend):
+        pages, steps = case.steps(backend)
+        attend = jax.jit(backend.attend, static_argnames=("chunk", "writes"))
+        for qkv, rotation, batch in steps:
+            out, pages = attend(qkv, rotation, pages, batch, **options)
+        qkv[:, case.heads :] = 7
+        shared, _ = attend(qkv, rotation, pages, batch, writes=False, **options)
+        np.testing.assert_array_equal(shared, out)
+        return out
+
+    assert cases.relative_error(run(CpuBackend(F32)), run(PortableBackend(F32))) < case.tolerance
+
+
 def test_logits_lose_almost_nothing_to_an_outlier_channel():
     rng, backend = np.random.default_rng(0), CpuBackend(BF16)
     x, weight = (

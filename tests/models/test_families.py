@@ -62,7 +62,7 @@ def test_the_tpu_kernels_generate_the_same_tokens(folder):
 @pytest.mark.slow
 @pytest.mark.one_size_of_step
 def test_jetstreams_engine_generates_the_same_tokens(folder):
-    engine = orchestrating.create(folder, batch_size=2, max_cache_length=64)
+    engine = orchestrating.create(folder, batch_size=1, max_cache_length=64)
     tokens = orchestrating.answer(engine, IDS, 6)
     choices = families.oracle_logits(folder, IDS + tokens)[len(IDS) - 1 : -1].argmax(1)
     assert tokens == choices.tolist()

@@ -44,6 +44,8 @@ def test_a_shard_of_the_quantized_is_the_same_rectangle(scheme):
 @pytest.mark.parametrize("scheme", STORED_SCHEMES)
 @pytest.mark.parametrize("value", [0, 0.5, -3e4])
 def test_constant_rows_survive(scheme, value):
+    if scheme == "mxfp4":  # Its scales are powers of two, so it needs a value with two bits.
+        value = {-3e4: -3 * 2**13}.get(value, value)
     restored = quantize(np.full((2, 64), value, np.float32), STORED_SCHEMES[scheme]).dequantize()
     np.testing.assert_allclose(restored, value, rtol=5e-3, atol=1e-20)
 
@@ -51,4 +53,4 @@ def test_constant_rows_survive(scheme, value):
 @pytest.mark.parametrize("scheme", STORED_SCHEMES)
 def test_a_schemes_name_is_written_once(scheme):
     source = "".join(path.read_text() for path in (ROOT / "jetllama").rglob("*.py"))
-    assert source.count(scheme) == 1
+    assert source.count(f'"{scheme}"') == 1

@@ -40,11 +40,12 @@ def read_view(tensor: Readable, view: View | None, index: Index) -> Matrix:
     span = (slice(first, int(rows.max()) + 1), *index[1:])
     if view.transposed:
         span = span[::-1]
+    part: Any
     if view.depthwise:
-        part = tensor.read((span[0], slice(0, 1), span[1]))[:, 0]
+        part = np.asarray(tensor.read((span[0], slice(0, 1), span[1])))[:, 0]
     elif view.expert:
         expert, _ = view.expert
-        part = tensor.read((slice(expert, expert + 1), *span))[0]
+        part = np.asarray(tensor.read((slice(expert, expert + 1), *span)))[0]
     else:
         part = tensor.read(span)
     return take_rows(part.T if view.transposed else part, rows - first)

@@ -35,7 +35,7 @@ from jetllama.models.tensors import Axis, SizedAxis
 from jetllama.models.weights import Projection, Weights
 
 _DEFAULTS = gemma.DEFAULTS | {"num_key_value_heads": 4, "max_position_embeddings": 131072}
-_DEFAULT_ROPES = {
+_DEFAULT_ROPES: dict[str, Any] = {
     "sliding_attention": {"rope_theta": 1e4},
     "full_attention": {
         "rope_type": "proportional",

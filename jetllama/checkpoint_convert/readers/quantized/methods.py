@@ -127,13 +127,17 @@ def _compressed_tensors(settings: dict[str, Any]) -> QuantMethod:
     return _scaled_method(is_integer, _tile(tiles.get(strategy)))
 
 
+def _mxfp4(_: dict[str, Any]) -> QuantMethod:
+    return QuantMethod(MXFP4, ("_blocks",), Mxfp4Experts)
+
+
 _METHODS = {
     "awq": _awq,
     "gptq": _gptq,
     "compressed-tensors": _compressed_tensors,
     "fbgemm_fp8": _fp8,
     "fp8": _fp8,
-    "mxfp4": lambda _: QuantMethod(MXFP4, ("_blocks",), Mxfp4Experts),
+    MXFP4.name: _mxfp4,
 }
 
 

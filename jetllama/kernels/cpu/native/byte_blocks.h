@@ -53,8 +53,10 @@ struct ByteBlock {
   static constexpr int kTileRows = kRows;
   RoundedBytes terms[Terms];
 
+  // Two terms are for logits, which never have many rows.
   template <class W>
-  using Wide = std::conditional_t<W::kValueLines == 8, W, ByteLevels<W::kLargest, W::kZero, W::kHasOffsets>>;
+  using Wide = std::conditional_t<W::kValueLines == 8 || Terms == 2, W,
+                                  ByteLevels<W::kLargest, W::kZero, W::kHasOffsets>>;
 
   template <class W>
   static INLINE void fill_row(const float* x, int64_t columns, ByteBlock* to) {

@@ -54,24 +54,50 @@ struct Slab {
   bool is_last;
 };
 
+// Where a tile's rows go. A tile that overhangs the last channel goes through `spare` on its way.
+class TileOutput {
+ public:
+  __attribute__((noinline)) TileOutput(const Matmul& m, int64_t row, int64_t channel, int rows, int width)
+      : rows_(rows), kept_(std::clamp<int64_t>(m.channels - channel, 0, width)), overhangs_(kept_ < width) {
+    for (int r = 0; r < rows; ++r) {
+      at_[r] = out_[r] = m.out_row(row + r) + std::min(channel, m.channels);
+      if (!overhangs_) continue;
+      at_[r] = spare_ + r * width;
+      std::fill(std::copy_n(out_[r], kept_, at_[r]), at_[r] + width, 0.0f);
+    }
+  }
+
+  __attribute__((noinline)) ~TileOutput() {
+    for (int r = 0; overhangs_ && r < rows_; ++r) std::copy_n(at_[r], kept_, out_[r]);
+  }
+
+  INLINE float* at(int r, int v) const { return at_[r] + v * kLanes; }
+
+ private:
+  int rows_, kept_;
+  bool overhangs_;
+  float *at_[kFloatRows], *out_[kFloatRows];
+  mutable float spare_[kFloatRows * kPanel];
+};
+
 // `scales` is the line that ends the panel, at the tile's first channel.
 template <class W, class Block, int R, int V>
 __attribute__((noinline)) void tile(const Matmul& m, const Block* x, Lines w, Lines scales, Slab slab,
                                     int64_t row, int64_t channel, Prefetcher& shared) {
+  static_assert(R <= kFloatRows && R * V * kLanes <= kFloatRows * kPanel, "TileOutput must hold the tile");
+  const TileOutput out(m, row, channel, R, V * kLanes);
   Floats sums[R][V] = {};
-  UNROLL for (int v = 0; v < V; ++v) {
-    const int64_t at = channel + v * kLanes;
-    if (slab.first == 0 || at >= m.channels) break;
-    UNROLL for (int r = 0; r < R; ++r) sums[r][v] = load_first(m.out_row(row + r) + at, m.channels - at);
+  if (slab.first > 0) {
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int v = 0; v < V; ++v) sums[r][v] = load<Floats>(out.at(r, v));
+    }
   }
   Prefetcher ahead = shared;
   Block::template multiply_rows<W, R, V>(x, w, slab.count, sums, ahead);
   shared = ahead;
   UNROLL for (int v = 0; v < V; ++v) {
-    const int64_t at = channel + v * kLanes;
-    if (at >= m.channels) break;
     const Floats scale = slab.is_last ? (Floats)scales.at(0, v) : splat(1.0f);
-    UNROLL for (int r = 0; r < R; ++r) store_first(m.out_row(row + r) + at, sums[r][v] * scale, m.channels - at);
+    UNROLL for (int r = 0; r < R; ++r) store(out.at(r, v), sums[r][v] * scale);
   }
 }
 
