@@ -7,7 +7,10 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 from safetensors.numpy import load_file
 
-ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+from tests.checkpoint_convert import gguf_metadata, gguf_tensors
+
+# llama.cpp never quantizes these matrices.
+KEPT_AS_FLOATS = ("ffn_gate_inp", "ssm_conv1d", "position_embd", ".bias")
 # The offsets of a block's float16 numbers. Its other bytes can be anything.
 FLOAT16_OFFSETS = {Kind.Q4_K: (0, 2), Kind.Q5_K: (0, 2), Kind.Q6_K: (208,), Kind.IQ4_NL: (0,)}
 
@@ -16,6 +19,8 @@ def quantized(weight, kind):
     """Quantizes a weight, or makes random blocks of its scale where `gguf` cannot quantize."""
     if kind not in FLOAT16_OFFSETS:
         return gguf.quantize(weight, kind)
+    if weight.ndim == 3:
+        return np.stack([quantized(expert, kind) for expert in weight])
     block, size = gguf.GGML_QUANT_SIZES[kind]
     random = np.random.default_rng(weight.view(np.uint32)[0, 0])
     blocks = random.integers(0, 256, (len(weight), weight.shape[1] // block, size), np.uint8)
@@ -24,43 +29,6 @@ def quantized(weight, kind):
         halves = random.uniform(0.5, 1, (*blocks.shape[:2], 1)) * scale * factor
         blocks[..., offset : offset + 2] = halves.astype(np.float16).view(np.uint8)
     return blocks.reshape(len(weight), -1)
-
-
-def _add_shape(writer, config):
-    heads = config["num_attention_heads"]
-    rope = config["rope_parameters"]
-    if "full_attention" in rope:
-        writer.add_rope_freq_base_swa(rope["sliding_attention"]["rope_theta"])
-        rope = rope["full_attention"]
-    size = config.get("head_dim") or config["hidden_size"] // heads
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(config.get("num_key_value_heads", heads))
-    writer.add_key_length(size)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    writer.add_rope_dimension_count(int(size * rope.get("partial_rotary_factor", 1)))
-    if rope["rope_type"] in ("linear", "yarn"):
-        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
-        writer.add_rope_scaling_factor(rope["factor"])
-        writer.add_rope_scaling_orig_ctx_len(rope.get("original_max_position_embeddings", 1))
-    for key, add in {
-        "rms_norm_eps": writer.add_layer_norm_rms_eps,
-        "layer_norm_eps": writer.add_layer_norm_eps,
-        "sliding_window": writer.add_sliding_window,
-        "attn_logit_softcapping": writer.add_attn_logit_softcapping,
-        "final_logit_softcapping": writer.add_final_logit_softcapping,
-        "attention_multiplier": writer.add_attention_scale,
-        "embedding_multiplier": writer.add_embedding_scale,
-        "residual_multiplier": writer.add_residual_scale,
-        "logits_scaling": writer.add_logit_scale,
-        "use_parallel_residual": writer.add_parallel_residual,
-    }.items():
-        if config.get(key) is not None:
-            add(config[key])
-    return size
 
 
 def add_tokenizer(writer, folder, pre="gpt-2"):
@@ -83,30 +51,32 @@ def finish(writer):
     writer.close()
 
 
-def write(folder, path, architecture="llama", kind_of=lambda name: Kind.F32, edit=None, **options):
-    """Writes a GGUF file, and returns its dequantized weights under Hugging Face's labels."""
-    config = json.loads((folder / "config.json").read_text())
+def write(
+    folder, path, architecture="llama", kind_of=lambda _: Kind.F32, edit=None, fuse=False, **options
+):
+    """Writes a GGUF file, and returns its dequantized weights under Hugging Face's labels.
+
+    With `fuse`, it fuses all that the converter's options can.
+    """
+    config = gguf_metadata.read_config(folder)
     writer = gguf.GGUFWriter(path, architecture, **options)
-    size = _add_shape(writer, config)
+    gguf_metadata.add(writer, config)
     add_tokenizer(writer, folder)
-    names = gguf.get_tensor_name_map(ARCHITECTURES[architecture], config["num_hidden_layers"])
-    dequantized = {}
-    for label, weight in load_file(folder / "model.safetensors").items():
-        name = names.get_name(label, try_suffixes=(".weight", ".bias"))
-        order = np.arange(len(weight))
-        if architecture in ("llama", "granite", "smollm3") and name.split(".")[-2] in (
-            "attn_q",
-            "attn_k",
-        ):
-            order = order.reshape(-1, 2, size // 2).swapaxes(1, 2).ravel()
-        if "attn_qkv" in name:
-            order = order.reshape(-1, 3, size).swapaxes(0, 1).ravel()
-        shift = architecture.startswith("gemma") and "norm" in name
-        kind = kind_of(name) if weight.ndim == 2 else Kind.F32
-        data = quantized(weight[order] + shift, kind)
+
+    # The layout is worked out on each weight's index, so that it can be run backwards too.
+    weights = load_file(folder / "model.safetensors")
+    values = np.concatenate([weight.ravel() for weight in weights.values()], dtype=np.float32)
+    runs = np.split(np.arange(len(values)), np.cumsum([each.size for each in weights.values()]))
+    indices = {label: run.reshape(weights[label].shape) for label, run in zip(weights, runs)}
+    for name, index in gguf_tensors.laid_out(indices, architecture, config, fuse).items():
+        if index.ndim == 1 or any(part in name for part in KEPT_AS_FLOATS):
+            writer.add_tensor(name, gguf_tensors.changed(values[index], name, architecture))
+            continue
+        kind = kind_of(name)
+        data = quantized(values[index], kind)
         writer.add_tensor(name, data, raw_dtype=kind)
-        dequantized[label] = gguf.dequantize(data, kind)[np.argsort(order)] - shift
+        values[index] = gguf.dequantize(data, kind)
     if edit:
         edit(writer)
     finish(writer)
-    return dequantized
+    return {label: values[index] for label, index in indices.items()}

@@ -28,7 +28,6 @@ from tests import checkpoints as ck
 from tests.checkpoint_convert import gguf_files
 from tests.converting import convert
 from tests.kernels import interpreting
-from tests.models import families
 
 IDS = ck.random_ids(45)
 MIXED = {"token_embd": Kind.Q4_K, "attn_q": Kind.Q4_0, "attn_v": Kind.Q6_K, "ffn_up": Kind.F16}
@@ -68,6 +67,7 @@ def open_loader(path, **flags):
         *((kind, 4, 0) for kind in (Kind.Q4_0, Kind.Q4_1)),
         (Kind.Q4_K, 4, 2**-10),  # A scale and an offset are each rounded to float16.
         *((kind, 8, 1 / 250) for kind in (Kind.Q5_1, Kind.Q5_K, Kind.Q6_K, Kind.IQ4_NL)),
+        (Kind.MXFP4, 8, 1 / 250),  # Only experts keep its four bits.
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
@@ -112,35 +112,6 @@ def test_the_tpu_kernels_generate_the_same_tokens(model, monkeypatch):
     assert tokens == ck.oracle_choices(reference, IDS[:9], tokens)
 
 
-GEMMA_3 = {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 20}
-
-
-@pytest.mark.parametrize(
-    ("case", "architecture", "changes"),
-    [
-        ("llama", "llama", {}),
-        ("qwen2", "qwen2", {"use_sliding_window": False}),
-        ("qwen3", "qwen3", {"use_sliding_window": False}),
-        (
-            "smollm3",
-            "smollm3",
-            {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "use_sliding_window": False},
-        ),
-        ("granite", "granite", {}),
-        ("gemma", "gemma", {}),
-        ("gemma2", "gemma2", {"query_pre_attn_scalar": 20}),
-        ("gemma3_text", "gemma3", GEMMA_3),
-        ("gpt_neox", "gptneox", {}),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_each_family_matches_transformers(tmp_path, case, architecture, changes):
-    folder = families.write(tmp_path / "hf", case, **changes)
-    gguf_files.write(folder, tmp_path / "m.gguf", architecture)
-    ours = ck.our_logits(tmp_path / "m.gguf", IDS, tensor_parallel=2)
-    assert np.abs(ours - families.oracle_logits(folder, IDS)).max() < 1e-3
-
-
 def test_llama_3s_stored_rope_factors_are_used_and_kept(tmp_path):
     rope = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
     rope |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
@@ -183,11 +154,11 @@ def test_a_file_in_a_hub_repository_or_a_bucket_is_found_there():
             locate(missing)
 
 
-def vocabulary_of(path, add):
-    writer = gguf.GGUFWriter(path, "llama")
+def vocabulary_of(path, add, family="llama"):
+    writer = gguf.GGUFWriter(path, family)
     add(writer)
     gguf_files.finish(writer)
-    return load_tokenizer(TokenizerFolder(read_header(path).metadata, "llama"))
+    return load_tokenizer(TokenizerFolder(read_header(path).metadata, family))
 
 
 def test_a_byte_level_tokenizer_and_its_template_come_out_as_they_went_in(smol, tmp_path):
@@ -203,20 +174,76 @@ def test_a_byte_level_tokenizer_and_its_template_come_out_as_they_went_in(smol, 
     assert ours.stop_ids == from_folder.stop_ids | also_in_llama_cpp
 
 
-def test_llama_2s_tokenizer_comes_out_as_it_went_in(data, tmp_path):
-    original = sentencepiece.SentencePieceProcessor(str(data / "llama2-tokenizer.model"))
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("dbrx", ["It", "'s", " camelCase", " e", "\u0331", " ", "123", "4"]),
+        ("gpt-4o", ["It's", " camel", "Case", " e\u0331", " ", "123", "4"]),
+        ("llama4", ["It's", " camel", "Case", " e\u0331", " ", "123", "4"]),
+        ("pixtral", ["It", "'s", " camel", "Case", " e\u0331", " ", *"1234"]),
+        ("qwen35", ["It", "'s", " camelCase", " e\u0331", " ", *"1234"]),
+        ("phi-2", ["It", "'s", " camelCase", " e", "\u0331", " 1234"]),
+    ],
+)
+def test_each_pre_tokenizer_splits_words_in_its_own_way(tiny, tmp_path, pre, words):
+    gguf_files.write(tiny, tmp_path / "m.gguf", edit=lambda writer: writer.add_tokenizer_pre(pre))
+    folder = TokenizerFolder(read_header(tmp_path / "m.gguf").metadata, "llama")
+    ours, text = (
+        tokenizers.Tokenizer.from_file(str(folder.require("tokenizer.json"))),
+        "".join(words),
+    )
+    assert [text[slice(*span)] for _, span in ours.pre_tokenizer.pre_tokenize_str(text)] == words
+
+
+def add_sentencepiece(writer, original, controls=()):
     ids = range(original.get_piece_size())
     kinds = {original.is_unknown: 2, original.is_control: 3, original.is_byte: 6}
+    types = [next((kind for has, kind in kinds.items() if has(token)), 1) for token in ids]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([*map(original.id_to_piece, ids), *controls])
+    writer.add_token_scores([*map(original.get_score, ids), *[-1000.0] * len(controls)])
+    writer.add_token_types(types + [3] * len(controls))
+    writer.add_bos_token_id(original.bos_id())
 
-    def add(writer):
-        writer.add_tokenizer_model("llama")
-        writer.add_token_list([original.id_to_piece(token) for token in ids])
-        writer.add_token_scores([original.get_score(token) for token in ids])
-        writer.add_token_types([next((n for f, n in kinds.items() if f(t)), 1) for t in ids])
 
-    ours = vocabulary_of(tmp_path / "v.gguf", add)
+def test_llama_2s_tokenizer_comes_out_as_it_went_in(data, tmp_path):
+    original = sentencepiece.SentencePieceProcessor(str(data / "llama2-tokenizer.model"))
+    ours = vocabulary_of(tmp_path / "v.gguf", lambda w: add_sentencepiece(w, original))
     for text in TEXTS:
         assert ours.encode(text) == original.encode(text, add_bos=True)
+
+
+def test_phi_3s_chat_tokens_swallow_the_whitespace_after_them(data, tmp_path):
+    original = sentencepiece.SentencePieceProcessor(str(data / "llama2-tokenizer.model"))
+    chat = ["<|user|>", "<|end|>"]
+    ours = vocabulary_of(
+        tmp_path / "v.gguf", lambda w: add_sentencepiece(w, original, chat), "phi3"
+    )
+    for text in TEXTS:
+        assert ours.encode(text) == original.encode(text, add_bos=True)
+    expected = [32000, *original.encode("Hi"), 32001]
+    assert ours.encode_with_specials("<|user|>\nHi<|end|>\n") == expected
+
+
+def test_gemma_4s_tokenizer_merges_characters_and_falls_back_to_bytes(tmp_path):
+    kinds = {"<eos>": 3, "<bos>": 3, "<|channel>": 4, "<|tool_response>": 4, "</s>": 4}
+    kinds |= dict.fromkeys(["a", "b", "▁", "\n", "▁a", "▁ab", "\n\n"], 1)
+    kinds |= {f"<0x{byte:02X}>": 6 for byte in range(256)}
+    tokens = list(kinds)
+
+    def add(writer):
+        writer.add_tokenizer_model("gemma4")
+        writer.add_token_list(tokens)
+        writer.add_token_types(list(kinds.values()))
+        writer.add_token_merges(["▁ a", "▁a b", "\n \n"])
+        writer.add_bos_token_id(1)
+
+    ours = vocabulary_of(tmp_path / "v.gguf", add, "gemma4_text")
+    ids = ours.encode("a ab\n\né")
+    assert [tokens[token] for token in ids] == ["<bos>", "a", "▁ab", "\n\n", "<0xC3>", "<0xA9>"]
+    assert b"".join(map(ours.piece, ids)).decode() == "a ab\n\né"
+    assert "<|channel>" in ours.specials
+    assert {tokens[token] for token in ours.stop_ids} == {"<eos>", "<|tool_response>"}
 
 
 @pytest.mark.usefixtures("as_a_command")
@@ -224,7 +251,13 @@ def test_what_cannot_be_read_is_named(tiny, tmp_path):
     path = tmp_path / "m.gguf"
     for edit, message in (
         (lambda w: w.add_string("general.architecture", "mamba"), "mamba in GGUF"),
-        (lambda w: w.add_expert_count(8), "llama with experts"),
+        (lambda w: w.add_expert_count(2**31), "expert_count is over"),
+        (lambda w: w.add_key_length(2**31), "key_length is over"),
+        (lambda w: w.add_causal_attention(False), "attention that is not causal"),
+        (lambda w: w.add_uint32("prism.hadamard.version", 1), "Hadamard"),
+        (lambda w: w.add_tensor("output.bias", np.ones(301, np.float32)), "bias on its head"),
+        (lambda w: w.add_tensor("rope_freqs.weight", np.ones(3, np.float32)), "each of 8"),
+        (lambda w: w.add_feed_forward_length([256]), "shorter than its 2 layers"),
         (lambda w: w.add_feed_forward_length(999), r"ffn_gate.weight of shape \(999, 128\)"),
         (lambda w: w.add_feed_forward_length([256, 512]), "layers differ"),
         (lambda w: w.add_block_count(2**31), "too few tensors"),

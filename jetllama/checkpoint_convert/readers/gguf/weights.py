@@ -1,6 +1,8 @@
 """Reads a GGUF tensor into the scheme of ours that holds it exactly, or else into int8 blocks."""
 
+import math
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import gguf
@@ -18,11 +20,14 @@ from jetllama.quantization.schemes import (
     INT4_BLOCKS_F16,
     INT5_BLOCKS_F16,
     INT8_BLOCKS_F16,
+    MXFP4,
     Scheme,
 )
 from jetllama.util.arrays import HostArray
 
 _FLOATS = {Kind.F32: np.float32, Kind.F16: np.float16, Kind.BF16: ml_dtypes.bfloat16}
+_EXPONENT_BIAS = 127
+_NOT_A_NUMBER = 255  # As an exponent.
 
 
 # Each function below takes uint8 [rows, blocks, the bytes of a block].
@@ -75,40 +80,58 @@ def _q4_k(blocks: HostArray) -> QuantizedRows:
     )
 
 
+def _mxfp4(blocks: HostArray) -> QuantizedRows:
+    """A block's first byte is the exponent of its scale."""
+    exponents = blocks[..., 0].astype(np.int32)
+    if (exponents == _NOT_A_NUMBER).any():
+        raise ConfigError("this GGUF file has MXFP4 scales that are not numbers; download it again")
+    scales = np.ldexp(np.float32(1), exponents - _EXPONENT_BIAS)
+    return QuantizedRows(_repack_nibbles(blocks[..., 1:]), scales)
+
+
 _REPACKERS: dict[Kind, tuple[Scheme, Callable[[HostArray], QuantizedRows]]] = {
     Kind.Q8_0: (INT8_BLOCKS_F16, _q8_0),
     Kind.Q5_0: (INT5_BLOCKS_F16, _q5_0),
     Kind.Q4_0: (INT4_BLOCKS_F16, _q4_0),
     Kind.Q4_1: (INT4_BLOCKS_F16, _q4_1),
     Kind.Q4_K: (INT4_BLOCKS_F16, _q4_k),
+    Kind.MXFP4: (MXFP4, _mxfp4),
 }
 
 
+@cache
+def _can_dequantize(kind: Kind) -> bool:
+    try:
+        gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[kind][1], np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def _scheme_for(stored: GgufTensor) -> Scheme | None:
+    if stored.kind in _FLOATS or len(stored.shape) == 1:
+        return None
+    scheme = _REPACKERS[stored.kind][0] if stored.kind in _REPACKERS else INT8_BLOCKS_F16
+    has_experts = len(stored.shape) == 3
+    return INT8_BLOCKS_F16 if scheme.only_experts and not has_experts else scheme
+
+
 class GgufWeight(NamedTuple):
+    """A vector, or a matrix in which any experts are stacked by rows."""
+
     stored: GgufTensor
+    scheme: Scheme | None  # What it is read as. With None, it is read as floats.
 
     @classmethod
     def checked(cls, label: str, stored: GgufTensor) -> "GgufWeight":
-        if stored.kind not in _FLOATS:
-            _, size = gguf.GGML_QUANT_SIZES[stored.kind]
-            try:
-                gguf.dequantize(np.zeros(size, np.uint8), stored.kind)
-            except NotImplementedError as error:
-                message = f"tensor {label} has type {stored.kind.name}, which cannot be read"
-                raise ConfigError(message) from error
-        return cls(stored)
+        if stored.kind not in _FLOATS and not _can_dequantize(stored.kind):
+            raise ConfigError(f"tensor {label} has type {stored.kind.name}, which cannot be read")
+        return cls(stored, _scheme_for(stored))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.stored.shape
-
-    @property
-    def scheme(self) -> Scheme | None:
-        if self.stored.kind in _FLOATS or len(self.shape) == 1:
-            return None
-        return (
-            _REPACKERS[self.stored.kind][0] if self.stored.kind in _REPACKERS else INT8_BLOCKS_F16
-        )
+        *outer, columns = self.stored.shape
+        return (math.prod(outer), columns) if outer else (columns,)
 
     @property
     def is_widened(self) -> bool:
@@ -128,8 +151,8 @@ class GgufWeight(NamedTuple):
 
         def repack(chunk: slice) -> QuantizedRows:
             chunk = slice(rows.start + chunk.start, rows.start + chunk.stop)
-            if kind not in _REPACKERS:
-                return round_rows(self._floats(chunk), INT8_BLOCKS_F16)
+            if self.is_widened:
+                return round_rows(np.asarray(self._floats(chunk), np.float32), INT8_BLOCKS_F16)
             data = self.stored.read_rows(chunk)
             return _REPACKERS[kind][1](data.reshape(len(data), -1, gguf.GGML_QUANT_SIZES[kind][1]))
 
