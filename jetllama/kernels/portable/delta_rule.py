@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.delta_rule import UNIT_LENGTH_EPSILON, DeltaRule, DeltaShape
@@ -138,7 +139,9 @@ def delta_rule(
         state, values = lax.optimization_barrier((state, values))
         results, state = _advance(rule, state, x[rows], gates[rows], count)
         out = out.at[jnp.where(jnp.arange(tile) < count, rows, size)].set(results, mode="drop")
-        return out, lax.dynamic_update_index_in_dim(values, state, targets[sequence], 0)
+        values = lax.dynamic_update_index_in_dim(values, state, targets[sequence], 0)
+        # Left to choose, XLA's GPU compiler transposes the whole array before the loop and after.
+        return out, with_layout_constraint(values, Layout(tuple(range(values.ndim))))
 
     if size > 1:
         out, values = lax.fori_loop(0, work.total, advance_item, (out, values))
