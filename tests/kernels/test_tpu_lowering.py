@@ -18,6 +18,7 @@ from jetllama.engine.layout import Layout
 from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.models.presets import find_preset
 from jetllama.quantization import schemes
+from tests.presets import one_period
 
 pytestmark = pytest.mark.slow
 V5E = AbstractDevice("TPU v5 lite", num_cores=1, platform="tpu")
@@ -90,6 +91,26 @@ def test_moving_a_page_updates_the_kv_cache_in_place(lowering):
 def test_other_families(model, size):
     layout = on_v5e_8(one_layer(model, size), quantize_weights=True)
     assert kernels_of(layout, 64) == ATTENTION_KERNELS
+
+
+@pytest.mark.parametrize(
+    ("model", "size", "kernels"),
+    [
+        ("phi-4", "mini", ATTENTION_KERNELS),
+        ("olmo-3", "7b", ATTENTION_KERNELS),
+        ("llama-4", "scout", ATTENTION_KERNELS | {"grouped_matmul"}),
+        ("qwen3.5", "0.8b", ATTENTION_KERNELS),
+        ("gemma-4", "e2b", ATTENTION_KERNELS),
+        ("gpt-oss", "20b", {"write_pages"}),  # Sinks and MXFP4 experts are left to XLA.
+    ],
+)
+def test_each_kind_of_layer_updates_its_cache_in_place(model, size, kernels):
+    cut = one_period(model, size)
+    layout = on_v5e_8(cut, cut.formats(cut.family.published_scheme))
+    lowered = programs.lower_forward(layout, 64)
+    assert set(re.findall(r'kernel_name = "(\w+)"', lowered.as_text())) == kernels
+    cache_arrays = len(jax.tree.leaves(layout.abstract_kv_cache))
+    assert aliased_results(lowered) == list(range(cache_arrays + 1))
 
 
 def test_experts():
