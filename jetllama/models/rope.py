@@ -40,7 +40,7 @@ class Rope:
         numbers: tuple[float, ...] = (self.theta, self.factor, self.low, self.high, self.magnitude)
         numbers += (*self.divisors, *self.long_divisors)
         is_usable = all(0 < number < math.inf for number in (*numbers, self.original_length))
-        if not (is_usable and self.theta > 1 and self.high > self.low):
+        if not (is_usable and self.theta > 1 and self.high >= self.low):
             raise ConfigError(f"the model's RoPE settings are invalid: {self!s:.200}")
 
     @property
@@ -84,7 +84,8 @@ class Rope:
             return np.asarray(frequencies / self.factor)
         if self.kind == "llama3":
             rotations = self.original_length * frequencies / (2 * np.pi)
-            kept = np.clip((rotations - self.low) / (self.high - self.low), 0, 1)
+            ramp = (self.high - self.low) or 1e-9  # Llama 4 Scout's is a step.
+            kept = np.clip((rotations - self.low) / ramp, 0, 1)
         else:
             kept = self._kept_by_yarn(channels)
         return np.asarray(frequencies * (kept + (1 - kept) / self.factor))

@@ -49,7 +49,7 @@ def test_this_machine_passes(tmp_path):
     assert json.loads(saved.read_text()) == report and str(saved) in done.stderr
     assert report["environment"]["packages"]["jax"] == jax.__version__
     assert (report["device"], report["passed"]) == ("cpu kernels on cpu", True)
-    assert len({row["kernel"] for row in report["kernels"]}) == 45
+    assert len({row["kernel"] for row in report["kernels"]}) == 51
     for row in report["kernels"]:
         assert row["error"] < 1e-2 and row["seconds"] > 0 and row["portable_seconds"] > 0
         assert row["floor_seconds"] is None
@@ -121,7 +121,9 @@ def test_the_portable_backend_is_not_its_own_reference(monkeypatch):
     assert right.failure is None
     assert right.error < run.TOLERANCE / 2, "bfloat16 activations must leave a margin"
     attend = portable_attention.attend
-    monkeypatch.setattr(portable_attention, "attend", lambda q, *rest: attend(q * 1.1, *rest))
+    monkeypatch.setattr(
+        portable_attention, "attend", lambda q, *rest, **options: attend(q * 1.1, *rest, **options)
+    )
     assert "the error is" in run.check_kernel(ATTENTION, PortableBackend(BFLOAT16), None).failure
 
 

@@ -61,7 +61,10 @@ def source_of(name):
         return (Path(__file__).parent / f"templates/{name}.jinja").read_text()
     if "JETLLAMA_TEST_DATA" not in os.environ:
         pytest.skip("JETLLAMA_TEST_DATA is not set; see docs/testing.md for its files")
-    return (Path(os.environ["JETLLAMA_TEST_DATA"]) / f"templates/{name}.jinja").read_text()
+    path = Path(os.environ["JETLLAMA_TEST_DATA"]) / f"templates/{name}.jinja"
+    if not path.exists():
+        pytest.skip(f"JETLLAMA_TEST_DATA has no templates/{path.name}")
+    return path.read_text()
 
 
 @cache

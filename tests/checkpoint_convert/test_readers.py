@@ -186,8 +186,8 @@ def test_every_spelling_of_rope_gives_the_same_model(tiny):
         == read(rope_parameters={"rope_theta": 123})
         != scaled
     )
-    with pytest.raises(ConfigError, match="longrope"):
-        read(rope_scaling={"rope_type": "longrope", "factor": 2})
+    with pytest.raises(ConfigError, match="dynamic"):
+        read(rope_scaling={"rope_type": "dynamic", "factor": 2})
 
 
 @pytest.mark.parametrize("dropped", [None, "lm_head.weight", "model.embed_tokens.weight"])

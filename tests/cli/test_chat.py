@@ -118,7 +118,7 @@ def test_a_wrong_path_or_preset_is_one_line(tiny):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "gpt2"}, ["gpt2"]),
+        ({"model_type": "falcon"}, ["falcon"]),
         ({"vocab_size": 200}, ["300", "200"]),
         ({"vocab_size": 999}, ["300", "999"]),
     ],

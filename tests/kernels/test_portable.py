@@ -143,10 +143,10 @@ class SideBySideLayout:
 def test_attention_reads_the_pages_of_another_layout(monkeypatch):
     attend = attention.attend
 
-    def attend_side_by_side(q, pages, *rest):
+    def attend_side_by_side(q, pages, *rest, **options):
         padded = jnp.pad(pages.values, [(0, 0)] * 4 + [(0, 3)], constant_values=99)
         values = jnp.concatenate([padded[:, :, 0], padded[:, :, 1]], axis=-1)
-        return attend(q, Pages(values, pages.scales), *rest, layout=SideBySideLayout())
+        return attend(q, Pages(values, pages.scales), *rest, layout=SideBySideLayout(), **options)
 
     case = cases.Ragged([140, 30], [1, 20], 4, 2, 16, F32, True, 0)
     expected = case.run(PortableBackend(F32))

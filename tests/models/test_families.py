@@ -49,7 +49,26 @@ def test_logits_match_on_two_devices_and_after_conversion(folder, tmp_path):
         assert np.abs(ck.our_logits(source, IDS, **flags) - expected).max() < 1e-3, flags
 
 
+# The interpreter is slow, and these cases call the kernels just as some other case does.
+_SAME_KERNEL_CALLS = {
+    "gemma3",
+    "llama4",
+    "mistral3",
+    "ministral",
+    "olmo2",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_5_text",
+    "qwen3_moe:renormalized",
+    "granitemoehybrid:no rope",
+    "gpt_neox:in sequence",
+}
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "folder", [case for case in families.CASES if case not in _SAME_KERNEL_CALLS], indirect=True
+)
 def test_the_tpu_kernels_generate_the_same_tokens(folder):
     source = ModelLoader.open(ck.small_config(folder, batch_size=1))
     loop = EngineLoop(interpreting.load(source), source.tokenizer())
@@ -63,7 +82,8 @@ def test_the_tpu_kernels_generate_the_same_tokens(folder):
 @pytest.mark.one_size_of_step
 def test_jetstreams_engine_generates_the_same_tokens(folder):
     engine = orchestrating.create(folder, batch_size=1, max_cache_length=64)
-    tokens = orchestrating.answer(engine, IDS, 6)
+    state = engine.insert(orchestrating.prefill(engine, IDS), engine.init_decode_state(), 0)
+    tokens = [orchestrating.generate(engine, state)[0][0] for _ in range(6)]
     choices = families.oracle_logits(folder, IDS + tokens)[len(IDS) - 1 : -1].argmax(1)
     assert tokens == choices.tolist()
 

@@ -4,7 +4,6 @@ Three layers in four have RoPE, and see only their own chunk of the sequence. Th
 it with no RoPE, and scales its queries by their position. A vision tower is ignored.
 """
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +17,6 @@ from jetllama.models.config_json import (
     layers_of_type,
     read_flags,
     read_size,
-    rope_settings,
 )
 from jetllama.models.decoder import Decoder, Layer
 from jetllama.models.experts import Routing, SharedExpert
@@ -88,16 +86,8 @@ def _build(config: ModelConfig, weights: Weights) -> Decoder:
     return llama.build_decoder(config, weights, _layer).replace(layer_ropes=ropes)
 
 
-def _with_rope_ramp(raw: dict[str, Any]) -> dict[str, Any]:
-    """Scout's RoPE steps from slowed channels to unchanged ones. That is the narrowest ramp."""
-    rope = rope_settings(raw)
-    if "low_freq_factor" in rope and rope["low_freq_factor"] == rope.get("high_freq_factor"):
-        rope["high_freq_factor"] = math.nextafter(rope["low_freq_factor"], math.inf)
-    return raw | {"rope_parameters": rope, "rope_scaling": None}
-
-
 def _parse_text(raw: dict[str, Any]) -> ModelConfig:
-    raw = _with_rope_ramp(_DEFAULTS | raw)
+    raw = _DEFAULTS | raw
     check_supported(raw, hidden_act="silu")
     layers = read_size(raw, "num_hidden_layers")
     every = read_size(raw, "no_rope_layer_interval", default=4)
