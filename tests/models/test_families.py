@@ -80,12 +80,16 @@ def test_the_tpu_kernels_generate_the_same_tokens(folder):
 
 @pytest.mark.slow
 @pytest.mark.one_size_of_step
-def test_jetstreams_engine_generates_the_same_tokens(folder):
+def test_jetstreams_engine_gives_the_same_tokens_and_logits(folder):
     engine = orchestrating.create(folder, batch_size=1, max_cache_length=64)
     state = engine.insert(orchestrating.prefill(engine, IDS), engine.init_decode_state(), 0)
-    tokens = [orchestrating.generate(engine, state)[0][0] for _ in range(6)]
-    choices = families.oracle_logits(folder, IDS + tokens)[len(IDS) - 1 : -1].argmax(1)
-    assert tokens == choices.tolist()
+    tokens, logits = [orchestrating.generate(engine, state)[0][0]], []
+    for _ in range(5):
+        tokens.append(orchestrating.generate(engine, state)[0][0])
+        logits.append(engine.runner.logits(state.device, 1)[0])
+    expected = families.oracle_logits(folder, IDS + tokens)[len(IDS) - 1 : -1]
+    assert tokens == expected.argmax(1).tolist()
+    assert np.abs(np.array(logits) - expected[1:]).max() < 1e-3
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
