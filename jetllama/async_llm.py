@@ -6,11 +6,14 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from typing import Any, Self
 
+import numpy as np
+
 from jetllama.api.outputs import Delta, Output, Result
 from jetllama.api.params import SamplingParams
 from jetllama.api.request import Request
 from jetllama.chat.conversation import Message
 from jetllama.llm import BaseLLM, Conversations, Loras, Params
+from jetllama.pooling import Vector
 from jetllama.runtime.answers import Answers
 from jetllama.runtime.input_processor import RawPrompt
 
@@ -55,6 +58,34 @@ class AsyncLLM(BaseLLM):
         async with aclosing(self._run(answers)) as deltas:
             async for delta in deltas:
                 yield delta
+
+    async def embed(
+        self,
+        texts: RawPrompt | Sequence[RawPrompt],
+        *,
+        truncate: bool = False,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        lora: Loras = None,
+    ) -> Vector:
+        """Returns an array with a row for each text."""
+        options = {"truncate": truncate, "prompt_name": prompt_name, "dimensions": dimensions}
+        answers = await asyncio.to_thread(self._admit_texts, texts, lora, **options)
+        await self._collect(answers)
+        return np.stack(answers.embeddings(dimensions))
+
+    async def score(
+        self,
+        query: str,
+        documents: str | Sequence[str],
+        *,
+        truncate: bool = False,
+        lora: Loras = None,
+    ) -> list[float]:
+        """How well each document answers the query, by a reranker. Higher is better."""
+        answers = await asyncio.to_thread(self._admit_pairs, query, documents, truncate, lora)
+        await self._collect(answers)
+        return answers.scores()
 
     async def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
         """Adds an adapter, from a folder, a gs:// path or the Hub."""

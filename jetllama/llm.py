@@ -7,14 +7,18 @@ from contextlib import closing
 from numbers import Integral
 from typing import Any, Self
 
+import numpy as np
+
 from jetllama.api.config import EngineConfig
 from jetllama.api.generation_config import suggested_sampling
 from jetllama.api.outputs import Delta, Result
 from jetllama.api.params import SamplingParams
 from jetllama.chat.conversation import Conversation, Message
 from jetllama.errors import Param, RequestError
+from jetllama.pooling import Vector
 from jetllama.runtime.answers import Answers
 from jetllama.runtime.input_processor import Query, RawPrompt, naming_prompt
+from jetllama.runtime.pooling_inputs import PoolingInput
 from jetllama.runtime.startup import start_engine
 from jetllama.util.progress import progress_bar
 
@@ -74,6 +78,22 @@ class BaseLLM:
             raise RequestError(Param(name), "needs a conversation, and this is a raw prompt")
         return self._admit_raw([prompt], params, lora, stream=True)
 
+    def _admit_texts(self, texts: Any, lora: Loras, **options: Any) -> Answers:
+        if not len(texts) and not isinstance(texts, str):
+            raise RequestError("there are no texts")
+        single = isinstance(texts, str) or isinstance(texts[0], Integral)
+        inputs = [PoolingInput(text, **options) for text in ([texts] if single else texts)]
+        return self._admit(Query(inputs, SamplingParams(), lora))
+
+    def _admit_pairs(
+        self, query: str, documents: str | Sequence[str], truncate: bool, lora: Loras
+    ) -> Answers:
+        documents = [documents] if isinstance(documents, str) else documents
+        if not all(isinstance(each, str) for each in (query, *documents)):
+            raise RequestError("the query and each document must be text")
+        inputs = [PoolingInput(query, document, truncate) for document in documents]
+        return self._admit(Query(inputs, SamplingParams(), lora))
+
 
 class LLM(BaseLLM):
     """A model, ready to generate. Threads may share one; their requests are batched together."""
@@ -125,6 +145,40 @@ class LLM(BaseLLM):
         Closing the generator cancels the request.
         """
         return self._run(self._admit_streamed(prompt, params, lora, options))
+
+    def embed(
+        self,
+        texts: RawPrompt | Sequence[RawPrompt],
+        *,
+        truncate: bool = False,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        progress: bool = True,
+        lora: Loras = None,
+    ) -> Vector:
+        """Returns an array with a row for each text. One that is too long is refused, unless `truncate`.
+
+        `prompt_name` is one of the checkpoint's prompts, such as "query".
+        """
+        answers = self._admit_texts(
+            texts, lora, truncate=truncate, prompt_name=prompt_name, dimensions=dimensions
+        )
+        self._collect(answers, progress)
+        return np.stack(answers.embeddings(dimensions))
+
+    def score(
+        self,
+        query: str,
+        documents: str | Sequence[str],
+        *,
+        truncate: bool = False,
+        progress: bool = True,
+        lora: Loras = None,
+    ) -> list[float]:
+        """How well each document answers the query, by a reranker. Higher is better."""
+        answers = self._admit_pairs(query, documents, truncate, lora)
+        self._collect(answers, progress)
+        return answers.scores()
 
     def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
         """Adds an adapter, from a folder, a gs:// path or the Hub."""

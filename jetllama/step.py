@@ -181,8 +181,14 @@ class Sample(NamedTuple):
     masks: Mapping[int, bytes]  # By index into `rows`: a bit for each token, set if it is allowed.
 
 
+class Pool(NamedTuple):
+    """Takes the place of `Sample` in a model that embeds or scores: each row gives a vector."""
+
+    rows: Sequence[Row]
+
+
 Preparation = CopyPage | SavePage | RestorePage | LoadSlot | LoadAdapter
-Operation = Preparation | Forward | Sample
+Operation = Preparation | Forward | Sample | Pool
 
 
 @dataclass
@@ -193,12 +199,15 @@ class Step:
     rows: list[Row] = field(default_factory=list)
     masks: dict[int, bytes] = field(default_factory=dict)  # By index into `rows`.
     preparations: list[Preparation] = field(default_factory=list)  # Before the forward pass.
+    pools: bool = False  # Whether its rows are pooled, and not sampled.
 
     def operations(self, most_rows: int) -> list[Operation]:
         """The operations in the order that they run, with up to `most_rows` rows in a `Sample`."""
         operations: list[Operation] = [*self.preparations]
         if self.spans:
             operations.append(Forward(self.spans))
+        if self.pools:
+            return [*operations, Pool(self.rows)]
         for start in range(0, len(self.rows), most_rows):
             end = start + most_rows
             masks = {row - start: mask for row, mask in self.masks.items() if start <= row < end}
@@ -213,6 +222,13 @@ class StepOutput(NamedTuple):
     logprobs: NDArray[np.float32]  # [rows]
     top_tokens: NDArray[np.int32]  # [rows, TOP_CANDIDATES], best first
     top_logprobs: NDArray[np.float32]  # [rows, TOP_CANDIDATES]
+    vectors: NDArray[np.float32] | None = None  # [rows, width]: all that a `Pool` gives.
+
+    @classmethod
+    def read_pooled(cls, parts: Sequence[Any]) -> "StepOutput":
+        (vectors,) = parts
+        nothing: Any = ()
+        return cls([], nothing, nothing, nothing, np.asarray(vectors))
 
     @classmethod
     def unpack(cls, packed: Any) -> "StepOutput":

@@ -15,6 +15,7 @@ from jetllama.server.dialects.anthropic.bodies import MessagesBody
 from jetllama.server.dialects.openai.bodies import GenerationBody
 from jetllama.server.dialects.openai.chat import ChatBody
 from jetllama.server.dialects.openai.completions import CompletionBody
+from jetllama.server.dialects.pooling import EmbeddingsBody, RerankBody
 from jetllama.server.dialects.responses.bodies import ResponsesBody
 from jetllama.server.grpc import protocol
 from jetllama.server.http.routes import build_app
@@ -75,6 +76,8 @@ def test_routes_and_request_fields():
     for label, body in (
         ("Fields of responses", ResponsesBody),
         ("Fields of messages", MessagesBody),
+        ("Fields of embeddings", EmbeddingsBody),
+        ("Fields of rerank", RerankBody),
     ):
         assert listed(label) == list(body.model_fields)
     for label, body in (("Fields of completions", CompletionBody), ("Fields of chat", ChatBody)):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from jetllama.api.request import Request
 from jetllama.errors import JetllamaError
+from jetllama.pooling import Vector
 
 
 class Logprob(NamedTuple):
@@ -40,6 +41,7 @@ class Prefill(NamedTuple):
     started_at: float | None = None  # When the request left the queue, by `time.monotonic`.
     cached_tokens: int = 0
     prompt_logprobs: Sequence[Logprob] = ()  # From the second token on, if they were asked for.
+    pooled: Vector | None = None  # What a model that embeds or scores made of the prompt.
 
 
 Output = Prefill | Delta | JetllamaError  # An error ends all of a request's answers.

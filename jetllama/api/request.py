@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jetllama.api.params import SamplingParams
 from jetllama.grammar.spec import GrammarSpec
+from jetllama.pooling import Pooling
 
 _ids = count()
 
@@ -47,6 +48,8 @@ class Request:
     answer_format: AnswerFormat | None = None  # None if the answers are only text.
     lora: str | None = None  # The name of its adapter.
     tenant: str = ""  # The name of its API key, on a server that has keys.
+    pooling: Pooling | None = None  # The model's, if the prompt is to be embedded or scored.
+    second_text: range = range(0)  # The positions that are marked as those of a pair's second text.
     id: int = field(default_factory=_ids.__next__)  # Unique in the process that made it.
     created_at: float = field(default_factory=time.monotonic)
 

@@ -124,6 +124,7 @@ class Calibration:
         """The `windows` of token ids are all of one length."""
         self._checkpoint = checkpoint
         self._config = checkpoint.config
+        self._config.check_generates("calibration")
         self._formats = formats
         self._windows = np.array(windows)
         self._backend = select_backend("cpu", np.dtype("float32"), False)

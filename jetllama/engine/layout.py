@@ -37,6 +37,7 @@ SHARDED_SPEC = P(
 # the whole cache. A small batch gets as much as the default batch, so that long prompts still fit.
 _TOKENS_PER_SEQUENCE = 4096
 _MIN_DEFAULT_CACHE_TOKENS = EngineConfig.batch_size * _TOKENS_PER_SEQUENCE
+_LONGEST_WHOLE_TEXT = 8192  # By default, for a model that must run a text in one step.
 _OUTPUT_HEADROOM = 1024  # Tokens allowed for the answer to the longest prompt.
 _RESTORED_PER_STEP = 4  # A step restores this many times the tokens that it could compute.
 _STEPS_TO_RESTORE_THE_CACHE = 32  # At least, so that pages in transit take little of the memory.
@@ -92,6 +93,11 @@ def _default_cache_tokens(config: EngineConfig, model: ModelConfig) -> int:
 def _longest_sequence(config: EngineConfig, model: ModelConfig, sizer: CacheSizer) -> int:
     """By default it is as long as the cache allows. `sizer` is for the model's own limit."""
     length = config.max_cache_length
+    if length is None and model.pooling:
+        most = _LONGEST_WHOLE_TEXT if model.runs_whole else _MIN_DEFAULT_CACHE_TOKENS
+        length = min(
+            model.pooling.max_length or model.max_length, config.cache_tokens or most, most
+        )
     if length is None:
         tokens = config.cache_tokens or _default_cache_tokens(config, model)
         with_windows = sizer.longest_sequence(tokens // sizer.page_size, config.batch_size)
@@ -184,6 +190,8 @@ class Layout:
         schemes = {each.scheme for each in (imported or {}).values()} or {scheme_named(scheme)}
         blockwise = [each for each in schemes if each and each.block]
         blockwise_scheme = min(blockwise, key=lambda each: each.only_experts, default=None)
+        if config.draft_tokens:
+            model.check_generates("speculation")
         if config.draft_tokens and model.is_recurrent:
             raise ConfigError(
                 f"a {model.family.name} model's recurrent layers cannot take back a wrong draft; drop "
@@ -210,7 +218,7 @@ class Layout:
             sequences=config.batch_size,
             length=length,
             context=config.context_length or length,
-            step_tokens=tokens,
+            step_tokens=max(tokens, length) if model.runs_whole else tokens,
             sample_rows=max(rows, min(tokens, 16)),  # Prompt logprobs take a row for each token.
             draft_tokens=config.draft_tokens,
             page_size=sizer(length).page_size,

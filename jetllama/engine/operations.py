@@ -29,6 +29,7 @@ from jetllama.step import (
     LoadAdapter,
     LoadSlot,
     Operation,
+    Pool,
     RestorePage,
     Sample,
     SavePage,
@@ -245,7 +246,7 @@ class _SampleLauncher(Launcher[Sample]):
         self._blank_masks: dict[int, jax.Array] = {}
 
     def sizes(self) -> list[int]:
-        return self.layout.row_buckets
+        return [] if self.model.pooler else self.layout.row_buckets
 
     def pack(self, operation: Sample) -> tuple[int, list[NDArray[Any]]]:
         size = bucket_for(self.layout.row_buckets, len(operation.rows))
@@ -279,9 +280,27 @@ class _SampleLauncher(Launcher[Sample]):
         return self._blank_masks[size]
 
 
+class _PoolLauncher(Launcher[Pool]):
+    operation = Pool
+    lowering = staticmethod(programs.lower_pool)
+
+    def sizes(self) -> list[int]:
+        return self.layout.row_buckets if self.model.pooler else []
+
+    def pack(self, operation: Pool) -> tuple[int, list[NDArray[Any]]]:
+        size = bucket_for(self.layout.row_buckets, len(operation.rows))
+        return size, [pack_rows(operation.rows, size)]
+
+    def launch(self, program: Any, state: State, packed: PackedOperation) -> jax.Array:
+        vectors: jax.Array = program(self.model.pooler, state.hidden, *packed.arrays)
+        vectors.copy_to_host_async()
+        return vectors
+
+
 LAUNCHERS: tuple[type[Launcher[Any]], ...] = (
     _ForwardLauncher,
     _SampleLauncher,
+    _PoolLauncher,
     _CopyPageLauncher,
     _SavePageLauncher,
     _RestorePageLauncher,

@@ -22,6 +22,7 @@ from jetllama.kernels.cpu.backend import CpuBackend
 from jetllama.models.layers import Head
 from jetllama.models.lora import with_adapters
 from jetllama.models.mesh import MESH_AXIS
+from jetllama.models.pooler import Pooler
 from jetllama.step import ROW_WORDS, fed_from
 
 
@@ -156,8 +157,21 @@ def lower_sample(layout: Layout, size: int) -> jax.stages.Lowered:
     return lower(function, arguments, (4,), (rows, state), _tpu_compiler_options(layout))
 
 
+def lower_pool(layout: Layout, size: int) -> jax.stages.Lowered:
+    """(pooler, hidden, rows) -> a vector for each row, whose position is its text's length."""
+
+    def pool(pooler: Pooler, hidden: jax.Array, rows: jax.Array) -> jax.Array:
+        return pooler(layout.backend, hidden, ends=rows[:, 0], lengths=rows[:, 1])
+
+    rows = layout.array((size, ROW_WORDS), jnp.int32)
+    arguments = (layout.abstract_weights.pooler, abstract_hidden(layout), rows)
+    function = per_device(layout, pool, (WEIGHT_SPEC, P(), P()), P())
+    return lower(function, arguments, (), rows, _tpu_compiler_options(layout))
+
+
 def lower_logits(layout: Layout, _: int) -> jax.stages.Lowered:
     """(head, hidden) -> logits of every row. Only evaluation copies logits to the host."""
+    layout.model.check_generates("evaluation")
     hidden = abstract_hidden(layout)
     arguments = (layout.abstract_weights.head, hidden)
     return lower(lambda head, x: _logits(layout, head, x), arguments, (), hidden)

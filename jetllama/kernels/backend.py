@@ -146,6 +146,7 @@ class Backend(ABC):
         chunk: int | None = None,
         sinks: jax.Array | None = None,
         writes: bool = True,
+        causal: bool = True,
     ) -> tuple[jax.Array, Pages]:
         """Applies RoPE to qkv [T, H + 2K, D], caches its keys and values, and attends: [T, H, D].
 
@@ -161,6 +162,7 @@ class Backend(ABC):
         With a `chunk`, which is static too, a token sees only positions from the last multiple of
         it. `sinks` [H] are scores that each head's softmax counts, and that have no value. Unless
         it `writes`, it ignores the keys and values in qkv, since another layer has cached its own.
+        Unless it is `causal`, a token also sees those after it in its span, as far as a window reaches.
         """
 
     @abstractmethod

@@ -41,6 +41,7 @@ class Attention(struct.PyTreeNode):
     temperature: Temperature | None = struct.field(pytree_node=False, default=None)
     window: int | None = struct.field(pytree_node=False, default=None)
     chunk: int | None = struct.field(pytree_node=False, default=None)
+    causal: bool = struct.field(pytree_node=False, default=True)
     softcap: float | None = struct.field(pytree_node=False, default=None)
     # Whether `qkv` ends with a gate for each query channel, whose sigmoid scales the result.
     is_gated: bool = struct.field(pytree_node=False, default=False)
@@ -50,6 +51,8 @@ class Attention(struct.PyTreeNode):
 
     @property
     def cache_spec(self) -> CacheSpec:
+        if not self.causal:  # An encoder's pages serve each of its layers in turn, within one step.
+            return FullCache()
         if self.chunk is not None:
             return ChunkCache(self.chunk)
         return FullCache() if self.window is None else WindowCache(self.window)
@@ -76,6 +79,7 @@ class Attention(struct.PyTreeNode):
             chunk=self.chunk,
             sinks=self.sinks,
             writes=self.shares is None,
+            causal=self.causal,
         )
         if gates is not None:
             heads = materialize(heads * jax.nn.sigmoid(gates.astype(jnp.float32)), heads)

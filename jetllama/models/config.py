@@ -15,9 +15,11 @@ from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Pages
 from jetllama.models.attention import Attention, GatedDeltaNet, HeadShape
 from jetllama.models.decoder import Decoder
+from jetllama.models.pooler import Pooler
 from jetllama.models.rope import Rope
 from jetllama.models.tensors import AnyAxis, Axis, SizedAxis, Tensor
 from jetllama.models.weights import ArrayProvider, Weights
+from jetllama.pooling import Dense, Pooling
 from jetllama.quantization.schemes import Format, Formats, Scheme
 
 
@@ -41,6 +43,10 @@ class Settings(pydantic.BaseModel):
         return None
 
 
+def _score_last_token(_: dict[str, Any]) -> Pooling:
+    return Pooling(task="score", mode="last", dense=(Dense(label="score", outputs=1, bias=False),))
+
+
 @dataclass(frozen=True)
 class Family:
     """A model architecture: how to read its config.json, and how to build its decoder.
@@ -58,6 +64,8 @@ class Family:
     prefix_aliases: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     # A regex for the labels of tensors that files may hold and the model does not need.
     ignored_labels: str | None = field(default=None, repr=False)
+    # Reads config.json, for a checkpoint that has a classifier in place of the head.
+    classifier: Callable[[dict[str, Any]], Pooling] = field(default=_score_last_token, repr=False)
     # The scheme that its publisher releases it in. Random weights of its shapes have that too.
     published_scheme: Scheme | None = field(default=None, repr=False)
     # Whether its activations pass 65,504, the largest float16.
@@ -132,6 +140,7 @@ class ModelConfig:
     settings: Any = None  # An instance of `family.settings_type`, or None for its defaults.
     windows: tuple[int | None, ...] = ()  # Each layer's sliding window. Empty if no layer has one.
     experts: Experts | None = None
+    pooling: Pooling | None = None  # Set if it embeds or scores texts, and generates none.
 
     def __post_init__(self) -> None:
         if self.settings is None:
@@ -180,11 +189,36 @@ class ModelConfig:
         return backend.page_shapes(count, max(kv_heads, devices), page_size, head_dim, int8)
 
     @property
+    def is_encoder(self) -> bool:
+        mixer = self.skeleton.layers[0].attention
+        return isinstance(mixer, Attention) and not mixer.causal
+
+    @property
+    def runs_whole(self) -> bool:
+        """Whether a text must go through the model in one step, with no cached prefix."""
+        return self.pooling is not None and (self.is_encoder or self.pooling.mode != "last")
+
+    @property
+    def pooled_width(self) -> int:
+        return self.pooling.dense[-1].outputs if self.pooling and self.pooling.dense else self.embed
+
+    def check_generates(self, what: str) -> None:
+        if self.pooling:
+            raise ConfigError(
+                f"{what} needs a model that generates text, and this one's task is to {self.pooling.task}"
+            )
+
+    @property
     def is_recurrent(self) -> bool:
         return StateCache() in self.skeleton.cache_specs
 
     def build(self, provider: ArrayProvider) -> Decoder:
-        return self.family.build(self, Weights(provider))
+        weights = Weights(provider)
+        decoder = self.family.build(self, weights)
+        if self.pooling is None:
+            return decoder
+        dense = weights.dense_layers(self.pooling.dense, self.norm_epsilon)
+        return decoder.replace(pooler=Pooler(decoder.head.norm, dense, self.pooling.mode))
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:

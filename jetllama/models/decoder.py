@@ -4,14 +4,17 @@ from functools import partial
 from typing import Any, Protocol, cast
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 
 from jetllama.cache_groups import CacheSpec, layers_by_spec
 from jetllama.kernels.backend import Backend, PackedMatrix
 from jetllama.kernels.batch import Batch, KVCache, Pages
 from jetllama.models.attention import Attention, Mixer
-from jetllama.models.layers import Embedding, Head, Linear, RMSNorm, scaled
+from jetllama.models.layers import Embedding, Head, LayerNorm, Linear, RMSNorm, scaled
+from jetllama.models.pooler import Pooler
 from jetllama.models.rope import Rope
+from jetllama.pooling import SECOND_TEXT
 
 
 class Layer(Protocol):
@@ -61,11 +64,20 @@ class Decoder(struct.PyTreeNode):
     layer_ropes: tuple[Rope, ...] = struct.field(pytree_node=False, default=())
     positions: PackedMatrix | None = None  # Learned position embeddings, added to the tokens'.
     per_layer_inputs: PerLayerInputs | None = None
+    token_types: jax.Array | None = (
+        None  # [types, E]: added to a pair's first text, and its second.
+    )
+    embedding_norm: LayerNorm | None = None
+    pooler: Pooler | None = None  # It takes the head's place in a model that embeds or scores.
 
     def cache_owner(self, index: int) -> int:
         """The layer whose cache a layer uses. That is itself, unless it shares another's."""
         mixer = self.layers[index].attention
-        return mixer.shares if isinstance(mixer, Attention) and mixer.shares is not None else index
+        if not isinstance(mixer, Attention):
+            return index
+        if not mixer.causal:
+            return 0
+        return index if mixer.shares is None else mixer.shares
 
     @property
     def cached_layers(self) -> tuple[int, ...]:
@@ -84,13 +96,22 @@ class Decoder(struct.PyTreeNode):
         rope = self.layer_ropes[index] if self.layer_ropes else self.rope
         return rope, shape.head_dim if shape else self.head_dim
 
+    def _embed(self, ops: Backend, tokens: jax.Array, batch: Batch) -> jax.Array:
+        if self.token_types is None:
+            x = self.embedding(ops, tokens, batch.live)
+        else:
+            types, ids = jnp.divmod(tokens, SECOND_TEXT)
+            x = self.embedding(ops, ids, batch.live)
+            x += self.token_types.at[types].get(mode="clip").astype(x.dtype)
+        if self.positions is not None:
+            x += ops.lookup(self.positions, batch.positions)
+        return self.embedding_norm(ops, x) if self.embedding_norm else x
+
     def __call__(
         self, ops: Backend, tokens: jax.Array, kv_cache: KVCache, batch: Batch
     ) -> tuple[jax.Array, KVCache]:
         """Returns hidden states [T, E], and the KV cache with the batch's keys and values added."""
-        x = self.embedding(ops, tokens, batch.live)
-        if self.positions is not None:
-            x += ops.lookup(self.positions, batch.positions)
+        x = self._embed(ops, tokens, batch)
         own_inputs = None
         if inputs := self.per_layer_inputs:
             own_inputs = inputs(ops, inputs.embedding(ops, tokens, batch.live), x)

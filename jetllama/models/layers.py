@@ -13,6 +13,7 @@ from jetllama.models.mesh import MESH_AXIS, sum_over_devices
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
+    "tanh": jnp.tanh,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
 }
@@ -118,13 +119,14 @@ class RMSNorm(struct.PyTreeNode):
 
 class LayerNorm(struct.PyTreeNode):
     gain: jax.Array
-    bias: jax.Array
+    bias: jax.Array | None
     epsilon: float = struct.field(pytree_node=False)
 
     def __call__(self, ops: Backend, x: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
         centered = wide - ops.row_sums(wide) / x.shape[-1]
-        return (ops.rms_norm(centered, self.gain, self.epsilon) + self.bias).astype(x.dtype)
+        normed = ops.rms_norm(centered, self.gain, self.epsilon)
+        return (normed if self.bias is None else normed + self.bias).astype(x.dtype)
 
 
 class Mlp(Protocol):
@@ -167,12 +169,13 @@ def materialize(hidden: jax.Array, like: jax.Array) -> jax.Array:
 
 
 class Head(struct.PyTreeNode):
-    norm: RMSNorm | LayerNorm
+    norm: RMSNorm | LayerNorm | None
     projection: Linear
     scale: float = struct.field(pytree_node=False, default=1.0)
     softcap: float | None = struct.field(pytree_node=False, default=None)
 
     def __call__(self, ops: Backend, hidden: jax.Array) -> jax.Array:
         """Turns hidden states [S, E] into float32 logits [S, V]."""
-        logits = scaled(self.projection(ops, self.norm(ops, hidden), precise=True), self.scale)
+        normed = self.norm(ops, hidden) if self.norm else hidden
+        logits = scaled(self.projection(ops, normed, precise=True), self.scale)
         return logits if self.softcap is None else self.softcap * jnp.tanh(logits / self.softcap)

@@ -9,7 +9,9 @@ import jax
 from jetllama.kernels.backend import PackedMatrix
 from jetllama.models.experts import GroupedLinear
 from jetllama.models.layers import Embedding, LayerNorm, Linear, RMSNorm
-from jetllama.models.tensors import AnyAxis, Axis, Tensor, View
+from jetllama.models.pooler import DenseLayer
+from jetllama.models.tensors import AnyAxis, Axis, SizedAxis, Tensor, View
+from jetllama.pooling import Dense
 
 
 class ArrayProvider(Protocol):
@@ -101,10 +103,25 @@ class Weights:
         gain = self.provider.vector(self._tensor(name, f"{label}.weight", over, view=view))
         return RMSNorm(gain, epsilon, is_split=over.is_split)
 
-    def layer_norm(self, name: str, label: str, epsilon: float) -> LayerNorm:
+    def layer_norm(self, name: str, label: str, epsilon: float, *, bias: bool = True) -> LayerNorm:
         gain = self.provider.vector(self._tensor(name, f"{label}.weight", Axis.EMBED))
-        bias = self.provider.vector(self._tensor(f"{name}_bias", f"{label}.bias", Axis.EMBED))
-        return LayerNorm(gain, bias, epsilon)
+        offsets = self._tensor(f"{name}_bias", f"{label}.bias", Axis.EMBED)
+        return LayerNorm(gain, self.provider.vector(offsets) if bias else None, epsilon)
+
+    def dense_layers(self, layers: Sequence[Dense], epsilon: float) -> tuple[DenseLayer, ...]:
+        """Declares the layers that follow pooling. Every device has them whole."""
+        built = []
+        inputs: AnyAxis = Axis.EMBED
+        for index, layer in enumerate(layers):
+            name, outputs = f"dense_{index}", SizedAxis(layer.outputs)
+            projection = Projection(name, layer.label, outputs, is_small=True)
+            linear = self.linear(projection, inputs=inputs, bias=layer.bias)
+            norm = None
+            if layer.norm_label:
+                norm = self.layer_norm(f"{name}_norm", layer.norm_label, epsilon, bias=False)
+            built.append(DenseLayer(linear, norm, layer.activation))
+            inputs = outputs
+        return tuple(built)
 
     def linear(
         self, *projections: Projection, inputs: AnyAxis = Axis.EMBED, bias: bool = False

@@ -1,12 +1,13 @@
 """The caller's record of what has come back for its requests."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from jetllama.api.outputs import Completion, Delta, Output, Prefill, Result
 from jetllama.api.request import Request
+from jetllama.pooling import Pooling, Vector
 
 
 class Usage(NamedTuple):
@@ -80,6 +81,17 @@ class Answers:
             answer_tokens=sum(each.tokens for each in progress),
             reasoning_tokens=sum(each.reasoning_tokens for each in progress),
         )
+
+    def _pooled(self) -> Iterator[tuple[Pooling, Vector]]:
+        for request, progress in self.progress.items():
+            assert request.pooling is not None and progress.prefill.pooled is not None
+            yield request.pooling, progress.prefill.pooled
+
+    def embeddings(self, dimensions: int | None = None) -> list[Vector]:
+        return [pooling.embedding(vector, dimensions) for pooling, vector in self._pooled()]
+
+    def scores(self) -> list[float]:
+        return [pooling.score(vector) for pooling, vector in self._pooled()]
 
     def new_completions(self) -> list[Completion]:
         """An empty completion for each answer, to add its deltas to."""

@@ -15,11 +15,14 @@ from jetllama.chat.conversation import Conversation
 from jetllama.chat.templates import RenderedChat, render_and_encode
 from jetllama.errors import Param, PromptTooLongError, RequestError, flag
 from jetllama.grammar.spec import GrammarSpec
+from jetllama.pooling import Pooling
+from jetllama.runtime import pooling_inputs
+from jetllama.runtime.pooling_inputs import PoolingInput
 from jetllama.tokenization.tokenizer import Tokenizer
 from jetllama.util.arrays import ceil_div
 
 RawPrompt = str | Sequence[int]  # Text or token ids, to be continued with no chat template.
-Prompt = RawPrompt | Conversation
+Prompt = RawPrompt | Conversation | PoolingInput
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,8 @@ class RequestLimits(NamedTuple):
     pages: int
     model_length: int  # The most that `length` could be.
     cache_groups: tuple[CacheGroup, ...] = ()
+    pooling: Pooling | None = None
+    pooled_width: int = 0
 
     def too_long(self, size: str, tokens: int) -> PromptTooLongError:
         """The refusal of a prompt, whose `size` is in words."""
@@ -116,8 +121,12 @@ class InputProcessor:
                     "cannot be used with `num_beams`: beam search cannot be streamed, since its "
                     "best answer is known only at the end",
                 )
+            pooling_inputs.check_task(self.limits.pooling, prompt)
             with naming_prompt(index, of=len(query.prompts)):
-                requests.append(self._request(prompt, params, query.add_bos, lora, tenant))
+                if isinstance(prompt, PoolingInput):
+                    requests.append(self._pooling_request(prompt, params, lora, tenant))
+                else:
+                    requests.append(self._request(prompt, params, query.add_bos, lora, tenant))
         return requests
 
     def encode(self, text: str, add_bos: bool = True, *, may_be_cut: bool = False) -> list[int]:
@@ -138,7 +147,12 @@ class InputProcessor:
                 raise RequestError(name, f"has {token!r:.40}; token ids run from 0 to {vocab - 1}")
 
     def _request(
-        self, prompt: Prompt, params: SamplingParams, add_bos: bool, lora: str | None, tenant: str
+        self,
+        prompt: RawPrompt | Conversation,
+        params: SamplingParams,
+        add_bos: bool,
+        lora: str | None,
+        tenant: str,
     ) -> Request:
         may_be_cut = params.truncate_prompt_tokens is not None
         grammar = GrammarSpec.of(params.json_schema, params.regex)
@@ -162,6 +176,25 @@ class InputProcessor:
         self.check_ids(Param("stop_token_ids"), params.stop_token_ids)
         max_tokens = self._fit_answer(len(ids), params)
         return Request(ids, params, max_tokens, starts_turn, grammar, answer_format, lora, tenant)
+
+    def _pooling_request(
+        self, given: PoolingInput, params: SamplingParams, lora: str | None, tenant: str
+    ) -> Request:
+        pooling, width = self.limits.pooling, self.limits.pooled_width
+        assert pooling is not None
+        if given.dimensions is not None and not 0 < given.dimensions <= width:
+            raise RequestError(Param("dimensions"), f"is {given.dimensions}; use 1 to {width}")
+        ids, second = pooling_inputs.encode(given, pooling, self.tokenizer, self.limits.context)
+        self.check_ids("the input", ids)
+        return Request(
+            list(map(int, ids)),
+            params,
+            0,
+            lora=lora,
+            tenant=tenant,
+            pooling=pooling,
+            second_text=second,
+        )
 
     def _render(self, conversation: Conversation, may_be_cut: bool) -> RenderedChat:
         written = [conversation.messages, conversation.tools.shown, conversation.template_values]

@@ -35,6 +35,8 @@ def request_limits(layout: Layout) -> RequestLimits:
         pages=layout.pages,
         cache_groups=layout.cache_groups,
         model_length=layout.model.max_length,
+        pooling=layout.model.pooling,
+        pooled_width=layout.model.pooled_width,
     )
 
 
@@ -67,7 +69,8 @@ class LocalClient:
         """Does now whatever would otherwise hold up the first request that needs it."""
         for loop in self.loops:
             loop.warm_up()
-        self.grammars.compiler()
+        if not self.layout.model.pooling:
+            self.grammars.compiler()
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> Future[None]:
         refuse_forked_process()  # In a fork, the threads below are gone.

@@ -30,6 +30,7 @@ from jetllama.scheduler.beams import BeamJob
 from jetllama.scheduler.costs import Costs
 from jetllama.scheduler.job import Job
 from jetllama.scheduler.pages import PageAllocator
+from jetllama.scheduler.pooling_job import PoolingJob
 from jetllama.scheduler.prompt_lookup import PromptLookup
 from jetllama.scheduler.request_state import RequestState
 from jetllama.scheduler.scheduler import Plan, Scheduler
@@ -40,6 +41,7 @@ from jetllama.tokenization.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 LONGEST_STEP_SECONDS = 600
 _MOST_FAILURES_IN_A_ROW = 3
+_TEXTS_FOR_AN_ANSWER = 16  # A text to embed or score takes this many times less of the queue.
 
 
 class _Launched(NamedTuple):
@@ -81,6 +83,8 @@ class EngineLoop:
             long_after=layout.model.rope.long_after,
         )
         self.live = True
+        if layout.model.pooling and max_queue is not None:
+            max_queue *= _TEXTS_FOR_AN_ANSWER
         self.capacity = float("inf") if max_queue is None else layout.sequences + max_queue
         self._state: State | None = runner.new_state()
         self._in_flight: list[_Launched] = []
@@ -186,6 +190,8 @@ class EngineLoop:
 
     def _jobs(self, state: RequestState) -> list[Job]:
         request = state.request
+        if request.pooling:
+            return [PoolingJob(state, self.tokenizer, self.layout.model.runs_whole)]
         if request.is_beam_search:
             return [BeamJob(state, self.tokenizer)]
         return [
@@ -240,6 +246,7 @@ class EngineLoop:
         launched = _Launched(plan, outputs=[])
         self._in_flight.append(launched)  # First, so that a failed launch fails these jobs.
         step = plan.step
+        step.pools = self.layout.model.pooling is not None
         if not step.rows:  # Steps with no output to wait for would pile up in the device's queue.
             step.rows.append(PADDING_ROW)
         if plan.needs_masks:
@@ -253,7 +260,8 @@ class EngineLoop:
 
     def _record_oldest(self) -> None:
         plan, outputs = self._in_flight[0]
-        self.scheduler.record(plan, StepOutput.read(outputs))
+        read = StepOutput.read_pooled if plan.step.pools else StepOutput.read
+        self.scheduler.record(plan, read(outputs))
         self._failures_in_a_row = 0
         self.scheduler.counts["steps"] += 1
         del self._in_flight[0]

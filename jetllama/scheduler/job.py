@@ -46,6 +46,7 @@ class Job:
     """Answer number `index` of a request. It may have a constraint, speculation, both or neither."""
 
     width = 1  # Its share of the batch size.
+    runs_whole = False  # Whether its prompt must run in one step, and shares no page.
 
     def __init__(
         self,
@@ -103,6 +104,8 @@ class Job:
     @property
     def reusable(self) -> int:
         """How many tokens may come from cached pages: a position that yields a logit must be run."""
+        if self.runs_whole:
+            return 0
         owes_logprobs = self.scored < len(self.request.prompt) - 1
         return self.scored if owes_logprobs else len(self.sequences[0].tokens) - 1
 

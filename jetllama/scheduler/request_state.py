@@ -7,6 +7,7 @@ from jetllama.api.request import Request
 from jetllama.chat.parser import AnswerParser
 from jetllama.errors import JetllamaError
 from jetllama.grammar.compiler import Grammar
+from jetllama.pooling import Vector
 from jetllama.scheduler.sequence import salt_digest
 from jetllama.step import Adapter
 
@@ -43,13 +44,16 @@ class RequestState:
         self.started_at: float | None = None
         self.cached_tokens: int | None = None  # Known once one of its jobs has pages.
         self.prompt_logprobs: list[Logprob] = []
+        self.pooled: Vector | None = None
         self._has_sent_prefill = False
 
     def send_prefill_once(self) -> None:
         if self._has_sent_prefill or len(self.prompt_logprobs) < self._logprobs_owed:
             return
         self._has_sent_prefill = True
-        self._send_now(Prefill(self.started_at, self.cached_tokens or 0, self.prompt_logprobs))
+        self._send_now(
+            Prefill(self.started_at, self.cached_tokens or 0, self.prompt_logprobs, self.pooled)
+        )
         for delta in self._held:
             self._send_now(delta)
         self._held = []

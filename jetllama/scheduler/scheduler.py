@@ -142,7 +142,9 @@ class Scheduler:
         if self.counts["preemptions"] == preemptions:  # Otherwise pages are already short.
             while self.waiting and self._admit(plan, prompts):
                 prompts.append(self.running[-1])
-        if prompts:
+        if prompts and prompts[0].runs_whole:
+            self._run_whole(plan, prompts)
+        elif prompts:
             self._restore(plan, prompts)
             self._prefill(plan, prompts)
         if self.waiting and self.width == self.batch_size:
@@ -207,7 +209,8 @@ class Scheduler:
         for sequence in job.sequences:
             job.extend(plan.step, sequence, plan.tokens, count)
             plan.tokens += count
-            self.pages.publish(sequence)
+            if not job.runs_whole:
+                self.pages.publish(sequence)
         plan.shares.append((job, first, len(plan.step.rows)))
 
     def _decode(self, plan: Plan, job: Job) -> None:
@@ -246,6 +249,14 @@ class Scheduler:
                     self._requeue(job)
                     continue
             self._add_chunk(plan, job, budget)
+
+    def _run_whole(self, plan: Plan, prompts: list[Job]) -> None:
+        """Adds each prompt that there is room for. The oldest always fits, so none starves."""
+        for job in prompts:
+            sequence, count = job.sequences[0], job.uncomputed
+            if plan.tokens + count <= self.token_budget and count <= self.pages.room(sequence):
+                self.pages.prepare(sequence, count, plan.step.preparations)
+                self._extend(plan, job, count)
 
     def _add_chunk(self, plan: Plan, job: Job, budget: PrefillBudget) -> None:
         sequence, pages = job.sequences[0], self.pages

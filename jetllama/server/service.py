@@ -103,6 +103,12 @@ class Service:
         """Runs `work` on `size` bytes without stalling other streams."""
         return work() if size <= _INLINE_BYTES else await self.in_thread(tenant, size, work)
 
+    @property
+    def pooled_width(self) -> int:
+        """How many numbers each input gives, which is none if the model generates."""
+        sizes = self.input_processor.limits
+        return sizes.pooled_width if sizes.pooling else 0
+
     async def requests_for(self, query: Query, size: int, tenant: str = "") -> list[Request]:
         """Admits the query of a body of `size` bytes, and holds it to the limits on a client."""
         if query.lora is not None and not self.adapters.on:

@@ -16,7 +16,7 @@ from jetllama.tokenization.tokenizer import Tokenizer, byte_of_piece
 from jetllama.util.files import read_text
 
 _BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
-_DECODERS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
+_DECODERS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip", "WordPiece"}
 
 
 def _byte_level_alphabet() -> dict[int, int]:
@@ -48,6 +48,7 @@ class JsonTokenizer(Tokenizer):
             entry["normalized"] = bool(entry.get("normalized") and not entry.get("special"))
         self._source = json.dumps(content)
         self._with_specials = self._build()
+        self._truncating: dict[int, tokenizers.Tokenizer] = {}  # By the length that each cuts to.
         self._dummy_special = secrets.token_hex(16)  # Acts as a special token in `_plain`.
         decoder = content.get("decoder") or {"type": "none"}
         steps = {step["type"]: step for step in decoder.get("decoders", [decoder])}
@@ -66,6 +67,11 @@ class JsonTokenizer(Tokenizer):
                 self.pieces[token] = _added_piece(name, alphabet)
             elif "ByteLevel" in steps:
                 self.pieces[token] = name.translate(alphabet).encode("latin-1")
+            elif "WordPiece" in steps:
+                prefix = steps["WordPiece"]["prefix"]
+                self.pieces[token] = (
+                    name.removeprefix(prefix) if name.startswith(prefix) else f" {name}"
+                ).encode()
             elif "ByteFallback" in steps and _BYTE_PIECE.fullmatch(name):
                 self.pieces[token] = byte_of_piece(name)
                 byte_tokens.append(token)
@@ -107,6 +113,19 @@ class JsonTokenizer(Tokenizer):
 
     def encode_with_specials(self, text: str) -> list[int]:
         return list(self._with_specials.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def encode_input(
+        self, text: str, pair: str | None, cut_to: int | None = None
+    ) -> tuple[list[int], list[int]]:
+        tokenizer = self._with_specials
+        if cut_to is not None:
+            if cut_to not in self._truncating:
+                truncating = self._build()
+                truncating.enable_truncation(cut_to)
+                self._truncating[cut_to] = truncating
+            tokenizer = self._truncating[cut_to]
+        (encoding,) = tokenizer.encode_batch_fast([text if pair is None else (text, pair)])
+        return list(encoding.ids), list(encoding.type_ids)
 
     def encode_after_special(self, text: str) -> list[int]:
         return self.encode_plain(self._dummy_special + text)[1:]

@@ -82,6 +82,13 @@ class Tokenizer(ABC):
         """Encodes a raw prompt: special tokens by name, and a BOS if the model uses one."""
         return self.with_bos(self.encode_with_specials(text))
 
+    def encode_input(
+        self, text: str, pair: str | None, cut_to: int | None = None
+    ) -> tuple[list[int], list[int]]:
+        """The ids of what a model embeds or scores, with the tokens that frame it, and their types."""
+        ids = self.encode(text + (pair or ""))[:cut_to]
+        return ids, [0] * len(ids)
+
     def with_bos(self, ids: Sequence[int]) -> list[int]:
         """Puts a BOS in front, if the model uses one and the ids do not start with it."""
         bos = self.specials.get(self.bos_token)

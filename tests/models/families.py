@@ -184,16 +184,26 @@ CASES = {  # Keys are a `model_type`, and after a colon, the name of a variant.
     | {"use_parallel_residual": False, "hidden_act": "gelu_fast"}
     | {"rope_parameters": YARN | {"partial_rotary_factor": 0.7}},
 }
+ENCODERS = {
+    "bert": NEOX,
+    "roberta": NEOX | {"pad_token_id": 1, "type_vocab_size": 1, "max_position_embeddings": 300},
+    "xlm-roberta": NEOX | {"pad_token_id": 3, "hidden_act": "relu", "max_position_embeddings": 300},
+    "modernbert": NEOX
+    | {"local_attention": 12, "global_attn_every_n_layers": 2, "classifier_pooling": "mean"}
+    | {"pad_token_id": 2, "cls_token_id": 0, "sep_token_id": 1},
+}
 
 
-def write(folder, case, **changes):
+def write(folder, case, model_class=None, **changes):
     import torch
     import transformers
 
-    settings = json.loads(json.dumps(CASES[case] | changes))  # A config edits what it is given.
+    settings = json.loads(
+        json.dumps((CASES | ENCODERS)[case] | changes)
+    )  # A config edits what it is given.
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(case.partition(":")[0], **settings)
-    model = ck.model_class(config).from_config(config)
+    model = (model_class or ck.model_class(config)).from_config(config)
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.data.normal_(0, 0.3)

@@ -29,8 +29,10 @@ def folder(request, tmp_path_factory):
 
 
 def test_every_family_has_a_case():
-    """Every test that takes `folder` therefore runs on every family."""
-    assert {case.partition(":")[0] for case in families.CASES} == set(FAMILIES)
+    """Every test that takes `folder` therefore runs on every family that generates."""
+    assert {case.partition(":")[0] for case in [*families.CASES, *families.ENCODERS]} == set(
+        FAMILIES
+    )
 
 
 @pytest.mark.optimized

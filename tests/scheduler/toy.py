@@ -245,7 +245,11 @@ class Toy:
         ]
         layout = SimpleNamespace(
             model=SimpleNamespace(
-                vocab=256, max_length=longest, rope=SimpleNamespace(long_after=None)
+                vocab=256,
+                max_length=longest,
+                rope=SimpleNamespace(long_after=None),
+                pooling=None,
+                pooled_width=0,
             ),
             pages=max(counts.values()),
             host_pages=host_pages,

@@ -23,6 +23,7 @@ from jetllama.checkpoint_convert.readers.quantized.methods import (
     parse_method,
 )
 from jetllama.checkpoint_convert.readers.quantized.module import QuantizedModule
+from jetllama.checkpoint_convert.readers.sentence_transformers import DENSE_MODULE, find_pooling
 from jetllama.checkpoint_convert.readers.tensor_files import (
     FileTensor,
     Readable,
@@ -36,6 +37,7 @@ from jetllama.models.config import ModelConfig
 from jetllama.models.families import find_family
 from jetllama.models.families.llama import LLAMA
 from jetllama.models.tensors import Tensor
+from jetllama.pooling import Pooling
 from jetllama.quantization.array import Matrix
 from jetllama.quantization.schemes import Format, Formats, scheme_named
 from jetllama.util.arrays import HostArray
@@ -43,6 +45,7 @@ from jetllama.util.files import Folder
 
 logger = logging.getLogger(__name__)
 _COMPARED_ROWS = 4096  # At a time, which bounds memory.
+_OTHER_HEADS = r"(pooler|cls|lm_head|head|decoder)\.|embeddings\.position_ids"
 _WEIGHT_PARTS = (".weight", ".qweight", ".weight_packed")
 
 
@@ -94,6 +97,8 @@ class HuggingFaceCheckpoint(Checkpoint):
     def __init__(self, folder: Folder) -> None:
         raw = folder.json("config.json")
         self.config = parse_config(raw)
+        if pooling := find_pooling(folder, self.config, raw):
+            self.config = replace(self.config, pooling=pooling, tied=True)  # So it reads no head.
         self._folder = self.side_files = folder
         self.dtype = float_type(raw.get("dtype") or raw.get("torch_dtype")) or Checkpoint.dtype
         self._method = _method(raw)
@@ -108,7 +113,9 @@ class HuggingFaceCheckpoint(Checkpoint):
         stored = index_by_label(
             self.config, (each for path in files for each in list_tensors(path))
         )
-        if self.config.tied:
+        if self.config.pooling:
+            stored = self._with_pooling_labels(stored, self.config.pooling)
+        elif self.config.tied:
             self._resolve_tied_weights(stored)
         self._tensors = {
             name: _as_spelt(each, stored) for name, each in self.config.tensors.items()
@@ -130,6 +137,29 @@ class HuggingFaceCheckpoint(Checkpoint):
         plain = (each for each in found.values() if isinstance(each, FileTensor))
         self.dtype = most_common_float_type((each.dtype, each.shape) for each in plain)
         self._check_experts()
+
+    def _with_pooling_labels(
+        self, stored: dict[str, FileTensor], pooling: Pooling
+    ) -> dict[str, FileTensor]:
+        """Adds the dense layers of sentence-transformers, and drops heads for other tasks.
+
+        A decoder that was saved without a head also lacks the prefix of its labels.
+        """
+        declared = {tensor.label for tensor in self.config.tensors.values()}
+        found = {}
+        for label, tensor in stored.items():
+            if f"model.{label}" in declared:
+                found[f"model.{label}"] = tensor
+            elif label in declared or not re.match(_OTHER_HEADS, label):
+                found[label] = tensor
+        for dense in pooling.dense:
+            if (module := dense.label.removesuffix(DENSE_MODULE)) != dense.label:
+                path = self._folder.find(f"{module}/model.safetensors")
+                for each in list_tensors(
+                    path or self._folder.require(f"{module}/pytorch_model.bin")
+                ):
+                    found[f"{module}/{each.label}"] = each
+        return found
 
     def _take_quantized(
         self, method: QuantMethod, stored: dict[str, FileTensor]

@@ -112,5 +112,6 @@ def index_by_label(
         for alias, declared in family.prefix_aliases:
             if written.startswith(alias):
                 label = declared + written.removeprefix(alias)
-        found[label] = each
+        # The first BERT checkpoints have TensorFlow's names.
+        found[label.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")] = each
     return found

@@ -14,6 +14,7 @@ from jetllama.errors import ConfigError
 from jetllama.models.config import Experts, ModelConfig
 from jetllama.models.families import find_family
 from jetllama.models.rope import Rope
+from jetllama.pooling import Pooling
 
 MANIFEST = "jetllama.json"
 FORMAT_VERSION = 2
@@ -59,6 +60,7 @@ class ModelEntry(_Entry):
     tied: bool
     windows: tuple[int | None, ...] = ()
     experts: ExpertsEntry | None = None
+    pooling: Pooling | None = None
     settings: dict[str, Any] = {}  # The fields of the family's `Settings`.
 
     @classmethod
@@ -71,6 +73,7 @@ class ModelEntry(_Entry):
     def config(self) -> ModelConfig:
         values = self.model_dump()
         family = values["family"] = find_family(self.family)
+        values["pooling"] = self.pooling
         values["rope"] = Rope(**values["rope"])
         values["experts"] = self.experts and Experts(**values["experts"])
         try:

@@ -117,6 +117,7 @@ class ModelLoader:
     @cached_property
     def _draft_checkpoint(self) -> Checkpoint:
         draft = ModelLoader.open(EngineConfig(self.config.draft_checkpoint_path))
+        draft.checkpoint.config.check_generates("drafting")
         if draft.checkpoint.config.is_recurrent:
             raise ConfigError(
                 f"{flag('draft_checkpoint_path')} has recurrent layers, which cannot take back "
@@ -158,6 +159,8 @@ class ModelLoader:
     def layout(self, devices: list[Any] | None = None, role: Role | None = None) -> Layout:
         """A layout that fits in memory. Under JetStream's orchestrator, give the `role` of the devices."""
         offloading.check_fits_this_host(self.config)
+        if role is not None:
+            self.checkpoint.config.check_generates("JetStream's Engine")
         plan = self.planner(devices or find_devices(), role)
         mesh = plan(self.config).mesh
         room = memory_per_device(list(mesh.devices.flat), self.config.data_parallel)
@@ -178,12 +181,14 @@ class ModelLoader:
     def _log_cuts(self, layout: Layout, wanted: Layout) -> None:
         """Logs one line, if sequences are shorter than the model's or the cache is smaller than asked."""
         tokens = layout.pages * layout.page_size
-        if self.config.max_cache_length is None and layout.length < layout.model.max_length:
+        pooling = layout.model.pooling
+        own_length = (pooling and pooling.max_length) or layout.model.max_length
+        if self.config.max_cache_length is None and layout.length < own_length:
             logger.warning(
                 "Sequences are cut to %d tokens, from the model's %d, by the size of the cache; "
                 f"{flag('max_cache_length')} sets their length",
                 layout.length,
-                layout.model.max_length,
+                own_length,
             )
         elif layout.pages < wanted.pages:
             logger.warning(

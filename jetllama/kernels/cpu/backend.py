@@ -129,6 +129,7 @@ class CpuBackend(Backend):
         chunk: int | None = None,
         sinks: jax.Array | None = None,
         writes: bool = True,
+        causal: bool = True,
     ) -> tuple[jax.Array, Pages]:
         check_window_and_softcap(window, softcap)
         size, heads, head_dim = qkv.shape
@@ -143,6 +144,7 @@ class CpuBackend(Backend):
             softcap=np.float32(NO_SOFTCAP if softcap is None else softcap),
             chunk=np.int64(NO_WINDOW if chunk is None else chunk),
             writes=writes,
+            causal=causal,
         )
         return out, Pages(values, None)
 

@@ -80,6 +80,7 @@ class GpuBackend(PortableBackend):
         chunk: int | None = None,
         sinks: jax.Array | None = None,
         writes: bool = True,
+        causal: bool = True,
     ) -> tuple[jax.Array, Pages]:
         check_window_and_softcap(window, softcap)
         kv_heads, head_dim = pages.values.shape[1], qkv.shape[2]
@@ -90,7 +91,7 @@ class GpuBackend(PortableBackend):
         elif writes:
             pages = portable_attention.write(kv, pages, batch)
         group = q.shape[1] // kv_heads
-        is_plain = chunk is None and sinks is None
+        is_plain = chunk is None and sinks is None and causal
         if (
             self.uses(Kernel.ATTENTION)
             and is_plain
@@ -102,6 +103,6 @@ class GpuBackend(PortableBackend):
         else:
             precision = operations.precision_for(self.dtype)
             out = portable_attention.attend(
-                q, pages, batch, precision, window, softcap, chunk=chunk, sinks=sinks
+                q, pages, batch, precision, window, softcap, chunk=chunk, sinks=sinks, causal=causal
             )
         return out, pages

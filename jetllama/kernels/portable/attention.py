@@ -37,6 +37,7 @@ def attend(
     *,
     chunk: int | None = None,
     sinks: jax.Array | None = None,
+    causal: bool = True,
     layout: PageLayout = PORTABLE_LAYOUT,
 ) -> jax.Array:
     """Attends q [T, H, D], after RoPE, to pages that already hold this step's keys and values."""
@@ -44,7 +45,16 @@ def attend(
     kv_heads = pages.values.shape[1]
     sinks = None if sinks is None else sinks.reshape(kv_heads, -1, 1)
     attention = PagedAttention(
-        pages, batch.table, layout, head_dim, precision, window, softcap, chunk, sinks
+        pages,
+        batch.table,
+        layout,
+        head_dim,
+        precision,
+        window,
+        softcap,
+        chunk,
+        sinks,
+        None if causal else batch.lengths,
     )
     grouped = q.reshape(size, kv_heads, -1, head_dim)
     decoding = jnp.diff(batch.starts) == 1

@@ -81,6 +81,7 @@ class PortableBackend(Backend):
         chunk: int | None = None,
         sinks: jax.Array | None = None,
         writes: bool = True,
+        causal: bool = True,
     ) -> tuple[jax.Array, Pages]:
         check_window_and_softcap(window, softcap)
         q, k, v = operations.split_and_rotate(qkv, rotation, pages.values.shape[1])
@@ -88,7 +89,7 @@ class PortableBackend(Backend):
             pages = attention.write(jnp.stack([k, v], axis=2), pages, batch)
         precision = operations.precision_for(self.dtype)
         out = attention.attend(
-            q, pages, batch, precision, window, softcap, chunk=chunk, sinks=sinks
+            q, pages, batch, precision, window, softcap, chunk=chunk, sinks=sinks, causal=causal
         )
         return out, pages
 

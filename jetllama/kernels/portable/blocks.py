@@ -51,6 +51,7 @@ class PagedAttention:
     softcap: float | None
     chunk: int | None = None
     sinks: jax.Array | None = None  # [K, G, 1]
+    lengths: jax.Array | None = None  # [S]: set if tokens see those after them too.
 
     @property
     def page_size(self) -> int:
@@ -66,6 +67,15 @@ class PagedAttention:
         if self.window is None:
             return jnp.zeros_like(positions)
         return jnp.maximum(positions - self.window + 1, 0)
+
+    def last_visible(self, positions: jax.Array, sequence: jax.Array) -> jax.Array:
+        """The latest position that each of a sequence's queries sees. Padding stays at -1."""
+        if self.lengths is None:
+            return positions
+        last = self.lengths[sequence] - 1
+        if self.window is not None:
+            last = jnp.minimum(positions + self.window - 1, last)
+        return jnp.where(positions < 0, -1, last)
 
     def block_count(self, first: jax.Array, last: jax.Array) -> jax.Array:
         """How many blocks the queries at positions `first` to `last` see."""
@@ -86,9 +96,13 @@ class PagedAttention:
         slots = columns[..., None] * self.page_size + jnp.arange(self.page_size)
         return self.layout.read(self.pages, ids, self.head_dim), slots
 
-    def sees(self, positions: jax.Array, slots: jax.Array) -> jax.Array:
+    def sees(
+        self, positions: jax.Array, slots: jax.Array, last: jax.Array | None = None
+    ) -> jax.Array:
         """Whether queries see slots. A query at position -1 sees none."""
-        return (self.window_start(positions) <= slots) & (slots <= positions)
+        return (self.window_start(positions) <= slots) & (
+            slots <= (positions if last is None else last)
+        )
 
     def scores(self, products: jax.Array, visible: jax.Array) -> jax.Array:
         """Scales, caps and masks the products of queries and keys."""

@@ -25,6 +25,8 @@ def _attend_tile(
 ) -> jax.Array:
     """q is [K, G, Q, D]. Its `positions` [Q] ascend, and then are -1 for any padding."""
 
+    last = attention.last_visible(positions, sequence)
+
     def multiply(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
         return jnp.einsum(
             subscripts,
@@ -37,7 +39,7 @@ def _attend_tile(
     def add_block(block: jax.Array, state: SoftmaxState) -> SoftmaxState:
         contents, slots = attention.read_block(sequence, positions[0], block)
         keys, values, key_scales, value_scales = jax.tree.map(_join_pages, contents)
-        visible = attention.sees(positions[:, None], slots.reshape(-1))  # [Q, N]
+        visible = attention.sees(positions[:, None], slots.reshape(-1), last[:, None])  # [Q, N]
         products = multiply("kgqd,knd->kgqn", q, keys)
         if key_scales is not None:
             products *= key_scales[:, None, None]
@@ -49,7 +51,7 @@ def _attend_tile(
         values = jnp.where(visible.any(0)[:, None], values, 0)
         return state.add(peak, weights.sum(-1), multiply("kgqn,knd->kgqd", weights, values))
 
-    blocks = attention.block_count(positions[0], positions.max())
+    blocks = attention.block_count(positions[0], last.max())
     state: SoftmaxState = lax.fori_loop(0, blocks, add_block, SoftmaxState.empty(q.shape))
     return state.result(attention.sinks).astype(q.dtype)
 

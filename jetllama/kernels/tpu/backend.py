@@ -124,6 +124,7 @@ class TpuBackend(PortableBackend):
         chunk: int | None = None,
         sinks: jax.Array | None = None,
         writes: bool = True,
+        causal: bool = True,
     ) -> tuple[jax.Array, Pages]:
         check_window_and_softcap(window, softcap)
         _, kv_heads, page_size, _ = pages.values.shape
@@ -143,10 +144,19 @@ class TpuBackend(PortableBackend):
             pages = attention.write(qkv, rotation, pages, batch, geometry, launch)
         elif writes:
             pages = plain_pages.write(k, v, pages, batch)
-        if self.uses(Kernel.ATTENTION) and chunk is None and sinks is None:
+        if self.uses(Kernel.ATTENTION) and chunk is None and sinks is None and causal:
             return attention.attend(qkv, rotation, pages, batch, geometry, launch), pages
         precision, layout = operations.precision_for(self.dtype), plain_pages.TpuPageLayout()
         out = portable_attention.attend(
-            q, pages, batch, precision, window, softcap, chunk=chunk, sinks=sinks, layout=layout
+            q,
+            pages,
+            batch,
+            precision,
+            window,
+            softcap,
+            chunk=chunk,
+            sinks=sinks,
+            causal=causal,
+            layout=layout,
         )
         return out, pages

@@ -5,6 +5,7 @@ from typing import Any
 from jetllama.errors import ConfigError
 from jetllama.models.config import Family
 from jetllama.models.families import (
+    bert,
     gemma,
     gemma2,
     gemma3,
@@ -18,6 +19,7 @@ from jetllama.models.families import (
     llama4,
     mistral,
     mixtral,
+    modernbert,
     olmo,
     opt,
     phi3,
@@ -63,6 +65,10 @@ FAMILIES = {
         gpt2.GPT2,
         gptj.GPTJ,
         gpt_neox.GPT_NEOX,
+        bert.BERT,
+        bert.ROBERTA,
+        bert.XLM_ROBERTA,
+        modernbert.MODERNBERT,
     )
 }
 

@@ -12,6 +12,7 @@ from jetllama.models.config_json import (
 from jetllama.models.decoder import Decoder, Layer
 from jetllama.models.families import llama
 from jetllama.models.layers import (
+    Head,
     RMSNorm,
 )
 from jetllama.models.tensors import Axis
@@ -31,13 +32,18 @@ def build_norm(
     return weights.rms_norm(name, label, config.norm_epsilon, over).replace(add_unit_offset=True)
 
 
+def with_unit_offset(head: Head) -> Head:
+    assert isinstance(head.norm, RMSNorm)
+    return head.replace(norm=head.norm.replace(add_unit_offset=True))
+
+
 def build_decoder(
     config: ModelConfig, weights: Weights, layer: Callable[[ModelConfig, Weights, int], Layer]
 ) -> Decoder:
     decoder = llama.build_decoder(config, weights, layer)
     return decoder.replace(
         embedding=decoder.embedding.replace(scale=config.embed**0.5),
-        head=decoder.head.replace(norm=decoder.head.norm.replace(add_unit_offset=True)),
+        head=with_unit_offset(decoder.head),
     )
 
 

@@ -151,9 +151,7 @@ def _layer(config: ModelConfig, weights: Weights, index: int) -> Layer:
 
 def _build(config: ModelConfig, weights: Weights) -> Decoder:
     decoder = llama.build_decoder(config, weights, _layer)
-    return decoder.replace(
-        head=decoder.head.replace(norm=decoder.head.norm.replace(add_unit_offset=True))
-    )
+    return decoder.replace(head=gemma.with_unit_offset(decoder.head))
 
 
 def _parse_dense(raw: dict[str, Any]) -> ModelConfig:

@@ -83,6 +83,7 @@ class HttpDialect(Dialect[str]):
     # The OpenAPI description gives these as its request, and as its reply when not streaming.
     request_type: ClassVar[type[Body]] = Body
     reply_type: ClassVar[type[Body]] = AnyObject
+    streams: ClassVar[bool] = True  # Whether a body may ask for a stream.
     model: str | None = None  # The model that the body names.
 
     @abstractmethod

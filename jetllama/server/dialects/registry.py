@@ -4,6 +4,7 @@ from jetllama.server.dialects.anthropic.messages import AnthropicMessages
 from jetllama.server.dialects.dialect import HttpDialect
 from jetllama.server.dialects.openai.chat import OpenAIChat
 from jetllama.server.dialects.openai.completions import OpenAICompletions
+from jetllama.server.dialects.pooling import Embeddings, Rerank
 from jetllama.server.dialects.responses.responses import Responses
 
 HTTP_DIALECTS: dict[str, type[HttpDialect]] = {
@@ -11,4 +12,7 @@ HTTP_DIALECTS: dict[str, type[HttpDialect]] = {
     "/v1/chat/completions": OpenAIChat,
     "/v1/responses": Responses,
     "/v1/messages": AnthropicMessages,
+    "/v1/embeddings": Embeddings,
+    "/v1/rerank": Rerank,
+    "/v2/rerank": Rerank,
 }

@@ -20,6 +20,7 @@ from jetllama.server.service import LARGE_BYTES, Service
 from jetllama.server.streams import Stream
 
 _QUICK_ECHO_BYTES = 64 << 10  # A reply may repeat its request. Past this, that is done in a thread.
+_NUMBER_BYTES = 22  # About how many bytes one number of an embedding takes.
 _LOGPROB_BYTES = 32  # About how many bytes one logprob takes in a reply.
 
 
@@ -67,7 +68,7 @@ async def whole_reply(
     answers = stream.answers
     completions = answers.new_completions()
     begun: set[int] = set()
-    size = echoed
+    size = echoed + _NUMBER_BYTES * len(answers.requests) * service.pooled_width
     async for deltas in stream:
         for delta in deltas:
             completions[delta.answer].add(delta)

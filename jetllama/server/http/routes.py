@@ -318,7 +318,7 @@ def build_app(
     description = Description(release)
     describe = description.operation
     for path, dialect in HTTP_DIALECTS.items():
-        operation = describe(dialect.request_type, dialect.reply_type, streams=True)
+        operation = describe(dialect.request_type, dialect.reply_type, streams=dialect.streams)
         app.post(path, openapi_extra=operation)(routes.route_for(dialect))
     app.post("/v1/messages/count_tokens", openapi_extra=describe(CountBody, AnyObject))(
         routes.count_tokens

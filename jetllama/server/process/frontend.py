@@ -40,7 +40,7 @@ async def _run(sockets: list[socket.socket]) -> int:
     metrics = Metrics(client, settings.model_name, engine.pid)
     adapters = ServedLoras(client, settings.engine, settings.model_name)
     service = Service(client, metrics, settings.tenants, adapters)
-    if ports.http:
+    if ports.http and not loaded.limits.pooling:
         service.trials.worker()
     http = http_server(service, settings, ports)
     if not await client.wait_until_warm(reader):

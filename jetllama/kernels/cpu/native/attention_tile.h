@@ -29,6 +29,7 @@ struct Attention {
   int64_t chunk = kNoWindow;     // If set, a token sees no position before its last multiple.
   const float* sinks = nullptr;  // [heads]: if set, each softmax has one more score, with no value.
   bool writes = true;            // Or else another layer has cached the keys and values.
+  bool causal = true;            // Or else a token sees those after it too, as far as a window reaches.
 
   // The earliest position that the token at `position` sees.
   int64_t window_start(int64_t position) const {
@@ -95,7 +96,7 @@ constexpr int kVectors = kAttentionVectors, kSpan = kVectors * kLanes;
 // Slots are counted from `origin`, the start of the first page that any of the queries sees.
 struct Tile {
   const Attention& a;
-  int64_t head, first, group, start, cached, origin, length, padded;
+  int64_t head, first, group, start, total, cached, origin, length, padded;
   const int32_t* ids;
 
   Tile(const Attention& a, int64_t sequence, int64_t head, int64_t first, int rows)
@@ -104,7 +105,8 @@ struct Tile {
         first(first),
         group(a.heads / a.kv_heads),
         start(a.starts[sequence]),
-        cached(a.lengths[sequence] - (a.starts[sequence + 1] - start)),
+        total(a.lengths[sequence]),
+        cached(total - (a.starts[sequence + 1] - start)),
         origin(a.window_start(position(0)) / kPage * kPage),
         length(visible_end(rows - 1)),
         padded(ceil_div(length, kSpan) * kSpan),
@@ -112,7 +114,10 @@ struct Tile {
 
   int64_t position(int r) const { return cached + (first + r) / group; }
   int64_t visible_begin(int r) const { return a.window_start(position(r)) - origin; }
-  int64_t visible_end(int r) const { return position(r) + 1 - origin; }
+  int64_t visible_end(int r) const {
+    const int64_t reach = a.causal ? 1 : a.window == kNoWindow ? total : a.window;
+    return std::min(total, position(r) + reach) - origin;
+  }
   int64_t token(int r) const { return start + (first + r) / group; }
   int64_t query_head(int r) const { return head * group + (first + r) % group; }
   int64_t half(int64_t slot) const { return a.half(ids, head, std::min(slot, length - 1)); }

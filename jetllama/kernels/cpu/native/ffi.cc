@@ -122,13 +122,13 @@ ffi::Error ZerosImpl(ffi::Result<Any> out) {
 // The pages' result aliases their argument, so only the result is used.
 ffi::Error AttendImpl(F32 qkv, F32 rotation, F32 sinks, S32 starts, S32 lengths, S32 table, Any,
                       ffi::Result<F32> out, ffi::Result<Any> values, int64_t window, float softcap,
-                      int64_t chunk, bool writes) {
+                      int64_t chunk, bool writes, bool causal) {
   const Attention a{qkv.typed_data(), rotation.typed_data(), starts.typed_data(),
                     lengths.typed_data(), table.typed_data(), values->untyped_data(),
                     out->typed_data(), qkv.dimensions()[0], table.dimensions()[0],
                     table.dimensions()[1], values->dimensions()[0], out->dimensions()[1],
                     values->dimensions()[1], qkv.dimensions()[2], window, softcap, chunk,
-                    sinks.element_count() ? sinks.typed_data() : nullptr, writes};
+                    sinks.element_count() ? sinks.typed_data() : nullptr, writes, causal};
   if (!a.in_bounds()) return ffi::Error::InvalidArgument("the batch points outside the KV cache");
   switch (values->element_type()) {  // The types are those of PAGE_BITS in kernels/batch.py.
     case ffi::F32: return guarded([&] { attention<float>(a); });
@@ -185,7 +185,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_attend, AttendImpl,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>()
                                   .Arg<S32>().Arg<Any>().Ret<F32>().Ret<Any>()
                                   .Attr<int64_t>("window").Attr<float>("softcap")
-                                  .Attr<int64_t>("chunk").Attr<bool>("writes"));
+                                  .Attr<int64_t>("chunk").Attr<bool>("writes").Attr<bool>("causal"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_delta_rule, DeltaRuleImpl,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
                                   .Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Ret<F32>().Ret<F32>()
