@@ -131,6 +131,8 @@ class InputProcessor:
 
     def encode(self, text: str, add_bos: bool = True, *, may_be_cut: bool = False) -> list[int]:
         self._check_text(text, may_be_cut)
+        if add_bos and self.limits.pooling:
+            return self.tokenizer.encode_input(text, None)[0]
         return self.tokenizer.encode(text) if add_bos else self.tokenizer.encode_with_specials(text)
 
     def encode_chat(self, conversation: Conversation) -> list[int]:

@@ -44,7 +44,7 @@ def test_each_line_gets_its_answer_or_its_own_error(tiny, files):
         line("bad option", prompt="Why?", top_p=7),
         line("streamed", prompt="Why?", stream=True),
         line("text", prompt="Again?"),
-        line("elsewhere", "/v1/embeddings", input="x"),
+        line("elsewhere", "/v1/moderations", input="x"),
         line("long", prompt="x" * (5 << 20)),
         '{"custom_id": "cut", "url',
         "[" * 100_000,

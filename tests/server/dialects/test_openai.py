@@ -225,7 +225,7 @@ def test_errors_carry_openais_codes(server):
     assert code("/v1/completions", prompt="x", typical_p=0.5) == (400, "unsupported_parameter")
     assert code("/v1/completions", prompt="word " * 300) == (400, "context_length_exceeded")
     assert code("/v1/completions", prompt="x", temperature=-1) == (400, None)
-    assert code("/v1/embeddings") == (404, None)
+    assert code("/v1/moderations") == (404, None)
 
 
 def test_parse_gives_a_pydantic_model(client):

@@ -60,6 +60,11 @@ def test_the_openai_client_gets_embeddings_of_text_and_of_ids(client):
         assert reply.usage.prompt_tokens == sum(map(len, ids))
 
 
+def test_tokenize_gives_the_ids_that_are_embedded(client):
+    reply = httpx.post(str(client.base_url.join("/tokenize")), json={"prompt": QUERY}).json()
+    assert reply["tokens"] == oracle(transformers.AutoModel, EMBEDDER, QUERY)[1]
+
+
 def test_a_call_may_have_as_many_texts_as_openai_allows(client):
     reply = client.embeddings.create(model="any", input=["a"] * 2048, dimensions=8)
     assert [(each.index, len(each.embedding)) for each in reply.data] == [
