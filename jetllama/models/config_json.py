@@ -131,6 +131,13 @@ def read_flags(raw: dict[str, Any], key: str, default: list[bool]) -> tuple[bool
     return tuple(map(bool, flags[: len(default)]))
 
 
+def layers_with_rope(raw: dict[str, Any]) -> tuple[bool, ...]:
+    """Despite its name, `no_rope_layers` has a 1 for each layer that does have RoPE."""
+    layers = read_size(raw, "num_hidden_layers")
+    every = read_size(raw, "no_rope_layer_interval", default=4)
+    return read_flags(raw, "no_rope_layers", all_but_every(every, layers))
+
+
 def layers_of_type(raw: dict[str, Any], kind: str, default: list[bool]) -> list[bool]:
     """Whether each layer has this kind of attention, by `layer_types`. The rest have the full kind."""
     types = raw.get("layer_types")

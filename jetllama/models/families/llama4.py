@@ -12,10 +12,9 @@ import pydantic
 from jetllama.models.attention import Attention, Temperature
 from jetllama.models.config import Experts, Family, ModelConfig, Settings
 from jetllama.models.config_json import (
-    all_but_every,
     check_supported,
     layers_of_type,
-    read_flags,
+    layers_with_rope,
     read_size,
 )
 from jetllama.models.decoder import Decoder, Layer
@@ -90,9 +89,7 @@ def _parse_text(raw: dict[str, Any]) -> ModelConfig:
     raw = _DEFAULTS | raw
     check_supported(raw, hidden_act="silu")
     layers = read_size(raw, "num_hidden_layers")
-    every = read_size(raw, "no_rope_layer_interval", default=4)
-    # Despite its name, the list has a 1 for each layer that does have RoPE.
-    has_rope = read_flags(raw, "no_rope_layers", all_but_every(every, layers))
+    has_rope = layers_with_rope(raw)
     chunked = layers_of_type(raw, "chunked_attention", list(has_rope))
     step = read_size(raw, "interleave_moe_layer_step", default=1)
     listed = raw.get("moe_layers")

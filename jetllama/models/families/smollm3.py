@@ -5,11 +5,9 @@ from typing import Any
 
 from jetllama.models.config import Family, ModelConfig
 from jetllama.models.config_json import (
-    all_but_every,
     check_supported,
+    layers_with_rope,
     parse_windows,
-    read_flags,
-    read_size,
 )
 from jetllama.models.decoder import Decoder
 from jetllama.models.families import llama
@@ -36,10 +34,7 @@ def _build(config: ModelConfig, weights: Weights) -> Decoder:
 def _parse_config(raw: dict[str, Any]) -> ModelConfig:
     raw = _DEFAULTS | raw
     check_supported(raw, hidden_act="silu")
-    layers = read_size(raw, "num_hidden_layers")
-    every = read_size(raw, "no_rope_layer_interval", default=4)
-    # Despite its name, the list has a 1 for each layer that does have RoPE.
-    has_rope = read_flags(raw, "no_rope_layers", all_but_every(every, layers))
+    has_rope = layers_with_rope(raw)
     config = llama.parse_shape(raw, SMOLLM3, SmolLM3Settings.from_config(raw, has_rope=has_rope))
     if not raw.get("use_sliding_window"):
         return config
