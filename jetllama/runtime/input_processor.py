@@ -191,7 +191,7 @@ class InputProcessor:
         return Request(
             list(map(int, ids)),
             params,
-            0,
+            max_tokens=0,
             lora=lora,
             tenant=tenant,
             pooling=pooling,

@@ -44,6 +44,17 @@ def _prompt(pooling: Pooling, name: str | None) -> str:
     return prompts[name] if name else ""
 
 
+def _prepared(text: str, pooling: Pooling) -> str:
+    """The text as the tokenizer is to see it, if it may be tokenized."""
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise RequestError(f"a text is over the limit of {MAX_TEXT_CHARACTERS} characters")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError("a text is not valid Unicode: it has a lone surrogate") from error
+    return text.lower() if pooling.lowers_case else text
+
+
 def _own_ids(tokenizer: Tokenizer, ids: Sequence[int]) -> list[int]:
     """Another tokenizer's ids would give a meaningless vector, so ours must be known by their frame."""
     frame, _ = tokenizer.encode_input("", None)
@@ -64,17 +75,9 @@ def encode(
     """The token ids, and the positions that are marked as the second text's."""
     second = range(0)
     if isinstance(given.text, str):
-        texts = [_prompt(pooling, given.prompt_name) + given.text, given.document]
-        if any(len(each or "") > MAX_TEXT_CHARACTERS for each in texts):
-            raise RequestError(f"a text is over the limit of {MAX_TEXT_CHARACTERS} characters")
-        text, document = (
-            each and (each.lower() if pooling.lowers_case else each) for each in texts
-        )
-        try:
-            (text or "").encode(), (document or "").encode()
-        except UnicodeEncodeError as error:
-            raise RequestError("a text is not valid Unicode: it has a lone surrogate") from error
-        ids, types = tokenizer.encode_input(text or "", document, limit if given.truncate else None)
+        text = _prepared(_prompt(pooling, given.prompt_name) + given.text, pooling)
+        document = None if given.document is None else _prepared(given.document, pooling)
+        ids, types = tokenizer.encode_input(text, document, limit if given.truncate else None)
         if pooling.marks_second_text and 1 in types:
             second = range(types.index(1), len(ids))
     else:

@@ -88,8 +88,16 @@ class Embeddings(_PoolingDialect):
         body = self._body
         is_single = isinstance(body.input, str) or (body.input and isinstance(body.input[0], int))
         texts: Any = [body.input] if is_single else body.input
-        options = body.truncate, body.prompt_name, body.dimensions
-        return self._query("input", [PoolingInput(text, None, *options) for text in texts])
+        inputs = [
+            PoolingInput(
+                text,
+                truncate=body.truncate,
+                prompt_name=body.prompt_name,
+                dimensions=body.dimensions,
+            )
+            for text in texts
+        ]
+        return self._query("input", inputs)
 
     def whole(self, completions: Sequence[Completion], answers: Answers) -> Json:
         data = []
