@@ -107,6 +107,10 @@ class PromptTooLongError(RequestError):
         return error
 
 
+class ImageError(RequestError):
+    """An image cannot be read. Its message goes on from the words that name the image."""
+
+
 class UnsupportedError(RequestError):
     """A request asks for something that this server does not do."""
 

@@ -21,7 +21,7 @@ class Dense(_Frozen):
     label: str  # Of its module in a Hugging Face file.
     outputs: pydantic.PositiveInt
     bias: bool = True
-    activation: str | None = None  # One of `layers.ACTIVATIONS`.
+    activation: str | None = None  # One of `activations.ACTIVATIONS`.
     norm_label: str | None = None  # Of a layer norm with no bias, which comes last.
 
 

@@ -13,11 +13,14 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from jetllama.vision import Pixels
+
 NO_TOKEN = -1  # What a row yields when none of its scores is a number.
 NO_SLOT = -1  # The slot of a job that is not running, or of a row whose token need not be kept.
 NO_TARGET = -1  # The target of a row whose token is to be chosen.
 NO_ADAPTER = -1  # The LoRA slot of a span that runs on the base model.
 NO_HIDDEN_STATE = -1  # Marks a row that only pads a batch to its compiled size.
+FIRST_TILE_ROW = 1 << 25  # In a span, this plus n stands for row n of the encoded tiles.
 TOP_CANDIDATES = 32  # How many of the likeliest tokens come with a row's logprob.
 _GREEDY_BELOW = 1e-5  # Any lower temperature is greedy.
 _LEAST_TOP_P = 1e-9  # Keeps the likeliest token.
@@ -155,6 +158,9 @@ class Adapter:
     name: str
     digest: bytes  # Cached pages are known by this hash of its factors, since a name can be reused.
     factors: Mapping[str, Factors]  # By the name of the tensor that they change.
+    changes_tower: bool = (
+        False  # Whether it has factors for the vision tower too, which are left out.
+    )
 
     @property
     def nbytes(self) -> int:
@@ -168,10 +174,21 @@ class LoadAdapter(NamedTuple):
     adapter: Adapter
 
 
+class EncodeTile(NamedTuple):
+    """Runs the vision tower, and keeps its rows in one of the device's tile slots."""
+
+    tile_slot: int
+    pixels: Pixels
+
+
 class Forward(NamedTuple):
     """Runs the model, which writes the spans' pages and leaves a hidden state for each token."""
 
     spans: Sequence[Span]
+
+
+class ForwardWithImages(Forward):
+    """A `Forward` whose spans have rows of tiles. It is apart so that text pays nothing for them."""
 
 
 class Sample(NamedTuple):
@@ -187,7 +204,7 @@ class Pool(NamedTuple):
     rows: Sequence[Row]
 
 
-Preparation = CopyPage | SavePage | RestorePage | LoadSlot | LoadAdapter
+Preparation = CopyPage | SavePage | RestorePage | LoadSlot | LoadAdapter | EncodeTile
 Operation = Preparation | Forward | Sample | Pool
 
 
@@ -200,12 +217,13 @@ class Step:
     masks: dict[int, bytes] = field(default_factory=dict)  # By index into `rows`.
     preparations: list[Preparation] = field(default_factory=list)  # Before the forward pass.
     pools: bool = False  # Whether its rows are pooled, and not sampled.
+    has_images: bool = False
 
     def operations(self, most_rows: int) -> list[Operation]:
         """The operations in the order that they run, with up to `most_rows` rows in a `Sample`."""
         operations: list[Operation] = [*self.preparations]
         if self.spans:
-            operations.append(Forward(self.spans))
+            operations.append((ForwardWithImages if self.has_images else Forward)(self.spans))
         if self.pools:
             return [*operations, Pool(self.rows)]
         for start in range(0, len(self.rows), most_rows):

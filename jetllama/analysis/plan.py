@@ -9,8 +9,9 @@ from jetllama.analysis.chips import Chip, find_topology
 from jetllama.analysis.compiled import ProgramStats, inspect
 from jetllama.api.config import EngineConfig
 from jetllama.engine import programs
+from jetllama.engine.cache_size import with_default_length
 from jetllama.engine.devices import idle_devices_advice, replica_devices
-from jetllama.engine.layout import Layout, bucket_for, with_default_length
+from jetllama.engine.layout import Layout, bucket_for
 from jetllama.engine.loading import memory
 from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.engine.operations import Lowering

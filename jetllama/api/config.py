@@ -100,6 +100,12 @@ class EngineConfig:
     draft_checkpoint_path: str | None = option(
         None, "A small model with the same tokenizer, to draft tokens with."
     )
+    max_images: int = option(
+        100, "The most images in a conversation. With 0, the vision tower is not loaded.", least=0
+    )
+    allowed_media_domains: list[str] | None = option(
+        None, "A host from which images may be fetched by URL. Repeat it for more."
+    )
 
     def __post_init__(self) -> None:
         if isinstance(self.lora, Mapping):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from jetllama.api.params import SamplingParams
 from jetllama.grammar.spec import GrammarSpec
 from jetllama.pooling import Pooling
+from jetllama.vision import Tile
 
 _ids = count()
 
@@ -50,6 +51,7 @@ class Request:
     tenant: str = ""  # The name of its API key, on a server that has keys.
     pooling: Pooling | None = None  # The model's, if the prompt is to be embedded or scored.
     second_text: range = range(0)  # The positions that are marked as those of a pair's second text.
+    tiles: tuple[Tile, ...] = ()  # Those of the prompt's images, in order.
     id: int = field(default_factory=_ids.__next__)  # Unique in the process that made it.
     created_at: float = field(default_factory=time.monotonic)
 

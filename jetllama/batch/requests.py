@@ -9,10 +9,11 @@ from typing import Any, Literal, NamedTuple
 from jetllama.errors import BodyTooLargeError, ConfigError, Param, RequestError
 from jetllama.server.dialects.bodies import Body
 from jetllama.server.dialects.registry import HTTP_DIALECTS
-from jetllama.server.limits import MAX_BODY_BYTES
+from jetllama.server.limits import MAX_BODY_BYTES_WITH_IMAGES, check_mostly_base64
 from jetllama.util.files import checked
 
 ID_PREFIX = "batch_req_"
+_MAX_LINE_BYTES = MAX_BODY_BYTES_WITH_IMAGES  # Lines are checked before the model is known.
 
 
 class Envelope(Body):
@@ -35,8 +36,9 @@ class Line(NamedTuple):
 
     def envelope(self) -> Envelope:
         """Raises a `RequestError` that says what is wrong with the line."""
-        if len(self.data) > MAX_BODY_BYTES:
-            raise BodyTooLargeError(f"the line is over the limit of {MAX_BODY_BYTES} bytes")
+        if len(self.data) > _MAX_LINE_BYTES:
+            raise BodyTooLargeError(f"the line is over the limit of {_MAX_LINE_BYTES} bytes")
+        check_mostly_base64(self.data)
         envelope = Envelope.parse(self.data)
         if envelope.url not in HTTP_DIALECTS:
             raise RequestError(Param("url"), f"must be one of {', '.join(HTTP_DIALECTS)}")
@@ -60,11 +62,11 @@ def read_lines(path: Path) -> Iterator[Line]:
     number = 0
     with path.open(encoding=encoding, errors="surrogateescape") as file:
         try:
-            while text := file.readline(MAX_BODY_BYTES + 1):
+            while text := file.readline(_MAX_LINE_BYTES + 1):
                 number += 1
                 rest = text
                 while rest and not rest.endswith("\n"):
-                    rest = file.readline(MAX_BODY_BYTES)
+                    rest = file.readline(_MAX_LINE_BYTES)
                 if text.strip():
                     data = text.removesuffix("\n").encode(errors="surrogateescape")
                     yield Line(number, data)

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from jetllama.chat.content import IMAGE_MARK, AttachedImage, join_parts, malformed
 from jetllama.chat.tools import ToolSet
-from jetllama.errors import Param, RequestError, UnsupportedError
+from jetllama.errors import Param, RequestError
 
 Message = Mapping[str, Any]  # In OpenAI's shape.
 # Claude Code begins its system prompt with a line for Anthropic's accounts. It changes with each
@@ -29,6 +30,7 @@ class Conversation(Sequence[Message]):
     continue_final_message: bool = False
     add_special_tokens: bool = False  # Whether to put a BOS in front, if the template does not.
     answer_schema: Mapping[str, Any] | None = None  # To show to the model.
+    images: tuple[AttachedImage, ...] = ()  # Their marks are in the contents: see `content.py`.
 
     @classmethod
     def of(
@@ -47,7 +49,8 @@ class Conversation(Sequence[Message]):
         """Checks a caller's messages and options, and copies what a template may see of them."""
         if isinstance(messages, cls):
             return messages
-        checked = tuple(map(_checked, messages))
+        images: list[AttachedImage] = []
+        checked = tuple(_checked(message, images) for message in messages)
         if not checked:
             raise RequestError(Param("messages"), "is empty")
         if checked[0]["role"] == "system":
@@ -69,12 +72,27 @@ class Conversation(Sequence[Message]):
             add_generation_prompt is not False and not continue_final_message,
             continue_final_message,
             add_special_tokens,
+            images=tuple(images),
         )
 
     def with_answer_schema(self, schema: Mapping[str, Any] | None) -> Self:
         """A grammar alone does not tell the model which keys there are, or what they mean."""
         says_nothing = schema in (None, {}, {"type": "object"})
         return self if says_nothing else replace(self, answer_schema=schema)
+
+    def with_notes(self, notes: Mapping[int, str]) -> Self:
+        """Puts a line of text in the place of each of these images, by their indices."""
+
+        def noted(mark: re.Match[str]) -> str:
+            if int(mark[1]) not in notes:
+                return mark[0]
+            before, after = "\n" * (mark.start() > 0), "\n" * (mark.end() < len(mark.string))
+            return before + notes[int(mark[1])] + after
+
+        messages = (
+            {**each, "content": IMAGE_MARK.sub(noted, each["content"])} for each in self.messages
+        )
+        return replace(self, messages=tuple(messages))
 
     def deferring(self, tool_names: Collection[str]) -> Self:
         return replace(self, tools=self.tools.deferring(tool_names))
@@ -86,39 +104,13 @@ class Conversation(Sequence[Message]):
         return len(self.messages)
 
 
-def _malformed(what: str) -> RequestError:
-    return RequestError(f"each {what}", field="messages")
-
-
-def left_out_note(kind: str) -> str:
-    """Stands for a part of a tool's result that is not text.
-
-    An agent cannot take a result back, so a refusal would end its conversation for good.
-    """
-    what = "An image" if "image" in kind else f"A part of type {kind[:60]}"
-    return f"[{what} was left out here, since this model reads only text.]"
-
-
-def _text_of(part: object, role: str) -> str:
-    match part:
-        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {"type": str(kind)} if kind != "text":
-            if role == "tool":
-                return left_out_note(kind)
-            raise UnsupportedError(
-                Param("messages"), f"has a part of type {kind[:60]}; only text is supported"
-            )
-    raise _malformed("part of a message needs a `type` and a `text`")
-
-
 def _checked_call(call: object) -> dict[str, Any]:
     """Arguments that were cut short, or are no object, count as none. The result will say why."""
     match call:
         case {"function": {"name": str(name)} as function, **rest}:
             arguments = function.get("arguments")
         case _:
-            raise _malformed("tool call needs a `function.name`")
+            raise malformed("tool call needs a `function.name`")
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
@@ -131,16 +123,16 @@ def _checked_call(call: object) -> dict[str, Any]:
     return {"id": str(rest.get("id") or ""), "type": "function", "function": function}
 
 
-def _checked(message: object) -> Message:
+def _checked(message: object, images: list[AttachedImage]) -> Message:
     if not (isinstance(message, Mapping) and isinstance(role := message.get("role"), str)):
-        raise _malformed("message needs a `role` and a `content`, both strings")
+        raise malformed("message needs a `role` and a `content`, both strings")
     content = message.get("content")
     if isinstance(content, list | tuple):
-        content = "\n".join(_text_of(part, role) for part in content)
+        content = join_parts(content, role, images)
     elif content is None and role in ("assistant", "tool"):
         content = ""
     if not isinstance(content, str):
-        raise _malformed("message needs a `role` and a `content`, both strings")
+        raise malformed("message needs a `role` and a `content`, both strings")
     checked: dict[str, Any] = {
         "role": "system" if role == "developer" else role,
         "content": content,

@@ -31,7 +31,7 @@ _LONG_ID = "call_0123456789abcdef01234567"
 # Arguments that are hard to write. If these survive a render and a parse, any will.
 _AWKWARD_ARGUMENTS = {"text": 'It\'s "7",\nor so.', "count": 7, "flags": [True, False]}
 # A template that prints a whole list of parts, and does not read it, escapes this line break.
-_THOUGHT = "zq\nthought"
+_TWO_LINES = "zq\nthought"
 _PROBE_TOOL_SET = ToolSet(
     PROBE_TOOLS, (ToolSchema(PROBE_NAME, json.dumps(PROBE_SCHEMA), strict=False),)
 )
@@ -159,7 +159,7 @@ def _with_turn_traits(profile: TemplateProfile) -> TemplateProfile:
 
 def _rendered_with_reasoning(profile: TemplateProfile) -> str:
     """A plain question, an answer that had reasoning, and a call that had, with thinking on and off."""
-    reasoning = {"reasoning_content": _THOUGHT}
+    reasoning = {"reasoning_content": _TWO_LINES}
     conversations: list[list[Message]] = [
         [_USER],
         [_USER, {**_ASSISTANT, **reasoning}],
@@ -177,7 +177,9 @@ def _strips_reasoning(profile: TemplateProfile, form: ReasoningFormat) -> bool:
 
 def _with_reasoning_traits(profile: TemplateProfile) -> TemplateProfile:
     tried = (replace(profile, reasoning_field=field) for field in ReasoningField)
-    profile = next((each for each in tried if _THOUGHT in _rendered_with_reasoning(each)), profile)
+    profile = next(
+        (each for each in tried if _TWO_LINES in _rendered_with_reasoning(each)), profile
+    )
     text = _rendered_with_reasoning(profile)
     forms = (
         form
@@ -187,11 +189,22 @@ def _with_reasoning_traits(profile: TemplateProfile) -> TemplateProfile:
     return replace(profile, reasoning_format=next(forms, None))
 
 
+def _with_content_traits(profile: TemplateProfile) -> TemplateProfile:
+    def shows(content: Any) -> bool:
+        return _TWO_LINES in _rendered(profile, [{**_USER, "content": content}])
+
+    takes_parts = shows([{"type": "text", "text": "zq"}, {"type": "text", "text": _TWO_LINES}])
+    return replace(
+        profile, takes_parts=takes_parts, needs_parts=takes_parts and not shows(_TWO_LINES)
+    )
+
+
 @lru_cache(maxsize=32)
 def probe(template: ChatTemplate) -> TemplateProfile:
     profile = TemplateProfile(template)
     if not _rendered(profile, [_USER]):
         profile = replace(profile, needs_list_of_tools=True)
+    profile = _with_content_traits(profile)
     if not _rendered(profile, [_USER, {**_ASSISTANT, "content": ""}, _USER]):
         profile = replace(profile, needs_text_in_answers=True)
     return _with_turn_traits(_with_tool_traits(_with_reasoning_traits(profile)))

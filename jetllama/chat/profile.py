@@ -8,6 +8,7 @@ from enum import Enum, auto
 from itertools import count, takewhile
 from typing import Any
 
+from jetllama.chat.content import IMAGE_MARK, as_parts
 from jetllama.chat.conversation import Message
 from jetllama.chat.jinja import ChatTemplate, TemplateError
 from jetllama.chat.reasoning_formats import ReasoningFormat
@@ -84,6 +85,8 @@ class TemplateProfile:
     template: ChatTemplate
     needs_list_of_tools: bool = False  # Whether the template fails if `tools` is None.
     needs_text_in_answers: bool = False  # Whether it fails on an assistant's turn that is empty.
+    takes_parts: bool = False  # Whether a user's content may be a list of texts and images.
+    needs_parts: bool = False  # Whether all content must be such a list.
     reasoning_format: ReasoningFormat | None = None
     reasoning_field: ReasoningField = ReasoningField.REASONING_CONTENT
 
@@ -143,7 +146,13 @@ class TemplateProfile:
         message = self.reasoning_field.holding_reasoning(message)
         is_empty = not (message["content"] or "tool_calls" in message)
         if is_empty and message["role"] == "assistant" and self.needs_text_in_answers:
-            return {**message, "content": " "}
+            message = {**message, "content": " "}
+        if isinstance(content := message["content"], str):
+            shows_image = (
+                self.takes_parts and message["role"] == "user" and IMAGE_MARK.search(content)
+            )
+            if shows_image or self.needs_parts:
+                return {**message, "content": as_parts(content)}
         return message
 
     def _with_known_effort(self, values: Mapping[str, Any]) -> Mapping[str, Any]:

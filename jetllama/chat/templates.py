@@ -112,12 +112,16 @@ def _escape_special_tokens(
     )
 
 
-def render_and_encode(tokenizer: Tokenizer, conversation: Conversation) -> RenderedChat:
+def render_and_encode(
+    tokenizer: Tokenizer, conversation: Conversation, write_images: Callable[[str], str] = str
+) -> RenderedChat:
     """Only the template can write special tokens, or the tokens that mark tools and reasoning.
 
     A special token's name that the caller wrote is broken up with a random mark before rendering,
     so that the split into special tokens passes over it, and is mended afterwards. A marker that is
     an ordinary token is cut in two, and the text on each side is encoded apart.
+
+    `write_images` replaces the images' marks in the rendered text.
     """
     mark = secrets.token_hex(16)
     cut = secrets.token_hex(16)
@@ -126,7 +130,7 @@ def render_and_encode(tokenizer: Tokenizer, conversation: Conversation) -> Rende
     except RecursionError:
         raise RequestError(Param("messages"), "or `tools` are nested too deeply") from None
     ids: list[int] = []
-    for piece in text.split(cut):
+    for piece in write_images(text).split(cut):
         parts = [part.replace(mark, "") for part in tokenizer.special_pattern.split(piece)]
         if ids:
             ids += tokenizer.encode_continuing(parts[0]) + tokenizer.encode_parts(["", *parts[1:]])

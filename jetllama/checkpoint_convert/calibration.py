@@ -103,8 +103,7 @@ class _ObservingBackend:
     def matmul(self, x: jax.Array, weight: _ObservedMatrix, precise: bool = False) -> jax.Array:
         return weight.multiply(x)
 
-    def swiglu_matmul(self, gate_and_up: jax.Array, weight: _ObservedMatrix) -> jax.Array:
-        return weight.multiply(self._real.swiglu(gate_and_up))
+    linear = Backend.linear  # The form that calls `matmul`.
 
     def grouped_matmul(
         self, x: jax.Array, weights: list[_ObservedMatrix], experts: jax.Array

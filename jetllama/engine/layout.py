@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 from jetllama.api.config import EngineConfig
 from jetllama.cache_groups import CacheGroup, CacheSizer, StateCache
 from jetllama.checkpoint_convert.placement import WEIGHT_SPEC, abstract_model
+from jetllama.engine.cache_size import cache_budget, longest_sequence
 from jetllama.engine.dtypes import choose_dtype
 from jetllama.engine.ring import ring_order
 from jetllama.errors import ConfigError, flag
@@ -30,20 +31,14 @@ from jetllama.quantization.schemes import Formats, scheme_named
 from jetllama.step import Span
 from jetllama.util.arrays import Leaf, ceil_div, round_up
 
-SHARDED_SPEC = P(
-    None, MESH_AXIS
-)  # Shards KV cache pages by head, and [rows, V] arrays by vocabulary.
-# By default the KV cache has this many tokens per sequence in the batch, and one sequence may use
-# the whole cache. A small batch gets as much as the default batch, so that long prompts still fit.
-_TOKENS_PER_SEQUENCE = 4096
-_MIN_DEFAULT_CACHE_TOKENS = EngineConfig.batch_size * _TOKENS_PER_SEQUENCE
-_LONGEST_WHOLE_TEXT = 8192  # By default, for a model that must run a text in one step.
-_OUTPUT_HEADROOM = 1024  # Tokens allowed for the answer to the longest prompt.
+# Shards KV cache pages by head, and [rows, V] arrays by vocabulary.
+SHARDED_SPEC = P(None, MESH_AXIS)
 _RESTORED_PER_STEP = 4  # A step restores this many times the tokens that it could compute.
 _STEPS_TO_RESTORE_THE_CACHE = 32  # At least, so that pages in transit take little of the memory.
 # A sequence holds a recurrent state and its last snapshot. The rest keep finished ones' snapshots.
 _STATES_PER_SEQUENCE = 3
 _MIN_STATES = 8
+_TILE_ROWS = 16384  # Images of this many tokens in all stay encoded.
 _BUCKETS_PER_OCTAVE = 4
 _MIN_BUCKET_GAP = 64
 
@@ -72,59 +67,6 @@ def nbytes(tree: Any) -> int:
     """Total bytes over all devices. An array that appears twice (a tied embedding) counts once."""
     leaves = {id(leaf): leaf for leaf in jax.tree.leaves(tree)}.values()
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
-
-
-def _cache_tokens_per_sequence(config: EngineConfig, model: ModelConfig) -> int:
-    share = max(_TOKENS_PER_SEQUENCE, (config.context_length or 0) + _OUTPUT_HEADROOM)
-    return min(share, model.max_length)
-
-
-def with_default_length(config: EngineConfig, model: ModelConfig) -> EngineConfig:
-    """Defaults `max_cache_length` to a length that all sequences can reach at once."""
-    length = config.max_cache_length or _cache_tokens_per_sequence(config, model)
-    return replace(config, max_cache_length=length)
-
-
-def _default_cache_tokens(config: EngineConfig, model: ModelConfig) -> int:
-    shares = config.batch_size * _cache_tokens_per_sequence(config, model)
-    return max(shares, _MIN_DEFAULT_CACHE_TOKENS)
-
-
-def _longest_sequence(config: EngineConfig, model: ModelConfig, sizer: CacheSizer) -> int:
-    """By default it is as long as the cache allows. `sizer` is for the model's own limit."""
-    length = config.max_cache_length
-    if length is None and model.pooling:
-        most = _LONGEST_WHOLE_TEXT if model.runs_whole else _MIN_DEFAULT_CACHE_TOKENS
-        length = min(
-            model.pooling.max_length or model.max_length, config.cache_tokens or most, most
-        )
-    if length is None:
-        tokens = config.cache_tokens or _default_cache_tokens(config, model)
-        with_windows = sizer.longest_sequence(tokens // sizer.page_size, config.batch_size)
-        length = max(min(model.max_length, tokens), with_windows, 2)
-    if length > model.max_length:
-        raise ConfigError(
-            f"{flag('max_cache_length', length)} is past the model's limit; use "
-            f"{model.max_length} or less"
-        )
-    if (config.context_length or 0) > length:
-        raise ConfigError(
-            f"{flag('context_length', config.context_length)} is more than "
-            f"{flag('max_cache_length', length)}; lower the first or raise the second"
-        )
-    return length
-
-
-def _cache_budget(config: EngineConfig, model: ModelConfig, sizer: CacheSizer) -> int:
-    """The `Layout.pages` that the config asks for."""
-    if config.cache_tokens is None:
-        whole = sizer.budget_for(config.batch_size)
-        default = ceil_div(_default_cache_tokens(config, model), sizer.page_size)
-        return whole if config.max_cache_length else min(whole, default)
-    least = min(sizer.least_budget * sizer.page_size, sizer.length)
-    if config.cache_tokens < least:
-        raise ConfigError(f"{flag('cache_tokens')} cannot hold one sequence; use {least} or more")
-    return ceil_div(config.cache_tokens, sizer.page_size)
 
 
 def _sizer(
@@ -186,6 +128,7 @@ class Layout:
         stored_dtype: str = "bfloat16",
     ) -> "Layout":
         """The layout that `config` asks for, whether or not it fits in memory."""
+        model = model if config.max_images else replace(model, vision=None)
         scheme = config.scheme(stored)
         schemes = {each.scheme for each in (imported or {}).values()} or {scheme_named(scheme)}
         blockwise = [each for each in schemes if each and each.block]
@@ -202,13 +145,15 @@ class Layout:
         dtype = choose_dtype(config, model.family, platform, stored_dtype, bool(scheme))
         backend = backend_for(devices[0], np.dtype(dtype), config.portable_kernels)
         rows = max(config.batch_size, 1 + config.draft_tokens)
-        tokens = max(config.max_batch_tokens, rows)
+        tokens = max(
+            config.max_batch_tokens, rows + (model.vision.tile_tokens if model.vision else 0)
+        )
 
         def sizer(length: int) -> CacheSizer:
             page_size = backend.page_size(config.batch_size, length)
             return _sizer(partition, backend, page_size, length, tokens, config.quantize_kv_cache)
 
-        length = _longest_sequence(config, model, sizer(model.max_length))
+        length = longest_sequence(config, model, sizer(model.max_length))
         return cls(
             mesh=Mesh(np.array(ring_order(devices[: partition.devices])), (MESH_AXIS,)),
             backend=backend,
@@ -222,7 +167,7 @@ class Layout:
             sample_rows=max(rows, min(tokens, 16)),  # Prompt logprobs take a row for each token.
             draft_tokens=config.draft_tokens,
             page_size=sizer(length).page_size,
-            pages=_cache_budget(config, model, sizer(length)),
+            pages=cache_budget(config, model, sizer(length)),
             lora_slots=config.lora_slots,
             max_lora_rank=config.max_lora_rank,
             imported=imported,
@@ -270,6 +215,13 @@ class Layout:
     def restored_pages_per_step(self) -> int:
         pages = ceil_div(_RESTORED_PER_STEP * self.step_tokens, self.page_size)
         return min(pages, ceil_div(self.pages, _STEPS_TO_RESTORE_THE_CACHE))
+
+    @property
+    def tile_slots(self) -> int:
+        """How many encoded tiles the device keeps. That is more than one step can use."""
+        if self.model.vision is None:
+            return 0
+        return max(_TILE_ROWS, self.step_tokens) // self.model.vision.tile_tokens + self.sequences
 
     def batch(self, spans: Sequence[Span], size: int) -> Batch:
         """The spans, packed for the forward program of `size` tokens."""
@@ -398,11 +350,26 @@ class Layout:
         each_way = self.restored_pages_per_step * self.page_bytes + self.state_bytes // self._states
         return 2 * each_way if self.host_pages else 0
 
+    @cached_property
+    def abstract_tile_rows(self) -> Any:
+        rows = self.tile_slots * (self.model.vision.tile_tokens if self.model.vision else 0)
+        return self.array((rows, self.model.embed), self.backend.activation_dtype)
+
+    @property
+    def vision_bytes(self) -> int:
+        """The encoded tiles, and an estimate of the tower's activations and one head's scores."""
+        if self.model.vision is None:
+            return 0
+        tower = self.model.vision.tower
+        patches = tower.patches_per_side**2
+        activations = patches * (2 * tower.mlp + 8 * tower.embed + 2 * patches)
+        return nbytes(self.abstract_tile_rows) + 4 * activations
+
     @property
     def working_bytes(self) -> int:
         """Estimated working memory: a few float32 copies of the widest activations and logits.
 
-        It includes all of a draft model's memory, and the pages in transit.
+        It includes all of a draft model's memory, the pages in transit, and what images need.
         """
         n, model = self.partition.devices, self.model
         mlp = 4 * model.mlp // n
@@ -411,7 +378,8 @@ class Layout:
             mlp = max(mlp, model.experts.chosen * 4 * (hidden + model.embed))
         activations = self.step_tokens * (mlp + 6 * model.embed)
         logits = (self.sample_rows * (6 + n) + 2 * self.sequences) * self.partition.vocab // n
-        return 4 * (activations + logits) + (64 << 20) + self.draft_bytes + self.transit_bytes
+        others = self.draft_bytes + self.transit_bytes + self.vision_bytes
+        return 4 * (activations + logits) + (64 << 20) + others
 
     @property
     def total_bytes(self) -> int:

@@ -24,8 +24,10 @@ from jetllama.models.tensors import Tensor
 from jetllama.step import (
     NO_ADAPTER,
     CopyPage,
+    EncodeTile,
     Factors,
     Forward,
+    ForwardWithImages,
     LoadAdapter,
     LoadSlot,
     Operation,
@@ -58,6 +60,7 @@ class State:
     sampler: SamplerState
     lora_bank: list[jax.Array]  # The leaves of the LoRA bank.
     host_cache: HostCache
+    tile_rows: jax.Array | None  # The embeddings of recent images, tile slot after tile slot.
 
 
 class Launcher(ABC, Generic[OperationT]):
@@ -206,13 +209,27 @@ class _LoadAdapterLauncher(Launcher[LoadAdapter]):
         return np.concatenate(pieces)[None]
 
 
+class _EncodeTileLauncher(Launcher[EncodeTile]):
+    operation = EncodeTile
+    lowering = staticmethod(programs.lower_encode_tile)
+
+    def sizes(self) -> list[int]:
+        return [ONLY_SIZE] if self.layout.tile_slots else []
+
+    def pack(self, operation: EncodeTile) -> tuple[int, list[NDArray[Any]]]:
+        return ONLY_SIZE, [np.array(operation.tile_slot, np.int32), operation.pixels]
+
+    def launch(self, program: Any, state: State, packed: PackedOperation) -> None:
+        state.tile_rows = program(self.model.tower, state.tile_rows, *packed.arrays)
+
+
 class _ForwardLauncher(Launcher[Forward]):
-    operation = Forward
-    lowering = staticmethod(programs.lower_forward)
+    operation: ClassVar[type] = Forward
+    lowering: Lowering = staticmethod(programs.lower_forward)
 
     def __init__(self, layout: Layout, model: Decoder) -> None:
         super().__init__(layout, model)
-        self._weights = jax.tree.leaves(model)
+        self._weights = jax.tree.leaves(model.replace(tower=None))
 
     def sizes(self) -> list[int]:
         return self.layout.token_buckets
@@ -220,7 +237,7 @@ class _ForwardLauncher(Launcher[Forward]):
     def pack(self, operation: Forward) -> tuple[int, list[NDArray[Any]]]:
         layout = self.layout
         tokens = sum([len(span.tokens) for span in operation.spans])
-        size = bucket_for(layout.token_buckets, tokens)
+        size = bucket_for(self.sizes(), tokens)
         batch = layout.batch(operation.spans, size)
         if not layout.lora_slots:
             return size, [batch.buffer]
@@ -234,6 +251,19 @@ class _ForwardLauncher(Launcher[Forward]):
         state.kv_cache, state.hidden = program(
             self._weights, state.kv_cache, state.hidden, state.sampler.last, batch, *adapters
         )
+
+
+class _ForwardWithImagesLauncher(_ForwardLauncher):
+    """It has only the largest size. Padding costs little beside the vision tower."""
+
+    operation = ForwardWithImages
+    lowering = staticmethod(programs.lower_forward_with_images)
+
+    def sizes(self) -> list[int]:
+        return self.layout.token_buckets[-1:] if self.layout.tile_slots else []
+
+    def launch(self, program: Any, state: State, packed: PackedOperation) -> None:
+        super().launch(lambda *usual: program(*usual, state.tile_rows), state, packed)
 
 
 class _SampleLauncher(Launcher[Sample]):
@@ -306,4 +336,6 @@ LAUNCHERS: tuple[type[Launcher[Any]], ...] = (
     _RestorePageLauncher,
     _LoadSlotLauncher,
     _LoadAdapterLauncher,
+    _EncodeTileLauncher,
+    _ForwardWithImagesLauncher,
 )

@@ -19,11 +19,13 @@ from jetllama.engine.sampling import sampler
 from jetllama.engine.sampling.sampler import SamplerState
 from jetllama.kernels.batch import Batch, KVCache
 from jetllama.kernels.cpu.backend import CpuBackend
+from jetllama.models.decoder import GivenEmbeddings
 from jetllama.models.layers import Head
 from jetllama.models.lora import with_adapters
 from jetllama.models.mesh import MESH_AXIS
 from jetllama.models.pooler import Pooler
-from jetllama.step import ROW_WORDS, fed_from
+from jetllama.step import FIRST_TILE_ROW, ROW_WORDS, fed_from
+from jetllama.vision import CHANNELS
 
 
 def abstract_hidden(layout: Layout) -> Any:
@@ -90,14 +92,51 @@ def lower_empty_bank(layout: Layout, _: int) -> jax.stages.Lowered:
     return _lower_zeros(layout, jax.tree.leaves(layout.abstract_adapters))
 
 
-def lower_forward(layout: Layout, size: int) -> jax.stages.Lowered:
+def lower_empty_tiles(layout: Layout, _: int) -> jax.stages.Lowered:
+    """() -> the rows of the tile slots, all zero."""
+    return _lower_zeros(layout, layout.abstract_tile_rows)
+
+
+def lower_encode_tile(layout: Layout, _: int) -> jax.stages.Lowered:
+    """(vision tower, tile rows, tile slot, pixels) -> tile rows."""
+
+    def encode(tower: Any, tile_rows: jax.Array, slot: jax.Array, pixels: jax.Array) -> jax.Array:
+        rows = tower(layout.backend, pixels)
+        return lax.dynamic_update_slice(tile_rows, rows, (slot * len(rows), 0))
+
+    assert layout.model.vision is not None
+    size, tile_rows = layout.model.vision.tower.tile_size, layout.abstract_tile_rows
+    inputs = layout.array((), jnp.int32), layout.array((size, size, CHANNELS), jnp.uint8)
+    function = per_device(layout, encode, (WEIGHT_SPEC, P(), P(), P()), P())
+    arguments = (layout.abstract_weights.tower, tile_rows, *inputs)
+    return lower(function, arguments, (1,), tile_rows, _tpu_compiler_options(layout))
+
+
+def _with_images(
+    layout: Layout, batch: Batch, tile_rows: jax.Array
+) -> tuple[Batch, GivenEmbeddings]:
+    vision = layout.model.vision
+    assert vision is not None
+    rows, is_image = batch.tokens - FIRST_TILE_ROW, batch.tokens >= FIRST_TILE_ROW
+    if vision.attends_both_ways:
+        later_in_tile = vision.tile_tokens - 1 - rows % vision.tile_tokens
+        batch = batch.replace(ahead=jnp.where(is_image, later_in_tile, 0))
+    return batch, GivenEmbeddings(is_image, tile_rows[jnp.maximum(rows, 0)])
+
+
+def lower_forward_with_images(layout: Layout, size: int) -> jax.stages.Lowered:
+    """As `lower_forward`, with the tile rows as a last argument."""
+    return lower_forward(layout, size, with_images=True)
+
+
+def lower_forward(layout: Layout, size: int, with_images: bool = False) -> jax.stages.Lowered:
     """(model, KV cache, hidden, last, batch) -> (KV cache, hidden).
 
     Token `fed_from(s)` stands for last[s]. With adapters there are two more arguments: the LoRA
     bank, and each token's LoRA slot. The model and the bank come as their leaves, since flattening
     them at every step would cost host time.
     """
-    weights, structure = jax.tree.flatten(layout.abstract_weights)
+    weights, structure = jax.tree.flatten(layout.abstract_weights.replace(tower=None))
     factors, bank_structure = jax.tree.flatten(layout.abstract_adapters)
 
     def forward(
@@ -106,16 +145,17 @@ def lower_forward(layout: Layout, size: int) -> jax.stages.Lowered:
         hidden: jax.Array,
         last: jax.Array,
         batch: Batch,
-        factors: list[jax.Array] | None = None,
-        lora_slots: jax.Array | None = None,
+        *extras: Any,
     ) -> tuple[KVCache, jax.Array]:
         slots = jnp.maximum(fed_from(batch.tokens), 0)
         tokens = jnp.where(batch.tokens < 0, last[slots], batch.tokens)
         model = jax.tree.unflatten(structure, weights)
-        if factors is not None and lora_slots is not None:
-            bank = jax.tree.unflatten(bank_structure, factors)
+        if factors:
+            bank_leaves, lora_slots = extras[:2]
+            bank = jax.tree.unflatten(bank_structure, bank_leaves)
             model = with_adapters(model, layout.model, bank, lora_slots)
-        states, kv_cache = model(layout.backend, tokens, kv_cache, batch)
+        batch, given = _with_images(layout, batch, extras[-1]) if with_images else (batch, None)
+        states, kv_cache = model(layout.backend, tokens, kv_cache, batch, given)
         return kv_cache, lax.dynamic_update_slice(hidden, states, (0, 0))
 
     batch = layout.batch([], size)
@@ -126,6 +166,9 @@ def lower_forward(layout: Layout, size: int) -> jax.stages.Lowered:
     if factors:
         arguments += [factors, layout.array((size,), jnp.int32)]
         specs += [WEIGHT_SPEC, P()]
+    if with_images:
+        arguments.append(layout.abstract_tile_rows)
+        specs.append(P())
     function = per_device(layout, forward, tuple(specs), (SHARDED_SPEC, P()))
     return lower(function, tuple(arguments), (1, 2), state, _tpu_compiler_options(layout))
 

@@ -66,7 +66,9 @@ class Runner:
     def new_state_with(self, bank: list[jax.Array]) -> State:
         """A new state that keeps adapters which are already loaded."""
         kv_cache, hidden, sampler = self.program(programs.lower_state)()
-        return State(kv_cache, hidden, sampler, bank, HostCache(self.layout.transit_bytes // 2))
+        tile_rows = self.program(programs.lower_empty_tiles)() if self.layout.tile_slots else None
+        host_cache = HostCache(self.layout.transit_bytes // 2)
+        return State(kv_cache, hidden, sampler, bank, host_cache, tile_rows)
 
     def run(self, state: State, step: Step) -> list[jax.Array]:
         """Launches a step. Returns its output on the way to the host, for `StepOutput.read`."""

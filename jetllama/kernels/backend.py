@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jetllama.kernels.activations import SWIGLU, Activation
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.delta_rule import DeltaRule
 from jetllama.quantization.array import Matrix, stack_rows
@@ -121,6 +122,19 @@ class Backend(ABC):
     def rms_norm(self, x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
         """Each row of x [T, E], divided by its root mean square and multiplied by `gain`."""
 
+    def layer_norm(
+        self,
+        x: jax.Array,
+        gain: jax.Array,
+        bias: jax.Array | None,
+        epsilon: float,
+        residual: jax.Array | None = None,
+    ) -> jax.Array:
+        """The `rms_norm` of each row less its mean, plus the bias. A `residual` is added first."""
+        wide = (x if residual is None else x + residual).astype(jnp.float32)
+        normed = self.rms_norm(wide - self.row_sums(wide) / x.shape[-1], gain, epsilon)
+        return (normed if bias is None else normed + bias).astype(x.dtype)
+
     def row_sums(self, x: jax.Array) -> jax.Array:
         """Sums float32 x [T, n] to [T, 1]. Models use it as XLA's order of adding varies by T."""
         return x.sum(axis=-1, keepdims=True)
@@ -129,9 +143,23 @@ class Backend(ABC):
     def swiglu(self, gate_and_up: jax.Array) -> jax.Array:
         """silu(gate) * up, which are the two halves of each row."""
 
-    def swiglu_matmul(self, gate_and_up: jax.Array, weight: PackedMatrix) -> jax.Array:
-        """The `matmul` of a `swiglu`, which a backend may do in one pass."""
-        return self.matmul(self.swiglu(gate_and_up), weight)
+    def activate(self, x: jax.Array, activation: Activation | None) -> jax.Array:
+        if activation is None:
+            return x
+        return self.swiglu(x) if activation == SWIGLU else activation(x)
+
+    def linear(
+        self,
+        x: jax.Array,
+        weight: PackedMatrix,
+        bias: jax.Array | None = None,
+        *,
+        activation: Activation | None = None,
+        precise: bool = False,
+    ) -> jax.Array:
+        """The `matmul` of x's activation, plus the bias. A backend may do them all in one pass."""
+        y = self.matmul(self.activate(x, activation), weight, precise)
+        return y if bias is None else (y + bias).astype(y.dtype)
 
     @abstractmethod
     def attend(
@@ -146,7 +174,7 @@ class Backend(ABC):
         chunk: int | None = None,
         sinks: jax.Array | None = None,
         writes: bool = True,
-        causal: bool = True,
+        ahead: jax.Array | None = None,
     ) -> tuple[jax.Array, Pages]:
         """Applies RoPE to qkv [T, H + 2K, D], caches its keys and values, and attends: [T, H, D].
 
@@ -162,8 +190,13 @@ class Backend(ABC):
         With a `chunk`, which is static too, a token sees only positions from the last multiple of
         it. `sinks` [H] are scores that each head's softmax counts, and that have no value. Unless
         it `writes`, it ignores the keys and values in qkv, since another layer has cached its own.
-        Unless it is `causal`, a token also sees those after it in its span, as far as a window reaches.
+        Attention is causal, unless `ahead` [T] says how many later tokens of its span each token
+        also sees. The last position that is seen never falls from one token to the next.
         """
+
+    @abstractmethod
+    def attend_uncached(self, qkv: jax.Array) -> jax.Array:
+        """Every row of qkv [T, 3H, D] attends to every other, with no RoPE: [T, H, D]."""
 
     @abstractmethod
     def delta_rule(

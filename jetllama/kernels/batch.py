@@ -44,6 +44,7 @@ class Batch(struct.PyTreeNode):
     groups: int = struct.field(pytree_node=False, default=1)  # Each cache group has a page table.
     page_size: int = struct.field(pytree_node=False, default=0)  # Only states do not imply it.
     marks_long: bool = struct.field(pytree_node=False, default=False)  # Whether it has `is_long`.
+    ahead: jax.Array | None = None  # [T]: how many later tokens of its image each token sees.
 
     @classmethod
     def pack(

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from flax import struct
 
 from jetllama.cache_groups import CacheSpec, ChunkCache, FullCache, StateCache, WindowCache
+from jetllama.kernels.activations import SWIGLU, materialize
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.kernels.delta_rule import DeltaRule
-from jetllama.models.layers import Linear, RMSNorm, materialize, scaled
+from jetllama.models.layers import Linear, RMSNorm, scaled
 
 
 class HeadShape(NamedTuple):
@@ -79,11 +80,16 @@ class Attention(struct.PyTreeNode):
             chunk=self.chunk,
             sinks=self.sinks,
             writes=self.shares is None,
-            causal=self.causal,
+            ahead=batch.ahead if self.causal else self._later_tokens(batch),
         )
         if gates is not None:
             heads = materialize(heads * jax.nn.sigmoid(gates.astype(jnp.float32)), heads)
         return self.output(ops, heads.reshape(len(x), -1)), pages
+
+    def _later_tokens(self, batch: Batch) -> jax.Array:
+        """How many tokens follow each in its span, as far as the window reaches."""
+        later = batch.starts[batch.sequence_ids + 1] - 1 - jnp.arange(batch.size)
+        return jnp.clip(later, 0, self.window - 1 if self.window else None)
 
     def _adjust_heads(self, ops: Backend, qkv: jax.Array, kv_heads: int, batch: Batch) -> jax.Array:
         def normed(norm: RMSNorm | None, heads: jax.Array) -> jax.Array:
@@ -122,7 +128,7 @@ class GatedDeltaNet(struct.PyTreeNode):
         rule_gates = self.rule_gates(ops, x, precise=True)
         heads, pages = ops.delta_rule(qkv, rule_gates, self.rule, pages, batch)
         normed = self.norm(ops, heads.reshape(-1, self.rule.shape.value_dim)).reshape(gate.shape)
-        return self.output.of_swiglu(ops, jnp.concatenate([gate, normed], axis=1)), pages
+        return self.output(ops, jnp.concatenate([gate, normed], axis=1), after=SWIGLU), pages
 
 
 Mixer = Attention | GatedDeltaNet

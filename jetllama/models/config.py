@@ -21,6 +21,7 @@ from jetllama.models.tensors import AnyAxis, Axis, SizedAxis, Tensor
 from jetllama.models.weights import ArrayProvider, Weights
 from jetllama.pooling import Dense, Pooling
 from jetllama.quantization.schemes import Format, Formats, Scheme
+from jetllama.vision import Vision
 
 
 class Settings(pydantic.BaseModel):
@@ -66,6 +67,12 @@ class Family:
     ignored_labels: str | None = field(default=None, repr=False)
     # Reads config.json, for a checkpoint that has a classifier in place of the head.
     classifier: Callable[[dict[str, Any]], Pooling] = field(default=_score_last_token, repr=False)
+    # Reads config.json and the image processor's settings, if the family reads images.
+    parse_vision: Callable[[dict[str, Any], dict[str, Any]], Vision] | None = field(
+        default=None, repr=False
+    )
+    # A regex for the labels of the tensors that only images need.
+    vision_labels: str | None = field(default=None, repr=False)
     # The scheme that its publisher releases it in. Random weights of its shapes have that too.
     published_scheme: Scheme | None = field(default=None, repr=False)
     # Whether its activations pass 65,504, the largest float16.
@@ -141,6 +148,7 @@ class ModelConfig:
     windows: tuple[int | None, ...] = ()  # Each layer's sliding window. Empty if no layer has one.
     experts: Experts | None = None
     pooling: Pooling | None = None  # Set if it embeds or scores texts, and generates none.
+    vision: Vision | None = None  # Set if it reads images.
 
     def __post_init__(self) -> None:
         if self.settings is None:

@@ -40,7 +40,7 @@ def check_supported(raw: dict[str, Any], **expected: object) -> None:
 
 
 def parse_activation(raw: dict[str, Any], key: str, default: str) -> str:
-    """Reads the activation's name, and returns its key in `layers.ACTIVATIONS`."""
+    """Reads the activation's name, and returns its key in `activations.ACTIVATIONS`."""
     name = raw.get(key) or default
     if name not in _ACTIVATIONS:
         raise ConfigError(

@@ -1,7 +1,7 @@
 """The forward pass that all families share: an embedding, and then their own layers in turn."""
 
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jetllama.models.attention import Attention, Mixer
 from jetllama.models.layers import Embedding, Head, LayerNorm, Linear, RMSNorm, scaled
 from jetllama.models.pooler import Pooler
 from jetllama.models.rope import Rope
+from jetllama.models.vision_tower import VisionTower
 from jetllama.pooling import SECOND_TEXT
 
 
@@ -54,6 +55,13 @@ class PerLayerInputs(struct.PyTreeNode):
         return scaled(normed + looked_up, 0.5**0.5).reshape(len(x), -1, self.width)
 
 
+class GivenEmbeddings(NamedTuple):
+    """Rows that take the places of some tokens' embeddings, as an image's do."""
+
+    where: jax.Array  # [T]
+    rows: jax.Array  # [T, E]
+
+
 class Decoder(struct.PyTreeNode):
     embedding: Embedding
     layers: tuple[Layer, ...]
@@ -69,6 +77,7 @@ class Decoder(struct.PyTreeNode):
     )
     embedding_norm: LayerNorm | None = None
     pooler: Pooler | None = None  # It takes the head's place in a model that embeds or scores.
+    tower: VisionTower | None = None  # Called separately, on each tile of an image.
 
     def cache_owner(self, index: int) -> int:
         """The layer whose cache a layer uses. That is itself, unless it shares another's."""
@@ -108,10 +117,17 @@ class Decoder(struct.PyTreeNode):
         return self.embedding_norm(ops, x) if self.embedding_norm else x
 
     def __call__(
-        self, ops: Backend, tokens: jax.Array, kv_cache: KVCache, batch: Batch
+        self,
+        ops: Backend,
+        tokens: jax.Array,
+        kv_cache: KVCache,
+        batch: Batch,
+        given: GivenEmbeddings | None = None,
     ) -> tuple[jax.Array, KVCache]:
         """Returns hidden states [T, E], and the KV cache with the batch's keys and values added."""
         x = self._embed(ops, tokens, batch)
+        if given is not None:
+            x = jnp.where(given.where[:, None], given.rows, x)
         own_inputs = None
         if inputs := self.per_layer_inputs:
             own_inputs = inputs(ops, inputs.embedding(ops, tokens, batch.live), x)

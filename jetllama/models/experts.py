@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jetllama.kernels.activations import Activation, materialize
 from jetllama.kernels.backend import NO_EXPERT, Backend, PackedMatrix
-from jetllama.models.layers import FeedForward, Linear, gated, materialize
+from jetllama.models.layers import FeedForward, Linear
 from jetllama.models.mesh import MESH_AXIS, sum_over_devices
 
 
@@ -91,7 +92,7 @@ class MixtureOfExperts(struct.PyTreeNode):
     down: GroupedLinear
     chosen: int = struct.field(pytree_node=False)
     routing: Routing = struct.field(pytree_node=False, default=Routing.SOFTMAX_OF_CHOSEN)
-    # One of `layers.ACTIVATIONS`, if it is a name. None means SiLU.
+    # One of `activations.ACTIVATIONS`, if it is a name. None means SiLU.
     activation: str | ClampedSwiglu | None = struct.field(pytree_node=False, default=None)
     biases: ExpertBiases | None = None
     expert_scales: jax.Array | None = None  # [experts]: these multiply the routing weights.
@@ -136,5 +137,5 @@ class MixtureOfExperts(struct.PyTreeNode):
         if self.activation is None:
             return ops.swiglu(gate_and_up)
         if isinstance(self.activation, str):
-            return gated(gate_and_up, self.activation)
+            return Activation(self.activation, gated=True)(gate_and_up)
         return self.activation(gate_and_up)

@@ -1,22 +1,14 @@
 """The blocks that families share. Each computes on one device's shard of the weights."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jetllama.kernels.activations import Activation
 from jetllama.kernels.backend import Backend, LoraWeights, PackedMatrix
 from jetllama.models.mesh import MESH_AXIS, sum_over_devices
-
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "relu": jax.nn.relu,
-    "tanh": jnp.tanh,
-    "gelu": partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
-}
 
 
 def scaled(x: jax.Array, factor: float) -> jax.Array:
@@ -61,20 +53,22 @@ class Linear(struct.PyTreeNode):
     # Set for one step by `lora.with_adapters`: the LoRA factors, and each token's LoRA slot.
     adapters: tuple[LoraWeights, jax.Array] | None = None
 
-    def __call__(self, ops: Backend, x: jax.Array, precise: bool = False) -> jax.Array:
+    def __call__(
+        self, ops: Backend, x: jax.Array, precise: bool = False, *, after: Activation | None = None
+    ) -> jax.Array:
+        """It may come `after` an activation, whose result is stored only if it is needed twice."""
+        if isinstance(self.weight, SegmentedMatrix) or self.adapters is not None:
+            return self._complete(self._in_steps(ops, ops.activate(x, after), precise))
+        if self.has_split_inputs and jax.lax.axis_size(MESH_AXIS) > 1:
+            return self._complete(ops.linear(x, self.weight, activation=after, precise=precise))
+        return ops.linear(x, self.weight, self.bias, activation=after, precise=precise)
+
+    def _in_steps(self, ops: Backend, x: jax.Array, precise: bool) -> jax.Array:
         if isinstance(self.weight, SegmentedMatrix):
             y = self.weight.multiply(ops, x, precise, self.has_split_inputs)
         else:
             y = ops.matmul(x, self.weight, precise)
-        if self.adapters is not None:
-            y = ops.add_low_rank(y, x, *self.adapters)
-        return self._complete(y)
-
-    def of_swiglu(self, ops: Backend, gate_and_up: jax.Array) -> jax.Array:
-        """The layer applied to a SwiGLU, whose result is stored only if it is needed twice."""
-        if isinstance(self.weight, SegmentedMatrix) or self.adapters is not None:
-            return self(ops, ops.swiglu(gate_and_up))
-        return self._complete(ops.swiglu_matmul(gate_and_up, self.weight))
+        return y if self.adapters is None else ops.add_low_rank(y, x, *self.adapters)
 
     def _complete(self, y: jax.Array) -> jax.Array:
         if self.has_split_inputs:
@@ -122,11 +116,8 @@ class LayerNorm(struct.PyTreeNode):
     bias: jax.Array | None
     epsilon: float = struct.field(pytree_node=False)
 
-    def __call__(self, ops: Backend, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        centered = wide - ops.row_sums(wide) / x.shape[-1]
-        normed = ops.rms_norm(centered, self.gain, self.epsilon)
-        return (normed if self.bias is None else normed + self.bias).astype(x.dtype)
+    def __call__(self, ops: Backend, x: jax.Array, residual: jax.Array | None = None) -> jax.Array:
+        return ops.layer_norm(x, self.gain, self.bias, self.epsilon, residual)
 
 
 class Mlp(Protocol):
@@ -141,16 +132,8 @@ class FeedForward(struct.PyTreeNode):
     activation: str | None = struct.field(pytree_node=False, default=None)  # None means SiLU.
 
     def __call__(self, ops: Backend, x: jax.Array, live: jax.Array) -> jax.Array:
-        gate_and_up = self.gate_and_up(ops, x)
-        if self.activation is None:
-            return self.down.of_swiglu(ops, gate_and_up)
-        return self.down(ops, gated(gate_and_up, self.activation))
-
-
-def gated(gate_and_up: jax.Array, activation: str) -> jax.Array:
-    """activation(gate) * up, which are the two halves of each row."""
-    gate, up = jnp.split(gate_and_up.astype(jnp.float32), 2, axis=-1)
-    return materialize(ACTIVATIONS[activation](gate) * up, gate_and_up)
+        activation = Activation(self.activation or "silu", gated=True)
+        return self.down(ops, self.gate_and_up(ops, x), after=activation)
 
 
 class UngatedFeedForward(struct.PyTreeNode):
@@ -159,13 +142,7 @@ class UngatedFeedForward(struct.PyTreeNode):
     activation: str = struct.field(pytree_node=False)
 
     def __call__(self, ops: Backend, x: jax.Array, live: jax.Array) -> jax.Array:
-        up = self.up(ops, x).astype(jnp.float32)
-        return self.down(ops, materialize(ACTIVATIONS[self.activation](up), x))
-
-
-def materialize(hidden: jax.Array, like: jax.Array) -> jax.Array:
-    """Adds a barrier, or XLA would recompute the activation for each tile of the next matmul."""
-    return jnp.asarray(jax.lax.optimization_barrier(hidden.astype(like.dtype)))
+        return self.down(ops, self.up(ops, x), after=Activation(self.activation))
 
 
 class Head(struct.PyTreeNode):

@@ -41,6 +41,12 @@ def adaptable_matmuls(config: ModelConfig) -> list[tuple[Tensor, ...]]:
     return list(_adaptable_by_position(config).values())
 
 
+def tower_projections(config: ModelConfig) -> list[Tensor]:
+    """The vision tower's matrices, into which an adapter can only be merged."""
+    nodes = jax.tree.leaves(config.skeleton.tower, is_leaf=_is_linear)
+    return [tensor for node in filter(_is_linear, nodes) for tensor in node.weight.tensors]
+
+
 def with_adapters(
     model: Decoder, config: ModelConfig, bank: LoraBank, lora_slots: jax.Array
 ) -> Decoder:

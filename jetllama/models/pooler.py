@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jetllama.kernels.activations import ACTIVATIONS
 from jetllama.kernels.backend import Backend
-from jetllama.models.layers import ACTIVATIONS, LayerNorm, Linear, RMSNorm
+from jetllama.models.layers import LayerNorm, Linear, RMSNorm
 from jetllama.pooling import Mode
 from jetllama.util.arrays import ceil_div
 

@@ -59,14 +59,14 @@ class View:
     stride: int = 1
     expert: tuple[int, int] | None = None  # (index, count), if the tensor has an expert axis.
     transposed: bool = False  # Whether the file has [in, out].
-    depthwise: bool = False  # Whether the file has a convolution's [out, 1, taps].
+    kernel: tuple[int, ...] | None = None  # The shape of a row in the file, if a convolution's.
 
     def stored_shape(self, columns: tuple[int, ...]) -> tuple[int, ...]:
         """The shape in the file, given the size of the declared tensor's second axis, if any."""
         experts = self.expert[1:] if self.expert else ()
         if self.transposed:
             return *experts, *columns, self.stored_rows
-        return *experts, self.stored_rows, *((1,) if self.depthwise else ()), *columns
+        return *experts, self.stored_rows, *(self.kernel or columns)
 
     def of_matrix(self) -> "View":
         """The same rows of one matrix [out, in], in which any experts are stacked."""

@@ -103,9 +103,17 @@ class Weights:
         gain = self.provider.vector(self._tensor(name, f"{label}.weight", over, view=view))
         return RMSNorm(gain, epsilon, is_split=over.is_split)
 
-    def layer_norm(self, name: str, label: str, epsilon: float, *, bias: bool = True) -> LayerNorm:
-        gain = self.provider.vector(self._tensor(name, f"{label}.weight", Axis.EMBED))
-        offsets = self._tensor(f"{name}_bias", f"{label}.bias", Axis.EMBED)
+    def layer_norm(
+        self,
+        name: str,
+        label: str,
+        epsilon: float,
+        over: AnyAxis = Axis.EMBED,
+        *,
+        bias: bool = True,
+    ) -> LayerNorm:
+        gain = self.provider.vector(self._tensor(name, f"{label}.weight", over))
+        offsets = self._tensor(f"{name}_bias", f"{label}.bias", over)
         return LayerNorm(gain, self.provider.vector(offsets) if bias else None, epsilon)
 
     def dense_layers(self, layers: Sequence[Dense], epsilon: float) -> tuple[DenseLayer, ...]:
@@ -132,7 +140,7 @@ class Weights:
                 f"{p.name}_bias",
                 f"{p.label}.bias",
                 p.outputs,
-                view=p.view and replace(p.view, transposed=False),
+                view=p.view and replace(p.view, transposed=False, kernel=None),
             )
             for p in projections
         ]

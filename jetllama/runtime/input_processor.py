@@ -15,11 +15,13 @@ from jetllama.chat.conversation import Conversation
 from jetllama.chat.templates import RenderedChat, render_and_encode
 from jetllama.errors import Param, PromptTooLongError, RequestError, flag
 from jetllama.grammar.spec import GrammarSpec
+from jetllama.images.reader import ImageReader
 from jetllama.pooling import Pooling
-from jetllama.runtime import pooling_inputs
+from jetllama.runtime import image_inputs, pooling_inputs
 from jetllama.runtime.pooling_inputs import PoolingInput
 from jetllama.tokenization.tokenizer import Tokenizer
 from jetllama.util.arrays import ceil_div
+from jetllama.vision import Tile, Vision
 
 RawPrompt = str | Sequence[int]  # Text or token ids, to be continued with no chat template.
 Prompt = RawPrompt | Conversation | PoolingInput
@@ -80,6 +82,9 @@ class RequestLimits(NamedTuple):
     cache_groups: tuple[CacheGroup, ...] = ()
     pooling: Pooling | None = None
     pooled_width: int = 0
+    vision: Vision | None = None
+    max_images: int = 0
+    image_hosts: tuple[str, ...] = ()  # Those that images may be fetched from.
 
     def too_long(self, size: str, tokens: int) -> PromptTooLongError:
         """The refusal of a prompt, whose `size` is in words."""
@@ -109,6 +114,11 @@ class InputProcessor:
     def __init__(self, tokenizer: Tokenizer, limits: RequestLimits) -> None:
         self.tokenizer = tokenizer
         self.limits = limits
+        self._images = (
+            ImageReader(limits.vision, limits.max_images, limits.image_hosts)
+            if limits.vision
+            else None
+        )
 
     def admit(self, query: Query, tenant: str = "") -> list[Request]:
         """A request for each of the query's prompts, which the scheduler can trust."""
@@ -135,8 +145,9 @@ class InputProcessor:
             return self.tokenizer.encode_input(text, None)[0]
         return self.tokenizer.encode(text) if add_bos else self.tokenizer.encode_with_specials(text)
 
-    def encode_chat(self, conversation: Conversation) -> list[int]:
-        return self._render(conversation, may_be_cut=False).ids
+    def encode_chat(self, conversation: Conversation, tenant: str = "") -> list[int]:
+        chat, _ = self._render(conversation, tenant, may_be_cut=False)
+        return chat.ids
 
     def check_ids(self, name: str | Param, ids: Iterable[int]) -> None:
         """Refuses anything that is not a token of the model. The error calls the ids `name`."""
@@ -160,12 +171,13 @@ class InputProcessor:
         grammar = GrammarSpec.of(params.json_schema, params.regex)
         answer_format = None
         starts_turn = False
+        tiles: tuple[Tile, ...] = ()
         ids: Sequence[int]
         if isinstance(prompt, Conversation):
             conversation = prompt.with_answer_schema(params.json_schema)
             if conversation.tools.allowed and params.num_beams > 1:
                 raise RequestError(Param("tools"), "cannot be used with `num_beams`")
-            chat = self._render(conversation, may_be_cut)
+            chat, tiles = self._render(conversation, tenant, may_be_cut)
             ids = chat.ids
             starts_turn = not conversation.continue_final_message
             grammar, answer_format = grammar_and_format(chat, conversation, grammar)
@@ -173,11 +185,17 @@ class InputProcessor:
             ids = self.encode(prompt, add_bos, may_be_cut=may_be_cut) if prompt else []
         else:
             ids = prompt
-        ids = self._fit_prompt(ids, params)
+        uncut_length, ids = len(ids), self._fit_prompt(ids, params)
+        if tiles and len(ids) < uncut_length:
+            raise RequestError(
+                Param("truncate_prompt_tokens"), "cannot cut a prompt that has images"
+            )
         self.check_ids(Param("logit_bias"), params.logit_bias)
         self.check_ids(Param("stop_token_ids"), params.stop_token_ids)
         max_tokens = self._fit_answer(len(ids), params)
-        return Request(ids, params, max_tokens, starts_turn, grammar, answer_format, lora, tenant)
+        return Request(
+            ids, params, max_tokens, starts_turn, grammar, answer_format, lora, tenant, tiles=tiles
+        )
 
     def _pooling_request(
         self, given: PoolingInput, params: SamplingParams, lora: str | None, tenant: str
@@ -198,13 +216,27 @@ class InputProcessor:
             second_text=second,
         )
 
-    def _render(self, conversation: Conversation, may_be_cut: bool) -> RenderedChat:
+    def _render(
+        self, conversation: Conversation, tenant: str, may_be_cut: bool
+    ) -> tuple[RenderedChat, tuple[Tile, ...]]:
         written = [conversation.messages, conversation.tools.shown, conversation.template_values]
         self._check_text(
             json.dumps([written, conversation.answer_schema], ensure_ascii=False, default=str),
             may_be_cut,
         )
-        return render_and_encode(self.tokenizer, conversation)
+        if not conversation.images:
+            return render_and_encode(self.tokenizer, conversation), ()
+        if self._images is None or self.limits.vision is None:
+            return render_and_encode(self.tokenizer, image_inputs.without_images(conversation)), ()
+        sources = [image.source for image in conversation.images]
+        images = self._images.read(sources, tenant, self._check_image_tokens)
+        return image_inputs.render_with_images(
+            self.tokenizer, self.limits.vision, conversation, images
+        )
+
+    def _check_image_tokens(self, tokens: int) -> None:
+        if tokens > self.limits.context:
+            raise self.limits.too_long(f"{tokens} tokens of images alone", tokens)
 
     def _check_text(self, text: str, may_be_cut: bool) -> None:
         """Refuses text that cannot fit, without the cost of tokenizing it."""

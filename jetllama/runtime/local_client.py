@@ -8,11 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial, reduce
 from operator import add
 
+from jetllama.api.config import EngineConfig
 from jetllama.api.outputs import Delta, Output, Sink
 from jetllama.api.request import Request
 from jetllama.engine.devices import refuse_forked_process
 from jetllama.engine.layout import Layout
-from jetllama.errors import JetllamaError, UnavailableError
+from jetllama.errors import JetllamaError, Param, UnavailableError, UnsupportedError
 from jetllama.grammar.compiler import Grammars
 from jetllama.runtime.answers import Answers
 from jetllama.runtime.client import AdapterInfo, Stats, run_now
@@ -25,7 +26,8 @@ from jetllama.scheduler.request_state import RequestState
 _GRAMMAR_THREADS = 2  # Each tenant has its own, so that its slow schemas delay nobody else.
 
 
-def request_limits(layout: Layout) -> RequestLimits:
+def request_limits(layout: Layout, config: EngineConfig | None = None) -> RequestLimits:
+    config = config or EngineConfig()
     return RequestLimits(
         vocab=layout.model.vocab,
         context=layout.context,
@@ -37,17 +39,25 @@ def request_limits(layout: Layout) -> RequestLimits:
         model_length=layout.model.max_length,
         pooling=layout.model.pooling,
         pooled_width=layout.model.pooled_width,
+        vision=layout.model.vision,
+        max_images=config.max_images,
+        image_hosts=tuple(config.allowed_media_domains or ()),
     )
 
 
 class LocalClient:
     """Any thread may use it. Replicas share its compiled grammars and its adapters."""
 
-    def __init__(self, loops: Sequence[EngineLoop], loras: LoraRegistry | None = None) -> None:
+    def __init__(
+        self,
+        loops: Sequence[EngineLoop],
+        loras: LoraRegistry | None = None,
+        config: EngineConfig | None = None,
+    ) -> None:
         """Without `loras`, adapters are off."""
         self.loops = loops
         self.layout = layout = loops[0].layout
-        self.input_processor = InputProcessor(loops[0].tokenizer, request_limits(layout))
+        self.input_processor = InputProcessor(loops[0].tokenizer, request_limits(layout, config))
         self.loras = loras or LoraRegistry.disabled(layout.model)
         self.grammars = Grammars(loops[0].tokenizer)
         cached_pages = max(group.pages + group.host_pages for group in layout.cache_groups)
@@ -141,6 +151,12 @@ class LocalClient:
 
     def _new_state(self, request: Request, sink: Sink) -> RequestState:
         adapter = None if request.lora is None else self.loras.use(request.lora)
+        if adapter and adapter.changes_tower and request.tiles:
+            raise UnsupportedError(
+                Param("lora"),
+                "changes the vision tower, which adapters share; to use it on images, serve the "
+                "adapter itself as the checkpoint",
+            )
         grammar = (
             self.grammars.compile(request.grammar, request.tenant) if request.grammar else None
         )

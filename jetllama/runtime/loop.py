@@ -79,6 +79,7 @@ class EngineLoop:
             proposer=draft or (PromptLookup() if layout.draft_tokens else None),
             draft_rows=layout.sample_rows,
             lora_slots=layout.lora_slots,
+            tile_slots=layout.tile_slots,
             restore_budget=layout.restored_pages_per_step,
             long_after=layout.model.rope.long_after,
         )
@@ -252,7 +253,7 @@ class EngineLoop:
         if plan.needs_masks:
             if len(self._in_flight) > 1:
                 # Masks depend on the last step's tokens. They are made while the forward pass runs.
-                self.runner.run(state, Step(step.spans, preparations=step.preparations))
+                self.runner.run(state, replace(step, rows=[], masks={}))
                 step = Step(rows=step.rows, masks=step.masks)
                 self._record_oldest()
             plan.add_masks()

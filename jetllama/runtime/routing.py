@@ -13,7 +13,6 @@ from cachetools import LRUCache
 from jetllama.errors import OverloadedError, RequestError, UnavailableError
 from jetllama.runtime.loop import EngineLoop
 from jetllama.scheduler.request_state import RequestState
-from jetllama.scheduler.sequence import page_digest
 
 # A prefix that everyone sends, such as a system prompt, must not keep them all on one replica. It
 # is computed on one more once its holders have had this many requests each.
@@ -48,12 +47,8 @@ class Router:
 
     def _digests(self, state: RequestState) -> list[bytes]:
         """A digest for each of the prompt's full pages."""
-        size = self._page_size
-        prompt = state.request.prompt
-        chain = [state.salt]
-        for end in range(size, len(prompt) + 1, size):
-            chain.append(page_digest(chain[-1], prompt[end - size : end]))
-        return chain[1:]
+        sequence, size = state.new_sequence(), self._page_size
+        return [sequence.digest(index, size) for index in range(len(sequence.tokens) // size)]
 
     def _longest_held(self, digests: list[bytes], loads: Mapping[int, int]) -> _Prefix | None:
         for digest in reversed(digests):

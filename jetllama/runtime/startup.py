@@ -52,7 +52,7 @@ def start_engine(
     if clustered:
         adapters = _adapters(loader)
         return LocalClient(
-            [EngineLoop(cluster.load_leader(loader), tokenizer, max_queue)], adapters
+            [EngineLoop(cluster.load_leader(loader), tokenizer, max_queue)], adapters, config
         )
     first, *others = _layouts(loader)
     adapters = _adapters(loader)
@@ -65,4 +65,4 @@ def start_engine(
             small, layout = loader.draft(runner.layout)
             draft = DraftModel(small.load(layout), runner.layout)
         loops.append(EngineLoop(runner, tokenizer, max_queue, draft=draft))
-    return LocalClient(loops, adapters)
+    return LocalClient(loops, adapters, config)

@@ -90,6 +90,7 @@ class BeamJob(Job):
         """Gives up its pages and its progress. Nothing has been sent yet, so it can start again."""
         super().release(pages)
         lead = self.sequences[0]
-        self.sequences = [TokenSequence(list(self.request.prompt), lead.salt, lead.is_long)]
+        prompt = list(self.request.prompt)
+        self.sequences = [TokenSequence(prompt, lead.salt, lead.is_long, lead.tiles)]
         self._hypotheses = [_Hypothesis(0.0, ())]
         self._finished = []

@@ -18,14 +18,18 @@ _SLOWEST_STEP = 2
 
 
 def shortest_first(prompts: Sequence[Job]) -> list[Job]:
-    """A job waits for its own tenant's jobs of a lower `priority`, whatever their length."""
+    """A job waits for its own tenant's jobs of a lower `priority`, whatever their length.
+
+    A tile cannot be cut, so one that others have crowded out goes before them all.
+    """
     best: dict[str, int] = {}
     for job in prompts:
         tenant, priority = job.request.tenant, job.request.params.priority
         best[tenant] = min(priority, best.get(tenant, priority))
 
-    def turn(job: Job) -> tuple[int, int]:
-        return job.request.params.priority - best[job.request.tenant], job.uncomputed
+    def turn(job: Job) -> tuple[bool, int, int]:
+        outranked_by = job.request.params.priority - best[job.request.tenant]
+        return not job.missed_its_turn, outranked_by, job.uncomputed
 
     return sorted(prompts, key=turn)
 
@@ -54,7 +58,7 @@ class PrefillBudget:
             for job in oldest
         }
         self._left = tokens - sum(self._kept_for.values())
-        self._others_decode = others_decode
+        self.others_decode = others_decode
         self._served: set[Job] = set()
 
     def take(self, job: Job, wanted: int, token_cost: float) -> int:
@@ -63,7 +67,7 @@ class PrefillBudget:
             return 0
         self._served.add(job)
         self._left += self._kept_for.pop(job, 0)
-        weight = max(token_cost / _SLOWEST_STEP, 1) if self._others_decode else 1
+        weight = max(token_cost / _SLOWEST_STEP, 1) if self.others_decode else 1
         count = min(wanted, math.ceil(self._left / weight))
         self._left = max(self._left - math.ceil(count * weight), 0)
         return count

@@ -8,7 +8,7 @@ from jetllama.chat.parser import AnswerParser
 from jetllama.errors import JetllamaError
 from jetllama.grammar.compiler import Grammar
 from jetllama.pooling import Vector
-from jetllama.scheduler.sequence import salt_digest
+from jetllama.scheduler.sequence import TokenSequence, salt_digest
 from jetllama.step import Adapter
 
 
@@ -46,6 +46,9 @@ class RequestState:
         self.prompt_logprobs: list[Logprob] = []
         self.pooled: Vector | None = None
         self._has_sent_prefill = False
+
+    def new_sequence(self) -> TokenSequence:
+        return TokenSequence(list(self.request.prompt), self.salt, tiles=self.request.tiles)
 
     def send_prefill_once(self) -> None:
         if self._has_sent_prefill or len(self.prompt_logprobs) < self._logprobs_owed:

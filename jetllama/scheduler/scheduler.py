@@ -18,6 +18,7 @@ from jetllama.scheduler.lora_slots import LoraSlots
 from jetllama.scheduler.pages import PageAllocator
 from jetllama.scheduler.prefill import PrefillBudget, leader_of, shortest_first
 from jetllama.scheduler.speculation import DraftRequest, Proposer
+from jetllama.scheduler.tiles import TileSlots, fit_chunk, tokens_to_tile_end
 from jetllama.scheduler.waiting import WaitingJobs
 from jetllama.step import NO_SLOT, LoadSlot, Step, StepOutput
 
@@ -52,6 +53,7 @@ class Scheduler:
         proposer: Proposer | None = None,
         draft_rows: int = 0,
         lora_slots: int = 0,
+        tile_slots: int = 0,
         restore_budget: int = 1,
         long_after: int | None = None,
     ) -> None:
@@ -65,6 +67,7 @@ class Scheduler:
         assert token_budget >= max(batch_size, draft_rows)
         self.pages = pages
         self.lora_slots = LoraSlots(lora_slots)
+        self._tile_slots = TileSlots(tile_slots)
         self.batch_size = batch_size
         self.token_budget = token_budget
         self.waiting = WaitingJobs()
@@ -106,6 +109,7 @@ class Scheduler:
             self._preempt()
         self.pages.forget()
         self.lora_slots.forget()
+        self._tile_slots.forget()
 
     @property
     def waits_for_host(self) -> bool:
@@ -137,7 +141,7 @@ class Scheduler:
                 plan.tokens += 1
             elif job.uncomputed <= 1 and job.sequences[0].can_run:
                 self._decode(plan, job)
-            elif self._find_pages(plan, job, 1):
+            elif self._find_pages(plan, job, tokens_to_tile_end(job.sequences[0], 1)):
                 prompts.append(job)
         if self.counts["preemptions"] == preemptions:  # Otherwise pages are already short.
             while self.waiting and self._admit(plan, prompts):
@@ -209,6 +213,8 @@ class Scheduler:
         for sequence in job.sequences:
             job.extend(plan.step, sequence, plan.tokens, count)
             plan.tokens += count
+            if sequence.tiles:
+                self.counts["tiles_encoded"] += self._tile_slots.fill_in(plan.step, sequence)
             if not job.runs_whole:
                 self.pages.publish(sequence)
         plan.shares.append((job, first, len(plan.step.rows)))
@@ -263,7 +269,13 @@ class Scheduler:
         if not sequence.can_run:
             return
         cost = pages.costs.of_token(sequence.computed, pages.groups)
-        if count := budget.take(job, min(job.uncomputed, pages.room(sequence)), cost):
+        room = min(job.uncomputed, pages.room(sequence), self.token_budget - plan.tokens)
+        count = budget.take(job, room, cost)
+        if sequence.tiles and (count or not room):
+            # The tower is slow, so others' answers get a token between one tile and the next.
+            count = fit_chunk(sequence, count, room, one_tile=budget.others_decode)
+            job.missed_its_turn = not count
+        if count:
             pages.prepare(sequence, sequence.computed + count, plan.step.preparations)
             self._extend(plan, job, count)
             self._chunked.append(job)

@@ -5,6 +5,8 @@ from array import array
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
+from jetllama.vision import Tile
+
 _DIGEST_BYTES = 16
 
 
@@ -37,6 +39,7 @@ class TokenSequence:
     tokens: list[int]
     salt: bytes = b""  # It shares pages only with sequences that have the same.
     is_long: bool = False  # See `Span.is_long`.
+    tiles: tuple[Tile, ...] = ()  # Those of its prompt's images, in order.
     pending: int = 0  # Tokens chosen on the device that the host has not yet read.
     computed: int = 0  # Tokens whose keys and values are written, or will be by a launched step.
     published: int = 0  # Pages that have been offered for reuse.
@@ -61,11 +64,18 @@ class TokenSequence:
         self.salt = blake2b(self.salt, digest_size=_DIGEST_BYTES, person=b"long").digest()
         self.digests = []
 
+    def tiles_between(self, start: int, end: int) -> list[Tile]:
+        """The tiles that have a token at any of these positions."""
+        return [tile for tile in self.tiles if max(tile.start, start) < min(tile.end, end)]
+
     def digest(self, index: int, page_size: int) -> bytes:
-        """The digest of one of its full pages."""
+        """The digest of one of its full pages. It covers the whole of any tile in that page."""
         digests = self.digests
         while len(digests) <= index:
             start = len(digests) * page_size
             before = digests[-1] if digests else self.salt
+            for tile in self.tiles_between(start, start + page_size):
+                data = before + tile.digest
+                before = blake2b(data, digest_size=_DIGEST_BYTES, person=b"tile").digest()
             digests.append(page_digest(before, self.tokens[start : start + page_size]))
         return digests[index]

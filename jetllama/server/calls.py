@@ -45,6 +45,7 @@ class Call:
     stream: Stream | None = None  # Set once the engine has accepted the call's requests.
     error: JetllamaError | None = None
     client_left: bool = False
+    image_bytes: int = 0  # Of its body, if that is large, and of its decoded images.
 
     @property
     def outcome(self) -> Outcome:

@@ -2,16 +2,19 @@
 
 import logging
 import resource
+import string
 from contextlib import suppress
 from dataclasses import replace
 
 from jetllama.api.request import Request
-from jetllama.errors import Param, RequestError
+from jetllama.errors import BodyTooLargeError, Param, RequestError
 
 logger = logging.getLogger(__name__)
 
 MAX_HEADER_BYTES = 64 << 10
 MAX_BODY_BYTES = 4 << 20
+MAX_BODY_BYTES_WITH_IMAGES = 64 << 20
+MAX_OPEN_IMAGE_BYTES = 1 << 30  # The large bodies and decoded images of one tenant's open calls.
 MAX_DETOKENIZED = 1 << 17  # Tokens; or the longest sequence, if that is more.
 MAX_REPLY_ENTRIES = 1 << 21  # A token is an entry, and so is each logprob.
 MAX_UNREAD_ENTRIES = 1 << 22  # Summed over all streams.
@@ -22,6 +25,13 @@ PREPARING_THREADS = 4  # They parse, render and tokenize.
 EXIT_SECONDS = 8  # A process that is still there this long after the drain is ended by force.
 LONGEST_SILENCE_SECONDS = 20  # An engine that is silent for longer is reported as unhealthy.
 _OWN_FILES = 128  # Weights, logs, libraries' pipes, and sockets that are just closing.
+_BASE64 = (string.ascii_letters + string.digits + "+/").encode()
+
+
+def check_mostly_base64(body: bytes) -> None:
+    """The room for images is no room for millions of JSON values, which would take gigabytes."""
+    if len(body.translate(None, _BASE64)) > MAX_BODY_BYTES:
+        raise BodyTooLargeError(f"apart from images, the body is over {MAX_BODY_BYTES} bytes")
 
 
 def entries_per_token(alternatives: int | None) -> int:

@@ -70,6 +70,7 @@ class Service:
         self.tenants = tenants or Tenants()
         self.connections = math.inf  # The most connections that the HTTP port takes.
         self._open_calls: Counter[str] = Counter()  # Open HTTP calls, by tenant.
+        self._image_bytes: Counter[str] = Counter()  # What those calls hold, by tenant.
         self._preparing_threads = FairThreadPool(limits.PREPARING_THREADS)
         # Only one, since each piece of large work takes much memory and a share of the GIL.
         self._large_work_thread = FairThreadPool(1)
@@ -90,9 +91,18 @@ class Service:
         if len(self.tenants) > 1 and self._open_calls[call.tenant.name] > self.connections / 2:
             raise OverloadedError("this key has too many requests open; try again shortly")
 
+    def count_image_bytes(self, call: Call, size: int) -> None:
+        """Counts images until `count_closed_call`. A small file can decode to many megabytes."""
+        held = self._image_bytes[call.tenant.name]
+        if held > call.image_bytes and held + size > limits.MAX_OPEN_IMAGE_BYTES:
+            raise OverloadedError("too many images are waiting; try again shortly")
+        call.image_bytes += size
+        self._image_bytes[call.tenant.name] += size
+
     def count_closed_call(self, call: Call) -> None:
         if call.tenant != UNAUTHENTICATED:
             self._open_calls[call.tenant.name] -= 1
+            self._image_bytes[call.tenant.name] -= call.image_bytes
 
     async def in_thread(self, tenant: str, size: int, work: Callable[[], T]) -> T:
         """Runs work that may be slow whatever its `size` in bytes, as a chat template's is."""
@@ -108,6 +118,14 @@ class Service:
         """How many numbers each input gives, which is none if the model generates."""
         sizes = self.input_processor.limits
         return sizes.pooled_width if sizes.pooling else 0
+
+    @property
+    def reads_images(self) -> bool:
+        return self.input_processor.limits.vision is not None
+
+    @property
+    def max_body_bytes(self) -> int:
+        return limits.MAX_BODY_BYTES_WITH_IMAGES if self.reads_images else limits.MAX_BODY_BYTES
 
     async def requests_for(self, query: Query, size: int, tenant: str = "") -> list[Request]:
         """Admits the query of a body of `size` bytes, and holds it to the limits on a client."""

@@ -176,9 +176,9 @@ def test_a_whole_model_passes_on_every_device_with_bounds_checks_and_without():
 @pytest.mark.slow
 def test_a_model_with_a_wrong_layer_fails_though_no_kernel_case_covers_it():
     class ReluGate(CpuBackend):
-        def swiglu_matmul(self, gate_and_up, weight):
-            gate, up = jnp.split(gate_and_up, 2, axis=-1)
-            return self.matmul(jax.nn.relu(gate) * up, weight)
+        def linear(self, *arrays, activation=None, **options):
+            wrong = activation and activation._replace(name="relu")
+            return super().linear(*arrays, activation=wrong, **options)
 
     row = run.check_model(ModelCase(jax.devices()[:1], quantized=False), ReluGate(BFLOAT16))
     assert "must be under 0.05" in row.failure

@@ -19,7 +19,8 @@ template <class T>
 T* as(Bytes& bytes) { return reinterpret_cast<T*>(bytes.data()); }
 
 // The kernels, in the order of test_cpu_builds.py's `Kernel`.
-enum Kernel { kMatmul, kRmsNorm, kSwiglu, kAttention, kLowRank, kGroupedMatmul, kSample, kRowSums, kDeltaRule };
+enum Kernel { kMatmul, kRmsNorm, kSwiglu, kAttention, kLowRank, kGroupedMatmul, kSample, kRowSums, kDeltaRule,
+              kLinear, kLayerNorm };
 
 // Attention for each type of page, in the order of test_cpu_builds.py's PAGE_TYPES.
 void (*const kAttentionByPageType[])(const Attention&) = {attention<float>, attention<BFloat16Bits>,
@@ -58,6 +59,11 @@ void run(std::vector<Bytes>& a) {
   switch (Kernel(n[0])) {
     case kMatmul:
       return matmul({x, as<uint32_t>(a[3]), out, n[1], n[2], n[3], Format(n[4]), n[5]});
+    case kLinear:
+      return matmul({x, as<uint32_t>(a[3]), out, n[1], n[2], n[3], Format::kFloat32, 0, Activation(n[4]),
+                     n[5] != 0, as<float>(a[4])});
+    case kLayerNorm:
+      return layer_norm(x, as<float>(a[3]), as<float>(a[4]), as<float>(a[5]), out, n[1], n[2], 1e-5f);
     case kGroupedMatmul:
       return grouped_matmul({x, as<uint32_t>(a[3]), out, n[1], n[2], n[3], Format(n[4]), n[5]},
                             as<int32_t>(a[4]), n[6]);

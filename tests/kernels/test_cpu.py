@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from jetllama.errors import ConfigError
 from jetllama.kernels.batch import Batch
+from jetllama.kernels.activations import SWIGLU
 from jetllama.kernels.cpu import library, limits
 from jetllama.kernels.cpu.backend import CpuBackend
 from jetllama.kernels.portable.backend import PortableBackend
@@ -101,7 +102,7 @@ def test_swiglu_is_the_same_inside_a_matmul(scheme, rows):
     weight = rng.standard_normal((45, 70)).astype(BF16)
     packed = backend.pack(quantize(weight, STORED_SCHEMES[scheme]) if scheme else weight)
     apart = backend.matmul(backend.swiglu(x), packed)
-    np.testing.assert_array_equal(backend.swiglu_matmul(x, packed), apart)
+    np.testing.assert_array_equal(backend.linear(x, packed, activation=SWIGLU), apart)
 
 
 def test_every_five_bit_level_decodes_exactly_in_every_column():

@@ -13,9 +13,10 @@ import pytest
 from hypothesis import example, given, settings
 
 from jetllama.engine.sampling.sampler import SamplerState, sample
+from jetllama.kernels.activations import Activation
 from jetllama.kernels.backend import LoraWeights
 from jetllama.kernels.cpu import library, packing
-from jetllama.kernels.cpu.backend import NO_SOFTCAP, NO_WINDOW, CpuBackend
+from jetllama.kernels.cpu.backend import ACTIVATIONS, NO_SOFTCAP, NO_WINDOW, CpuBackend
 from jetllama.kernels.portable.backend import PortableBackend
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import STORED_SCHEMES
@@ -29,7 +30,8 @@ PORTABLE = PortableBackend(np.dtype("float32"))
 PAGE_TYPES = ["float32", "uint16", "int16", "int8"]
 Kernel = IntEnum(
     "Kernel",
-    "MATMUL RMS_NORM SWIGLU ATTENTION LOW_RANK GROUPED_MATMUL SAMPLE ROW_SUMS DELTA_RULE",
+    "MATMUL RMS_NORM SWIGLU ATTENTION LOW_RANK GROUPED_MATMUL SAMPLE ROW_SUMS DELTA_RULE LINEAR "
+    "LAYER_NORM",
     start=0,
 )
 
@@ -47,6 +49,17 @@ def large_matmul_case(scheme, rows, columns, channels):
     x = random.standard_normal((rows, columns)).astype(dtype).astype(np.float32)
     weight = random.standard_normal((channels, columns)).astype(dtype)
     return matmul_case(dtype, x, quantize(weight, STORED_SCHEMES[scheme]) if scheme else weight)
+
+
+def linear_case(activation):
+    """It ends with rows that are alike, as a padded batch does."""
+    random = np.random.default_rng(0)
+    x = 4 * random.standard_normal((9, 37 * (1 + activation.gated)), np.float32)
+    x[6:] = 0 if activation.gated else x[6]
+    weight = random.standard_normal((45, 37), np.float32)
+    expected = PORTABLE.linear(x, weight, weight[:, 0], activation=activation)
+    sizes = [Kernel.LINEAR, 9, 37, 45, ACTIVATIONS.index(activation.name), activation.gated]
+    return sizes, [x, packing.pack(weight).words, weight[:, 0].copy()], expected, 1e-5
 
 
 def grouped_matmul_case(scheme):
@@ -103,6 +116,7 @@ def sampling_case():
 def harness_cases():
     """(sizes, arrays, expected, tolerance) for each case."""
     found = [sampling_case(), *map(grouped_matmul_case, ["int8_per_channel", "int4_blockwise"])]
+    found += [linear_case(Activation(name, g)) for name in ACTIVATIONS[1:] for g in (False, True)]
     found += map(delta_rule_case, test_delta_rule.SHAPES)
     for scheme in (
         None,
@@ -150,6 +164,8 @@ def harness_cases():
         x = np.random.default_rng(0).standard_normal((rows, 2 * width), np.float32)
         normalized = PORTABLE.rms_norm(x, x[0], 1e-5)
         found.append(([Kernel.RMS_NORM, *x.shape], [x, x[0]], normalized, 1e-5))
+        normalized = PORTABLE.layer_norm(x, x[0], x[-1], 1e-5, residual=x * x)
+        found.append(([Kernel.LAYER_NORM, *x.shape], [x, x * x, x[0], x[-1]], normalized, 1e-5))
         found.append(([Kernel.ROW_SUMS, *x.shape], [x], PORTABLE.row_sums(x), 1e-5))
         found.append(([Kernel.SWIGLU, rows, width], [x], PORTABLE.swiglu(x), 1e-5))
     for rows, columns, widths, rank in ((1, 1, (1,), 1), (23, 37, (70, 5, 16), 3)):

@@ -18,7 +18,8 @@ from jetllama.analysis import floors
 from jetllama.analysis.chips import CHIPS, Chip, compilable_topology
 from jetllama.api.config import EngineConfig
 from jetllama.engine import programs
-from jetllama.engine.layout import SHARDED_SPEC, Layout, bucket_for, with_default_length
+from jetllama.engine.cache_size import with_default_length
+from jetllama.engine.layout import SHARDED_SPEC, Layout, bucket_for
 from jetllama.engine.loading.memory import fits_full_batch
 from jetllama.engine.sampling.truncation import TOP_K_PASSES
 from jetllama.errors import ConfigError

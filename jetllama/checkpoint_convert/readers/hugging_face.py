@@ -42,6 +42,7 @@ from jetllama.quantization.array import Matrix
 from jetllama.quantization.schemes import Format, Formats, scheme_named
 from jetllama.util.arrays import HostArray
 from jetllama.util.files import Folder
+from jetllama.vision import Vision
 
 logger = logging.getLogger(__name__)
 _COMPARED_ROWS = 4096  # At a time, which bounds memory.
@@ -53,6 +54,17 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
     family = find_family(str(raw.get("model_type") or LLAMA.name), raw)
     with parsing("config.json"):
         return family.parse_config(raw)
+
+
+def _find_vision(folder: Folder, config: ModelConfig, raw: dict[str, Any]) -> Vision | None:
+    """Newer checkpoints keep the image processor's settings among those of the whole processor."""
+    if config.family.parse_vision is None:
+        return None
+    processor = folder.json("processor_config.json").get("image_processor")
+    with parsing("`vision_config` in config.json, or preprocessor_config.json,"):
+        given = processor or folder.json("preprocessor_config.json")
+        settings = {key: value for key, value in given.items() if value is not None}
+        return config.family.parse_vision(raw, settings)
 
 
 def _method(raw: dict[str, Any]) -> QuantMethod | None:
@@ -99,6 +111,8 @@ class HuggingFaceCheckpoint(Checkpoint):
         self.config = parse_config(raw)
         if pooling := find_pooling(folder, self.config, raw):
             self.config = replace(self.config, pooling=pooling, tied=True)  # So it reads no head.
+        else:
+            self.config = replace(self.config, vision=_find_vision(folder, self.config, raw))
         self._folder = self.side_files = folder
         self.dtype = float_type(raw.get("dtype") or raw.get("torch_dtype")) or Checkpoint.dtype
         self._method = _method(raw)
@@ -109,10 +123,10 @@ class HuggingFaceCheckpoint(Checkpoint):
     def open_weights(self) -> None:
         if self._stored:
             return
-        files = _weight_files(self._folder)
-        stored = index_by_label(
-            self.config, (each for path in files for each in list_tensors(path))
-        )
+        listed = [each for path in _weight_files(self._folder) for each in list_tensors(path)]
+        if not any(re.fullmatch(self.config.family.vision_labels or "", t.label) for t in listed):
+            self.config = replace(self.config, vision=None)  # It was saved without its tower.
+        stored = index_by_label(self.config, listed)
         if self.config.pooling:
             stored = self._with_pooling_labels(stored, self.config.pooling)
         elif self.config.tied:

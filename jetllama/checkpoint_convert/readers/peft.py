@@ -17,7 +17,7 @@ from jetllama.checkpoint_convert.readers.tensor_files import (
 )
 from jetllama.errors import ConfigError, flag
 from jetllama.models.config import ModelConfig
-from jetllama.models.lora import adaptable_matmuls
+from jetllama.models.lora import adaptable_matmuls, tower_projections
 from jetllama.models.tensors import Tensor
 from jetllama.step import Adapter, Factors
 from jetllama.util.files import Folder
@@ -118,11 +118,13 @@ class PeftAdapter:
 
     def read(self, name: str, model: ModelConfig, dtype: Any, max_rank: int | None) -> Adapter:
         factors = self.read_factors(model, dtype, max_rank)
+        names = [tensor.name for tensor in tower_projections(model)]
+        in_tower = [factors.pop(each) for each in names if each in factors]
         digest = blake2b(digest_size=DIGEST_BYTES)
         for tensor_name, pair in factors.items():
             digest.update(f"{tensor_name} {len(pair.a)} ".encode())
             digest.update(pair.a.tobytes() + pair.b.tobytes())
-        return Adapter(name, digest.digest(), factors)
+        return Adapter(name, digest.digest(), factors, any(pair.b.any() for pair in in_tower))
 
     def read_factors(
         self, model: ModelConfig, dtype: Any, max_rank: int | None
@@ -155,6 +157,7 @@ class PeftAdapter:
     ) -> dict[Tensor, tuple[str, FileTensor, FileTensor]]:
         """For each adapted tensor: the module's name in the file, and its two factors."""
         tensors = [tensor for projections in adaptable_matmuls(model) for tensor in projections]
+        tensors += tower_projections(model)
         labels = {tensor.label for tensor in tensors}
         pairs: dict[str, dict[str, FileTensor]] = {}
         for label, stored in self._stored(model).items():

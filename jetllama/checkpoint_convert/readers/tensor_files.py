@@ -41,8 +41,9 @@ def read_view(tensor: Readable, view: View | None, index: Index) -> Matrix:
     if view.transposed:
         span = span[::-1]
     part: Any
-    if view.depthwise:
-        part = np.asarray(tensor.read((span[0], slice(0, 1), span[1])))[:, 0]
+    if view.kernel:
+        part = np.asarray(tensor.read((span[0], *(slice(0, size) for size in view.kernel))))
+        part = part.reshape(len(part), -1)[:, span[1]]
     elif view.expert:
         expert, _ = view.expert
         part = np.asarray(tensor.read((slice(expert, expert + 1), *span)))[0]
@@ -104,7 +105,9 @@ def index_by_label(
     `wrapper` is a prefix to remove from every label, such as the one that PEFT adds.
     """
     family, found = config.family, {}
-    ignored = "|".join(filter(None, [family.ignored_labels, config.settings.unused_labels()]))
+    unused_tower = None if config.vision else family.vision_labels
+    patterns = [family.ignored_labels, config.settings.unused_labels(), unused_tower]
+    ignored = "|".join(filter(None, patterns))
     for each in stored:
         label = written = each.label.removeprefix(wrapper)
         if re.fullmatch(ignored, label):

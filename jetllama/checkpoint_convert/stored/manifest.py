@@ -15,6 +15,7 @@ from jetllama.models.config import Experts, ModelConfig
 from jetllama.models.families import find_family
 from jetllama.models.rope import Rope
 from jetllama.pooling import Pooling
+from jetllama.vision import Vision
 
 MANIFEST = "jetllama.json"
 FORMAT_VERSION = 2
@@ -61,6 +62,7 @@ class ModelEntry(_Entry):
     windows: tuple[int | None, ...] = ()
     experts: ExpertsEntry | None = None
     pooling: Pooling | None = None
+    vision: Vision | None = None
     settings: dict[str, Any] = {}  # The fields of the family's `Settings`.
 
     @classmethod
@@ -74,6 +76,7 @@ class ModelEntry(_Entry):
         values = self.model_dump()
         family = values["family"] = find_family(self.family)
         values["pooling"] = self.pooling
+        values["vision"] = self.vision
         values["rope"] = Rope(**values["rope"])
         values["experts"] = self.experts and Experts(**values["experts"])
         try:

@@ -43,7 +43,7 @@ _JOIN_SECONDS = 300
 _HEARTBEAT_SECONDS = 20
 _WAIT_MS = 3600 * 1000  # The slowest host may be downloading or compiling.
 _STEPS_KEPT = 256  # Collectives keep a follower within a few steps of the leader.
-_LARGE_STEP_BYTES = 1 << 20  # Larger steps, which carry an adapter, are deleted sooner.
+_LARGE_STEP_BYTES = 1 << 20  # Larger steps, which carry an adapter or images, are deleted sooner.
 _LARGE_STEPS_KEPT = 64
 _STOP = b"stop"
 _LOCAL_SETTINGS = (
@@ -54,6 +54,7 @@ _LOCAL_SETTINGS = (
     "profile_dir",
     "lora",  # Process 0 alone reads adapters.
     "lora_dir",
+    "allowed_media_domains",
 )
 
 

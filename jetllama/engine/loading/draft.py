@@ -25,6 +25,7 @@ def draft_config(config: EngineConfig, target: Layout, draft: Checkpoint) -> Eng
         max_cache_length=length,
         cache_tokens=max(length, share) if share < sequences * length else None,
         kv_offloading_size=0,
+        max_images=0,
         max_batch_tokens=config.max_batch_tokens,
         portable_kernels=config.portable_kernels,
         compile_cache_dir=config.compile_cache_dir,

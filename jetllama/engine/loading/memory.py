@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from jetllama.api.config import EngineConfig
-from jetllama.engine.layout import Layout, with_default_length
+from jetllama.engine.cache_size import with_default_length
+from jetllama.engine.layout import Layout
 from jetllama.errors import ConfigError, flag
 from jetllama.quantization.schemes import INT4_BLOCKWISE
 

@@ -140,7 +140,7 @@ class ModelLoader:
             checkpoint = self.checkpoint
             imported = replace(self, config=config).formats() if checkpoint.scheme else None
             layout = Layout.of(
-                config,
+                replace(config, max_images=0) if role else config,  # JetStream sends only text.
                 checkpoint.config,
                 checkpoint.scheme,
                 devices,

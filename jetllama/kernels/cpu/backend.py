@@ -1,5 +1,6 @@
 """The native CPU backend. Weights and pages are stored as `dtype`; activations are float32."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -7,23 +8,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jetllama.kernels.activations import Activation
 from jetllama.kernels.backend import Backend, LoraWeights, check_window_and_softcap
 from jetllama.kernels.batch import PAGE_BITS, Batch, Pages
 from jetllama.kernels.cpu import packing
 from jetllama.kernels.delta_rule import DeltaRule
 from jetllama.quantization.array import Matrix
 from jetllama.quantization.vectors import SCALE_BYTES
-from jetllama.util.arrays import round_up
+from jetllama.step import Span
+from jetllama.util.arrays import ceil_div, round_up
 
 _PAGE_SIZE = 16
 # These mirror native/attention_tile.h. An FFI attribute cannot be None, so zero stands for "none".
 _HEAD_MULTIPLE = 64  # kHeadMultiple
 NO_WINDOW = 0  # kNoWindow
 NO_SOFTCAP = 0.0  # kNoSoftcap
+ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh")  # Those that a matmul can apply: see rowwise.h.
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _or_empty(x: jax.Array | None, dtype: Any = jnp.float32) -> jax.Array:
+    """An FFI argument cannot be None."""
+    return jnp.zeros(0, dtype) if x is None else x
 
 
 class CpuBackend(Backend):
@@ -57,20 +66,28 @@ class CpuBackend(Backend):
     def matmul(
         self, x: jax.Array, weight: packing.PackedWeight, precise: bool = False
     ) -> jax.Array:
-        return self._matmul(x, weight, precise=precise, gated=False)
+        return self.linear(x, weight, precise=precise)
 
-    def swiglu_matmul(self, gate_and_up: jax.Array, weight: packing.PackedWeight) -> jax.Array:
-        return self._matmul(gate_and_up, weight, precise=False, gated=True)
-
-    def _matmul(
-        self, x: jax.Array, weight: packing.PackedWeight, *, precise: bool, gated: bool
+    def linear(
+        self,
+        x: jax.Array,
+        weight: packing.PackedWeight,
+        bias: jax.Array | None = None,
+        *,
+        activation: Activation | None = None,
+        precise: bool = False,
     ) -> jax.Array:
+        if activation and activation.name not in ACTIVATIONS:
+            x, activation = activation(x), None
+        name, gated = activation or (None, False)
         assert x.shape[1] == weight.shape[1] * (2 if gated else 1), (x.shape, weight.shape)
         return jax.ffi.ffi_call("jetllama_matmul", _floats(len(x), weight.shape[0]))(
             x,
             weight.words,
+            _or_empty(bias),
             format=packing.FORMATS.index(weight.format),
             terms=self._activation_terms(precise),
+            activation=ACTIVATIONS.index(name),
             gated=gated,
         )
 
@@ -110,6 +127,17 @@ class CpuBackend(Backend):
         call = jax.ffi.ffi_call("jetllama_rms_norm", _floats(*x.shape))
         return call(x, gain, epsilon=np.float32(epsilon))
 
+    def layer_norm(
+        self,
+        x: jax.Array,
+        gain: jax.Array,
+        bias: jax.Array | None,
+        epsilon: float,
+        residual: jax.Array | None = None,
+    ) -> jax.Array:
+        call = jax.ffi.ffi_call("jetllama_layer_norm", _floats(*x.shape))
+        return call(x, _or_empty(residual), gain, _or_empty(bias), epsilon=np.float32(epsilon))
+
     def row_sums(self, x: jax.Array) -> jax.Array:
         return jax.ffi.ffi_call("jetllama_row_sums", _floats(len(x), 1))(x)
 
@@ -129,12 +157,12 @@ class CpuBackend(Backend):
         chunk: int | None = None,
         sinks: jax.Array | None = None,
         writes: bool = True,
-        causal: bool = True,
+        ahead: jax.Array | None = None,
     ) -> tuple[jax.Array, Pages]:
         check_window_and_softcap(window, softcap)
         size, heads, head_dim = qkv.shape
-        sinks = jnp.zeros(0) if sinks is None else sinks
-        inputs = (qkv, rotation, sinks, batch.starts, batch.lengths, batch.table)
+        sinks, ahead = _or_empty(sinks), _or_empty(ahead, jnp.int32)
+        inputs = (qkv, rotation, sinks, ahead, batch.starts, batch.lengths, batch.table)
         results = [_floats(size, heads - 2 * pages.values.shape[1], head_dim), pages.values]
         call = jax.ffi.ffi_call("jetllama_attend", results, input_output_aliases={len(inputs): 1})
         out, values = call(
@@ -144,9 +172,21 @@ class CpuBackend(Backend):
             softcap=np.float32(NO_SOFTCAP if softcap is None else softcap),
             chunk=np.int64(NO_WINDOW if chunk is None else chunk),
             writes=writes,
-            causal=causal,
         )
         return out, Pages(values, None)
+
+    def attend_uncached(self, qkv: jax.Array) -> jax.Array:
+        """The paged kernel does it, over float32 pages that last for this call alone."""
+        size, heads, head_dim = qkv.shape
+        table = array("i", range(ceil_div(size, _PAGE_SIZE)))
+        batch = Batch.pack([Span([0] * size, size, [table])], size, 1, len(table))
+        shapes = CpuBackend(np.dtype("float32")).page_shapes(
+            len(table), heads // 3, _PAGE_SIZE, head_dim, int8=False
+        )
+        unturned = jnp.ones((size, head_dim)).at[:, head_dim // 2 :].set(0)
+        pages = Pages(jnp.zeros(shapes.values.shape), None)
+        out, _ = self.attend(qkv, unturned, pages, batch, ahead=jnp.arange(size)[::-1])
+        return out
 
     def delta_rule(
         self, x: jax.Array, gates: jax.Array, rule: DeltaRule, states: Pages, batch: Batch

@@ -21,6 +21,7 @@ _HANDLERS = [
         "attend",
         "delta_rule",
         "rms_norm",
+        "layer_norm",
         "row_sums",
         "swiglu",
         "sample",

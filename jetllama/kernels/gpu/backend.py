@@ -80,7 +80,7 @@ class GpuBackend(PortableBackend):
         chunk: int | None = None,
         sinks: jax.Array | None = None,
         writes: bool = True,
-        causal: bool = True,
+        ahead: jax.Array | None = None,
     ) -> tuple[jax.Array, Pages]:
         check_window_and_softcap(window, softcap)
         kv_heads, head_dim = pages.values.shape[1], qkv.shape[2]
@@ -91,7 +91,7 @@ class GpuBackend(PortableBackend):
         elif writes:
             pages = portable_attention.write(kv, pages, batch)
         group = q.shape[1] // kv_heads
-        is_plain = chunk is None and sinks is None and causal
+        is_plain = chunk is None and sinks is None and ahead is None
         if (
             self.uses(Kernel.ATTENTION)
             and is_plain
@@ -103,6 +103,6 @@ class GpuBackend(PortableBackend):
         else:
             precision = operations.precision_for(self.dtype)
             out = portable_attention.attend(
-                q, pages, batch, precision, window, softcap, chunk=chunk, sinks=sinks, causal=causal
+                q, pages, batch, precision, window, softcap, chunk=chunk, sinks=sinks, ahead=ahead
             )
         return out, pages

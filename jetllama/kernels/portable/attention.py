@@ -1,5 +1,7 @@
 """Paged attention in plain XLA."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -37,7 +39,7 @@ def attend(
     *,
     chunk: int | None = None,
     sinks: jax.Array | None = None,
-    causal: bool = True,
+    ahead: jax.Array | None = None,
     layout: PageLayout = PORTABLE_LAYOUT,
 ) -> jax.Array:
     """Attends q [T, H, D], after RoPE, to pages that already hold this step's keys and values."""
@@ -45,16 +47,7 @@ def attend(
     kv_heads = pages.values.shape[1]
     sinks = None if sinks is None else sinks.reshape(kv_heads, -1, 1)
     attention = PagedAttention(
-        pages,
-        batch.table,
-        layout,
-        head_dim,
-        precision,
-        window,
-        softcap,
-        chunk,
-        sinks,
-        None if causal else batch.lengths,
+        pages, batch.table, layout, head_dim, precision, window, softcap, chunk, sinks
     )
     grouped = q.reshape(size, kv_heads, -1, head_dim)
     decoding = jnp.diff(batch.starts) == 1
@@ -62,5 +55,17 @@ def attend(
     decoded = decode.attend(grouped[batch.starts[:-1]], positions, attention)
     out = jnp.where(batch.live[:, None, None, None], decoded[batch.sequence_ids], 0)
     if size > 1:
-        out = prefill.attend(grouped, out, batch, attention)
+        out = prefill.attend(grouped, out, batch, attention, ahead)
     return out.reshape(q.shape)
+
+
+def attend_uncached(qkv: jax.Array, precision: lax.Precision | None) -> jax.Array:
+    """Takes one head at a time, since the scores of thousands of rows are large."""
+    multiply = partial(jnp.matmul, precision=precision, preferred_element_type=jnp.float32)
+
+    def attend_head(head: list[jax.Array]) -> jax.Array:
+        q, k, v = head
+        weights = jax.nn.softmax(multiply(q, k.T) * q.shape[1] ** -0.5)
+        return multiply(weights.astype(v.dtype), v).astype(v.dtype)
+
+    return jnp.swapaxes(lax.map(attend_head, jnp.split(qkv.swapaxes(0, 1), 3)), 0, 1)

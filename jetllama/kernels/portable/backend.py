@@ -81,7 +81,7 @@ class PortableBackend(Backend):
         chunk: int | None = None,
         sinks: jax.Array | None = None,
         writes: bool = True,
-        causal: bool = True,
+        ahead: jax.Array | None = None,
     ) -> tuple[jax.Array, Pages]:
         check_window_and_softcap(window, softcap)
         q, k, v = operations.split_and_rotate(qkv, rotation, pages.values.shape[1])
@@ -89,9 +89,12 @@ class PortableBackend(Backend):
             pages = attention.write(jnp.stack([k, v], axis=2), pages, batch)
         precision = operations.precision_for(self.dtype)
         out = attention.attend(
-            q, pages, batch, precision, window, softcap, chunk=chunk, sinks=sinks, causal=causal
+            q, pages, batch, precision, window, softcap, chunk=chunk, sinks=sinks, ahead=ahead
         )
         return out, pages
+
+    def attend_uncached(self, qkv: jax.Array) -> jax.Array:
+        return attention.attend_uncached(qkv, operations.precision_for(self.dtype))
 
     def delta_rule(
         self, x: jax.Array, gates: jax.Array, rule: DeltaRule, states: Pages, batch: Batch

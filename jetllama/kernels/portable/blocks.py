@@ -51,7 +51,6 @@ class PagedAttention:
     softcap: float | None
     chunk: int | None = None
     sinks: jax.Array | None = None  # [K, G, 1]
-    lengths: jax.Array | None = None  # [S]: set if tokens see those after them too.
 
     @property
     def page_size(self) -> int:
@@ -67,15 +66,6 @@ class PagedAttention:
         if self.window is None:
             return jnp.zeros_like(positions)
         return jnp.maximum(positions - self.window + 1, 0)
-
-    def last_visible(self, positions: jax.Array, sequence: jax.Array) -> jax.Array:
-        """The latest position that each of a sequence's queries sees. Padding stays at -1."""
-        if self.lengths is None:
-            return positions
-        last = self.lengths[sequence] - 1
-        if self.window is not None:
-            last = jnp.minimum(positions + self.window - 1, last)
-        return jnp.where(positions < 0, -1, last)
 
     def block_count(self, first: jax.Array, last: jax.Array) -> jax.Array:
         """How many blocks the queries at positions `first` to `last` see."""

@@ -21,11 +21,16 @@ def _join_pages(array: jax.Array) -> jax.Array:
 
 
 def _attend_tile(
-    q: jax.Array, positions: jax.Array, sequence: jax.Array, attention: PagedAttention
+    q: jax.Array,
+    positions: jax.Array,
+    last: jax.Array,
+    sequence: jax.Array,
+    attention: PagedAttention,
 ) -> jax.Array:
-    """q is [K, G, Q, D]. Its `positions` [Q] ascend, and then are -1 for any padding."""
+    """q is [K, G, Q, D]. Its `positions` [Q] ascend, and then are -1 for any padding.
 
-    last = attention.last_visible(positions, sequence)
+    Each query sees as far as its entry in `last`.
+    """
 
     def multiply(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
         return jnp.einsum(
@@ -56,7 +61,9 @@ def _attend_tile(
     return state.result(attention.sinks).astype(q.dtype)
 
 
-def attend(q: jax.Array, out: jax.Array, batch: Batch, attention: PagedAttention) -> jax.Array:
+def attend(
+    q: jax.Array, out: jax.Array, batch: Batch, attention: PagedAttention, ahead: jax.Array | None
+) -> jax.Array:
     """Fills in those sequences' rows of `out`. Both q and `out` are [T, K, G, D]."""
     size = len(q)
     tile = min(size, _QUERY_TILE)
@@ -68,7 +75,9 @@ def attend(q: jax.Array, out: jax.Array, batch: Batch, attention: PagedAttention
         rows = batch.starts[sequence] + index * tile + jnp.arange(tile)
         rows = jnp.where(rows < batch.starts[sequence + 1], rows, size)
         tile_positions = jnp.where(rows < size, positions[rows], -1)
-        result = _attend_tile(jnp.moveaxis(q[rows], 0, 2), tile_positions, sequence, attention)
+        last = tile_positions + (0 if ahead is None else jnp.where(rows < size, ahead[rows], 0))
+        queries = jnp.moveaxis(q[rows], 0, 2)
+        result = _attend_tile(queries, tile_positions, last, sequence, attention)
         return out.at[rows].set(jnp.moveaxis(result, 2, 0), mode="drop")
 
     return jnp.asarray(lax.fori_loop(0, work.total, attend_item, out))

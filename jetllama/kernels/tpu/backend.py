@@ -124,7 +124,7 @@ class TpuBackend(PortableBackend):
         chunk: int | None = None,
         sinks: jax.Array | None = None,
         writes: bool = True,
-        causal: bool = True,
+        ahead: jax.Array | None = None,
     ) -> tuple[jax.Array, Pages]:
         check_window_and_softcap(window, softcap)
         _, kv_heads, page_size, _ = pages.values.shape
@@ -144,7 +144,7 @@ class TpuBackend(PortableBackend):
             pages = attention.write(qkv, rotation, pages, batch, geometry, launch)
         elif writes:
             pages = plain_pages.write(k, v, pages, batch)
-        if self.uses(Kernel.ATTENTION) and chunk is None and sinks is None and causal:
+        if self.uses(Kernel.ATTENTION) and chunk is None and sinks is None and ahead is None:
             return attention.attend(qkv, rotation, pages, batch, geometry, launch), pages
         precision, layout = operations.precision_for(self.dtype), plain_pages.TpuPageLayout()
         out = portable_attention.attend(
@@ -156,7 +156,7 @@ class TpuBackend(PortableBackend):
             softcap,
             chunk=chunk,
             sinks=sinks,
-            causal=causal,
+            ahead=ahead,
             layout=layout,
         )
         return out, pages

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import pydantic
 from flax import struct
 
@@ -14,7 +13,7 @@ from jetllama.models.attention import Attention
 from jetllama.models.config import Family, ModelConfig, Settings
 from jetllama.models.config_json import check_supported, parse_activation, read_size
 from jetllama.models.decoder import Decoder
-from jetllama.models.layers import ACTIVATIONS, Head, LayerNorm, Linear, materialize
+from jetllama.models.layers import Head, LayerNorm, UngatedFeedForward
 from jetllama.models.rope import NO_ROPE
 from jetllama.models.tensors import Axis, SizedAxis, View
 from jetllama.models.weights import Projection, Weights
@@ -30,22 +29,15 @@ class BertSettings(Settings):
 class BertLayer(struct.PyTreeNode):
     attention: Attention
     after_attention_norm: LayerNorm
-    up: Linear
-    down: Linear
+    mlp: UngatedFeedForward
     after_mlp_norm: LayerNorm
-    activation: str = struct.field(pytree_node=False)
 
     def __call__(
         self, ops: Backend, x: jax.Array, rotation: jax.Array, pages: Pages, batch: Batch
     ) -> tuple[jax.Array, Pages]:
-        def live(rows: jax.Array) -> jax.Array:
-            """Biases fill the padding rows, which the CPU's matmul skips only if they are zero."""
-            return jnp.where(batch.live[:, None], rows, 0)
-
-        attended, pages = self.attention(ops, live(x), rotation, pages, batch)
-        x = live(self.after_attention_norm(ops, x + attended))
-        hidden = ACTIVATIONS[self.activation](self.up(ops, x).astype(jnp.float32))
-        return self.after_mlp_norm(ops, x + self.down(ops, materialize(live(hidden), x))), pages
+        attended, pages = self.attention(ops, x, rotation, pages, batch)
+        x = self.after_attention_norm(ops, attended, residual=x)
+        return self.after_mlp_norm(ops, self.mlp(ops, x, batch.live), residual=x), pages
 
 
 def _build_layer(config: ModelConfig, weights: Weights) -> BertLayer:
@@ -65,10 +57,12 @@ def _build_layer(config: ModelConfig, weights: Weights) -> BertLayer:
         weights.layer_norm(
             "after_attention_norm", "attention.output.LayerNorm", config.norm_epsilon
         ),
-        linear(Projection("up", "intermediate.dense", Axis.MLP)),
-        linear(Projection("down", "output.dense", Axis.EMBED), inputs=Axis.MLP),
+        UngatedFeedForward(
+            linear(Projection("up", "intermediate.dense", Axis.MLP)),
+            linear(Projection("down", "output.dense", Axis.EMBED), inputs=Axis.MLP),
+            config.settings.activation,
+        ),
         weights.layer_norm("after_mlp_norm", "output.LayerNorm", config.norm_epsilon),
-        config.settings.activation,
     )
 
 

@@ -13,6 +13,7 @@ import pydantic
 from flax import struct
 
 from jetllama.errors import ConfigError
+from jetllama.kernels.activations import ACTIVATIONS, materialize
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.models.attention import Attention, HeadShape
@@ -29,7 +30,7 @@ from jetllama.models.config_json import (
 from jetllama.models.decoder import Decoder, Layer, PerLayerInputs
 from jetllama.models.experts import MixtureOfExperts
 from jetllama.models.families import gemma, llama
-from jetllama.models.layers import ACTIVATIONS, FeedForward, Linear, RMSNorm, materialize, scaled
+from jetllama.models.layers import FeedForward, Linear, RMSNorm, scaled
 from jetllama.models.rope import Rope
 from jetllama.models.tensors import Axis, SizedAxis
 from jetllama.models.weights import Projection, Weights

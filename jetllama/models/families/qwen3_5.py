@@ -59,8 +59,8 @@ def _build_delta_net(config: ModelConfig, weights: Weights) -> GatedDeltaNet:
     values = SizedAxis(key_heads, shape.group * shape.value_dim, is_split=True)
     value_heads = SizedAxis(key_heads, shape.group, is_split=True)
 
-    def qkv(label: str, suffix: str, depthwise: bool) -> list[Projection]:
-        rows = partial(View, key_heads * shape.head_channels, depthwise=depthwise)
+    def qkv(label: str, suffix: str, kernel: tuple[int, int] | None = None) -> list[Projection]:
+        rows = partial(View, key_heads * shape.head_channels, kernel=kernel)
         parts = (("query", keys), ("key", keys), ("value", values))
         return [
             Projection(name + suffix, label, axis, rows(first=n * config.size(keys)))
@@ -69,7 +69,7 @@ def _build_delta_net(config: ModelConfig, weights: Weights) -> GatedDeltaNet:
 
     return GatedDeltaNet(
         qkv_and_gate=weights.linear(
-            *qkv("linear_attn.in_proj_qkv", "", depthwise=False),
+            *qkv("linear_attn.in_proj_qkv", ""),
             Projection("output_gate", "linear_attn.in_proj_z", values),
         ),
         rule_gates=weights.linear(
@@ -78,7 +78,7 @@ def _build_delta_net(config: ModelConfig, weights: Weights) -> GatedDeltaNet:
         ),
         rule=DeltaRule(
             weights.parameter(
-                *qkv("linear_attn.conv1d.weight", "_convolution", depthwise=True),
+                *qkv("linear_attn.conv1d.weight", "_convolution", kernel=(1, shape.taps)),
                 columns=SizedAxis(shape.taps),
             ),
             weights.parameter(Projection("log_rates", "linear_attn.A_log", value_heads)),

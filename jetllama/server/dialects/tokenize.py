@@ -27,12 +27,13 @@ class TokenizeBody(ConversationFields):
     messages: FailFastList[ChatMessage] | None = None
     add_special_tokens: bool | None = None  # By default, for a prompt and not for messages.
 
-    def reply(self, processor: InputProcessor) -> Json:
+    def reply(self, processor: InputProcessor, tenant: str) -> Json:
         if self.prompt is not None and self.messages is None:
             tokens = processor.encode(self.prompt, self.add_special_tokens is not False)
         elif self.messages is not None and self.prompt is None:
             tokens = processor.encode_chat(
-                self.conversation(self.messages, add_special_tokens=bool(self.add_special_tokens))
+                self.conversation(self.messages, add_special_tokens=bool(self.add_special_tokens)),
+                tenant,
             )
         else:
             raise RequestError("give either `prompt` or `messages`")
@@ -43,7 +44,7 @@ class DetokenizeBody(RequestBody):
     model: str | None = None
     tokens: FailFastList[int]
 
-    def reply(self, processor: InputProcessor) -> Json:
+    def reply(self, processor: InputProcessor, tenant: str) -> Json:
         limit = max(MAX_DETOKENIZED, processor.limits.length)
         if len(self.tokens) > limit:
             raise RequestError(

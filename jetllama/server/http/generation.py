@@ -126,6 +126,8 @@ class GenerationResponse(Response):
     async def _generate(self, call: Call, send: Send) -> None:
         service = self._service
         requests = await service.requests_for(self._query, self._size, call.tenant.name)
+        if tiles := [tile for request in requests for tile in request.tiles]:
+            service.count_image_bytes(call, sum(tile.pixels.nbytes for tile in tiles))
         async with service.stream(requests, streamed=self._query.stream) as call.stream:
             if self._query.stream:
                 await _start(send, b"text/event-stream; charset=utf-8")

@@ -39,7 +39,7 @@ from jetllama.server.http import playground
 from jetllama.server.http.generation import GenerationResponse, refusal, to_json
 from jetllama.server.http.middleware import RecordCalls, call_of
 from jetllama.server.http.openapi import Description
-from jetllama.server.limits import MAX_BODY_BYTES
+from jetllama.server.limits import MAX_BODY_BYTES, check_mostly_base64
 from jetllama.server.service import Service
 from jetllama.server.tenants import Tenant
 
@@ -57,23 +57,27 @@ class UnloadAdapterBody(Body):
     lora_int_id: int | None = None  # vLLM takes this, and goes by the name.
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise errors.BodyTooLargeError(f"the body is over the limit of {MAX_BODY_BYTES} bytes")
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise errors.BodyTooLargeError(f"the body is over the limit of {limit} bytes")
 
 
-async def _receive(request: fastapi.Request) -> bytes:
+async def _receive(request: fastapi.Request, service: Service) -> bytes:
     """Reads a body, up to the limit."""
-    _check_size(int(request.headers.get("content-length", 0)))
+    _check_size(int(request.headers.get("content-length", 0)), service.max_body_bytes)
     data = bytearray()
     try:
         async for part in request.stream():
             data += part
-            _check_size(len(data))
+            _check_size(len(data), service.max_body_bytes)
     except ClientDisconnect:
         call_of(request.scope).client_left = True
         raise errors.RequestError("the body was cut short") from None
-    return bytes(data)
+    body = bytes(data)
+    if len(body) > MAX_BODY_BYTES:
+        check_mostly_base64(body)
+        service.count_image_bytes(call_of(request.scope), len(body))
+    return body
 
 
 async def _refuse(request: fastapi.Request, error: Exception) -> Response:
@@ -104,6 +108,7 @@ class _Routes:
             "created": self._created,
             "owned_by": "jetllama",
             "max_model_len": self._service.input_processor.limits.length,
+            "input_modalities": ["text", "image"] if self._service.reads_images else ["text"],
         }
         adapters = await self._service.adapters.describe(tenant)
         return [base, *(base | {"id": each.name, "parent": base["id"]} for each in adapters)]
@@ -147,7 +152,7 @@ class _Routes:
         service = self._service
         tenant = self._tenant(request, kind)
         served = self._served_to[tenant]
-        data = await _receive(request)
+        data = await _receive(request, self._service)
         dialect, query = await service.in_thread(
             tenant.name, len(data), partial(kind.read, data, served)
         )
@@ -163,14 +168,14 @@ class _Routes:
 
     async def load_adapter(self, request: fastapi.Request) -> Response:
         tenant = self._tenant(request)
-        body = LoadAdapterBody.parse(await _receive(request))
+        body = LoadAdapterBody.parse(await _receive(request, self._service))
         with errors.spelling_params(_LORA_SPELLING):
             await self._service.adapters.load(tenant, body.lora_name, body.lora_path)
         return JSONResponse({"id": body.lora_name, "loaded": True})
 
     async def unload_adapter(self, request: fastapi.Request) -> Response:
         tenant = self._tenant(request)
-        body = UnloadAdapterBody.parse(await _receive(request))
+        body = UnloadAdapterBody.parse(await _receive(request, self._service))
         with errors.spelling_params(_LORA_SPELLING):
             await self._service.adapters.unload(tenant, body.lora_name)
         return JSONResponse({"id": body.lora_name, "loaded": False})
@@ -186,11 +191,13 @@ class _Routes:
     ) -> Response:
         service = self._service
         tenant = self._tenant(request)
-        data = await _receive(request)
+        data = await _receive(request, self._service)
         body = await service.in_thread_if_large(tenant.name, len(data), lambda: kind.parse(data))
         await self._check_model(tenant, body.model)
         reply = await service.in_thread(
-            tenant.name, len(data), lambda: to_json(body.reply(service.input_processor), len(data))
+            tenant.name,
+            len(data),
+            lambda: to_json(body.reply(service.input_processor, tenant.name), len(data)),
         )
         return Response(reply, media_type="application/json")
 
@@ -199,10 +206,10 @@ class _Routes:
     ) -> int:
         """The tokens in the prompt that a body would make."""
         service = self._service
-        data = await _receive(request)
+        data = await _receive(request, self._service)
         model, conversation = await service.in_thread(tenant.name, len(data), partial(read, data))
         await self._check_model(tenant, model)
-        encode = partial(service.input_processor.encode_chat, conversation)
+        encode = partial(service.input_processor.encode_chat, conversation, tenant.name)
         return len(await service.in_thread(tenant.name, len(data), encode))
 
     async def count_tokens(self, request: fastapi.Request) -> Response:

@@ -104,7 +104,7 @@ def _value_head_order(key_heads: int, value_heads: int, size: int) -> tuple[int,
 
 def _in_delta_net(config: ModelConfig, tensor: Tensor, name: str) -> Location:
     label, rows = _DELTA_NET_LABELS[name], config.shape(tensor.name)[0]
-    view = replace(tensor.view, depthwise=False) if tensor.view else View(rows)
+    view = replace(tensor.view, kernel=None) if tensor.view else View(rows)
     if name.startswith(("query", "key")) or name == "output_norm":
         return Location(label, view)
     value_heads = config.settings.linear_num_value_heads

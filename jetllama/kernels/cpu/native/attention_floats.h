@@ -21,26 +21,23 @@ struct FloatPages {
                     const float* value) {
     const int64_t width = a.width();
     T *keys = a.page<T>(half), *values = a.page<T>(half + 1);
-    for (int64_t d = 0; d < width; ++d) encode(key[d], keys + d * kPage + slot);
+    for (int64_t d = 0; d < a.head_dim; ++d) encode(key[d], keys + d * kPage + slot);
     for (int64_t d = 0; d < width; ++d) encode(value[d], values + slot * width + d);
   }
 
   // sums[r][v] += the sum over i of left[r][i] * right[v][i], where right[v][i] is a vector.
-  template <int R>
-  static INLINE void accumulate(Floats (&sums)[R][kVectors], const float* left, int64_t left_stride,
-                                const T* const (&right)[kVectors], int64_t right_stride, int64_t count,
-                                const T* const (&prefetch)[kVectors]) {
+  template <int R, int V>
+  static INLINE void accumulate(Floats (&sums)[R][V], const float* left, int64_t left_stride,
+                                const T* const (&right)[V], int64_t right_stride, int64_t count,
+                                const T* const (&prefetch)[V]) {
     for (int64_t i = 0; i < count; ++i) {
-      Floats columns[kVectors];
-      UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load_floats(right[v] + i * right_stride);
+      Floats columns[V];
+      UNROLL for (int v = 0; v < V; ++v) columns[v] = load_floats(right[v] + i * right_stride);
       UNROLL for (int r = 0; r < R; ++r) {
         const float value = left[r * left_stride + i];
-        UNROLL for (int v = 0; v < kVectors; ++v) {
-          sums[r][v] = fmadd(columns[v], value, sums[r][v]);
-          keep_in_register(sums[r][v]);
-        }
+        UNROLL for (int v = 0; v < V; ++v) add_product(sums[r][v], columns[v], splat(value));
       }
-      __builtin_prefetch(prefetch[i % kVectors] + i * right_stride);
+      __builtin_prefetch(prefetch[i % V] + i * right_stride);
     }
   }
 
@@ -62,7 +59,7 @@ struct FloatPages {
         prefetch[v] = next < length ? keys_at(next) : values_at(v * kLanes);
       }
       Floats sums[R][kVectors] = {};
-      accumulate<R>(sums, queries, width, keys, kPage, a.head_dim, prefetch);
+      accumulate(sums, queries, width, keys, kPage, a.head_dim, prefetch);
       UNROLL for (int v = 0; v < kVectors; ++v) {
         UNROLL for (int r = 0; r < R; ++r) store(scores + r * stride + at + v * kLanes, sums[r][v]);
       }
@@ -72,22 +69,32 @@ struct FloatPages {
     for (int r = 0; r < R; ++r) totals[r] = softmax_weights(tile, r, scores + r * stride);
 
     for (int64_t channel = 0; channel < a.head_dim; channel += kSpan) {
-      Floats sums[R][kVectors] = {};
-      // Slots before the window or past the end may hold NaN, so they are never read.
-      for (int64_t at = 0, slot = tile.visible_begin(0); at < length; at += kPage, slot = 0) {
-        const T *values[kVectors], *prefetch[kVectors];
-        UNROLL for (int v = 0; v < kVectors; ++v) {
-          values[v] = values_at(at) + slot * width + channel + v * kLanes;
-          prefetch[v] = values_at(at + 4 * kPage) + channel;
-        }
-        const int64_t count = std::min<int64_t>(kPage, length - at) - slot;
-        accumulate<R>(sums, scores + at + slot, stride, values, width, count, prefetch);
+      if (a.head_dim - channel > kSpan / 2) {
+        weigh_values<R, kVectors>(tile, scores, totals, channel);
+      } else {
+        weigh_values<R, kVectors / 2>(tile, scores, totals, channel);
       }
-      UNROLL for (int r = 0; r < R; ++r) {
-        UNROLL for (int v = 0; v < kVectors; ++v) {
-          tile.store_result(r, channel + v * kLanes, sums[r][v] / totals[r]);
-        }
+    }
+  }
+
+  // Stores V vectors of each row's result, from `channel` on.
+  template <int R, int V>
+  static INLINE void weigh_values(const Tile& tile, const float* weights, const float* totals, int64_t channel) {
+    const int64_t width = tile.a.width();
+    auto values_at = [&](int64_t slot) { return tile.a.page<const T>(tile.half(slot) + 1) + channel; };
+    Floats sums[R][V] = {};
+    // Slots before the window or past the end may hold NaN, so they are never read.
+    for (int64_t at = 0, slot = tile.visible_begin(0); at < tile.length; at += kPage, slot = 0) {
+      const T *values[V], *prefetch[V];
+      UNROLL for (int v = 0; v < V; ++v) {
+        values[v] = values_at(at) + slot * width + v * kLanes;
+        prefetch[v] = values_at(at + 4 * kPage);
       }
+      const int64_t count = std::min<int64_t>(kPage, tile.length - at) - slot;
+      accumulate(sums, weights + at + slot, tile.stride(), values, width, count, prefetch);
+    }
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int v = 0; v < V; ++v) tile.store_result(r, channel + v * kLanes, sums[r][v] / totals[r]);
     }
   }
 };

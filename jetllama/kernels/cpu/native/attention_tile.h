@@ -29,7 +29,7 @@ struct Attention {
   int64_t chunk = kNoWindow;     // If set, a token sees no position before its last multiple.
   const float* sinks = nullptr;  // [heads]: if set, each softmax has one more score, with no value.
   bool writes = true;            // Or else another layer has cached the keys and values.
-  bool causal = true;            // Or else a token sees those after it too, as far as a window reaches.
+  const int32_t* ahead = nullptr;  // [tokens]: if set, how many later tokens each one also sees.
 
   // The earliest position that the token at `position` sees.
   int64_t window_start(int64_t position) const {
@@ -115,8 +115,7 @@ struct Tile {
   int64_t position(int r) const { return cached + (first + r) / group; }
   int64_t visible_begin(int r) const { return a.window_start(position(r)) - origin; }
   int64_t visible_end(int r) const {
-    const int64_t reach = a.causal ? 1 : a.window == kNoWindow ? total : a.window;
-    return std::min(total, position(r) + reach) - origin;
+    return std::min(total, position(r) + 1 + (a.ahead ? a.ahead[token(r)] : 0)) - origin;
   }
   int64_t token(int r) const { return start + (first + r) / group; }
   int64_t query_head(int r) const { return head * group + (first + r) % group; }

@@ -19,6 +19,10 @@ using S32 = ffi::Buffer<ffi::S32>;
 using U32 = ffi::Buffer<ffi::U32>;
 using Any = ffi::AnyBuffer;
 
+// An optional argument is left out by giving an empty array.
+template <class Buffer>
+auto data_or_null(const Buffer& buffer) { return buffer.element_count() ? buffer.typed_data() : nullptr; }
+
 // An exception that reached XLA's C interface would end the process.
 template <class Kernel>
 ffi::Error guarded(const Kernel& kernel) {
@@ -30,11 +34,12 @@ ffi::Error guarded(const Kernel& kernel) {
   return ffi::Error::Success();
 }
 
-ffi::Error MatmulImpl(F32 x, U32 words, ffi::Result<F32> out, int64_t format, int64_t terms,
-                      bool gated) {
+ffi::Error MatmulImpl(F32 x, U32 words, F32 bias, ffi::Result<F32> out, int64_t format, int64_t terms,
+                      int64_t activation, bool gated) {
   return guarded([&] {
     matmul({x.typed_data(), words.typed_data(), out->typed_data(), x.dimensions()[0],
-            x.dimensions()[1] / (gated ? 2 : 1), out->dimensions()[1], Format(format), terms, gated});
+            x.dimensions()[1] / (gated ? 2 : 1), out->dimensions()[1], Format(format), terms,
+            Activation(activation), gated, data_or_null(bias)});
   });
 }
 
@@ -72,6 +77,13 @@ ffi::Error RmsNormImpl(F32 x, F32 gain, ffi::Result<F32> out, float epsilon) {
   return guarded([&] {
     rms_norm(x.typed_data(), gain.typed_data(), out->typed_data(), x.dimensions()[0],
              x.dimensions()[1], epsilon);
+  });
+}
+
+ffi::Error LayerNormImpl(F32 x, F32 residual, F32 gain, F32 bias, ffi::Result<F32> out, float epsilon) {
+  return guarded([&] {
+    layer_norm(x.typed_data(), data_or_null(residual), gain.typed_data(), data_or_null(bias),
+               out->typed_data(), x.dimensions()[0], x.dimensions()[1], epsilon);
   });
 }
 
@@ -120,15 +132,15 @@ ffi::Error ZerosImpl(ffi::Result<Any> out) {
 }
 
 // The pages' result aliases their argument, so only the result is used.
-ffi::Error AttendImpl(F32 qkv, F32 rotation, F32 sinks, S32 starts, S32 lengths, S32 table, Any,
+ffi::Error AttendImpl(F32 qkv, F32 rotation, F32 sinks, S32 ahead, S32 starts, S32 lengths, S32 table, Any,
                       ffi::Result<F32> out, ffi::Result<Any> values, int64_t window, float softcap,
-                      int64_t chunk, bool writes, bool causal) {
+                      int64_t chunk, bool writes) {
   const Attention a{qkv.typed_data(), rotation.typed_data(), starts.typed_data(),
                     lengths.typed_data(), table.typed_data(), values->untyped_data(),
                     out->typed_data(), qkv.dimensions()[0], table.dimensions()[0],
                     table.dimensions()[1], values->dimensions()[0], out->dimensions()[1],
                     values->dimensions()[1], qkv.dimensions()[2], window, softcap, chunk,
-                    sinks.element_count() ? sinks.typed_data() : nullptr, writes, causal};
+                    data_or_null(sinks), writes, data_or_null(ahead)};
   if (!a.in_bounds()) return ffi::Error::InvalidArgument("the batch points outside the KV cache");
   switch (values->element_type()) {  // The types are those of PAGE_BITS in kernels/batch.py.
     case ffi::F32: return guarded([&] { attention<float>(a); });
@@ -163,8 +175,9 @@ using namespace jetllama;
 extern "C" void jetllama_set_threads(int threads) { ThreadPool::requested_threads = threads; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_matmul, MatmulImpl,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<U32>().Ret<F32>()
-                                  .Attr<int64_t>("format").Attr<int64_t>("terms").Attr<bool>("gated"));
+                              ffi::Ffi::Bind().Arg<F32>().Arg<U32>().Arg<F32>().Ret<F32>()
+                                  .Attr<int64_t>("format").Attr<int64_t>("terms")
+                                  .Attr<int64_t>("activation").Attr<bool>("gated"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_grouped_matmul, GroupedMatmulImpl,
                               ffi::Ffi::Bind().Arg<F32>().Arg<U32>().Arg<S32>().Ret<F32>()
                                   .Attr<int64_t>("format").Attr<int64_t>("terms"));
@@ -173,6 +186,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_low_rank, LowRankImpl,
                                   .Arg<S32>().Ret<F32>().Attr<ffi::Span<const int64_t>>("widths"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_rms_norm, RmsNormImpl,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Ret<F32>()
+                                  .Attr<float>("epsilon"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_layer_norm, LayerNormImpl,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>()
                                   .Attr<float>("epsilon"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_row_sums, RowSumsImpl,
                               ffi::Ffi::Bind().Arg<F32>().Ret<F32>());
@@ -183,9 +199,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_sample, SampleImpl,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_zeros, ZerosImpl, ffi::Ffi::Bind().Ret<Any>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_attend, AttendImpl,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<S32>().Arg<S32>()
-                                  .Arg<S32>().Arg<Any>().Ret<F32>().Ret<Any>()
+                                  .Arg<S32>().Arg<S32>().Arg<Any>().Ret<F32>().Ret<Any>()
                                   .Attr<int64_t>("window").Attr<float>("softcap")
-                                  .Attr<int64_t>("chunk").Attr<bool>("writes").Attr<bool>("causal"));
+                                  .Attr<int64_t>("chunk").Attr<bool>("writes"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jetllama_delta_rule, DeltaRuleImpl,
                               ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
                                   .Arg<S32>().Arg<S32>().Arg<S32>().Arg<F32>().Ret<F32>().Ret<F32>()

@@ -42,10 +42,7 @@ struct FloatBlock {
           UNROLL for (int v = 0; v < V; ++v) weights[v] = weight<W>(w, line, i % W::kPerLine, v);
           UNROLL for (int r = 0; r < R; ++r) {
             const float value = (x[r].values + part * kColumns)[i];
-            UNROLL for (int v = 0; v < V; ++v) {
-              sums[r][v] = fmadd(weights[v], value, sums[r][v]);
-              keep_in_register(sums[r][v]);
-            }
+            UNROLL for (int v = 0; v < V; ++v) add_product(sums[r][v], weights[v], splat(value));
           }
           if constexpr (R * V > kRows) forget_loads();
         }

@@ -1,4 +1,5 @@
-// out = x @ weight.T. A row's result never depends on the other rows or on the thread count.
+// out = activation(x) @ weight.T + bias.
+// A row's result never depends on the other rows or on the thread count.
 //
 // x is first converted to blocks of kBlock columns, of a type that suits the weights' format W:
 //   kTileRows      the rows of a register tile, which is also how far apart a row's blocks lie;
@@ -25,8 +26,9 @@ struct Matmul {
   Format format;
   // Against integer weights, x keeps at least this many bytes of precision, 1 or 2. 0 keeps floats.
   int64_t terms;
-  // If set, x is twice as wide, and its SwiGLU is multiplied. That then never leaves the cache.
-  bool gated = false;
+  Activation activation = Activation::kNone;  // Its result never leaves the cache.
+  bool gated = false;                         // If set, x is twice as wide: gates, and then values.
+  const float* bias = nullptr;                // [channels]
   const int32_t* row_ids = nullptr;  // If set, only these `rows` rows of x and out are used.
 
   int64_t x_width() const { return gated ? 2 * columns : columns; }
@@ -61,6 +63,8 @@ class TileOutput {
       : rows_(rows), kept_(std::clamp<int64_t>(m.channels - channel, 0, width)), overhangs_(kept_ < width) {
     for (int r = 0; r < rows; ++r) {
       at_[r] = out_[r] = m.out_row(row + r) + std::min(channel, m.channels);
+      // The stores come last, and would otherwise all wait for their lines at once.
+      for (int i = 0; i < kept_; i += kCacheLine / sizeof(float)) __builtin_prefetch(out_[r] + i, 1);
       if (!overhangs_) continue;
       at_[r] = spare_ + r * width;
       std::fill(std::copy_n(out_[r], kept_, at_[r]), at_[r] + width, 0.0f);
@@ -97,7 +101,9 @@ __attribute__((noinline)) void tile(const Matmul& m, const Block* x, Lines w, Li
   shared = ahead;
   UNROLL for (int v = 0; v < V; ++v) {
     const Floats scale = slab.is_last ? (Floats)scales.at(0, v) : splat(1.0f);
-    UNROLL for (int r = 0; r < R; ++r) store(out.at(r, v), sums[r][v] * scale);
+    const int64_t at = std::min(channel + v * kLanes, m.channels);
+    const Floats bias = slab.is_last && m.bias ? load_first(m.bias + at, m.channels - at) : Floats{};
+    UNROLL for (int r = 0; r < R; ++r) store(out.at(r, v), sums[r][v] * scale + bias);
   }
 }
 
@@ -140,9 +146,9 @@ class Product {
     for (int64_t row = first_row(group); row < first_row(group + 1); ++row) {
       Block* first = x_ + group * blocks_ * kTileRows + row - first_row(group);
       const float* x = m_.x_row(row);
-      if (m_.gated) {
+      if (m_.activation != Activation::kNone) {
         float* hidden = scratch<float>(m_.columns);
-        swiglu_row(x, hidden, m_.columns);
+        activate_row(m_.activation, m_.gated, x, hidden, m_.columns);
         x = hidden;
       }
       Block::template fill_row<W>(x, m_.columns, first);
@@ -277,11 +283,20 @@ inline bool all_zero(const float* x, int64_t count) {
 
 inline void matmul(Matmul m) {
   using namespace matmul_detail;
-  // A batch is padded with rows of zeros, which cost no arithmetic.
-  while (m.rows > 0 && all_zero(m.x_row(m.rows - 1), m.x_width())) {
-    std::fill_n(m.out + --m.rows * m.channels, m.channels, 0.0f);
+  // The rows that pad a batch are all alike, so at most one is multiplied. Most models leave them zero.
+  const int64_t all_rows = m.rows;
+  while (m.rows > 1 && !std::memcmp(m.x_row(m.rows - 1), m.x_row(m.rows - 2), m.x_width() * sizeof(float))) {
+    --m.rows;
+  }
+  const int64_t distinct_rows = m.rows;
+  if (m.rows > 0 && all_zero(m.x_row(m.rows - 1), m.x_width())) {
+    float* const out = m.out_row(--m.rows);
+    m.bias ? std::copy_n(m.bias, m.channels, out) : std::fill_n(out, m.channels, 0.0f);
   }
   with_types(m, [&](auto format, auto block) { multiply_as<decltype(format), decltype(block)>(m); });
+  for (int64_t row = distinct_rows; row < all_rows; ++row) {
+    std::copy_n(m.out_row(distinct_rows - 1), m.channels, m.out_row(row));
+  }
 }
 
 }  // namespace jetllama

@@ -219,4 +219,14 @@ INLINE float sum_lanes(Floats x) { return vaddvq_f32((float32x4_t)x); }
 INLINE void cpu_relax() { asm volatile("yield"); }
 #endif
 
+// An `fmadd` into a tile's sum, which stays in its register. GCC would move the sums about.
+INLINE void add_product(Floats& sum, Floats a, Floats b) {
+#if defined(__AVX2__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = fmadd(a, b, sum);
+  keep_in_register(sum);
+#endif
+}
+
 }  // namespace jetllama

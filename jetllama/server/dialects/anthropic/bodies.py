@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from jetllama.chat.conversation import Conversation, left_out_note
+from jetllama.chat.content import image_part, text_part, unreadable_part_note
+from jetllama.chat.conversation import Conversation
 from jetllama.chat.tools import describe_loaded
 from jetllama.errors import Param, RequestError, UnsupportedError
 from jetllama.server.dialects.bodies import FailFastList, LenientInt, RequestBody
@@ -54,7 +55,7 @@ def _kind(block: Any) -> str | None:
 
 
 def _unsupported(block: Any) -> RequestError:
-    if _kind(block) in ("text", "tool_use", "tool_result", "thinking", None):
+    if _kind(block) in ("text", "image", "tool_use", "tool_result", "thinking", None):
         return RequestError(
             Param("messages"), "has a block that lacks a field, or is out of its place"
         )
@@ -90,10 +91,23 @@ def _text_of(content: Any, tools: Tools, *, in_result: bool = False) -> str:
             case {"type": "tool_removal", "tool": {"name": str(name)}}:
                 texts.append(_loaded(name, {}))
             case {"type": str(kind)} if in_result and kind != "text":
-                texts.append(left_out_note(kind))
+                texts.append(unreadable_part_note(kind))
             case _:
                 raise _unsupported(block)
     return "\n".join(texts)
+
+
+def _part_of(block: Any, tools: Tools, in_result: bool) -> Json:
+    match block:
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return image_part(f"data:;base64,{data}")
+        case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+            return image_part(url)
+    return text_part(_text_of([block], tools, in_result=in_result))
+
+
+def _parts_of(content: Any, tools: Tools, *, in_result: bool = False) -> list[Json]:
+    return [_part_of(block, tools, in_result) for block in _blocks(content)]
 
 
 def _as_messages(turn: Turn, tools: Tools) -> Iterator[Json]:
@@ -112,14 +126,15 @@ def _as_messages(turn: Turn, tools: Tools) -> Iterator[Json]:
             case "assistant", {"type": str(kind)} if kind.endswith(("_tool_use", "_tool_result")):
                 note_ignored("hosted tool's block", kind)
             case "user", {"type": "tool_result", "tool_use_id": call_id}:
-                text = _text_of(block.get("content") or "", tools, in_result=True)
+                parts = _parts_of(block.get("content") or "", tools, in_result=True)
                 if block.get("is_error"):
-                    text = f"Error: {text}"
-                yield {"role": "tool", "tool_call_id": call_id, "content": text}
+                    first = parts.pop(0)["text"] if "text" in parts[0] else ""
+                    parts.insert(0, text_part(f"Error: {first}"))
+                yield {"role": "tool", "tool_call_id": call_id, "content": parts}
             case _:
                 texts.append(block)
     if texts or turn.role == "assistant" or (turn.role == "user" and not turn.content):
-        yield message | {"content": _text_of(texts, tools)}
+        yield message | {"content": _parts_of(texts, tools)}
 
 
 def _is_function(tool: Json) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from jetllama.chat.conversation import left_out_note
+from jetllama.chat.content import image_part, text_part, unreadable_part_note
 from jetllama.chat.tools import describe_loaded
 from jetllama.errors import Param, RequestError, UnsupportedError
 from jetllama.server.dialects.bodies import FailFastList, LenientInt, RequestBody
@@ -105,14 +105,32 @@ def _text_of(content: Any, *, in_result: bool = False) -> str:
             } | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
             case {"type": str(kind)} if in_result:
-                texts.append(left_out_note(kind))
+                texts.append(unreadable_part_note(kind))
+            case {"type": "input_image"}:
+                raise RequestError(
+                    Param("input"),
+                    "has an input_image that lacks an `image_url`, or is out of its place",
+                )
             case {"type": str(kind)}:
                 raise UnsupportedError(
-                    Param("input"), f"has a part of type {kind[:60]}; only text is supported"
+                    Param("input"),
+                    f"has a part of type {kind[:60]}; only text and images are supported",
                 )
             case _:
                 raise RequestError(Param("input"), "has a part with no `type`")
     return "\n".join(texts)
+
+
+def _content_of(content: Any, *, in_result: bool = False) -> str | list[Json]:
+    """Content that may have images, as chat completions spell it."""
+
+    def as_chat_part(part: Any) -> Json:
+        match part:
+            case {"type": "input_image", "image_url": str(url)}:
+                return image_part(url)
+        return text_part(_text_of([part], in_result=in_result))
+
+    return list(map(as_chat_part, content)) if isinstance(content, list) else _text_of(content)
 
 
 def _as_call(kind: str, item: Json) -> Json:
@@ -122,8 +140,8 @@ def _as_call(kind: str, item: Json) -> Json:
     return {"id": item.get("call_id"), "function": {"name": name, "arguments": arguments}}
 
 
-def _as_result(item: Json, text: str) -> Json:
-    return {"role": "tool", "tool_call_id": item.get("call_id"), "content": text}
+def _as_result(item: Json, content: str | list[Json]) -> Json:
+    return {"role": "tool", "tool_call_id": item.get("call_id"), "content": content}
 
 
 def as_messages(items: Iterable[Json]) -> list[Json]:
@@ -143,7 +161,7 @@ def as_messages(items: Iterable[Json]) -> list[Json]:
             case "message", {"role": "assistant", "content": content}:
                 turn("content")["content"] = _text_of(content)
             case "message", {"role": "user" | "system" | "developer" as role, "content": content}:
-                messages.append({"role": role, "content": _text_of(content)})
+                messages.append({"role": role, "content": _content_of(content)})
             case "agent_message", {"author": author, "content": content}:
                 text = _text_of(content, in_result=True)
                 messages.append({"role": "user", "content": f"From {author}:\n{text}"})
@@ -153,7 +171,7 @@ def as_messages(items: Iterable[Json]) -> list[Json]:
             case ("function_call" | "custom_tool_call", {"name": str()}) | ("tool_search_call", _):
                 turn().setdefault("tool_calls", []).append(_as_call(kind, item))
             case "function_call_output" | "custom_tool_call_output", {"output": output}:
-                messages.append(_as_result(item, _text_of(output, in_result=True)))
+                messages.append(_as_result(item, _content_of(output, in_result=True)))
             case "tool_search_output", _:
                 found = [tool.chat_tool for tool in offered_tools(item.get("tools"))]
                 messages.append(_as_result(item, describe_loaded(found)))
