@@ -50,6 +50,7 @@ def download(model=SMOL):
     """In a process of its own, which is the only one that may reach beyond loopback."""
     names = ("config", "generation_config", "tokenizer", "tokenizer_config", "special_tokens_map")
     names += ("modules", "1_Pooling/config", "sentence_bert_config", "config_sentence_transformers")
+    names += ("preprocessor_config", "processor_config", "chat_template")
     files = [f"{name}.json" for name in names] + ["chat_template.jinja", "model.safetensors"]
     paths = subprocess.check_output(
         [sys.executable, "-c", _DOWNLOAD, model, *files], env=download_environment(), text=True

@@ -14,8 +14,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from jetllama.errors import ConfigError
-from jetllama.kernels.batch import Batch
 from jetllama.kernels.activations import SWIGLU
+from jetllama.kernels.batch import Batch
 from jetllama.kernels.cpu import library, limits
 from jetllama.kernels.cpu.backend import CpuBackend
 from jetllama.kernels.portable.backend import PortableBackend

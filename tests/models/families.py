@@ -172,6 +172,8 @@ CASES = {  # Keys are a `model_type`, and after a colon, the name of a variant.
         | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
         | {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 38, "pad_token_id": 0},
     },
+    "idefics3": {"text_config": GQA | {"model_type": "llama"}, "vision_config": VISION}
+    | {"pad_token_id": 2},
     "granite": GRANITE | {"attention_bias": True, "mlp_bias": True},
     "granitemoe": GRANITE | EXPERTS | {"tie_word_embeddings": True},
     "granitemoehybrid": GRANITE_4 | {"position_embedding_type": "rope"},
@@ -205,7 +207,7 @@ def write(folder, case, model_class=None, **changes):
     config = transformers.AutoConfig.for_model(case.partition(":")[0], **settings)
     model = (model_class or ck.model_class(config)).from_config(config)
     for name, parameter in model.named_parameters():
-        if name.endswith("bias"):
+        if name.endswith(("bias", "mm_input_projection_weight")):  # These start as zeros.
             parameter.data.normal_(0, 0.3)
         elif parameter.ndim == 1:
             parameter.data += torch.rand_like(parameter) - 0.5

@@ -54,6 +54,7 @@ def test_logits_match_on_two_devices_and_after_conversion(folder, tmp_path):
 # The interpreter is slow, and these cases call the kernels just as some other case does.
 _SAME_KERNEL_CALLS = {
     "gemma3",
+    "idefics3",
     "llama4",
     "mistral3",
     "ministral",

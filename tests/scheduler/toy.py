@@ -250,6 +250,7 @@ class Toy:
                 rope=SimpleNamespace(long_after=None),
                 pooling=None,
                 pooled_width=0,
+                vision=None,
             ),
             pages=max(counts.values()),
             host_pages=host_pages,
@@ -263,6 +264,7 @@ class Toy:
             sample_rows=rows or budget,
             draft_tokens=drafts,
             lora_slots=2,
+            tile_slots=0,
         )
         self.runner = ToyRunner(layout)
         self.loop = EngineLoop(

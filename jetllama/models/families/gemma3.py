@@ -146,6 +146,7 @@ GEMMA3 = Family(
     _build,
     Gemma3Settings,
     prefix_aliases=llama.MULTIMODAL_ALIASES + _VISION_ALIASES,
+    ignored_labels=r"(model\.)?vision_tower\.(vision_model\.)?head\..*",  # SigLIP's own pooling.
     parse_vision=_parse_vision,
     vision_labels=r"(model\.)?(vision_tower|multi_modal_projector)\..*",
     overflows_float16=True,

@@ -2,23 +2,16 @@
 
 import json
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests import checkpoints as ck
-from tests.loopback import environment_without_ipv6
+from tests.browser import chromium, needs_chromium
 from tests.processes import eventually, serving
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium")]
-NO_NETWORK = [
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    "--disable-quic",
-]
+pytestmark = [pytest.mark.slow, needs_chromium]
 HOSTILE = "<script>document.title='run'</script><img src=x onerror=alert(1)>"
-expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
@@ -33,10 +26,8 @@ def server(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=CHROMIUM, args=NO_NETWORK, env=environment_without_ipv6()
-        )
+    with chromium() as running:
+        yield running
 
 
 @pytest.fixture
