@@ -38,6 +38,7 @@ EXPECTED = {
     "README.md 1": r" Paris\b.*\n",
     "adapters.md 1": r"[\s\S]+\n Paris\b[\s\S]+",
     "embeddings.md 1": r"\(2, 384\)\nBerlin has 3.5 million inhabitants.\n",
+    "images.md 1": r"(?i).*\bred\b.*\n",
     "jetstream.md 1": r"2\n",
     "python.md 1": r" Paris\b[\s\S]* (stop|length)\n[\s\S]+ (stop|length)\nHello[^\n]*(help|assist)[\s\S]*",
     "python.md 2": r"Hello[^\n]*(help|assist)[\s\S]*",

@@ -162,7 +162,7 @@ def test_forced_hosted_tools_images_and_wrong_keys_are_refused_in_each_shape(
 ):
     image = {"type": "image", "source": {"type": "url", "url": "x"}}
     for request, words in (
-        ({"messages": [{"role": "user", "content": [image]}]}, "of type image"),
+        ({"messages": [{"role": "user", "content": [image]}]}, "reads only text"),
         (
             {"messages": [QUESTION], "tools": [{"type": "bash_20250124", "name": "bash"}]},
             "bash_2025",
