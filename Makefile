@@ -21,12 +21,14 @@ GPU_PYTHON ?= python3.12
 GPU_VENV ?= .venv-gpu
 GPU_INSTALL := $(GPU_VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
 GPU_TESTS := tests/kernels/gpu tests/benchmarks/test_gpu_traffic.py tests/engine/self_test/test_broken_kernels.py -k 'not [tpu]'
+# Tunix needs an older `safetensors` than `transformers` does, so it has its own environment too.
+TUNIX_VENV ?= .venv-tunix
 INPUTS := pyproject.toml setup.py constraints.txt $(wildcard jetllama/kernels/cpu/native/*)
 
 # The coding agents that the tests run against a server.
 AGENTS := @openai/codex@0.177.4 opencode-ai@1.19.5
 
-.PHONY: demo setup agents lint test test-fast test-gpu
+.PHONY: demo setup agents lint test test-fast test-gpu test-tunix
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -44,10 +46,14 @@ lint: setup
 
 test: lint
 	$(PYTEST)
+	$(MAKE) test-tunix
 	if $(GPU_PYTHON) -V; then $(MAKE) test-gpu; else echo "warning: there is no $(GPU_PYTHON), so the GPU's kernels were not run" >&2; fi
 
 test-gpu: $(GPU_VENV)/.test
 	$(GPU_VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile $(GPU_TESTS)
+
+test-tunix: $(TUNIX_VENV)/.test
+	$(TUNIX_VENV)/bin/python -m pytest tests/tunix
 
 test-fast: setup
 	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow" $(addprefix --ignore=,$(SLOW_FILES))
@@ -74,4 +80,10 @@ $(GPU_VENV)/.test: $(INPUTS)
 	$(GPU_PYTHON) -m venv $(GPU_VENV)
 	CXX=false $(GPU_INSTALL) --editable . pytest pytest-xdist hypothesis
 	$(GPU_INSTALL) $(CUDA_COMPILER) || echo "$(NO_CUDA)" >&2
+	touch $@
+
+# It uses the CPU kernels that the main environment has built.
+$(TUNIX_VENV)/.test: $(INPUTS) | $(VENV)/.test
+	$(PYTHON) -m venv $(TUNIX_VENV)
+	CXX=false $(TUNIX_VENV)/bin/python -m pip install --quiet --no-compile --editable '.[tunix]' pytest hypothesis
 	touch $@

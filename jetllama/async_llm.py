@@ -12,7 +12,7 @@ from jetllama.api.outputs import Delta, Output, Result
 from jetllama.api.params import SamplingParams
 from jetllama.api.request import Request
 from jetllama.chat.conversation import Message
-from jetllama.llm import BaseLLM, Conversations, Loras, Params
+from jetllama.llm import BaseLLM, Conversations, Loras, Params, PathOrArrays
 from jetllama.pooling import Vector
 from jetllama.runtime.answers import Answers
 from jetllama.runtime.input_processor import RawPrompt
@@ -89,11 +89,29 @@ class AsyncLLM(BaseLLM):
 
     async def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
         """Adds an adapter, from a folder, a gs:// path or the Hub."""
-        await asyncio.wrap_future(self.client.change_adapter(name, os.fspath(path)))
+        await asyncio.to_thread(self._load_lora, name, path)
+
+    async def update_lora(
+        self, name: str, source: PathOrArrays, *, alpha: float | None = None
+    ) -> None:
+        """Adds an adapter or replaces it, from a path, or from arrays by PEFT's names and their `alpha`."""
+        await asyncio.to_thread(self._load_lora, name, source, alpha, replaces=True)
 
     async def unload_lora(self, name: str) -> None:
         """Removes an adapter. Requests that already have it go on with it."""
-        await asyncio.wrap_future(self.client.change_adapter(name, None))
+        await asyncio.to_thread(self._unload_lora, name)
+
+    async def update_weights(self, source: PathOrArrays) -> int:
+        """Replaces all of the weights or none, and returns their version. Cancelling does not stop it."""
+        return await asyncio.to_thread(self._update_weights, source)
+
+    async def sleep(self, *, offload_weights: bool = False) -> None:
+        """Frees the KV cache once running requests have ended, and may move the weights to the host."""
+        await asyncio.to_thread(self.client.lifecycle.sleep, offload_weights)
+
+    async def wake_up(self) -> None:
+        """Undoes `sleep`."""
+        await asyncio.to_thread(self.client.lifecycle.wake_up)
 
     async def close(self) -> None:
         """Stops the engine and frees its cache."""

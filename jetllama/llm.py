@@ -14,10 +14,13 @@ from jetllama.api.generation_config import suggested_sampling
 from jetllama.api.outputs import Delta, Result
 from jetllama.api.params import SamplingParams
 from jetllama.chat.conversation import Conversation, Message
-from jetllama.errors import Param, RequestError
+from jetllama.checkpoint_convert.readers.arrays import NamedArrays
+from jetllama.checkpoint_convert.readers.peft import ArrayAdapter
+from jetllama.errors import ConfigError, Param, RequestError
 from jetllama.pooling import Vector
 from jetllama.runtime.answers import Answers
 from jetllama.runtime.input_processor import Query, RawPrompt, naming_prompt
+from jetllama.runtime.local_client import LocalClient
 from jetllama.runtime.pooling_inputs import PoolingInput
 from jetllama.runtime.startup import start_engine
 from jetllama.util.progress import progress_bar
@@ -25,6 +28,7 @@ from jetllama.util.progress import progress_bar
 Params = SamplingParams | Sequence[SamplingParams] | None
 Loras = str | Sequence[str | None] | None
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
+PathOrArrays = str | os.PathLike[str] | NamedArrays
 
 
 class BaseLLM:
@@ -36,12 +40,35 @@ class BaseLLM:
             flags["model"] = flags.pop("model_name")
         flags["checkpoint_path"] = checkpoint_path
         flags = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in flags.items()}
-        self.client = start_engine(EngineConfig(**flags))
+        self._use(start_engine(EngineConfig(**flags)))
+
+    def _use(self, client: LocalClient) -> None:
+        self.client = client
         self.tokenizer = self.client.input_processor.tokenizer
         self.layout = self.client.layout
         self._close = weakref.finalize(self, self.client.close)
 
+    def _update_weights(self, source: PathOrArrays) -> int:
+        given = source if isinstance(source, Mapping) else os.fspath(source)
+        return self.client.lifecycle.update_weights(given)
+
+    def _load_lora(
+        self, name: str, source: PathOrArrays, alpha: float | None = None, replaces: bool = False
+    ) -> None:
+        self.client.lifecycle.check_awake()
+        if isinstance(source, Mapping) and alpha is not None:
+            self.client.loras.load(name, ArrayAdapter(source, alpha), replaces)
+        elif not isinstance(source, Mapping) and alpha is None:
+            self.client.loras.load(name, os.fspath(source), replaces)
+        else:
+            raise ConfigError("give `update_lora` either a path, or arrays with their `alpha`")
+
+    def _unload_lora(self, name: str) -> None:
+        self.client.lifecycle.check_awake()
+        self.client.loras.unload(name)
+
     def _admit(self, query: Query) -> Answers:
+        self.client.lifecycle.check_awake()
         return Answers(self.client.input_processor.admit(query))
 
     def _admit_raw(
@@ -182,11 +209,31 @@ class LLM(BaseLLM):
 
     def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
         """Adds an adapter, from a folder, a gs:// path or the Hub."""
-        self.client.loras.load(name, os.fspath(path))
+        self._load_lora(name, path)
+
+    def update_lora(self, name: str, source: PathOrArrays, *, alpha: float | None = None) -> None:
+        """Adds an adapter or replaces it, from a path, or from arrays by PEFT's names and their `alpha`."""
+        self._load_lora(name, source, alpha, replaces=True)
 
     def unload_lora(self, name: str) -> None:
         """Removes an adapter. Requests that already have it go on with it."""
-        self.client.loras.unload(name)
+        self._unload_lora(name)
+
+    def update_weights(self, source: PathOrArrays) -> int:
+        """Replaces all of the weights or none, and returns their version.
+
+        `source` is a checkpoint, or JAX or NumPy arrays by their Hugging Face names, which are copied.
+        Running requests finish on the old weights first.
+        """
+        return self._update_weights(source)
+
+    def sleep(self, *, offload_weights: bool = False) -> None:
+        """Frees the KV cache once running requests have ended, and may move the weights to the host."""
+        self.client.lifecycle.sleep(offload_weights)
+
+    def wake_up(self) -> None:
+        """Undoes `sleep`."""
+        self.client.lifecycle.wake_up()
 
     def close(self) -> None:
         """Stops the engine and frees its cache."""

@@ -22,6 +22,7 @@ NO_ADAPTER = -1  # The LoRA slot of a span that runs on the base model.
 NO_HIDDEN_STATE = -1  # Marks a row that only pads a batch to its compiled size.
 FIRST_TILE_ROW = 1 << 25  # In a span, this plus n stands for row n of the encoded tiles.
 TOP_CANDIDATES = 32  # How many of the likeliest tokens come with a row's logprob.
+RAW_LOGPROBS, PROCESSED_LOGPROBS = 1, 2  # The values of `SamplingOptions.logprobs`, besides 0.
 _GREEDY_BELOW = 1e-5  # Any lower temperature is greedy.
 _LEAST_TOP_P = 1e-9  # Keeps the likeliest token.
 
@@ -53,7 +54,7 @@ class SamplingOptions(NamedTuple):
     seed_low: int = 0
     seed_high: int = 0
     top_k: int = 0  # 0 keeps all.
-    logprobs: int = False
+    logprobs: int = 0  # Which kind is wanted, if any.
     adjusted: int = False  # Whether the slot's penalties and bias apply.
     masked: int = False  # Whether the row comes with a mask of allowed tokens.
     temperature: float = 0.0  # 0 is greedy.
@@ -158,9 +159,7 @@ class Adapter:
     name: str
     digest: bytes  # Cached pages are known by this hash of its factors, since a name can be reused.
     factors: Mapping[str, Factors]  # By the name of the tensor that they change.
-    changes_tower: bool = (
-        False  # Whether it has factors for the vision tower too, which are left out.
-    )
+    changes_tower: bool = False  # Whether it has factors for the vision tower, which are left out.
 
     @property
     def nbytes(self) -> int:
@@ -234,7 +233,7 @@ class Step:
 
 
 class StepOutput(NamedTuple):
-    """Each row's token. Logprobs are the model's own, before penalties, masks and temperature."""
+    """Each row's token. Raw logprobs come before penalties, masks, temperature and truncation."""
 
     tokens: NDArray[np.int32] | list[int]  # [rows]
     logprobs: NDArray[np.float32]  # [rows]

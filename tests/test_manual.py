@@ -42,6 +42,7 @@ EXPECTED = {
     "jetstream.md 1": r"2\n",
     "python.md 1": r" Paris\b[\s\S]* (stop|length)\n[\s\S]+ (stop|length)\nHello[^\n]*(help|assist)[\s\S]*",
     "python.md 2": r"Hello[^\n]*(help|assist)[\s\S]*",
+    "rollouts.md 1": r"1 4\n",
     "tools.md 1": r"[^\n]*Paris[^\n]*17[^\n]*\n",
     "tools.md 2": r'get_weather\{"city": "Paris"\}',
 }

@@ -71,7 +71,9 @@ def main() -> None:
     rows = [["Seconds to the first token", "jetllama", "transformers", "Our ratio"]]
     for case in QUESTIONS:
         mine, other = seconds[case, ours], seconds[case, theirs]
-        rows.append([case, *(f"{median(each):.2f}" for each in (mine, other, np.divide(other, mine)))])
+        rows.append(
+            [case, *(f"{median(each):.2f}" for each in (mine, other, np.divide(other, mine)))]
+        )
     print(markdown_table(rows))
 
 

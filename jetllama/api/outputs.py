@@ -33,6 +33,7 @@ class Delta(NamedTuple):
     # The entry of `stop` or of `stop_token_ids` that ended the answer, if one did.
     stop_reason: str | int | None = None
     reasoning_tokens: int = 0  # How many of `token_ids` are reasoning.
+    weight_version: int | None = None  # On the last delta: see `Result`.
 
 
 class Prefill(NamedTuple):
@@ -42,6 +43,7 @@ class Prefill(NamedTuple):
     cached_tokens: int = 0
     prompt_logprobs: Sequence[Logprob] = ()  # From the second token on, if they were asked for.
     pooled: Vector | None = None  # What a model that embeds or scores made of the prompt.
+    weight_version: int = 0
 
 
 Output = Prefill | Delta | JetllamaError  # An error ends all of a request's answers.
@@ -91,6 +93,7 @@ class Result:
     outputs: list[Completion]
     prompt_logprobs: list[Logprob]  # From the second token on, if they were asked for.
     cached_tokens: int
+    weight_version: int = 0  # How many times the weights had been updated when it was made.
 
     @property
     def text(self) -> str:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from jetllama.errors import Param, RequestError
-from jetllama.step import SamplingOptions
+from jetllama.step import PROCESSED_LOGPROBS, RAW_LOGPROBS, SamplingOptions
 from jetllama.util.options import option
 from jetllama.util.validation import first_invalid
 
@@ -68,6 +68,11 @@ class SamplingParams:
     include_stop_str_in_output: bool = option(False, "Keeps the stop string in the text.")
     truncate_prompt_tokens: int | None = option(
         None, "Keeps only the last this many; -1 for as many as fit.", -1
+    )
+    logprobs_mode: str = option(
+        "raw",
+        "`raw` logprobs are the model's own, and `processed` are those that a token was drawn by.",
+        among=("raw", "processed"),
     )
 
     def __post_init__(self) -> None:
@@ -135,7 +140,7 @@ class SamplingParams:
             "`num_beams`",
             *("top_k", "top_p", "min_p", "logit_bias", "stop", "json_schema", "regex"),
             *("repetition_penalty", "presence_penalty", "frequency_penalty", "min_tokens"),
-            "skip_special_tokens",
+            *("skip_special_tokens", "logprobs_mode"),
         )
         if self.temperature not in (0, 1):
             raise RequestError(Param("temperature"), "cannot be used with `num_beams`")
@@ -155,6 +160,16 @@ class SamplingParams:
         penalties = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
         return bool(penalties or self.logit_bias)
 
+    @property
+    def _logprobs_kind(self) -> int:
+        return PROCESSED_LOGPROBS if self.logprobs_mode == "processed" else RAW_LOGPROBS
+
+    def prompt_options(self) -> SamplingOptions:
+        """The options for scoring the prompt. It was not drawn, so only the temperature can apply."""
+        temperature = self.temperature if self.logprobs_mode == "processed" else 0
+        options = SamplingOptions.sampling(temperature, top_k=0, top_p=1)
+        return options._replace(logprobs=self._logprobs_kind)
+
     def options(self, index: int = 0) -> SamplingOptions:
         """The sampler's options for answer number `index`. Each answer has noise of its own."""
         seed = secrets.randbits(64) if self.seed is None else self.seed
@@ -162,7 +177,7 @@ class SamplingParams:
         return SamplingOptions.sampling(self.temperature, self.top_k, self.top_p)._replace(
             seed_low=int.from_bytes(key[:4]),
             seed_high=int.from_bytes(key[4:]),
-            logprobs=self.logprobs is not None,
+            logprobs=0 if self.logprobs is None else self._logprobs_kind,
             adjusted=self.adjusts_logits,
             min_p=self.min_p,
             repetition_penalty=self.repetition_penalty,

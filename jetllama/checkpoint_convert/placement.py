@@ -26,7 +26,7 @@ from jetllama.models.tensors import AnyAxis, Tensor
 from jetllama.quantization.array import Matrix, QuantizedArray, stack_rows
 from jetllama.quantization.rounding import abstract_quantized
 from jetllama.quantization.schemes import Formats, Scheme
-from jetllama.util.arrays import HostArray, pad_to
+from jetllama.util.arrays import Leaf, concatenate, pad_to
 from jetllama.util.progress import track
 
 WEIGHT_SPEC = P(MESH_AXIS)
@@ -40,6 +40,7 @@ class _ShardReader:
     partition: Partition
     tensor: Tensor
     scheme: Scheme | None
+    devices: Sequence[Any]
     needs_whole_rows: bool  # Whether it is being quantized, with one scale for each row.
     _last_index: Index | None = None
     _last: Matrix = None
@@ -61,6 +62,8 @@ class _ShardReader:
             shard = self._read((stored_rows, *whole_columns))[:, columns[0]]
         else:
             shard = self._read((stored_rows, *columns))
+        if isinstance(shard, jax.Array):  # It is packed on its device, and never meets the host.
+            shard = jax.device_put(shard, self.devices[device])
         kept = max(stop - rows.start, 0)
         return jax.tree.map(lambda leaf: pad_to(leaf[:kept], rows.stop - rows.start), shard)
 
@@ -99,6 +102,7 @@ class _CheckpointProvider:
 
     def __post_init__(self) -> None:
         self._stored = self.checkpoint.stored_formats()
+        self._devices = list(self.sharding.mesh.devices.flat)
 
     def local_size(self, axis: AnyAxis) -> int:
         return self.partition.local_size(axis)
@@ -107,8 +111,8 @@ class _CheckpointProvider:
         return self.partition.local_experts if self.partition.expert_parallel else None
 
     def vector(self, *tensors: Tensor) -> jax.Array:
-        def join(shards: list[HostArray]) -> HostArray:
-            return np.concatenate(shards, dtype=np.float32)
+        def join(shards: list[Leaf]) -> Leaf:
+            return concatenate([shard.astype(np.float32) for shard in shards])
 
         array: jax.Array = self._load(tensors, join)
         return array
@@ -145,14 +149,17 @@ class _CheckpointProvider:
     def _cast(self, shards: list[Matrix]) -> list[Matrix]:
         if isinstance(shards[0], QuantizedArray):
             return shards
-        return [np.asarray(shard, self.backend.dtype) for shard in shards]
+        floats: list[Leaf] = shards
+        return [shard.astype(self.backend.dtype, copy=False) for shard in floats]
 
     def _readers(self, tensors: Sequence[Tensor]) -> list[_ShardReader]:
         readers = []
         for tensor in tensors:
             scheme = self.formats[tensor.name].scheme
             by_row = bool(scheme and not scheme.block and not self._stored[tensor.name].scheme)
-            readers.append(_ShardReader(self.checkpoint, self.partition, tensor, scheme, by_row))
+            readers.append(
+                _ShardReader(self.checkpoint, self.partition, tensor, scheme, self._devices, by_row)
+            )
             next(self.progress)
         return readers
 
@@ -164,7 +171,7 @@ class _CheckpointProvider:
 
     def _put_shards(self, shard_for: Callable[[int], Any]) -> Any:
         shards = []
-        for number, device in enumerate(np.ravel(self.sharding.mesh.devices)):
+        for number, device in enumerate(self._devices):
             if device in self.sharding.addressable_devices:
                 shards.append(jax.device_put(shard_for(number), device, may_alias=True))
         return jax.tree.map(self._join, *jax.block_until_ready(shards))

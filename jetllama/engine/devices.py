@@ -1,5 +1,6 @@
 """Starts JAX: which devices there are, and how much memory they have."""
 
+import ctypes
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -139,3 +140,9 @@ def memory_per_device(devices: list[Any], replicas: int = 1) -> int | None:
     if devices[0].platform == "cpu":
         return limits.memory_bytes() // (len(local) * replicas)
     return (local[0].memory_stats() or {}).get("bytes_limit") or None
+
+
+def return_freed_memory() -> None:
+    """Hands the host's freed arrays back to the system. glibc would keep those of up to 32 MiB."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

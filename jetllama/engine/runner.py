@@ -1,14 +1,14 @@
 """Runs steps on the device. Calls return at once; the work is done in the order it was asked."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jetllama.engine import programs
+from jetllama.engine import new_weights, programs
 from jetllama.engine.compile_cache import CACHE_HIT_EVENT, load_or_compile
 from jetllama.engine.host_cache import HostCache
 from jetllama.engine.layout import Layout
@@ -19,6 +19,19 @@ from jetllama.step import Operation, Step
 from jetllama.util.progress import track
 
 logger = logging.getLogger(__name__)
+
+
+def _map_once(function: Callable[..., Any], model: Decoder, *others: Decoder) -> Decoder:
+    """As `jax.tree.map`, but a tied matrix, which is in the tree twice, stays one array."""
+    results: dict[int, Any] = {}
+
+    def once(leaf: Any, *rest: Any) -> Any:
+        if id(leaf) not in results:
+            results[id(leaf)] = function(leaf, *rest)
+        return results[id(leaf)]
+
+    mapped: Decoder = jax.tree.map(once, model, *others)
+    return mapped
 
 
 class Runner:
@@ -36,6 +49,27 @@ class Runner:
         """Later steps run on these. Programs take weights as arguments, so nothing is compiled again."""
         self.model = model
         self._launchers = {kind.operation.__name__: kind(self.layout, model) for kind in LAUNCHERS}
+
+    def can_read_weights_while_serving(self) -> bool:
+        return new_weights.has_room_for_more_weights(self.layout)
+
+    def read_weights(self, source: new_weights.WeightSource) -> Decoder:
+        """New weights for `swap_weights`. Another thread may run steps meanwhile."""
+        return new_weights.read_weights(new_weights.open_source(source, self.layout), self.layout)
+
+    def swap_weights(self, model: Decoder) -> None:
+        """Does `use_weights` on every host."""
+        self.use_weights(model)
+
+    def offload_weights(self) -> None:
+        """Moves the weights to the host's memory. No step can run until `restore_weights`."""
+        self.use_weights(_map_once(np.asarray, self.model))
+
+    def restore_weights(self) -> None:
+        def put(leaf: Any, like: Any) -> Any:
+            return jax.device_put(leaf, like.sharding, may_alias=True)
+
+        self.use_weights(_map_once(put, self.model, self.layout.abstract_weights))
 
     def program(self, lowering: Lowering, size: int = ONLY_SIZE) -> Any:
         """The compiled program. Given another shape it fails, and never compiles in silence."""

@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 
 from jetllama.quantization.schemes import BLOCK, MXFP4, Scheme
-from jetllama.util.arrays import HostArray, Leaf, ceil_div
+from jetllama.util.arrays import HostArray, Leaf, ceil_div, concatenate
 
 
 def e2m1_values(nibbles: jax.Array) -> jax.Array:
@@ -77,7 +77,7 @@ Matrix: TypeAlias = Leaf | QuantizedArray
 def stack_rows(parts: Sequence[Matrix]) -> Matrix:
     if len(parts) == 1:
         return parts[0]
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+    return jax.tree.map(lambda *leaves: concatenate(leaves), *parts)
 
 
 def take_rows(matrix: Matrix, rows: Leaf) -> Matrix:

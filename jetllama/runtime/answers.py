@@ -45,6 +45,11 @@ class Answers:
     def count(self) -> int:
         return len(self._request_numbers)
 
+    @property
+    def weight_version(self) -> int:
+        """All of a call's requests run on the same weights. It is known from the first delta on."""
+        return max((each.prefill.weight_version for each in self.progress.values()), default=0)
+
     def request_number(self, answer: int) -> int:
         """Which of the call's requests, and so of its prompts, an answer belongs to."""
         return self._request_numbers[answer]
@@ -65,6 +70,7 @@ class Answers:
         if progress.first_token_at is None:
             progress.first_token_at = time.monotonic()
         if output.finish_reason is not None:
+            output = output._replace(weight_version=progress.prefill.weight_version)
             progress.answers_left -= 1
             if not progress.answers_left:
                 self.unfinished.remove(request)
@@ -105,6 +111,7 @@ class Answers:
                 completions[progress.first_answer : progress.first_answer + request.params.n],
                 list(progress.prefill.prompt_logprobs),
                 progress.prefill.cached_tokens,
+                progress.prefill.weight_version,
             )
             for request, progress in self.progress.items()
         ]

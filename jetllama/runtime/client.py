@@ -32,6 +32,7 @@ class Stats:
     programs: int = 0
     load_seconds: float = 0.0  # Spent reading the weights.
     lora_slots: int = 0
+    weight_version: int = 0
     adapters: list[str] = field(default_factory=list)  # The names of the adapters on the device.
     replaced_kernels: list[str] = field(default_factory=list)  # They failed their test.
     counts: Counter[str] = field(default_factory=Counter)
@@ -70,6 +71,9 @@ class EngineClient(Protocol):
 
     def change_adapter(self, name: str, path: str | None) -> Future[None]:
         """Loads a LoRA adapter, or with no path unloads it."""
+
+    def update_weights(self, path: str) -> Future[int]:
+        """Replaces the weights with a checkpoint's, and gives their version."""
 
     def stats(self) -> Stats:
         """The latest figures. Any thread may ask."""

@@ -72,10 +72,11 @@ class DraftModel:
             runner.layout.step_tokens // runner.layout.sequences, runner.layout.page_size
         )
         self._acceptances: WeakKeyDictionary[TokenSequence, _Acceptance] = WeakKeyDictionary()
-        self._reset()
+        self.free_cache()
         self._state: State | None = runner.new_state()
 
-    def _reset(self) -> None:
+    def free_cache(self) -> None:
+        """It is allocated again when it is next needed."""
         layout = self.runner.layout
         self._state = None
         self._pages = PageAllocator(layout.cache_groups, layout.page_size)
@@ -103,7 +104,7 @@ class DraftModel:
         try:
             guesses = self._guess(wanted, lengths)
         except Exception:
-            self._reset()  # The state was given to the step that failed.
+            self.free_cache()  # The state was given to the step that failed.
             raise
         for (sequence, _, _), guess in zip(wanted, guesses):
             self._acceptances[sequence].guess = guess

@@ -18,6 +18,7 @@ from jetllama.grammar.compiler import Grammars
 from jetllama.runtime.answers import Answers
 from jetllama.runtime.client import AdapterInfo, Stats, run_now
 from jetllama.runtime.input_processor import InputProcessor, RequestLimits, naming_prompt
+from jetllama.runtime.lifecycle import Lifecycle
 from jetllama.runtime.loop import EngineLoop
 from jetllama.runtime.lora_registry import LoraRegistry
 from jetllama.runtime.routing import Router, share_out
@@ -70,6 +71,8 @@ class LocalClient:
             partial(ThreadPoolExecutor, _GRAMMAR_THREADS)
         )
         self._adapter_thread = ThreadPoolExecutor(1)
+        self._weights_thread = ThreadPoolExecutor(1)
+        self.lifecycle = Lifecycle(loops, self._lock)
 
     @property
     def live(self) -> bool:
@@ -77,6 +80,7 @@ class LocalClient:
 
     def warm_up(self) -> None:
         """Does now whatever would otherwise hold up the first request that needs it."""
+        self.lifecycle.check_awake()
         for loop in self.loops:
             loop.warm_up()
         if not self.layout.model.pooling:
@@ -122,8 +126,12 @@ class LocalClient:
             return self._adapter_thread.submit(self.loras.unload, name)
         return self._adapter_thread.submit(self.loras.load, name, path)
 
+    def update_weights(self, path: str) -> Future[int]:
+        return self._weights_thread.submit(self.lifecycle.update_weights, path)
+
     def stats(self) -> Stats:
         total = reduce(add, (loop.stats() for loop in self.loops))
+        total.weight_version = max(loop.weight_version for loop in self.loops)
         on_device = (each for loop in self.loops for each in loop.adapters_on_device)
         total.adapters = [each.name for each in on_device if self.loras.holds(each)]
         return total
@@ -144,6 +152,7 @@ class LocalClient:
                 with naming_prompt(index, of=len(requests)):
                     states.append(self._new_state(request, sink))
             with self._lock:
+                self.lifecycle.check_awake()
                 if self._arriving.issuperset(requests):
                     self._hand_over(states)
         finally:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -24,6 +25,7 @@ from jetllama.errors import (
     StepError,
     UnavailableError,
 )
+from jetllama.models.decoder import Decoder
 from jetllama.runtime.client import Stats
 from jetllama.runtime.draft_model import DraftModel
 from jetllama.scheduler.beams import BeamJob
@@ -49,6 +51,11 @@ class _Launched(NamedTuple):
     outputs: list[jax.Array]
 
 
+class _Pause(NamedTuple):
+    drained: Future[None]
+    held: dict[Request, list[Job]]  # What has come since the pause began.
+
+
 class EngineLoop:
     """Any thread may submit, cancel and close. Only the loop's own touches the scheduler."""
 
@@ -69,7 +76,9 @@ class EngineLoop:
         layout = runner.layout
         self.layout = layout
         self.runner = runner
-        self._runners = [runner, draft.runner] if draft else [runner]
+        self.runners = [runner, draft.runner] if draft else [runner]
+        self.weight_version = 0
+        self._draft = draft
         self.tokenizer = tokenizer
         costs = costs or estimate_costs(layout)
         self.scheduler = Scheduler(
@@ -94,6 +103,7 @@ class EngineLoop:
         self._lock = threading.Lock()  # No job enters the inbox once `live` is false.
         self._submitted: Counter[str] = Counter()  # How many sequences have come, by tenant.
         self._turn_started_at: float | None = None
+        self._pause: _Pause | None = None
         self._thread = threading.Thread(target=self._run, name="jetllama-engine", daemon=True)
         if threaded:
             self._thread.start()
@@ -101,7 +111,7 @@ class EngineLoop:
     def warm_up(self) -> None:
         """Compiles every program now."""
         refuse_forked_process()
-        warm_up([(each, *program) for each in self._runners for program in each.step_programs()])
+        warm_up([(each, *program) for each in self.runners for program in each.step_programs()])
 
     @property
     def unfinished(self) -> int:
@@ -121,9 +131,9 @@ class EngineLoop:
         """A loop that has stopped reports only its past."""
         scheduler = self.scheduler
         past = Stats(
-            programs=sum(each.compiled for each in self._runners),
+            programs=sum(each.compiled for each in self.runners),
             load_seconds=self.runner.load_seconds,
-            replaced_kernels=[name for each in self._runners for name in each.replaced_kernels],
+            replaced_kernels=[name for each in self.runners for name in each.replaced_kernels],
             counts=Counter(scheduler.counts),
         )
         if not self.live:
@@ -133,7 +143,7 @@ class EngineLoop:
             past,
             live_replicas=0 if stalled else 1,
             stalled_replicas=1 if stalled else 0,
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + len(pause.held if (pause := self._pause) else ()),
             slots=scheduler.batch_size,
             slots_used=scheduler.width,
             pages=self.layout.pages,
@@ -161,11 +171,44 @@ class EngineLoop:
             if self.unfinished_of(tenant) + count > self.capacity:
                 raise OverloadedError("the queue is full; try again shortly")
             self._submitted[tenant] += count
-            self._inbox.put(partial(self.scheduler.add, jobs))
+            self._inbox.put(partial(self._add, jobs))
 
     def cancel(self, request: Request) -> None:
         """Ends a request before the next step. One that has ended is ignored."""
-        self._inbox.put(partial(self.scheduler.cancel, request))
+        self._inbox.put(partial(self._cancel, request))
+
+    def pause(self) -> Future[None]:
+        """Holds back later requests until `resume`. The future is done once earlier ones have ended.
+
+        From then on, the caller may change the cache and the weights.
+        """
+        drained: Future[None] = Future()
+        with self._lock:
+            if self.live:
+                self._inbox.put(partial(setattr, self, "_pause", _Pause(drained, {})))
+            else:
+                drained.set_result(None)
+        return drained
+
+    def resume(self) -> None:
+        self._inbox.put(self._resume)
+
+    def swap_weights(self, model: Decoder, version: int) -> None:
+        """The loop must be paused. No prefix of the old weights is found again."""
+        self.runner.swap_weights(model)
+        self.scheduler.restart()
+        self.weight_version = version
+
+    def free_cache(self) -> None:
+        """The loop must be paused. Its next step allocates another."""
+        self._drop_device_state()
+        self.scheduler.restart()
+        if self._draft:
+            self._draft.free_cache()
+
+    def allocate_cache(self) -> State:
+        self._state = self._state or self.runner.new_state()
+        return self._state
 
     def close(self) -> None:
         """Stops the loop's thread. Requests that are still running get an error."""
@@ -179,6 +222,9 @@ class EngineLoop:
     def turn(self) -> None:
         """Reads the inbox and advances by one step. Raises only if the engine cannot go on."""
         self._read_inbox()
+        if self._pause and self._is_idle:
+            self._report_drained()
+            return
         self._turn_started_at = time.monotonic()
         try:
             self._advance()
@@ -188,6 +234,34 @@ class EngineLoop:
         finally:
             self._turn_started_at = None
         self._recover()  # Only now has the traceback let go of the old cache.
+
+    @property
+    def _is_idle(self) -> bool:
+        return not (self._in_flight or self.scheduler.running or self.scheduler.waiting)
+
+    def _report_drained(self) -> None:
+        if self._pause and not self._pause.drained.done():
+            self._pause.drained.set_result(None)
+
+    def _add(self, jobs: list[Job]) -> None:
+        if self._pause:
+            for job in jobs:
+                self._pause.held.setdefault(job.request, []).append(job)
+            return
+        for job in jobs:
+            job.state.weight_version = self.weight_version
+        self.scheduler.add(jobs)
+
+    def _cancel(self, request: Request) -> None:
+        if self._pause:
+            self.scheduler.add(self._pause.held.pop(request, ()))  # Which counts them as they end.
+        self.scheduler.cancel(request)
+
+    def _resume(self) -> None:
+        self._report_drained()
+        pause, self._pause = self._pause, None
+        for jobs in pause.held.values() if pause else ():
+            self._add(jobs)
 
     def _jobs(self, state: RequestState) -> list[Job]:
         request = state.request
@@ -210,7 +284,8 @@ class EngineLoop:
         scheduler = self.scheduler
         try:
             while self.live:
-                if not (self._in_flight or scheduler.running or scheduler.waiting):
+                if self._is_idle:
+                    self._report_drained()
                     first_message = self._inbox.get()  # Sleeps until there is work.
                     first_message()
                     del first_message  # Or it would keep its requests alive.
@@ -221,6 +296,7 @@ class EngineLoop:
             with self._lock:
                 self.live = False
             self._read_inbox()
+            self._resume()
             self._fail(
                 [*scheduler.running, *scheduler.waiting], UnavailableError("the engine has stopped")
             )
@@ -233,13 +309,12 @@ class EngineLoop:
 
     def _advance(self) -> None:
         """Launches the next step, and records the one before, in whichever order the jobs allow."""
-        assert self._state is not None
         if self._in_flight and self.scheduler.waits_for_host:
             self._record_oldest()
             self._read_inbox()
         plan = self.scheduler.plan()
         if plan.step.spans or plan.step.preparations:
-            self._launch(plan, self._state)
+            self._launch(plan, self.allocate_cache())
         if self._in_flight and self._in_flight[0].plan is not plan:
             self._record_oldest()
 

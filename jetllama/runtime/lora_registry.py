@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Self
 
 from jetllama.api.config import EngineConfig
-from jetllama.checkpoint_convert.readers.peft import PeftAdapter
+from jetllama.checkpoint_convert.readers.peft import AdapterReader, PeftAdapter
 from jetllama.errors import ConfigError, Param, UnknownModelError, flag
 from jetllama.models.config import ModelConfig
 from jetllama.runtime.client import AdapterInfo
@@ -38,7 +38,8 @@ class LoraRegistry:
         """A registry that has no adapters, and refuses to load any."""
         return cls(EngineConfig(), model, dtype="float32")
 
-    def load(self, name: str, path: str) -> None:
+    def load(self, name: str, source: str | AdapterReader, replaces: bool = False) -> None:
+        """A string is a folder's location."""
         config = self._config
         if not config.lora_slots:
             raise ConfigError(
@@ -50,12 +51,12 @@ class LoraRegistry:
                 f"an adapter's name takes 1 to {MAX_NAME_LENGTH} printable characters"
             )
         with self._lock:
-            if name in self._adapters:
+            if name in self._adapters and not replaces:
                 raise ConfigError(f"the adapter {name!r} is already loaded; unload it first")
-            if len(self._adapters) >= MAX_ADAPTERS:
+            if len(self._adapters.keys() | {name}) > MAX_ADAPTERS:
                 raise ConfigError(f"{MAX_ADAPTERS} adapters are loaded, which is the limit")
-            source = PeftAdapter(open_folder(path))
-            adapter = source.read(name, self._model, self._dtype, config.max_lora_rank)
+            reader = PeftAdapter(open_folder(source)) if isinstance(source, str) else source
+            adapter = reader.read(name, self._model, self._dtype, config.max_lora_rank)
             self._used_at[name] = time.time()
             self._adapters = self._adapters | {name: adapter}
 

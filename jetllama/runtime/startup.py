@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 import jax
 
@@ -25,13 +26,13 @@ def _adapters(loader: ModelLoader) -> LoraRegistry:
     return LoraRegistry(loader.config, loader.checkpoint.config, dtype)
 
 
-def _layouts(loader: ModelLoader) -> list[Layout]:
-    """A layout for each replica, on this host's devices."""
+def _layouts(loader: ModelLoader, given: list[Any] | None) -> list[Layout]:
+    """A layout for each replica, on the given devices or else this host's."""
     replicas = loader.config.data_parallel
     each = loader.config.tensor_parallel
-    if replicas > 1:
+    if replicas > 1 and not given:
         devices.request_cpu_devices(replicas * (each or 1))
-    found = devices.find_devices()
+    found = given or devices.find_devices()
     layouts = [loader.layout(group) for group in devices.replica_devices(found, replicas, each)]
     if advice := devices.idle_devices_advice(len(found), replicas, layouts[0].partition.devices):
         logger.warning("%s", advice)
@@ -54,7 +55,15 @@ def start_engine(
         return LocalClient(
             [EngineLoop(cluster.load_leader(loader), tokenizer, max_queue)], adapters, config
         )
-    first, *others = _layouts(loader)
+    return start_replicas(loader, max_queue)
+
+
+def start_replicas(
+    loader: ModelLoader, max_queue: int | None = None, on_devices: list[Any] | None = None
+) -> LocalClient:
+    """As `start_engine`, on one host, for a checkpoint that is already open."""
+    config, tokenizer = loader.config, loader.tokenizer()
+    first, *others = _layouts(loader, on_devices)
     adapters = _adapters(loader)
     unprofiled = replace(loader, config=replace(config, profile_dir=None))  # JAX has one profiler.
     runners = [loader.load(first), *map(unprofiled.load, others)]

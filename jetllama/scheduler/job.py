@@ -1,5 +1,6 @@
 """One answer in progress: what it puts into a step, and what it makes of the result."""
 
+import math
 from itertools import islice
 
 from jetllama.api.outputs import Delta, Logprob
@@ -15,8 +16,8 @@ from jetllama.step import (
     NO_SLOT,
     NO_TARGET,
     NO_TOKEN,
+    RAW_LOGPROBS,
     Row,
-    SamplingOptions,
     Span,
     Step,
     StepOutput,
@@ -24,7 +25,6 @@ from jetllama.step import (
 )
 from jetllama.tokenization.tokenizer import Tokenizer
 
-_SCORE_ONLY = SamplingOptions(logprobs=True).pack()
 # A length that leaves 0 over fills a page, and one that leaves 1 starts a page. Those two steps
 # may need the allocator, to publish the one page or to find the other.
 _CLEAR_OF_PAGE_EDGE = 2
@@ -33,9 +33,12 @@ _make = tuple.__new__
 
 
 def logprob_at(output: StepOutput, row: int, alternatives: int) -> Logprob:
-    """A row's token and logprob, with that many of the likeliest tokens."""
+    """A row's token and logprob, with up to that many of the likeliest tokens that are possible."""
     top = zip(output.top_tokens[row].tolist(), output.top_logprobs[row].tolist())
-    return Logprob(output.tokens[row], float(output.logprobs[row]), dict(islice(top, alternatives)))
+    possible = {
+        token: logprob for token, logprob in islice(top, alternatives) if logprob > -math.inf
+    }
+    return Logprob(output.tokens[row], float(output.logprobs[row]), possible)
 
 
 def nan_logits_error() -> StepError:
@@ -81,19 +84,18 @@ class Job:
         constrained = self.constraint is not None
         options = params.options(index)
         self.options = options._replace(masked=constrained).pack()
-        self.draft_options = options._replace(logprobs=True).pack() if speculation else b""
+        self.draft_options = options._replace(logprobs=RAW_LOGPROBS).pack() if speculation else b""
         self.waits_for_host = False  # Whether its next tokens depend on reading the last step.
 
         self.speculation = speculation
         self.guess: list[int] = []  # Tokens that it would like verified in its next step.
         self._guess_masks: list[bytes] = []  # The constraint's mask after each guessed token.
-        self.wants_draft = (
-            False  # Whether a proposer has a guess, or will once the host catches up.
-        )
+        self.wants_draft = False  # Whether a proposer has a guess, or will after the next read.
 
         # Prompt positions from `scored` up to the last still owe a logprob.
         scores_prompt = params.prompt_logprobs is not None and index == 0
         self.scored = 0 if scores_prompt else len(request.prompt) - 1
+        self._prompt_options = params.prompt_options().pack() if scores_prompt else b""
         # Whether a step gives it one token at most, which needs nothing done but decoding.
         special = scores_prompt or constrained or speculation or request.is_beam_search
         self.plain = not special and params.logprobs is None and self.output.only_decodes
@@ -166,7 +168,9 @@ class Job:
         prompt = self.request.prompt
         while self.scored < min(len(prompt) - 1, end):
             hidden = offset + self.scored - start
-            step.rows.append(Row(hidden, target=prompt[self.scored + 1], options=_SCORE_ONLY))
+            step.rows.append(
+                Row(hidden, target=prompt[self.scored + 1], options=self._prompt_options)
+            )
             self.scored += 1
         if end >= known:
             last = offset + count - 1
@@ -212,7 +216,7 @@ class Job:
             return False
         sequence.pending -= 1
         tokens.append(token)
-        fields = (self.index, (token,), self._decode(token), (), None, "", (), None, 0)
+        fields = (self.index, (token,), self._decode(token), (), None, "", (), None, 0, None)
         self._send(_make(Delta, fields))
         return True
 

@@ -42,6 +42,7 @@ class RequestState:
         adapter_digest = adapter.digest if adapter else b""
         self.salt = salt_digest(request.params.cache_salt, adapter_digest, request.tenant)
         self.started_at: float | None = None
+        self.weight_version = 0
         self.cached_tokens: int | None = None  # Known once one of its jobs has pages.
         self.prompt_logprobs: list[Logprob] = []
         self.pooled: Vector | None = None
@@ -55,7 +56,13 @@ class RequestState:
             return
         self._has_sent_prefill = True
         self._send_now(
-            Prefill(self.started_at, self.cached_tokens or 0, self.prompt_logprobs, self.pooled)
+            Prefill(
+                self.started_at,
+                self.cached_tokens or 0,
+                self.prompt_logprobs,
+                self.pooled,
+                self.weight_version,
+            )
         )
         for delta in self._held:
             self._send_now(delta)

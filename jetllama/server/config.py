@@ -67,6 +67,9 @@ class ServerConfig:
     allowed_hosts: str | None = option(
         None, "Host names of a server that has no key, separated by commas; * for any."
     )
+    weights_dir: str | None = option(
+        None, "A key with the `weights` permission may load new weights from under this folder."
+    )
 
     def __post_init__(self) -> None:
         if isinstance(self.api_key, str):
@@ -93,6 +96,8 @@ class ServerConfig:
             raise ConfigError("--coordinator_address must be host:port")
         if (self.coordinator_address or self.num_processes) and self.orchestrator != "jetllama":
             raise ConfigError("several hosts need --orchestrator=jetllama")
+        if self.weights_dir and self.orchestrator != "jetllama":
+            raise ConfigError("--weights_dir needs --orchestrator=jetllama")
         for origin in self.origins:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
                 raise ConfigError(

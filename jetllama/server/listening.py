@@ -50,6 +50,7 @@ def http_server(service: Service, settings: Settings, ports: network.Ports) -> H
             only_that_model=config.served_model_name is not None,
             defaults=settings.http_defaults(service.input_processor.tokenizer),
             access=config.access,
+            weights_dir=config.weights_dir,
         )
     return HttpServer(
         app,

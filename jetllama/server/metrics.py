@@ -61,6 +61,7 @@ class _SchedulerCollector(Collector):
             ("jetllama_pages_used", "How much of that is held.", stats.pages_used),
             ("jetllama_host_pages", "Room for pages in the host's memory.", stats.host_pages),
             ("jetllama_host_pages_used", "Pages in the host's memory.", stats.host_pages_used),
+            ("jetllama_weight_version", "Updates of the weights.", stats.weight_version),
             ("jetllama_programs", "Programs compiled.", stats.programs),
             ("jetllama_draft_acceptance_rate", "Share of drafted tokens kept.", accepted),
             ("jetllama_replicas_live", "Replicas that take requests.", stats.live_replicas),

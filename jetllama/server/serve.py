@@ -17,6 +17,7 @@ from jetllama.server.process import messages
 from jetllama.server.process.engine_host import EngineHost
 from jetllama.server.served_loras import check_adapter_flags
 from jetllama.server.settings import Settings
+from jetllama.server.weight_updates import check_weights_dir
 from jetllama.util import logs, termination
 from jetllama.util.children import start_child
 
@@ -109,6 +110,7 @@ def serve(settings: Settings) -> int:
     """Runs this host's part of a server, and returns the exit status."""
     config = settings.server
     check_adapter_flags(settings.engine, settings.model_name)
+    check_weights_dir(config.weights_dir, settings.tenants)
     if config.orchestrator == "jetstream":
         return _serve_jetstream(settings)
     clustered = cluster.join(config.coordinator_address, config.num_processes, config.process_id)

@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-from pathlib import Path
 
 from jetllama.api.config import EngineConfig
 from jetllama.errors import ConfigError, Param, RequestError
 from jetllama.runtime.client import AdapterInfo, EngineClient
+from jetllama.server.allowed_folders import check_root, folder_under
 from jetllama.server.tenants import Permission, Tenant
 
 logger = logging.getLogger(__name__)
@@ -15,24 +15,7 @@ logger = logging.getLogger(__name__)
 def check_adapter_flags(config: EngineConfig, base_name: str) -> None:
     if base_name in config.adapter_paths():
         raise ConfigError(f"--lora gives an adapter the name of the base model, {base_name!r}")
-    root = config.lora_dir
-    if root and not (root.startswith("gs://") or Path(root).expanduser().is_dir()):
-        raise ConfigError(f"--lora_dir={root} is not a folder or a gs:// path")
-
-
-def _under(root: str, path: str) -> str | None:
-    """The folder that `path` names, if it is inside `root`. A relative path starts from there."""
-    if root.startswith("gs://"):
-        prefix = root.rstrip("/") + "/"
-        steps = path.removeprefix(prefix).rstrip("/").split("/")
-        is_plain = all(step not in ("", ".", "..") and "::" not in step for step in steps)
-        return prefix + "/".join(steps) if is_plain else None
-    try:
-        top = Path(root).expanduser().resolve()
-        folder = (top / path).resolve()
-        return str(folder) if folder.is_relative_to(top) and folder.is_dir() else None
-    except (OSError, ValueError, RuntimeError):  # Too long, with a null in it, or a loop of links.
-        return None
+    check_root("lora_dir", config.lora_dir)
 
 
 class ServedLoras:
@@ -63,7 +46,7 @@ class ServedLoras:
         engine, root = self._changeable(tenant)
         if name == self._base_name:
             raise RequestError(Param("lora"), "is the name of the base model; choose another")
-        folder = _under(root, path)
+        folder = folder_under(root, path)
         if folder is None:  # The same words whatever is there, so that they tell of no other file.
             raise RequestError(Param("lora_path"), "is not a folder under the server's --lora_dir")
         try:

@@ -16,6 +16,10 @@ _NAME = re.compile(r"\w[\w.@-]{0,63}", re.ASCII)  # Nothing that could break a l
 class Permission(StrEnum):
     ADAPTERS = "adapters"  # To load and unload LoRA adapters, and see which are in use.
     METRICS = "metrics"  # To see other tenants' names and figures.
+    WEIGHTS = "weights"  # To replace the model's weights. Only a key that is marked so has it.
+
+
+_OF_A_SOLE_USER = frozenset({Permission.ADAPTERS, Permission.METRICS})
 
 
 class Tenant(NamedTuple):
@@ -29,7 +33,7 @@ class Tenant(NamedTuple):
             )
 
 
-ANONYMOUS = Tenant("", frozenset(Permission))  # Every client of a server that has no key.
+ANONYMOUS = Tenant("", _OF_A_SOLE_USER)  # Every client of a server that has no key.
 UNAUTHENTICATED = Tenant("")  # A caller that has shown no valid key.
 NamedKey = tuple[str, Tenant]
 
@@ -88,7 +92,7 @@ def read_keys_file(location: str) -> list[NamedKey]:
 
 
 class Tenants:
-    """A server's API keys. With none, everyone is `ANONYMOUS`. A sole key has every permission."""
+    """A server's API keys. With none, everyone is `ANONYMOUS`. A sole key may do as much as they."""
 
     def __init__(self, keys: Iterable[NamedKey] = ()) -> None:
         self._by_digest: dict[bytes, Tenant] = {}
@@ -104,12 +108,15 @@ class Tenants:
     def __len__(self) -> int:
         return len(self._by_digest)
 
+    def any_has(self, permission: Permission) -> bool:
+        return any(permission in tenant.permissions for tenant in self._by_digest.values())
+
     def find(self, key: str) -> Tenant:
         if not self._by_digest:
             return ANONYMOUS
         tenant = self._by_digest.get(_digest(key), UNAUTHENTICATED)
         if tenant != UNAUTHENTICATED and len(self) == 1:
-            return tenant._replace(permissions=frozenset(Permission))
+            return tenant._replace(permissions=tenant.permissions | _OF_A_SOLE_USER)
         return tenant
 
     def authenticate(self, key: str) -> Tenant:

@@ -1,7 +1,9 @@
 """Sizes and padding, for NumPy and JAX arrays alike."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 HostArray: TypeAlias = NDArray[Any]
@@ -28,3 +30,10 @@ def pad_to(array: AnyArray, *shape: int) -> AnyArray:
     widths += [(0, 0)] * (array.ndim - len(shape))
     padded: AnyArray = array.__array_namespace__().pad(array, widths)
     return padded
+
+
+def concatenate(parts: Sequence[AnyArray]) -> AnyArray:
+    """Joins arrays where they are, on the host or on a device."""
+    on_device = (part for part in parts if not isinstance(part, np.ndarray))
+    joined: AnyArray = next(on_device, parts[0]).__array_namespace__().concatenate(parts)
+    return joined

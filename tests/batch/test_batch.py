@@ -45,7 +45,7 @@ def test_each_line_gets_its_answer_or_its_own_error(tiny, files):
         line("streamed", prompt="Why?", stream=True),
         line("text", prompt="Again?"),
         line("elsewhere", "/v1/moderations", input="x"),
-        line("long", prompt="x" * (5 << 20)),
+        line("long", prompt="x" * (65 << 20)),
         '{"custom_id": "cut", "url',
         "[" * 100_000,
     ]

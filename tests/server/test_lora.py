@@ -11,8 +11,8 @@ import httpx
 import openai
 import pytest
 
+from jetllama.server.allowed_folders import folder_under
 from jetllama.server.grpc import protocol
-from jetllama.server.served_loras import _under
 from tests import checkpoints as ck
 from tests import lora_files
 from tests.engine.distributed.two_hosts import two_hosts
@@ -157,9 +157,9 @@ def test_loading_is_behind_the_key_and_only_from_the_folder(adapters, shelf, ser
 
 def test_a_bucket_path_stays_under_its_folder():
     for path in ("a/b", "gs://bucket/top/a/b/"):
-        assert _under("gs://bucket/top/", path) == "gs://bucket/top/a/b"
+        assert folder_under("gs://bucket/top/", path) == "gs://bucket/top/a/b"
     for path in ("../a", "gs://bucket/topmost/a", "gs://other/a", "/etc", "a::b"):
-        assert _under("gs://bucket/top", path) is None
+        assert folder_under("gs://bucket/top", path) is None
 
 
 def test_jetstreams_own_adapter_client_works(tiny, shelf, last_jetstream):

@@ -134,7 +134,7 @@ def test_an_echo_has_true_offsets_and_detokenize_keeps_special_tokens(llama2):
     answers.add(request, Prefill(prompt_logprobs=scored))
     (choice,) = dialect.streamed_choices(Delta(0, (), ""), answers)
     assert (choice["logprobs"]["tokens"][-1], choice["logprobs"]["text_offset"][-1]) == (" on", 14)
-    assert DetokenizeBody(tokens=[6324, 2]).reply(processor) == {"prompt": "Hi</s>"}
+    assert DetokenizeBody(tokens=[6324, 2]).reply(processor, "") == {"prompt": "Hi</s>"}
 
 
 def test_a_template_from_a_file_replaces_the_checkpoints_and_is_converted(tiny, tmp_path):

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from jetllama.checkpoint_convert.checkpoint import (
     Checkpoint,
@@ -85,20 +84,20 @@ def _weight_files(folder: Folder) -> list[Path]:
     raise ConfigError(f"{folder.location} has no model.safetensors or pytorch_model.bin")
 
 
-def _as_spelt(tensor: Tensor, stored: dict[str, FileTensor]) -> Tensor:
+def as_spelt(tensor: Tensor, stored: dict[str, FileTensor]) -> Tensor:
     """The tensor's other spelling, if the files have that module, plain or quantized."""
     *_, other = tensor.spellings()
     module = other.label.removesuffix(".weight")
     return other if any(module + part in stored for part in _WEIGHT_PARTS) else tensor
 
 
-def _are_equal(first: FileTensor, second: FileTensor) -> bool:
+def are_equal(first: FileTensor, second: FileTensor) -> bool:
     if tuple(first.shape) != tuple(second.shape):
         return False
     rows, columns = first.shape
     for start in range(0, rows, _COMPARED_ROWS):
         index = slice(start, min(start + _COMPARED_ROWS, rows)), slice(0, columns)
-        if not np.array_equal(first.read(index), second.read(index)):
+        if not (first.read(index) == second.read(index)).all():
             return False
     return True
 
@@ -131,9 +130,7 @@ class HuggingFaceCheckpoint(Checkpoint):
             stored = self._with_pooling_labels(stored, self.config.pooling)
         elif self.config.tied:
             self._resolve_tied_weights(stored)
-        self._tensors = {
-            name: _as_spelt(each, stored) for name, each in self.config.tensors.items()
-        }
+        self._tensors = {name: as_spelt(each, stored) for name, each in self.config.tensors.items()}
         found: dict[str, Readable] = (
             dict(self._take_quantized(self._method, stored)) if self._method else {}
         )
@@ -235,7 +232,7 @@ class HuggingFaceCheckpoint(Checkpoint):
         embedding, head = untied.tensors["embedding"].label, untied.tensors["head"].label
         if head not in stored:
             return
-        if embedding not in stored or _are_equal(stored[embedding], stored[head]):
+        if embedding not in stored or are_equal(stored[embedding], stored[head]):
             stored.setdefault(embedding, stored.pop(head))
             return
         logger.warning(

@@ -2,6 +2,7 @@
 
 import math
 import re
+from abc import ABC, abstractmethod
 from hashlib import blake2b
 from typing import Any
 
@@ -10,6 +11,7 @@ import pydantic
 import regex
 
 from jetllama.checkpoint_convert.checkpoint import check_float
+from jetllama.checkpoint_convert.readers.arrays import NamedArrays, list_arrays
 from jetllama.checkpoint_convert.readers.tensor_files import (
     FileTensor,
     index_by_label,
@@ -103,18 +105,17 @@ def _settings(folder: Folder) -> AdapterSettings:
         raise ConfigError(f"`{problem['loc'][0]}` in {ADAPTER_CONFIG}: {problem['msg']}") from error
 
 
-class PeftAdapter:
+class AdapterReader(ABC):
     """An adapter whose settings have been read and checked."""
 
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
-        try:
-            self.settings = _settings(folder)
-        except ConfigError as error:
-            raise self._error(error) from error
+    settings: AdapterSettings
+    origin: str  # What messages call it.
+
+    @abstractmethod
+    def _list_tensors(self) -> list[FileTensor]: ...
 
     def _error(self, cause: ConfigError) -> ConfigError:
-        return ConfigError(f"the adapter {self.folder.location} cannot be used: {cause}")
+        return ConfigError(f"the adapter {self.origin} cannot be used: {cause}")
 
     def read(self, name: str, model: ModelConfig, dtype: Any, max_rank: int | None) -> Adapter:
         factors = self.read_factors(model, dtype, max_rank)
@@ -145,13 +146,6 @@ class PeftAdapter:
             raise self._error(error) from error
         return factors
 
-    def _stored(self, model: ModelConfig) -> dict[str, FileTensor]:
-        find = self.folder.find
-        path = find("adapter_model.safetensors") or find("adapter_model.bin")
-        if path is None:
-            raise ConfigError("it has no adapter_model.safetensors or adapter_model.bin")
-        return index_by_label(model, list_tensors(path), _WRAPPER)
-
     def _match(
         self, model: ModelConfig, max_rank: int | None
     ) -> dict[Tensor, tuple[str, FileTensor, FileTensor]]:
@@ -160,7 +154,7 @@ class PeftAdapter:
         tensors += tower_projections(model)
         labels = {tensor.label for tensor in tensors}
         pairs: dict[str, dict[str, FileTensor]] = {}
-        for label, stored in self._stored(model).items():
+        for label, stored in index_by_label(model, self._list_tensors(), _WRAPPER).items():
             factor = _FACTOR.fullmatch(label)
             if not factor or f"{factor[1]}.weight" not in labels:
                 raise ConfigError(
@@ -170,7 +164,7 @@ class PeftAdapter:
             check_float(label, stored.dtype)
             pairs.setdefault(f"{factor[1]}.weight", {})[factor[2]] = stored
         if not pairs:
-            raise ConfigError("its file has no factors")
+            raise ConfigError("it has no factors")
         return {
             tensor: self._checked(model, tensor, pairs[tensor.label], max_rank)
             for tensor in tensors
@@ -208,3 +202,47 @@ class PeftAdapter:
     def _base_model_hint(self) -> str:
         base = self.settings.base_model_name_or_path
         return f"; it was trained on {base:.100}" if base else ""
+
+
+class PeftAdapter(AdapterReader):
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.origin = folder.location
+        try:
+            self.settings = _settings(folder)
+        except ConfigError as error:
+            raise self._error(error) from error
+
+    def _list_tensors(self) -> list[FileTensor]:
+        find = self.folder.find
+        path = find("adapter_model.safetensors") or find("adapter_model.bin")
+        if path is None:
+            raise ConfigError("it has no adapter_model.safetensors or adapter_model.bin")
+        return list_tensors(path)
+
+
+class ArrayAdapter(AdapterReader):
+    """Factors by PEFT's names. Their shapes give their ranks, and their scale is `alpha` over that."""
+
+    origin = "in these arrays"
+
+    def __init__(self, arrays: NamedArrays, alpha: float) -> None:
+        self._tensors = list_arrays(arrays)
+        ranks = {
+            factor[1]: tensor.shape[0]
+            for tensor in self._tensors
+            if (factor := _FACTOR.fullmatch(tensor.label.removeprefix(_WRAPPER)))
+            and factor[2] == "A"
+            and tensor.shape
+        }
+        usual = max(ranks.values(), default=1)
+        others = {re.escape(module): rank for module, rank in ranks.items() if rank != usual}
+        try:
+            self.settings = AdapterSettings(r=usual, rank_pattern=others, lora_alpha=alpha)
+        except pydantic.ValidationError as error:
+            raise self._error(
+                ConfigError("it needs a finite `alpha`, and ranks above 0")
+            ) from error
+
+    def _list_tensors(self) -> list[FileTensor]:
+        return self._tensors

@@ -42,11 +42,12 @@ def read_view(tensor: Readable, view: View | None, index: Index) -> Matrix:
         span = span[::-1]
     part: Any
     if view.kernel:
-        part = np.asarray(tensor.read((span[0], *(slice(0, size) for size in view.kernel))))
+        part = tensor.read((span[0], *(slice(0, size) for size in view.kernel)))
         part = part.reshape(len(part), -1)[:, span[1]]
     elif view.expert:
         expert, _ = view.expert
-        part = np.asarray(tensor.read((slice(expert, expert + 1), *span)))[0]
+        part = tensor.read((slice(expert, expert + 1), *span))
+        part = part[0]
     else:
         part = tensor.read(span)
     return take_rows(part.T if view.transposed else part, rows - first)

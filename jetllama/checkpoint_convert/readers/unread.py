@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from jetllama.errors import ConfigError
 
 logger = logging.getLogger(__name__)
-_ROPE_BUFFERS = ("inv_freq", "rope.freqs")  # RoPE's tables, which the config determines.
+ROPE_BUFFERS = ("inv_freq", "rope.freqs")  # RoPE's tables, which the config determines.
 _MAX_NAMES_SHOWN = 3
 
 
@@ -16,7 +16,7 @@ def check_unread(stored: Iterable[str], read: Collection[str], layer_prefix: str
     One outside the layers, such as a value head, only gets a warning.
     """
     unread = sorted(
-        label for label in stored if label not in read and not label.endswith(_ROPE_BUFFERS)
+        label for label in stored if label not in read and not label.endswith(ROPE_BUFFERS)
     )
     for label in unread:
         if not label.startswith(layer_prefix):

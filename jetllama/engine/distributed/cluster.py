@@ -10,8 +10,9 @@ import json
 import logging
 import os
 import secrets
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
-from functools import cached_property
 from importlib.metadata import version
 from itertools import count
 from typing import Any, NamedTuple, TypeVar
@@ -21,6 +22,7 @@ import numpy as np
 from jax._src.distributed import global_state  # JAX has no public name for the store.
 from jax.experimental import multihost_utils
 
+from jetllama.engine import new_weights
 from jetllama.engine.devices import attached_slice, quiet_absent_accelerators, tpu_allowed
 from jetllama.engine.distributed.step_messages import (
     KEY_BYTES,
@@ -34,8 +36,9 @@ from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.engine.operations import PackedOperation, State
 from jetllama.engine.runner import Runner, warm_up
 from jetllama.engine.self_test.run import Failures
-from jetllama.errors import ConfigError, StepError
+from jetllama.errors import ConfigError, StepError, first_line
 from jetllama.kernels.backend import Kernel
+from jetllama.models.decoder import Decoder
 
 logger = logging.getLogger(__name__)
 _COORDINATOR_PORT = "8482"  # JAX's own choice on TPU.
@@ -46,6 +49,8 @@ _STEPS_KEPT = 256  # Collectives keep a follower within a few steps of the leade
 _LARGE_STEP_BYTES = 1 << 20  # Larger steps, which carry an adapter or images, are deleted sooner.
 _LARGE_STEPS_KEPT = 64
 _STOP = b"stop"
+_READ_WEIGHTS = b"read weights from "  # A path follows.
+_SWAP_WEIGHTS = b"swap weights"
 _LOCAL_SETTINGS = (
     "checkpoint_path",
     "tokenizer_path",
@@ -184,6 +189,32 @@ def _check_same_settings(loader: ModelLoader, layout: Layout) -> None:
 
 class _HostRunner(Runner):
     cipher: StepCipher  # Set once every host is ready.
+    _reads = 0  # How many times new weights have been read.
+
+    def _read_own_shards(self, path: str) -> tuple[Decoder, int]:
+        if not new_weights.has_room_for_more_weights(self.layout):
+            raise ConfigError(
+                "there is no room for a second copy of the weights; lower --cache_tokens"
+            )
+        checkpoint = new_weights.open_source(path, self.layout)
+        return new_weights.read_weights(checkpoint, self.layout), checkpoint.checksum()
+
+    def read_with_other_hosts(self, path: str) -> Decoder:
+        """Reads this host's shards of new weights. If any host cannot, all of them refuse."""
+        self._reads += 1
+        model, checksum, fault = None, None, None
+        try:
+            model, checksum = self._read_own_shards(path)
+        except Exception as error:  # The others are waiting, whatever went wrong.
+            fault = first_line(error)
+        faults, checksums = zip(*_exchange(f"weights/{self._reads}", [fault, checksum]))
+        for host, theirs in enumerate(faults):
+            if theirs is not None:
+                raise ConfigError(f"on process {host}, {theirs}")
+        if len(set(checksums)) > 1:
+            raise ConfigError(f"{path} holds different weights on different hosts")
+        assert model is not None
+        return model
 
 
 HostRunnerT = TypeVar("HostRunnerT", bound=_HostRunner)
@@ -221,13 +252,17 @@ def _step_key(number: int) -> str:
 class Leader(_HostRunner):
     """Process 0's runner, which sends each step to the other hosts before launching it."""
 
-    _steps_sent = 0
-
-    @cached_property
-    def _large_steps(self) -> set[int]:
-        return set()
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._steps_sent = 0
+        self._large_steps: set[int] = set()
+        self._sending = threading.Lock()
 
     def _send(self, message: bytes) -> None:
+        with self._sending:
+            self._store_message(message)
+
+    def _store_message(self, message: bytes) -> None:
         _store().key_value_set_bytes(
             _step_key(self._steps_sent), self.cipher.encrypt(self._steps_sent, message)
         )
@@ -248,6 +283,19 @@ class Leader(_HostRunner):
     def launch(self, state: State, calls: list[PackedOperation]) -> list[jax.Array]:
         self._send(encode_step(calls))
         return super().launch(state, calls)
+
+    def can_read_weights_while_serving(self) -> bool:
+        """Hosts cannot give up their cache to make room, so one that has none refuses."""
+        return True
+
+    def read_weights(self, source: new_weights.WeightSource) -> Decoder:
+        assert isinstance(source, str)
+        self._send(_READ_WEIGHTS + source.encode())
+        return self.read_with_other_hosts(source)
+
+    def swap_weights(self, model: Decoder) -> None:
+        self._send(_SWAP_WEIGHTS)
+        super().swap_weights(model)
 
     def stop_followers(self) -> None:
         self._send(_STOP)
@@ -270,14 +318,29 @@ def load_follower(loader: ModelLoader) -> _HostRunner:
     return _load(_HostRunner, loader)
 
 
+def _free_refused_weights(reading: Future[Decoder]) -> None:
+    if error := reading.exception():
+        error.__traceback__ = None  # Its frames hold them.
+
+
 def follow(runner: _HostRunner) -> None:
     """Launches the leader's steps, until the leader has drained and sends the stop message."""
     state = runner.new_state()
     previous: list[jax.Array] = []
+    reader = ThreadPoolExecutor(1)  # So that steps go on while new weights are read.
+    reading: Future[Decoder] = Future()
     logger.info("Following process 0")
     for number in count():
-        if (message := runner.cipher.decrypt(number, _receive(number))) == _STOP:
+        message = runner.cipher.decrypt(number, _receive(number))
+        if message == _STOP:
             return
-        outputs = runner.launch(state, decode_step(message))
-        jax.block_until_ready(previous)  # A failure on this host must not go unnoticed.
-        previous = outputs
+        if message.startswith(_READ_WEIGHTS):
+            path = message.removeprefix(_READ_WEIGHTS).decode()
+            reading = reader.submit(runner.read_with_other_hosts, path)
+            reading.add_done_callback(_free_refused_weights)
+        elif message == _SWAP_WEIGHTS:
+            runner.use_weights(reading.result())
+        else:
+            outputs = runner.launch(state, decode_step(message))
+            jax.block_until_ready(previous)  # A failure on this host must not go unnoticed.
+            previous = outputs

@@ -20,13 +20,18 @@ from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from jetllama.engine.sampling.noise import gumbel
-from jetllama.engine.sampling.truncation import draw_from_nucleus, top_k_threshold
+from jetllama.engine.sampling.truncation import (
+    draw_from_nucleus,
+    nucleus_threshold,
+    top_k_threshold,
+)
 from jetllama.engine.sampling.vocab_shard import VocabShard
 from jetllama.step import (
     HEADER_WORDS,
     NO_SLOT,
     NO_TARGET,
     OPTIONS_DTYPE,
+    PROCESSED_LOGPROBS,
     TOP_CANDIDATES,
     SamplingOptions,
 )
@@ -189,6 +194,22 @@ def _choose(
     return jnp.where(sampled, drawn, likeliest)
 
 
+def _as_drawn(
+    shard: VocabShard, scores: jax.Array, options: OptionColumns, tokens: jax.Array
+) -> jax.Array:
+    """The scores at their temperature, with -inf for the tokens that could not have been drawn."""
+    is_sampled = options.temperature > 0
+    scaled = (scores - shard.argmax(scores)[0][:, None]) / jnp.where(
+        is_sampled, options.temperature, 1
+    )
+    weights = jnp.exp(scaled)
+    threshold = top_k_threshold(shard, weights, options.top_k[:, 0])
+    threshold = nucleus_threshold(shard, weights, threshold, options.top_p[:, 0])
+    is_kept = ~is_sampled | (weights >= jnp.maximum(threshold[:, None], options.min_p))
+    # At the very edge, rounding could leave out the token that was drawn.
+    return jnp.where(is_kept | (shard.ids == tokens[:, None]), scaled, -jnp.inf)
+
+
 @jax.named_scope("logprobs")
 def _logprob_columns(shard: VocabShard, logits: jax.Array, tokens: jax.Array) -> jax.Array:
     """The columns of a packed StepOutput after the token: top tokens and logprobs."""
@@ -241,9 +262,25 @@ def sample(
     scores, logits = _mask(shard, logits, vocab, options, masks)
     scores = _apply_penalties(scores, options, slots, state)
     tokens = jnp.where(targets > NO_TARGET, targets, _choose(shard, scores, options, positions))
+
+    def logprobs() -> jax.Array:
+        raw, is_processed = (
+            _hide_padding(shard, logits, vocab),
+            options.logprobs == PROCESSED_LOGPROBS,
+        )
+
+        def processed() -> jax.Array:
+            """Makes the scores again, since keeping them would slow every step."""
+            again = _apply_penalties(
+                _mask(shard, raw, vocab, options, masks)[0], options, slots, state
+            )
+            return jnp.where(is_processed, _as_drawn(shard, again, options, tokens), raw)
+
+        return _logprob_columns(shard, lax.cond(is_processed.any(), processed, lambda: raw), tokens)
+
     logprob_columns = lax.cond(
         options.logprobs.any(),
-        lambda: _logprob_columns(shard, _hide_padding(shard, logits, vocab), tokens),
+        logprobs,
         lambda: jnp.zeros((len(rows), 2 * TOP_CANDIDATES + 1), jnp.int32),
     )
     return jnp.column_stack([tokens, logprob_columns]), _update_state(

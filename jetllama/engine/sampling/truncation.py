@@ -92,3 +92,25 @@ def draw_from_nucleus(
 
     winner, _ = lax.while_loop(lambda state: state[1].any(), test, (first, p < 1))
     return winner.token
+
+
+def nucleus_threshold(
+    shard: VocabShard, weights: jax.Array, threshold: jax.Array, p: jax.Array
+) -> jax.Array:
+    """The least weight in the nucleus of `draw_from_nucleus`, found a bit at a time.
+
+    Drawing has no need of it, but the logprobs of the distribution that is drawn from do.
+    """
+
+    def mass_from(least: jax.Array) -> jax.Array:
+        return shard.sum(jnp.where(weights >= least[:, None], weights, 0).sum(1))
+
+    needed = p * mass_from(threshold)
+
+    def find_bit(step: jax.Array, bits: jax.Array) -> jax.Array:
+        trial = bits | 1 << (_WEIGHT_BITS - 1 - step)
+        return jnp.where(mass_from(trial.view(jnp.float32)) >= needed, trial, bits)
+
+    iterations = jnp.where((p < 1).any(), _WEIGHT_BITS, 0)
+    bits: jax.Array = lax.fori_loop(0, iterations, find_bit, jnp.zeros(len(p), jnp.int32))
+    return jnp.where(p < 1, jnp.maximum(bits.view(jnp.float32), threshold), threshold)

@@ -91,6 +91,9 @@ class JetStreamClient:
     def list_adapters(self) -> Future[list[AdapterInfo]]:
         return run_now(list)
 
+    def update_weights(self, path: str) -> Future[int]:
+        raise UnsupportedError("JetStream's orchestrator cannot take new weights")
+
     def change_adapter(self, name: str, path: str | None) -> Future[None]:
         refusal: Future[None] = Future()
         refusal.set_exception(UnsupportedError("JetStream's orchestrator is run with no adapters"))

@@ -85,8 +85,8 @@ async def _departure(receive: Receive) -> None:
         pass
 
 
-async def _start(send: Send, media_type: bytes) -> None:
-    headers = [(b"content-type", media_type), (b"cache-control", b"no-cache")]
+async def _start(send: Send, media_type: bytes, *others: tuple[bytes, bytes]) -> None:
+    headers = [(b"content-type", media_type), (b"cache-control", b"no-cache"), *others]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
 
 
@@ -134,7 +134,8 @@ class GenerationResponse(Response):
                 await self._stream(call, call.stream, send)
             else:
                 reply = await whole_reply(service, self._dialect, call.stream, self._echoed)
-                await _start(send, b"application/json")
+                version = b"%d" % call.stream.answers.weight_version
+                await _start(send, b"application/json", (b"x-weight-version", version))
                 await send({"type": "http.response.body", "body": reply})
 
     async def _stream(self, call: Call, stream: Stream, send: Send) -> None:

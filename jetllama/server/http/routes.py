@@ -42,6 +42,7 @@ from jetllama.server.http.openapi import Description
 from jetllama.server.limits import MAX_BODY_BYTES, check_mostly_base64
 from jetllama.server.service import Service
 from jetllama.server.tenants import Tenant
+from jetllama.server.weight_updates import update_weights
 
 _LORA_SPELLING = {"lora": "lora_name"}
 _Countable = tuple[str | None, Conversation]  # A body's model, and what it says.
@@ -55,6 +56,10 @@ class LoadAdapterBody(Body):
 class UnloadAdapterBody(Body):
     lora_name: str
     lora_int_id: int | None = None  # vLLM takes this, and goes by the name.
+
+
+class UpdateWeightsBody(Body):
+    path: str
 
 
 def _check_size(size: int, limit: int) -> None:
@@ -180,6 +185,12 @@ class _Routes:
             await self._service.adapters.unload(tenant, body.lora_name)
         return JSONResponse({"id": body.lora_name, "loaded": False})
 
+    async def update_weights(self, root: str | None, request: fastapi.Request) -> Response:
+        tenant = self._tenant(request)
+        body = UpdateWeightsBody.parse(await _receive(request, self._service))
+        weight_version = await update_weights(self._service.client, root, tenant, body.path)
+        return JSONResponse({"weight_version": weight_version})
+
     async def tokenize(self, request: fastapi.Request) -> Response:
         return await self._use_tokenizer(TokenizeBody, request)
 
@@ -302,6 +313,7 @@ def build_app(
     *,
     defaults: Mapping[str, Any] | None = None,
     access: AccessPolicy = LOCAL_ONLY,
+    weights_dir: str | None = None,
 ) -> fastapi.FastAPI:
     """The ASGI application. With `only_that_model`, a request that names another is a 404.
 
@@ -351,6 +363,10 @@ def build_app(
     app.get("/")(playground.page)
     _add_probes(app, service)
     document = cache(partial(description.document, app))
+
+    @app.post("/v1/update_weights", openapi_extra=describe(UpdateWeightsBody, AnyObject))
+    async def new_weights(request: fastapi.Request) -> Response:
+        return await routes.update_weights(weights_dir, request)
 
     @app.get("/version")
     async def release_number() -> Response:

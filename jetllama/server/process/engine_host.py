@@ -55,6 +55,8 @@ class EngineHost:
                 work = self._client.list_adapters()
             case messages.ChangeAdapter(_, name, path):
                 work = self._client.change_adapter(name, path)
+            case messages.UpdateWeights(_, path):
+                work = self._client.update_weights(path)
         work.add_done_callback(partial(self._reply, message.id))
 
     def _reply(self, message_id: int, work: Future[Any]) -> None:

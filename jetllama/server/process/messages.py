@@ -40,11 +40,16 @@ class ChangeAdapter(NamedTuple):
     path: str | None  # None unloads it.
 
 
+class UpdateWeights(NamedTuple):
+    id: int
+    path: str
+
+
 class Cancel(NamedTuple):
     request_id: int
 
 
-Question = Submit | ListAdapters | ChangeAdapter
+Question = Submit | ListAdapters | ChangeAdapter | UpdateWeights
 
 
 # From the engine: one `Loaded`, and once it has warmed up, `EngineOutputs` for as long as it runs.

@@ -68,6 +68,9 @@ class RemoteClient:
     def change_adapter(self, name: str, path: str | None) -> Future[None]:
         return self._ask(messages.ChangeAdapter(next(self._message_ids), name, path))
 
+    def update_weights(self, path: str) -> Future[int]:
+        return self._ask(messages.UpdateWeights(next(self._message_ids), path))
+
     def close(self) -> None:
         """Fails what is open. The engine itself stops when this process has gone."""
         self._event_loop.call_soon_threadsafe(self._fail_all)

@@ -11,6 +11,7 @@ namespace jetllama {
 
 constexpr int kTopCandidates = 32;
 constexpr int32_t kNoToken = -1, kInPrompt = 1, kOneUse = 2;
+constexpr uint32_t kProcessedLogprobs = 2;
 
 // A packed Row and its SamplingOptions: see step.py.
 struct SampleRow {
@@ -207,7 +208,54 @@ inline int32_t choose(const Sampling& s, int64_t index) {
   return draw(row, {scores, firsts, vectors}, scores + s.width);
 }
 
-// Writes the logprobs of the row's token and of the likeliest tokens, from the raw logits.
+// The greatest weight such that the weights at or above it measure `needed` in all, or else 0. It is
+// found a bit at a time, since floats in [0, 1] order as their bits do.
+template <class Measure>
+float threshold_for(const float* weights, int64_t width, float needed, Measure measure) {
+  Words bits{};
+  for (uint32_t bit = 1u << 29; bit; bit >>= 1) {
+    Floats sums{};
+    for (int64_t at = 0; at < width; at += kLanes) {
+      const Floats weight = load<Floats>(weights + at);
+      sums += weight >= (Floats)(bits | bit) ? measure(weight) : Floats{};
+    }
+    if (sum_lanes(sums) >= needed) bits |= bit;
+  }
+  return ((Floats)bits)[0];
+}
+
+// The row's scores at their temperature, with -inf for the tokens that could not have been drawn.
+inline const float* as_drawn(const Sampling& s, int64_t index, int32_t drawn) {
+  const SampleRow& row = s.requests[index];
+  float *scores = scratch<float>(2 * s.width), *weights = scores + s.width;
+  const float maximum = score(s, index, scores).score();
+  if (!(row.temperature > 0)) return scores;
+  for (int64_t at = 0; at < s.width; at += kLanes) {
+    const Floats scaled = (load<Floats>(scores + at) - maximum) / row.temperature;
+    store(scores + at, scaled);
+    store(weights + at, weight_of(scaled));
+  }
+  float least = 0;
+  if (row.top_k) least = threshold_for(weights, s.width, row.top_k, [](Floats) { return splat(1.0f); });
+  if (row.top_p < 1) {
+    Floats masses{};
+    for (int64_t at = 0; at < s.width; at += kLanes) {
+      const Floats weight = load<Floats>(weights + at);
+      masses += weight >= least ? weight : Floats{};
+    }
+    const float needed = row.top_p * sum_lanes(masses);
+    least = std::max(least, threshold_for(weights, s.width, needed, [](Floats weight) { return weight; }));
+  }
+  least = std::max(least, row.min_p);
+  for (int32_t at = 0; least > 0 && at < s.width; at += kLanes) {
+    // At the very edge, rounding could leave out the token that was drawn.
+    const Ints is_kept = (load<Floats>(weights + at) >= least) | (at + lane_numbers() == drawn);
+    store(scores + at, is_kept ? load<Floats>(scores + at) : splat(kNegInf));
+  }
+  return scores;
+}
+
+// Writes the logprobs of the row's token and of the likeliest tokens.
 inline void write_logprobs(const float* logits, int64_t vocab, SampleOutput& out) {
   float* top = out.top_logprobs;
   std::fill_n(top, kTopCandidates, kNegInf);
@@ -245,7 +293,10 @@ inline void sample(const Sampling& s) {
     SampleOutput& out = s.out[index] = {};
     if (row.hidden < 0) return;  // The row only pads the batch.
     out.token = row.target >= 0 ? row.target : choose(s, index);
-    if (row.logprobs) write_logprobs(s.logits + index * s.width, s.vocab, out);
+    if (row.logprobs) {
+      const bool is_processed = row.logprobs == kProcessedLogprobs;
+      write_logprobs(is_processed ? as_drawn(s, index, out.token) : s.logits + index * s.width, s.vocab, out);
+    }
     if (row.slot < 0 || row.slot >= s.slots) return;
     s.last[row.slot] = out.token;
     if (row.adjusted && out.token >= 0 && out.token < s.width) {

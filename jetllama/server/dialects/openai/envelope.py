@@ -39,6 +39,10 @@ def _frame(payload: Json) -> str:
     return f"data: {_to_json(payload)}\n\n"
 
 
+def _fingerprint(answers: Answers) -> Json:
+    return {"system_fingerprint": f"weights-{answers.weight_version}"}
+
+
 def _usage(answers: Answers) -> Json:
     usage = answers.usage()
     return {
@@ -112,6 +116,7 @@ class OpenAIDialect(HttpDialect):
         return {
             **self._head,
             "object": self.whole_object,
+            **_fingerprint(answers),
             "choices": [self.whole_choice(*each, answers) for each in enumerate(completions)],
             "usage": _usage(answers),
             **self.fields_sent_once(answers),
@@ -136,8 +141,9 @@ class OpenAIDialect(HttpDialect):
     def _chunks(self, delta: Delta, answers: Answers) -> str:
         # In a stream that will end with a chunk of usage, the other chunks have a null one.
         usage = {"usage": None} if self.body.stream_options.include_usage else {}
+        fingerprint = _fingerprint(answers) if delta.finish_reason else {}
         chunks = [
-            {**self._head, "object": self.chunk_object, "choices": [choice], **usage}
+            {**self._head, "object": self.chunk_object, **fingerprint, "choices": [choice], **usage}
             for choice in self.streamed_choices(delta, answers)
         ]
         if chunks:

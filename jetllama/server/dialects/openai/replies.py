@@ -38,6 +38,7 @@ class _Reply(Body):
     created: int
     model: str
     object: str
+    system_fingerprint: str
     usage: Usage
 
 
