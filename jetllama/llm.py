@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from jetllama.api.config import EngineConfig
 from jetllama.api.generation_config import suggested_sampling
 from jetllama.api.outputs import Delta, Result
 from jetllama.api.params import SamplingParams
+from jetllama.api.vllm.translation import engine_config
 from jetllama.chat.conversation import Conversation, Message
 from jetllama.checkpoint_convert.readers.arrays import NamedArrays
 from jetllama.checkpoint_convert.readers.peft import ArrayAdapter
@@ -35,12 +35,13 @@ class BaseLLM:
     """What `LLM` and `AsyncLLM` share: loading the model, and admitting a call's arguments."""
 
     def __init__(self, checkpoint_path: str | os.PathLike[str] | None = None, **flags: Any) -> None:
-        """Takes the command line's engine flags as keywords: see `EngineConfig`."""
+        """Takes the command line's engine flags as keywords (see `EngineConfig`), or vLLM's."""
         if "model_name" in flags:
             flags["model"] = flags.pop("model_name")
-        flags["checkpoint_path"] = checkpoint_path
+        if checkpoint_path is not None:
+            flags["checkpoint_path"] = checkpoint_path
         flags = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in flags.items()}
-        self._use(start_engine(EngineConfig(**flags)))
+        self._use(start_engine(engine_config(flags)))
 
     def _use(self, client: LocalClient) -> None:
         self.client = client

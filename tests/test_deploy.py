@@ -57,7 +57,7 @@ def test_each_pod_starts_the_same_server_and_has_time_to_drain(objects):
     _, _, *entry_flags = json.loads(re.search(r"^ENTRYPOINT (.*)", DOCKERFILE, re.MULTILINE)[1])
     serving, *_ = containers = [pod["spec"]["containers"][0] for pod in pods(objects)]
     given = parse_arguments(serve.GROUPS, [*entry_flags, *serving["args"]], takes_model=True)
-    _, server, _ = (fill(group, given) for group in serve.GROUPS)
+    _, server, _ = (fill(group, given.options) for group in serve.GROUPS)
     ports = {port["name"]: port["containerPort"] for port in serving["ports"]}
     assert (server.host, ports) == ("0.0.0.0", {"http": server.http_port, "grpc": server.port})
     for pod, container in zip(pods(objects), containers):

@@ -10,6 +10,7 @@ from importlib import import_module
 
 import pytest
 
+from jetllama.api.vllm import table as vllm_table
 from jetllama.cli import jetstream_pytorch
 from jetllama.cli.flags import CommonFlags
 from jetllama.cli.main import COMMANDS
@@ -104,4 +105,6 @@ def test_commands_use_flags_that_they_have(page):
         known = {
             field.name for group in (*groups, CommonFlags) for field in dataclasses.fields(group)
         }
+        if command == "serve":
+            known |= vllm_table.BY_NAME.keys()
         assert {flag.replace("-", "_") for flag in re.findall(r" --([\w-]+)", rest)} <= known

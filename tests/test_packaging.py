@@ -33,6 +33,7 @@ def test_a_wheel_built_from_the_sdist_serves_on_the_native_kernels(tiny, tmp_pat
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "installed")
         assert "jetllama/tokenization/templates/llama3.jinja" in wheel.namelist()
+        assert "jetllama/server/http/playground/vendor/purify.min.js" in wheel.namelist()
     with serving(tiny, script=("-c", FROM_THE_WHEEL, tmp_path / "installed")) as server:
         assert len(decode(server.stub(), "Why?", 4)[0]) == 4
         assert "cpu kernels on" in server.log

@@ -69,7 +69,9 @@ def test_routes_and_request_fields():
     routes = build_app(
         SimpleNamespace(input_processor=processor, adapters=ServedLoras(), tenants=()), "m", False
     ).routes
-    assert listed("HTTP") == [f"{min(route.methods)} {route.path_format}" for route in routes]
+    assert listed("HTTP") == [
+        f"{min(route.methods)} {route.path_format}" for route in routes if route.include_in_schema
+    ]
     services = map(protocol.POOL.FindServiceByName, (protocol.SERVICE, protocol.ADAPTER_SERVICE))
     assert listed("gRPC") == [method.full_name for each in services for method in each.methods]
     assert listed("Fields of both") == list(GenerationBody.model_fields)
@@ -95,6 +97,7 @@ def test_metrics():
     }
     table = (ROOT / "docs/monitoring.md").read_text().split("| Metric |")[1].split("\n\n")[0]
     names = re.findall(r"`(\w+)`", table)
+    names += re.findall(r"`(vllm:\w+)`", (ROOT / "docs/monitoring.md").read_text())
     assert served == {"jetstream" * name.startswith("_") + name for name in names}
 
 

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from benchmarks.tpu.cycles.schedule import dump_to
-from jetllama.cli.flags import describe
+from jetllama.cli.help import describe
 from jetllama.errors import ConfigError
 from jetllama.quantization.schemes import INT4_BLOCKWISE, SCHEMES
 from jetllama.util.options import check_options, option, parse_flags

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from benchmarks.tpu.cycles.schedule import dump_to
 from jetllama.api.config import EngineConfig
-from jetllama.cli.flags import OutputFlags, describe
+from jetllama.cli.flags import OutputFlags
+from jetllama.cli.help import describe
 from jetllama.errors import ConfigError
 from jetllama.util.options import check_options, option, parse_flags
 

@@ -1,11 +1,14 @@
 """Everything that a user can set about an engine. Each field is a flag, and a keyword of `LLM`."""
 
+import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from jetllama.errors import ConfigError, flag
-from jetllama.quantization.schemes import DEFAULT_SCHEME, SCHEMES
+from jetllama.quantization.schemes import DEFAULT_SCHEME, FP8_BLOCKS, FP8_E4M3, SCHEMES
 from jetllama.util.options import check_options, option
 
 DEFAULT_CHECKPOINT = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -106,14 +109,27 @@ class EngineConfig:
     allowed_media_domains: list[str] | None = option(
         None, "A host from which images may be fetched by URL. Repeat it for more."
     )
+    enable_prefix_caching: bool = option(
+        True, "Whether requests share the pages of a common prefix."
+    )
+    default_seed: int | None = option(
+        None, "Requests with no seed get theirs from this, in the order that they come.", least=0
+    )
+    default_chat_template_kwargs: str | None = option(
+        None, "A JSON object of values for the chat template. A request's own override them."
+    )
 
     def __post_init__(self) -> None:
+        if isinstance(self.default_chat_template_kwargs, Mapping):
+            as_json = json.dumps(dict(self.default_chat_template_kwargs))
+            object.__setattr__(self, "default_chat_template_kwargs", as_json)
         if isinstance(self.lora, Mapping):
             object.__setattr__(self, "lora", [f"{name}={path}" for name, path in self.lora.items()])
         if isinstance(self.lora, str):
             raise ConfigError(f"{flag('lora')} must be a dict, or a list of NAME=PATH")
         check_options(self)
         self.adapter_paths()
+        self.template_values()
         if self._model_is_a_location():
             if self.checkpoint_path not in (None, self.model):
                 raise ConfigError(
@@ -141,6 +157,12 @@ class EngineConfig:
             paths[name] = path
         return paths
 
+    def template_values(self) -> dict[str, Any]:
+        with suppress(ValueError, RecursionError):
+            if isinstance(values := json.loads(self.default_chat_template_kwargs or "{}"), dict):
+                return values
+        raise ConfigError(f"{flag('default_chat_template_kwargs')} must be a JSON object")
+
     @property
     def lora_slots(self) -> int:
         """How many adapters the device has room for. With none, adapters are off."""
@@ -163,7 +185,8 @@ class EngineConfig:
                     f"the checkpoint is stored as {stored}; drop {flag('quantize_weights', False)}"
                 )
             return None
-        if stored and self.quantize_type not in (None, stored):
+        is_that_already = (stored, self.quantize_type) == (FP8_BLOCKS.name, FP8_E4M3.name)
+        if stored and self.quantize_type not in (None, stored) and not is_that_already:
             raise ConfigError(
                 f"the checkpoint is stored as {stored}, not {self.quantize_type}; drop "
                 f"{flag('quantize_type')}, or convert the original checkpoint again"

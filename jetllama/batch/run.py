@@ -175,7 +175,7 @@ def _answer_the_rest(
 ) -> None:
     with closing(start_engine(engine)) as client:
         name = ServerConfig().model_name(engine)
-        adapters = ServedLoras(client, engine, name)
+        adapters = ServedLoras(client, engine, [name])
         tokenizer = client.input_processor.tokenizer
         defaults = suggested_sampling(tokenizer.generation_config)
         served = ServedModel(name, tokenizer, defaults, has_adapters=adapters.on)

@@ -1,28 +1,28 @@
-"""A command's flags, from its command line, its `--config` file and jetstream-pytorch's names."""
+"""A command's flags, from its command line and its `--config` file, by our names or by others'."""
 
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jetllama.api.config import EngineConfig
-from jetllama.cli import jetstream_pytorch
+from jetllama.api.vllm.translation import Translation, translate
+from jetllama.cli import jetstream_pytorch, vllm_arguments
 from jetllama.cli.flags import CommonFlags
 from jetllama.errors import ConfigError
-from jetllama.util.options import as_arguments, read_flags, unexpected_argument
+from jetllama.server.config import ServerConfig
+from jetllama.util.options import as_arguments, flag_type, read_flags, unexpected_argument
 from jetllama.util.yaml_files import read_mapping
 
 GivenFlags = dict[str, Any]
 
 
-def _from_file(groups: Sequence[type], location: str) -> GivenFlags:
-    try:
-        values = read_mapping(Path(location).expanduser(), example="batch_size: 16")
-        given, _ = read_flags(groups, as_arguments(groups, values))
-        if "config" in given:
-            raise ConfigError("it cannot name another `config`")
-    except ConfigError as error:
-        raise ConfigError(f"--config={location}: {error}") from error
-    return given
+class _Given(NamedTuple):
+    """The flags of a command line, or of a file."""
+
+    ours: GivenFlags
+    vllms: GivenFlags
+    has_checkpoint_flag: bool  # Whether the model is named in a way that vLLM lacks.
 
 
 def _with_model(given: GivenFlags, words: Sequence[str]) -> GivenFlags:
@@ -37,6 +37,37 @@ def _with_model(given: GivenFlags, words: Sequence[str]) -> GivenFlags:
     return given | {"checkpoint_path": words[0]}
 
 
+def _read(groups: Sequence[type], arguments: Sequence[str], takes_model: bool) -> _Given:
+    vllms: GivenFlags = {}
+    if ServerConfig in groups:
+        entries = (entry for group in groups for entry in fields(group))
+        take_values = {
+            "model_name",
+            *(entry.name for entry in entries if flag_type(entry) is not bool),
+        }
+        vllms, arguments = vllm_arguments.separate(arguments, take_values)
+    given, words = read_flags(groups, arguments)
+    if words and not takes_model:
+        raise unexpected_argument(words[0])
+    given = jetstream_pytorch.rename(given)
+    return _Given(_with_model(given, words), vllms, "checkpoint_path" in given)
+
+
+def _read_file(groups: Sequence[type], location: str) -> _Given:
+    try:
+        values = read_mapping(Path(location).expanduser(), example="batch_size: 16")
+        arguments: list[str] = []
+        if ServerConfig in groups:
+            arguments, values = vllm_arguments.file_as_arguments(values)
+        given = _read(groups, [*arguments, *as_arguments(groups, values)], takes_model=False)
+        if "config" in given.ours:
+            raise ConfigError("it cannot name another `config`")
+        translate(given.vllms, given.ours)  # So that a refusal names the file.
+    except ConfigError as error:
+        raise ConfigError(f"--config={location}: {error}") from error
+    return given
+
+
 def _checkpoint_keys(given: GivenFlags) -> list[str]:
     """The flags that say where the checkpoint is."""
     keys = ["checkpoint_path", "model"] if "/" in given.get("model", "") else ["checkpoint_path"]
@@ -45,19 +76,25 @@ def _checkpoint_keys(given: GivenFlags) -> list[str]:
 
 def parse_arguments(
     groups: Sequence[type], arguments: Sequence[str], *, takes_model: bool
-) -> GivenFlags:
-    """Every flag that was given, under its own name. The command line overrides the file."""
+) -> Translation:
+    """Every flag that was given, under our name for it. The command line overrides the file."""
     known = [*groups, CommonFlags]
     if EngineConfig in groups:
         known.append(jetstream_pytorch.Flags)
-    given, words = read_flags(known, arguments)
-    if words and not takes_model:
-        raise unexpected_argument(words[0])
-    given = _with_model(jetstream_pytorch.rename(given), words)
-    if "config" in given:
-        from_file = jetstream_pytorch.rename(_from_file(known, given["config"]))
-        if _checkpoint_keys(given):
-            for key in _checkpoint_keys(from_file):
-                del from_file[key]
-        given = from_file | given
-    return given
+    line = _read(known, arguments, takes_model)
+    file = (
+        _read_file(known, line.ours["config"]) if "config" in line.ours else _Given({}, {}, False)
+    )
+    if _checkpoint_keys(line.ours):
+        for key in _checkpoint_keys(file.ours):
+            del file.ours[key]
+    from_file, from_line = (translate(each.vllms, each.ours) for each in (file, line))
+    defaults = from_file.defaults | from_line.defaults
+    options = from_file.options | from_line.options
+    has_checkpoint_flag = line.has_checkpoint_flag or file.has_checkpoint_flag
+    ours, vllms = file.ours | line.ours, file.vllms | line.vllms
+    if ServerConfig in groups and vllm_arguments.means_http_port(ours, vllms, has_checkpoint_flag):
+        options |= {"http_port": options["port"], "port": 0}
+    return Translation(
+        options, defaults, list(dict.fromkeys(from_file.ignored + from_line.ignored))
+    )

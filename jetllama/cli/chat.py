@@ -1,6 +1,9 @@
 """`jetllama chat`: a conversation at the terminal, or completions for a script."""
 
-from dataclasses import asdict, dataclass, replace
+import os
+import sys
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
 
 from jetllama.api.config import EngineConfig
 from jetllama.cli.flags import SamplingFlags
@@ -18,19 +21,51 @@ class ChatFlags:
     max_tokens: int = option(1024, "The longest answer.")
     num_beams: int = option(1, "Above 1, search with beams. The answer then appears all at once.")
     seed: int | None = option(None, "Makes sampling repeatable.")
+    server: str | None = option(
+        None, "The URL of a running server to talk to. The model is then one of its names."
+    )
+    api_key: str | None = option(None, "That server's key. Default: $JETLLAMA_API_KEY.")
 
 
 GROUPS = (EngineConfig, ChatFlags, SamplingFlags)
 
 
-def run(engine: EngineConfig, chat: ChatFlags, sampling: SamplingFlags) -> None:
-    from jetllama.api.generation_config import suggested_sampling
-    from jetllama.cli.conversation import ChatSession, converse
+def _conversation(system: str | None, text: str) -> list[Any]:
+    opening = [{"role": "system", "content": system}] if system else []
+    return [*opening, {"role": "user", "content": text}]
+
+
+def _with_server(url: str, engine: EngineConfig, chat: ChatFlags, options: dict[str, Any]) -> None:
+    from jetllama.cli.terminal.printing import write
+    from jetllama.cli.terminal.reading import converse
+    from jetllama.cli.terminal.session import Session
+    from jetllama.cli.terminal.speakers import RemoteSpeaker
+
+    for entry in fields(engine):
+        if (
+            entry.name not in ("checkpoint_path", "model")
+            and getattr(engine, entry.name) != entry.default
+        ):
+            raise ConfigError(f"--{entry.name} has no effect with --server; give it to the server")
+    key = chat.api_key or os.environ.get("JETLLAMA_API_KEY")
+    speaker = RemoteSpeaker(url, key, engine.checkpoint_path or engine.model)
+    if not chat.prompt:
+        converse(Session(speaker, options, chat.system or "", chat.raw))
+    for text in chat.prompt or ():
+        for delta in speaker.answer(
+            text if chat.raw else _conversation(chat.system, text), options
+        ):
+            write(delta.text, sys.stdout)
+        print()
+
+
+def _in_this_process(engine: EngineConfig, chat: ChatFlags, options: dict[str, Any]) -> None:
+    from jetllama.cli.terminal.printing import write
+    from jetllama.cli.terminal.reading import converse
+    from jetllama.cli.terminal.session import Session
+    from jetllama.cli.terminal.speakers import LocalSpeaker
     from jetllama.llm import LLM
 
-    options = {"max_tokens": chat.max_tokens, "seed": chat.seed, "num_beams": chat.num_beams}
-    params = sampling.params({}, **options)  # Refuses a bad value before anything is loaded.
-    opening = [{"role": "system", "content": chat.system}] if chat.system else []
     adapters = engine.adapter_paths()
     lora = next(iter(adapters), None)
     if len(adapters) > 1 or engine.lora_dir:
@@ -43,16 +78,29 @@ def run(engine: EngineConfig, chat: ChatFlags, sampling: SamplingFlags) -> None:
             raise ConfigError(
                 "this model has no chat template; give --chat_template, or add --raw to continue plain text"
             )
-        if chat.num_beams == 1:
-            params = sampling.params(suggested_sampling(llm.tokenizer.generation_config), **options)
+        speaker = LocalSpeaker(llm, lora)
         if not chat.prompt:
             llm.warm_up()
-            converse(ChatSession(llm, params, lora), opening, raw=chat.raw)
+            converse(Session(speaker, options, chat.system or "", chat.raw))
             return
         if chat.raw:
-            results = llm.generate(chat.prompt, params, lora=lora)
+            results = llm.generate(chat.prompt, speaker.params(options), lora=lora)
         else:
-            conversations = [[*opening, {"role": "user", "content": text}] for text in chat.prompt]
-            results = llm.chat(conversations, params, lora=lora)
+            conversations = [_conversation(chat.system, text) for text in chat.prompt]
+            results = llm.chat(conversations, speaker.params(options), lora=lora)
         for result in results:
-            print(result.text)
+            write(f"{result.text}\n", sys.stdout)
+
+
+def run(engine: EngineConfig, chat: ChatFlags, sampling: SamplingFlags) -> None:
+    options: dict[str, Any] = {"max_tokens": chat.max_tokens}
+    if chat.seed is not None:
+        options["seed"] = chat.seed
+    if chat.num_beams != 1:  # Another server may not know the field.
+        options["num_beams"] = chat.num_beams
+    sampling.params({}, **options)  # Refuses a bad value before anything is loaded.
+    options |= sampling.given()
+    if chat.server:
+        _with_server(chat.server, engine, chat, options)
+    else:
+        _in_this_process(engine, chat, options)

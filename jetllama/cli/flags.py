@@ -1,9 +1,8 @@
-"""The flags that several commands share, and their help text."""
+"""The flags that several commands share."""
 
 import json
-import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from jetllama.util.options import check_options, option
@@ -58,13 +57,3 @@ class OutputFlags:
     def show(self, report: dict[str, Any], title: str, rows: Sequence[Sequence[str]]) -> None:
         """The first of `rows` is the heading."""
         print(json.dumps(report) if self.json else f"{title}\n\n{markdown_table(rows)}")
-
-
-def describe(groups: Sequence[type]) -> str:
-    lines = []
-    for field in (field for group in groups for field in fields(group)):
-        default = "" if field.default is None or field.default is False else f"={field.default}"
-        among = field.metadata["among"]
-        text = field.metadata["help"] + (f" One of: {', '.join(among)}." if among else "")
-        lines += [f"  --{field.name}{default}", textwrap.indent(textwrap.fill(text, 90), " " * 6)]
-    return "\n".join(lines)

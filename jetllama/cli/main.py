@@ -47,20 +47,26 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
 def _run(name: str, rest: Sequence[str]) -> int:
     # Not before `main` has taken over SIGTERM, since NumPy starts threads as it is imported.
-    from jetllama.cli import flags, jetstream_pytorch
+    from jetllama.api.vllm import table, translation
+    from jetllama.cli import flags, help, jetstream_pytorch
     from jetllama.cli.arguments import parse_arguments
     from jetllama.util.options import fill
 
     command = import_module(f"jetllama.cli.{name}")
+    if name == "serve" and "--help=vllm" in rest:
+        print(table.as_markdown())
+        return 0
     if _HELP.intersection(rest):
         model = " [MODEL]" if name in _TAKE_A_MODEL else ""
         print(f"usage: jetllama {name}{model} [--flag=value ...]\n\n{COMMANDS[name]}\n")
-        print(flags.describe([*command.GROUPS, flags.CommonFlags]))
+        print(help.describe([*command.GROUPS, flags.CommonFlags]))
+        if name == "serve":
+            print("\nIt also takes the flags of `vllm serve`, which --help=vllm lists.")
         return 0
-    given = parse_arguments(command.GROUPS, rest, takes_model=name in _TAKE_A_MODEL)
-    common = fill(flags.CommonFlags, given)
+    parsed = parse_arguments(command.GROUPS, rest, takes_model=name in _TAKE_A_MODEL)
+    common = fill(flags.CommonFlags, parsed.options)
     logs.configure(common.log_level, common.log_format)
-    given = jetstream_pytorch.apply(given)
+    given = jetstream_pytorch.apply(translation.apply(parsed))
     return command.run(*(fill(group, given) for group in command.GROUPS)) or 0
 
 

@@ -27,6 +27,7 @@ class Progress:
     first_token_at: float | None = None
     tokens: int = 0
     reasoning_tokens: int = 0
+    longest_answer: int = 0  # Of those that have ended. A server keeps this for its metrics.
 
 
 class Answers:

@@ -25,6 +25,7 @@ class Stats:
     prefilled: int = 0
     slots: int = 0
     slots_used: int = 0
+    page_size: int = 0
     pages: int = 0
     pages_used: int = 0
     host_pages: int = 0
@@ -38,7 +39,10 @@ class Stats:
     counts: Counter[str] = field(default_factory=Counter)
 
     def __add__(self, other: "Stats") -> "Stats":
-        return Stats(**{name: mine + getattr(other, name) for name, mine in vars(self).items()})
+        total = Stats(**{name: mine + getattr(other, name) for name, mine in vars(self).items()})
+        total.page_size = max(self.page_size, other.page_size)
+        total.weight_version = max(self.weight_version, other.weight_version)
+        return total
 
 
 class AdapterInfo(NamedTuple):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import NamedTuple
 
+from jetllama.api.config import EngineConfig
 from jetllama.api.params import SamplingParams
 from jetllama.api.request import Request
 from jetllama.cache_groups import CacheGroup, pages_held
@@ -19,6 +20,7 @@ from jetllama.images.reader import ImageReader
 from jetllama.pooling import Pooling
 from jetllama.runtime import image_inputs, pooling_inputs
 from jetllama.runtime.pooling_inputs import PoolingInput
+from jetllama.runtime.request_defaults import RequestDefaults
 from jetllama.tokenization.tokenizer import Tokenizer
 from jetllama.util.arrays import ceil_div
 from jetllama.vision import Tile, Vision
@@ -83,8 +85,6 @@ class RequestLimits(NamedTuple):
     pooling: Pooling | None = None
     pooled_width: int = 0
     vision: Vision | None = None
-    max_images: int = 0
-    image_hosts: tuple[str, ...] = ()  # Those that images may be fetched from.
 
     def too_long(self, size: str, tokens: int) -> PromptTooLongError:
         """The refusal of a prompt, whose `size` is in words."""
@@ -111,11 +111,15 @@ def naming_prompt(index: int, of: int) -> Iterator[None]:
 class InputProcessor:
     """Its work is done on the caller's thread, and never on the engine's."""
 
-    def __init__(self, tokenizer: Tokenizer, limits: RequestLimits) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, limits: RequestLimits, config: EngineConfig | None = None
+    ) -> None:
+        config = config or EngineConfig()
+        self._defaults = RequestDefaults(config)
         self.tokenizer = tokenizer
         self.limits = limits
         self._images = (
-            ImageReader(limits.vision, limits.max_images, limits.image_hosts)
+            ImageReader(limits.vision, config.max_images, config.allowed_media_domains or ())
             if limits.vision
             else None
         )
@@ -131,6 +135,7 @@ class InputProcessor:
                     "cannot be used with `num_beams`: beam search cannot be streamed, since its "
                     "best answer is known only at the end",
                 )
+            params = self._defaults.for_params(params)
             pooling_inputs.check_task(self.limits.pooling, prompt)
             with naming_prompt(index, of=len(query.prompts)):
                 if isinstance(prompt, PoolingInput):
@@ -219,6 +224,7 @@ class InputProcessor:
     def _render(
         self, conversation: Conversation, tenant: str, may_be_cut: bool
     ) -> tuple[RenderedChat, tuple[Tile, ...]]:
+        conversation = self._defaults.for_conversation(conversation)
         written = [conversation.messages, conversation.tools.shown, conversation.template_values]
         self._check_text(
             json.dumps([written, conversation.answer_schema], ensure_ascii=False, default=str),

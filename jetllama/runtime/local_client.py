@@ -27,8 +27,7 @@ from jetllama.scheduler.request_state import RequestState
 _GRAMMAR_THREADS = 2  # Each tenant has its own, so that its slow schemas delay nobody else.
 
 
-def request_limits(layout: Layout, config: EngineConfig | None = None) -> RequestLimits:
-    config = config or EngineConfig()
+def request_limits(layout: Layout) -> RequestLimits:
     return RequestLimits(
         vocab=layout.model.vocab,
         context=layout.context,
@@ -41,8 +40,6 @@ def request_limits(layout: Layout, config: EngineConfig | None = None) -> Reques
         pooling=layout.model.pooling,
         pooled_width=layout.model.pooled_width,
         vision=layout.model.vision,
-        max_images=config.max_images,
-        image_hosts=tuple(config.allowed_media_domains or ()),
     )
 
 
@@ -58,7 +55,7 @@ class LocalClient:
         """Without `loras`, adapters are off."""
         self.loops = loops
         self.layout = layout = loops[0].layout
-        self.input_processor = InputProcessor(loops[0].tokenizer, request_limits(layout, config))
+        self.input_processor = InputProcessor(loops[0].tokenizer, request_limits(layout), config)
         self.loras = loras or LoraRegistry.disabled(layout.model)
         self.grammars = Grammars(loops[0].tokenizer)
         cached_pages = max(group.pages + group.host_pages for group in layout.cache_groups)
@@ -131,7 +128,6 @@ class LocalClient:
 
     def stats(self) -> Stats:
         total = reduce(add, (loop.stats() for loop in self.loops))
-        total.weight_version = max(loop.weight_version for loop in self.loops)
         on_device = (each for loop in self.loops for each in loop.adapters_on_device)
         total.adapters = [each.name for each in on_device if self.loras.holds(each)]
         return total

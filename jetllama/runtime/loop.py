@@ -146,6 +146,8 @@ class EngineLoop:
             waiting=len(scheduler.waiting) + len(pause.held if (pause := self._pause) else ()),
             slots=scheduler.batch_size,
             slots_used=scheduler.width,
+            weight_version=self.weight_version,
+            page_size=self.layout.page_size,
             pages=self.layout.pages,
             pages_used=round(scheduler.pages.usage * self.layout.pages),
             host_pages=self.layout.host_pages,

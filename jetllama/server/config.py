@@ -20,16 +20,22 @@ def _listed(text: str | None) -> list[str]:
 @dataclass(frozen=True)
 class ServerConfig:
     host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 for all, which needs a key.")
-    port: int = option(9000, "For JetStream gRPC; 0 picks a free one.", least=0)
+    port: int = option(
+        9000,
+        "For JetStream gRPC; 0 picks a free one. In a command line that could be vLLM's, it is for HTTP.",
+        least=0,
+    )
     http_port: int = option(
-        8000, "For the OpenAI API; 0 picks a free one, -1 turns it off.", least=-1
+        8000, "For the HTTP APIs and the playground; 0 picks a free one, -1 turns it off.", least=-1
     )
     orchestrator: str = option(
         "jetllama",
         "Whose scheduler runs. JetStream's serves gRPC, and over HTTP only metrics and health.",
         among=("jetllama", "jetstream"),
     )
-    served_model_name: str | None = option(None, "If set, HTTP requests must name this model.")
+    served_model_name: list[str] | None = option(
+        None, "If set, HTTP requests must name this model. Repeat it for other names."
+    )
     api_key: list[str] | None = option(
         None, "Required as a bearer token. Repeat it for more tenants. Default: $JETLLAMA_API_KEY."
     )
@@ -72,8 +78,9 @@ class ServerConfig:
     )
 
     def __post_init__(self) -> None:
-        if isinstance(self.api_key, str):
-            object.__setattr__(self, "api_key", [self.api_key])
+        for name in ("api_key", "served_model_name"):
+            if isinstance(getattr(self, name), str):
+                object.__setattr__(self, name, [getattr(self, name)])
         check_options(self)
         for name in ("host", "tls_cert", "tls_key", "api_keys_file"):
             if getattr(self, name) == "":
@@ -116,6 +123,8 @@ class ServerConfig:
             keys += read_keys_file(self.api_keys_file)
         if not keys and "JETLLAMA_API_KEY" in os.environ:
             keys = unnamed_keys([os.environ["JETLLAMA_API_KEY"]])
+        if not keys and os.environ.get("VLLM_API_KEY"):  # Whoever set it expects a locked server.
+            keys = unnamed_keys([os.environ["VLLM_API_KEY"]])
         return Tenants(keys)
 
     @property
@@ -128,13 +137,16 @@ class ServerConfig:
         """Those of `cors_origins`, as a browser would send them."""
         return [origin.rstrip("/") for origin in _listed(self.cors_origins)]
 
-    def model_name(self, engine: EngineConfig) -> str:
-        """The name that replies and `/v1/models` give the model."""
+    def model_names(self, engine: EngineConfig) -> list[str]:
+        """The names that requests may give the model. Replies have the first."""
+        if names := list(dict.fromkeys(filter(None, self.served_model_name or ()))):
+            return names
         if engine.random_weights:
-            return self.served_model_name or "-".join(
-                filter(None, ["random", engine.model, engine.size])
-            )
-        return self.served_model_name or engine.checkpoint_path or DEFAULT_CHECKPOINT
+            return ["-".join(filter(None, ["random", engine.model, engine.size]))]
+        return [engine.checkpoint_path or DEFAULT_CHECKPOINT]
+
+    def model_name(self, engine: EngineConfig) -> str:
+        return self.model_names(engine)[0]
 
     def refuse_all_but(self, *names: str, because: str) -> None:
         """Refuses any other option that is set, since it would be ignored."""

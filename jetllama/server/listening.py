@@ -48,6 +48,7 @@ def http_server(service: Service, settings: Settings, ports: network.Ports) -> H
             service,
             settings.model_name,
             only_that_model=config.served_model_name is not None,
+            other_names=config.model_names(settings.engine)[1:],
             defaults=settings.http_defaults(service.input_processor.tokenizer),
             access=config.access,
             weights_dir=config.weights_dir,

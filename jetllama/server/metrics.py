@@ -3,7 +3,7 @@
 import collections
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from jetllama.api.request import Request
 from jetllama.runtime.answers import Progress
 from jetllama.runtime.client import EngineClient, Stats
+from jetllama.server import vllm_metrics
 from jetllama.server.tenants import UNAUTHENTICATED, Permission, Tenant
 
 CallCounts = collections.Counter[tuple[str, str, str]]  # By tenant, route and outcome.
@@ -88,7 +89,17 @@ class _NamedCollector(Collector):
     A name that is kept from the viewer is empty, so that totals stay right.
     """
 
-    def __init__(self, model: str, calls: CallCounts, stats: Stats, viewer: Tenant) -> None:
+    def __init__(
+        self,
+        model: str,
+        calls: CallCounts,
+        vllm: vllm_metrics.VllmMetrics,
+        stats: Stats,
+        waiting_adapters: Collection[str],
+        viewer: Tenant,
+    ) -> None:
+        self._vllm = vllm
+        self._waiting_adapters = waiting_adapters
         self._model = "" if viewer == UNAUTHENTICATED else model
         self._calls = calls
         self._stats = stats
@@ -113,6 +124,10 @@ class _NamedCollector(Collector):
         adapters.add_metric((str(self._stats.lora_slots), names), time.time())
         yield adapters
 
+        yield from self._vllm.collect(self._model, self._stats)
+        named = (self._stats.adapters, self._waiting_adapters) if sees_all else ((), ())
+        yield from vllm_metrics.for_routers(self._stats, *named)
+
 
 class _WithoutPrompts(Collector):
     """Hides the series that would give away one request's size and hits, on a quiet server."""
@@ -127,6 +142,7 @@ class _WithoutPrompts(Collector):
         "jetstream_request_input_length",
         "jetstream_request_output_length",
         "jetstream_time_per_prefill_token",
+        *vllm_metrics.ABOUT_PROMPTS,
     )
 
     def __init__(self, whole: Collector) -> None:
@@ -145,6 +161,7 @@ class Metrics:
         """Give `engine_pid` if the engine is in another process than this."""
         self._model = model
         self._client = client
+        self.vllm = vllm_metrics.VllmMetrics()
         registry = self._registry = CollectorRegistry()
         pid = engine_pid or os.getpid()
         ProcessCollector(pid=lambda: pid, registry=registry)
@@ -178,13 +195,18 @@ class Metrics:
         )
         self._waited = histogram("wait_time_per_request", "Seconds spent waiting.", _SECONDS)
 
-    def seen_by(self, viewer: Tenant, *, among_others: bool = False) -> CollectorRegistry:
+    def seen_by(
+        self, viewer: Tenant, *, among_others: bool = False, waiting_adapters: Collection[str] = ()
+    ) -> CollectorRegistry:
         """The metrics that `viewer` may see. `among_others` is for a server with several tenants."""
         stats = self._client.stats() if self._client else Stats()
         registry = CollectorRegistry()
         hides_prompts = among_others and Permission.METRICS not in viewer.permissions
-        registry.register(_WithoutPrompts(self._registry) if hides_prompts else self._registry)
-        registry.register(_NamedCollector(self._model, self._calls, stats, viewer))
+        named = _NamedCollector(
+            self._model, self._calls, self.vllm, stats, waiting_adapters, viewer
+        )
+        for collector in (self._registry, named):
+            registry.register(_WithoutPrompts(collector) if hides_prompts else collector)
         return registry
 
     def count_call(self, tenant: str, route: str, outcome: str) -> None:

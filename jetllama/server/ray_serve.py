@@ -28,7 +28,7 @@ class Replica:
         self._client = start_engine(engine, max_queue=config.max_queue)
         self._client.warm_up()
         name = config.model_name(engine)
-        adapters = ServedLoras(self._client, engine, name)
+        adapters = ServedLoras(self._client, engine, config.model_names(engine))
         self._service = Service(
             self._client, Metrics(self._client, name), config.tenants(), adapters
         )
@@ -45,6 +45,7 @@ class Replica:
             self._service,
             self._config.model_name(self._engine),
             only_that_model=self._config.served_model_name is not None,
+            other_names=self._config.model_names(self._engine)[1:],
             defaults=self._defaults,
             access=self._config.access,
         )
@@ -73,7 +74,7 @@ def build(args: dict[str, Any]) -> Any:
         raise ConfigError(
             "lora_dir cannot be used on Ray Serve, where a load would reach one replica"
         )
-    check_adapter_flags(engine, config.model_name(engine))
+    check_adapter_flags(engine, config.model_names(engine))
     config.refuse_all_but(
         "served_model_name",
         "api_key",

@@ -10,6 +10,7 @@ import psutil
 
 from jetllama.engine.distributed import cluster
 from jetllama.engine.loading.model_loader import ModelLoader
+from jetllama.errors import ConfigError
 from jetllama.runtime.startup import start_engine
 from jetllama.server.limits import EXIT_SECONDS
 from jetllama.server.network import Ports
@@ -88,6 +89,8 @@ def _serve_jetstream(settings: Settings) -> int:
     from jetllama.server.service import Service
 
     config = settings.server
+    if settings.engine.default_seed is not None or not settings.engine.enable_prefix_caching:
+        raise ConfigError("--default_seed and --enable_prefix_caching need --orchestrator=jetllama")
     with contextlib.ExitStack() as stack:
         ports = Ports.reserve(config, stack, has_key=bool(settings.tenants), needs_http=False)
         client = start_orchestrator(
@@ -109,7 +112,7 @@ def _serve_jetstream(settings: Settings) -> int:
 def serve(settings: Settings) -> int:
     """Runs this host's part of a server, and returns the exit status."""
     config = settings.server
-    check_adapter_flags(settings.engine, settings.model_name)
+    check_adapter_flags(settings.engine, config.model_names(settings.engine))
     check_weights_dir(config.weights_dir, settings.tenants)
     if config.orchestrator == "jetstream":
         return _serve_jetstream(settings)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 
 from jetllama.api.config import EngineConfig
 from jetllama.errors import ConfigError, Param, RequestError
@@ -12,9 +13,10 @@ from jetllama.server.tenants import Permission, Tenant
 logger = logging.getLogger(__name__)
 
 
-def check_adapter_flags(config: EngineConfig, base_name: str) -> None:
-    if base_name in config.adapter_paths():
-        raise ConfigError(f"--lora gives an adapter the name of the base model, {base_name!r}")
+def check_adapter_flags(config: EngineConfig, base_names: Sequence[str]) -> None:
+    for name in config.adapter_paths():
+        if name in base_names:
+            raise ConfigError(f"--lora gives an adapter the name of the base model, {name!r}")
     check_root("lora_dir", config.lora_dir)
 
 
@@ -25,11 +27,11 @@ class ServedLoras:
         self,
         engine: EngineClient | None = None,
         config: EngineConfig | None = None,
-        base_name: str = "",
+        base_names: Sequence[str] = (),
     ) -> None:
         self._engine = engine if config and config.lora_slots else None
         self._root = config.lora_dir if config else None
-        self._base_name = base_name
+        self._base_names = base_names
 
     @property
     def on(self) -> bool:
@@ -44,7 +46,7 @@ class ServedLoras:
 
     async def load(self, tenant: Tenant, name: str, path: str) -> None:
         engine, root = self._changeable(tenant)
-        if name == self._base_name:
+        if name in self._base_names:
             raise RequestError(Param("lora"), "is the name of the base model; choose another")
         folder = folder_under(root, path)
         if folder is None:  # The same words whatever is there, so that they tell of no other file.

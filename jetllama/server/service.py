@@ -85,6 +85,15 @@ class Service:
     def _pacer(self) -> Pacer:
         return Pacer(asyncio.get_running_loop())
 
+    def waiting_adapters(self) -> set[str]:
+        """The adapters of the requests that have no token yet."""
+        return {
+            request.lora
+            for stream in self.open_streams
+            for request, progress in stream.answers.progress.items()
+            if request.lora and progress.first_token_at is None
+        }
+
     def count_open_call(self, call: Call) -> None:
         """Counts an HTTP call until `count_closed_call`. One of several keys gets half the connections."""
         self._open_calls[call.tenant.name] += 1

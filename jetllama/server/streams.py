@@ -15,6 +15,7 @@ from jetllama.errors import JetllamaError
 from jetllama.runtime.answers import Answers
 from jetllama.server.limits import entries_per_token
 from jetllama.server.metrics import Metrics
+from jetllama.server.vllm_metrics import AnswerTimes
 
 WRITES_PER_SECOND = 3000
 _BURST = 64  # Writes that may go at once, after a quiet spell.
@@ -78,6 +79,7 @@ class Stream:
         """Unless it is `streamed`, the reader is woken only when an answer ends."""
         self.answers = Answers(requests)
         self._metrics = metrics
+        self._times = [AnswerTimes() for _ in range(self.answers.count)]
         self._pacer = pacer
         self._streamed = streamed
         self._entries_per_delta = entries_per_token(requests[0].params.logprobs)
@@ -106,6 +108,7 @@ class Stream:
             return
         if delta is None:
             return
+        self._metrics.vllm.record(delta, self._times[delta.answer], request, progress)
         self._inbox.append(delta)
         if not progress.answers_left:
             self._metrics.answered(request, progress)
@@ -117,6 +120,9 @@ class Stream:
 
     def close(self, error: JetllamaError | None = None) -> None:
         """Forgets what is unread, and ignores later outputs. A reader gets `error` in their place."""
+        self._metrics.vllm.count_aborted(
+            sum(each.answers_left for each in self.answers.progress.values())
+        )
         self._is_closed = True
         self._error = error
         self._inbox.clear()

@@ -115,12 +115,17 @@ class HubFolder(Folder):
         """Asks the Hub, unless the cache knows the answer for our commit or the Hub is down."""
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-        revision = self._commit or self._revision
+        where: dict[str, Any] = {
+            "revision": self._commit or self._revision,
+            "cache_dir": os.environ.get(
+                "HF_HUB_CACHE"
+            ),  # The client reads this only as it is imported.
+        }
         cached = None  # May become a path, or the client's sentinel for a missing file.
         try:
-            cached = try_to_load_from_cache(self.location, name, revision=revision)
+            cached = try_to_load_from_cache(self.location, name, **where)
             if cached is None or not self._commit:
-                return Path(hf_hub_download(self.location, name, revision=revision))
+                return Path(hf_hub_download(self.location, name, **where))
         except Exception as error:  # The HTTP client's errors come through as they are.
             if _hub_has_no_such_file(error):
                 return None

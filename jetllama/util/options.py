@@ -5,6 +5,8 @@ import re
 import typing
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import Field, field, fields
+from decimal import Decimal
+from functools import partial
 from typing import Any, NamedTuple
 
 from absl import flags
@@ -12,9 +14,28 @@ from absl import flags
 from jetllama.errors import ConfigError, first_line, flag
 from jetllama.util.validation import first_invalid
 
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgKMG])")
+
+
+def parse_size(text: str) -> int:
+    """A whole number. As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    if not (match := _SIZE.fullmatch(text.strip())):
+        return int(text)
+    unit = (1000 if match[2].islower() else 1024) ** (1 + "kmg".index(match[2].lower()))
+    return int(Decimal(match[1]) * unit)
+
+
+class _SizeParser(flags.IntegerParser):
+    def convert(self, argument: int | str) -> int:
+        try:
+            return parse_size(str(argument))
+        except ValueError:
+            raise ValueError("it must be a whole number, such as 4096 or 32k") from None
+
+
 _DEFINERS: dict[Any, Any] = {
     bool: flags.DEFINE_boolean,
-    int: flags.DEFINE_integer,
+    int: partial(flags.DEFINE, _SizeParser()),
     float: flags.DEFINE_float,
     str: flags.DEFINE_string,
     list[str]: flags.DEFINE_multi_string,
@@ -80,6 +101,8 @@ def _underscored(
             continue
         name, equals, value = argument.removeprefix("--").partition("=")
         name = name.replace("-", "_")
+        if name.startswith("no_") and name[3:] in values:  # absl spells it with no hyphen.
+            name = f"no{name[3:]}"
         respelt.append(f"--{name}{equals}{value}")
         is_value = not equals and name in values and not values[name].boolean
     return respelt
@@ -138,6 +161,9 @@ def as_arguments(groups: Sequence[type], values: Mapping[str, Any]) -> list[str]
         if not key[:1].isalpha() or any(isinstance(item, dict | list) for item in items):
             raise ConfigError(f"`{name}` must be a flag's name, with a value or a list of them")
         texts = list(map(str, items))
+        if types.get(key.removeprefix("no_")) is bool and key not in types:  # As in vLLM's files.
+            arguments += [f"--{key}"] if texts == ["true"] else []
+            continue
         if types.get(key) is bool:
             texts = [_SWITCH_WORDS.get(text.lower(), text) for text in texts]
         if types.get(key) != list[str]:

@@ -6,13 +6,15 @@ import re
 import pytest
 
 from jetllama import ConfigError, EngineConfig
+from jetllama.api.vllm import translation
 from jetllama.cli import chat, jetstream_pytorch, serve
 from jetllama.cli.arguments import parse_arguments
 from jetllama.util.options import fill
 
 
 def parse(*arguments, command=serve):
-    given = jetstream_pytorch.apply(parse_arguments(command.GROUPS, arguments, takes_model=True))
+    parsed = parse_arguments(command.GROUPS, arguments, takes_model=True)
+    given = jetstream_pytorch.apply(translation.apply(parsed))
     return [fill(group, given) for group in command.GROUPS]
 
 
@@ -63,9 +65,9 @@ def test_jetstream_pytorchs_command_line(caplog, monkeypatch):
     ("line", "message"),
     [
         (
-            "--bach_size=2 --api-token secret --gpu-memory-utilization=0.9",
+            "--bach_size=2 --api-token secret --enable-dbo",
             r"^unknown flags --bach_size \(did you mean --batch_size\?\), --api_token, "
-            r"--gpu_memory_utilization; see --help$",
+            r"--enable_dbo; see --help$",
         ),
         ("a/b c/d", "unexpected argument 'c/d'"),
         ("--quantize_weights True", "unexpected argument 'True'"),
@@ -104,7 +106,7 @@ def test_a_config_file_gives_flags_and_the_command_line_overrides_it(tmp_path, e
     (path := tmp_path / "flags.yaml").write_text(CONFIG, encoding, newline="\r\n")
     engine, server, _ = parse("other/name", f"--config={path}", "--port=2")
     assert engine == EngineConfig("other/name", batch_size=4, quantize_kv_cache=True)
-    assert (server.port, server.api_key, server.served_model_name) == (2, ["0123"], "3.10")
+    assert (server.port, server.api_key, server.served_model_name) == (2, ["0123"], ["3.10"])
     assert server.origins == ["https://a.example", "https://b.example"]
 
 

@@ -58,11 +58,12 @@ def test_text_that_the_locale_lacks_is_escaped(tiny):
     assert done.returncode == 0 and "\\ufffd" in done.stdout, done.stderr
 
 
-def test_the_repl_remembers_and_survives_ctrl_c(smol):
+def test_the_repl_remembers_and_survives_ctrl_c(smol, tmp_path):
     arguments = [str(ROOT / "run_interactive.py"), f"--checkpoint_path={smol}", *SMALL]
     repl = pexpect.spawn(
         sys.executable,
         [*arguments, "--max_cache_length=2048"],
+        env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)},
         timeout=200,
         encoding="utf-8",
         # A shell's background jobs inherit an ignored SIGINT.

@@ -130,9 +130,12 @@ def test_the_playground_sends_an_attached_image(server, tmp_path):
     with chromium() as browser:
         page = browser.new_page()
         page.goto(server.url)
-        page.get_by_label("Attach images").set_input_files(tmp_path / "photo.png")
-        page.get_by_label("Message").fill(QUESTION)
-        page.get_by_role("button", name="Send").click()
+        with page.expect_file_chooser() as choosing:
+            page.get_by_role("button", name="Attach").click()
+        choosing.value.set_files(tmp_path / "photo.png")
+        expect(page.get_by_alt_text("Remove photo.png")).to_be_visible()
+        page.locator("#message").fill(QUESTION)
+        page.keyboard.press("Enter")
         expect(page.locator(".figures")).to_contain_text("prompt tokens cached")
         expect(page.locator(".user img")).to_be_visible()
     assert server.metric("jetllama_tiles_encoded_total") == before + 5

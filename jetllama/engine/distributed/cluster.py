@@ -60,6 +60,7 @@ _LOCAL_SETTINGS = (
     "lora",  # Process 0 alone reads adapters.
     "lora_dir",
     "allowed_media_domains",
+    "default_chat_template_kwargs",
 )
 
 

@@ -46,10 +46,15 @@ class ServedModel:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     responses: ResponseStore = field(default_factory=ResponseStore)
     has_adapters: bool = False
+    other_names: Sequence[str] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, *self.other_names
 
     def adapter(self, model: str | None) -> str | None:
         """Once adapters are on, any name but the base model's is an adapter's, or is refused."""
-        return model if self.has_adapters and model != self.name else None
+        return model if self.has_adapters and model not in self.names else None
 
     def name_in_reply(self, model: str | None) -> str:
         return self.adapter(model) or self.name

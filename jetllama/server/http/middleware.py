@@ -69,7 +69,7 @@ class RecordCalls:
     def _record(self, call: Call, scope: Scope, status: int) -> None:
         """A route is named by its pattern, since the path itself is the client's text."""
         route = getattr(scope.get("route"), "path_format", "other")
-        if route in _PROBES:
+        if route in _PROBES or route.startswith("/playground/"):
             call.log(route, status, logging.DEBUG)
         else:
             self._service.record(call, route, status)

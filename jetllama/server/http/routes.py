@@ -3,7 +3,7 @@
 import json
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import version
@@ -89,8 +89,15 @@ async def _refuse(request: fastapi.Request, error: Exception) -> Response:
     """Answers an error that belongs to no dialect, such as an unknown path, in OpenAI's shape."""
     call = call_of(request.scope)
     if isinstance(error, HTTPException):
-        call.error = errors.RequestError(error.detail)
-        return JSONResponse(error_json(error.status_code, error.detail), error.status_code)
+        routes = (each for each in request.app.routes if each.include_in_schema)
+        served = ", ".join(f"{min(each.methods)} {each.path_format}" for each in routes)
+        message = (
+            f"{request.method} {request.url.path:.100} is not served here; these are: {served}"
+        )
+        call.error = errors.RequestError(message)
+        return JSONResponse(
+            error_json(error.status_code, message), error.status_code, error.headers
+        )
     assert isinstance(error, errors.JetllamaError)
     return refusal(call, error, OpenAIDialect.error_body(error))
 
@@ -106,7 +113,7 @@ class _Routes:
         self._created = int(time.time())
 
     async def _cards(self, tenant: Tenant) -> list[Json]:
-        """The base model's card, and then each adapter's."""
+        """The base model's card under each of its names, and then each adapter's."""
         base: Json = {
             "id": self._served.name,
             "object": "model",
@@ -116,7 +123,8 @@ class _Routes:
             "input_modalities": ["text", "image"] if self._service.reads_images else ["text"],
         }
         adapters = await self._service.adapters.describe(tenant)
-        return [base, *(base | {"id": each.name, "parent": base["id"]} for each in adapters)]
+        cards = [base | {"id": name} for name in self._served.names]
+        return cards + [base | {"id": each.name, "parent": base["id"]} for each in adapters]
 
     def _tenant(self, request: fastapi.Request, kind: type[HttpDialect] = OpenAIDialect) -> Tenant:
         """Checks the key, which `kind` knows where to find."""
@@ -137,7 +145,7 @@ class _Routes:
 
     async def _check_model(self, tenant: Tenant, name: str | None) -> None:
         is_strict = self._only_that_model or self._served.has_adapters
-        if is_strict and name is not None and name != self._served.name:
+        if is_strict and name is not None and name not in self._served.names:
             await self._card(tenant, name)
 
     def route_for(
@@ -293,7 +301,11 @@ def _add_probes(app: fastapi.FastAPI, service: Service) -> None:
     @app.get("/metrics")
     async def metrics(request: fastapi.Request) -> Response:
         viewer = service.tenants.find(OpenAIDialect.api_key(request.headers))
-        seen = service.metrics.seen_by(viewer, among_others=len(service.tenants) > 1)
+        seen = service.metrics.seen_by(
+            viewer,
+            among_others=len(service.tenants) > 1,
+            waiting_adapters=service.waiting_adapters(),
+        )
         text = prometheus_client.generate_latest(seen)
         return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
@@ -311,6 +323,7 @@ def build_app(
     model: str,
     only_that_model: bool,
     *,
+    other_names: Sequence[str] = (),
     defaults: Mapping[str, Any] | None = None,
     access: AccessPolicy = LOCAL_ONLY,
     weights_dir: str | None = None,
@@ -331,7 +344,9 @@ def build_app(
     app.add_middleware(RecordCalls, service=service)
 
     tokenizer = service.input_processor.tokenizer
-    served = ServedModel(model, tokenizer, defaults or {}, has_adapters=service.adapters.on)
+    served = ServedModel(
+        model, tokenizer, defaults or {}, has_adapters=service.adapters.on, other_names=other_names
+    )
     routes = _Routes(service, served, only_that_model)
     release = version("jetllama")
     description = Description(release)
@@ -361,6 +376,7 @@ def build_app(
     )
     app.get("/tokenizer_info")(routes.tokenizer_info)
     app.get("/")(playground.page)
+    app.get("/playground/{name:path}", include_in_schema=False)(playground.asset)
     _add_probes(app, service)
     document = cache(partial(description.document, app))
 

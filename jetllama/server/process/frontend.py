@@ -38,7 +38,7 @@ async def _run(sockets: list[socket.socket]) -> int:
     engine = psutil.Process(os.getppid())
     client = RemoteClient(loaded, writer)
     metrics = Metrics(client, settings.model_name, engine.pid)
-    adapters = ServedLoras(client, settings.engine, settings.model_name)
+    adapters = ServedLoras(client, settings.engine, settings.server.model_names(settings.engine))
     service = Service(client, metrics, settings.tenants, adapters)
     if ports.http and not loaded.limits.pooling:
         service.trials.worker()

@@ -28,7 +28,9 @@ class RemoteClient:
     """Only `stats` and `close` may be called from another thread than the event loop's."""
 
     def __init__(self, loaded: messages.Loaded, engine: asyncio.StreamWriter) -> None:
-        self.input_processor = InputProcessor(loaded.tokenizer, loaded.limits)
+        self.input_processor = InputProcessor(
+            loaded.tokenizer, loaded.limits, loaded.settings.engine
+        )
         self.live = True
         self.stop_signals = 0
         self._stats = loaded.stats

@@ -1,0 +1,1 @@
+"""vLLM's flags and keywords, so that its command lines and programs work here."""
