@@ -1,8 +1,11 @@
-"""64 clients on both protocols. Some leave early, and some send bad requests or costly grammars.
+"""64 clients of four tenants on both protocols, while the weights are replaced again and again.
 
-Beside them, others connect and say nothing, or stop half way through a request.
+They send short and long prompts, tools and images. Some leave early, and some send bad requests or costly
+grammars. Beside them, others connect and say nothing, or stop half way through a request.
 
-usage: python -m benchmarks.server.soak [SECONDS [SERVER FLAGS...]]
+usage: python -m benchmarks.server.soak FOLDER [SECONDS [SERVER FLAGS...]]
+
+The folder has a model that reads images, and takes 4,096 tokens.
 """
 
 import asyncio
@@ -10,6 +13,7 @@ import contextlib
 import json
 import random
 import sys
+import tempfile
 import time
 from collections import Counter
 from statistics import median
@@ -20,64 +24,38 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.measuring import fresh_prompt, serving
-from jetllama.server.grpc.protocol import DecodeRequest, Stub
+from benchmarks.measuring import serving
+from benchmarks.server.soak_calls import MIX, Caller, outcome_of
+from jetllama.server.grpc.protocol import Stub
 
 CLIENTS = 64
 DAWDLERS = 200  # Connections at a time.
-HALF_A_BODY = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{"
-EXTRAS = [{}, {"top_p": 0.9}, {"n": 2}, {"logprobs": 2}, {"presence_penalty": 1}, {"priority": 5}]
+SECONDS_BETWEEN_UPDATES = 20
+TENANTS = ("a", "b", "c", "d")  # Each is its own key.
+KEYS = {name: name for name in TENANTS} | {
+    "ops": {"key": "ops", "permissions": ["weights", "metrics"]}
+}
+HALF_A_BODY = (
+    b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer a\r\n"
+    b"Content-Length: 99\r\n\r\n{"
+)
 
 
-async def over_grpc(stub: Stub, prompt: list[int], tokens: int) -> str:
-    try:
-        request = DecodeRequest(token_content={"token_ids": prompt}, max_tokens=tokens)
-        async for _ in stub.decode(request):
-            pass
-    except grpc.aio.AioRpcError as error:
-        is_refusal = error.code() == grpc.StatusCode.INVALID_ARGUMENT
-        return "refused" if is_refusal else f"LOST: {error.code()}"
-    return "ok"
-
-
-async def over_http(http: httpx.AsyncClient, body: dict) -> str:
-    stream = random.random() < 0.5
-    options = {"stream": stream, "stream_options": {"include_usage": True}}
-    reply = await http.post("/v1/completions", json=body | options)
-    if reply.status_code != 200:
-        return "refused" if reply.status_code == 400 else f"LOST: {reply.status_code}"
-    last = reply.text.split("\n\n")[-3].removeprefix("data: ") if stream else reply.text
-    made = json.loads(last).get("usage", {}).get("completion_tokens")
-    return "ok" if made == body["max_tokens"] * body.get("n", 1) else "LOST: cut short"
-
-
-def new_call(stub: Stub, http: httpx.AsyncClient, fate: str):
-    prompt = fresh_prompt(random.randint(1, 200))
-    tokens = random.randint(1, 100)
-    if fate == "bad":
-        prompt = random.choice([[], [10**8], prompt[:1] * 9000])
-    body = {"prompt": prompt, "max_tokens": tokens}
-    if fate == "costly":  # Each is new to the server. Half are stopped only by their trial.
-        regex = ".?" * random.choice([4000, 30_000]) + str(random.getrandbits(32))
-        return over_http(http, body | {"regex": regex})
-    if fate == "guided":  # Too long to finish.
-        return over_http(http, body | {"regex": f"[a-z ]{{{random.randint(9000, 99_000)}}}"})
-    if random.random() < 0.5:
-        return over_grpc(stub, prompt, tokens)
-    return over_http(http, body | {"ignore_eos": True} | random.choice(EXTRAS))
-
-
-async def client(stub: Stub, http: httpx.AsyncClient, until: float, tally: Counter) -> None:
-    weights = {"good": 62, "guided": 5, "leaves": 20, "bad": 10, "costly": 3}
+async def client(caller: Caller, until: float, tally: Counter) -> None:
     while time.monotonic() < until:
-        (fate,) = random.choices(list(weights), list(weights.values()))
-        patience = random.uniform(1, 12) if fate == "leaves" else 600
+        (call,) = random.choices(list(MIX), [weight for weight, _ in MIX.values()])
         try:
-            outcome = await asyncio.wait_for(new_call(stub, http, fate), patience)
-        except TimeoutError:
-            outcome = "cancelled" if fate == "leaves" else "LOST: no answer"
-        wrong = "ok" if fate in ("bad", "costly") else "refused"
-        tally[f"LOST: {fate} was {outcome}" if outcome == wrong else outcome] += 1
+            outcome = await asyncio.wait_for(call(caller), 600)
+        except (TimeoutError, httpx.HTTPError) as error:
+            outcome = repr(error)
+        tally[outcome if outcome == MIX[call][1] else f"LOST: {call.__name__} was {outcome}"] += 1
+
+
+async def trainer(http: httpx.AsyncClient, until: float, tally: Counter) -> None:
+    while time.monotonic() < until:
+        reply = await http.post("/v1/update_weights", json={"path": "."})
+        tally["ok" if reply.is_success else f"LOST: an update was {outcome_of(reply)}"] += 1
+        await asyncio.sleep(SECONDS_BETWEEN_UPDATES)
 
 
 async def dawdler(address: str, url: str, until: float, tally: Counter) -> None:
@@ -117,14 +95,20 @@ async def metrics(http: httpx.AsyncClient) -> Counter:
 
 
 async def soak(seconds: float, server: psutil.Process, address: str, url: str) -> bool:
-    http = httpx.AsyncClient(base_url=url, timeout=None)
-    stub = Stub(grpc.aio.insecure_channel(address))
+    def connect(key: str) -> Caller:
+        http = httpx.AsyncClient(
+            base_url=url, headers={"authorization": f"Bearer {key}"}, timeout=None
+        )
+        return Caller(key, Stub(grpc.aio.insecure_channel(address)), http)
+
+    http, callers = connect("ops").http, list(map(connect, TENANTS))
     before = await metrics(http)
     tally = Counter()
     until = time.monotonic() + seconds
     samples, *_ = await asyncio.gather(
         watch(server, http, until),
-        *(client(stub, http, until, tally) for _ in range(CLIENTS)),
+        trainer(http, until, tally),
+        *(client(callers[n % len(callers)], until, tally) for n in range(CLIENTS)),
         *(dawdler(address, url, until, tally) for _ in range(DAWDLERS)),
     )
     await asyncio.sleep(5)
@@ -142,7 +126,9 @@ async def soak(seconds: float, server: psutil.Process, address: str, url: str) -
     print(
         f"Memory {early_memory:.0f} to {late_memory:.0f} MiB; files {early_files} to {late_files}"
     )
-    print(f"{compiles:.0f} compiles; {held:.0f} pages held")
+    print(
+        f"{after['jetllama_weight_version']:.0f} updates; {compiles:.0f} compiles; {held:.0f} pages held"
+    )
     print(f"The slowest /health took {max(waited for _, _, waited in samples):.2f} s")
     lost = any("LOST" in outcome for outcome in tally)
     agree = all(tally[key] == count for key, count in counted.items())
@@ -150,13 +136,12 @@ async def soak(seconds: float, server: psutil.Process, address: str, url: str) -
     return agree and flat and not (lost or compiles or held)
 
 
-def main(seconds: str = "1800", *flags: str) -> None:
-    start = time.monotonic()
-    with serving(*flags) as (process, address, url):
-        first = {"prompt": "Hello", "max_tokens": 1}
-        httpx.post(f"{url}/v1/completions", json=first).raise_for_status()
-        print(f"First answer {time.monotonic() - start:.1f} s after launch", flush=True)
-        passed = asyncio.run(soak(float(seconds), psutil.Process(process.pid), address, url))
+def main(folder: str, seconds: str = "1800", *flags: str) -> None:
+    with tempfile.NamedTemporaryFile("w") as keys:
+        print(json.dumps(KEYS), file=keys, flush=True)
+        own = folder, f"--weights_dir={folder}", f"--api_keys_file={keys.name}"
+        with serving(*own, *flags) as (process, address, url):
+            passed = asyncio.run(soak(float(seconds), psutil.Process(process.pid), address, url))
     sys.exit(not passed)
 
 
