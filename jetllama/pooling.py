@@ -11,11 +11,7 @@ Vector = NDArray[np.float32]
 SECOND_TEXT = 1 << 24  # Added to the tokens of a pair's second text, if the model tells them apart.
 
 
-class _Frozen(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
-
-
-class Dense(_Frozen):
+class Dense(pydantic.BaseModel, extra="forbid", frozen=True):
     """A linear layer after pooling."""
 
     label: str  # Of its module in a Hugging Face file.
@@ -25,7 +21,7 @@ class Dense(_Frozen):
     norm_label: str | None = None  # Of a layer norm with no bias, which comes last.
 
 
-class Pooling(_Frozen):
+class Pooling(pydantic.BaseModel, extra="forbid", frozen=True):
     """Stored checkpoints hold these fields by name."""
 
     task: Literal["embed", "score"]

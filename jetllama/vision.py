@@ -12,14 +12,10 @@ from numpy.typing import NDArray
 
 CHANNELS = 3
 Pixels = NDArray[np.uint8]  # [height, width, CHANNELS]
-Color = tuple[float, float, float]
+Color = tuple[pydantic.FiniteFloat, pydantic.FiniteFloat, pydantic.FiniteFloat]
 
 
-class _Frozen(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class TowerShape(_Frozen):
+class TowerShape(pydantic.BaseModel, extra="forbid", frozen=True):
     """A vision transformer, which reads a tile as a grid of patches."""
 
     layers: pydantic.PositiveInt
@@ -29,14 +25,14 @@ class TowerShape(_Frozen):
     tile_size: pydantic.PositiveInt  # These two are in pixels, along a side.
     patch_size: pydantic.PositiveInt
     activation: str
-    norm_epsilon: float
+    norm_epsilon: pydantic.FiniteFloat
 
     @property
     def patches_per_side(self) -> int:
         return self.tile_size // self.patch_size
 
 
-class Preprocessing(_Frozen):
+class Preprocessing(pydantic.BaseModel, extra="forbid", frozen=True):
     """What the checkpoint's image processor does."""
 
     resample: int = pydantic.Field(ge=0, le=5)  # One of Pillow's filters.
@@ -46,7 +42,7 @@ class Preprocessing(_Frozen):
     splits: bool = False  # Whether an image is a grid of tiles and an overview, or just one tile.
 
 
-class Vision(_Frozen):
+class Vision(pydantic.BaseModel, extra="forbid", frozen=True):
     """Stored checkpoints hold these fields by name."""
 
     tower: TowerShape

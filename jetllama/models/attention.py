@@ -35,9 +35,8 @@ class Attention(struct.PyTreeNode):
     output: Linear
     qk_norms: tuple[RMSNorm, RMSNorm | None] | None = None  # The queries' norm, and the keys'.
     value_norm: RMSNorm | None = None
-    sinks: jax.Array | None = (
-        None  # See `Backend.attend` for these, the window, the chunk and the cap.
-    )
+    # See `Backend.attend` for the sinks, the window, the chunk and the cap.
+    sinks: jax.Array | None = None
     query_scale: float = struct.field(pytree_node=False, default=1.0)  # On top of 1 / sqrt(D).
     temperature: Temperature | None = struct.field(pytree_node=False, default=None)
     window: int | None = struct.field(pytree_node=False, default=None)

@@ -72,9 +72,8 @@ class Decoder(struct.PyTreeNode):
     layer_ropes: tuple[Rope, ...] = struct.field(pytree_node=False, default=())
     positions: PackedMatrix | None = None  # Learned position embeddings, added to the tokens'.
     per_layer_inputs: PerLayerInputs | None = None
-    token_types: jax.Array | None = (
-        None  # [types, E]: added to a pair's first text, and its second.
-    )
+    # [types, E]: added to a pair's first text, and its second.
+    token_types: jax.Array | None = None
     embedding_norm: LayerNorm | None = None
     pooler: Pooler | None = None  # It takes the head's place in a model that embeds or scores.
     tower: VisionTower | None = None  # Called separately, on each tile of an image.

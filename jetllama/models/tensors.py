@@ -36,9 +36,8 @@ class SizedAxis:
     count: int
     width: int = 1
     is_split: bool = False  # If so, each device has whole parts.
-    repeats: bool = (
-        False  # Whether devices share a part when they outnumber them, as with KV heads.
-    )
+    # Whether devices share a part when they outnumber the parts, as with KV heads.
+    repeats: bool = False
 
 
 AnyAxis = Axis | SizedAxis

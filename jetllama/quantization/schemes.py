@@ -17,9 +17,8 @@ class Scheme:
     block: int | None = None  # How many weights share a scale. With None, a whole row does.
     has_offsets: bool = False
     scale_type: str = "float32"  # The dtype of the scales and the offsets.
-    used_bits: int | None = (
-        None  # If the elements need fewer than `bits`, a backend may drop the rest.
-    )
+    # If the elements need fewer than `bits`, a backend may drop the rest.
+    used_bits: int | None = None
     only_experts: bool = False  # Whether the rest of such a model is unquantized.
 
     @property

@@ -5,16 +5,10 @@ from functools import partial
 from typing import Any
 
 from jetllama.models.config import Family, ModelConfig, Settings
-from jetllama.models.config_json import (
-    check_supported,
-    parse_activation,
-)
+from jetllama.models.config_json import check_supported, parse_activation
 from jetllama.models.decoder import Decoder, Layer
 from jetllama.models.families import llama
-from jetllama.models.layers import (
-    Head,
-    RMSNorm,
-)
+from jetllama.models.layers import Head, RMSNorm
 from jetllama.models.tensors import Axis
 from jetllama.models.weights import Weights
 

@@ -13,11 +13,7 @@ from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.models.attention import Attention
 from jetllama.models.config import Family, ModelConfig
-from jetllama.models.config_json import (
-    check_supported,
-    parse_activation,
-    parse_windows,
-)
+from jetllama.models.config_json import check_supported, parse_activation, parse_windows
 from jetllama.models.decoder import Decoder, Layer
 from jetllama.models.families import gemma, llama
 from jetllama.models.layers import FeedForward, RMSNorm

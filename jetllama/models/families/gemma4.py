@@ -49,13 +49,11 @@ _DEFAULT_ROPES: dict[str, Any] = {
 class Gemma4Settings(gemma.GemmaSettings):
     global_heads: HeadShape  # Of the layers with no window.
     global_rope: Rope
-    first_sharing_layer: (
-        int  # From here on, each shares the cache of the last one of its kind before.
-    )
+    # Each layer from this one on shares the cache of the last layer of its kind before this one.
+    first_sharing_layer: int
     hidden_size_per_layer_input: pydantic.NonNegativeInt = 256
-    attention_k_eq_v: bool = (
-        False  # Whether layers with no window make keys and values by one matrix.
-    )
+    # Whether layers with no window make keys and values by one matrix.
+    attention_k_eq_v: bool = False
     use_double_wide_mlp: bool = False  # In the layers that share a cache.
     final_logit_softcapping: pydantic.PositiveFloat | None = None
 

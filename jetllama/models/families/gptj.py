@@ -9,11 +9,7 @@ from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.models.attention import Attention
 from jetllama.models.config import Family, ModelConfig, Settings
-from jetllama.models.config_json import (
-    check_supported,
-    parse_activation,
-    read_size,
-)
+from jetllama.models.config_json import check_supported, parse_activation, read_size
 from jetllama.models.decoder import Decoder
 from jetllama.models.layers import Head, LayerNorm, UngatedFeedForward
 from jetllama.models.rope import Rope, rope_channel_order

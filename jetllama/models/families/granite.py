@@ -16,17 +16,11 @@ from jetllama.errors import ConfigError
 from jetllama.kernels.backend import Backend
 from jetllama.kernels.batch import Batch, Pages
 from jetllama.models.config import Experts, Family, ModelConfig
-from jetllama.models.config_json import (
-    check_supported,
-    read_size,
-)
+from jetllama.models.config_json import check_supported, read_size
 from jetllama.models.decoder import Decoder, Layer
 from jetllama.models.experts import MixtureOfExperts
 from jetllama.models.families import llama
-from jetllama.models.layers import (
-    Mlp,
-    scaled,
-)
+from jetllama.models.layers import Mlp, scaled
 from jetllama.models.rope import NO_ROPE
 from jetllama.models.tensors import Axis, View
 from jetllama.models.weights import Projection, Weights

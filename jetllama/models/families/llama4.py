@@ -11,12 +11,7 @@ import pydantic
 
 from jetllama.models.attention import Attention, Temperature
 from jetllama.models.config import Experts, Family, ModelConfig, Settings
-from jetllama.models.config_json import (
-    check_supported,
-    layers_of_type,
-    layers_with_rope,
-    read_size,
-)
+from jetllama.models.config_json import check_supported, layers_of_type, layers_with_rope, read_size
 from jetllama.models.decoder import Decoder, Layer
 from jetllama.models.experts import Routing, SharedExpert
 from jetllama.models.families import llama

@@ -5,11 +5,7 @@ from functools import partial
 from typing import Any
 
 from jetllama.models.config import Experts, Family, ModelConfig, Settings
-from jetllama.models.config_json import (
-    check_supported,
-    parse_windows,
-    read_size,
-)
+from jetllama.models.config_json import check_supported, parse_windows, read_size
 from jetllama.models.decoder import Layer
 from jetllama.models.experts import MixtureOfExperts
 from jetllama.models.families import llama

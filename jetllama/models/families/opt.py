@@ -5,11 +5,7 @@ from typing import Any
 
 from jetllama.models.attention import Attention
 from jetllama.models.config import Family, ModelConfig, Settings
-from jetllama.models.config_json import (
-    check_supported,
-    parse_activation,
-    read_size,
-)
+from jetllama.models.config_json import check_supported, parse_activation, read_size
 from jetllama.models.decoder import Decoder
 from jetllama.models.families.gpt_neox import NeoXLayer
 from jetllama.models.layers import Head, UngatedFeedForward

@@ -5,10 +5,7 @@ from functools import partial
 from typing import Any
 
 from jetllama.models.config import Family, ModelConfig, Settings
-from jetllama.models.config_json import (
-    check_supported,
-    parse_windows,
-)
+from jetllama.models.config_json import check_supported, parse_windows
 from jetllama.models.decoder import Layer
 from jetllama.models.families import llama
 from jetllama.models.weights import Weights

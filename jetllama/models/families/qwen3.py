@@ -5,16 +5,11 @@ from functools import partial
 from typing import Any
 
 from jetllama.models.config import Experts, Family, ModelConfig, Settings
-from jetllama.models.config_json import (
-    check_supported,
-    read_size,
-)
+from jetllama.models.config_json import check_supported, read_size
 from jetllama.models.decoder import Layer
 from jetllama.models.experts import MixtureOfExperts, Routing
 from jetllama.models.families import llama, qwen2
-from jetllama.models.layers import (
-    Mlp,
-)
+from jetllama.models.layers import Mlp
 from jetllama.models.tensors import Axis
 from jetllama.models.weights import Projection, Weights
 

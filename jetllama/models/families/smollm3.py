@@ -4,11 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from jetllama.models.config import Family, ModelConfig
-from jetllama.models.config_json import (
-    check_supported,
-    layers_with_rope,
-    parse_windows,
-)
+from jetllama.models.config_json import check_supported, layers_with_rope, parse_windows
 from jetllama.models.decoder import Decoder
 from jetllama.models.families import llama
 from jetllama.models.rope import NO_ROPE
