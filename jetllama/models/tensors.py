@@ -1,6 +1,6 @@
 """A tensor's declaration: all that readers, sharding and quantization need to know of it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 
 import numpy as np
@@ -85,15 +85,8 @@ class Tensor:
     axes: tuple[AnyAxis, ...]  # A matrix is [out, in].
     view: View | None = None
     is_small: bool = False  # A small matrix is never quantized.
-    # Its label and view in files that store it another way, as experts may be fused or apart.
-    otherwise: tuple[str, View | None] | None = None
-
-    def spellings(self) -> list["Tensor"]:
-        """The tensor as each kind of file has it."""
-        if self.otherwise is None:
-            return [self]
-        label, view = self.otherwise
-        return [self, replace(self, label=label, view=view, otherwise=None)]
+    # For an expert that `label` stacks with others: its key in files that store each one apart.
+    unstacked_label: str | None = None
 
     @property
     def in_layer(self) -> bool:

@@ -48,7 +48,7 @@ class Projection(NamedTuple):
     view: View | None = None
     suffix: str = ".weight"  # It is empty if the label is that of a parameter.
     is_small: bool = False
-    otherwise: tuple[str, View | None] | None = None
+    unstacked_label: str | None = None
 
     def of_expert(self, index: int, count: int) -> "Projection":
         """One expert's projection, where the file stacks all `count` of them."""
@@ -73,8 +73,8 @@ class Weights:
     def _matrices(self, projections: Sequence[Projection], inputs: AnyAxis) -> list[Tensor]:
         def matrix(p: Projection) -> Tensor:
             tensor = self._tensor(p.name, p.label + p.suffix, p.outputs, inputs, view=p.view)
-            otherwise = p.otherwise and (self.label_prefix + p.otherwise[0], p.otherwise[1])
-            return replace(tensor, is_small=p.is_small, otherwise=otherwise)
+            unstacked_label = p.unstacked_label and self.label_prefix + p.unstacked_label
+            return replace(tensor, is_small=p.is_small, unstacked_label=unstacked_label)
 
         return list(map(matrix, projections))
 

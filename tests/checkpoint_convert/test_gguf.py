@@ -28,6 +28,7 @@ from tests import checkpoints as ck
 from tests.checkpoint_convert import gguf_files
 from tests.converting import convert
 from tests.kernels import interpreting
+from tests.tokenizer_files import write_llama2
 
 IDS = ck.random_ids(45)
 MIXED = {"token_embd": Kind.Q4_K, "attn_q": Kind.Q4_0, "attn_v": Kind.Q6_K, "ffn_up": Kind.F16}
@@ -206,15 +207,15 @@ def add_sentencepiece(writer, original, controls=()):
     writer.add_bos_token_id(original.bos_id())
 
 
-def test_llama_2s_tokenizer_comes_out_as_it_went_in(data, tmp_path):
-    original = sentencepiece.SentencePieceProcessor(str(data / "llama2-tokenizer.model"))
+def test_llama_2s_tokenizer_comes_out_as_it_went_in(source, tmp_path):
+    original = sentencepiece.SentencePieceProcessor(str(write_llama2(tmp_path, source)))
     ours = vocabulary_of(tmp_path / "v.gguf", lambda w: add_sentencepiece(w, original))
     for text in TEXTS:
         assert ours.encode(text) == original.encode(text, add_bos=True)
 
 
-def test_phi_3s_chat_tokens_swallow_the_whitespace_after_them(data, tmp_path):
-    original = sentencepiece.SentencePieceProcessor(str(data / "llama2-tokenizer.model"))
+def test_phi_3s_chat_tokens_swallow_the_whitespace_after_them(source, tmp_path):
+    original = sentencepiece.SentencePieceProcessor(str(write_llama2(tmp_path, source)))
     chat = ["<|user|>", "<|end|>"]
     ours = vocabulary_of(
         tmp_path / "v.gguf", lambda w: add_sentencepiece(w, original, chat), "phi3"

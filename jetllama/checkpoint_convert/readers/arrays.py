@@ -14,8 +14,13 @@ from jetllama.checkpoint_convert.checkpoint import (
     float_type,
     most_common_float_type,
 )
-from jetllama.checkpoint_convert.readers.hugging_face import are_equal, as_spelt
-from jetllama.checkpoint_convert.readers.tensor_files import FileTensor, index_by_label, read_view
+from jetllama.checkpoint_convert.readers.tensor_files import (
+    FileTensor,
+    are_equal,
+    index_by_label,
+    read_view,
+    tensors_as_stored,
+)
 from jetllama.checkpoint_convert.readers.unread import ROPE_BUFFERS
 from jetllama.errors import ConfigError
 from jetllama.models.config import ModelConfig
@@ -63,7 +68,7 @@ class ArrayCheckpoint(Checkpoint):
         """Unless they are `copied`, slices may be views of the caller's arrays."""
         self.config = config
         self._stored = stored = index_by_label(config, list_arrays(arrays, copied))
-        self._tensors = {name: as_spelt(each, stored) for name, each in config.tensors.items()}
+        self._tensors = tensors_as_stored(config, stored)
         if config.tied and not config.pooling:
             self._drop_tied_head()
         for name, tensor in self._tensors.items():

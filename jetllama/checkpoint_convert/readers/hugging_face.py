@@ -22,21 +22,21 @@ from jetllama.checkpoint_convert.readers.quantized.methods import (
     parse_method,
 )
 from jetllama.checkpoint_convert.readers.quantized.module import QuantizedModule
-from jetllama.checkpoint_convert.readers.sentence_transformers import DENSE_MODULE, find_pooling
+from jetllama.checkpoint_convert.readers.sentence_transformers import dense_tensors, find_pooling
 from jetllama.checkpoint_convert.readers.tensor_files import (
     FileTensor,
     Readable,
+    are_equal,
     index_by_label,
     list_tensors,
     read_view,
+    tensors_as_stored,
 )
 from jetllama.checkpoint_convert.readers.unread import check_unread
 from jetllama.errors import ConfigError
 from jetllama.models.config import ModelConfig
 from jetllama.models.families import find_family
 from jetllama.models.families.llama import LLAMA
-from jetllama.models.tensors import Tensor
-from jetllama.pooling import Pooling
 from jetllama.quantization.array import Matrix
 from jetllama.quantization.schemes import Format, Formats, scheme_named
 from jetllama.util.arrays import HostArray
@@ -44,9 +44,7 @@ from jetllama.util.files import Folder
 from jetllama.vision import Vision
 
 logger = logging.getLogger(__name__)
-_COMPARED_ROWS = 4096  # At a time, which bounds memory.
 _OTHER_HEADS = r"(pooler|cls|lm_head|head|decoder)\.|embeddings\.position_ids"
-_WEIGHT_PARTS = (".weight", ".qweight", ".weight_packed")
 
 
 def parse_config(raw: dict[str, Any]) -> ModelConfig:
@@ -84,24 +82,6 @@ def _weight_files(folder: Folder) -> list[Path]:
     raise ConfigError(f"{folder.location} has no model.safetensors or pytorch_model.bin")
 
 
-def as_spelt(tensor: Tensor, stored: dict[str, FileTensor]) -> Tensor:
-    """The tensor's other spelling, if the files have that module, plain or quantized."""
-    *_, other = tensor.spellings()
-    module = other.label.removesuffix(".weight")
-    return other if any(module + part in stored for part in _WEIGHT_PARTS) else tensor
-
-
-def are_equal(first: FileTensor, second: FileTensor) -> bool:
-    if tuple(first.shape) != tuple(second.shape):
-        return False
-    rows, columns = first.shape
-    for start in range(0, rows, _COMPARED_ROWS):
-        index = slice(start, min(start + _COMPARED_ROWS, rows)), slice(0, columns)
-        if not (first.read(index) == second.read(index)).all():
-            return False
-    return True
-
-
 class HuggingFaceCheckpoint(Checkpoint):
     """A Hugging Face folder. Weights open lazily, so a plan or a config error downloads none."""
 
@@ -117,7 +97,7 @@ class HuggingFaceCheckpoint(Checkpoint):
         self._method = _method(raw)
         self.scheme = self._method.scheme.name if self._method else None
         self._stored: dict[str, Readable] = {}  # By label.
-        self._tensors = self.config.tensors  # Once the files are open, as they spell them.
+        self._tensors = self.config.tensors  # Once the files are open, as they label them.
 
     def open_weights(self) -> None:
         if self._stored:
@@ -127,10 +107,11 @@ class HuggingFaceCheckpoint(Checkpoint):
             self.config = replace(self.config, vision=None)  # It was saved without its tower.
         stored = index_by_label(self.config, listed)
         if self.config.pooling:
-            stored = self._with_pooling_labels(stored, self.config.pooling)
+            stored = self._without_other_heads(stored)
+            stored |= dense_tensors(self._folder, self.config.pooling)
         elif self.config.tied:
             self._resolve_tied_weights(stored)
-        self._tensors = {name: as_spelt(each, stored) for name, each in self.config.tensors.items()}
+        self._tensors = tensors_as_stored(self.config, stored)
         found: dict[str, Readable] = (
             dict(self._take_quantized(self._method, stored)) if self._method else {}
         )
@@ -149,12 +130,10 @@ class HuggingFaceCheckpoint(Checkpoint):
         self.dtype = most_common_float_type((each.dtype, each.shape) for each in plain)
         self._check_experts()
 
-    def _with_pooling_labels(
-        self, stored: dict[str, FileTensor], pooling: Pooling
-    ) -> dict[str, FileTensor]:
-        """Adds the dense layers of sentence-transformers, and drops heads for other tasks.
+    def _without_other_heads(self, stored: dict[str, FileTensor]) -> dict[str, FileTensor]:
+        """Drops the heads that a model which embeds or scores does not use.
 
-        A decoder that was saved without a head also lacks the prefix of its labels.
+        A decoder that was saved without a head lacks the prefix of its labels, which this restores.
         """
         declared = {tensor.label for tensor in self.config.tensors.values()}
         found = {}
@@ -163,13 +142,6 @@ class HuggingFaceCheckpoint(Checkpoint):
                 found[f"model.{label}"] = tensor
             elif label in declared or not re.match(_OTHER_HEADS, label):
                 found[label] = tensor
-        for dense in pooling.dense:
-            if (module := dense.label.removesuffix(DENSE_MODULE)) != dense.label:
-                path = self._folder.find(f"{module}/model.safetensors")
-                for each in list_tensors(
-                    path or self._folder.require(f"{module}/pytorch_model.bin")
-                ):
-                    found[f"{module}/{each.label}"] = each
         return found
 
     def _take_quantized(

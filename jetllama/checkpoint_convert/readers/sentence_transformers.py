@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from jetllama.checkpoint_convert.checkpoint import parsing
+from jetllama.checkpoint_convert.readers.tensor_files import FileTensor, list_tensors
 from jetllama.errors import ConfigError
 from jetllama.models.config import ModelConfig
 from jetllama.pooling import Dense, Mode, Pooling
@@ -12,7 +13,7 @@ from jetllama.util.files import Folder, read_text
 _MODULES = "modules.json"
 _MODES: dict[str, Mode] = {"cls": "cls", "mean": "mean", "max": "max", "lasttoken": "last"}
 _ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu"}
-DENSE_MODULE = "/linear"  # The label of a module's dense layer is its folder, and then this.
+_DENSE_SUFFIX = "/linear"  # The label of a module's dense layer is its folder, and then this.
 
 
 def _known(what: str, name: object, known: dict[str, Any]) -> Any:
@@ -40,7 +41,7 @@ def _dense(folder: Folder, path: str) -> Dense:
     if settings.get("use_residual"):
         raise ConfigError(f"unsupported pooling: the dense layer in {path:.60} has a residual")
     return Dense(
-        label=path + DENSE_MODULE,
+        label=path + _DENSE_SUFFIX,
         outputs=settings["out_features"],
         bias=settings.get("bias", True),
         activation=_known("activation", settings.get("activation_function", "Tanh"), _ACTIVATIONS),
@@ -116,3 +117,15 @@ def find_pooling(folder: Folder, config: ModelConfig, raw: dict[str, Any]) -> Po
             "default_prompt_name": default_prompt_name,
         }
         return Pooling.model_validate(pooling.model_dump() | rest)
+
+
+def dense_tensors(folder: Folder, pooling: Pooling) -> dict[str, FileTensor]:
+    """The tensors of the dense layers that have folders of their own, by label."""
+    found = {}
+    for dense in pooling.dense:
+        if dense.label.endswith(_DENSE_SUFFIX):
+            module = dense.label.removesuffix(_DENSE_SUFFIX)
+            path = folder.find(f"{module}/model.safetensors")
+            for tensor in list_tensors(path or folder.require(f"{module}/pytorch_model.bin")):
+                found[f"{module}/{tensor.label}"] = tensor
+    return found

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -14,12 +15,14 @@ from jetllama.checkpoint_convert.checkpoint import Index
 from jetllama.checkpoint_convert.readers import torch_files
 from jetllama.errors import ConfigError, first_line
 from jetllama.models.config import ModelConfig
-from jetllama.models.tensors import View
+from jetllama.models.tensors import Tensor, View
 from jetllama.quantization.array import Matrix, take_rows
 from jetllama.util.arrays import HostArray
 
 _FLOAT8 = "F8_E4M3"
 _LENGTH_BYTES = 8  # The size of the header's length, which starts a safetensors file.
+_COMPARED_ROWS = 4096  # At a time, which bounds memory.
+_WEIGHT_PARTS = (".weight", ".qweight", ".weight_packed")
 
 
 class Readable(Protocol):
@@ -98,6 +101,17 @@ def list_tensors(path: Path) -> list[FileTensor]:
         raise ConfigError(message) from error
 
 
+def are_equal(first: FileTensor, second: FileTensor) -> bool:
+    if tuple(first.shape) != tuple(second.shape):
+        return False
+    rows, columns = first.shape
+    for start in range(0, rows, _COMPARED_ROWS):
+        index = slice(start, min(start + _COMPARED_ROWS, rows)), slice(0, columns)
+        if not (first.read(index) == second.read(index)).all():
+            return False
+    return True
+
+
 def index_by_label(
     config: ModelConfig, stored: Iterable[FileTensor], wrapper: str = ""
 ) -> dict[str, FileTensor]:
@@ -119,3 +133,14 @@ def index_by_label(
         # The first BERT checkpoints have TensorFlow's names.
         found[label.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")] = each
     return found
+
+
+def tensors_as_stored(config: ModelConfig, stored: dict[str, FileTensor]) -> dict[str, Tensor]:
+    """The model's tensors by name, with the labels of separate experts if the files have those."""
+    tensors = dict(config.tensors)
+    for name, tensor in config.tensors.items():
+        if label := tensor.unstacked_label:
+            module = label.removesuffix(".weight")
+            if any(module + part in stored for part in _WEIGHT_PARTS):
+                tensors[name] = replace(tensor, label=label, view=None, unstacked_label=None)
+    return tensors

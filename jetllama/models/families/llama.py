@@ -114,7 +114,7 @@ def build_stacked_experts(
     def of_expert(index: int, *stacked: Projection) -> list[Projection]:
         return [
             each.of_expert(index, count)._replace(
-                otherwise=(f"{label}.{index}.{each.name}_proj.weight", None)
+                unstacked_label=f"{label}.{index}.{each.name}_proj.weight"
             )
             for each in stacked
         ]
