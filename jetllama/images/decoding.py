@@ -2,7 +2,7 @@
 
 import io
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from jetllama.errors import ImageError, first_line
 
@@ -10,6 +10,15 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "AVIF")
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 32768  # Resizing takes memory in proportion to a side, however thin the image is.
 _SIZE_LIMITS = f"the limits are {MAX_PIXELS} pixels, and {MAX_SIDE} on a side"
+_TURNS = {  # What makes an image upright, by its EXIF orientation.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def _damaged(error: Exception) -> ImageError:
@@ -36,10 +45,20 @@ def check_size(image: Image.Image) -> None:
         raise ImageError(f"is {width} by {height} pixels; {_SIZE_LIMITS}")
 
 
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also rewrites the other tags, and fails on any of a wrong type."""
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Damaged metadata does not spoil the pixels.
+        return image
+    return image if turn is None else image.transpose(turn)
+
+
 def decode(image: Image.Image) -> Image.Image:
     """The image upright and in RGB, with white behind whatever is transparent."""
     try:
-        image = ImageOps.exif_transpose(image)
+        image.load()
+        image = _upright(image)
         if image.mode.startswith("I;16"):  # Pillow would clip these levels, and not scale them.
             image = image.point(lambda level: level / 257)
         if image.has_transparency_data:

@@ -85,6 +85,17 @@ def test_sixteen_bits_are_scaled_and_not_clipped(gemma3):
     np.testing.assert_array_equal(our_pixels(gemma3, saved(deep)), our_pixels(gemma3, saved(grey)))
 
 
+def test_damaged_metadata_does_not_spoil_an_image(gemma3):
+    _, read = reader_of(gemma3)
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation], exif[ExifTags.Base.Make] = 6, "Camera"
+    # The maker's name under the number of ImageWidth, which should be an integer.
+    mistyped = exif.tobytes().replace(b"\x01\x0f\x00\x02", b"\x01\x00\x00\x02")
+    assert mistyped != exif.tobytes()
+    assert read(saved(noise(), "JPEG", exif=mistyped)).digests == read(turned(6)).digests
+    assert read(saved(noise(), exif=b"not EXIF data")).digests == read(saved(noise())).digests
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [
