@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import jax
 import numpy as np
+import pydantic
 
 from jetllama.errors import ConfigError, JetllamaError, first_line
 from jetllama.models.config import ModelConfig
@@ -139,6 +140,12 @@ def parsing(what: str) -> Iterator[None]:
         raise
     except KeyError as error:
         raise ConfigError(f"{what} has no {error}") from error
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        field, value = ".".join(map(str, problem["loc"])), problem["input"]
+        raise ConfigError(
+            f"{what} is malformed: it gives {value!r:.60} for {field} ({problem['msg']})"
+        ) from error
     except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise ConfigError(f"{what} is malformed: {first_line(error)}") from error
 

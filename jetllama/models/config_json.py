@@ -8,6 +8,8 @@ from jetllama.models.rope import Rope
 
 _ACTIVATIONS = {
     "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",

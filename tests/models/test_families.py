@@ -168,6 +168,9 @@ def test_older_and_newer_ways_of_saving_load_alike(tmp_path, case, change, extra
         {"model_type": "olmo3", "rope_scaling": {"rope_type": "yarn", "factor": 8.0}},
         {"model_type": "ministral"},
         {"model_type": "gpt2"},
+        {"model_type": "bert"},
+        {"model_type": "xlm-roberta"},
+        {"model_type": "modernbert", "global_rope_theta": 8e4, "is_causal": False},
         {"model_type": "granitemoe"},
         {"model_type": "gpt_neox", "rotary_emb_base": 500},
         {"model_type": "opt", "ffn_dim": 8},
@@ -205,6 +208,8 @@ def test_a_config_that_leaves_out_its_defaults_means_what_transformers_says(olde
         ("gpt_neox", {"hidden_act": "mish"}, "hidden_act='mish'"),
         ("gemma2", {"layer_types": ["chunked_attention"] * 2}, "`layer_types`"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
+        ("qwen2", {"is_causal": False}, "gives qwen2 bidirectional attention"),
+        ("qwen3", {"use_bidirectional_attention": True}, "gives qwen3 bidirectional attention"),
         ("mixtral", {"num_experts_per_tok": 6}, "6 of its 5 experts"),
     ],
 )

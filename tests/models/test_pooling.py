@@ -86,10 +86,20 @@ def test_embeddings_match_transformers(tmp_path, case, mode, flags, caplog):
         assert np.abs(vector - pooled / np.linalg.norm(pooled)).max() < 1e-4
 
 
-@pytest.mark.parametrize("case", ["bert", "roberta", "modernbert", "qwen3"])
-def test_scores_match_transformers(tmp_path, case):
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("bert", {}),
+        ("roberta", {}),
+        ("modernbert", {}),
+        ("modernbert", {"hidden_activation": "silu", "classifier_activation": "silu"}),
+        ("qwen3", {}),
+    ],
+    ids=str,
+)
+def test_scores_match_transformers(tmp_path, case, changes):
     model_class = transformers.AutoModelForSequenceClassification
-    folder = families.write(tmp_path, case, model_class, num_labels=1)
+    folder = families.write(tmp_path, case, model_class, num_labels=1, **changes)
     with ck.small_llm(folder) as llm:
         scores = llm.score(TEXTS[1], TEXTS)
         pairs = [llm.tokenizer.encode_input(TEXTS[1], text) for text in TEXTS]

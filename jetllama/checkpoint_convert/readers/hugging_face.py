@@ -50,7 +50,15 @@ _OTHER_HEADS = r"(pooler|cls|lm_head|head|decoder)\.|embeddings\.position_ids"
 def parse_config(raw: dict[str, Any]) -> ModelConfig:
     family = find_family(str(raw.get("model_type") or LLAMA.name), raw)
     with parsing("config.json"):
-        return family.parse_config(raw)
+        config = family.parse_config(raw)
+    # Decoders that were retrained to embed say so with either key.
+    both_ways = raw.get("is_causal") is False or raw.get("use_bidirectional_attention") is True
+    if both_ways and not config.is_encoder:
+        raise ConfigError(
+            f"unsupported architecture: config.json gives {family.name} bidirectional attention "
+            "(`is_causal` or `use_bidirectional_attention`)"
+        )
+    return config
 
 
 def _find_vision(folder: Folder, config: ModelConfig, raw: dict[str, Any]) -> Vision | None:
