@@ -80,6 +80,12 @@ def pages_held(spec: CacheSpec, length: int, page_size: int) -> int:
     return min(straddled, ceil_div(length, page_size))
 
 
+def least_pages(spec: CacheSpec, length: int, page_size: int, tile_tokens: int) -> int:
+    """With fewer, a sequence could not reach `length`, since a tile's tokens all run in one step."""
+    pages = pages_held(spec, length, page_size) + ceil_div(tile_tokens - 1, page_size)
+    return min(pages, ceil_div(length, page_size))
+
+
 class CacheGroup(NamedTuple):
     spec: CacheSpec
     layers: tuple[int, ...]
@@ -111,6 +117,7 @@ class CacheSizer:
     length: int  # The longest sequence.
     step_tokens: int
     page_bytes: tuple[int, ...] = ()  # Each layer's, if they differ.
+    tile_tokens: int = 1  # More, if the model reads images.
 
     @cached_property
     def _layers(self) -> dict[CacheSpec, tuple[int, ...]]:
@@ -124,13 +131,16 @@ class CacheSizer:
 
     @property
     def _least(self) -> list[int]:
-        return [pages_held(spec, self.length, self.page_size) for spec in self._layers]
+        return [
+            least_pages(spec, self.length, self.page_size, self.tile_tokens)
+            for spec in self._layers
+        ]
 
     def _needs(self, sequences: int) -> list[int]:
         """Each group's pages, for that many sequences at full length and a step of new tokens."""
         whole = sequences * ceil_div(self.length, self.page_size)
         step = ceil_div(self.step_tokens, self.page_size)
-        held = [sequences * pages for pages in self._least]
+        held = [sequences * pages_held(spec, self.length, self.page_size) for spec in self._layers]
         return [min(max(each + step, int(each * _ROOM_FOR_PREFIXES)), whole) for each in held]
 
     def _budget(self, pages: Sequence[int]) -> int:

@@ -39,6 +39,7 @@ _STEPS_TO_RESTORE_THE_CACHE = 32  # At least, so that pages in transit take litt
 _STATES_PER_SEQUENCE = 3
 _MIN_STATES = 8
 _TILE_ROWS = 16384  # Images of this many tokens in all stay encoded.
+_MIN_SAMPLE_ROWS = 16  # Prompt logprobs take a row for each token.
 _BUCKETS_PER_OCTAVE = 4
 _MIN_BUCKET_GAP = 64
 
@@ -87,7 +88,9 @@ def _sizer(
         devices=partition.devices,
     )
     page_bytes = tuple(nbytes(one_page(layer)) for layer in model.skeleton.cached_layers)
-    return CacheSizer(model.skeleton.cache_specs, page_size, length, step_tokens, page_bytes)
+    tile_tokens = model.vision.tile_tokens if model.vision else 1
+    specs = model.skeleton.cache_specs
+    return CacheSizer(specs, page_size, length, step_tokens, page_bytes, tile_tokens)
 
 
 @dataclass(frozen=True)
@@ -109,9 +112,8 @@ class Layout:
     # The smallest token bucket. Prefill-only layouts raise it, to compile less.
     min_token_bucket: int = 1
     queued_prefixes: int = 0  # The most prefilled prompts that JetStream queues on these devices.
-    has_fixed_slots: bool = (
-        False  # Whether each sequence keeps to its own pages, as under JetStream.
-    )
+    # Whether each sequence keeps to its own pages, as under JetStream.
+    has_fixed_slots: bool = False
     lora_slots: int = 0
     max_lora_rank: int = 0
     draft_bytes: int = 0  # Memory that a draft model takes on each device.
@@ -145,9 +147,10 @@ class Layout:
         dtype = choose_dtype(config, model.family, platform, stored_dtype, bool(scheme))
         backend = backend_for(devices[0], np.dtype(dtype), config.portable_kernels)
         rows = max(config.batch_size, 1 + config.draft_tokens)
-        tokens = max(
-            config.max_batch_tokens, rows + (model.vision.tile_tokens if model.vision else 0)
-        )
+        tokens = max(config.max_batch_tokens, rows)
+        if model.vision:  # A tile must fit beside every decoded token and draft.
+            decoded = max(rows, _MIN_SAMPLE_ROWS) if config.draft_tokens else rows
+            tokens = max(tokens, decoded + model.vision.tile_tokens)
 
         def sizer(length: int) -> CacheSizer:
             page_size = backend.page_size(config.batch_size, length)
@@ -164,7 +167,7 @@ class Layout:
             length=length,
             context=config.context_length or length,
             step_tokens=max(tokens, length) if model.runs_whole else tokens,
-            sample_rows=max(rows, min(tokens, 16)),  # Prompt logprobs take a row for each token.
+            sample_rows=max(rows, min(tokens, _MIN_SAMPLE_ROWS)),
             draft_tokens=config.draft_tokens,
             page_size=sizer(length).page_size,
             pages=cache_budget(config, model, sizer(length)),

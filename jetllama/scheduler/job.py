@@ -67,7 +67,7 @@ class Job:
         self.move_to(NO_SLOT)
         self.lora_slot = NO_ADAPTER  # Set while it runs.
         self.cached_pages = 0  # Its prefix that was cached when it began to wait for another job.
-        self.missed_its_turn = False  # Whether the last step had no room for its next tile.
+        self.missed_turns = 0  # How many steps have had no room for its next tile.
         # A request for no tokens still runs its prompt; the token that follows is dropped.
         self.limit = len(request.prompt) + max(request.max_tokens, 1)
         self.output = OutputProcessor(state, index, tokenizer)

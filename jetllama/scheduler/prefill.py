@@ -20,16 +20,16 @@ _SLOWEST_STEP = 2
 def shortest_first(prompts: Sequence[Job]) -> list[Job]:
     """A job waits for its own tenant's jobs of a lower `priority`, whatever their length.
 
-    A tile cannot be cut, so one that others have crowded out goes before them all.
+    A tile cannot be cut, so the one that others have crowded out most often goes before them all.
     """
     best: dict[str, int] = {}
     for job in prompts:
         tenant, priority = job.request.tenant, job.request.params.priority
         best[tenant] = min(priority, best.get(tenant, priority))
 
-    def turn(job: Job) -> tuple[bool, int, int]:
+    def turn(job: Job) -> tuple[int, int, int]:
         outranked_by = job.request.params.priority - best[job.request.tenant]
-        return not job.missed_its_turn, outranked_by, job.uncomputed
+        return -job.missed_turns, outranked_by, job.uncomputed
 
     return sorted(prompts, key=turn)
 

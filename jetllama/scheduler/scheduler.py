@@ -18,7 +18,7 @@ from jetllama.scheduler.lora_slots import LoraSlots
 from jetllama.scheduler.pages import PageAllocator
 from jetllama.scheduler.prefill import PrefillBudget, leader_of, shortest_first
 from jetllama.scheduler.speculation import DraftRequest, Proposer
-from jetllama.scheduler.tiles import TileSlots, fit_chunk, tokens_to_tile_end
+from jetllama.scheduler.tiles import TileSlots, fit_chunk, shortest_chunk
 from jetllama.scheduler.waiting import WaitingJobs
 from jetllama.step import NO_SLOT, LoadSlot, Step, StepOutput
 
@@ -141,7 +141,7 @@ class Scheduler:
                 plan.tokens += 1
             elif job.uncomputed <= 1 and job.sequences[0].can_run:
                 self._decode(plan, job)
-            elif self._find_pages(plan, job, tokens_to_tile_end(job.sequences[0], 1)):
+            elif self._find_pages(plan, job, shortest_chunk(job.sequences[0])):
                 prompts.append(job)
         if self.counts["preemptions"] == preemptions:  # Otherwise pages are already short.
             while self.waiting and self._admit(plan, prompts):
@@ -274,7 +274,7 @@ class Scheduler:
         if sequence.tiles and (count or not room):
             # The tower is slow, so others' answers get a token between one tile and the next.
             count = fit_chunk(sequence, count, room, one_tile=budget.others_decode)
-            job.missed_its_turn = not count
+            job.missed_turns = 0 if count else job.missed_turns + 1
         if count:
             pages.prepare(sequence, sequence.computed + count, plan.step.preparations)
             self._extend(plan, job, count)

@@ -6,11 +6,19 @@ from jetllama.scheduler.sequence import TokenSequence
 from jetllama.step import FIRST_TILE_ROW, EncodeTile, Step
 
 
-def tokens_to_tile_end(sequence: TokenSequence, count: int) -> int:
+def _tokens_to_tile_end(sequence: TokenSequence, count: int) -> int:
     """Lengthens a chunk that would end inside a tile, whose tokens may all need to see each other."""
     end = sequence.computed + count
     inside = (tile.end for tile in sequence.tiles if tile.start < end < tile.end)
     return next(inside, end) - sequence.computed
+
+
+def shortest_chunk(sequence: TokenSequence) -> int:
+    """The tokens for which it must have pages in order to go on.
+
+    A tile gets none until the prefix is back from the host, or it would take those kept for that.
+    """
+    return 1 if sequence.restores else _tokens_to_tile_end(sequence, 1)
 
 
 def fit_chunk(sequence: TokenSequence, count: int, room: int, one_tile: bool) -> int:
@@ -18,8 +26,10 @@ def fit_chunk(sequence: TokenSequence, count: int, room: int, one_tile: bool) ->
     tiles = sequence.tiles_between(sequence.computed, sequence.computed + count)
     if one_tile and len(tiles) > 1:
         count, tiles = tiles[1].start - sequence.computed, tiles[:1]
-    longer = tokens_to_tile_end(sequence, count)
-    return longer if longer <= room else max(tiles[-1].start - sequence.computed, 0)
+    longer = _tokens_to_tile_end(sequence, count)
+    if longer <= room:
+        return longer
+    return max(tiles[-1].start - sequence.computed, 0) if tiles else 0
 
 
 class TileSlots:

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from jetllama import RequestError
-from jetllama.cache_groups import ChunkCache, StateCache, pages_held
+from jetllama.cache_groups import ChunkCache, StateCache, least_pages, pages_held
 from jetllama.errors import StepError
 from jetllama.scheduler.costs import Costs
-from tests.scheduler.toy import ADAPTERS, LONGEST, PAGE, REGEX, Toy, solo, spec_of
+from tests.scheduler.toy import ADAPTERS, LONGEST, PAGE, REGEX, TILE, Toy, solo, spec_of
 
 PROMPTS = st.builds(
     lambda shared, own: [7] * shared + own,
@@ -55,6 +55,12 @@ class Machine(RuleBasedStateMachine):
         drafts = 0 if StateCache() in pages else drafts
         self.toy = Toy(pages, batch_size, budget, drafts, rows, host_pages=host_pages, costs=costs)
         self.scheduler = self.toy.scheduler
+        self.takes_images = budget >= max(
+            batch_size, (rows or budget) * bool(drafts)
+        ) + TILE and all(
+            kind != StateCache() and count >= least_pages(spec_of(kind), LONGEST, PAGE, TILE)
+            for kind, count in pages.items()
+        )
         self.expected = {}  # Each request's answers.
         self.cancelled = set()
 
@@ -81,6 +87,20 @@ class Machine(RuleBasedStateMachine):
         with suppress(RequestError):  # It is too wide for this batch or this cache.
             request = self.toy.submit(prompt, max_tokens, num_beams=beams, n=n)
             self.expected[request] = search_alone(request)
+
+    @precondition(lambda self: self.takes_images)
+    @rule(
+        before=st.sampled_from([0, 1, 7]),
+        images=st.lists(st.integers(0, 3), min_size=1, max_size=3),
+        after=st.lists(st.integers(1, 2), max_size=4),
+        max_tokens=st.integers(1, 8),
+        n=st.integers(1, 2),
+    )
+    def submit_images(self, before, images, after, max_tokens, n):
+        prompt = [7] * (before + TILE * len(images)) + after
+        starts = range(before, LONGEST, TILE)
+        request = self.toy.submit(prompt, max_tokens, n=n, images=dict(zip(starts, images)))
+        self.expected[request] = [solo(request)] * n
 
     @precondition(lambda self: self.expected)
     @rule(data=st.data(), more=st.lists(st.integers(1, 4), max_size=3))

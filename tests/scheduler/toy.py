@@ -6,7 +6,7 @@ the cache holds a token's whole context, so that every cache group can check all
 
 import copy
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,6 +21,7 @@ from jetllama.runtime.loop import EngineLoop
 from jetllama.scheduler.costs import Costs
 from jetllama.scheduler.request_state import RequestState
 from jetllama.step import (
+    FIRST_TILE_ROW,
     NO_ADAPTER,
     NO_HIDDEN_STATE,
     NO_TARGET,
@@ -28,7 +29,9 @@ from jetllama.step import (
     TOP_CANDIDATES,
     Adapter,
     CopyPage,
+    EncodeTile,
     Forward,
+    ForwardWithImages,
     LoadAdapter,
     LoadSlot,
     RestorePage,
@@ -37,9 +40,12 @@ from jetllama.step import (
     fed_from,
 )
 from jetllama.tokenization.tokenizer import ByteTokenizer
+from jetllama.vision import Tile
 
 PAGE = 4
 LONGEST = 32
+TILE = 6  # Tokens in a tile, so that each crosses the edge of a page.
+PLACEHOLDER = 255
 STOP = 0
 TOKENIZER = ByteTokenizer(256)
 LOGPROBS = -np.sqrt(np.arange(1, TOP_CANDIDATES + 1, dtype=np.float32))  # By rank.
@@ -57,6 +63,19 @@ def cached(token, adapter):
     return (token + adapter.digest[0]) % 256 if adapter else token
 
 
+def tile_at(start, image):
+    """An image is a small number. The toy's tower makes a token of each of its pixels."""
+    pixels = np.arange(TILE, dtype=np.uint8) + 100 + TILE * image
+    return Tile(start, start + TILE, bytes([image]), pixels)
+
+
+def prompt_as_seen(request):
+    tokens = list(request.prompt)
+    for tile in request.tiles:
+        tokens[tile.start : tile.end] = tile.pixels.tolist()
+    return tokens
+
+
 def ranking(context):
     """Tokens, likeliest first. The first is often the token before last, so drafts are often right."""
     digest = zlib.crc32(bytes(context))
@@ -69,9 +88,9 @@ def ranking(context):
 def solo(request):
     """The greedy answer, worked out with no scheduler, pages or llguidance."""
     params = request.params
-    answer = []
+    prompt, answer = prompt_as_seen(request), []
     while len(answer) < request.max_tokens and answer[-1:] != [STOP]:
-        context = [cached(token, ADAPTERS.get(request.lora)) for token in request.prompt + answer]
+        context = [cached(token, ADAPTERS.get(request.lora)) for token in prompt + answer]
         candidates = [*params.logit_bias, *ranking(context)]
         if params.regex:
             if len(answer) == _REGEX_LENGTH:
@@ -89,6 +108,7 @@ class _State:
     last: dict = field(default_factory=dict)  # By slot.
     bias: dict = field(default_factory=dict)  # By slot. Any bias makes its token the likeliest.
     adapters: dict = field(default_factory=dict)  # By LoRA slot.
+    tile_rows: dict = field(default_factory=dict)  # By the id that stands for the row in a span.
 
 
 def spec_of(kind):
@@ -109,6 +129,13 @@ def _state(group, tables, length):
 def _copy(group, source, source_page, target, target_page):
     for offset in range(PAGE):
         target[group, target_page, offset] = source.get((group, source_page, offset))
+
+
+def _embed(state, span):
+    """The span with its tiles' rows. It may not end inside a tile."""
+    last_row = span.tokens[-1] - FIRST_TILE_ROW
+    assert last_row < 0 or last_row % TILE == TILE - 1
+    return span._replace(tokens=[state.tile_rows.get(token, token) for token in span.tokens])
 
 
 @dataclass
@@ -166,6 +193,12 @@ class ToyRunner:
                     state.bias[slot] = bias
                 case LoadAdapter(lora_slot, adapter):
                     state.adapters[lora_slot] = adapter
+                case EncodeTile(tile_slot, pixels):
+                    assert tile_slot < self.layout.tile_slots
+                    first_row = FIRST_TILE_ROW + tile_slot * TILE
+                    state.tile_rows.update(enumerate(pixels.tolist(), first_row))
+                case ForwardWithImages(spans):
+                    state.contexts = self._forward(state, [_embed(state, each) for each in spans])
                 case Forward(spans):
                     state.contexts = self._forward(state, spans)
                 case Sample(rows, masks):
@@ -187,7 +220,7 @@ class ToyRunner:
             adapter = None if lora_slot == NO_ADAPTER else state.adapters[lora_slot]
             start = length - len(tokens)
             context = state.kv_cache[_slot(0, tables, start - 1)] if start else ()
-            assert len(context) == start
+            assert len(context) == start and max(tokens) < FIRST_TILE_ROW
             for position, token in enumerate(tokens, start):
                 context += (cached(state.last[fed_from(token)] if token < 0 else token, adapter),)
                 for group in paged:
@@ -264,7 +297,7 @@ class Toy:
             sample_rows=rows or budget,
             draft_tokens=drafts,
             lora_slots=2,
-            tile_slots=0,
+            tile_slots=budget // TILE + batch_size,
         )
         self.runner = ToyRunner(layout)
         self.loop = EngineLoop(
@@ -277,11 +310,17 @@ class Toy:
         self.deltas = {}
         self.errors = {}
 
-    def submit(self, prompt, max_tokens, adapter=None, tenant="", **options):
+    def submit(self, prompt, max_tokens, adapter=None, tenant="", images=None, **options):
+        """`images` has the image of each tile, by where it starts. Those tokens are replaced."""
+        tiles = tuple(tile_at(*each) for each in sorted((images or {}).items()))
+        prompt = list(prompt)
+        for tile in tiles:
+            prompt[tile.start : tile.end] = [PLACEHOLDER] * TILE
         if "regex" not in options:
             options["stop_token_ids"] = [STOP]
         params = SamplingParams(max_tokens=max_tokens, **options)
         (request,) = self.client.input_processor.admit(Query([prompt], params, adapter), tenant)
+        request = replace(request, tiles=tiles)
         self.deltas[request] = []
         grammar = request.grammar and self.client.grammars.compile(request.grammar)
         self.states[request] = RequestState(request, self._sink, ADAPTERS.get(adapter), grammar)
