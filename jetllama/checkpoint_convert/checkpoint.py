@@ -142,7 +142,7 @@ def parsing(what: str) -> Iterator[None]:
         raise ConfigError(f"{what} has no {error}") from error
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
-        field, value = ".".join(map(str, problem["loc"])), problem["input"]
+        field, value = problem["loc"][0], problem["input"]
         raise ConfigError(
             f"{what} is malformed: it gives {value!r:.60} for {field} ({problem['msg']})"
         ) from error

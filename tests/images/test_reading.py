@@ -1,5 +1,6 @@
 """From files as people save them to tiles, against `transformers`' own loading and processors."""
 
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -8,7 +9,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from jetllama.engine.loading.model_loader import ModelLoader
-from jetllama.errors import ImageError
+from jetllama.errors import ConfigError, ImageError
 from jetllama.images.reader import ImageReader
 from tests import checkpoints as ck
 from tests.images import pictures
@@ -83,6 +84,16 @@ def test_sixteen_bits_are_scaled_and_not_clipped(gemma3):
     grey = noise().convert("L")
     deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
     np.testing.assert_array_equal(our_pixels(gemma3, saved(deep)), our_pixels(gemma3, saved(grey)))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("image_std", [0.5, 0, 0.5]), ("image_mean", [None] * 3), ("resample", 9)]
+)
+def test_a_bad_setting_of_the_processor_is_named(gemma3, tmp_path, key, value):
+    (tmp_path / "config.json").write_bytes((gemma3 / "config.json").read_bytes())
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({key: value}))
+    with pytest.raises(ConfigError, match=f"preprocessor_config.json.* for {key}"):
+        reader_of(tmp_path)
 
 
 def test_damaged_metadata_does_not_spoil_an_image(gemma3):

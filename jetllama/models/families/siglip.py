@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel, PositiveFloat
 
 from jetllama.errors import ConfigError
 from jetllama.models.config_json import check_supported, parse_activation, read_size
@@ -12,7 +13,7 @@ from jetllama.models.layers import UngatedFeedForward
 from jetllama.models.tensors import SizedAxis, View
 from jetllama.models.vision_tower import Connector, TowerLayer, VisionTower
 from jetllama.models.weights import Projection, Weights
-from jetllama.vision import CHANNELS, Preprocessing, TowerShape, Vision
+from jetllama.vision import CHANNELS, Color, Preprocessing, TowerShape, Vision
 
 _small = partial(Projection, is_small=True)
 
@@ -84,15 +85,21 @@ def parse_tower(raw: dict[str, Any]) -> TowerShape:
     return shape
 
 
+class _ColorSettings(BaseModel, allow_inf_nan=False):
+    """What an image processor's settings say of colors, with the defaults of `transformers`."""
+
+    do_rescale: bool = True
+    rescale_factor: PositiveFloat = 1 / 255
+    do_normalize: bool = True
+    image_mean: Color | float = 0.5
+    image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | PositiveFloat = 0.5
+
+
 def parse_preprocessing(processor: dict[str, Any], **own: Any) -> Preprocessing:
     """Reads the colors' scaling from an image processor's settings. `own` are the other fields."""
-
-    def by_channel(switch: str, key: str, default: float, when_off: float) -> Any:
-        value = processor.get(key, default) if processor.get(switch, True) else when_off
-        return np.broadcast_to(np.asarray(value, float), CHANNELS)
-
-    factor = by_channel("do_rescale", "rescale_factor", default=1 / 255, when_off=1)
-    mean = by_channel("do_normalize", "image_mean", default=0.5, when_off=0)
-    deviation = by_channel("do_normalize", "image_std", default=0.5, when_off=1)
+    settings = _ColorSettings.model_validate(processor)
+    factor = settings.rescale_factor if settings.do_rescale else 1
+    mean = np.broadcast_to(settings.image_mean if settings.do_normalize else 0, CHANNELS)
+    deviation = np.broadcast_to(settings.image_std if settings.do_normalize else 1, CHANNELS)
     scale, offset = (factor / deviation).tolist(), (-mean / deviation).tolist()
     return Preprocessing(scale=scale, offset=offset, **own)
