@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 from flax import struct
 
@@ -17,6 +18,11 @@ def e2m1_values(nibbles: jax.Array) -> jax.Array:
     size = (nibbles & 7).astype(jnp.int32)
     halves = jnp.where(size < 2, size, (2 + size % 2) << jnp.maximum(size // 2 - 1, 0))
     return jnp.where(nibbles < 8, 0.5, -0.5) * halves.astype(jnp.float32)
+
+
+def e8m0_values(exponents: HostArray) -> HostArray:
+    """The float32 powers of two that bytes stand for as MXFP4's scales. 255 stands for NaN."""
+    return np.asarray(exponents.view(ml_dtypes.float8_e8m0fnu), np.float32)
 
 
 class QuantizedArray(struct.PyTreeNode):

@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as Kind
 from jetllama.checkpoint_convert.checkpoint import Index
 from jetllama.checkpoint_convert.readers.gguf.header import GgufTensor
 from jetllama.errors import ConfigError
-from jetllama.quantization.array import Matrix, pack_nibbles
+from jetllama.quantization.array import Matrix, e8m0_values, pack_nibbles
 from jetllama.quantization.rounding import QuantizedRows, build_in_chunks, round_rows
 from jetllama.quantization.schemes import (
     BLOCK,
@@ -26,8 +26,6 @@ from jetllama.quantization.schemes import (
 from jetllama.util.arrays import HostArray
 
 _FLOATS = {Kind.F32: np.float32, Kind.F16: np.float16, Kind.BF16: ml_dtypes.bfloat16}
-_EXPONENT_BIAS = 127
-_NOT_A_NUMBER = 255  # As an exponent.
 
 
 # Each function below takes uint8 [rows, blocks, the bytes of a block].
@@ -82,10 +80,9 @@ def _q4_k(blocks: HostArray) -> QuantizedRows:
 
 def _mxfp4(blocks: HostArray) -> QuantizedRows:
     """A block's first byte is the exponent of its scale."""
-    exponents = blocks[..., 0].astype(np.int32)
-    if (exponents == _NOT_A_NUMBER).any():
+    scales = e8m0_values(blocks[..., 0])
+    if np.isnan(scales).any():
         raise ConfigError("this GGUF file has MXFP4 scales that are not numbers; download it again")
-    scales = np.ldexp(np.float32(1), exponents - _EXPONENT_BIAS)
     return QuantizedRows(_repack_nibbles(blocks[..., 1:]), scales)
 
 

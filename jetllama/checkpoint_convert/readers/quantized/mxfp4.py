@@ -4,11 +4,9 @@ import numpy as np
 
 from jetllama.checkpoint_convert.readers.quantized.module import GroupedRows, QuantizedModule
 from jetllama.checkpoint_convert.readers.tensor_files import FileTensor
+from jetllama.quantization.array import e8m0_values
 from jetllama.quantization.rounding import QuantizedRows
 from jetllama.quantization.schemes import BLOCK, MXFP4
-
-_EXPONENT_BIAS = 127
-_NOT_A_NUMBER = 255
 
 
 class Mxfp4Experts(QuantizedModule):
@@ -31,11 +29,11 @@ class Mxfp4Experts(QuantizedModule):
         expert, first = divmod(rows.start, self._rows_each)
         count = rows.stop - rows.start
         index = slice(expert, expert + 1), slice(first, first + count), slice(0, self.groups)
-        exponents = self._exponents.read(index)[0]
-        if (exponents == _NOT_A_NUMBER).any():
+        scales = e8m0_values(self._exponents.read(index)[0])
+        if np.isnan(scales).any():
             raise self.error("has scales that are not numbers")
         nibbles = self._nibbles.read((*index, slice(0, BLOCK // 2))).reshape(count, -1)
-        return GroupedRows(nibbles, np.ldexp(np.float32(1), exponents.astype(int) - _EXPONENT_BIAS))
+        return GroupedRows(nibbles, scales)
 
     def _repack(self, grouped: GroupedRows) -> QuantizedRows:
         return QuantizedRows(grouped.levels, grouped.scales)
