@@ -128,9 +128,8 @@ class Calibration:
         self._windows = np.array(windows)
         self._backend = select_backend("cpu", np.dtype("float32"), False)
         self._own_inputs: list[jax.Array] = []  # For each window, if the layers have any.
-        self._shared_pages: dict[
-            int, list[Pages]
-        ] = {}  # For each window, by the layer that wrote them.
+        # Each window's pages, by the layer that wrote them.
+        self._shared_pages: dict[int, list[Pages]] = {}
 
     def weights(self) -> Iterator[tuple[str, Matrix]]:
         """Every tensor of the model, by name, as it is to be stored."""

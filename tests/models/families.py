@@ -200,9 +200,8 @@ def write(folder, case, model_class=None, **changes):
     import torch
     import transformers
 
-    settings = json.loads(
-        json.dumps((CASES | ENCODERS)[case] | changes)
-    )  # A config edits what it is given.
+    # A copy, since a config edits what it is given.
+    settings = json.loads(json.dumps((CASES | ENCODERS)[case] | changes))
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(case.partition(":")[0], **settings)
     model = (model_class or ck.model_class(config)).from_config(config)

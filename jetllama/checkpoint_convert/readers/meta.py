@@ -49,10 +49,8 @@ _OTHER_ARCHITECTURES = (
     "sliding_window",
 )
 _ABSENT = -1  # params.json sometimes writes this for a setting that is not used.
-_CONTEXT_LENGTHS = {
-    10_000.0: 4096,
-    1_000_000.0: 16384,
-}  # Context length by theta: Llama 2, Code Llama.
+# Context length by theta: Llama 2, Code Llama.
+_CONTEXT_LENGTHS = {10_000.0: 4096, 1_000_000.0: 16384}
 _LLAMA_32_SHAPES = {(2048, 16), (3072, 28)}  # Width and layers of the 1B and the 3B.
 
 
