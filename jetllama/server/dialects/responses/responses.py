@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import count
+from typing import ClassVar
 
 from jetllama.api.params import SamplingParams
 from jetllama.chat.conversation import Conversation
@@ -57,6 +58,12 @@ def _part(block: Block) -> Json:
 
 class Responses(BlockDialect):
     request_type = ResponsesBody
+    SPELLING: ClassVar = {
+        "max_tokens": "max_output_tokens",
+        "json_schema": "text.format",
+        "messages": "input",
+        "prompt": "input",
+    }
 
     def __init__(self, data: bytes, served: ServedModel) -> None:
         super().__init__()
@@ -107,8 +114,7 @@ class Responses(BlockDialect):
                 ) from None
 
     def spelling(self) -> Mapping[str, str]:
-        names = {"max_tokens": "max_output_tokens", "json_schema": "text.format"}
-        return {**super().spelling(), **names} | {"messages": "input", "prompt": "input"}
+        return {**super().spelling(), **self.SPELLING}
 
     def conversation(self) -> Conversation:
         body = self.body
