@@ -109,9 +109,8 @@ class _NamedCollector(Collector):
         sees_all = Permission.METRICS in self._viewer.permissions
         shown: CallCounts = collections.Counter()
         for (tenant, route, outcome), count in self._calls.items():
-            shown[tenant if sees_all or tenant == self._viewer.name else "", route, outcome] += (
-                count
-            )
+            is_named = sees_all or tenant == self._viewer.name
+            shown[tenant if is_named else "", route, outcome] += count
         labels: tuple[str, ...] = ("model", "tenant", "route", "outcome")
         calls = CounterMetricFamily("jetllama_requests", "Calls ended.", labels=labels)
         for values, count in shown.items():

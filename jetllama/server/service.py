@@ -159,7 +159,11 @@ class Service:
         stream = Stream(requests, self.metrics, self._pacer, streamed=streamed)
         self.open_streams.add(stream)
         try:
-            await asyncio.wrap_future(self.client.submit(requests, stream.put))
+            try:
+                await asyncio.wrap_future(self.client.submit(requests, stream.put))
+            except JetllamaError:
+                stream.was_refused = True
+                raise
             yield stream
         finally:
             if stream in self.open_streams:

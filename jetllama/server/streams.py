@@ -78,6 +78,7 @@ class Stream:
     ) -> None:
         """Unless it is `streamed`, the reader is woken only when an answer ends."""
         self.answers = Answers(requests)
+        self.was_refused = False  # Whether the engine turned its requests away.
         self._metrics = metrics
         self._times = [AnswerTimes() for _ in range(self.answers.count)]
         self._pacer = pacer
@@ -120,9 +121,9 @@ class Stream:
 
     def close(self, error: JetllamaError | None = None) -> None:
         """Forgets what is unread, and ignores later outputs. A reader gets `error` in their place."""
-        self._metrics.vllm.count_aborted(
-            sum(each.answers_left for each in self.answers.progress.values())
-        )
+        if not self.was_refused:
+            unfinished = sum(each.answers_left for each in self.answers.progress.values())
+            self._metrics.vllm.count_unfinished(unfinished, failed=self._error is not None)
         self._is_closed = True
         self._error = error
         self._inbox.clear()

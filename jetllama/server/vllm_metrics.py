@@ -22,41 +22,47 @@ from jetllama.api.request import Request
 from jetllama.runtime.answers import Progress
 from jetllama.runtime.client import Stats
 
-_SECONDS = (
-    0.001,
-    0.005,
-    0.01,
-    0.025,
-    0.05,
-    0.075,
-    0.1,
-    0.25,
-    0.5,
-    0.75,
-    1,
-    2.5,
-    5,
-    10,
-    20,
-    40,
-    80,
-    160,
-    640,
-    2560,
+# The buckets are vLLM's, since an alert names one by its bound, and a fleet's are summed by theirs.
+_FIRST_TOKEN_SECONDS = (
+    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
+    *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
+)
+_TOKEN_SECONDS = (
+    *(0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75),
+    *(1, 2.5, 5, 7.5, 10, 20, 40, 80),
+)
+_REQUEST_SECONDS = (
+    *(0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50),
+    *(60, 120, 240, 480, 960, 1920, 7680),
 )
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
-_HISTOGRAMS = {
-    "time_to_first_token_seconds": "From arrival to the first token.",
-    "inter_token_latency_seconds": "Between one step's tokens of an answer and the next.",
-    "request_time_per_output_token_seconds": "An answer's mean time for each token after its first.",
-    "e2e_request_latency_seconds": "From arrival to the last token.",
-    "request_queue_time_seconds": "From arrival to a place in the batch.",
-    "request_prefill_time_seconds": "From a place in the batch to the first token.",
-    "request_decode_time_seconds": "From the first token to the last.",
-    "request_inference_time_seconds": "From a place in the batch to the last token.",
-    "request_prompt_tokens": "The tokens of a prompt.",
-    "request_generation_tokens": "The tokens of an answer.",
-    "request_max_num_generation_tokens": "The tokens of the longest of a prompt's answers.",
+# The description of each histogram, grouped by their bounds.
+_HISTOGRAMS: dict[tuple[float, ...], dict[str, str]] = {
+    _FIRST_TOKEN_SECONDS: {"time_to_first_token_seconds": "From arrival to the first token."},
+    _TOKEN_SECONDS: {
+        "inter_token_latency_seconds": "Between one step's tokens of an answer and the next.",
+        "request_time_per_output_token_seconds": "The mean time of an answer's later tokens.",
+    },
+    _REQUEST_SECONDS: {
+        "e2e_request_latency_seconds": "From arrival to the last token.",
+        "request_queue_time_seconds": "From arrival to a place in the batch.",
+        "request_prefill_time_seconds": "From a place in the batch to the first token.",
+        "request_decode_time_seconds": "From the first token to the last.",
+        "request_inference_time_seconds": "From a place in the batch to the last token.",
+    },
+    _TOKENS: {
+        "request_prompt_tokens": "The tokens of a prompt.",
+        "request_generation_tokens": "The tokens of an answer.",
+        "request_max_num_generation_tokens": "The tokens of the longest of a prompt's answers.",
+    },
+}
+# Each counter's key in `Stats.counts`, and its description.
+_COUNTERS = {
+    "prompt_tokens": ("prompt_tokens", "Prompt tokens."),
+    "generation_tokens": ("generated_tokens", "Tokens generated."),
+    "prefix_cache_queries": ("prompt_tokens", "Tokens looked for."),
+    "prefix_cache_hits": ("prefix_hit_tokens", "Tokens found."),
+    "num_preemptions": ("preemptions", "Answers preempted."),
 }
 # These would give away one request's size or hits, on a quiet server.
 ABOUT_PROMPTS = (
@@ -72,7 +78,8 @@ ABOUT_PROMPTS = (
 class _Histogram:
     """Lighter than the client library's, since one is updated for every token."""
 
-    def __init__(self, bounds: Sequence[float]) -> None:
+    def __init__(self, description: str, bounds: Sequence[float]) -> None:
+        self.description = description
         self.bounds = bounds
         self.counts = [0] * (len(bounds) + 1)
         self.total = 0.0
@@ -97,8 +104,9 @@ class AnswerTimes:
 class VllmMetrics:
     def __init__(self) -> None:
         self._histograms = {
-            name: _Histogram(_SECONDS if name.endswith("seconds") else _TOKENS)
-            for name in _HISTOGRAMS
+            name: _Histogram(description, bounds)
+            for bounds, described in _HISTOGRAMS.items()
+            for name, description in described.items()
         }
         self._between_tokens = self._histograms["inter_token_latency_seconds"].observe
         self._endings = Counter(dict.fromkeys(("stop", "length", "abort"), 0))
@@ -118,8 +126,9 @@ class VllmMetrics:
             self._endings["length" if delta.finish_reason == "length" else "stop"] += 1
             self._record_end(times, request, progress)
 
-    def count_aborted(self, answers: int) -> None:
-        self._endings["abort"] += answers
+    def count_unfinished(self, answers: int, *, failed: bool) -> None:
+        """Counts answers that the engine took, and that then failed or were given up."""
+        self._endings["error" if failed else "abort"] += answers
 
     def _record_end(self, times: AnswerTimes, request: Request, progress: Progress) -> None:
         started_at = progress.prefill.started_at or request.created_at
@@ -143,39 +152,18 @@ class VllmMetrics:
     def collect(self, model: str, stats: Stats) -> Iterator[Metric]:
         labels, values, counts = ["model_name", "engine"], [model, "0"], stats.counts
         not_running = stats.waiting + stats.transferring + stats.prefilled
-        for kind, name, text, value in (
-            (GaugeMetricFamily, "num_requests_running", "Answers in the batch.", stats.slots_used),
-            (GaugeMetricFamily, "num_requests_waiting", "Answers that wait for it.", not_running),
-            (
-                GaugeMetricFamily,
-                "kv_cache_usage_perc",
-                "From 0 to 1.",
-                stats.pages_used / max(stats.pages, 1),
-            ),
-            (CounterMetricFamily, "prompt_tokens", "Prompt tokens.", counts["prompt_tokens"]),
-            (
-                CounterMetricFamily,
-                "generation_tokens",
-                "Tokens generated.",
-                counts["generated_tokens"],
-            ),
-            (
-                CounterMetricFamily,
-                "prefix_cache_queries",
-                "Tokens looked for.",
-                counts["prompt_tokens"],
-            ),
-            (
-                CounterMetricFamily,
-                "prefix_cache_hits",
-                "Tokens found.",
-                counts["prefix_hit_tokens"],
-            ),
-            (CounterMetricFamily, "num_preemptions", "Answers preempted.", counts["preemptions"]),
+        for name, text, value in (
+            ("num_requests_running", "Answers in the batch.", stats.slots_used),
+            ("num_requests_waiting", "Answers that wait for it.", not_running),
+            ("kv_cache_usage_perc", "From 0 to 1.", stats.pages_used / max(stats.pages, 1)),
         ):
-            family = kind(f"vllm:{name}", text, labels=labels)
-            family.add_metric(values, value)
-            yield family
+            gauge = GaugeMetricFamily(f"vllm:{name}", text, labels=labels)
+            gauge.add_metric(values, value)
+            yield gauge
+        for name, (key, text) in _COUNTERS.items():
+            counter = CounterMetricFamily(f"vllm:{name}", text, labels=labels)
+            counter.add_metric(values, counts[key])
+            yield counter
         endings = CounterMetricFamily(
             "vllm:request_success", "Answers ended.", labels=[*labels, "finished_reason"]
         )
@@ -183,7 +171,7 @@ class VllmMetrics:
             endings.add_metric([*values, reason], count)
         yield endings
         for name, histogram in self._histograms.items():
-            observed = HistogramMetricFamily(f"vllm:{name}", _HISTOGRAMS[name], labels=labels)
+            observed = HistogramMetricFamily(f"vllm:{name}", histogram.description, labels=labels)
             observed.add_metric(values, histogram.buckets(), histogram.total)
             yield observed
         computed = (
