@@ -13,9 +13,8 @@ from jetllama.server.dialects.fields import HARMLESS, UnsupportedFields, meant_b
 T = TypeVar("T")
 # A list that is refused at its first bad item. Otherwise each item makes an error of its own.
 FailFastList = Annotated[list[T], Field(fail_fast=True)]
-_MISSPELT: Final = (
-    "misspelt"  # A type of validation error. Its context has the `name` that was sent.
-)
+# A type of validation error. Its context has the `name` that was sent.
+_MISSPELT: Final = "misspelt"
 _MAX_FIELDS = 100
 _LONGEST_FIELD = 80  # Characters of a field's path that are quoted back.
 

@@ -3,7 +3,7 @@
 import base64
 import uuid
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -21,11 +21,8 @@ MAX_INPUTS = 2048
 
 
 class PoolingBody(RequestBody):
-    unsupported: ClassVar[Any] = {
-        "truncate_prompt_tokens": (),
-        "max_tokens_per_doc": (),
-        "rank_fields": (),
-    }
+    unsupported = dict.fromkeys(["truncate_prompt_tokens", "rank_fields"], ())
+
     model: str | None = None
     truncate: bool = False
 
@@ -46,6 +43,12 @@ class RerankBody(PoolingBody):
     documents: Annotated[list[str | Document], Field(fail_fast=True)]
     top_n: PositiveInt | None = None
     return_documents: bool = True
+    max_tokens_per_doc: PositiveInt | None = None
+
+
+def _check_count(field: str, texts: Sequence[object]) -> None:
+    if not 0 < len(texts) <= MAX_INPUTS:
+        raise RequestError(Param(field), f"has {len(texts)} entries; send 1 to {MAX_INPUTS}")
 
 
 class _PoolingDialect(HttpDialect):
@@ -56,12 +59,6 @@ class _PoolingDialect(HttpDialect):
     def __init__(self, body: PoolingBody, served: ServedModel) -> None:
         self.model = body.model
         self._name = served.name_in_reply(body.model)
-
-    @staticmethod
-    def _query(field: str, inputs: list[PoolingInput]) -> Query:
-        if not 0 < len(inputs) <= MAX_INPUTS:
-            raise RequestError(Param(field), f"has {len(inputs)} entries; send 1 to {MAX_INPUTS}")
-        return Query(inputs, SamplingParams())
 
     def frames(self, deltas: Sequence[Delta], answers: Answers) -> str:
         return ""
@@ -88,6 +85,7 @@ class Embeddings(_PoolingDialect):
         body = self._body
         is_single = isinstance(body.input, str) or (body.input and isinstance(body.input[0], int))
         texts: Any = [body.input] if is_single else body.input
+        _check_count("input", texts)
         inputs = [
             PoolingInput(
                 text,
@@ -97,7 +95,7 @@ class Embeddings(_PoolingDialect):
             )
             for text in texts
         ]
-        return self._query("input", inputs)
+        return Query(inputs, SamplingParams())
 
     def whole(self, completions: Sequence[Completion], answers: Answers) -> Json:
         data = []
@@ -119,15 +117,24 @@ class Rerank(_PoolingDialect):
     def __init__(self, data: bytes, served: ServedModel) -> None:
         self._body = RerankBody.parse(data)
         super().__init__(self._body, served)
+        self._tokenizer = served.tokenizer
         self._texts = [
             each if isinstance(each, str) else each.text for each in self._body.documents
         ]
 
     def query(self) -> Query:
+        """Cohere's clients have no `truncate`, so their one way to ask for a cut allows any."""
         body = self._body
-        return self._query(
-            "documents", [PoolingInput(body.query, text, body.truncate) for text in self._texts]
-        )
+        truncate = body.truncate or body.max_tokens_per_doc is not None
+        _check_count("documents", self._texts)
+        inputs = [PoolingInput(body.query, self._cut(text), truncate) for text in self._texts]
+        return Query(inputs, SamplingParams())
+
+    def _cut(self, document: str) -> str:
+        most = self._body.max_tokens_per_doc
+        if most is None or len(ids := self._tokenizer.encode_with_specials(document)) <= most:
+            return document
+        return self._tokenizer.decode(ids[:most], specials=True)
 
     def whole(self, completions: Sequence[Completion], answers: Answers) -> Json:
         results = []

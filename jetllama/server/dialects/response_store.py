@@ -25,9 +25,8 @@ Json = dict[str, Any]
 class _Record(NamedTuple):
     response: bytes  # The response without its output and its repeated fields.
     repeated: tuple[bytes, ...]
-    inputs: tuple[
-        bytes, ...
-    ]  # These include the inputs and outputs of all earlier responses in its chain.
+    # These include the inputs and outputs of all earlier responses in its chain.
+    inputs: tuple[bytes, ...]
     outputs: tuple[bytes, ...]
     output_ids: tuple[str, ...]
 

@@ -20,6 +20,10 @@ _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 # The client runs these, but only Anthropic's models know what they take.
 _WITH_BUILT_IN_SCHEMAS = ("bash_", "text_editor_", "computer_", "memory_", "browser_")
 _HOSTED_SEARCH = "tool_search_tool"
+_KNOWN_BLOCKS = (
+    *("text", "image", "document", "search_result"),
+    *("tool_use", "tool_result", "thinking"),
+)
 
 
 class ToolChoice(RequestBody):
@@ -55,7 +59,16 @@ def _kind(block: Any) -> str | None:
 
 
 def _unsupported(block: Any) -> RequestError:
-    if _kind(block) in ("text", "image", "tool_use", "tool_result", "thinking", None):
+    match block:
+        case {"type": "image", "source": {"type": "file"}}:
+            return UnsupportedError(
+                Param("messages"), "has an image by its file id; send the image itself, as base64"
+            )
+        case {"type": "document", "source": {"type": "base64" | "url" | "file"}}:
+            return UnsupportedError(
+                Param("messages"), "has a document that is a PDF or a file; send its text"
+            )
+    if _kind(block) in _KNOWN_BLOCKS or _kind(block) is None:
         return RequestError(
             Param("messages"), "has a block that lacks a field, or is out of its place"
         )
@@ -72,13 +85,27 @@ def _loaded(name: str, tools: Tools) -> str:
     return describe_loaded([tools[name]]) if name in tools else f"{name} is no longer available."
 
 
-def _text_of(content: Any, tools: Tools, *, in_result: bool = False) -> str:
-    texts = []
+def _unpacked(content: Any) -> Iterator[Any]:
+    """The blocks, with each document replaced by its title, its context and its own blocks."""
     for block in _blocks(content):
         match block:
+            case {
+                "type": "document",
+                "source": {"type": "text", "data": str(inner)}
+                | {"type": "content", "content": str() | list() as inner},
+            }:
+                about = (block.get("title"), block.get("context"))
+                yield from (text_part(each) for each in about if each and isinstance(each, str))
+                yield from _blocks(inner)
+            case _:
+                yield block
+
+
+def _text_of(content: Any, tools: Tools, *, in_result: bool = False) -> str:
+    texts = []
+    for block in _unpacked(content):
+        match block:
             case {"type": "text", "text": str(text)}:
-                texts.append(text)
-            case {"type": "document", "source": {"type": "text", "data": str(text)}}:
                 texts.append(text)
             case {"type": "search_result", "title": title, "source": source, "content": [*found]}:
                 texts.append(f"{title} ({source})\n{_text_of(found, tools)}")
@@ -107,7 +134,7 @@ def _part_of(block: Any, tools: Tools, in_result: bool) -> Json:
 
 
 def _parts_of(content: Any, tools: Tools, *, in_result: bool = False) -> list[Json]:
-    return [_part_of(block, tools, in_result) for block in _blocks(content)]
+    return [_part_of(block, tools, in_result) for block in _unpacked(content)]
 
 
 def _as_messages(turn: Turn, tools: Tools) -> Iterator[Json]:
@@ -127,8 +154,8 @@ def _as_messages(turn: Turn, tools: Tools) -> Iterator[Json]:
                 note_ignored("hosted tool's block", kind)
             case "user", {"type": "tool_result", "tool_use_id": call_id}:
                 parts = _parts_of(block.get("content") or "", tools, in_result=True)
-                if block.get("is_error"):
-                    first = parts.pop(0)["text"] if "text" in parts[0] else ""
+                if block.get("is_error") or block.get("status") == "failed":
+                    first = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
                     parts.insert(0, text_part(f"Error: {first}"))
                 yield {"role": "tool", "tool_call_id": call_id, "content": parts}
             case _:

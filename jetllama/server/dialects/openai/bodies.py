@@ -10,9 +10,7 @@ from pydantic import Field
 from jetllama.api.params import SamplingParams
 from jetllama.errors import Param, RequestError
 from jetllama.server.dialects.bodies import FailFastList, RequestBody
-from jetllama.server.dialects.fields import (
-    unsupported_fields,
-)
+from jetllama.server.dialects.fields import unsupported_fields
 from jetllama.server.dialects.sampling_fields import SAMPLING_FIELDS, sampling_body
 
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]  # The keys of a JSON object are strings.

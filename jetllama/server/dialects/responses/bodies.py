@@ -66,9 +66,8 @@ class ResponsesBody(BasicSampling):  # type: ignore[misc, valid-type]
     reasoning: ReasoningOptions = ReasoningOptions()
     max_output_tokens: LenientInt | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    include: FailFastList[str] = Field(
-        default_factory=list
-    )  # We encrypt nothing, and host no tools.
+    # We encrypt nothing and host no tools, so there is nothing more to include.
+    include: FailFastList[str] = Field(default_factory=list)
     truncation: Literal["disabled", "auto"] = "disabled"  # Either way, too much input is refused.
     background: Literal[False] = False
     top_logprobs: Literal[0] = 0
@@ -106,6 +105,10 @@ def _text_of(content: Any, *, in_result: bool = False) -> str:
                 texts.append(text)
             case {"type": str(kind)} if in_result:
                 texts.append(unreadable_part_note(kind))
+            case {"type": "input_image", "file_id": str()}:
+                raise UnsupportedError(
+                    Param("input"), "has an image by its file id; send it as a data URL"
+                )
             case {"type": "input_image"}:
                 raise RequestError(
                     Param("input"),
