@@ -18,7 +18,7 @@ from jetllama.grammar.lark import Rules, error_message, new_matcher
 from jetllama.grammar.schema_rules import schema_rule
 from jetllama.grammar.schemas import PropertyTypes, Schema, SchemaError
 from jetllama.grammar.spec import GrammarSpec, ToolSchema
-from jetllama.grammar.syntax import ARGUMENT_SYNTAXES, ONE_LINE_JSON, Json
+from jetllama.grammar.syntax import ARGUMENT_SYNTAXES, ONE_LINE_JSON, JsonSyntax
 from jetllama.tokenization.tokenizer import Tokenizer, any_of
 
 _MAX_ERROR_CHARS = 300  # Characters of llguidance's own message.
@@ -64,9 +64,8 @@ class Vocabulary:
         """
         if self._tokenizer is not None:
             encode = self._encode
-            lead = (
-                "\n" if self._tokenizer.adds_prefix_space else ""
-            )  # It takes the space, and is cut off.
+            # A leading line break takes the space that the tokenizer adds, and is then cut off.
+            lead = "\n" if self._tokenizer.adds_prefix_space else ""
             ids = encode(lead + data.decode())[len(encode(lead)) :]
             if b"".join(map(self.tokens.__getitem__, ids)) == data:
                 return ids
@@ -136,7 +135,7 @@ def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
             unvisited += node
 
 
-def _arguments_rule(rules: Rules, tool: ToolSchema, syntax: Json) -> str:
+def _arguments_rule(rules: Rules, tool: ToolSchema, syntax: JsonSyntax) -> str:
     """The whole schema; or else those of its parts that can be enforced; or else any object."""
     if tool.enforced:
         try:

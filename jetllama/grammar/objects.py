@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jetllama.grammar import lark
 from jetllama.grammar.lark import Rules
-from jetllama.grammar.syntax import Json
+from jetllama.grammar.syntax import JsonSyntax
 
 _BITS = 64
 _COUNTER_BITS = 16  # If the count is bounded, the top bits count the non-required members.
@@ -30,7 +30,7 @@ def _all(*conditions: str | None) -> str:
 
 
 def object_rule(
-    rules: Rules, syntax: Json, members: Members, min_count: int, max_count: int | None
+    rules: Rules, syntax: JsonSyntax, members: Members, min_count: int, max_count: int | None
 ) -> str | None:
     """The rule for objects of `min_count` to `max_count` members, or None if there are none."""
     required, optional, unlisted = members

@@ -26,14 +26,14 @@ from jetllama.grammar.schemas import (
     common_types,
     type_of,
 )
-from jetllama.grammar.syntax import Json, json_rule
+from jetllama.grammar.syntax import JsonSyntax, json_rule
 
 _MAX_RULES = 50_000  # Unions on the same value multiply the number of rules.
 _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 
 
-def schema_rule(rules: Rules, root: Any, syntax: Json, *, strict: bool) -> str:
+def schema_rule(rules: Rules, root: Any, syntax: JsonSyntax, *, strict: bool) -> str:
     """Adds the rules for a schema, and returns the name of the first. Raises `SchemaError`."""
     schema = Schema(root, strict=strict)
     try:
@@ -76,10 +76,10 @@ class _Translator:
         self._schema = schema
         self._overlap_check = overlap_check
         # Rule names by the clauses' ids. The clauses are kept so that their ids are not reused.
-        self._memo: dict[tuple[Json, frozenset[int]], tuple[str | None, list[Clause]]] = {}
+        self._memo: dict[tuple[JsonSyntax, frozenset[int]], tuple[str | None, list[Clause]]] = {}
         self._overlap_checker: _Translator | None = None
 
-    def value(self, clauses: Sequence[Clause], syntax: Json) -> str | None:
+    def value(self, clauses: Sequence[Clause], syntax: JsonSyntax) -> str | None:
         """The rule for values that fit all the clauses."""
         clauses = list({id(each): each for each in clauses}.values())
         key = (syntax, frozenset(map(id, clauses)))
@@ -94,10 +94,10 @@ class _Translator:
                 self._memo[key] = (None, clauses)
         return self._memo[key][0]
 
-    def _member(self, subschemas: Sequence[Any], syntax: Json) -> str | None:
+    def _member(self, subschemas: Sequence[Any], syntax: JsonSyntax) -> str | None:
         return self.value(self._schema.clauses(*subschemas), syntax.inner)
 
-    def _alternatives(self, clauses: list[Clause], syntax: Json) -> Iterator[str | None]:
+    def _alternatives(self, clauses: list[Clause], syntax: JsonSyntax) -> Iterator[str | None]:
         if union := next((each for each in clauses if isinstance(each, Union)), None):
             rest = [each for each in clauses if each is not union]
             for branch in self._branches(union, rest, syntax):
@@ -119,7 +119,7 @@ class _Translator:
         ]
         yield from (syntax.terminated(self._rules, each) for each in others if each)
 
-    def _branches(self, union: Union, rest: list[Clause], syntax: Json) -> list[list[Clause]]:
+    def _branches(self, union: Union, rest: list[Clause], syntax: JsonSyntax) -> list[list[Clause]]:
         """The clauses of each branch. A tag is required even if it has a default."""
         schema = self._schema
         branches = [[*rest, *schema.clauses(each)] for each in union.branches]
@@ -136,12 +136,12 @@ class _Translator:
                 return tagged(tag)
         raise SchemaError("`oneOf` works only where its branches cannot overlap; use `anyOf`")
 
-    def _overlap(self, branches: list[list[Clause]], syntax: Json) -> bool:
+    def _overlap(self, branches: list[list[Clause]], syntax: JsonSyntax) -> bool:
         if self._overlap_checker is None:
             self._overlap_checker = _Translator(Rules(), self._schema, overlap_check=True)
         return any(self._overlap_checker.value(a + b, syntax) for a, b in combinations(branches, 2))
 
-    def _constants(self, clauses: list[Keywords], syntax: Json) -> Iterator[str | None]:
+    def _constants(self, clauses: list[Keywords], syntax: JsonSyntax) -> Iterator[str | None]:
         first, *others = [
             {_equality_key(value): value for value in each["enum"]}
             for each in clauses
@@ -184,7 +184,7 @@ class _Translator:
             return body and self._rules.terminal(body)
         return self._scalar({"type": "number" if has_fraction else "integer"}, limits)
 
-    def _string(self, clauses: list[Keywords], syntax: Json) -> str | None:
+    def _string(self, clauses: list[Keywords], syntax: JsonSyntax) -> str | None:
         min_count, max_count = bounds(clauses, "Length")
         if max_count is not None and max_count < min_count:
             return None
@@ -207,7 +207,7 @@ class _Translator:
                 self._schema.cannot_enforce(str(error))
         return supported
 
-    def _array(self, clauses: list[Keywords], syntax: Json) -> str | None:
+    def _array(self, clauses: list[Keywords], syntax: JsonSyntax) -> str | None:
         def item(index: int) -> str | None:
             subschemas = [
                 prefix[index] if index < len(prefix) else each.get("items", True)
@@ -237,7 +237,7 @@ class _Translator:
             inside += "?" if index >= min_count else ""
         return self._rules.rule(f"{syntax.open_array} {inside} {syntax.close_array}")
 
-    def _object(self, clauses: list[Keywords], syntax: Json) -> str | None:
+    def _object(self, clauses: list[Keywords], syntax: JsonSyntax) -> str | None:
         required = [str(name) for each in clauses for name in each.get("required", ())]
         listed = [name for each in clauses for name in each.get("properties", ())]
         given = [pattern for each in clauses for pattern in each.get("patternProperties", ())]
@@ -285,7 +285,7 @@ class _Translator:
 
 
 def _other_keys(
-    rules: lark.Rules, names: Sequence[str], patterns: Sequence[str], syntax: Json
+    rules: lark.Rules, names: Sequence[str], patterns: Sequence[str], syntax: JsonSyntax
 ) -> list[tuple[str, list[str]]]:
     """The keys that are none of `names`, in classes by which of the patterns they match."""
     others = lark.regex(syntax.unescaped_key_characters if patterns else syntax.key_characters)

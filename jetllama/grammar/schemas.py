@@ -16,7 +16,8 @@ _NUMBER = int | float
 _ENFORCED: dict[str, Any] = {  # Each keyword, and what its value must be.
     **dict.fromkeys(["minLength", "maxLength", "minItems", "maxItems"], _NUMBER),
     **dict.fromkeys(["minProperties", "maxProperties", "multipleOf"], _NUMBER),
-    **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], _NUMBER),
+    **dict.fromkeys(["minimum", "maximum"], _NUMBER),
+    **dict.fromkeys(["exclusiveMinimum", "exclusiveMaximum"], _NUMBER | bool),  # As in draft 4.
     **dict.fromkeys(["additionalProperties", "additionalItems"], _SCHEMA),
     **dict.fromkeys(["allOf", "anyOf", "oneOf", "enum", "prefixItems", "required"], list),
     **dict.fromkeys(["properties", "patternProperties"], dict),
@@ -61,6 +62,12 @@ def type_of(value: Any) -> str:
         return "integer" if value.is_integer() else "fraction"
     names = {bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
     return names.get(type(value), "null")
+
+
+def _is_well_typed(keyword: str, value: Any) -> bool:
+    """In Python a bool is a number, and in JSON it is not."""
+    kind = _ENFORCED[keyword]
+    return isinstance(value, kind) and not (kind == _NUMBER and isinstance(value, bool))
 
 
 def _tag_of(union: Keywords) -> str | None:
@@ -128,7 +135,7 @@ class Schema:
         """The keywords that constrain a value, with older spellings converted to the current."""
         keywords = {}
         for name, value in subschema.items():
-            if name in _ENFORCED and isinstance(value, _ENFORCED[name]):
+            if name in _ENFORCED and _is_well_typed(name, value):
                 keywords[name] = value
             elif name in _ENFORCED:
                 self.cannot_enforce(f"`{name}` cannot be {value!r:.40}")

@@ -33,7 +33,7 @@ def json_rule(schema: dict[str, Any]) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': {'whitespace_flexible': False}})}"
 
 
-class Json:
+class JsonSyntax:
     """JSON. `space` is the pattern of whitespace allowed inside brackets and after a comma."""
 
     key_characters = f"{_JSON_CHARACTER}*"
@@ -47,7 +47,7 @@ class Json:
         self.open_array = lark.regex(rf"\[{space}")
         self.close_array = lark.regex(rf"{space}\]")
         self.comma = lark.regex(f",{space}")
-        self.inner: Json = self  # The syntax of an object's or an array's members.
+        self.inner: JsonSyntax = self  # The syntax of an object's or an array's members.
 
     def spellings(self, value: Any) -> list[str]:
         """The ways to write a scalar. Models trained on `json.dumps` escape non-ASCII letters."""
@@ -84,7 +84,7 @@ def _is_small_whole_number(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < 2**53 and value == int(value)
 
 
-class PythonLiteral(Json):
+class PythonLiteral(JsonSyntax):
     """Python literals, and JSON's spellings too, since models mix the two.
 
     A string with a pattern or a format must have double quotes.
@@ -106,7 +106,7 @@ class PythonLiteral(Json):
         return f"{super().key_matching(characters)} | {single_quoted}"
 
 
-class PythonArguments(Json):
+class PythonArguments(JsonSyntax):
     """`a=1, b="x")`, after a call's opening bracket."""
 
     key_characters = unescaped_key_characters = PLAIN_KEYWORD
@@ -129,7 +129,7 @@ def python_keyword(name: str) -> str:
     return name if re.fullmatch(PLAIN_KEYWORD, name) else json.dumps(name, ensure_ascii=False)
 
 
-class ParameterValue(Json):
+class ParameterValue(JsonSyntax):
     """What is inside a tag, up to its end: a string as it is, and anything else as JSON."""
 
     has_json_strings = False
@@ -137,7 +137,7 @@ class ParameterValue(Json):
 
     def __init__(self) -> None:
         super().__init__(SPACE)
-        self.inner = Json(SPACE)
+        self.inner = JsonSyntax(SPACE)
 
     def constant(self, value: Any) -> str:
         """Accepts Python's spelling of a scalar too, since templates print it that way."""
@@ -159,7 +159,7 @@ class ParameterValue(Json):
         return rules.rule(f"{value} {self._END}")
 
 
-class Parameters(Json):
+class Parameters(JsonSyntax):
     """`<parameter=a>`, a value and `</parameter>` for each argument, and then `</function>`."""
 
     key_characters = unescaped_key_characters = r"[^>\n]+"
@@ -180,7 +180,7 @@ class Parameters(Json):
         return rf'/\n?<parameter=/ ({characters}) ">\n"'
 
 
-class GemmaValue(Json):
+class GemmaValue(JsonSyntax):
     """Like JSON, but keys need no quotes, and a string is unescaped text between two `<|"|>`."""
 
     key_characters = unescaped_key_characters = ANYTHING
@@ -225,10 +225,10 @@ def gemma_key(name: str) -> str:
     return name if re.fullmatch(GEMMA_BARE_KEY, name) else f"{GEMMA_QUOTE}{name}{GEMMA_QUOTE}"
 
 
-ONE_LINE_JSON = Json(" ?")
+ONE_LINE_JSON = JsonSyntax(" ?")
 # The syntaxes of tool arguments, by the names that a `GrammarSpec` uses.
 ARGUMENT_SYNTAXES = {
-    "json": Json(SPACE),
+    "json": JsonSyntax(SPACE),
     "python": PythonArguments(),
     "tags": Parameters(),
     "gemma": GemmaArguments(),

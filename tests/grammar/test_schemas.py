@@ -187,6 +187,7 @@ def test_spellings_that_people_use(schema, valid, invalid):
     [
         {"type": "dict"},
         {"required": True},
+        {"minimum": True},
         {"properties": [1]},
         {"anyOf": [5]},
         {"$ref": "http://127.0.0.1:1/schema"},
