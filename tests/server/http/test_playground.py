@@ -131,6 +131,16 @@ def clipboard(page):
     return page.evaluate("navigator.clipboard.readText()")
 
 
+def test_images_are_attached_in_the_order_that_they_were_chosen(page):
+    sizes = {"large": 4 << 20, "small": 1}
+    page.locator("#images").set_input_files(
+        [{"name": name, "mimeType": "image/png", "buffer": bytes(n)} for name, n in sizes.items()]
+    )
+    images = page.locator("#attachments img")
+    expect(images).to_have_count(2)
+    assert [each.get_attribute("alt") for each in images.all()] == ["Remove large", "Remove small"]
+
+
 def test_markdown_is_rendered_and_tab_reaches_the_copy_buttons(page):
     ask(page, "<i>How?</i>", MARKDOWN)
     expect(page.locator(".user .text")).to_have_text("<i>How?</i>")

@@ -4,16 +4,22 @@ import { byId, element } from "./dom.js";
 
 const shown = byId("attachments");
 
-function attach(files) {
-  for (const file of files) {
+const dataUrlOf = (file) =>
+  new Promise((resolve) => {
     const reader = new FileReader();
-    reader.onload = () => {
-      const button = element("button", { type: "button", title: "Remove" });
-      button.append(element("img", { src: reader.result, alt: `Remove ${file.name}` }));
-      button.addEventListener("click", () => button.remove());
-      shown.append(button);
-    };
+    reader.onloadend = () => resolve(reader.result); // It is null if the file cannot be read.
     reader.readAsDataURL(file);
+  });
+
+// One at a time, or a small file would overtake a large one, and change which image is "the first".
+async function attach(files) {
+  for (const file of files) {
+    const src = await dataUrlOf(file);
+    if (!src) continue;
+    const button = element("button", { type: "button", title: "Remove" });
+    button.append(element("img", { src, alt: `Remove ${file.name}` }));
+    button.addEventListener("click", () => button.remove());
+    shown.append(button);
   }
 }
 
