@@ -46,9 +46,8 @@ class Output:
         self._file: BinaryIO = path.open("a+b")
         self.done: set[str] = set()
         self.failed = 0  # Of those that are done.
-        self.models: set[str] = (
-            set()
-        )  # The fingerprint of each that has answered, or else its name.
+        # The fingerprint of each model that has answered, or else its name.
+        self.models: set[str] = set()
         self._whole_bytes = 0
         try:
             self._lock()

@@ -154,11 +154,8 @@ def run_batch(engine: EngineConfig, source: Path, target: Path) -> Totals:
     with closing(Output(target)) as output:
         survey = _survey(source, output)
         fingerprint = model_fingerprint(engine)
-        if output.models - {
-            fingerprint,
-            ServerConfig().model_name(engine),
-            *engine.adapter_paths(),
-        }:
+        own_names = {fingerprint, ServerConfig().model_name(engine), *engine.adapter_paths()}
+        if output.models - own_names:
             raise ConfigError(
                 f"{target} has the answers of another model, or of other adapters, quantization "
                 "or template; run it as before, or choose another --output"

@@ -50,16 +50,14 @@ def unreadable_part_note(kind: str) -> str:
 def _image_of(part: object) -> ImageSource | None:
     """Takes OpenAI's spelling, and those of `transformers` and vLLM."""
     match part:
-        case {"type": "image_url", "image_url": {"url": str() as source} | (str() as source)} | {
-            "type": "image",
-            "url": str() as source,
-        }:
-            return source
-        case {"type": "image", "image": str() | bytes() | Image() as given} | {
-            "type": "image_pil",
-            "image_pil": Image() as given,
-        }:
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            return url
+        case {"type": "image", "url": str(url)}:
+            return url
+        case {"type": "image", "image": str() | bytes() | Image() as given}:
             return given
+        case {"type": "image_pil", "image_pil": Image() as image}:
+            return image
     return None
 
 

@@ -106,9 +106,8 @@ class JetStreamClient:
     async def _answer(self, request: Request, index: int, sink: Sink) -> None:
         """Ids go in and out, because JetStream's decoding splits characters that span tokens."""
         text = TextStream(self.input_processor.tokenizer, fresh=False)
-        stop_ids = (
-            self.input_processor.tokenizer.stop_ids
-        )  # Later JetStreams send them; 0.2.2 does not.
+        # Later JetStreams send the stop token, and 0.2.2 does not.
+        stop_ids = self.input_processor.tokenizer.stop_ids
         if request.max_tokens:
             message = self._messages.DecodeRequest(
                 max_tokens=request.max_tokens,
