@@ -27,7 +27,7 @@ def test_every_key_that_is_given_works_and_an_only_one_may_do_all(monkeypatch):
     two = tenants("--api_key=one", "--api_key", "two\n")
     assert [two.authenticate(key) for key in ("one", "two")] == [("key-1", set()), ("key-2", set())]
     monkeypatch.setenv("JETLLAMA_API_KEY", "three\r\n")
-    assert tenants().authenticate("three").permissions == set(Permission)
+    assert tenants().authenticate("three").permissions == set(Permission) - {Permission.WEIGHTS}
     for wrong in ("", "three", "one "):
         with pytest.raises(AuthenticationError):
             tenants("--api_key=one").authenticate(wrong)
@@ -72,7 +72,7 @@ def test_a_key_that_is_not_there_opens_no_door(arguments, words):
         ("ada: 'secret", "not valid YAML"),
         ("secret/+: ada", "name of entry 1"),
         ("ada: {key: secret, permission: [adapters]}", "entry 1 must be"),
-        ("ada: {key: secret, permissions: [root]}", r"among \[adapters, metrics\]"),
+        ("ada: {key: secret, permissions: [root]}", r"among \[adapters, metrics, weights\]"),
     ],
 )
 def test_a_bad_keys_file_is_named_and_never_quoted(tmp_path, text, words):
