@@ -1,6 +1,5 @@
 import gc
 import os
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,7 +14,7 @@ os.environ.setdefault("JETLLAMA_NUM_THREADS", "1")
 
 import jax  # noqa: E402
 
-from tests import checkpoints, compiling, loopback, lora_files  # noqa: E402
+from tests import checkpoints, compiling, loopback, lora_files, published  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile(
@@ -65,11 +64,10 @@ def as_a_command():
         yield
 
 
-@pytest.fixture(scope="session")
-def data():
-    if "JETLLAMA_TEST_DATA" not in os.environ:
-        pytest.skip("JETLLAMA_TEST_DATA is not set; see docs/testing.md for its files")
-    return Path(os.environ["JETLLAMA_TEST_DATA"])
+@pytest.fixture(params=published.SOURCES)
+def source(request):
+    """Runs a test on our own files, and again on the published ones if their folder is given."""
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -59,10 +60,13 @@ def test_the_command_prints_json_or_one_clear_line(tiny, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.optimized
-def test_the_default_model_keeps_its_accuracy_in_int8(data):
+def test_the_default_model_keeps_its_accuracy_in_int8():
+    """The text is invented, so that the model cannot have learnt it."""
+    text = Path(__file__).with_name("prose.txt").read_text()
     folder = str(ck.download(DEFAULT_CHECKPOINT))
     config = EngineConfig(folder, quantize_weights=True, quantize_kv_cache=True, tensor_parallel=1)
-    result = evaluate(config, (data / "wikitext2-test.txt").read_text(), 2048)
+    result = evaluate(config, text, 2048)
+    assert result.tokens > 2040
     assert result.mean_kl <= 0.010 and result.perplexity <= 1.01 * result.baseline_perplexity
 
 

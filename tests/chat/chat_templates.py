@@ -1,15 +1,14 @@
 """Published chat templates, and small ones of our own with the same quirks."""
 
-import os
 from functools import cache
 from pathlib import Path
 
-import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from jetllama.runtime.input_processor import InputProcessor, RequestLimits
 from jetllama.tokenization import markers
 from jetllama.tokenization.tokenizer import ByteTokenizer
+from tests import published
 
 OWN = {  # Each one's format of calls.
     "reasoning": "hermes",
@@ -28,30 +27,32 @@ OWN = {  # Each one's format of calls.
     "call_lines": "olmo3",
     "thinking_parts": "mistral_args",
 }
-PUBLISHED = {
-    "Mistral-Small-3.2-24B-Instruct-2506": "mistral_args",
-    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "hermes",
-    "Qwen-Qwen2.5-7B-Instruct": "hermes",
-    "Qwen-Qwen3-0.6B": "hermes",
-    "Qwen3-Coder": "qwen3_coder",
-    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": "deepseek_r1",
-    "google-gemma-2-2b-it": None,
-    "ibm-granite-granite-3.3-2B-Instruct": "granite3",
-    "meta-llama-Llama-3.1-8B-Instruct": "llama3_json",
-    "meta-llama-Llama-3.2-3B-Instruct": "llama3_json",
-    "meta-llama-Llama-3.3-70B-Instruct": "llama3_json",
-    "mistralai-Mistral-Nemo-Instruct-2407": "mistral",
-    "unsloth-mistral-Devstral-Small-2507": "mistral_args",
-    "Qwen3.5-4B": "qwen3_coder",
-    "allenai-Olmo-3-7B-Instruct-SFT": "olmo3",
-    "google-gemma-4-31B-it": "gemma4",
-    "meta-llama-Llama-4-transformers": "llama3_json",
-    "microsoft-Phi-3.5-mini-instruct": None,
-    "microsoft-Phi-4-mini-instruct": None,
-    "mistralai-Ministral-3-14B-Reasoning-2512": "mistral_args",
-    "openai-gpt-oss-120b": "harmony",
+LIKE = {  # For each published template, the one of our own that has its format of calls.
+    "Mistral-Small-3.2-24B-Instruct-2506": "args_marker",
+    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": "describes_parameters",
+    "Qwen-Qwen2.5-7B-Instruct": "reasoning",
+    "Qwen-Qwen3-0.6B": "reasoning",
+    "Qwen3-Coder": "parameter_tags",
+    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": "last_system_only",
+    "google-gemma-2-2b-it": "no_system",
+    "ibm-granite-granite-3.3-2B-Instruct": "only_asks_for_calls",
+    "meta-llama-Llama-3.1-8B-Instruct": "tools_in_first_turn",
+    "meta-llama-Llama-3.2-3B-Instruct": "tools_in_first_turn",
+    "meta-llama-Llama-3.3-70B-Instruct": "tools_in_first_turn",
+    "mistralai-Mistral-Nemo-Instruct-2407": "system_in_last_turn",
+    "unsloth-mistral-Devstral-Small-2507": "args_marker",
+    "Qwen3.5-4B": "parameter_tags",
+    "allenai-Olmo-3-7B-Instruct-SFT": "call_lines",
+    "google-gemma-4-31B-it": "results_in_turn",
+    "meta-llama-Llama-4-transformers": "empty_tags",
+    "microsoft-Phi-3.5-mini-instruct": "no_system",
+    "microsoft-Phi-4-mini-instruct": "no_system",
+    "mistralai-Ministral-3-14B-Reasoning-2512": "thinking_parts",
+    "openai-gpt-oss-120b": "channels",
 }
-FORMATS = OWN | PUBLISHED
+FORMATS = OWN | {  # Of every template that is at hand.
+    name: OWN[own] for name, own in LIKE.items() if published.has(f"templates/{name}.jinja")
+}
 END_OF_TURN = ("</s>", "<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>")
 END_OF_TURN += ("<|eot|>", "<|return|>", "<|call|>", "<turn|>", markers.GEMMA_RESPONSE)
 
@@ -59,12 +60,11 @@ END_OF_TURN += ("<|eot|>", "<|return|>", "<|call|>", "<turn|>", markers.GEMMA_RE
 def source_of(name):
     if name in OWN:
         return (Path(__file__).parent / f"templates/{name}.jinja").read_text()
-    if "JETLLAMA_TEST_DATA" not in os.environ:
-        pytest.skip("JETLLAMA_TEST_DATA is not set; see docs/testing.md for its files")
-    path = Path(os.environ["JETLLAMA_TEST_DATA"]) / f"templates/{name}.jinja"
-    if not path.exists():
-        pytest.skip(f"JETLLAMA_TEST_DATA has no templates/{path.name}")
-    return path.read_text()
+    return published.path(f"templates/{name}.jinja").read_text()
+
+
+def at_hand(*names):
+    return [name for name in names if name in FORMATS]
 
 
 @cache

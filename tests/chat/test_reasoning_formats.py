@@ -20,17 +20,17 @@ from tests.chat.answering import (
     read_tokens,
     state_of,
 )
-from tests.chat.chat_templates import FORMATS, as_transformers_renders, processor_for
+from tests.chat.chat_templates import FORMATS, as_transformers_renders, at_hand, processor_for
 from tests.chat.toolbox import HISTORY, QUESTION, RESULT, TOOLS
 
 TEMPLATES = {  # Our own, and then the published.
-    "harmony": ["channels", "openai-gpt-oss-120b"],
-    "gemma4": ["results_in_turn", "google-gemma-4-31B-it"],
-    "mistral": ["thinking_parts", "mistralai-Ministral-3-14B-Reasoning-2512"],
-    "think": [
+    "harmony": at_hand("channels", "openai-gpt-oss-120b"),
+    "gemma4": at_hand("results_in_turn", "google-gemma-4-31B-it"),
+    "mistral": at_hand("thinking_parts", "mistralai-Ministral-3-14B-Reasoning-2512"),
+    "think": at_hand(
         *("reasoning", "last_system_only", "ibm-granite-granite-3.3-2B-Instruct"),
         *("Qwen-Qwen3-0.6B", "Qwen3.5-4B", "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"),
-    ],
+    ),
 }
 harmony = pytest.mark.parametrize("template", TEMPLATES["harmony"])
 gemma = pytest.mark.parametrize("template", TEMPLATES["gemma4"])

@@ -146,8 +146,6 @@ def random_calls(draw, form):
 
 @pytest.mark.parametrize("template", [t for t in FORMATS if not t.startswith(RENDER_NO_CALLS)])
 def test_a_call_that_the_template_renders_reads_back(template):
-    processor_for(template)
-
     @settings(max_examples=25)
     @given(st.data(), st.lists(st.integers(0, 999)))
     def each(data, cuts):

@@ -14,9 +14,11 @@ from jetllama.chat.conversation import Conversation
 from jetllama.chat.templates import encode_chat, render_chat
 from jetllama.runtime.input_processor import InputProcessor, RequestLimits
 from jetllama.tokenization.loading import load_tokenizer
+from tests import published
 from tests.chat import chat_templates
 from tests.chat.answering import chat_request, is_allowed, read, read_tokens
 from tests.chat.toolbox import HISTORY, QUESTION, RESULT, TOOLS, tool
+from tests.tokenizer_files import LLAMA3
 
 HERMES = "NousResearch-Hermes-3-Llama-3.1-8B-tool_use"
 QWEN3 = "Qwen-Qwen3-0.6B"
@@ -26,24 +28,15 @@ R1 = "deepseek-ai-DeepSeek-R1-Distill-Llama-8B"
 GEMMA = "google-gemma-2-2b-it"
 WITH_TOOLS = [HERMES, QWEN3, LLAMA, MISTRAL, "Qwen-Qwen2.5-7B-Instruct"]
 WITH_TOOLS += ["meta-llama-Llama-3.2-3B-Instruct", "meta-llama-Llama-3.3-70B-Instruct"]
-OWN_LIKE = {
-    name: "tools_in_first_turn" if "llama-Llama" in name else "reasoning" for name in WITH_TOOLS
-}
-OWN_LIKE |= {
-    HERMES: "describes_parameters",
-    MISTRAL: "system_in_last_turn",
-    R1: "last_system_only",
-    GEMMA: "no_system",
-}
 SYSTEM = {"role": "system", "content": "Be brief."}
 ORDINARY = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>")
 SPECIAL = ("[TOOL_CALLS]", "</think>", "<|im_end|>")
 
 
 @cache
-def marked_processor(data):
+def marked_processor():
     """Llama 3's tokenizer, with every format's markers as tokens: some special, and some not."""
-    tokenizer = load_tokenizer(None, str(data / "llama3-tokenizer.model"))
+    tokenizer = load_tokenizer(None, str(LLAMA3))
     for token, name in enumerate((*ORDINARY, *SPECIAL), 128256):
         tokenizer.add_token(name, token, special=name in SPECIAL)
     return InputProcessor(
@@ -51,19 +44,18 @@ def marked_processor(data):
     )
 
 
-@pytest.fixture(params=["own", "published"])
+@pytest.fixture(params=["own_on_bytes", *published.SOURCES])
 def processor_for(request):
     """Gives a published template, or else the small one of our own that has its quirks."""
-    if request.param == "own":
-        return lambda template: chat_templates.processor_for(OWN_LIKE[template])
-    data = request.getfixturevalue("data")
 
-    def published(template):
-        processor = marked_processor(data)
-        processor.tokenizer.chat_template = (data / f"templates/{template}.jinja").read_text()
-        return processor
+    def processor(template):
+        name = template if request.param == "published" else chat_templates.LIKE[template]
+        if request.param == "own_on_bytes":
+            return chat_templates.processor_for(name)
+        marked_processor().tokenizer.chat_template = chat_templates.source_of(name)
+        return marked_processor()
 
-    return published
+    return processor
 
 
 @pytest.mark.parametrize("template", [*WITH_TOOLS, R1, GEMMA])

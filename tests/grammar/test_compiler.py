@@ -12,6 +12,8 @@ from jetllama.grammar.spec import GrammarSpec
 from jetllama.tokenization.loading import load_tokenizer
 from jetllama.util.files import open_folder
 from tests import checkpoints as ck
+from tests import published
+from tests.tokenizer_files import LLAMA3, write_llama2
 
 
 def record(**properties):
@@ -73,13 +75,20 @@ def test_a_hundred_sampled_answers_validate(smol):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["tokenizer.json", "llama2", "llama3"])
-def test_even_random_weights_obey_with_every_kind_of_tokenizer(request, tiny, tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "source"),
+    [
+        ("tokenizer.json", "own"),
+        *(("llama2", each) for each in published.SOURCES),
+        ("llama3", "own"),
+    ],
+)
+def test_even_random_weights_obey_with_every_kind_of_tokenizer(tiny, tmp_path, kind, source):
     flags = {"portable_kernels": True, "speculative_tokens": 3}
     if kind != "tokenizer.json":
-        flags = {"tokenizer_path": request.getfixturevalue("data") / f"{kind}-tokenizer.model"}
+        flags = {"tokenizer_path": write_llama2(tmp_path, source) if kind == "llama2" else LLAMA3}
         tiny = ck.write_tiny(
-            tmp_path,
+            tmp_path / "model",
             vocab_size=32000 if kind == "llama2" else 128256,
             hidden_size=32,
             bos_token_id=None,

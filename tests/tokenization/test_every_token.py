@@ -11,6 +11,7 @@ from jetllama.tokenization.loading import load_tokenizer
 from jetllama.tokenization.streaming import TextStream
 from jetllama.util.files import open_folder
 from tests import checkpoints as ck
+from tests.tokenizer_files import FINE_TUNES, fine_tune, write_llama2
 
 
 def assert_decodes_alike(folder):
@@ -31,9 +32,9 @@ def assert_decodes_alike(folder):
     assert not wrong[:10]
 
 
-@pytest.mark.parametrize("name", ["llama2-normalized", "vila", "yi-6b-chat"])
-def test_published_tokenizers(data, name):
-    assert_decodes_alike(data / "tokenizers" / name)
+@pytest.mark.parametrize("name", FINE_TUNES)
+def test_those_of_fine_tunes(name, source, tmp_path):
+    assert_decodes_alike(fine_tune(name, source, tmp_path))
 
 
 def test_one_whose_added_tokens_are_runs_of_spaces_as_gemmas_are(tmp_path):
@@ -63,8 +64,8 @@ def test_a_byte_level_one_with_added_tokens_in_either_spelling(tmp_path):
     assert_decodes_alike(tmp_path)
 
 
-def test_a_sentencepiece_file_has_the_tokens_that_its_settings_name(data, tmp_path):
-    (tmp_path / "tokenizer.model").symlink_to(data / "llama2-tokenizer.model")
+def test_a_sentencepiece_file_has_the_tokens_that_its_settings_name(source, tmp_path):
+    write_llama2(tmp_path, source)
     template = "{{ unk_token }}{% for m in messages %}{{ m.content }}{% endfor %}"
     settings = {
         "tokenizer_class": "LlamaTokenizer",

@@ -23,6 +23,8 @@ from jetllama.tokenization.loading import load_tokenizer, save_tokenizer
 from jetllama.util.files import open_folder
 from tests import checkpoints as ck
 from tests.converting import convert
+from tests.tokenization.conftest import kinds
+from tests.tokenizer_files import fine_tune, ids_of, write_llama2
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -39,34 +41,37 @@ def loaded_and_saved(folder, tmp_path):
     return tokenizer, load_tokenizer(open_folder(saved))
 
 
-def test_ordinary_pieces_that_the_config_makes_special(data, tmp_path):
-    for yi in loaded_and_saved(data / "tokenizers/yi-6b-chat", tmp_path):
-        assert yi.decode([6, 25070, 8, 7]) == "Hi"
+def test_ordinary_pieces_that_the_config_makes_special(source, tmp_path):
+    folder = fine_tune("yi-6b-chat", source, tmp_path)
+    (hi,) = ids_of(folder / "tokenizer.model", "Hi")
+    for yi in loaded_and_saved(folder, tmp_path):
+        assert yi.decode([6, hi, 8, 7]) == "Hi"
         ids = encode_chat(yi, turns("a<|im_end|>b"))
         assert (ids.count(6), ids.count(7)) == (2, 1) and "a<|im_end|>b" in yi.decode(ids)
 
 
-def test_an_added_token_that_is_not_special_is_text(data, tmp_path):
-    (tmp_path / "tokenizer.model").symlink_to(data / "llama2-tokenizer.model")
+def test_an_added_token_that_is_not_special_is_text(source, tmp_path):
+    a, b = ids_of(write_llama2(tmp_path, source), "▁a", "▁b")
     added = {"32000": {"content": "<think>", "special": False}}
     settings = {"added_tokens_decoder": added, "legacy": False}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     for tokenizer in loaded_and_saved(tmp_path, tmp_path):
-        assert tokenizer.decode([263, 32000, 289]) == "a<think> b"
-        assert tokenizer.encode("a<think> b") == [1, 263, 32000, 289]
+        assert tokenizer.decode([a, 32000, b]) == "a<think> b"
+        assert tokenizer.encode("a<think> b") == [1, a, 32000, b]
 
 
-def test_the_config_says_where_a_space_goes(data, tmp_path):
-    folder = data / "tokenizers/vila"
+def test_the_config_says_where_a_space_goes(source, tmp_path):
+    folder = fine_tune("vila", source, tmp_path)
+    expected = ids_of(folder / "tokenizer.model", "<s>", "▁Hi", ".", "</s>", "Next")
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     for vila in loaded_and_saved(folder, tmp_path):
-        assert vila.encode("Hi.</s>Next") == [1, 6324, 29889, 2, 9190]
+        assert vila.encode("Hi.</s>Next") == expected
         for text in (" Hi", "a </s> b\n", "</s>🦙", "\n\nx</s>\n\ny"):
             assert vila.encode(text)[1:] == theirs.encode(text, add_special_tokens=False), text
 
 
-def test_an_early_llama_2_tokenizer_json_chats_as_metas_file_does(data, llama2):
-    early = load_tokenizer(open_folder(data / "tokenizers/llama2-normalized"))
+def test_an_early_llama_2_tokenizer_json_chats_as_metas_file_does(source, llama2, tmp_path):
+    early = load_tokenizer(open_folder(fine_tune("llama2-normalized", source, tmp_path)))
     conversation = turns("Hi", "Hello!", "Why?")
     ids = encode_chat(early, conversation)
     assert ids == encode_chat(llama2, conversation) and ids[ids.index(2) + 1] == 1
@@ -115,9 +120,8 @@ def test_stretched_rope_allows_its_stretched_length(tiny):
     assert rope_and_length({"rope_theta": 1_000_000})[1] == 16384
 
 
-@pytest.mark.parametrize("fixture", ["llama2", "llama2_json", "llama3"])
-def test_no_two_tokens_share_a_label(request, fixture):
-    tokenizer = request.getfixturevalue(fixture)
+@pytest.mark.parametrize("tokenizer", kinds("llama2", "llama2_json", "llama3"), indirect=True)
+def test_no_two_tokens_share_a_label(tokenizer):
     ids = range(len(tokenizer.pieces) + 2)
     assert len(set(map(tokenizer.display_text, ids))) == len(ids)
     assert tokenizer.display_text(tokenizer.encode_plain("\n")[-1]) == "\n"
@@ -134,7 +138,8 @@ def test_an_echo_has_true_offsets_and_detokenize_keeps_special_tokens(llama2):
     answers.add(request, Prefill(prompt_logprobs=scored))
     (choice,) = dialect.streamed_choices(Delta(0, (), ""), answers)
     assert (choice["logprobs"]["tokens"][-1], choice["logprobs"]["text_offset"][-1]) == (" on", 14)
-    assert DetokenizeBody(tokens=[6324, 2]).reply(processor, "") == {"prompt": "Hi</s>"}
+    tokens = ids_of(llama2.file, "▁Hi", "</s>")
+    assert DetokenizeBody(tokens=tokens).reply(processor, "") == {"prompt": "Hi</s>"}
 
 
 def test_a_template_from_a_file_replaces_the_checkpoints_and_is_converted(tiny, tmp_path):

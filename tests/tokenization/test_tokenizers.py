@@ -18,6 +18,8 @@ from jetllama.errors import ConfigError, RequestError
 from jetllama.tokenization.loading import load_tokenizer, save_tokenizer
 from jetllama.util.files import open_folder
 from tests import checkpoints as ck
+from tests.tokenization.conftest import kinds
+from tests.tokenizer_files import LLAMA3, ids_of, write_llama2
 
 fragments = st.sampled_from(
     [" ", "  ", "\n", "\r\n", "\t", "'ll", "I'M", "12345", "the", "_", "🦙", "龘", "."]
@@ -27,14 +29,14 @@ TURNS = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello!"), ("use
 MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
 
 
-@pytest.fixture(scope="module")
-def google(data):
-    return sentencepiece.SentencePieceProcessor(model_file=str(data / "llama2-tokenizer.model"))
+@pytest.fixture
+def google(llama2):
+    return sentencepiece.SentencePieceProcessor(model_file=str(llama2.file))
 
 
 @pytest.fixture(scope="module")
-def meta(data):
-    return MetaTokenizer(data / "llama3-tokenizer.model")
+def meta():
+    return MetaTokenizer(LLAMA3)
 
 
 @given(text=texts)
@@ -73,11 +75,9 @@ def test_llama4_agrees_with_meta():
     )
 
 
-@pytest.mark.parametrize("fixture", ["tiny", "llama2_json_folder"])
-def test_tokenizer_json_agrees_with_its_library(request, fixture):
-    folder = request.getfixturevalue(fixture)
-    ours = load_tokenizer(open_folder(folder))
-    theirs = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+@pytest.mark.parametrize("tokenizer", kinds("byte_level", "llama2_json"), indirect=True)
+def test_tokenizer_json_agrees_with_its_library(tokenizer):
+    ours, theirs = tokenizer, tokenizers.Tokenizer.from_file(str(tokenizer.file))
 
     @given(texts)
     def agree(text):
@@ -135,9 +135,8 @@ def test_the_llama2_format_is_metas(llama2, google):
     assert encode_chat(llama2, MESSAGES[2:]) == encode_chat(llama2, [opening, *MESSAGES[2:]])
 
 
-@pytest.mark.parametrize("fixture", ["llama2", "llama3", "byte_level"])
-def test_a_special_token_typed_by_a_user_stays_text(request, fixture):
-    tokenizer = request.getfixturevalue(fixture)
+@pytest.mark.parametrize("tokenizer", kinds("llama2", "llama3", "byte_level"), indirect=True)
+def test_a_special_token_typed_by_a_user_stays_text(tokenizer):
     typed = " ".join(list(tokenizer.specials)[:12])
     plain, ids = (
         encode_chat(tokenizer, [{"role": "user", "content": text}]) for text in ("x", typed)
@@ -218,14 +217,14 @@ def test_a_tokenizer_json_is_read_as_windows_saves_it(tiny, byte_level, tmp_path
     assert encode_chat(tokenizer, MESSAGES) == encode_chat(byte_level, MESSAGES)
 
 
-def test_a_tiktoken_file_is_read_as_windows_saves_it(data, llama3, tmp_path):
-    text = (data / "llama3-tokenizer.model").read_text()
+def test_a_tiktoken_file_is_read_as_windows_saves_it(llama3, tmp_path):
+    text = LLAMA3.read_text()
     (tmp_path / "tokenizer.model").write_text(text, "utf-8-sig", newline="\r\n")
     assert load_tokenizer(open_folder(tmp_path)).pieces == llama3.pieces
 
 
-def test_a_fine_tunes_added_tokens_join_a_tokenizer_model(data, tmp_path):
-    (tmp_path / "tokenizer.model").symlink_to(data / "llama2-tokenizer.model")
+def test_a_fine_tunes_added_tokens_join_a_tokenizer_model(source, tmp_path):
+    (hi,) = ids_of(write_llama2(tmp_path, source), "▁Hi")
     settings = {
         "added_tokens_decoder": {"32000": {"content": "<|im_end|>"}},
         "eos_token": "<|im_end|>",
@@ -234,7 +233,7 @@ def test_a_fine_tunes_added_tokens_join_a_tokenizer_model(data, tmp_path):
     (tmp_path / "saved").mkdir()
     save_tokenizer(load_tokenizer(open_folder(tmp_path)), tmp_path / "saved")
     tokenizer = load_tokenizer(open_folder(tmp_path / "saved"))
-    assert (tokenizer.encode("Hi<|im_end|>"), tokenizer.stop_ids) == ([1, 6324, 32000], {32000})
+    assert (tokenizer.encode("Hi<|im_end|>"), tokenizer.stop_ids) == ([1, hi, 32000], {32000})
 
 
 def test_a_copy_for_another_process_still_takes_special_names_as_text(tokenizer):

@@ -17,6 +17,7 @@ from jetllama.server.http.routes import build_app
 from jetllama.server.streams import Stream
 from tests import checkpoints as ck
 from tests.chat.chat_templates import source_of
+from tests.server.dialects import agent_requests
 from tests.server.dialects.scripted import ScriptedService, call_text
 
 pytestmark = pytest.mark.one_size_of_step
@@ -340,10 +341,6 @@ def test_a_stream_shows_that_it_is_alive_while_a_prompt_is_read(client, monkeypa
     assert text[: re.search('"OK?"', text).start()].count(sign) > 2
 
 
-def test_every_recorded_request_of_a_real_agent_is_served(client, data):
-    shapes = (data / "requests/client-shapes.json").read_text()
-    shapes = re.sub(r"<text \d+ chars>", "x", shapes).replace('"<JSON schema>"', "{}")
-    for shape in json.loads(shapes).values():
-        assert "OK" in "".join(
-            re.findall('"(O|K|OK)"', client.post(shape["path"], json=shape["body"]).text)
-        )
+def test_each_whole_request_of_an_agent_is_served(client, source):
+    for path, body in agent_requests.recorded() if source == "published" else agent_requests.OWN:
+        assert "OK" in "".join(re.findall('"(O|K|OK)"', client.post(path, json=body).text)), body
