@@ -1,8 +1,6 @@
 """A command's flags, from its command line and its `--config` file, by our names or by others'."""
 
 from collections.abc import Sequence
-from dataclasses import fields
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from jetllama.api.config import EngineConfig
@@ -11,7 +9,8 @@ from jetllama.cli import jetstream_pytorch, vllm_arguments
 from jetllama.cli.flags import CommonFlags
 from jetllama.errors import ConfigError
 from jetllama.server.config import ServerConfig
-from jetllama.util.options import as_arguments, flag_type, read_flags, unexpected_argument
+from jetllama.util.files import local_path
+from jetllama.util.options import as_arguments, flag_types, read_flags, unexpected_argument
 from jetllama.util.yaml_files import read_mapping
 
 GivenFlags = dict[str, Any]
@@ -40,12 +39,7 @@ def _with_model(given: GivenFlags, words: Sequence[str]) -> GivenFlags:
 def _read(groups: Sequence[type], arguments: Sequence[str], takes_model: bool) -> _Given:
     vllms: GivenFlags = {}
     if ServerConfig in groups:
-        entries = (entry for group in groups for entry in fields(group))
-        take_values = {
-            "model_name",
-            *(entry.name for entry in entries if flag_type(entry) is not bool),
-        }
-        vllms, arguments = vllm_arguments.separate(arguments, take_values)
+        vllms, arguments = vllm_arguments.separate(arguments, flag_types(groups))
     given, words = read_flags(groups, arguments)
     if words and not takes_model:
         raise unexpected_argument(words[0])
@@ -55,7 +49,7 @@ def _read(groups: Sequence[type], arguments: Sequence[str], takes_model: bool) -
 
 def _read_file(groups: Sequence[type], location: str) -> _Given:
     try:
-        values = read_mapping(Path(location).expanduser(), example="batch_size: 16")
+        values = read_mapping(local_path(location), example="batch_size: 16")
         arguments: list[str] = []
         if ServerConfig in groups:
             arguments, values = vllm_arguments.file_as_arguments(values)
@@ -88,6 +82,8 @@ def parse_arguments(
     if _checkpoint_keys(line.ours):
         for key in _checkpoint_keys(file.ours):
             del file.ours[key]
+    for name in line.vllms:  # Even a value that has no effect replaces the file's.
+        file.vllms.pop(name, None)
     from_file, from_line = (translate(each.vllms, each.ours) for each in (file, line))
     defaults = from_file.defaults | from_line.defaults
     options = from_file.options | from_line.options

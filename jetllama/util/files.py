@@ -13,6 +13,11 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _LFS_POINTER = b"version https://git-lfs"
 
 
+def local_path(location: str) -> Path:
+    """A path that a user wrote. Unlike `Path.expanduser`, it leaves an unknown `~name` alone."""
+    return Path(os.path.expanduser(location))
+
+
 def cache_folder() -> Path:
     """Where jetllama keeps what it can fetch or compile again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jetllama"
@@ -115,12 +120,8 @@ class HubFolder(Folder):
         """Asks the Hub, unless the cache knows the answer for our commit or the Hub is down."""
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-        where: dict[str, Any] = {
-            "revision": self._commit or self._revision,
-            "cache_dir": os.environ.get(
-                "HF_HUB_CACHE"
-            ),  # The client reads this only as it is imported.
-        }
+        cache_dir = os.environ.get("HF_HUB_CACHE")  # The client reads it only as it is imported.
+        where: dict[str, Any] = {"revision": self._commit or self._revision, "cache_dir": cache_dir}
         cached = None  # May become a path, or the client's sentinel for a missing file.
         try:
             cached = try_to_load_from_cache(self.location, name, **where)
@@ -213,10 +214,16 @@ class BucketFolder(Folder):
         return Path(local)
 
 
+def could_be_a_folder(word: str) -> bool:
+    """Whether `open_folder` would take it."""
+    is_remote = word.startswith("gs://") or bool(_HUB_ID.fullmatch(word))
+    return is_remote or os.path.exists(local_path(word))
+
+
 def open_folder(location: str | os.PathLike[str], revision: str | None = None) -> Folder:
     """Opens a folder, a gs:// path or a Hub id. A file stands for the folder that it is in."""
     location = os.fspath(location)
-    path = Path(location).expanduser()
+    path = local_path(location)
     if location.startswith("gs://"):
         folder: Folder = BucketFolder(location.rstrip("/"))
     elif location and path.exists():

@@ -41,7 +41,9 @@ _DEFINERS: dict[Any, Any] = {
     list[str]: flags.DEFINE_multi_string,
 }
 _FLAG = re.compile(r"--([A-Za-z][\w-]*)?")
-_SWITCH_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+_NAME = re.compile(r"-*[\w.-]*")
+_ON, _OFF = ("true", "t", "yes", "on", "1"), ("false", "f", "no", "off", "0")
+SWITCH_WORDS = dict.fromkeys(_ON, True) | dict.fromkeys(_OFF, False)
 _ALIASES = {"model_name": "model"}
 
 
@@ -64,8 +66,20 @@ def option(
     return field(default=default, metadata=metadata)
 
 
-def flag_type(entry: Field[Any]) -> Any:
+def _flag_type(entry: Field[Any]) -> Any:
     return next(kind for kind in (entry.type, *typing.get_args(entry.type)) if kind in _DEFINERS)
+
+
+def flag_types(groups: Sequence[type]) -> dict[str, Any]:
+    """The type of each of the groups' flags, under each of its names."""
+    types = {entry.name: _flag_type(entry) for group in groups for entry in fields(group)}
+    return types | {alias: types[name] for alias, name in _ALIASES.items() if name in types}
+
+
+def read_switch(name: str, text: str) -> bool:
+    if text.lower() not in SWITCH_WORDS:
+        raise ConfigError(f"--{name} must be true or false")
+    return SWITCH_WORDS[text.lower()]
 
 
 def check_options(config: Any) -> None:
@@ -113,11 +127,17 @@ class Arguments(NamedTuple):
     words: list[str]  # Whatever was not a flag.
 
 
+def _name_only(argument: str) -> str:
+    """Leaves out whatever follows a flag's name, which may be a key with a mistake before it."""
+    name, start = argument.partition("=")[0], _NAME.match(argument)
+    return name if not start or start[0] == name else f"{start[0]}..."
+
+
 def _unknown_flags(arguments: Sequence[str], known: Sequence[str]) -> ConfigError:
     """Names all the unknown flags at once. Their values are left out, since one may be a key."""
     listed = []
-    for name in dict.fromkeys(argument.partition("=")[0] for argument in arguments):
-        close = difflib.get_close_matches(name.lstrip("-"), known, n=1, cutoff=0.8)
+    for name in dict.fromkeys(map(_name_only, arguments)):
+        close = difflib.get_close_matches(name.strip("-."), known, n=1, cutoff=0.8)
         listed.append(f"{name} (did you mean --{close[0]}?)" if close else name)
     noun = "flags" if len(listed) > 1 else "flag"
     return ConfigError(f"unknown {noun} {', '.join(listed)}; see --help")
@@ -128,7 +148,7 @@ def read_flags(groups: Sequence[type], arguments: Sequence[str]) -> Arguments:
     values = flags.FlagValues()
     entries = [entry for group in groups for entry in fields(group)]
     for entry in entries:
-        define = _DEFINERS[flag_type(entry)]
+        define = _DEFINERS[_flag_type(entry)]
         define(entry.name, None, entry.metadata["help"], flag_values=values)
     for alias, name in _ALIASES.items():
         if name in values:
@@ -138,7 +158,9 @@ def read_flags(groups: Sequence[type], arguments: Sequence[str]) -> Arguments:
         _, *rest = values(
             ["jetllama", *_underscored(arguments, values, free_text)], known_only=True
         )
-    except flags.Error as error:
+    except ConfigError:
+        raise
+    except (flags.Error, ValueError) as error:  # The latter is for a value after `--noNAME`.
         raise ConfigError(f"{first_line(error)} (see --help)") from error
     if unknown := [each for each in rest if each.lstrip("-")[:1].isalpha() and each[0] == "-"]:
         raise _unknown_flags(unknown, list(values))
@@ -149,23 +171,25 @@ def read_flags(groups: Sequence[type], arguments: Sequence[str]) -> Arguments:
 
 def as_arguments(groups: Sequence[type], values: Mapping[str, Any]) -> list[str]:
     """The command line that a config file's values stand for. A blank one is no way to omit a flag."""
-    types = {entry.name: flag_type(entry) for group in groups for entry in fields(group)}
+    types = flag_types(groups)
     arguments = []
     for name, value in values.items():
         key = name.removeprefix("--").replace("-", "_")
         items = value if isinstance(value, list) else [value]
-        if _ALIASES.get(key, key) in types and (not items or None in items):
+        if key in types and (not items or None in items):
             raise ConfigError(
                 f"`{name}` has no value; give one, in quotes if it starts with #, or remove it"
             )
         if not key[:1].isalpha() or any(isinstance(item, dict | list) for item in items):
-            raise ConfigError(f"`{name}` must be a flag's name, with a value or a list of them")
+            raise ConfigError(
+                f"`{_name_only(name)}` must be a flag's name, with a value or a list of them"
+            )
         texts = list(map(str, items))
         if types.get(key.removeprefix("no_")) is bool and key not in types:  # As in vLLM's files.
-            arguments += [f"--{key}"] if texts == ["true"] else []
+            arguments += [f"--{key}"] if read_switch(key, ",".join(texts)) else []
             continue
         if types.get(key) is bool:
-            texts = [_SWITCH_WORDS.get(text.lower(), text) for text in texts]
+            texts = [str(SWITCH_WORDS.get(text.lower(), text)) for text in texts]
         if types.get(key) != list[str]:
             texts = [",".join(texts)]
         arguments += [f"--{key}={text}" for text in texts]

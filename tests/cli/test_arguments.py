@@ -135,6 +135,12 @@ def test_a_list_repeats_a_flag_that_can_be_repeated(tmp_path):
         ("config: other.yaml", "another"),
         ("port: !!python/object/apply:os.getpid []", "starts with `!`"),
         ("port: \x00", "not valid YAML"),
+        ('port: "\\U00110000"', "not valid YAML"),
+        ('port: "\\UFFFFFFFF"', "not valid YAML"),
+        ('hf_token: "secret\\0"', "line 1 has an escape"),
+        ("{api_key:secret}", r"unknown flag --api_key\.\.\."),
+        ("api_key=secret: [[1]]", "`api_key` must be"),
+        ("no-quantize-weights: maybe", "must be true or false"),
     ],
 )
 def test_a_bad_config_file_is_named_with_its_fault(tmp_path, text, words):

@@ -58,6 +58,16 @@ def flags_of(line):
         ("--enable-lora --max-loras 3", "--max_loras=3"),
         ("-sc.method ngram -sc.num_speculative_tokens 4", "--speculative_tokens=4"),
         ("--max-num-seqs 8 --batch_size=8", "--batch_size=8"),
+        ("--disable-prefix-caching", "--noenable_prefix_caching"),
+        ("--disable-chunked-prefill --enable-sliding-window --disable-lora -dcp 1 -n 1", ""),
+        ("--no-language-model-only=true --hf-token --max-model-len AUTO", ""),
+        ("--tokenizer None --speculative-config None --hf-overrides {}", ""),
+        ("-cc.custom_ops+ +rms_norm --compilation-config.custom_ops+=a,b", ""),
+        ("-sc.num-speculative-tokens 4", "--speculative_tokens=4"),
+        (
+            "--default-chat-template-kwargs.enable_thinking false",
+            """'--default_chat_template_kwargs={"enable_thinking": false}'""",
+        ),
     ],
 )
 def test_a_line_of_theirs_means_one_of_ours(theirs, ours):
@@ -108,6 +118,12 @@ def test_whose_port_it_is(line, grpc, http):
         ("--max-model-len --trust-remote-code", "--max-model-len has no value"),
         ("--api-key --trust-remote-code c/d", "has no value"),
         ("--default-chat-template-kwargs []", "must be a JSON object"),
+        ("--generation-config /some/folder", "--generation-config is '/some/folder'"),
+        ("--disable-sliding-window", "--disable-sliding-window is not supported"),
+        ("--port.http 1", "unknown flag --port.http"),
+        ("--noportable_kernels=1", "does not take an argument"),
+        ("--config ~nobody-at-all/x.yaml", "cannot read"),
+        (f"--override-generation-config.temperature {'9' * 400}", "must be a number"),
     ],
 )
 @pytest.mark.usefixtures("as_a_command")
@@ -121,6 +137,28 @@ def test_a_key_before_the_model_takes_one_value():
     assert flags_of("--api-key k l --model a/b")["api_key"] == ["k", "l"]
     with pytest.raises(ConfigError, match="a key or the model"):
         flags_of("--config=file --api_key k a/b")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--api-key k secret",
+        "--api-key k secret a/b",
+        "a/b --api-key=k secret",
+        "a/b --api-key k -secret",
+        "a/b '--api-key secret'",
+        "a/b --served-model-name x '--api-key secret'",
+        "a/b --api-key:secret",
+    ],
+)
+def test_a_misplaced_key_is_neither_quoted_nor_taken_for_a_model(line):
+    with pytest.raises(ConfigError) as caught:
+        flags_of(line)
+    assert "secret" not in str(caught.value)
+
+
+def test_our_switch_may_still_come_before_the_model():
+    assert flags_of("--generation_config a/b")["generation_config"] is True
 
 
 @pytest.mark.usefixtures("as_a_command")
@@ -170,6 +208,40 @@ def test_a_config_file_of_theirs_and_a_line_that_overrides_it(tmp_path):
         "--noenable_prefix_caching --nogeneration_config --speculative_tokens=3 --lora=a=p --lora=b=q "
         """'--default_chat_template_kwargs={"enable_thinking": false}'"""
     )
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "ours"),
+    [
+        ("no-enable-prefix-caching: True", "", "--noenable_prefix_caching"),
+        ("no-quantize-weights: yes", "", "--noquantize_weights"),
+        ("no-enable-lora: false\nheadless: no", "", ""),
+        ("disable-prefix-caching: on", "", "--noenable_prefix_caching"),
+        ("generation_config: true", "", "--generation_config"),
+        (
+            "default-chat-template-kwargs: {a: 'off', b: off, c: [1, '1'], d: '!!bool x'}",
+            "",
+            """'--default_chat_template_kwargs={"a": "off", "b": false, "c": [1, "1"], """
+            """"d": "!!bool x"}'""",
+        ),
+        ("load-format: dummy", "--load-format auto", ""),
+        ("max-model-len: 4k", "--max-model-len auto", ""),
+        ("quantization: fp8", "-q None", ""),
+        ("generation-config: vllm", "--generation-config auto", ""),
+        ("language-model-only: true", "--no-language-model-only", ""),
+    ],
+)
+def test_a_file_and_a_line_of_theirs_mean_a_line_of_ours(tmp_path, text, line, ours):
+    (tmp_path / "config.yaml").write_text(text)
+    assert flags_of(f"a/b --config {tmp_path}/config.yaml {line}") == flags_of(f"a/b {ours}")
+
+
+@pytest.mark.parametrize(("value", "token"), [("true", "saved"), ("hf_new", "hf_new")])
+def test_a_hub_token_of_true_is_the_one_at_hand(tmp_path, value, token):
+    os.environ["HF_TOKEN"] = "saved"
+    (tmp_path / "config.yaml").write_text(f"hf-token: {value}")
+    flags_of(f"--config {tmp_path}/config.yaml")
+    assert os.environ["HF_TOKEN"] == token
 
 
 def test_llm_takes_their_keywords():

@@ -12,7 +12,8 @@ from jetllama.api.vllm.values import Default, Options
 
 
 class Arity(Enum):
-    NONE = auto()  # A switch, which has a `--no-` form too.
+    NONE = auto()  # A switch. `SWITCHES` has its other spellings.
+    OPTIONAL = auto()  # With no value, it is true.
     ONE = auto()
     SEVERAL = auto()
 
@@ -21,6 +22,11 @@ class Row(NamedTuple):
     names: Mapping[str, Arity]
     effect: str  # For the manual.
     translate: Callable[[Any], Options]  # It gives nothing for a value that has no effect.
+
+
+class Switch(NamedTuple):
+    name: str
+    sets: bool
 
 
 def _names(with_value: str = "", switches: str = "", lists: str = "") -> dict[str, Arity]:
@@ -61,7 +67,7 @@ def _refused(
     """`unless` is vLLM's default. Like a switch that is off, it asks for nothing."""
 
     def translate(value: Any) -> Options:
-        if str(value).lower() in ("false", "{}", unless or "false"):
+        if str(value).lower() in ("", "false", "{}", "[]", unless):
             return {}
         raise ValueError(f"is not supported: {why}")
 
@@ -73,14 +79,22 @@ def _refused(
 LISTS = ("api_key", "served_model_name", "allowed_media_domains")
 SHARED = (
     *LISTS,
-    *("model", "revision", "host", "port", "config", "log_level", "chat_template", "hf_token"),
-    *("default_chat_template_kwargs", "enable_prefix_caching", "kv_offloading_size"),
-    *("max_loras", "max_lora_rank", "generation_config"),
+    *("model", "revision", "host", "port", "config", "log_level", "chat_template"),
+    *("enable_prefix_caching", "kv_offloading_size", "max_loras", "max_lora_rank"),
 )
+# These have our own names too, and a row each, since vLLM takes more forms of their values.
+OURS_TOO = {"dtype", "hf_token", "default_chat_template_kwargs"}
 SHORT_NAMES = {
     "tp": "tensor_parallel_size",
     "dp": "data_parallel_size",
     "pp": "pipeline_parallel_size",
+    "dcp": "decode_context_parallel_size",
+    "dpn": "data_parallel_rank",
+    "dpl": "data_parallel_size_local",
+    "dpa": "data_parallel_address",
+    "dpp": "data_parallel_rpc_port",
+    "n": "nnodes",
+    "r": "node_rank",
     "ep": "enable_expert_parallel",
     "q": "quantization",
     "sc": "speculative_config",
@@ -89,8 +103,10 @@ SHORT_NAMES = {
     "asc": "api_server_count",
     "O": "optimization_level",
 }
-# Ours is a switch. These are the values that vLLM's takes, with the arguments that mean the same.
-GENERATION_CONFIGS = {"auto": [], "vllm": ["--nogeneration_config"]}
+GENERATION_CONFIGS: dict[str, Options] = {
+    "auto": {"generation_config": None},
+    "vllm": {"generation_config": False},
+}
 
 ROWS = (
     Row(
@@ -98,7 +114,11 @@ ROWS = (
     ),
     _same_as("max_num_seqs", "batch_size", values.count),
     _same_as("max_num_batched_tokens", "max_batch_tokens", values.count),
-    _same_as("max_num_queued_reqs", "max_queue", values.count),
+    Row(
+        _names("max_num_queued_reqs"),
+        "Sets `--max_queue`, which is for each key, and does not count the batch that is running.",
+        lambda value: {"max_queue": values.count(value)},
+    ),
     _same_as("tensor_parallel_size", "tensor_parallel", values.count),
     _same_as("data_parallel_size", "data_parallel", values.count),
     _same_as("tokenizer", "tokenizer_path"),
@@ -108,6 +128,7 @@ ROWS = (
     _same_as("shutdown_timeout", "drain_seconds", values.number),
     Row(_names("allowed_origins"), "Sets `--cors_origins`.", values.origins),
     Row(_names("download_dir"), "Sets `HF_HUB_CACHE`.", lambda path: {"HF_HUB_CACHE": str(path)}),
+    Row({"hf_token": Arity.OPTIONAL}, "Sets `HF_TOKEN`, if it has a value.", values.hub_token),
     Row(
         _names("gpu_memory_utilization device_memory_utilization"),
         "Sets `XLA_PYTHON_CLIENT_MEM_FRACTION`, which is for GPUs. `--cache_tokens` sizes the cache.",
@@ -122,6 +143,16 @@ ROWS = (
             "float16 half": {"dtype": "float16"},
             "float32 float": {"dtype": "float32"},
         },
+    ),
+    Row(
+        _names("default_chat_template_kwargs"),
+        "Is ours, and may also be given by its keys.",
+        lambda value: {"default_chat_template_kwargs": value},
+    ),
+    _one_of(
+        "generation_config",
+        "`auto` is the default, and `vllm` sets `--nogeneration_config`. A folder is refused.",
+        GENERATION_CONFIGS,
     ),
     _one_of(
         "kv_cache_dtype",
@@ -220,9 +251,10 @@ ROWS = (
         "media_io_kwargs quantization_config additional_config reasoning_config tokenizer_revision",
         "disable_sliding_window",
     ),
+    _refused("see `--coordinator_address` for several hosts", "nnodes", unless="1"),
     _refused(
         "see `--coordinator_address` for several hosts",
-        "nnodes node_rank master_addr master_port data_parallel_address data_parallel_rank "
+        "node_rank master_addr master_port data_parallel_address data_parallel_rank "
         "data_parallel_size_local data_parallel_rpc_port kv_transfer_config kv_events_config",
         "headless",
     ),
@@ -249,6 +281,23 @@ ROWS = (
     ),
 )
 BY_NAME = {name: row for row in ROWS for name in row.names}
+
+
+def _spellings(switches: list[str]) -> dict[str, Switch]:
+    """`no_NAME` turns any switch off. `disable_x` does so for `enable_x`, and the other way round."""
+    spellings = {}
+    for name in switches:
+        verb, _, subject = name.partition("_")
+        if opposite := {"enable": "disable", "disable": "enable"}.get(verb):
+            spellings[f"{opposite}_{subject}"] = Switch(name, sets=False)
+        spellings[f"no_{name}"] = Switch(name, sets=False)
+    return spellings | {name: Switch(name, sets=True) for name in switches}
+
+
+SWITCHES = _spellings(
+    [name for name, row in BY_NAME.items() if row.names[name] == Arity.NONE]
+    + ["enable_prefix_caching"]
+)
 
 
 def as_markdown() -> str:

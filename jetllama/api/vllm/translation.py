@@ -27,10 +27,15 @@ def _spelt(name: str) -> str:
 
 
 def translate(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> Translation:
-    """Adds vLLM's options to ours. Two that give one setting different values are refused."""
+    """Adds vLLM's options to ours. Two that give one setting different values are refused.
+
+    One of vLLM's that is None is not set.
+    """
     options, defaults, ignored = dict(ours), {}, []
     set_by = {name: flag(name) for name in ours}
     for name, given in theirs.items():
+        if given is None:
+            continue
         try:
             meaning = BY_NAME[name].translate(given)
         except ValueError as error:
@@ -59,16 +64,12 @@ def apply(translation: Translation) -> Options:
 
 
 def engine_config(keywords: Mapping[str, Any]) -> EngineConfig:
-    """The config for the keywords of `LLM`, which may be ours or vLLM's. Theirs are unset by None."""
-    theirs = {
-        name: value for name, value in keywords.items() if name in BY_NAME and value is not None
-    }
+    """The config for the keywords of `LLM`, which may be ours or vLLM's."""
+    theirs = {name: value for name, value in keywords.items() if name in BY_NAME}
     ours = {name: value for name, value in keywords.items() if name not in BY_NAME}
     known = {each.name for each in fields(EngineConfig)}
     for name, value in theirs.items():
-        if any(
-            each not in known and not each.isupper()
-            for each in translate({name: value}, {}).options
-        ):
+        settings = translate({name: value}, {}).options
+        if any(each not in known and not each.isupper() for each in settings):
             raise ConfigError(f"{name} applies only to a server")
     return EngineConfig(**apply(translate(theirs, ours)))

@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jetllama.util.options import parse_size
+from jetllama.util.options import SWITCH_WORDS, parse_size
 
 Options = dict[str, Any]  # Ours, by name. A name in capitals is an environment variable.
 
@@ -20,9 +20,9 @@ class Default(NamedTuple):
 
 def is_on(value: Any) -> bool:
     word = str(value).lower()
-    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+    if word not in SWITCH_WORDS:
         raise ValueError("must be true or false")
-    return word in ("true", "yes", "on", "1")
+    return SWITCH_WORDS[word]
 
 
 def count(value: Any) -> int:
@@ -35,7 +35,7 @@ def count(value: Any) -> int:
 def number(value: Any) -> float:
     try:
         return float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise ValueError("must be a number") from None
 
 
@@ -50,9 +50,10 @@ def _from_json(value: Any, kind: type, example: str) -> Any:
 
 
 def json_object(value: Any, *keys: str) -> dict[str, Any]:
-    """If `keys` are given, it may have no others."""
-    parsed = dict(_from_json(value, Mapping, '{"key": 1}'))
-    if keys and (others := parsed.keys() - keys):
+    """It may have no keys but these. In them, a hyphen may stand for an underscore."""
+    given = _from_json(value, Mapping, '{"key": 1}')
+    parsed = {str(key).replace("-", "_"): each for key, each in given.items()}
+    if others := parsed.keys() - keys:
         raise ValueError(
             f"has {min(others)!r:.60}, which is not supported; it takes {', '.join(keys)}"
         )
@@ -66,7 +67,13 @@ def origins(value: Any) -> Options:
 
 def length(value: Any) -> Options:
     """By default a sequence is already as long as fits."""
-    return {"max_cache_length": Default(None) if str(value) in ("auto", "-1") else count(value)}
+    is_auto = str(value).lower() in ("auto", "-1")
+    return {"max_cache_length": Default(None) if is_auto else count(value)}
+
+
+def hub_token(value: Any) -> Options:
+    """True asks for the token of `hf auth login`, which is used anyway."""
+    return {} if str(value).lower() in ("", *SWITCH_WORDS) else {"HF_TOKEN": str(value)}
 
 
 def memory_share(value: Any) -> Options:
