@@ -15,6 +15,13 @@ _LONGEST_QUOTE = 300  # Characters of another library's message.
 _in_a_command = False
 
 
+def escaped(text: str, keep: str = "") -> str:
+    """Writes control characters as Python does, but for those in `keep`."""
+    return _CONTROL_CHARACTER.sub(
+        lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text
+    )
+
+
 class JetllamaError(Exception):
     """The base of every error that jetllama raises on purpose."""
 
@@ -30,7 +37,7 @@ class JetllamaError(Exception):
 
     def __str__(self) -> str:
         """What it quotes from a file or a request cannot start a line or steer a terminal."""
-        return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], self._message())
+        return escaped(self._message())
 
 
 class ConfigError(JetllamaError, ValueError):

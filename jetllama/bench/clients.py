@@ -1,7 +1,6 @@
 """Sends one request, over either protocol, and notes when its tokens arrive."""
 
 import json
-import os
 import ssl
 import time
 from collections.abc import AsyncIterator
@@ -16,7 +15,8 @@ from jetllama.bench.config import BenchConfig
 from jetllama.bench.datasets import SampleRequest
 from jetllama.errors import ConfigError, first_line
 from jetllama.server.grpc import protocol
-from jetllama.util.files import checked
+from jetllama.util.api_key import bearer_headers
+from jetllama.util.files import checked, local_path
 
 _GRPC_PORT = 9000
 _HTTP_PORT = 8000
@@ -36,17 +36,12 @@ class Reply:
     error: str | None = None
 
 
-def _headers(config: BenchConfig) -> dict[str, str]:
-    key = config.api_key or os.environ.get("JETLLAMA_API_KEY")
-    return {"authorization": f"Bearer {key}"} if key else {}
-
-
 def _with_port(config: BenchConfig, default: int) -> str:
     return config.server if ":" in config.server else f"{config.server}:{config.port or default}"
 
 
 def _certificate(config: BenchConfig) -> Path | None:
-    return checked(Path(config.tls_cert).expanduser()) if config.tls_cert else None
+    return checked(local_path(config.tls_cert)) if config.tls_cert else None
 
 
 class GrpcClient:
@@ -54,7 +49,7 @@ class GrpcClient:
 
     def __init__(self, config: BenchConfig) -> None:
         self.target = _with_port(config, _GRPC_PORT)
-        self._metadata = list(_headers(config).items())
+        self._metadata = list(bearer_headers(config.api_key).items())
         if certificate := _certificate(config):
             trust = grpc.ssl_channel_credentials(certificate.read_bytes())
             self._channel = grpc.aio.secure_channel(self.target, trust)
@@ -115,7 +110,7 @@ class OpenAIClient:
         unlimited = httpx.Limits(max_connections=None)
         self._http = httpx.AsyncClient(
             base_url=self.target,
-            headers=_headers(config),
+            headers=bearer_headers(config.api_key),
             timeout=None,
             limits=unlimited,
             verify=trust,

@@ -12,7 +12,7 @@ from jetllama.bench.config import BenchConfig
 from jetllama.chat.templates import render_chat
 from jetllama.errors import ConfigError
 from jetllama.tokenization.tokenizer import Tokenizer
-from jetllama.util.files import read_text
+from jetllama.util.files import local_path, read_text
 
 logger = logging.getLogger(__name__)
 _DEFAULT_OUTPUT_TOKENS = 128
@@ -181,6 +181,6 @@ def make_samples(
         )
     if config.dataset_path:
         return _from_file(
-            config, Path(config.dataset_path).expanduser(), tokenizer, random.Random(config.seed)
+            config, local_path(config.dataset_path), tokenizer, random.Random(config.seed)
         )
     return _synthetic(config, tokenizer, random.Random(f"{config.seed} {round_index}"))

@@ -1,10 +1,10 @@
 """`jetllama batch`."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from jetllama.api.config import EngineConfig
 from jetllama.errors import ConfigError
+from jetllama.util.files import local_path
 from jetllama.util.options import option
 
 
@@ -22,6 +22,6 @@ def run(engine: EngineConfig, flags: BatchFlags) -> None:
         raise ConfigError("give both --input and --output")
     from jetllama.batch.run import run_batch
 
-    totals = run_batch(engine, Path(flags.input).expanduser(), Path(flags.output).expanduser())
+    totals = run_batch(engine, local_path(flags.input), local_path(flags.output))
     earlier = f" ({totals.earlier} from an earlier run)" if totals.earlier else ""
     print(f"{flags.output} has {totals.lines} replies{earlier}; {totals.failed} of them are errors")

@@ -10,6 +10,7 @@ from pathlib import Path
 from jetllama.bench.config import BenchConfig
 from jetllama.cli.flags import OutputFlags
 from jetllama.errors import ConfigError
+from jetllama.util.files import local_path
 
 logger = logging.getLogger(__name__)
 GROUPS = (BenchConfig, OutputFlags)
@@ -17,7 +18,7 @@ GROUPS = (BenchConfig, OutputFlags)
 
 def _output_folder(config: BenchConfig) -> Path:
     """Creates and checks the folder before the run, so that no measurement is lost."""
-    folder = Path(config.output_dir).expanduser()
+    folder = local_path(config.output_dir)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -11,6 +11,7 @@ from jetllama.checkpoint_convert.calibration import token_range, window_length
 from jetllama.errors import ConfigError
 from jetllama.models.config import ModelConfig
 from jetllama.tokenization.tokenizer import Tokenizer
+from jetllama.util.files import local_path
 
 _PASSAGE_CHARS = 1 << 16  # Characters of plain text that are tokenized at a time.
 _READ_PER_USED = 8  # Up to this many tokens are read per token used, to spread the windows.
@@ -35,7 +36,7 @@ def _passages(path: Path, tokenizer: Tokenizer) -> Iterator[list[int]]:
 def calibration_windows(location: str, tokenizer: Tokenizer, model: ModelConfig) -> list[list[int]]:
     min_tokens, max_tokens = token_range(model)
     ids: list[int] = []
-    for passage in _passages(Path(location).expanduser(), tokenizer):
+    for passage in _passages(local_path(location), tokenizer):
         ids += (token for token in passage if token < model.vocab)
         if len(ids) >= _READ_PER_USED * max_tokens:
             break

@@ -1,6 +1,5 @@
 """`jetllama chat`: a conversation at the terminal, or completions for a script."""
 
-import os
 import sys
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
@@ -30,11 +29,6 @@ class ChatFlags:
 GROUPS = (EngineConfig, ChatFlags, SamplingFlags)
 
 
-def _conversation(system: str | None, text: str) -> list[Any]:
-    opening = [{"role": "system", "content": system}] if system else []
-    return [*opening, {"role": "user", "content": text}]
-
-
 def _with_server(url: str, engine: EngineConfig, chat: ChatFlags, options: dict[str, Any]) -> None:
     from jetllama.cli.terminal.printing import write
     from jetllama.cli.terminal.reading import converse
@@ -42,19 +36,15 @@ def _with_server(url: str, engine: EngineConfig, chat: ChatFlags, options: dict[
     from jetllama.cli.terminal.speakers import RemoteSpeaker
 
     for entry in fields(engine):
-        if (
-            entry.name not in ("checkpoint_path", "model")
-            and getattr(engine, entry.name) != entry.default
-        ):
+        names_the_model = entry.name in ("checkpoint_path", "model")
+        if not names_the_model and getattr(engine, entry.name) != entry.default:
             raise ConfigError(f"--{entry.name} has no effect with --server; give it to the server")
-    key = chat.api_key or os.environ.get("JETLLAMA_API_KEY")
-    speaker = RemoteSpeaker(url, key, engine.checkpoint_path or engine.model)
+    speaker = RemoteSpeaker(url, chat.api_key, engine.checkpoint_path or engine.model)
+    session = Session(speaker, options, chat.system or "", chat.raw)
     if not chat.prompt:
-        converse(Session(speaker, options, chat.system or "", chat.raw))
+        converse(session)
     for text in chat.prompt or ():
-        for delta in speaker.answer(
-            text if chat.raw else _conversation(chat.system, text), options
-        ):
+        for delta in speaker.answer(session.prompt_for(text), options):
             write(delta.text, sys.stdout)
         print()
 
@@ -79,16 +69,12 @@ def _in_this_process(engine: EngineConfig, chat: ChatFlags, options: dict[str, A
                 "this model has no chat template; give --chat_template, or add --raw to continue plain text"
             )
         speaker = LocalSpeaker(llm, lora)
+        session = Session(speaker, options, chat.system or "", chat.raw)
         if not chat.prompt:
             llm.warm_up()
-            converse(Session(speaker, options, chat.system or "", chat.raw))
+            converse(session)
             return
-        if chat.raw:
-            results = llm.generate(chat.prompt, speaker.params(options), lora=lora)
-        else:
-            conversations = [_conversation(chat.system, text) for text in chat.prompt]
-            results = llm.chat(conversations, speaker.params(options), lora=lora)
-        for result in results:
+        for result in speaker.answer_all(list(map(session.prompt_for, chat.prompt)), options):
             write(f"{result.text}\n", sys.stdout)
 
 
@@ -98,7 +84,7 @@ def run(engine: EngineConfig, chat: ChatFlags, sampling: SamplingFlags) -> None:
         options["seed"] = chat.seed
     if chat.num_beams != 1:  # Another server may not know the field.
         options["num_beams"] = chat.num_beams
-    sampling.params({}, **options)  # Refuses a bad value before anything is loaded.
+    sampling.check(**options)
     options |= sampling.given()
     if chat.server:
         _with_server(chat.server, engine, chat, options)

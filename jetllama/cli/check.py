@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jetllama.cli.flags import OutputFlags
+from jetllama.util.files import cache_folder, local_path
 from jetllama.util.options import option
 
 if TYPE_CHECKING:
@@ -60,7 +61,6 @@ def _save(report: dict[str, Any], path: Path) -> None:
 
 def run(flags: CheckFlags, output: OutputFlags) -> int:
     from jetllama.analysis.check.run import check
-    from jetllama.util.files import cache_folder
 
     report = check()
     rows = [*map(_kernel_cells, report.kernels), *map(_model_cells, report.models)]
@@ -69,5 +69,5 @@ def run(flags: CheckFlags, output: OutputFlags) -> int:
     lines += [f"FAILED {failure}" for failure in report.failures]
     whole = {**asdict(report), "passed": not report.failures}
     output.show(whole, "\n".join(lines), [_HEADING, *rows])
-    _save(whole, Path(flags.report).expanduser() if flags.report else cache_folder() / "check.json")
+    _save(whole, local_path(flags.report) if flags.report else cache_folder() / "check.json")
     return 1 if report.failures else 0

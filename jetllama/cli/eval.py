@@ -1,12 +1,11 @@
 """`jetllama eval`."""
 
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 from jetllama.api.config import EngineConfig
 from jetllama.cli.flags import OutputFlags
 from jetllama.errors import ConfigError
-from jetllama.util.files import read_text
+from jetllama.util.files import local_path, read_text
 from jetllama.util.options import check_options, option
 
 
@@ -30,7 +29,7 @@ def run(engine: EngineConfig, flags: EvalFlags, output: OutputFlags) -> None:
         raise ConfigError("give --text, a file to score")
     if engine.lora_slots:
         raise ConfigError("to score an adapter, give its folder as --checkpoint_path")
-    text = read_text(Path(flags.text).expanduser())
+    text = read_text(local_path(flags.text))
     from jetllama.analysis.evaluate import evaluate
 
     e = evaluate(engine, text, flags.max_eval_tokens, flags.baseline_path)

@@ -1,15 +1,12 @@
 """The flags that several commands share."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jetllama.util.options import check_options, option
 from jetllama.util.tables import markdown_table
-
-if TYPE_CHECKING:
-    from jetllama.api.params import SamplingParams
 
 
 @dataclass(frozen=True)
@@ -43,11 +40,11 @@ class SamplingFlags:
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
-    def params(self, suggested: Mapping[str, Any] = {}, **more: Any) -> "SamplingParams":
-        """Greedy, unless the flags or the checkpoint's `suggested` options say otherwise."""
+    def check(self, **more: Any) -> None:
+        """Refuses a bad value, of these or of `more`, before anything is loaded."""
         from jetllama.api.params import SamplingParams
 
-        return SamplingParams(**{"temperature": 0.0, **suggested, **self.given()}, **more)
+        SamplingParams(**self.given(), **more)
 
 
 @dataclass(frozen=True)

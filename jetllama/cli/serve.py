@@ -11,5 +11,5 @@ def run(engine: EngineConfig, server: ServerConfig, sampling: SamplingFlags) -> 
     from jetllama.server.serve import serve
     from jetllama.server.settings import Settings
 
-    sampling.params()  # Refuses a bad value before anything is loaded.
+    sampling.check()
     return serve(Settings(engine, server, server.tenants(), sampling.given()))

@@ -19,18 +19,18 @@ from jetllama.tokenization.sentencepiece_model import SentencePieceTokenizer
 from jetllama.tokenization.settings import TokenizerSettings
 from jetllama.tokenization.tiktoken_model import TiktokenTokenizer
 from jetllama.tokenization.tokenizer import Tokenizer, builtin_template
-from jetllama.util.files import Folder, checked, open_folder, read_text
+from jetllama.util.files import Folder, checked, local_path, open_folder, read_text
 
 # Meta's Llama 2 download keeps one tokenizer above its model folders.
 _FILE_NAMES = ("tokenizer.json", "tokenizer.model", "vocab.json", "../tokenizer.model")
-# Text files are told apart by how they start. Any other is SentencePiece's, unless it is named
-# .json.
+# Text files are told apart by how they start. Any other is SentencePiece's, unless named .json.
 _KINDS = (
     (re.compile(r'\s*\{\s*"'), JsonTokenizer),
     (re.compile(r"[A-Za-z0-9+/=]+ \d+\s"), TiktokenTokenizer),
 )
 _HARMONY_STOPS = ("<|return|>", "<|call|>")
-_END_OF_TURN = (  # These end an answer, even if a checkpoint's configs leave them out.
+# These end an answer, even if a checkpoint's configs leave them out.
+_END_OF_TURN = (
     *("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>", "<|eom|>", "<|eot|>"),  # Llama 3 and 4.
     *("<|im_end|>", "<|end|>"),  # ChatML, and Phi.
     *("<turn|>", markers.GEMMA_RESPONSE),  # Gemma 4, which asks for its calls' results.
@@ -76,9 +76,9 @@ def locate_tokenizer(checkpoint: Folder | None, path: str | None) -> tuple[Path,
     if path and path.startswith("gs://") and path.endswith((".json", ".model")):
         parent, name = path.rsplit("/", 1)
         return open_folder(parent).require(name), folders or [open_folder(parent)]
-    if path and os.path.isfile(os.path.expanduser(path)):
+    if path and os.path.isfile(local_path(path)):
         # The checkpoint's own settings win: a file kept elsewhere may lie beside another model's.
-        return Path(path).expanduser(), [*folders, open_folder(path)]
+        return local_path(path), [*folders, open_folder(path)]
     if path:
         folders = [open_folder(path), *folders]
     for name in _FILE_NAMES:
@@ -160,7 +160,7 @@ def load_tokenizer(checkpoint: Folder | None, path: str | None = None) -> Tokeni
 
 def read_template(location: str) -> str:
     """Reads and checks the chat template that a user gives in place of the checkpoint's."""
-    template = read_text(Path(location).expanduser())
+    template = read_text(local_path(location))
     if "messages" not in template or re.match(r'\s*\{\s*"', template):
         raise ConfigError(
             f"{location} is not a Jinja chat template; give a file that loops over `messages`"

@@ -41,7 +41,8 @@ _LLAMA_3 = _Generation(
 )
 _LLAMA_4 = _Generation(
     O200K_SPLIT,
-    (  # Later ids are reserved or are for images. Like any id with no piece, they add no text.
+    # Later ids are reserved or are for images. Like any id with no piece, they add no text.
+    (
         *("begin_of_text", "end_of_text", "fim_prefix", "fim_middle", "fim_suffix"),
         *("header_start", "header_end", "eom", "eot", "step"),
         *(f"text_post_train_reserved_special_token_{i}" for i in range(6)),

@@ -46,12 +46,9 @@ def _model_of(group: type) -> type[pydantic.BaseModel]:
             kind |= Annotated[int, pydantic.Field(ge=0, le=1)]
         if limits["among"]:
             kind = Literal[limits["among"]]
-        declared[f"option_{entry.name}"] = (  # Some names, such as `json`, are pydantic's own.
-            Annotated[
-                kind, pydantic.Field(ge=limits["least"], le=limits["most"], alias=entry.name)
-            ],
-            None,
-        )
+        # It goes by an alias, since some names, such as `json`, are pydantic's own.
+        checks = pydantic.Field(ge=limits["least"], le=limits["most"], alias=entry.name)
+        declared[f"option_{entry.name}"] = (Annotated[kind, checks], None)
     return pydantic.create_model(group.__name__, **declared)
 
 

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import pytest
 
 from jetllama.analysis.check import model_case, run
-from jetllama.analysis.check.kernel_cases import AttentionCase, kernel_cases
+from jetllama.analysis.check.attention_cases import AttentionCase
+from jetllama.analysis.check.kernel_cases import kernel_cases
 from jetllama.analysis.check.matmul_cases import ExpertsCase, LoraCase, MatmulCase
 from jetllama.analysis.check.model_case import ModelCase
 from jetllama.analysis.check.sizes import ACCELERATOR_SIZES, BFLOAT16, Sizes

@@ -11,10 +11,7 @@ from functools import cache
 from typing import Any
 
 from jetllama.analysis.check.environment import describe_environment
-from jetllama.analysis.check.kernel_cases import (
-    KernelCase,
-    kernel_cases,
-)
+from jetllama.analysis.check.kernel_cases import KernelCase, kernel_cases
 from jetllama.analysis.check.model_case import LOGIT_TOLERANCE, ModelCase
 from jetllama.analysis.check.reference import Floats
 from jetllama.analysis.check.sizes import ACCELERATOR_SIZES, BFLOAT16, CPU_SIZES

@@ -1,6 +1,5 @@
 """Writes an answer as it comes: its text to stdout, and all else to stderr."""
 
-import re
 import sys
 import time
 from collections.abc import Generator
@@ -8,14 +7,13 @@ from contextlib import closing
 from typing import TextIO
 
 from jetllama.api.outputs import Delta
-
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but tabs and line breaks.
+from jetllama.errors import escaped
 
 
 def write(text: str, stream: TextIO) -> None:
     """A model's text cannot steer a terminal."""
     if stream.isatty():
-        text = _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text)
+        text = escaped(text, keep="\t\n")
     print(text, end="", file=stream, flush=True)
 
 

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 from jetllama.api.params import SamplingParams
 from jetllama.chat.conversation import Message
 from jetllama.cli.terminal.printing import note, print_answer
-from jetllama.cli.terminal.speakers import Speaker
+from jetllama.cli.terminal.speakers import Prompt, Speaker
 from jetllama.errors import PromptTooLongError, RequestError
 
-_COMMAND = re.compile(
-    r"(/[A-Za-z?]+)(?:\s+(.*))?", re.DOTALL
-)  # A path such as /usr/bin is not one.
+# A path such as /usr/bin is not a command.
+_COMMAND = re.compile(r"(/[A-Za-z?]+)(?:\s+(.*))?", re.DOTALL)
 _TURNS_IN_EXCHANGE = 2  # A question and its answer.
 _SETTINGS = {"temperature": float, "top_p": float, "top_k": int, "max_tokens": int, "seed": int}
 KEYS = "Enter sends, and Alt-Enter starts a new line. Ctrl-C stops an answer, and Ctrl-D leaves."
@@ -42,6 +41,10 @@ class Session:
 
     def opening(self) -> list[Message]:
         return [{"role": "system", "content": self.system}] if self.system else []
+
+    def prompt_for(self, line: str) -> Prompt:
+        """The prompt for a line that is answered by itself, with no earlier turns."""
+        return line if self.is_raw else [*self.opening(), {"role": "user", "content": line}]
 
     def ask(self, line: str) -> None:
         self.unanswered = line

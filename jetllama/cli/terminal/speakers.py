@@ -1,13 +1,13 @@
 """Who answers: a model in this process, or one on a server."""
 
 import json
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import httpx
 
 from jetllama.api.generation_config import suggested_sampling
-from jetllama.api.outputs import Delta
+from jetllama.api.outputs import Delta, Result
 from jetllama.api.params import SamplingParams
 from jetllama.chat.conversation import Conversation, Message
 from jetllama.errors import (
@@ -17,6 +17,7 @@ from jetllama.errors import (
     UnavailableError,
     first_line,
 )
+from jetllama.util.api_key import bearer_headers
 
 if TYPE_CHECKING:
     from jetllama.llm import LLM
@@ -40,20 +41,23 @@ class LocalSpeaker:
         self._llm = llm
         self._lora = lora
 
-    def params(self, options: Options) -> SamplingParams:
+    def _params(self, options: Options) -> SamplingParams:
         """Greedy, unless the user or the checkpoint says otherwise. A beam search does not sample."""
         is_search = options.get("num_beams", 1) > 1
         suggested = {} if is_search else suggested_sampling(self._llm.tokenizer.generation_config)
         return SamplingParams(**{"temperature": 0.0, **suggested, **options})
 
     def answer(self, prompt: Prompt, options: Options) -> Generator[Delta, None, None]:
-        llm, params = self._llm, self.params(options)
-        if params.num_beams == 1:
-            yield from llm.stream(prompt, params, lora=self._lora)
+        if (params := self._params(options)).num_beams == 1:
+            yield from self._llm.stream(prompt, params, lora=self._lora)
             return
-        ask: Any = llm.generate if isinstance(prompt, str) else llm.chat
-        (result,) = ask(prompt, params, lora=self._lora)
+        (result,) = self.answer_all([prompt], options)
         yield Delta(0, result.token_ids, result.text, finish_reason=result.finish_reason)
+
+    def answer_all(self, prompts: Sequence[Prompt], options: Options) -> list[Result]:
+        """Answers them in one batch. Either all are text, or all are conversations."""
+        ask: Any = self._llm.generate if isinstance(prompts[0], str) else self._llm.chat
+        return list(ask(prompts, self._params(options), lora=self._lora))
 
     def has_room(self, messages: list[Message], options: Options) -> bool:
         layout = self._llm.layout
@@ -105,12 +109,11 @@ class RemoteSpeaker:
     def __init__(self, url: str, key: str | None, model: str | None) -> None:
         """Without a `model`, it takes the first that the server lists."""
         self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        if key and not (key.isascii() and key.strip().isprintable()):
-            raise ConfigError("the API key has a character that a header cannot carry")
+        headers = bearer_headers(key)
         try:
             self._http = httpx.Client(
                 base_url=f"{self._url}/v1",
-                headers={"authorization": f"Bearer {key.strip()}"} if key else {},
+                headers=headers,
                 timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
             )
             _check_status(reply := self._http.get("/models", timeout=_CONNECT_SECONDS))
@@ -121,14 +124,11 @@ class RemoteSpeaker:
             ) from error
 
     def answer(self, prompt: Prompt, options: Options) -> Generator[Delta, None, None]:
-        route, field = (
-            ("/completions", "prompt")
-            if isinstance(prompt, str)
-            else ("/chat/completions", "messages")
-        )
+        is_text = isinstance(prompt, str)
+        route = "/completions" if is_text else "/chat/completions"
         body = {
             "model": self.model,
-            field: prompt,
+            "prompt" if is_text else "messages": prompt,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
