@@ -16,6 +16,7 @@ from jetllama.api.vllm.translation import engine_config
 from jetllama.chat.conversation import Conversation, Message
 from jetllama.checkpoint_convert.readers.arrays import NamedArrays
 from jetllama.checkpoint_convert.readers.peft import ArrayAdapter
+from jetllama.engine.devices import apart_from_callers_settings
 from jetllama.errors import ConfigError, Param, RequestError
 from jetllama.pooling import Vector
 from jetllama.runtime.answers import Answers
@@ -53,6 +54,7 @@ class BaseLLM:
         given = source if isinstance(source, Mapping) else os.fspath(source)
         return self.client.lifecycle.update_weights(given)
 
+    @apart_from_callers_settings()
     def _load_lora(
         self, name: str, source: PathOrArrays, alpha: float | None = None, replaces: bool = False
     ) -> None:

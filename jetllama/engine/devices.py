@@ -2,8 +2,8 @@
 
 import ctypes
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -80,6 +80,13 @@ def refuse_forked_process() -> None:
             "this process was forked after an engine started, and JAX cannot run in it; use "
             "multiprocessing's `spawn` method, or share one LLM between threads"
         )
+
+
+@contextmanager
+def apart_from_callers_settings() -> Iterator[None]:
+    """Lifts the mesh and the transfer guard that a trainer may have set on this thread."""
+    with jax.set_mesh(None), jax.transfer_guard("allow"):
+        yield
 
 
 def find_devices() -> list[Any]:

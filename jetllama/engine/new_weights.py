@@ -2,8 +2,10 @@
 
 import traceback
 from dataclasses import fields, replace
+from typing import Any
 
 import jax
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jetllama.checkpoint_convert.checkpoint import Checkpoint
 from jetllama.checkpoint_convert.finite import FiniteCheckpoint
@@ -15,6 +17,21 @@ from jetllama.errors import ConfigError, first_line
 from jetllama.models.decoder import Decoder
 
 WeightSource = str | NamedArrays  # A string is a checkpoint's location.
+
+
+def without_explicit_axes(array: Any) -> Any:
+    """The same shards on a mesh of automatic axes, or anything else as it is.
+
+    An explicit mesh is part of an array's type, and would follow each slice to our own devices.
+    """
+    if not isinstance(array, jax.Array) or array.is_deleted():
+        return array
+    sharding = array.sharding
+    if not isinstance(sharding, NamedSharding) or AxisType.Explicit not in sharding.mesh.axis_types:
+        return array
+    automatic = sharding.update(mesh=Mesh(sharding.mesh.devices, sharding.mesh.axis_names))
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, automatic, shards)
 
 
 def _open_path(path: str, layout: Layout) -> Checkpoint:
@@ -35,8 +52,10 @@ def open_source(source: WeightSource, layout: Layout) -> Checkpoint:
     """Checks every tensor's name, shape and format, and reads none."""
     if isinstance(source, str):
         checkpoint = _open_path(source, layout)
-    else:  # A backend that shares the host copies each weight as it packs it.
-        checkpoint = ArrayCheckpoint(layout.model, source, not layout.backend.shares_the_host)
+    else:
+        arrays = {label: without_explicit_axes(array) for label, array in source.items()}
+        # A backend that shares the host copies each weight as it packs it.
+        checkpoint = ArrayCheckpoint(layout.model, arrays, not layout.backend.shares_the_host)
     stored = checkpoint.stored_formats()
     for name, tensor in layout.model.tensors.items():
         given, wanted = stored[name], layout.formats[name]
@@ -52,8 +71,7 @@ def read_weights(checkpoint: Checkpoint, layout: Layout) -> Decoder:
     """Puts them on the devices, beside the weights that are there."""
     finite = FiniteCheckpoint(checkpoint, layout.backend.dtype)
     try:
-        with jax.transfer_guard("allow"):  # A trainer may have forbidden them for its own code.
-            return load_model(finite, layout.partition, layout.mesh, layout.backend, layout.formats)
+        return load_model(finite, layout.partition, layout.mesh, layout.backend, layout.formats)
     except (ConfigError, jax.errors.JaxRuntimeError) as error:
         traceback.clear_frames(error.__traceback__)  # They hold what had been loaded.
         raise ConfigError(f"the new weights cannot be used: {first_line(error)}") from error

@@ -48,6 +48,10 @@ def is_ours(*definitions: Any) -> bool:
     return all(each.__module__.startswith("jetllama.") for each in unwrapped)
 
 
+def _affects_programs(jax_setting: str) -> bool:
+    return "_cache" not in jax_setting and "transfer_guard" not in jax_setting
+
+
 def entry_named(folder: str, device: jax.Device, described: object) -> Path | None:
     """The file for what is `described`, as this code and compiler make it for such a device.
 
@@ -58,7 +62,7 @@ def entry_named(folder: str, device: jax.Device, described: object) -> Path | No
         device.client.platform_version,
         np.show_config(mode="dicts")["SIMD Extensions"],  # XLA compiles for this very CPU.
         [environ.get(name) for name in _COMPILER_VARIABLES],
-        {name: value for name, value in jax.config.values.items() if "_cache" not in name},
+        {name: value for name, value in jax.config.values.items() if _affects_programs(name)},
     )
     key = blake2b(_our_code() + repr((described, compiler)).encode(), digest_size=20).hexdigest()
     return Path(folder, PROGRAMS, key) if installed.is_unchanged() else None

@@ -15,7 +15,7 @@ import jax
 
 from jetllama.api.request import Request
 from jetllama.engine.costs import estimate_costs
-from jetllama.engine.devices import refuse_forked_process
+from jetllama.engine.devices import apart_from_callers_settings, refuse_forked_process
 from jetllama.engine.operations import State
 from jetllama.engine.runner import Runner, warm_up
 from jetllama.errors import (
@@ -108,6 +108,7 @@ class EngineLoop:
         if threaded:
             self._thread.start()
 
+    @apart_from_callers_settings()
     def warm_up(self) -> None:
         """Compiles every program now."""
         refuse_forked_process()
@@ -182,7 +183,7 @@ class EngineLoop:
     def pause(self) -> Future[None]:
         """Holds back later requests until `resume`. The future is done once earlier ones have ended.
 
-        From then on, the caller may change the cache and the weights.
+        From then on, if the loop is still `live`, the caller may change the cache and the weights.
         """
         drained: Future[None] = Future()
         with self._lock:

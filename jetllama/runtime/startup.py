@@ -58,6 +58,7 @@ def start_engine(
     return start_replicas(loader, max_queue)
 
 
+@devices.apart_from_callers_settings()
 def start_replicas(
     loader: ModelLoader, max_queue: int | None = None, on_devices: list[Any] | None = None
 ) -> LocalClient:

@@ -51,6 +51,14 @@ def test_a_folder_is_used_after_an_engine_that_had_none_or_another(
     assert jax.config.values == given
 
 
+def test_a_transfer_guard_makes_no_second_entry(tmp_path, compile_afresh):
+    use_compile_cache(str(tmp_path))
+    compile_afresh()
+    with jax.transfer_guard("allow"):
+        compile_afresh()
+    assert len([*tmp_path.glob("programs/*")]) == 1
+
+
 def test_a_damaged_entry_is_replaced(tmp_path, caplog, compile_afresh, entries_in):
     use_compile_cache(str(tmp_path))
     compile_afresh()

@@ -8,12 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from safetensors.numpy import load_file, save_file
 
 from jetllama import AsyncLLM, ConfigError, JetllamaError
 from jetllama.engine import new_weights
+from jetllama.runtime import lifecycle
+from jetllama.runtime.loop import LONGEST_STEP_SECONDS
 from tests import checkpoints as ck
 from tests.converting import convert
 from tests.models import families
@@ -38,9 +40,13 @@ def retrained(folder, target):
     return target
 
 
-def sharded(arrays):
+def trainers_mesh(axis_type=AxisType.Auto):
+    return Mesh(np.array(jax.devices()[4:6]), ("x",), axis_types=(axis_type,))
+
+
+def sharded(arrays, axis_type=AxisType.Auto):
     """Over other devices than the engine's, and in another way."""
-    mesh = Mesh(np.array(jax.devices()[4:6]), ("x",))
+    mesh = trainers_mesh(axis_type)
     return {
         label: jax.device_put(array, NamedSharding(mesh, P() if len(array) % 2 else P("x")))
         for label, array in arrays.items()
@@ -113,6 +119,20 @@ def test_fused_tied_and_stacked_tensors_are_packed_on_the_devices(tmp_path, case
         answer(llm)
         llm.update_weights(sharded(arrays_of(newer)))
         assert answer(llm) == fresh_answer(newer, **flags)
+
+
+def test_a_trainers_explicit_mesh_and_transfer_guard_do_not_reach_the_engine(tiny, newer):
+    expected = fresh_answer(newer, portable_kernels=True)
+    arrays = sharded(arrays_of(newer), AxisType.Explicit)
+    with (
+        jax.set_mesh(trainers_mesh(AxisType.Explicit)),
+        jax.transfer_guard("disallow_explicit"),
+        ck.small_llm(tiny, portable_kernels=True) as llm,
+    ):
+        llm.update_weights(arrays)
+        llm.sleep(offload_weights=True)
+        llm.wake_up()
+        assert answer(llm) == expected
 
 
 def test_a_prefix_in_the_hosts_memory_is_dropped_too(tiny, newer):
@@ -199,6 +219,46 @@ def test_a_running_request_ends_first_and_one_that_is_held_can_be_cancelled(
     assert list(stream)[-1].weight_version == 0
     eventually(lambda: ck.is_idle(llm))
     assert not outputs
+
+
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_a_stalled_replica_refuses_a_change_and_the_other_goes_on(tiny, newer, monkeypatch, sleeps):
+    stuck, may_go_on = threading.Event(), threading.Event()
+
+    def stall_once(*_):
+        if not stuck.is_set():
+            stuck.set()
+            may_go_on.wait(30)
+
+    monkeypatch.setattr(lifecycle, "_SECONDS_BETWEEN_STALL_CHECKS", 0.01)
+    with ck.small_llm(tiny, data_parallel=2) as llm, ThreadPoolExecutor() as threads:
+        ck.before_each_step(monkeypatch, stall_once)
+        stalled = threads.submit(answer, llm)
+        stuck.wait()
+        llm.client.loops[0]._turn_started_at -= LONGEST_STEP_SECONDS
+        with pytest.raises(JetllamaError, match="stalled, so nothing was changed"):
+            llm.sleep() if sleeps else llm.update_weights(newer)
+        served = answer(llm)
+        assert not stalled.done()
+        may_go_on.set()
+        assert stalled.result() == served
+
+
+def test_an_update_fails_if_the_engine_stops_while_it_waits(llm, newer, monkeypatch):
+    may_step = threading.Semaphore(2)
+    ck.before_each_step(monkeypatch, lambda *_: may_step.acquire())
+    stream = llm.stream(PROMPT[:5], ck.greedy(100))
+    next(stream)
+    (loop,) = llm.client.loops
+    with ThreadPoolExecutor() as threads:
+        update = threads.submit(llm.update_weights, newer)
+        eventually(lambda: loop._pause or not loop._inbox.empty())
+        threads.submit(llm.close)
+        eventually(lambda: not loop.live)
+        may_step.release(1000)
+        for wait in (update.result, lambda: list(stream)):
+            with pytest.raises(JetllamaError, match="has stopped"):
+                wait()
 
 
 @pytest.mark.parametrize("portable", [False, True])
