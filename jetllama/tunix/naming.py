@@ -6,6 +6,8 @@ from typing import Any
 import jax
 
 from jetllama.checkpoint_convert.readers.hugging_face import parse_config
+from jetllama.engine.devices import apart_from_callers_settings
+from jetllama.engine.new_weights import without_explicit_axes
 from jetllama.errors import ConfigError
 from jetllama.models.config import ModelConfig
 
@@ -68,7 +70,10 @@ def _laid_out(label: str, array: jax.Array) -> jax.Array:
     return array.reshape(shape).T
 
 
+@apart_from_callers_settings()
 def named_arrays(state: Any) -> dict[str, jax.Array]:
     """The arrays of an `nnx.State`."""
     arrays = {_label(path): variable[...] for path, variable in state.flat_state()}
-    return {label: _laid_out(label, array) for label, array in arrays.items()}
+    return {
+        label: _laid_out(label, without_explicit_axes(array)) for label, array in arrays.items()
+    }

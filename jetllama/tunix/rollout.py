@@ -51,11 +51,16 @@ class JetllamaRollout(BaseRollout):  # type: ignore[misc]
         mesh: jax.sharding.Mesh,
         rollout_config: RolloutConfig,
         lora_alpha: float | None = None,
+        logps_temperature: float | None = None,
         **flags: Any,
     ) -> None:
-        """`flags` are those of `LLM`. An actor with LoRA needs `lora_alpha`, which its state lacks."""
+        """`flags` are those of `LLM`. An actor with LoRA needs `lora_alpha`, which its state lacks.
+
+        `logps_temperature` is that of the learner's loss. GRPO's is the rollout's, which is the
+        default, and PPO's is 1.
+        """
         self._tokenizer = tokenizer
-        self._temperature = rollout_config.temperature
+        self._logps_temperature = logps_temperature or rollout_config.temperature
         self._lora_alpha = lora_alpha
         self._rows_sampled = 0
         self._lock = threading.Lock()
@@ -79,14 +84,21 @@ class JetllamaRollout(BaseRollout):  # type: ignore[misc]
         )
         if factors:
             self.llm.update_lora(_ADAPTER, factors, alpha=lora_alpha)
+        self._unsynced_actor: nnx.Module | None = rollout_actor
 
     def generate(
-        self, prompts: list[str], rollout_config: RolloutConfig, **_: Any
+        self, prompts: str | list[str], rollout_config: RolloutConfig, **_: Any
     ) -> RolloutOutput:
-        ids = [self._encode(prompt) for prompt in prompts]
-        width = rollout_config.max_prompt_length
-        if (longest := max(map(len, ids))) > width:
-            raise RequestError(f"a prompt has {longest} tokens, and `max_prompt_length` is {width}")
+        """An agent gives one string, which may outgrow `max_prompt_length` in its later turns."""
+        self._catch_up_once()
+        ids = [self._encode(each) for each in ([prompts] if isinstance(prompts, str) else prompts)]
+        longest, most_tokens = max(map(len, ids)), rollout_config.max_tokens_to_generate
+        if longest + most_tokens > self.llm.layout.length:
+            raise RequestError(
+                f"a prompt of {longest} tokens and an answer of {most_tokens} do not fit in "
+                f"{self.llm.layout.length}; raise `kv_cache_size` in the config for training"
+            )
+        width = max(rollout_config.max_prompt_length, longest)
         params = [
             self._params(rollout_config, seed) for seed in self._seeds(rollout_config, len(ids))
         ]
@@ -112,14 +124,15 @@ class JetllamaRollout(BaseRollout):  # type: ignore[misc]
     def get_per_token_logps(
         self, prompt_tokens: jax.Array, completion_tokens: jax.Array
     ) -> jax.Array:
-        """At the rollout's temperature, as the trainer computes them. Padding is skipped, and gets 0."""
+        """As the trainer computes them. Padding is skipped, and gets 0."""
+        self._catch_up_once()
         rows = np.concatenate([prompt_tokens, completion_tokens], axis=1)
         is_real = rows != self.pad_id()
         params = SamplingParams(
             max_tokens=0,
             prompt_logprobs=0,
             logprobs_mode="processed",
-            temperature=self._temperature,
+            temperature=self._logps_temperature,
         )
         sequences = [row[real].tolist() for row, real in zip(rows, is_real)]
         results = self.llm.generate(sequences, params, progress=False, lora=self._lora)
@@ -130,13 +143,11 @@ class JetllamaRollout(BaseRollout):  # type: ignore[misc]
 
     def update_params(self, params: Any, filter_types: Any = None) -> None:
         """Under LoRA, Tunix gives only the factors."""
-        with jax.transfer_guard(
-            "allow"
-        ):  # Tunix forbids transfers on CPU, where they cost nothing.
-            if self._lora:
-                self.llm.update_lora(_ADAPTER, named_arrays(params), alpha=self._lora_alpha)
-            else:
-                self.llm.update_weights(named_arrays(params))
+        if self._lora:
+            self.llm.update_lora(_ADAPTER, named_arrays(params), alpha=self._lora_alpha)
+        else:
+            self.llm.update_weights(named_arrays(params))
+        self._unsynced_actor = None
 
     def pad_id(self) -> int:
         return int(self._tokenizer.pad_id())
@@ -146,6 +157,12 @@ class JetllamaRollout(BaseRollout):  # type: ignore[misc]
 
     def model(self) -> None:
         """Given a model, Tunix would take the weights to be shared, and never send new ones."""
+
+    def _catch_up_once(self) -> None:
+        """Tunix restores a checkpoint into the actor after it has made this, and does not send it."""
+        with self._lock:
+            if (actor := self._unsynced_actor) is not None:
+                self.update_params(nnx.state(actor, nnx.LoRAParam if self._lora else nnx.Param))
 
     def _encode(self, prompt: str) -> list[int]:
         """As Tunix's own sampler does."""

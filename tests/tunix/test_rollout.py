@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jetllama import ConfigError
+from jetllama import ConfigError, RequestError
 from tests.processes import ROOT
 
 pytest.importorskip("tunix", reason="needs an environment of its own; see `make test-tunix`")
@@ -48,7 +48,9 @@ def train_at_random(actor, rollout, kind):
         lambda x: x + rng.normal(0, 0.1, x.shape).astype(x.dtype), nnx.state(actor, kind)
     )
     nnx.update(actor, state)
-    rollout.update_params(state, (kind,))
+    if rollout:
+        with jax.transfer_guard_device_to_host("disallow_explicit"):  # As Tunix has it on CPU.
+            rollout.update_params(state, (kind,))
 
 
 def assert_logprobs_are_the_trainers(actor, rollout):
@@ -86,6 +88,30 @@ def test_under_lora_only_the_factors_are_sent():
     rollout = new_rollout(actor, lora_alpha=6.0)
     train_at_random(actor, rollout, nnx.LoRAParam)
     assert_logprobs_are_the_trainers(actor, rollout)
+
+
+def test_a_checkpoint_that_is_restored_into_the_actor_reaches_the_first_rollout():
+    actor = new_actor("Llama3")
+    rollout = new_rollout(actor)
+    train_at_random(actor, None, nnx.Param)
+    assert_logprobs_are_the_trainers(actor, rollout)
+
+
+def test_an_agent_gives_one_string_that_may_outgrow_max_prompt_length():
+    rollout = new_rollout(new_actor("Llama3"))
+    output = rollout.generate("0123" * 3, CONFIG)
+    assert output.left_padded_prompt_tokens.tolist() == [[1, *[4, 5, 6, 7] * 3]]
+    assert len(output.text) == 1
+    with pytest.raises(RequestError, match="kv_cache_size"):
+        rollout.generate("0123" * 7, CONFIG)
+
+
+def test_old_logprobs_can_be_at_the_temperature_of_ppos_loss():
+    actor = new_actor("Llama3")
+    prompts, answers = np.array([[0, 1, 4, 3]]), np.array([[5, 6, 7]])
+    found = new_rollout(actor, logps_temperature=1.0).get_per_token_logps(prompts, answers)
+    expected = compute_per_token_logps(*nnx.split(actor), prompts, answers, 0, 2)
+    assert np.abs(found - expected).max() < 1e-3
 
 
 def test_grpo_raises_its_reward():
