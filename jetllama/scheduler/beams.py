@@ -8,7 +8,7 @@ from jetllama.scheduler.output_processor import OutputProcessor
 from jetllama.scheduler.pages import PageAllocator
 from jetllama.scheduler.request_state import RequestState
 from jetllama.scheduler.sequence import TokenSequence
-from jetllama.step import NO_TOKEN, StepOutput
+from jetllama.step import NO_TOKEN, RAW_LOGPROBS, StepOutput
 from jetllama.tokenization.tokenizer import Tokenizer
 
 
@@ -27,7 +27,9 @@ class BeamJob(Job):
         request = state.request
         self.width = request.params.num_beams
         self.waits_for_host = True
-        self.options = request.params.options()._replace(logprobs=True, temperature=0).pack()
+        self.options = (
+            request.params.options()._replace(logprobs=RAW_LOGPROBS, temperature=0).pack()
+        )
         self._tokenizer = tokenizer
         self._hypotheses = [_Hypothesis(0.0, ())]  # One for each sequence.
         self._finished: list[_Hypothesis] = []

@@ -281,9 +281,9 @@ class Leader(_HostRunner):
             raise StepError("hosts cannot be brought back in step after a failure")
         return super().new_state()
 
-    def launch(self, state: State, calls: list[PackedOperation]) -> list[jax.Array]:
-        self._send(encode_step(calls))
-        return super().launch(state, calls)
+    def launch(self, state: State, packed_step: list[PackedOperation]) -> list[jax.Array]:
+        self._send(encode_step(packed_step))
+        return super().launch(state, packed_step)
 
     def can_read_weights_while_serving(self) -> bool:
         """Hosts cannot give up their cache to make room, so one that has none refuses."""

@@ -264,10 +264,8 @@ def sample(
     tokens = jnp.where(targets > NO_TARGET, targets, _choose(shard, scores, options, positions))
 
     def logprobs() -> jax.Array:
-        raw, is_processed = (
-            _hide_padding(shard, logits, vocab),
-            options.logprobs == PROCESSED_LOGPROBS,
-        )
+        raw = _hide_padding(shard, logits, vocab)
+        is_processed = options.logprobs == PROCESSED_LOGPROBS
 
         def processed() -> jax.Array:
             """Makes the scores again, since keeping them would slow every step."""
@@ -283,9 +281,8 @@ def sample(
         logprobs,
         lambda: jnp.zeros((len(rows), 2 * TOP_CANDIDATES + 1), jnp.int32),
     )
-    return jnp.column_stack([tokens, logprob_columns]), _update_state(
-        shard, state, tokens, options, slots
-    )
+    packed = jnp.column_stack([tokens, logprob_columns])
+    return packed, _update_state(shard, state, tokens, options, slots)
 
 
 def sample_natively(

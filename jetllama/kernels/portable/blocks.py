@@ -90,9 +90,8 @@ class PagedAttention:
         self, positions: jax.Array, slots: jax.Array, last: jax.Array | None = None
     ) -> jax.Array:
         """Whether queries see slots. A query at position -1 sees none."""
-        return (self.window_start(positions) <= slots) & (
-            slots <= (positions if last is None else last)
-        )
+        last = positions if last is None else last
+        return (self.window_start(positions) <= slots) & (slots <= last)
 
     def scores(self, products: jax.Array, visible: jax.Array) -> jax.Array:
         """Scales, caps and masks the products of queries and keys."""
