@@ -22,5 +22,6 @@ def model_fingerprint(config: EngineConfig) -> str:
         config.quantize_kv_cache,
         loader.tokenizer().chat_template,
         adapters,
+        *sorted(config.template_values().items()),
     )
     return hashlib.blake2b(repr(described).encode(), digest_size=8).hexdigest()

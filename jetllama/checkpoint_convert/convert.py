@@ -28,6 +28,7 @@ from jetllama.quantization.array import Matrix, QuantizedArray
 from jetllama.quantization.schemes import Format, Formats
 from jetllama.tokenization.tokenizer import Tokenizer
 from jetllama.util.arrays import HostArray
+from jetllama.util.files import local_path
 from jetllama.util.progress import track
 
 _GROUP_VALUES = 1 << 26  # Tensors are saved about this many values at a time, which bounds memory.
@@ -149,7 +150,7 @@ def convert(
 ) -> ByteSizes:
     """Writes a checkpoint whose `open_weights` has run. `weights`, if given, replace its own."""
     source = checkpoint.side_files
-    if source and Path(source.location).resolve() == Path(location).expanduser().resolve():
+    if source and Path(source.location).resolve() == local_path(location).resolve():
         raise ConfigError("--output_checkpoint_dir is the input; give another folder")
     before = _size_before(checkpoint)
     try:

@@ -13,7 +13,7 @@ from jetllama.checkpoint_convert.readers.peft import ADAPTER_CONFIG
 from jetllama.checkpoint_convert.stored.manifest import MANIFEST
 from jetllama.checkpoint_convert.stored.reader import open_stored
 from jetllama.errors import ConfigError
-from jetllama.util.files import Folder, HubFolder, open_folder
+from jetllama.util.files import Folder, HubFolder, local_path, open_folder
 
 _HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)[/:](.+)")
 _READERS: dict[str, Callable[[Folder], Checkpoint]] = {
@@ -25,7 +25,7 @@ _READERS: dict[str, Callable[[Folder], Checkpoint]] = {
 
 def locate(location: str, revision: str | None = None) -> tuple[Folder, str | None]:
     """A checkpoint's folder and, if the location is a GGUF file, its name there."""
-    path = Path(location).expanduser()
+    path = local_path(location)
     if not location.lower().endswith(".gguf") or path.is_dir():
         return open_folder(location, revision), None
     if location.startswith("gs://"):

@@ -93,9 +93,9 @@ class _Reader:
         return Separated(self._theirs, self._rest)
 
     def _next_word(self) -> str | None:
-        """The next argument, unless it is a flag."""
-        word = self._unread[0] if self._unread else None
-        return None if word is None or _as_flag(word) or _LONG_FLAG_START.match(word) else word
+        """The next argument, unless it is a flag, or the `--` that ends them."""
+        word = self._unread[0] if self._unread else "--"
+        return None if word == "--" or _as_flag(word) or _LONG_FLAG_START.match(word) else word
 
     def _values(self, flag: _Flag, is_list: bool) -> list[str]:
         """Unless the model is named elsewhere, a word after a list's first value is left for it."""

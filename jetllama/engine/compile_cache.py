@@ -20,7 +20,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jetllama.engine import cache_upkeep, program_cache
 from jetllama.engine.layout import Layout
 from jetllama.engine.operations import Lowering
-from jetllama.util.files import cache_folder
+from jetllama.util.files import cache_folder, local_path
 
 logger = logging.getLogger(__name__)
 CACHE_HIT_EVENT = "/jax/compilation_cache/cache_hits"
@@ -69,7 +69,7 @@ def _made_ready(location: str, is_shared: bool) -> str | None:
     """In a folder that `is_shared` with the user's own JAX programs, JAX's entries are left alone."""
     if "://" in location:
         return location
-    folder = Path(location).expanduser()
+    folder = local_path(location)
     if not cache_upkeep.prepare(folder):
         return None
     of_jax = [] if is_shared else folder.glob(f"jit_*{_JAX_ENTRY_SUFFIX}")

@@ -5,7 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from operator import add
 
 from jetllama.api.config import EngineConfig
@@ -23,6 +23,7 @@ from jetllama.runtime.loop import EngineLoop
 from jetllama.runtime.lora_registry import LoraRegistry
 from jetllama.runtime.routing import Router, share_out
 from jetllama.scheduler.request_state import RequestState
+from jetllama.step import Adapter
 
 _GRAMMAR_THREADS = 2  # Each tenant has its own, so that its slow schemas delay nobody else.
 
@@ -142,11 +143,13 @@ class LocalClient:
             if not self.live:
                 raise UnavailableError("the engine has stopped")
             states = []
+            find_adapter = cache(self.loras.use)  # So that a call gets one version of each.
             for index, request in enumerate(requests):
                 if request not in self._arriving:  # The caller has left.
                     return
                 with naming_prompt(index, of=len(requests)):
-                    states.append(self._new_state(request, sink))
+                    adapter = None if request.lora is None else find_adapter(request.lora)
+                    states.append(self._new_state(request, sink, adapter))
             with self._lock:
                 self.lifecycle.check_awake()
                 if self._arriving.issuperset(requests):
@@ -154,8 +157,7 @@ class LocalClient:
         finally:
             self._arriving.difference_update(requests)
 
-    def _new_state(self, request: Request, sink: Sink) -> RequestState:
-        adapter = None if request.lora is None else self.loras.use(request.lora)
+    def _new_state(self, request: Request, sink: Sink, adapter: Adapter | None) -> RequestState:
         if adapter and adapter.changes_tower and request.tiles:
             raise UnsupportedError(
                 Param("lora"),

@@ -1,12 +1,11 @@
 """Keeps the paths that clients send inside a folder that the operator has named."""
 
-from pathlib import Path
-
 from jetllama.errors import ConfigError
+from jetllama.util.files import local_path
 
 
 def check_root(flag_name: str, root: str | None) -> None:
-    if root and not (root.startswith("gs://") or Path(root).expanduser().is_dir()):
+    if root and not (root.startswith("gs://") or local_path(root).is_dir()):
         raise ConfigError(f"--{flag_name}={root} is not a folder or a gs:// path")
 
 
@@ -18,7 +17,7 @@ def folder_under(root: str, path: str) -> str | None:
         is_plain = all(step not in ("", ".", "..") and "::" not in step for step in steps)
         return prefix + "/".join(steps) if is_plain else None
     try:
-        top = Path(root).expanduser().resolve()
+        top = local_path(root).resolve()
         folder = (top / path).resolve()
         return str(folder) if folder.is_relative_to(top) and folder.is_dir() else None
     except (OSError, ValueError, RuntimeError):  # Too long, with a null in it, or a loop of links.

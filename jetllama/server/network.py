@@ -13,6 +13,7 @@ import grpc
 from jetllama.errors import ConfigError, first_line
 from jetllama.server.access import is_remote
 from jetllama.server.config import ServerConfig
+from jetllama.util.files import local_path
 
 logger = logging.getLogger(__name__)
 
@@ -52,8 +53,8 @@ def _tls_files(config: ServerConfig) -> Tls | None:
     """The certificate and key, once they are known to load; None without TLS."""
     if not (config.tls_cert and config.tls_key):
         return None
-    cert = Path(config.tls_cert).expanduser()
-    key = Path(config.tls_key).expanduser()
+    cert = local_path(config.tls_cert)
+    key = local_path(config.tls_key)
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
     except OSError as error:

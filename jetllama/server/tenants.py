@@ -4,10 +4,10 @@ import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from jetllama.errors import AuthenticationError, ConfigError, ForbiddenError
+from jetllama.util.files import local_path
 from jetllama.util.yaml_files import read_mapping
 
 _NAME = re.compile(r"\w[\w.@-]{0,63}", re.ASCII)  # Nothing that could break a log line.
@@ -83,7 +83,7 @@ def _entry(number: int, name: str, entry: Any) -> NamedKey:
 
 def read_keys_file(location: str) -> list[NamedKey]:
     try:
-        entries = read_mapping(Path(location).expanduser(), example="NAME: KEY")
+        entries = read_mapping(local_path(location), example="NAME: KEY")
         if not entries:
             raise ConfigError("it has no keys; add lines such as `NAME: KEY`")
         return [_entry(number, *each) for number, each in enumerate(entries.items(), 1)]

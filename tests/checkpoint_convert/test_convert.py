@@ -82,7 +82,7 @@ def test_version_1_converts_to_the_current_format(tmp_path):
     expected = json.loads((VERSION_1 / "expected.json").read_text())
     (result,) = ck.small_llm(convert(VERSION_1, tmp_path)).chat(MESSAGES, ck.greedy(12))
     assert result.token_ids == expected["answer"]
-    assert json.loads((tmp_path / "jetllama.json").read_text())["format_version"] == 2
+    assert json.loads((tmp_path / "jetllama.json").read_text())["format_version"] == 3
 
 
 def test_orbax_itself_can_restore_the_weights(tiny, tmp_path):
@@ -225,7 +225,7 @@ def test_format_version_1_keeps_loading():
 
 def test_a_newer_format_is_refused(tmp_path):
     with pytest.raises(ConfigError, match=r"format version 3.*upgrade jetllama"):
-        ck.small_llm(ck.edited_copy(VERSION_1, tmp_path, "jetllama.json", format_version=3))
+        ck.small_llm(ck.edited_copy(VERSION_1, tmp_path, "jetllama.json", format_version=4))
 
 
 # gs:// is a local folder for fsspec, and a loopback server over that folder for TensorStore.

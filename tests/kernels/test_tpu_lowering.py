@@ -11,13 +11,17 @@ from dataclasses import replace
 import jax
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
+from transformers import AutoModel
 
 from jetllama import EngineConfig
 from jetllama.engine import page_programs, programs
 from jetllama.engine.layout import Layout
+from jetllama.engine.loading.model_loader import ModelLoader
 from jetllama.kernels.tpu.backend import TpuBackend
+from jetllama.models.families.gemma3 import GEMMA3
 from jetllama.models.presets import find_preset
 from jetllama.quantization import schemes
+from tests.models import families
 from tests.presets import one_period
 
 pytestmark = pytest.mark.slow
@@ -116,6 +120,29 @@ def test_each_kind_of_layer_updates_its_cache_in_place(model, size, kernels):
 def test_experts():
     layout = on_v5e_8(one_layer("mixtral", "8x7b"), quantize_type=schemes.INT4_BLOCKWISE.name)
     assert kernels_of(layout, 512) == ATTENTION_KERNELS | {"blockwise_matmul", "grouped_matmul"}
+
+
+def test_an_encoder_and_its_pooling(tmp_path):
+    model = ModelLoader.open(
+        EngineConfig(str(families.write(tmp_path, "modernbert", AutoModel)))
+    ).checkpoint.config
+    layout = on_v5e_8(replace(model, max_length=2048), quantize_kv_cache=False)
+    step = programs.lower_forward(layout, 64).as_text()
+    assert set(re.findall(r'kernel_name = "(\w+)"', step)) == {
+        "write_pages"
+    }  # XLA attends both ways.
+    assert programs.lower_pool(layout, 8).out_info.shape == (8, model.embed)
+
+
+def test_a_vision_tower_and_a_step_with_its_tiles():
+    vision = GEMMA3.parse_vision(
+        {"vision_config": {"image_size": 896, "patch_size": 14, "num_hidden_layers": 1}}, {}
+    )
+    layout = on_v5e_8(replace(one_layer("gemma-3", "4b"), vision=vision))
+    assert aliased_results(programs.lower_encode_tile(layout, 0)) == [0]
+    assert aliased_results(
+        programs.lower_forward_with_images(layout, layout.token_buckets[-1])
+    ) == [0, 1, 2]
 
 
 def test_adapters():

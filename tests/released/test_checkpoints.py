@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests import checkpoints as ck
+from tests.images.pictures import asking, noise
 
 pytestmark = pytest.mark.one_size_of_step
 STORED_AS = {
@@ -28,6 +29,7 @@ STORED_AS = {
         "gguf",
         "gptq_act_order",
     ],
+    "version_3": ["long_rope", "sinks_int8", "recurrent_int8", "shared_caches"],
 }
 FOLDERS = [f"{version}/{name}" for version, names in STORED_AS.items() for name in names]
 
@@ -44,3 +46,28 @@ def test_it_gives_the_answer_that_it_gave(name, flags):
     assert (result.prompt_token_ids, result.token_ids) == (expected["prompt"], expected["answer"])
     logprobs = [each.logprob for each in result.outputs[0].logprobs]
     assert logprobs == pytest.approx(expected["logprobs"], abs=1e-3)
+
+
+def stored_with_expected(name):
+    folder = Path(__file__).parent / "version_3" / name
+    return ck.small_llm(folder), json.loads((folder / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["idefics3", "gemma3"])
+def test_a_model_with_a_vision_tower_gives_the_answer_that_it_gave(name):
+    llm, expected = stored_with_expected(name)
+    with llm:
+        (result,) = llm.chat(asking(noise()), ck.greedy(6, logprobs=0))
+    assert (result.prompt_token_ids, result.token_ids) == (expected["prompt"], expected["answer"])
+    logprobs = [each.logprob for each in result.outputs[0].logprobs]
+    assert logprobs == pytest.approx(expected["logprobs"], abs=1e-3)
+
+
+def test_an_embedder_and_a_reranker_give_what_they_gave():
+    for name, ask in (
+        ("embedder", lambda llm: llm.embed("Why?")[0].tolist()),
+        ("reranker", lambda llm: llm.score("Why?", ["Because.", "No."])),
+    ):
+        llm, expected = stored_with_expected(name)
+        with llm:
+            assert ask(llm) == pytest.approx(expected, abs=1e-3)

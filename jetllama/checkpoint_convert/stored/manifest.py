@@ -1,4 +1,4 @@
-"""The schema of jetllama.json, format version 2. docs/checkpoint-format.md describes it.
+"""The schema of jetllama.json, format version 3. docs/checkpoint-format.md describes it.
 
 It spells out each field, apart from the classes in `models`, so that those can change and stored
 checkpoints still open.
@@ -18,7 +18,7 @@ from jetllama.pooling import Pooling
 from jetllama.vision import Vision
 
 MANIFEST = "jetllama.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _OWN_DIGEST = "digest"
 
 
@@ -105,7 +105,7 @@ class TensorEntry(_Entry):
 
 
 class Manifest(_Entry):
-    format_version: Literal[2] = 2
+    format_version: Literal[2, 3] = 3  # Version 2 is version 3 without some optional fields.
     model: ModelEntry
     scheme: str | None  # The scheme that was requested. Each tensor records its own.
     converted_from: str
