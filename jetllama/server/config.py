@@ -42,7 +42,7 @@ class ServerConfig:
     tls_cert: str | None = option(None, "A PEM certificate chain, for both protocols.")
     tls_key: str | None = option(None, "Its PEM private key.")
     max_queue: int = option(
-        256, "Answers that may wait, beyond --batch_size, for each key.", least=0
+        1024, "Answers that may wait, beyond --batch_size, for each key.", least=0
     )
     drain_seconds: float = option(120.0, "How long SIGTERM waits for accepted requests.", least=0.0)
     coordinator_address: str | None = option(

@@ -10,7 +10,7 @@ from tests.released.surface import describe
 
 RELEASES = sorted(Path(__file__).parent.glob("release_*.json"))
 # The changelog gives the upgrade step for each.
-CHANGED_FLAGS = {"dtype": "auto"} | dict.fromkeys(
+CHANGED_FLAGS = {"dtype": "auto", "max_queue": 1024} | dict.fromkeys(
     ["temperature", "top_k", "top_p", "generation_config"]
 )
 CHANGED_PARAMETERS = {"dtype": "'auto'"}
