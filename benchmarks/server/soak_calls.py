@@ -17,7 +17,7 @@ EXTRAS = [{}, {"top_p": 0.9}, {"n": 2}, {"logprobs": 2}, {"presence_penalty": 1}
 SIDE = {"type": "object", "properties": {"side": {"enum": ["left", "right"]}}, "required": ["side"]}
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": SIDE}}]
 LONG_PROMPT = 3000
-PICTURES = 4000  # Few enough that some come again.
+PICTURES = 200  # The server's cache of decoded images has all of them once it has warmed up.
 
 
 def prompt_of(length: int) -> list[int]:

@@ -253,6 +253,7 @@ def load_model(
         return partition.config.build(provider)
     finally:
         progress.close()
+        backend.end_packing()
 
 
 def abstract_model(partition: Partition, mesh: Mesh, backend: Backend, formats: Formats) -> Decoder:

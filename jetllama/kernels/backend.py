@@ -82,6 +82,9 @@ class Backend(ABC):
     def pack(self, weight: Matrix) -> PackedMatrix:
         """Turns a host matrix [out, in] into what `matmul` takes."""
 
+    def end_packing(self) -> None:  # noqa: B027
+        """Called once a whole model has been packed."""
+
     def pack_stacked(self, parts: Sequence[Matrix]) -> PackedMatrix:
         """Packs host matrices of one format as a single one, stacked by rows."""
         return self.pack(stack_rows(parts))

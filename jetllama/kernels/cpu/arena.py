@@ -30,3 +30,10 @@ def allocate(shape: tuple[int, ...]) -> NDArray[np.uint32]:
             _free = np.frombuffer(chunk, np.uint32)
         taken, _free = _free[:count], _free[count:]
     return taken.reshape(shape)
+
+
+def end_chunk() -> None:
+    """Later arrays get another chunk, so that they do not keep these ones' memory."""
+    global _free
+    with _lock:
+        _free = np.empty(0, np.uint32)

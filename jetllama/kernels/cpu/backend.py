@@ -11,7 +11,7 @@ import numpy as np
 from jetllama.kernels.activations import Activation
 from jetllama.kernels.backend import Backend, LoraWeights, check_window_and_softcap
 from jetllama.kernels.batch import PAGE_BITS, Batch, Pages
-from jetllama.kernels.cpu import packing
+from jetllama.kernels.cpu import arena, packing
 from jetllama.kernels.delta_rule import DeltaRule
 from jetllama.quantization.array import Matrix
 from jetllama.quantization.vectors import SCALE_BYTES
@@ -59,6 +59,9 @@ class CpuBackend(Backend):
 
     def pack(self, weight: Matrix) -> packing.PackedWeight:
         return packing.pack(weight)
+
+    def end_packing(self) -> None:
+        arena.end_chunk()
 
     def pack_stacked(self, parts: Sequence[Matrix]) -> packing.PackedWeight:
         return packing.pack(*parts)
