@@ -7,8 +7,9 @@ INSTALL := PYTHONWARNINGS='ignore:Editable installation' $(PIP) --no-compile
 PRECOMPILE := $(BIN)/python -c 'import jetllama.cli.chat, jetllama.cli.serve, jetllama.server.serve, jetllama.server.process.frontend'
 unexport PYTHONDONTWRITEBYTECODE
 # A file's tests share servers, so each file stays with one worker. The oracles get one thread each,
-# because OpenMP threads spin while another worker has their core.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+# because OpenMP threads spin while another worker has their core. There is a third worker for two
+# cores, since many tests wait for a server.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 # Files with only slow tests need not be imported for the fast ones.
 SLOW_FILES = $(shell grep -rl --include='test_*.py' '^pytestmark = .*mark.slow' tests)
 # libtpu is built for x86-64 Linux alone, and not every package index offers it.
@@ -21,6 +22,9 @@ GPU_PYTHON ?= python3.12
 GPU_VENV ?= .venv-gpu
 GPU_INSTALL := $(GPU_VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
 GPU_TESTS := tests/kernels/gpu tests/benchmarks/test_gpu_traffic.py tests/engine/self_test/test_broken_kernels.py -k 'not [tpu]'
+# That environment compiles every model for H100, so the main one need only show that its own JAX can too.
+LEFT_TO_GPU_TESTS := test_decode_and_prefill_compile_clean and not llama-3-8b
+HAS_GPU_PYTHON = $(shell $(GPU_PYTHON) -V 2>/dev/null)
 # Tunix needs an older `safetensors` than `transformers` does, so it has its own environment too.
 TUNIX_VENV ?= .venv-tunix
 INPUTS := pyproject.toml setup.py constraints.txt $(wildcard jetllama/kernels/cpu/native/*)
@@ -45,9 +49,9 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(PYTEST)
+	$(PYTEST) $(if $(HAS_GPU_PYTHON),-k 'not ($(LEFT_TO_GPU_TESTS))')
 	$(MAKE) test-tunix
-	if $(GPU_PYTHON) -V; then $(MAKE) test-gpu; else echo "warning: there is no $(GPU_PYTHON), so the GPU's kernels were not run" >&2; fi
+	$(if $(HAS_GPU_PYTHON),$(MAKE) test-gpu,@echo "warning: there is no $(GPU_PYTHON): the GPU's kernels were not run" >&2)
 
 test-gpu: $(GPU_VENV)/.test
 	$(GPU_VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile $(GPU_TESTS)

@@ -36,7 +36,7 @@ json.dump(printed, sys.stdout)
 """
 # What each example must print. Patterns leave room for another processor's rounding.
 EXPECTED = {
-    "README.md 1": r" Paris\b.*\n",
+    "README.md 1": r" Paris\.\n\nParis is the capital\n",
     "adapters.md 1": r"[\s\S]+\n Paris\b[\s\S]+",
     "embeddings.md 1": r"\(2, 384\)\nBerlin has 3.5 million inhabitants.\n",
     "images.md 1": r"(?i).*\bred\b.*\n",

@@ -136,9 +136,9 @@ class BoundsCheckedBackend(CpuBackend):
     wrong_when: bool | None = None
     traces: list[bool] = field(default_factory=list, compare=False)
 
-    def matmul(self, x, weight, precise=False):
+    def linear(self, *arguments, **options):
         self.traces.append(self.bounds_checks)
-        out = super().matmul(x, weight, precise)
+        out = super().linear(*arguments, **options)
         return -out if self.bounds_checks is self.wrong_when else out
 
 

@@ -224,7 +224,7 @@ def test_format_version_1_keeps_loading():
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    with pytest.raises(ConfigError, match=r"format version 3.*upgrade jetllama"):
+    with pytest.raises(ConfigError, match=r"format version 4.*upgrade jetllama"):
         ck.small_llm(ck.edited_copy(VERSION_1, tmp_path, "jetllama.json", format_version=4))
 
 

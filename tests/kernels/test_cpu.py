@@ -232,6 +232,7 @@ os.environ["JETLLAMA_NUM_THREADS"] = "2"
 from jetllama.kernels.cpu import backend, library
 library.load()
 cpu, x = backend.CpuBackend(np.dtype("float32")), jax.numpy.ones((16384, 4096))
+x = x.at[::2, 0].set(0).at[1::2, 0].set(2)  # Equal rows would be multiplied only once.
 weight = jax.device_put(cpu.pack(np.ones((1, 4096), np.float32)))
 matmul = jax.jit(cpu.matmul).lower(x, weight).compile()
 jax.block_until_ready((x, cpu.matmul(x[:64], weight)))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from jetllama.api.vllm import values
 from jetllama.api.vllm.values import Default, Options
+from jetllama.quantization.schemes import FP8_E4M3, INT8_PER_CHANNEL
 
 
 class Arity(Enum):
@@ -166,8 +167,8 @@ ROWS = (
         "quantization",
         "`fp8` and `tpu_int8` set `--quantize_type`. A checkpoint's own method needs no flag.",
         {
-            "fp8": {"quantize_type": "fp8_e4m3"},
-            "tpu_int8": {"quantize_type": "int8_per_channel"},
+            "fp8": {"quantize_type": FP8_E4M3.name},
+            "tpu_int8": {"quantize_type": INT8_PER_CHANNEL.name},
             "none awq awq_marlin gptq gptq_marlin compressed-tensors gguf mxfp4": {},
         },
     ),
