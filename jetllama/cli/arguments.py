@@ -76,9 +76,10 @@ def parse_arguments(
     if EngineConfig in groups:
         known.append(jetstream_pytorch.Flags)
     line = _read(known, arguments, takes_model)
-    file = (
-        _read_file(known, line.ours["config"]) if "config" in line.ours else _Given({}, {}, False)
-    )
+    if "config" in line.ours:
+        file = _read_file(known, line.ours["config"])
+    else:
+        file = _Given(ours={}, vllms={}, has_checkpoint_flag=False)
     if _checkpoint_keys(line.ours):
         for key in _checkpoint_keys(file.ours):
             del file.ours[key]
@@ -91,6 +92,5 @@ def parse_arguments(
     ours, vllms = file.ours | line.ours, file.vllms | line.vllms
     if ServerConfig in groups and vllm_arguments.means_http_port(ours, vllms, has_checkpoint_flag):
         options |= {"http_port": options["port"], "port": 0}
-    return Translation(
-        options, defaults, list(dict.fromkeys(from_file.ignored + from_line.ignored))
-    )
+    ignored = list(dict.fromkeys(from_file.ignored + from_line.ignored))
+    return Translation(options, defaults, ignored)

@@ -55,7 +55,9 @@ def open_source(source: WeightSource, layout: Layout) -> Checkpoint:
     else:
         arrays = {label: without_explicit_axes(array) for label, array in source.items()}
         # A backend that shares the host copies each weight as it packs it.
-        checkpoint = ArrayCheckpoint(layout.model, arrays, not layout.backend.shares_the_host)
+        checkpoint = ArrayCheckpoint(
+            layout.model, arrays, copied=not layout.backend.shares_the_host
+        )
     stored = checkpoint.stored_formats()
     for name, tensor in layout.model.tensors.items():
         given, wanted = stored[name], layout.formats[name]

@@ -140,11 +140,13 @@ class EngineLoop:
         if not self.live:
             return past
         stalled = self.stalled
+        pause = self._pause  # Read once, since the loop's thread may end it.
+        held = len(pause.held) if pause else 0
         return replace(
             past,
             live_replicas=0 if stalled else 1,
             stalled_replicas=1 if stalled else 0,
-            waiting=len(scheduler.waiting) + len(pause.held if (pause := self._pause) else ()),
+            waiting=len(scheduler.waiting) + held,
             slots=scheduler.batch_size,
             slots_used=scheduler.width,
             weight_version=self.weight_version,
