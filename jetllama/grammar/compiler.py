@@ -14,14 +14,13 @@ from cachetools import LRUCache, cached
 
 from jetllama.errors import Param, RequestError
 from jetllama.grammar.constraint import Constraint, allows
-from jetllama.grammar.lark import Rules, error_message, new_matcher
+from jetllama.grammar.lark import MAX_ERROR_CHARS, Rules, error_message, new_matcher
 from jetllama.grammar.schema_rules import schema_rule
 from jetllama.grammar.schemas import PropertyTypes, Schema, SchemaError
 from jetllama.grammar.spec import GrammarSpec, ToolSchema
 from jetllama.grammar.syntax import ARGUMENT_SYNTAXES, ONE_LINE_JSON, JsonSyntax
 from jetllama.tokenization.tokenizer import Tokenizer, any_of
 
-_MAX_ERROR_CHARS = 300  # Characters of llguidance's own message.
 _MAY_NAME_A_CONTROL = re.compile(r"\\[xuUafv]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 # A compiled grammar's memory cannot be asked for, but it grows with the time that compiling took.
 _KEPT_GRAMMARS = 256
@@ -178,7 +177,7 @@ class Compiler:
         except RequestError:
             raise
         except ValueError as error:
-            raise spec.error(f"is invalid: {str(error)[:_MAX_ERROR_CHARS]}") from error
+            raise spec.error(f"is invalid: {str(error)[:MAX_ERROR_CHARS]}") from error
         mask = matcher.compute_bitmask()  # The first is the slow one, and shows up some faults.
         if not matcher.is_error():
             return Grammar(matcher, mask, _property_types(spec))

@@ -11,7 +11,7 @@ ANYTHING = "(?s:.*)"
 # The lexer's work for one mask: llguidance's default, and more for each tool that a call may name.
 _LEXER_FUEL = 200_000
 _LEXER_FUEL_PER_TOOL = 4_000
-_MAX_ERROR_CHARS = 300  # Characters of llguidance's own message.
+MAX_ERROR_CHARS = 300  # Characters of llguidance's own message.
 _MAX_REPEATS = 1 << 20  # No answer is longer, so a higher bound is the same as none.
 _REGEX_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 # How llguidance's messages begin, and what to say where they would mislead.
@@ -105,7 +105,7 @@ def error_message(matcher: llguidance.LLMatcher) -> str:
     """The matcher's error, on one short line."""
     error = " ".join(matcher.get_error().split())
     reworded = (ours for theirs, ours in _REWORDED.items() if error.startswith(theirs))
-    return next(reworded, error[:_MAX_ERROR_CHARS])
+    return next(reworded, error[:MAX_ERROR_CHARS])
 
 
 @cache

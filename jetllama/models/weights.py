@@ -88,6 +88,12 @@ class Weights:
         table = self.provider.table(self._tensor(name, f"{label}.weight", Axis.VOCAB, width))
         return Embedding(table, local_rows=self.provider.local_size(Axis.VOCAB))
 
+    def head_projection(self, label: str, embedding: Embedding, *, tied: bool) -> Linear:
+        """The embedding itself if it is `tied`, or else a matrix of the head's own."""
+        if tied:
+            return embedding.transposed()
+        return self.linear(Projection("head", label, Axis.VOCAB))
+
     def table(self, rows: Projection) -> PackedMatrix:
         """Declares an embedding table, for `Backend.lookup`."""
         return self.provider.table(*self._matrices([rows], Axis.EMBED))

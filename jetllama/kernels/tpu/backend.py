@@ -46,6 +46,10 @@ class TpuBackend(PortableBackend):
     smallest_bucket: ClassVar[int] = SUBLANES
     kernels: ClassVar[tuple[Kernel, ...]] = tuple(Kernel)
 
+    @property
+    def _launch(self) -> Launch:
+        return Launch(self.interpret, self.bounds_checks)
+
     def page_size(self, sequences: int, length: int) -> int:
         size = STRIP
         while sequences * ceil_div(length, size) > _MAX_TABLE_ENTRIES and size < length:
@@ -77,14 +81,8 @@ class TpuBackend(PortableBackend):
         precision = operations.precision_for(self.dtype)
         if not isinstance(weight, blockwise_matmul.BlockwiseWeight):
             return operations.matmul(x, weight, precise, precision)
-        return blockwise_matmul.matmul(
-            x,
-            weight,
-            jnp.float32 if precise else x.dtype,
-            precision=precision,
-            interpret=self.interpret,
-            bounds_checks=self.bounds_checks,
-        )
+        out_dtype = jnp.float32 if precise else x.dtype
+        return blockwise_matmul.matmul(x, weight, out_dtype, precision, self._launch)
 
     def pack_experts(self, stacked: Matrix, count: int) -> PackedMatrix:
         if not self.uses(Kernel.GROUPED_MATMUL) or _is_mxfp4(stacked):
@@ -94,14 +92,8 @@ class TpuBackend(PortableBackend):
     def grouped_matmul(self, x: jax.Array, weights: PackedMatrix, experts: jax.Array) -> jax.Array:
         if not isinstance(weights, grouped_matmul.PackedExperts):
             return super().grouped_matmul(x, weights, experts)
-        return grouped_matmul.matmul(
-            x,
-            weights,
-            experts,
-            precision=operations.precision_for(self.dtype),
-            interpret=self.interpret,
-            bounds_checks=self.bounds_checks,
-        )
+        precision = operations.precision_for(self.dtype)
+        return grouped_matmul.matmul(x, weights, experts, precision, self._launch)
 
     def lookup(self, weight: PackedMatrix, ids: jax.Array) -> jax.Array:
         rows = weight.rows if isinstance(weight, _TiedTable) else weight
@@ -138,7 +130,7 @@ class TpuBackend(PortableBackend):
             window=window,
             softcap=softcap,
         )
-        launch = Launch(self.interpret, self.bounds_checks)
+        launch = self._launch
         q, k, v = operations.split_and_rotate(qkv, rotation, kv_heads)  # For the plain forms alone.
         if writes and self.uses(Kernel.CACHE_WRITE):
             pages = attention.write(qkv, rotation, pages, batch, geometry, launch)

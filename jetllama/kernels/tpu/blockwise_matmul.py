@@ -28,6 +28,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jetllama.kernels.tpu.geometry import LANES, SUBLANES, Ref, Scalar
+from jetllama.kernels.tpu.launch import Launch
 from jetllama.quantization.array import QuantizedArray
 from jetllama.quantization.schemes import BLOCK
 from jetllama.util.arrays import Leaf, ceil_div, pad_to, round_up
@@ -323,31 +324,24 @@ def _kernel(
 
 
 def matmul(
-    x: jax.Array,
-    weight: BlockwiseWeight,
-    out_dtype: Any,
-    *,
-    precision: Any,
-    interpret: Any,
-    bounds_checks: bool,
+    x: jax.Array, weight: BlockwiseWeight, out_dtype: Any, precision: Any, launch: Launch
 ) -> jax.Array:
     """x [T, in] times the weight: [T, out]."""
     blocks, channels = weight.scales.shape
-    cores = interpret.num_cores_per_device if interpret else pltpu.get_tpu_info().num_cores
-    tile = _choose_tile(x, weight, out_dtype, cores)
+    tile = _choose_tile(x, weight, out_dtype, launch.cores)
     padded = pad_to(x, round_up(len(x), tile.rows), blocks * BLOCK)
     whole = pl.BlockSpec(memory_space=pl.ANY)
     out: jax.Array = pl.pallas_call(
-        partial(_kernel, tile=tile, precision=precision, interpreted=bool(interpret)),
+        partial(_kernel, tile=tile, precision=precision, interpreted=bool(launch.interpret)),
         jax.ShapeDtypeStruct((len(padded), channels), out_dtype),
-        grid=(cores,),
+        grid=(launch.cores,),
         in_specs=[whole, jax.tree.map(lambda _: whole, weight)],
         out_specs=whole,
         scratch_shapes=[scratch_for(tile, weight)],
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("parallel",), disable_bounds_checks=not bounds_checks
+            dimension_semantics=("parallel",), disable_bounds_checks=not launch.bounds_checks
         ),
-        interpret=interpret,
+        interpret=launch.interpret,
         name="blockwise_matmul",
     )(padded, weight)
     return out[: len(x), : weight.channels]

@@ -184,13 +184,7 @@ def _specs(
 
 
 def matmul(
-    x: jax.Array,
-    packed: PackedExperts,
-    experts: jax.Array,
-    *,
-    precision: Any,
-    interpret: Any,
-    bounds_checks: bool,
+    x: jax.Array, packed: PackedExperts, experts: jax.Array, precision: Any, launch: Launch
 ) -> jax.Array:
     """Implements `Backend.grouped_matmul`."""
     weights = packed.weights
@@ -228,10 +222,10 @@ def matmul(
         ),
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("parallel", "arbitrary", "arbitrary"),
-            disable_bounds_checks=not bounds_checks,
-            vmem_limit_bytes=Launch(interpret, bounds_checks).vmem_bytes,
+            disable_bounds_checks=not launch.bounds_checks,
+            vmem_limit_bytes=launch.vmem_bytes,
         ),
-        interpret=interpret,
+        interpret=launch.interpret,
         name="grouped_matmul",
     )(tile_experts, tiles_used, pad_to(x, len(x), columns)[sources], weights)
     return out.at[destinations].get(mode="fill", fill_value=0)[:, : weights.channels]

@@ -1,4 +1,4 @@
-"""What the attention kernels know of the chip, and how they are called."""
+"""What the kernels know of the chip, and how those for attention are called."""
 
 import math
 from collections.abc import Callable

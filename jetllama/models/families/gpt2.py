@@ -66,10 +66,7 @@ def _build_layer(config: ModelConfig, weights: Weights, index: int) -> NeoXLayer
 def _build(config: ModelConfig, weights: Weights) -> Decoder:
     embedding = weights.embedding("embedding", "transformer.wte")
     positions = weights.table(Projection("positions", "transformer.wpe", Axis.POSITIONS))
-    if config.tied:
-        projection = embedding.transposed()
-    else:
-        projection = weights.linear(Projection("head", "lm_head", Axis.VOCAB))
+    projection = weights.head_projection("lm_head", embedding, tied=config.tied)
     head = Head(
         weights.layer_norm("final_norm", "transformer.ln_f", config.norm_epsilon), projection
     )

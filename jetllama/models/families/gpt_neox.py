@@ -87,10 +87,7 @@ def _build_layer(config: ModelConfig, weights: Weights) -> NeoXLayer:
 
 def _build(config: ModelConfig, weights: Weights) -> Decoder:
     embedding = weights.embedding("embedding", "gpt_neox.embed_in")
-    if config.tied:
-        projection = embedding.transposed()
-    else:
-        projection = weights.linear(Projection("head", "embed_out", Axis.VOCAB))
+    projection = weights.head_projection("embed_out", embedding, tied=config.tied)
     norm = weights.layer_norm("final_norm", "gpt_neox.final_layer_norm", config.norm_epsilon)
     layers = tuple(
         _build_layer(config, weights.for_layer(index, "gpt_neox.layers"))

@@ -141,10 +141,7 @@ def build_decoder(
 ) -> Decoder:
     """Builds Llama's embedding and head around layers that `layer` builds from their index."""
     embedding = weights.embedding("embedding", "model.embed_tokens")
-    if config.tied:
-        projection = embedding.transposed()
-    else:
-        projection = weights.linear(Projection("head", "lm_head", Axis.VOCAB))
+    projection = weights.head_projection("lm_head", embedding, tied=config.tied)
     head = Head(weights.rms_norm("final_norm", "model.norm", config.norm_epsilon), projection)
     layers = tuple(
         layer(config, weights.for_layer(index, "model.layers"), index)

@@ -52,10 +52,7 @@ def _build(config: ModelConfig, weights: Weights) -> Decoder:
     positions = weights.table(
         Projection("positions", "model.decoder.embed_positions", Axis.POSITIONS, used)
     )
-    if config.tied:
-        projection = embedding.transposed()
-    else:
-        projection = weights.linear(Projection("head", "lm_head", Axis.VOCAB))
+    projection = weights.head_projection("lm_head", embedding, tied=config.tied)
     norm = weights.layer_norm("final_norm", "model.decoder.final_layer_norm", config.norm_epsilon)
     layers = tuple(
         _build_layer(config, weights.for_layer(index, "model.decoder.layers"))
