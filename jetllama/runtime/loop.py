@@ -141,7 +141,7 @@ class EngineLoop:
             return past
         stalled = self.stalled
         pause = self._pause  # Read once, since the loop's thread may end it.
-        held = len(pause.held) if pause else 0
+        held = sum(map(len, list(pause.held.values()))) if pause else 0
         return replace(
             past,
             live_replicas=0 if stalled else 1,

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from safetensors.numpy import load_file, save_file
 
-from jetllama import AsyncLLM, ConfigError, JetllamaError
+from jetllama import AsyncLLM, ConfigError, JetllamaError, SamplingParams
 from jetllama.engine import new_weights
 from jetllama.runtime import lifecycle
 from jetllama.runtime.loop import LONGEST_STEP_SECONDS
@@ -198,17 +199,37 @@ def test_no_concurrent_request_mixes_two_versions(tiny, newer):
             each.result()
 
 
-def test_a_running_request_ends_first_and_one_that_is_held_can_be_cancelled(
-    llm, newer, monkeypatch
-):
+@contextmanager
+def update_behind_a_stream(llm, newer, monkeypatch):
+    """Gives a stream, the update that waits for it, and the semaphore that each step takes."""
     may_step = threading.Semaphore(2)
     ck.before_each_step(monkeypatch, lambda *_: may_step.acquire())
     stream = llm.stream(PROMPT[:5], ck.greedy(100))
     next(stream)
     (loop,) = llm.client.loops
+    pause, drains = loop.pause, []
+    monkeypatch.setattr(loop, "pause", lambda: drains.append(pause()) or drains[-1])
     with ThreadPoolExecutor() as threads:
         update = threads.submit(llm.update_weights, newer)
-        eventually(lambda: not loop._inbox.empty())
+        try:
+            eventually(lambda: drains)
+            yield stream, update, may_step
+        finally:
+            may_step.release(1000)
+
+
+def test_each_answer_that_is_held_counts_as_waiting(llm, newer, monkeypatch):
+    with update_behind_a_stream(llm, newer, monkeypatch) as (_, _, may_step):
+        held = ck.admit(llm.client.input_processor, PROMPT, SamplingParams(n=3, max_tokens=2))
+        llm.client.submit([held], lambda *_: None).result()
+        may_step.release(2)
+        eventually(lambda: llm.client.stats().waiting == 3)
+
+
+def test_a_running_request_ends_first_and_one_that_is_held_can_be_cancelled(
+    llm, newer, monkeypatch
+):
+    with update_behind_a_stream(llm, newer, monkeypatch) as (stream, update, may_step):
         held = ck.admit(llm.client.input_processor, PROMPT)
         outputs = []
         llm.client.submit([held], lambda *output: outputs.append(output)).result()
@@ -245,16 +266,12 @@ def test_a_stalled_replica_refuses_a_change_and_the_other_goes_on(tiny, newer, m
 
 
 def test_an_update_fails_if_the_engine_stops_while_it_waits(llm, newer, monkeypatch):
-    may_step = threading.Semaphore(2)
-    ck.before_each_step(monkeypatch, lambda *_: may_step.acquire())
-    stream = llm.stream(PROMPT[:5], ck.greedy(100))
-    next(stream)
-    (loop,) = llm.client.loops
-    with ThreadPoolExecutor() as threads:
-        update = threads.submit(llm.update_weights, newer)
-        eventually(lambda: loop._pause or not loop._inbox.empty())
+    with (
+        ThreadPoolExecutor() as threads,
+        update_behind_a_stream(llm, newer, monkeypatch) as (stream, update, may_step),
+    ):
         threads.submit(llm.close)
-        eventually(lambda: not loop.live)
+        eventually(lambda: not llm.client.loops[0].live)
         may_step.release(1000)
         for wait in (update.result, lambda: list(stream)):
             with pytest.raises(JetllamaError, match="has stopped"):
