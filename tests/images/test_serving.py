@@ -75,20 +75,49 @@ def test_each_api_gives_the_answer_of_transformers(client, claude, idefics3):
     assert (message.content[0].text, counted.input_tokens) == expected
 
 
-def test_an_image_in_a_tools_result_is_read_and_a_bad_one_ends_no_conversation(server, claude):
+def result_by_messages(data):
+    call = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [anthropic_image(data)]}
+    turns = [("user", "Look."), ("assistant", [call]), ("user", [result])]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    return "messages", {"messages": messages, "max_tokens": 5}
+
+
+def result_by_chat(data):
+    call = {"id": "a", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    image = {"type": "image_url", "image_url": {"url": data_url(data)}}
+    messages = [
+        {"role": "user", "content": "Look."},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": [image]},
+    ]
+    return "chat/completions", {"messages": messages, "max_tokens": 5}
+
+
+def result_by_responses(data):
+    image = {"type": "input_image", "image_url": data_url(data)}
+    items = [
+        {"role": "user", "content": "Look."},
+        {"type": "function_call", "call_id": "a", "name": "look", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": [image]},
+    ]
+    return "responses", {"input": items, "max_output_tokens": 5}
+
+
+@pytest.mark.parametrize(
+    ("request_for", "seed"),
+    [(result_by_messages, 11), (result_by_chat, 111), (result_by_responses, 112)],
+)
+def test_an_image_in_a_tools_result_is_read_and_a_bad_one_ends_no_conversation(
+    server, client, request_for, seed
+):
     def tiles_encoded_for(data):
         before = server.metric("jetllama_tiles_encoded_total")
-        call = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
-        result = {"type": "tool_result", "tool_use_id": "a", "content": [anthropic_image(data)]}
-        turns = [("user", "Look."), ("assistant", [call]), ("user", [result])]
-        claude.messages.create(
-            model="m",
-            max_tokens=5,
-            messages=[{"role": role, "content": content} for role, content in turns],
-        )
+        route, body = request_for(data)
+        client.post(route, body=body, cast_to=object)
         return server.metric("jetllama_tiles_encoded_total") - before
 
-    assert tiles_encoded_for(saved(noise(seed=11))) == 5
+    assert tiles_encoded_for(saved(noise(seed=seed))) == 5
     assert tiles_encoded_for(PHOTO[:100]) == 0
 
 

@@ -178,6 +178,11 @@ class Responses(BlockDialect):
             return item | {"type": "reasoning", "summary": []}
         return item | {"type": "message", "role": "assistant"}
 
+    @cached_property
+    def _echoed_tools(self) -> list[Json]:
+        """Dumping them turns a NaN, which a request may have and JSON may not, into null."""
+        return list(map(echoed_tool, self.body.model_dump(mode="json", include={"tools"})["tools"]))
+
     def _response(self, status: str, **fields: object) -> Json:
         body = self.body
         return {
@@ -190,7 +195,7 @@ class Responses(BlockDialect):
             **dict.fromkeys(["completed_at", "error", "incomplete_details", "usage"]),
             **body.model_dump(include=_ECHOED),
             **{name: getattr(self._params, name) for name in _ECHOED_SAMPLING},
-            "tools": list(map(echoed_tool, body.tools)),
+            "tools": self._echoed_tools,
             "text": {"format": body.text.format.echoed()},
             "reasoning": body.reasoning.model_dump(include={"effort", "summary"}),
             "service_tier": "default",
