@@ -106,14 +106,13 @@ def granite():
 
 
 @pytest.mark.optimized
-@pytest.mark.parametrize(("name", "again"), [("codex", ["resume", "--last"]), ("opencode", ["-c"])])
-def test_an_agent_finishes_two_turns_and_the_second_reuses_the_first(
-    granite, tmp_path, name, again
+def test_codex_finishes_two_turns_on_trained_weights_and_the_second_reuses_the_first(
+    granite, tmp_path
 ):
-    agent, earlier = Agent(name, tmp_path), len(granite.log)
+    agent = Agent("codex", tmp_path)
     assert agent.ask(granite, "Say hello. Use no tools.")
-    assert agent.ask(granite, "Say goodbye. Use no tools.", *again)
-    (first, _), (_, cached), *_ = agent_turns(granite.log[earlier:])
+    assert agent.ask(granite, "Say goodbye. Use no tools.", "resume", "--last")
+    (first, _), (_, cached), *_ = agent_turns(granite.log)
     assert cached >= 0.9 * first
 
 
@@ -127,22 +126,27 @@ def weightless(tmp_path_factory):
 
 @pytest.mark.optimized
 @pytest.mark.parametrize(
-    ("name", "flags", "call"),
+    ("name", "flags", "call", "again"),
     [
         (
             "codex",
             ["--sandbox=danger-full-access"],
             call_text("exec_command", login=False, cmd="cat note.txt"),
+            ["resume", "--last"],
         ),
-        ("opencode", [], call_text("read", limit=5, filePath="note.txt")),
+        ("opencode", [], call_text("read", limit=5, filePath="note.txt"), ["-c"]),
     ],
     ids=["codex", "opencode"],
 )
-def test_an_agent_runs_a_call_and_sends_its_result(weightless, tmp_path, name, flags, call):
-    answers = json.dumps([call, "I have read it."])
+def test_an_agent_runs_a_call_sends_its_result_and_resumes(
+    weightless, tmp_path, name, flags, call, again
+):
+    answers = json.dumps([call, "I have read it.", "Goodbye."])
     script = ["-m", "tests.server.dialects.scripted", weightless, ck.download(MODEL), answers]
     with isolated(*script, ready="Uvicorn running") as server:
-        assert Agent(name, tmp_path).ask(server, "Read note.txt.", *flags) == "I have read it."
-        (first, _), (_, cached) = agent_turns(server.log)
-        assert cached >= 0.9 * first
+        agent = Agent(name, tmp_path)
+        assert agent.ask(server, "Read note.txt.", *flags) == "I have read it."
+        assert agent.ask(server, "Say goodbye.", *flags, *again) == "Goodbye."
+        (first, _), (_, after_call), (_, after_resuming) = agent_turns(server.log)
+        assert min(after_call, after_resuming) >= 0.9 * first
         assert re.search(f"Prompt: .*<tool_response>.*{SECRET}.*</tool_response>", server.log)
