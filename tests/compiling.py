@@ -5,9 +5,11 @@ Those marked `optimized` compile as users do; docs/testing.md says which they ar
 
 import threading
 from functools import cache
+from importlib.util import find_spec
 
 import jax
 import numpy as np
+import pytest
 from jax._src import compiler
 from jax._src.interpreters import mlir
 
@@ -15,6 +17,7 @@ from jetllama.engine import layout
 from jetllama.quantization.rounding import quantize
 from jetllama.quantization.schemes import INT4_BLOCKWISE
 
+needs_libtpu = pytest.mark.skipif(not find_spec("libtpu"), reason="needs jax[tpu]")
 _PASSES_FOR_SPEED = (
     "constant_folding",
     "cpu-parallel-task-assigner",

@@ -1,7 +1,6 @@
-"""The chips' figures and the floors, on slices that libtpu describes without a TPU."""
+"""The chips' figures and the floors, on slices that are described without a TPU."""
 
 import re
-from importlib.util import find_spec
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +12,7 @@ from jetllama.analysis.floors import all_reduce_seconds, links_used, step_floors
 from jetllama.analysis.plan import plan
 from jetllama.engine.layout import SHARDED_SPEC, Layout
 from jetllama.models.presets import find_preset
-
-pytestmark = pytest.mark.skipif(not find_spec("libtpu"), reason="needs jax[tpu]")
+from tests.compiling import needs_libtpu
 
 
 def llama_8b_int8(topology):
@@ -25,7 +23,8 @@ def llama_8b_int8(topology):
     return Layout.of(config, find_preset("llama-3", "8b"), None, devices), chip
 
 
-@pytest.mark.parametrize("name", CHIPS)
+@needs_libtpu
+@pytest.mark.parametrize("name", [name for name in CHIPS if name != "h100"])
 def test_usable_memory_is_libtpus(name):
     chip, devices, _ = find_topology(f"{name}-8")
     assert round(chip.memory / 2**30, 2) == round(devices[0].device_memory_bytes_limit / 2**30, 2)
@@ -59,6 +58,7 @@ def test_an_all_reduce_pays_for_its_bytes_and_its_hops():
     assert all_reduce_seconds(2 << 20, 1, CHIPS["v5e"]) == 0
 
 
+@needs_libtpu
 @pytest.mark.parametrize("topology", ["v5e-8", "v5e-16", "v5p-16"])
 def test_the_links_that_are_charged_are_those_that_the_compiler_uses(topology):
     layout, _ = llama_8b_int8(topology)

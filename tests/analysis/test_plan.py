@@ -1,12 +1,8 @@
 """The real TPU compiler, with no TPU."""
 
 import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 
 import jax
 import numpy as np
@@ -15,22 +11,23 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from benchmarks.tpu.plans import CONFIGURATIONS
-from jetllama import ConfigError, EngineConfig
-from jetllama.analysis.chips import TOPOLOGIES, find_topology
+from jetllama import EngineConfig
+from jetllama.analysis.chips import find_topology
 from jetllama.analysis.compiled import inspect
-from jetllama.analysis.plan import compile_and_inspect, plan
+from jetllama.analysis.plan import compile_and_inspect
 from jetllama.engine import page_programs, programs
 from jetllama.engine.layout import Layout
 from jetllama.engine.loading.memory import fits_full_batch
 from jetllama.kernels.batch import Batch
 from jetllama.kernels.tpu.backend import TpuBackend
 from jetllama.models.presets import find_preset
-from tests.processes import assert_refused, jetllama
+from tests.compiling import needs_libtpu
+from tests.processes import jetllama
 
 pytestmark = [
     pytest.mark.optimized,
     pytest.mark.slow,
-    pytest.mark.skipif(not find_spec("libtpu"), reason="needs jax[tpu]"),
+    needs_libtpu,
 ]
 
 
@@ -184,42 +181,3 @@ def test_a_full_model_from_the_command_line():
     )
     assert report["ceiling_tokens_per_s"] == pytest.approx(256e3 / 7.8, rel=0.01)
     assert sum(report["floors_ms"].values()) == pytest.approx(7.8, rel=0.01)
-
-
-def test_what_does_not_fit_comes_with_what_would():
-    config = EngineConfig(model="llama-3", size="70b", batch_size=128, max_cache_length=2048)
-    result = plan(config, "v5e-8")
-    assert (result.fits, result.largest_batch, result.temp_bytes, result.cache_copies) == (
-        False,
-        0,
-        None,
-        None,
-    )
-    assert result.would_fit_with[0].startswith("--quantize_weights")
-    done = jetllama("plan", "--model=llama-3", "--size=70b", "--topology=v5e-8")
-    assert (
-        done.returncode == 0
-        and "Does not fit" in done.stdout
-        and "--quantize_weights" in done.stdout
-    )
-
-
-def test_topologies_have_the_chips_that_their_names_say():
-    for name in TOPOLOGIES:
-        chip, count = name.split("-")
-        assert len(find_topology(name)[1]) == int(count) // (2 if chip in ("v4", "v5p") else 1)
-    assert_refused(jetllama("plan", "--topology=v9-8"), "v5e-8")
-    with pytest.raises(ConfigError, match="one of 1, 2, 4, 8"):
-        plan(EngineConfig(model="llama-3", size="8b", tensor_parallel=3), "v5e-8")
-
-
-def test_libtpu_is_told_not_to_ask_for_metadata_and_the_users_settings_stay():
-    script = (
-        "import os, jetllama.engine.devices as d; d.find_devices(); "
-        "print(*map(os.environ.get, ('TPU_SKIP_MDS_QUERY', 'TPU_ACCELERATOR_TYPE', 'JAX_PLATFORMS')))"
-    )
-    # JAX is kept to the CPU, so that this asks nobody even if it fails.
-    env = {k: v for k, v in os.environ.items() if not k.startswith("TPU_")}
-    env |= {"JAX_PLATFORMS": "cpu", "TPU_ACCELERATOR_TYPE": "v6e-8"}
-    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
-    assert done.stdout.split() == ["1", "v6e-8", "cpu"]

@@ -7,15 +7,15 @@ see where it comes of the compiler's tiling.
 import json
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 
+from tests.compiling import needs_libtpu
 from tests.processes import ROOT
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not find_spec("libtpu"), reason="needs jax[tpu]"),
+    needs_libtpu,
 ]
 LLAMA_3_8B = "--model=llama-3 --size=8b --batch_size=256 --max_cache_length=2048 --quantize_weights"
 

@@ -3,15 +3,15 @@
 import json
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 
+from tests.compiling import needs_libtpu
 from tests.processes import ROOT
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not find_spec("libtpu"), reason="needs jax[tpu]"),
+    needs_libtpu,
 ]
 
 

@@ -1,6 +1,4 @@
-"""The order of a mesh's devices, on slices that libtpu describes without a TPU."""
-
-from importlib.util import find_spec
+"""The order of a mesh's devices, on slices as libtpu describes them, or as `plan` does without it."""
 
 import pytest
 
@@ -10,7 +8,7 @@ from jetllama.engine.layout import Layout
 from jetllama.engine.ring import ring_order
 from jetllama.models.presets import find_preset
 
-pytestmark = pytest.mark.skipif(not find_spec("libtpu"), reason="needs jax[tpu]")
+SLICES = [name for name in TOPOLOGIES if name.startswith("v")]
 
 
 def longest_step(ring):
@@ -19,7 +17,7 @@ def longest_step(ring):
     return max(sum(abs(p - q) for p, q in zip(a.coords, b.coords)) for a, b in pairs)
 
 
-@pytest.mark.parametrize("topology", TOPOLOGIES)
+@pytest.mark.parametrize("topology", SLICES)
 def test_every_device_is_wired_to_the_next_whichever_host_asks(topology):
     devices = find_topology(topology)[1]
     ring = ring_order(devices)

@@ -4,11 +4,11 @@ import json
 import subprocess
 import sys
 from contextlib import ExitStack
-from importlib.util import find_spec
 
 import pytest
 
 from tests import checkpoints as ck
+from tests.compiling import needs_libtpu
 from tests.processes import SMALL, assert_refused, decode, free_port, launched
 from tests.slices import AS_ON_A_TPU_VM, MAIN, WITH_A_TPU, metadata_server
 
@@ -113,7 +113,7 @@ def test_convert_leaves_the_chips_alone(tiny, worker_0, tmp_path):
 
 
 @pytest.mark.optimized
-@pytest.mark.skipif(not find_spec("libtpu"), reason="needs jax[tpu]")
+@needs_libtpu
 def test_plan_leaves_the_chips_alone(tiny, worker_0):
     # The compiler is the real libtpu, so it is told what a TPU VM's metadata would tell it.
     script = AS_ON_A_TPU_VM + "os.environ['TPU_SKIP_MDS_QUERY'] = '1'\n" + MAIN
