@@ -9,11 +9,6 @@ from tests.processes import ROOT
 from tests.released.surface import describe
 
 RELEASES = sorted(Path(__file__).parent.glob("release_*.json"))
-# The changelog gives the upgrade step for each.
-CHANGED_FLAGS = {"dtype": "auto", "max_queue": 1024} | dict.fromkeys(
-    ["temperature", "top_k", "top_p", "generation_config"]
-)
-CHANGED_PARAMETERS = {"dtype": "'auto'"}
 
 
 @pytest.fixture(scope="module")
@@ -39,10 +34,7 @@ def breaks_in_call(old, new):
         now = by_name.pop(each["name"], None)
         if now is None:
             breaks.append(f"{each['name']} is gone")
-        elif "default" in each and now.get("default") not in (
-            each["default"],
-            CHANGED_PARAMETERS.get(each["name"], each["default"]),
-        ):
+        elif "default" in each and now.get("default") != each["default"]:
             breaks.append(f"the default of {each['name']} changed")
     for name, each in by_name.items():
         if "default" not in each and not each["kind"].startswith("var"):
@@ -65,7 +57,7 @@ def test_no_name_has_left(released, current, section):
 def test_flags_keep_their_names_and_defaults(released, current):
     for command, flags in released["flags"].items():
         for name, default in flags.items():
-            assert current["flags"][command][name] in (default, CHANGED_FLAGS.get(name, default))
+            assert current["flags"][command][name] == default
 
 
 def test_each_kind_of_break_is_seen():
