@@ -50,7 +50,7 @@ def test_a_converted_checkpoint_is_compared_with_its_origin(tiny, tmp_path):
 @pytest.mark.slow
 def test_the_command_prints_json_or_one_clear_line(tiny, tmp_path):
     file = tmp_path / "text.txt"
-    flags = [f"--checkpoint_path={tiny}", f"--text={file}", "--quantize_kv_cache"]
+    flags = [str(tiny), f"--text={file}", "--quantize_kv_cache"]
     assert_refused(jetllama("eval", *flags), "text.txt")
     file.write_text(TEXT, "utf-16")
     report = json.loads(jetllama("eval", *flags, "--json").stdout)
