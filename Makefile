@@ -23,7 +23,8 @@ GPU_VENV ?= .venv-gpu
 GPU_INSTALL := $(GPU_VENV)/bin/python -m pip install --quiet --no-compile --constraint constraints.txt
 GPU_TESTS := tests/kernels/gpu tests/benchmarks/test_gpu_traffic.py tests/engine/self_test/test_broken_kernels.py -k 'not [tpu]'
 # That environment compiles every model for H100, so the main one need only show that its own JAX can too.
-LEFT_TO_GPU_TESTS := test_decode_and_prefill_compile_clean and not llama-3-8b-1-flags0
+LEFT_TO_GPU_TESTS := (test_decode_and_prefill_compile_clean and not llama-3-8b-1-flags0) \
+	or test_plan_compiles_a_whole_model or test_the_int8_step_on_the_gpus_kernels
 HAS_GPU_PYTHON = $(shell $(GPU_PYTHON) -V 2>/dev/null)
 # Tunix needs an older `safetensors` than `transformers` does, so it has its own environment too.
 TUNIX_VENV ?= .venv-tunix
@@ -50,8 +51,8 @@ lint: setup
 
 test: lint
 	$(PYTEST) $(if $(HAS_GPU_PYTHON),-k 'not ($(LEFT_TO_GPU_TESTS))')
-	$(MAKE) test-tunix
-	$(if $(HAS_GPU_PYTHON),$(MAKE) test-gpu,@echo "warning: there is no $(GPU_PYTHON): the GPU's kernels were not run" >&2)
+	$(MAKE) --jobs=2 --output-sync test-tunix $(if $(HAS_GPU_PYTHON),test-gpu)
+	$(if $(HAS_GPU_PYTHON),,@echo "warning: there is no $(GPU_PYTHON): the GPU's kernels were not run" >&2)
 
 test-gpu: $(GPU_VENV)/.test
 	$(GPU_VENV)/bin/python -m pytest --numprocesses=2 --dist=worksteal $(GPU_TESTS)
