@@ -147,10 +147,11 @@ def test_what_would_change_the_answer_is_refused_by_name(client, route, extra, w
     assert reply.status_code == 400 and words in reply.json()["error"]["message"]
 
 
-def test_a_tool_with_a_number_that_json_lacks_is_echoed_as_json(client):
-    body = '{"input": "Hi", "tools": [{"type": "web_search", "a": NaN, "b": [1e999, 0.5]}]}'
-    reply = client.post("/v1/responses", content=body)
-    assert reply.json()["tools"] == [{"type": "web_search", "a": None, "b": [None, 0.5]}]
+def test_a_number_that_json_lacks_is_echoed_as_null(client):
+    fields = '"tools": [{"type": "web_search", "a": [1e999, 0.5]}], "metadata": {"b": NaN}'
+    reply = client.post("/v1/responses", content=f'{{"input": "Hi", {fields}}}').json()
+    assert reply["tools"] == [{"type": "web_search", "a": [None, 0.5]}]
+    assert reply["metadata"] == {"b": None}
 
 
 def test_a_tool_in_a_namespace_and_a_custom_one_make_a_round_trip(client, service):

@@ -179,9 +179,10 @@ class Responses(BlockDialect):
         return item | {"type": "message", "role": "assistant"}
 
     @cached_property
-    def _echoed_tools(self) -> list[Json]:
-        """Dumping them turns a NaN, which a request may have and JSON may not, into null."""
-        return list(map(echoed_tool, self.body.model_dump(mode="json", include={"tools"})["tools"]))
+    def _echoed_fields(self) -> Json:
+        """Dumping them as JSON turns a NaN, which a request may have and a reply may not, into null."""
+        fields: Json = self.body.model_dump(mode="json", include={*_ECHOED, "tools"})
+        return fields | {"tools": list(map(echoed_tool, fields["tools"]))}
 
     def _response(self, status: str, **fields: object) -> Json:
         body = self.body
@@ -193,9 +194,8 @@ class Responses(BlockDialect):
             "status": status,
             "output": [] if status == "in_progress" else list(map(self._item, self.blocks)),
             **dict.fromkeys(["completed_at", "error", "incomplete_details", "usage"]),
-            **body.model_dump(include=_ECHOED),
+            **self._echoed_fields,
             **{name: getattr(self._params, name) for name in _ECHOED_SAMPLING},
-            "tools": self._echoed_tools,
             "text": {"format": body.text.format.echoed()},
             "reasoning": body.reasoning.model_dump(include={"effort", "summary"}),
             "service_tier": "default",
