@@ -25,7 +25,7 @@ COMMANDS = {
     "list": "Name the families of models that can be served, and the presets.",
     "check": "Test this device's kernels and a small model against NumPy, and time them.",
 }
-# These take it as a word of its own, in place of --checkpoint_path.
+# These commands take the model as a word of its own, in place of --checkpoint_path.
 _TAKE_A_MODEL = {"serve", "chat", "batch", "eval", "plan"}
 _HELP = {"-h", "--help", "--helpfull", "--helpshort"}
 # New objects between collections. At the default of 700, imports crawl and every step is collected.

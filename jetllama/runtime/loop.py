@@ -141,12 +141,12 @@ class EngineLoop:
             return past
         stalled = self.stalled
         pause = self._pause  # Read once, since the loop's thread may end it.
-        held = sum(map(len, list(pause.held.values()))) if pause else 0
+        held = list(pause.held.values()) if pause else []  # A copy, since that thread adds to it.
         return replace(
             past,
             live_replicas=0 if stalled else 1,
             stalled_replicas=1 if stalled else 0,
-            waiting=len(scheduler.waiting) + held,
+            waiting=len(scheduler.waiting) + sum(map(len, held)),
             slots=scheduler.batch_size,
             slots_used=scheduler.width,
             weight_version=self.weight_version,

@@ -15,12 +15,8 @@ from tests.processes import assert_refused, jetllama
 def test_what_does_not_fit_comes_with_what_would(as_a_command):
     config = EngineConfig(model="llama-3", size="70b", batch_size=128, max_cache_length=2048)
     result = plan(config, "v5e-8")
-    assert (result.fits, result.largest_batch, result.temp_bytes, result.cache_copies) == (
-        False,
-        0,
-        None,
-        None,
-    )
+    assert (result.fits, result.largest_batch) == (False, 0)
+    assert (result.temp_bytes, result.cache_copies) == (None, None)
     assert result.would_fit_with[0].startswith("--quantize_weights")
     done = jetllama("plan", "--model=llama-3", "--size=70b", "--topology=v5e-8")
     assert (

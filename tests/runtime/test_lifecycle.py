@@ -207,12 +207,18 @@ def update_behind_a_stream(llm, newer, monkeypatch):
     stream = llm.stream(PROMPT[:5], ck.greedy(100))
     next(stream)
     (loop,) = llm.client.loops
-    pause, drains = loop.pause, []
-    monkeypatch.setattr(loop, "pause", lambda: drains.append(pause()) or drains[-1])
+    pause, was_asked_to_pause = loop.pause, threading.Event()
+
+    def pause_and_tell():
+        drained = pause()
+        was_asked_to_pause.set()
+        return drained
+
+    monkeypatch.setattr(loop, "pause", pause_and_tell)
     with ThreadPoolExecutor() as threads:
         update = threads.submit(llm.update_weights, newer)
         try:
-            eventually(lambda: drains)
+            eventually(was_asked_to_pause.is_set)
             yield stream, update, may_step
         finally:
             may_step.release(1000)
