@@ -128,8 +128,9 @@ def test_chunks_sinks_and_a_shared_cache_match_portable(int8):
         attend = jax.jit(backend.attend, static_argnames=("chunk", "writes"))
         for qkv, rotation, batch in steps:
             out, pages = attend(qkv, rotation, pages, batch, **options)
-        qkv[:, case.heads :] = 7
-        shared, _ = attend(qkv, rotation, pages, batch, writes=False, **options)
+        other = qkv.copy()  # The call above may still be reading `qkv`.
+        other[:, case.heads :] = 7
+        shared, _ = attend(other, rotation, pages, batch, writes=False, **options)
         np.testing.assert_array_equal(shared, out)
         return out
 
