@@ -232,8 +232,11 @@ import os, resource, jax, numpy as np, psutil
 os.environ["JETLLAMA_NUM_THREADS"] = "2"
 from jetllama.kernels.cpu import backend, library
 library.load()
-cpu, x = backend.CpuBackend(np.dtype("float32")), jax.numpy.ones((16384, 4096))
-x = x.at[::2, 0].set(0).at[1::2, 0].set(2)  # Equal rows would be multiplied only once.
+cpu = backend.CpuBackend(np.dtype("float32"))
+# Made in NumPy, since JAX may free a temporary after the limit is set, which would make room.
+rows = np.ones((16384, 4096), np.float32)
+rows[::2, 0], rows[1::2, 0] = 0, 2  # Equal rows would be multiplied only once.
+x = jax.device_put(rows)
 weight = jax.device_put(cpu.pack(np.ones((1, 4096), np.float32)))
 matmul = jax.jit(cpu.matmul).lower(x, weight).compile()
 jax.block_until_ready((x, cpu.matmul(x[:64], weight)))
