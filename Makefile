@@ -57,7 +57,7 @@ test: lint
 test-gpu: $(GPU_VENV)/.test
 	$(GPU_VENV)/bin/python -m pytest --numprocesses=2 --dist=worksteal $(GPU_TESTS)
 
-test-tunix: $(TUNIX_VENV)/.test
+test-tunix: setup $(TUNIX_VENV)/.test
 	$(TUNIX_VENV)/bin/python -m pytest tests/tunix
 
 test-fast: setup
@@ -87,8 +87,8 @@ $(GPU_VENV)/.test: $(INPUTS)
 	$(GPU_INSTALL) $(CUDA_COMPILER) || echo "$(NO_CUDA)" >&2
 	touch $@
 
-# It uses the CPU kernels that the main environment has built.
-$(TUNIX_VENV)/.test: $(INPUTS) | $(VENV)/.test
+# It uses the CPU kernels that the main environment builds.
+$(TUNIX_VENV)/.test: $(INPUTS)
 	$(PYTHON) -m venv $(TUNIX_VENV)
 	CXX=false $(TUNIX_VENV)/bin/python -m pip install --quiet --no-compile --editable '.[tunix]' pytest hypothesis
 	touch $@
