@@ -1,5 +1,6 @@
 """The chips' figures and the floors, on slices that are described without a TPU."""
 
+import json
 import re
 
 import jax
@@ -13,6 +14,7 @@ from jetllama.analysis.plan import plan
 from jetllama.engine.layout import SHARDED_SPEC, Layout
 from jetllama.models.presets import find_preset
 from tests.compiling import needs_libtpu
+from tests.processes import jetllama
 
 
 def llama_8b_int8(topology):
@@ -74,3 +76,12 @@ def test_a_v7x_chip_is_two_devices_and_the_ceiling_is_below_each_resources():
     assert set(result.ceilings) == {"memory", "compute", "interconnect"}
     assert result.ceiling_tokens_per_s == pytest.approx(16e3 / sum(result.floors_ms.values()))
     assert result.ceiling_tokens_per_s < min(result.ceilings.values())
+
+
+@pytest.mark.slow
+def test_the_command_takes_a_checkpoint_as_a_word_of_its_own(tiny):
+    batch = 1 << 30  # It does not fit, so nothing is compiled.
+    done = jetllama("plan", tiny, "--topology=v5e-1", f"--batch_size={batch}", "--json")
+    expected = plan(EngineConfig(str(tiny), batch_size=batch), "v5e-1")
+    report = json.loads(done.stdout)
+    assert (report["fits"], report["weight_bytes"]) == (False, expected.weight_bytes)
